@@ -1,0 +1,55 @@
+"""PyTorch jobs that survive Slurm preemption and resume to the same bits.
+
+The names in `__all__`, here and in `signals` and `integrations`, are public. All else is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+
+TYPE_CHECKING = False  # Spares `preempt run` the import of `typing`.
+if TYPE_CHECKING:
+    from preempt import integrations, signals
+    from preempt._lifecycle.requeue import requeue
+    from preempt.checkpoint.marks import per_rank
+    from preempt.config import Config
+    from preempt.errors import Preempted, PreemptError
+    from preempt.guard import Guard
+    from preempt.launch.spawn import spawn
+    from preempt.signals._workers import shield_worker
+
+__all__ = [
+    "Config",
+    "Guard",
+    "PreemptError",
+    "Preempted",
+    "integrations",
+    "per_rank",
+    "requeue",
+    "shield_worker",
+    "signals",
+    "spawn",
+]
+
+_HOMES = {
+    "Config": "config",
+    "Guard": "guard",
+    "PreemptError": "errors",
+    "Preempted": "errors",
+    "per_rank": "checkpoint.marks",
+    "requeue": "_lifecycle.requeue",
+    "shield_worker": "signals._workers",
+    "spawn": "launch.spawn",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"preempt.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"preempt.{name}")
+    raise AttributeError(f"module 'preempt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

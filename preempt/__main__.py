@@ -1,0 +1,7 @@
+"""`python -m preempt`."""
+
+import sys
+
+from preempt.cli import main
+
+sys.exit(main())

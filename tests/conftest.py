@@ -1,0 +1,45 @@
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.support.processes import Sandbox, wait_for
+
+_WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    """Starts real processes in `tmp_path`, and fails the test if one is left."""
+    box = Sandbox(tmp_path)
+    yield box
+    box.close()
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(monkeypatch):
+    """Hide any surrounding Slurm job, and fail a test that leaves a handler or one of our threads."""
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "PREEMPT_", "_PREEMPT_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
+    before = [signal.getsignal(signum) for signum in _WATCHED]
+    yield
+    after = [signal.signal(signum, handler) for signum, handler in zip(_WATCHED, before, strict=True)]
+    assert after == before
+
+    def ours():
+        return [thread.name for thread in threading.enumerate() if thread.name.startswith("preempt")]
+
+    wait_for(lambda: not ours(), lambda: f"the threads {ours()} to end", 5)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI everything is installed, so a skip there hides a test that should have run."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr}"
+    return report

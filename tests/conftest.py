@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from tests.support.processes import Sandbox, wait_for
+from tests.support.slurm import Cluster, unavailable
 
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -15,6 +16,29 @@ def sandbox(tmp_path):
     box = Sandbox(tmp_path)
     yield box
     box.close()
+
+
+@pytest.fixture
+def slurm(sandbox, request):
+    """A private cluster that submits from `sandbox.folder`, and fails the test if a job or process is left.
+
+    `Cluster`'s options come from `@pytest.mark.slurm(grace_s=5)`, or from an indirect parameter.
+    """
+    if reason := unavailable():
+        pytest.skip(reason)
+    options = request.node.get_closest_marker("slurm").kwargs | getattr(request, "param", {})
+    with Cluster(sandbox.folder, **options) as cluster:
+        yield cluster
+        cluster.poll(lambda: not cluster.unfinished(), lambda: f"the jobs {cluster.unfinished()} to end", 15)
+        # Look before the cluster goes, as it takes whatever its jobs left behind with it.
+        sandbox.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "slurm" in item.fixturenames and not item.get_closest_marker("slurm"):
+            item.add_marker("slurm")
 
 
 @pytest.fixture(autouse=True)

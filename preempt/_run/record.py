@@ -1,0 +1,74 @@
+"""The run's record: `record.jsonl`, one JSON object a line, only ever appended to.
+
+Every event has `format`, `event`, `at` (Unix time) and `attempt` (from 0). The rest depends on the event:
+
+    start    job, restart, nodes, host, world_size, run_id
+    resume   step, checkpoint, seconds
+    stop     step, cause, what, rank, host, notice_at
+    save     step, checkpoint, bytes, seconds, kind; for a stop also signal_to_saved_s
+    end      step, outcome, code, reason, comes_back, preempted, saved_step
+    died     step: where an attempt with no `end` was last seen, written by the next one
+
+`outcome` is finished, stopped, or a kind of trouble: failed, lost, hung, late or aborted.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from preempt._log import log
+from preempt.errors import PreemptError
+
+FORMAT = 1
+FILE = "record.jsonl"
+
+
+def read(run_dir: Path) -> list[dict[str, Any]]:
+    """The run's events, oldest first. A line that a kill cut short is passed over."""
+    path = run_dir / FILE
+    try:
+        lines = path.read_bytes().splitlines()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise PreemptError(f"{path} cannot be read: {error.strerror}.") from None
+    events = []
+    for line in lines:
+        try:
+            event = json.loads(line)
+        except ValueError:
+            continue
+        if not isinstance(event, dict) or not isinstance(event.get("format"), int):
+            continue
+        if event["format"] > FORMAT:
+            raise PreemptError(
+                f"{path} has format {event['format']}, but this preempt reads up to {FORMAT}. Upgrade preempt-slurm."
+            )
+        events.append(event)
+    return events
+
+
+class Record:
+    """Appends one attempt's events."""
+
+    def __init__(self, run_dir: Path, attempt: int) -> None:
+        self._path = run_dir / FILE
+        self._attempt = attempt
+        self._warned = False
+
+    def add(self, event: str, **fields: Any) -> None:
+        """Append an event. A full disk costs the line, and must not cost the requeue."""
+        line = json.dumps({"format": FORMAT, "event": event, "at": time.time(), "attempt": self._attempt, **fields})
+        try:
+            with self._path.open("a+b") as file:
+                size = file.seek(0, os.SEEK_END)
+                torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.write(b"\n" * torn + line.encode() + b"\n")
+        except OSError as error:
+            if not self._warned:
+                log.warning("%s cannot be written (%s), so the record has gaps", self._path, error.strerror)
+            self._warned = True

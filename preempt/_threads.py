@@ -1,0 +1,43 @@
+"""Our background threads. All are daemons, named "preempt-...", and ended when their owner closes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from preempt._log import log
+
+
+def start(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"preempt-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def join(thread: threading.Thread | None, timeout_s: float = 2.0) -> None:
+    if thread is not None and thread is not threading.current_thread():
+        thread.join(timeout_s)
+
+
+class Ticker:
+    """Calls `tick` at an interval. An error is logged once, and does not end the ticking."""
+
+    def __init__(self, name: str, interval_s: float, tick: Callable[[], None]) -> None:
+        self._interval_s = interval_s
+        self._tick = tick
+        self._stopped = threading.Event()
+        self._thread = start(name, self._run)
+
+    def _run(self) -> None:
+        complained = False
+        while not self._stopped.wait(self._interval_s):
+            try:
+                self._tick()
+            except Exception:
+                if not complained:
+                    log.exception("%s failed, and goes on", threading.current_thread().name)
+                complained = True
+
+    def stop(self) -> None:
+        self._stopped.set()
+        join(self._thread)

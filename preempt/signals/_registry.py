@@ -1,0 +1,265 @@
+"""Who owns each signal, who listens, and what was there before."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from preempt import _threads
+from preempt._log import log
+from preempt.errors import PreemptError
+from preempt.signals._wakeup import Wakeup
+
+Handler = Callable[[int, "FrameType | None"], object]
+Listener = Callable[[int], object]
+
+_USUAL = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Undo(contextlib.AbstractContextManager[None]):
+    """Undoes, on exit, something that is in force already."""
+
+    def __init__(self, undo: Callable[[], None]) -> None:
+        self._undo: Callable[[], None] | None = undo
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_exc: object) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo()
+
+
+@dataclasses.dataclass(eq=False)
+class _Claim:
+    owner: str
+    handler: Handler
+    weak: bool
+    """Gives way to any other claim or handler."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Subscription:
+    listener: Listener
+    urgent: bool
+    """Runs on the delivering thread, where no slow listener of the user's can hold it up."""
+
+
+@dataclasses.dataclass
+class _Slot:
+    previous: Any
+    claims: list[_Claim] = dataclasses.field(default_factory=list)
+    """The last one owns the signal; any before it are weak."""
+    subscriptions: list[_Subscription] = dataclasses.field(default_factory=list)
+    displaced: list[Any] = dataclasses.field(default_factory=list)
+    warned: bool = False
+
+
+class Registry:
+    """The process's one registry. Slots are made and removed on the main thread only."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, _Slot] = {}
+        self._wakeup: Wakeup | None = None
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._caller: threading.Thread | None = None
+        self.on_theft: Callable[[], None] | None = None
+        """Called on a thread while a claimed signal has someone else's handler: time to `reclaim`."""
+
+    def owners(self) -> dict[signal.Signals, str]:
+        found = {}
+        for member in signal.Signals:
+            if member not in _USUAL and member not in self._slots:
+                continue
+            handler, slot = signal.getsignal(member), self._slots.get(member)
+            if slot and handler == self._handle:
+                handler = slot.claims[-1].owner if slot.claims else slot.previous
+            if isinstance(handler, str) or is_custom(handler):
+                found[member] = handler if isinstance(handler, str) else describe(handler)
+        return found
+
+    def claim(self, signum: int, handler: Handler, *, owner: str, weak: bool = False) -> Undo:
+        held = self._slots.get(signum)
+        if held and held.claims and not held.claims[-1].weak:
+            raise PreemptError(
+                f"{owner} cannot claim {name(signum)}: {held.claims[-1].owner} owns it. "
+                "To listen without owning it, use preempt.signals.subscribe."
+            )
+        _need_main_thread(f"{owner} cannot claim {name(signum)}")
+        slot, claim = self._slot(signum), _Claim(owner, handler, weak)
+        if (current := signal.signal(signum, self._handle)) != self._handle:
+            slot.previous = current
+        slot.claims.append(claim)
+        return Undo(lambda: self._release(signum, slot, slot.claims, claim))
+
+    def subscribe(self, signum: int, listener: Listener, *, urgent: bool = False) -> Undo:
+        if signum not in self._slots:
+            _need_main_thread(f"the first listener cannot subscribe to {name(signum)}")
+        slot, subscription = self._slot(signum), _Subscription(listener, urgent)
+        if not urgent and self._caller is None:
+            self._calls = queue.SimpleQueue()
+            self._caller = _threads.start("listeners", functools.partial(_call_all, self._calls))
+        slot.subscriptions.append(subscription)
+        return Undo(lambda: self._release(signum, slot, slot.subscriptions, subscription))
+
+    def holds(self, signum: int, handler: Handler) -> bool:
+        """Whether `handler` is the one that `signum` runs now."""
+        slot = self._slots.get(signum)
+        claimed = slot is not None and bool(slot.claims) and slot.claims[-1].handler == handler
+        return claimed and signal.getsignal(signum) == self._handle
+
+    def displaced(self, signum: int) -> list[Any]:
+        """The handlers that a claim keeps from running: the one before it, and any set over it since."""
+        slot = self._slots.get(signum)
+        return [handler for handler in (slot.previous, *slot.displaced) if is_custom(handler)] if slot else []
+
+    def flush(self) -> None:
+        """Run the urgent listeners, now, for every signal that has arrived."""
+        if wakeup := self._wakeup:
+            wakeup.drain()
+
+    def reclaim(self) -> None:
+        """Take back each claimed signal whose handler was replaced. Does nothing off the main thread."""
+        if self._wakeup is None or not on_main_thread():
+            return
+        self._wakeup.retake()
+        for signum, slot in self._stolen():
+            thief = signal.signal(signum, self._handle)
+            if thief not in slot.displaced and thief != slot.previous:
+                slot.displaced.append(thief)
+            if not slot.warned:
+                slot.warned = True
+                log.warning(
+                    "%s replaced the handler of %s, which %s owns and has taken back. "
+                    "To listen as well, use preempt.signals.subscribe.",
+                    describe(thief),
+                    name(signum),
+                    slot.claims[-1].owner,
+                )
+
+    def forget(self) -> None:
+        """In a forked child: none of the parent's handlers may run here."""
+        for signum, slot in self._slots.items():
+            if signal.getsignal(signum) == self._handle:
+                signal.signal(signum, slot.previous if not is_custom(slot.previous) else signal.SIG_DFL)
+        if self._wakeup is not None:
+            self._wakeup.forget()
+        self._slots, self._wakeup, self._caller, self.on_theft = {}, None, None, None
+
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        slot = self._slots.get(signum)
+        # A handler that replaced ours may pass the signal on to it, even after we have gone.
+        if slot is None or self._wakeup is None:
+            return
+        self._wakeup.catch_up(signum)
+        handler = slot.claims[-1].handler if slot.claims else slot.previous
+        if callable(handler):
+            handler(signum, frame)
+
+    def _deliver(self, signum: int) -> None:
+        slot = self._slots.get(signum)
+        for subscription in list(slot.subscriptions) if slot else ():
+            call = functools.partial(subscription.listener, signum)
+            if subscription.urgent:
+                _call(call)
+            else:
+                self._calls.put(call)
+
+    def _stolen(self) -> list[tuple[int, _Slot]]:
+        return [
+            (signum, slot)
+            for signum, slot in list(self._slots.items())
+            if any(not claim.weak for claim in slot.claims) and signal.getsignal(signum) != self._handle
+        ]
+
+    def _look_for_theft(self) -> None:
+        if (on_theft := self.on_theft) and self._stolen():
+            on_theft()
+
+    def _slot(self, signum: int) -> _Slot:
+        if signum not in self._slots:
+            self._wakeup = self._wakeup or Wakeup(self._deliver, self._look_for_theft)
+            # None is a handler set from C, which Python cannot put back.
+            slot = self._slots[signum] = _Slot(signal.getsignal(signum) or signal.SIG_DFL)
+            signal.signal(signum, self._handle)
+            return slot
+        return self._slots[signum]
+
+    def _release(self, signum: int, slot: _Slot, entries: list[Any], entry: _Claim | _Subscription) -> None:
+        if self._slots.get(signum) is not slot:
+            return  # We are a forked child.
+        self.flush()
+        entries.remove(entry)
+        if not on_main_thread():
+            return
+        owned = isinstance(entry, _Claim) and not entry.weak
+        if owned:
+            slot.displaced.clear()
+            signal.signal(signum, self._handle)
+        if slot.claims or slot.subscriptions:
+            return
+        if signal.getsignal(signum) == self._handle:
+            signal.signal(signum, slot.previous)
+        del self._slots[signum]
+        if not self._slots and self._wakeup is not None:
+            self._wakeup.close()
+            self._calls.put(None)
+            _threads.join(self._caller)
+            self._wakeup = self._caller = None
+
+
+def name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def is_custom(handler: object) -> bool:
+    """Whether someone set this handler, rather than Python or the system."""
+    return callable(handler) and handler is not signal.default_int_handler
+
+
+def describe(handler: object) -> str:
+    """A handler's dotted name, such as "submitit.core.job_environment.SignalHandler.bypass"."""
+    if isinstance(handler, signal.Handlers):
+        return handler.name
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    named: Any = handler if hasattr(handler, "__qualname__") else type(handler)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _need_main_thread(problem: str) -> None:
+    if not on_main_thread():
+        thread = threading.current_thread().name
+        raise PreemptError(f"{problem} on the thread {thread}: Python sets handlers on the main thread only.")
+
+
+def _call(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except BaseException:
+        log.exception("a signal listener failed")
+
+
+def _call_all(calls: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+    for call in iter(calls.get, None):
+        _call(call)
+
+
+registry = Registry()
+os.register_at_fork(after_in_child=registry.forget)

@@ -1,0 +1,96 @@
+"""Carries signals to a thread, so that they get through while the main thread sits in native code."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable
+
+from preempt import _threads
+
+_TICK_S = 0.5
+
+
+class Wakeup:
+    """Holds Python's one wake-up descriptor, and passes its bytes on to whoever held it before.
+
+    Create, `retake` and `close` it on the main thread.
+    """
+
+    def __init__(self, deliver: Callable[[int], None], tick: Callable[[], None]) -> None:
+        self._deliver = deliver
+        self._tick = tick
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._read, False)
+        os.set_blocking(self._write, False)
+        self._other: tuple[int, tuple[int, int] | None] = (-1, None)
+        self._lock = threading.RLock()
+        self._closed = False
+        self.retake()
+        self._thread = _threads.start("signals", self._run)
+
+    def retake(self) -> bool:
+        """Make the descriptor ours, and return whether someone else, such as asyncio, had taken it."""
+        previous = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        if previous != self._write:
+            self._other = (previous, _identity(previous))
+        return previous != self._write
+
+    def catch_up(self, signum: int) -> None:
+        """In a handler: if this signal's byte went to someone else's descriptor, add it to ours."""
+        if not self._closed and self.retake():
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._write, bytes([signum | 0x80]))  # The high bit: they have it already.
+
+    def drain(self) -> None:
+        """Deliver all that has arrived, on the calling thread."""
+        with self._lock, contextlib.suppress(BlockingIOError):
+            for byte in os.read(self._read, 4096):
+                if 0 < byte < 0x80 and (other := self._other_fd()) != -1:
+                    with contextlib.suppress(OSError):
+                        os.write(other, bytes([byte]))
+                self._deliver(byte & 0x7F)
+
+    def close(self) -> None:
+        self._give_back()
+        os.write(self._write, b"\0")
+        _threads.join(self._thread)
+        self.drain()
+        os.close(self._read)
+        os.close(self._write)
+
+    def forget(self) -> None:
+        """In a forked child, whose signals must not reach the parent's pipe."""
+        self._closed = True
+        signal.set_wakeup_fd(-1)
+        os.close(self._read)
+        os.close(self._write)
+
+    def _give_back(self) -> None:
+        self._closed = True
+        self.retake()
+        signal.set_wakeup_fd(self._other_fd())
+
+    def _other_fd(self) -> int:
+        # An event loop may have closed its descriptor since, and the number may now be a user's file.
+        fd, identity = self._other
+        return fd if identity is not None and _identity(fd) == identity else -1
+
+    def _run(self) -> None:
+        readable = select.poll()  # select() fails on descriptors above 1023.
+        readable.register(self._read, select.POLLIN)
+        while not self._closed:
+            if readable.poll(_TICK_S * 1000):
+                self.drain()
+            self._tick()
+
+
+def _identity(fd: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

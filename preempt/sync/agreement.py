@@ -1,0 +1,162 @@
+"""How a notice on one rank becomes one verdict, at one safe point, on all of them."""
+
+from __future__ import annotations
+
+import collections
+import json
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from preempt._peers import Peers
+from preempt.notice import Notice, merge
+from preempt.sync import group
+from preempt.sync.gate import Gate
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from preempt.sync.link import Event, Link
+
+
+class Inbox:
+    """The notices that this rank has had and not yet shared. `put` is safe anywhere, even in a handler."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._notices: collections.deque[Notice] = collections.deque()  # A Queue would take a lock.
+        self.on_put: Callable[[], None] = lambda: None
+
+    def __bool__(self) -> bool:
+        return bool(self._notices)
+
+    def put(self, notice: Notice) -> None:
+        self._notices.append(notice)
+        self._gate.close()
+        self.on_put()
+
+    def take(self) -> Notice | None:
+        return merge([self._notices.popleft() for _ in range(len(self._notices))])
+
+
+class Broadcast:
+    """`sync=broadcast`: the ranks compare flags at every safe point. Also serves a lone rank."""
+
+    def __init__(self, inbox: Inbox, peers: Peers) -> None:
+        self._inbox = inbox
+        self._peers = peers
+
+    @property
+    def busy(self) -> bool:
+        """Whether the next safe point must look further, so that the gate has to stay closed."""
+        return self._peers.size > 1 or bool(self._inbox)
+
+    def verdict(self, topic: str, scheduled: Notice | None) -> Notice | None:
+        """Collective, at a safe point. `scheduled` is a notice that all ranks have without being told."""
+        mine = merge([self._inbox.take(), scheduled])
+        if not (group.anyone(mine is not None) if self._peers.size > 1 else mine):
+            return None
+        return share(self._peers, topic, mine)
+
+
+class Notify:
+    """`sync=notify`: nothing is sent until some rank has a notice.
+
+    That rank opens a round in the link's log. On reading this, each rank's thread closes its gate, and
+    then publishes the first safe point that the rank has not passed. The last to publish logs the
+    highest. A rank that comes to a closed gate waits only for those threads, never for a training
+    thread, which could itself be waiting for this rank in a collective.
+    """
+
+    def __init__(self, gate: Gate, inbox: Inbox, link: Link, peers: Peers, heard: Callable[[Notice], None]) -> None:
+        self._gate = gate
+        self._inbox = inbox
+        self._link = link
+        self._peers = peers
+        self._heard = heard
+        self._changed = threading.Condition()
+        self._round_open = False
+        self._waiting_at: int | None = None
+        self._agreed: list[tuple[int, Notice]] = []
+        link.handlers.update(open=self._on_open, target=self._on_target)
+        inbox.on_put = lambda: link.soon(self.propose)
+        inbox.on_put()
+
+    @property
+    def busy(self) -> bool:
+        """Whether the next safe point must look further, so that the gate has to stay closed."""
+        with self._changed:
+            return self._round_open or bool(self._agreed) or bool(self._inbox)
+
+    def verdict(self, topic: str, scheduled: Notice | None) -> Notice | None:
+        """Collective, at a safe point. `scheduled` is a notice that all ranks have without being told."""
+        with self._changed:
+            while (due := self.try_pass()) is None:
+                self._link.raise_if_faulted()
+                self._changed.wait(0.05)
+        if not due and scheduled is None:
+            return None
+        # A rank that had miscounted its steps would answer a broadcast with some other collective, which
+        # hangs or aborts. So the ranks first meet in the store, which can name it.
+        verdict = merge([*due, scheduled])
+        self._peers.decide(topic, None, lambda _: None)
+        assert verdict is not None
+        return Notice.from_json(group.broadcast(verdict.to_json())) if group.is_up() else verdict
+
+    def try_pass(self) -> list[Notice] | None:
+        """The notices that are due at this safe point, or None while that is still being agreed."""
+        with self._changed:
+            point = self._gate.point
+            if self._round_open or self._inbox:
+                self._waiting_at = point
+                return None
+            self._waiting_at = None
+            due = [notice for target, notice in self._agreed if target <= point]
+            self._agreed = [(target, notice) for target, notice in self._agreed if target > point]
+            return due
+
+    def propose(self) -> None:
+        """Open a round for this rank's notices. If another event gets in first, its handler calls again."""
+        # The cursor first: read later, it could have passed an "open" that came after our look at the flag.
+        index = self._link.cursor
+        if self._inbox and not self._round_open:
+            found = self._link.offer(index, {"kind": "open"})
+            if found["kind"] != "open" and not self._link.ended.is_set():
+                self._link.soon(self.propose)
+
+    def _on_open(self, _event: Event, index: int, store: Store) -> None:
+        with self._changed:
+            self._round_open = True
+            self._gate.close()
+            # Read only now: a rank that counts a further step finds the gate closed.
+            point = self._gate.point + 1 if self._waiting_at is None else self._waiting_at
+            notice = self._inbox.take()
+        if notice is not None:
+            self._heard(notice)
+        store.append(f"round/{index}/points", json.dumps([point, notice and notice.to_json()]) + "\n")
+        if store.add(f"round/{index}/count", 1) == self._link.size:
+            points, notices = zip(*map(json.loads, store.get(f"round/{index}/points").splitlines()), strict=True)
+            self._link.post({"kind": "target", "point": max(points), "notice": _merged(notices)}, store)
+
+    def _on_target(self, event: Event, _index: int, _store: Store) -> None:
+        notice = Notice.from_json(event["notice"]) if event["notice"] else None
+        with self._changed:
+            if notice is not None:
+                self._agreed.append((event["point"], notice))
+            self._round_open = False
+            self._changed.notify_all()
+        if notice is not None:
+            self._heard(notice)
+        if self._inbox:
+            self._link.soon(self.propose)
+
+
+def share(peers: Peers, topic: str, notice: Notice | None) -> Notice | None:
+    """Collective: all ranks' notices, merged."""
+    merged = peers.decide(topic, notice and notice.to_json(), _merged)
+    return Notice.from_json(merged) if merged else None
+
+
+def _merged(notices: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:
+    merged = merge(Notice.from_json(notice) for notice in notices if notice)
+    return merged and merged.to_json()

@@ -1,0 +1,30 @@
+"""The counter that every safe point passes."""
+
+from __future__ import annotations
+
+import sys
+
+NEVER = sys.maxsize
+
+
+class Gate:
+    """All that an idle `step()` touches: it adds one to `steps`, and looks further only from `limit` on.
+
+    Only the training thread counts. Any thread or signal handler may `close`, which takes no lock.
+    """
+
+    __slots__ = ("extra", "limit", "steps")
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.extra = 0
+        """Safe points of this attempt that are no steps, such as those between epochs."""
+        self.limit = 0
+
+    @property
+    def point(self) -> int:
+        """The number of the latest safe point. It means the same place on every rank."""
+        return self.steps + self.extra
+
+    def close(self) -> None:
+        self.limit = 0

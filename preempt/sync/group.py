@@ -1,0 +1,143 @@
+"""The default process group, as far as we use it. Nothing here imports torch before the user has."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import Store
+
+_BROKEN = re.compile(
+    r"connection (closed|reset)|timed out|timeout|broken pipe|read error|remote process exited"
+    r"|ncclRemoteError|ncclSystemError|was aborted|failed to recv",
+    re.IGNORECASE,
+)
+
+
+def is_up() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and bool(dist.is_available() and dist.is_initialized())
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and the number of ranks: (0, 1) with no group."""
+    if not is_up():
+        return 0, 1
+    import torch.distributed as dist
+
+    return dist.get_rank(), dist.get_world_size()
+
+
+def likely_rank() -> int:
+    """The rank, or before the group is up, the one that the launcher has promised."""
+    if is_up():
+        return place()[0]
+    # torchrun's workers share one SLURM_PROCID, and Lightning's own launcher sets only LOCAL_RANK.
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
+
+
+def store() -> Store | None:
+    """The group's store, if it is one that other connections can be opened to."""
+    import torch.distributed as dist
+
+    try:
+        found = inner = dist.distributed_c10d._get_default_store()
+        while isinstance(inner, dist.PrefixStore):
+            inner = inner.underlying_store
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+    return found if isinstance(inner, dist.TCPStore | dist.FileStore) else None
+
+
+def collectives_issued() -> dict[str, int]:
+    """How many collectives this rank has begun in each of its groups, as far as torch will tell.
+
+    This is what tells a rank that waits in a collective from one that is merely busy.
+    """
+    if not is_up():
+        return {}
+    import torch.distributed as dist
+
+    counts = {}
+    try:
+        for each, name in list(dist.distributed_c10d._world.pg_names.items()):
+            counts[str(name)] = int(each._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        pass
+    return counts
+
+
+def is_broken_collective(error: BaseException | None) -> bool:
+    """Whether the first error of a chain only says that a peer has gone or does not answer."""
+    if error is None or "torch.distributed" not in sys.modules:
+        return False
+    import torch.distributed as dist
+
+    seen = set()
+    while id(error) not in seen and isinstance(earlier := error.__cause__ or error.__context__, Exception):
+        seen.add(id(error))
+        error = earlier
+    from_torch = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+    return from_torch and _BROKEN.search(str(error)) is not None
+
+
+def broadcast(value: Any) -> Any:
+    """Collective: rank 0's value, which travels as JSON."""
+    import torch
+    import torch.distributed as dist
+
+    data = json.dumps(value).encode()
+    length = torch.tensor([len(data)], device=_device())
+    dist.broadcast(length, src=0)
+    buffer = _as_tensor(data if dist.get_rank() == 0 else b"", int(length.item()))
+    dist.broadcast(buffer, src=0)
+    return json.loads(bytes(buffer.tolist()))
+
+
+def gather(value: Any) -> list[Any]:
+    """Collective: on rank 0, every rank's value; elsewhere, nothing."""
+    import torch
+    import torch.distributed as dist
+
+    data = json.dumps(value).encode()
+    longest = torch.tensor([len(data)], device=_device())
+    dist.all_reduce(longest, op=dist.ReduceOp.MAX)
+    mine = _as_tensor(data, int(longest.item()))
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size() if dist.get_rank() == 0 else 0)]
+    dist.gather(mine, parts or None, dst=0)
+    return [json.loads(bytes(part.tolist())) for part in parts]
+
+
+def anyone(flag: bool) -> bool:
+    """Collective: the ranks reduce their flags to rank 0, which broadcasts whether any was set."""
+    import torch
+    import torch.distributed as dist
+
+    flags = torch.tensor([int(flag)], device=_device())
+    dist.reduce(flags, dst=0, op=dist.ReduceOp.MAX)
+    dist.broadcast(flags, src=0)
+    return bool(flags.item())
+
+
+def _as_tensor(data: bytes, length: int) -> torch.Tensor:
+    import torch
+
+    return torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8).to(_device())
+
+
+def _device() -> torch.device:
+    import torch
+    import torch.distributed as dist
+
+    # The configuration reads "cpu:gloo,cuda:nccl", or just "cuda:nccl".
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    return bound or torch.device(kinds[0], torch.accelerator.current_device_index())

@@ -1,0 +1,168 @@
+"""A rank's line to the others: one ordered log of events in the process group's store.
+
+Every rank reads the same events in the same order, so "the first fault" means the same one to all.
+An event costs each rank a constant number of messages, and between events the reader only waits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from preempt import _threads
+from preempt.notice import Fault, Trouble
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+Event = dict[str, Any]
+
+# A wait that times out logs a warning from C++. This is about the longest that fits poll()'s argument.
+_LONG_WAIT = datetime.timedelta(days=20)
+_FINAL = ("fault", "closed")
+
+
+class LinkDown(BaseException):
+    """Ends a wait for other ranks, because the job has a fault. No `except Exception` may hold it up."""
+
+
+class Link:
+    """Two connections and two threads: one blocks on the next event, the other sends.
+
+    Nothing else may block on the store for long: its host can be frozen, and then so is the caller.
+    """
+
+    def __init__(self, store: Store, reader: Store, rank: int, size: int, on_fault: Callable[[Fault], None]) -> None:
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self.store_holder = "rank 0"
+        self.handlers: dict[str, Callable[[Event, int, Store], None]] = {}
+        """By kind of event. Called on the reading thread with the event, its index and that connection."""
+        self.cursor = 0
+        """The index of the first event that has not been handled in full."""
+        self.fault: Fault | None = None
+        self.ended = threading.Event()
+        """Set once there is a fault, or the ranks have closed the link."""
+        self._reader = reader
+        self._on_fault = on_fault
+        self._own_fault: Fault | None = None
+        self._lock = threading.Lock()
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        self._threads = [_threads.start("listen", self._listen), _threads.start("send", self._send)]
+
+    def soon(self, job: Callable[[], object]) -> None:
+        """Run `job` on the sending thread. Safe in a signal handler."""
+        self._jobs.put(job)
+
+    def offer(self, index: int, event: Event, store: Store | None = None) -> Event:
+        """Put `event` at `index` unless another is there, and return the one that stands."""
+        return dict(json.loads((store or self.store).compare_set(f"log/{index}", "", json.dumps(event))))
+
+    def post(self, event: Event, store: Store | None = None, *, unless: tuple[str, ...] = ()) -> bool:
+        """Append `event`, unless the log has ended or has an unread event of a kind in `unless`."""
+        index, event = self.cursor, json.loads(json.dumps(event))
+        while (found := self.offer(index, event, store)) != event:
+            if found["kind"] in _FINAL + unless:
+                return False
+            index += 1
+        return True
+
+    def read_one(self) -> bool:
+        """Handle the next event, which must exist. Returns whether the log goes on."""
+        event = json.loads(self._reader.get(f"log/{self.cursor}"))
+        if event["kind"] == "fault":
+            self._settle(Fault.from_json(event["fault"]))
+        elif event["kind"] == "closed":
+            self._settle(None)
+        else:
+            self.handlers[event["kind"]](event, self.cursor, self._reader)
+            self.cursor += 1
+        return event["kind"] not in _FINAL
+
+    def who(self, rank: int) -> str:
+        """A rank as messages name it: "rank 3 (n2)". Reads the store."""
+        return f"rank {rank} ({json.loads(self.store.get(f'who/{rank}'))['host']})"
+
+    def report(self, fault: Fault, patience_s: float = 1.5) -> None:
+        """Tell all ranks of a fault, and return once this one knows which fault came first."""
+        self._own_fault = self._own_fault or fault
+        self.soon(lambda: self.post({"kind": "fault", "fault": fault.to_json()}))
+        if not self.ended.wait(patience_s):
+            self._settle(fault)
+
+    def raise_if_faulted(self) -> None:
+        if self.fault is not None:
+            raise LinkDown
+
+    @contextlib.contextmanager
+    def using_store(self) -> Iterator[None]:
+        """Turns a lost store into the job's fault."""
+        import torch.distributed as dist
+
+        self.raise_if_faulted()
+        try:
+            yield
+        except dist.DistError:
+            self._lose_store()
+            raise LinkDown from None
+
+    def close(self, patience_s: float) -> None:
+        """After the log has ended: end the threads. Rank 0 may hold the store, so it goes last."""
+        self.soon(lambda: self._leave(patience_s))
+        self._jobs.put(None)
+        deadline = time.monotonic() + patience_s + 0.2
+        for thread in self._threads:
+            _threads.join(thread, max(deadline - time.monotonic(), 0))
+
+    def _leave(self, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        _threads.join(self._threads[0], patience_s)
+        left = self.store.add("left", 1)
+        while self.rank == 0 and left < self.size and time.monotonic() < deadline:
+            time.sleep(0.005)
+            left = self.store.add("left", 0)
+
+    def _listen(self) -> None:
+        import torch.distributed as dist
+
+        going = True
+        while going:
+            began = time.monotonic()
+            try:
+                self._reader.wait([f"log/{self.cursor}"], _LONG_WAIT)
+                going = self.read_one()
+            except (dist.DistError, RuntimeError):
+                if time.monotonic() - began < _LONG_WAIT.total_seconds() - 60:
+                    self._lose_store()
+                    return
+
+    def _send(self) -> None:
+        for job in iter(self._jobs.get, None):
+            try:
+                job()
+            except RuntimeError:  # The base of torch's errors.
+                self._lose_store()
+                return  # Each further use of the store would only log a C++ stack trace.
+
+    def _lose_store(self) -> None:
+        text = f"{self.store_holder} vanished, and took the store with it"
+        self._settle(self._own_fault or Fault(Trouble.LOST, text, self.rank))
+
+    def _settle(self, fault: Fault | None) -> None:
+        with self._lock:
+            if self.ended.is_set():
+                return
+            self.fault = fault
+            if fault is not None:
+                self._on_fault(fault)
+            self.ended.set()

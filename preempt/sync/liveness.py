@@ -1,0 +1,182 @@
+"""Noticing a rank that has died, frozen or lost count.
+
+The ranks form a ring. Each writes one heartbeat and reads the next rank's, so the cost to a rank does
+not grow with the job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from preempt.notice import Fault, Trouble
+from preempt.sync import group
+from preempt.sync.gate import Gate
+from preempt.sync.peers import OutOfStep, StorePeers
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from preempt.sync.link import Event, Link
+
+_ROLL_CALL_S = 2.5
+
+
+def host() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+class Liveness:
+    """Call `introduce` on all ranks, let them meet, call `start`, and then `check` several times a second."""
+
+    def __init__(
+        self, link: Link, meetings: StorePeers, gate: Gate, timeout_s: float, clock: Callable[[], float]
+    ) -> None:
+        self._link = link
+        self._meetings = meetings
+        self._gate = gate
+        self._clock = clock
+        self._interval_s = min(2.0, timeout_s / 10)
+        # Short of the timeout, since the job has to be gone by then.
+        self._patience_s = max(timeout_s - 8, 0.6 * timeout_s)
+        self._next = (link.rank + 1) % link.size
+        self._neighbours: dict[int, dict[str, Any]] = {}
+        self._beats = 0
+        self._beating = False
+        self._their_beat: dict[str, Any] = {}
+        self._beat_at = self._heard_at = self._store_answered_at = clock()
+        self._ahead_since: float | None = None
+        self._called = False
+        link.handlers["call"] = self._answer_call
+
+    def introduce(self) -> None:
+        me = {"host": host(), "pid": os.getpid(), "namespace": _pid_namespace()}
+        self._link.store.set(f"who/{self._link.rank}", json.dumps(me))
+        self._link.store.set(f"beat/{self._link.rank}", "{}")
+
+    def start(self) -> None:
+        for rank in (self._next, (self._link.rank - 1) % self._link.size):
+            self._neighbours[rank] = json.loads(self._link.store.get(f"who/{rank}"))
+        self._heard_at = self._store_answered_at = self._clock()
+
+    def check(self) -> Fault | None:
+        """Send a heartbeat if one is due, and return what is wrong, if anything. Never blocks."""
+        now = self._clock()
+        if not self._beating and now - self._beat_at >= self._interval_s:
+            self._beating, self._beat_at = True, now
+            self._link.soon(self._beat)
+        for rank, neighbour in self._neighbours.items():
+            # A launcher kills the survivors of a dead worker long before its silence would show.
+            state = _process_state(neighbour)
+            if state in ("Z", "X"):
+                return self._fault(Trouble.LOST, f"{self._name(rank)} vanished")
+            if state == "R" and rank == self._next:
+                self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
+        if now - self._store_answered_at > self._patience_s:
+            return self._silent(self._link.store_holder)
+        if now - self._heard_at > self._patience_s and self._store_answered_at - self._heard_at > self._patience_s / 2:
+            return self._silent(self._name(self._next))
+        return self._out_of_step(now)
+
+    def investigate(self, symptom: Fault) -> None:
+        """Find the rank behind a failed collective or a stuck job, and report it. Returns once reported."""
+        self._link.soon(lambda: self._call_roll(symptom))
+        if not self._link.ended.wait(_ROLL_CALL_S + 1):
+            frozen = self._clock() - self._store_answered_at > _ROLL_CALL_S + self._interval_s
+            self._link.report(self._silent(self._link.store_holder) if frozen else symptom, 0.5)
+
+    def _beat(self) -> None:
+        self._beats += 1
+        beat: dict[str, Any] = {"count": self._beats}
+        meeting, topic = self._meetings.meetings, self._meetings.waiting_for
+        if topic is not None:
+            beat.update(meeting=meeting, topic=topic, point=self._gate.point, issued=group.collectives_issued())
+        self._link.store.set(f"beat/{self._link.rank}", json.dumps(beat))
+        theirs = json.loads(self._link.store.get(f"beat/{self._next}"))
+        self._store_answered_at = self._clock()
+        if theirs != self._their_beat:
+            self._their_beat, self._heard_at = theirs, self._clock()
+        self._beating = False
+
+    def _out_of_step(self, now: float) -> Fault | None:
+        """The next rank waits at a meeting. Has this one gone past it, or into a collective without it?"""
+        theirs = self._their_beat
+        ahead = theirs.get("meeting", 0) > self._meetings.meetings and (
+            self._gate.point > theirs["point"]
+            or any(count > theirs["issued"].get(name, count) for name, count in group.collectives_issued().items())
+        )
+        self._ahead_since = (self._ahead_since or now) if ahead else None
+        if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
+            return None
+        return self._fault(
+            Trouble.FAILED,
+            f"the ranks are out of step: {self._name(self._next)} waits at {theirs['topic']}, but "
+            f"rank {self._link.rank} ({host()}) has gone on after step {self._gate.steps}. {OutOfStep.ADVICE}",
+        )
+
+    def _call_roll(self, symptom: Fault) -> None:
+        link = self._link
+        if self._called or not link.post({"kind": "call", "by": link.rank}, unless=("call",)):
+            return
+        deadline = time.monotonic() + _ROLL_CALL_S
+        while link.store.add("call/count", 0) < link.size and time.monotonic() < deadline:
+            if link.ended.wait(0.02):
+                return
+        lines = link.store.get("call/answers").splitlines() if link.store.check(["call/answers"]) else []
+        issued = dict(map(json.loads, lines))
+        if missing := [rank for rank in range(link.size) if rank not in issued]:
+            trouble, text = Trouble.LOST, f"{self._names(missing)} vanished or froze"
+        elif behind := [rank for rank in sorted(issued) if issued[rank] < max(issued.values())]:
+            trouble, text = symptom.trouble, f"{symptom.text}; the others wait for {self._names(behind)}"
+        else:
+            trouble, text = symptom.trouble, symptom.text
+        link.post({"kind": "fault", "fault": Fault(trouble, text, link.rank, symptom.notice).to_json()})
+
+    def _answer_call(self, _event: Event, _index: int, store: Store) -> None:
+        self._called = True
+        # Waiting at a meeting of ours counts as one collective more.
+        issued = sum(group.collectives_issued().values()) + self._meetings.meetings
+        store.append("call/answers", json.dumps([self._link.rank, issued]) + "\n")
+        store.add("call/count", 1)
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} ({self._neighbours[rank]['host']})"
+
+    def _names(self, ranks: list[int]) -> str:
+        more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
+        return ", ".join(map(self._link.who, ranks[:4])) + more
+
+    def _silent(self, who: str) -> Fault:
+        return self._fault(Trouble.LOST, f"{who} has fallen silent: it is frozen, or its node is lost")
+
+    def _fault(self, trouble: Trouble, text: str) -> Fault:
+        return Fault(trouble, text, self._link.rank)
+
+
+def _pid_namespace() -> str | None:
+    """The same for two processes exactly if a pid means the same to both."""
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return None
+
+
+_NAMESPACE = _pid_namespace()
+
+
+def _process_state(process: dict[str, Any]) -> str | None:
+    """The kernel's letter for a process's main thread, "X" if it is gone, or None if it is elsewhere."""
+    if _NAMESPACE is None or process["namespace"] != _NAMESPACE:
+        return None
+    try:
+        return Path(f"/proc/{process['pid']}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "X"
+    except (OSError, IndexError):
+        return None

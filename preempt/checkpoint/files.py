@@ -1,0 +1,239 @@
+"""Files that are hashed while they are written, at once or later from a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import secrets
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+import xxhash
+from torch.utils.serialization import config
+
+from preempt.checkpoint.memory import Arena
+
+_CHUNK = 1 << 20  # Small enough to be still in the CPU's cache between its hash and its write.
+_WRITE_BACK = 16 << 20
+
+
+class Checksum(TypedDict):
+    bytes: int
+    xxh3_128: str
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the path to an error from a call that knew only a descriptor."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+def sync(path: Path) -> None:
+    """Make a file, or a folder's entries, durable."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        with naming(path):
+            os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(fd)
+
+
+def checksum(path: Path) -> Checksum:
+    digest, size, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(_CHUNK))
+    with naming(path), path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+            size += count
+    return {"bytes": size, "xxh3_128": digest.hexdigest()}
+
+
+def without_crc() -> contextlib.AbstractContextManager[Any]:
+    """Spare `torch.save` the zip format's CRC, which takes longer than the write and is never checked."""
+    return config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined,no-any-return]
+
+
+class Sink(io.RawIOBase):
+    """A new file. With an arena, what is written stays there, up to `limit`, until `finish`.
+
+    `write` keeps an error for `check`: one raised into torch's zip writer comes out as "unexpected pos".
+    """
+
+    def __init__(self, path: Path, arena: Arena | None = None, limit: float = 0) -> None:
+        super().__init__()
+        self.path = path
+        self._arena, self._limit = arena, limit
+        self._held: list[memoryview] = []
+        self._file: io.BufferedWriter | None = None
+        self._digest = xxhash.xxh3_128()
+        self._taken = self._written = self._sent = 0
+        self._error: OSError | None = None
+
+    @property
+    def held(self) -> bool:
+        return self._arena is not None
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._taken
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        self._taken += len(view)
+        if self._error is None:
+            try:
+                if self._arena is not None and self._arena.used + len(view) <= self._limit:
+                    self._held += self._arena.copy(view)
+                else:
+                    self._drain(view)
+            except OSError as error:
+                self._error = error.with_traceback(None)  # Its frames hold views of the caller's memory.
+        return len(view)
+
+    def check(self) -> None:
+        if self._error is not None:
+            with naming(self.path):
+                raise self._error
+
+    def finish(self) -> Checksum:
+        """Write what is held, and make the file durable."""
+        self.check()
+        with naming(self.path), self._drain() as file:
+            file.flush()
+            os.fsync(file.fileno())
+        return {"bytes": self._written, "xxh3_128": self._digest.hexdigest()}
+
+    def abandon(self) -> None:
+        self._held = []
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _drain(self, *more: memoryview) -> io.BufferedWriter:
+        views, self._held, self._arena = [*self._held, *more], [], None
+        if self._file is None:
+            self._file = self.path.open("xb")
+        for view in views:
+            for start in range(0, len(view), _CHUNK):
+                chunk = view[start : start + _CHUNK]
+                self._digest.update(chunk)
+                self._written += self._file.write(chunk)
+                if self._written - self._sent >= _WRITE_BACK:
+                    self._start_write_back(self._file.fileno())
+        return self._file
+
+    def _start_write_back(self, fd: int) -> None:
+        # The disk then works while we hash, instead of idling until the fsync.
+        with contextlib.suppress(AttributeError, OSError):
+            os.posix_fadvise(fd, self._sent, self._written - self._sent, os.POSIX_FADV_DONTNEED)
+        self._sent = self._written
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+class Writer:
+    """One rank's files in one staging folder. While `arena` is set, they go to memory first."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.arena: Arena | None = None
+        self.limit: float = 0
+        self._held: dict[str, Sink] = {}
+        self._done: dict[str, tuple[Checksum, tuple[int, ...] | None]] = {}
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Sink]:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sink = Sink(path, self.arena, self.limit)
+        try:
+            with without_crc():
+                yield sink
+            sink.check()
+            if sink.held:
+                self._held[name] = sink
+            else:
+                self._done[name] = sink.finish(), _stamp(path)
+        except BaseException:
+            sink.abandon()
+            raise
+
+    def save(self, obj: object, name: str) -> None:
+        with self.open(name) as sink:
+            torch.save(obj, sink)  # type: ignore[arg-type]
+
+    def discard(self, name: str) -> None:
+        self._held.pop(name, None)
+        self._done.pop(name, None)
+        (self.folder / name).unlink(missing_ok=True)
+
+    def names(self) -> list[str]:
+        """The files whose checksums we will know: not those that a hook has changed or moved since."""
+        self._done = {
+            name: done for name, done in self._done.items() if done[1] == _stamp(self.folder / name)
+        }
+        return [*self._held, *self._done]
+
+    def finish(self) -> dict[str, Checksum]:
+        """Write what is held, and return the checksums of all files, which are then durable."""
+        sums = {name: done[0] for name, done in self._done.items()}
+        held, self._held = self._held, {}
+        try:
+            return sums | {name: sink.finish() for name, sink in held.items()}
+        finally:
+            for sink in held.values():
+                sink.abandon()
+
+    @contextlib.contextmanager
+    def offered(self) -> Iterator[None]:
+        """Let `write_file` use this writer, on this thread."""
+        token = _offered.set(self)
+        try:
+            yield
+        finally:
+            _offered.reset(token)
+
+
+_offered: ContextVar[Writer | None] = ContextVar("preempt_writer", default=None)
+
+
+def write_file(obj: object, path: str | os.PathLike[str]) -> None:
+    """`torch.save(obj, path)`, but durable, and faster.
+
+    Called by a hook, for a path in the staging folder, it spares the save a second pass for the checksum.
+    In a background save it only copies `obj`: the file appears later, so the hook cannot read or move it.
+    Anywhere else the file is replaced atomically.
+    """
+    target = Path(path).resolve()
+    writer = _offered.get()
+    if writer is not None and target.is_relative_to(writer.folder):
+        name = target.relative_to(writer.folder).as_posix()
+        writer.discard(name)
+        writer.save(obj, name)
+        return
+    draft = target.with_name(f".preempt-{secrets.token_hex(8)}")
+    try:
+        Writer(target.parent).save(obj, draft.name)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(target.parent)

@@ -1,0 +1,320 @@
+"""How each kind of tracked object gives its state, judges a saved one, and takes it back."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from preempt.checkpoint import tree
+from preempt.checkpoint.codec import Sharded
+from preempt.checkpoint.refill import refill
+from preempt.errors import CheckpointError
+
+
+def listed(items: Collection[Any], most: int = 5) -> str:
+    shown = ", ".join(map(str, list(items)[:most]))
+    return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+class Stateful:
+    """Anything with `state_dict` and `load_state_dict`.
+
+    Only the object can judge a saved state: a replay buffer or a metric rightly grows keys and rows.
+    """
+
+    kind = "object"
+    partitioned = False  # Whether the ranks hold disjoint parts, which `merge` can join.
+    fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
+
+    def __init__(self, name: str, obj: Any) -> None:
+        self.name, self.obj = name, obj
+
+    def get(self) -> Any:
+        return self.obj.state_dict()
+
+    def peek(self) -> Any:
+        """The state before training has started, if asking for it changes nothing."""
+        # torchdata's loader would start its workers for this, and draw from the global RNG.
+        return {} if isinstance(self.obj, torch.utils.data.DataLoader) else self.get()
+
+    def buffers(self) -> Collection[int]:
+        """The addresses of tensors that may well differ between ranks, however large they are."""
+        return ()
+
+    def describe(self, state: Any) -> dict[str, Any]:
+        """What `check` and `load` need to know beside the state."""
+        moved = tree.find(state, lambda leaf: isinstance(leaf, torch.Tensor) and not leaf.is_cpu)
+        return {"devices": {keys: tensor.device.type for keys, tensor in moved.items()}}
+
+    def counterpart(self, keys: tree.Keys, live: dict[tree.Keys, Any]) -> Any:
+        """The live tensor that shows how the one saved at `keys` is to be sharded."""
+        return live.get(keys)
+
+    def part_of(self, whole: Any) -> Any:
+        """What this rank needs of a merged state."""
+        return whole
+
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        """Raise if `saved` does not fit. Changes nothing."""
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        self.obj.load_state_dict(self._on_devices(saved, notes))
+
+    def _on_devices(self, saved: Any, notes: dict[str, Any]) -> Any:
+        # By type only: the index that rank 0 saved is not this rank's.
+        accelerator = torch.accelerator.current_accelerator() if notes["devices"] else None
+        if accelerator is None or not torch.accelerator.is_available():
+            return saved
+        tensors = tree.find(saved, lambda leaf: type(leaf) is torch.Tensor)
+        moving = [keys for keys in tensors if notes["devices"].get(keys) == accelerator.type]
+        return tree.replace(saved, {keys: tensors[keys].to(accelerator.type) for keys in moving})
+
+
+class Dict(Stateful):
+    kind = "dict"
+
+    def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
+        super().__init__(name, obj)
+        self._tracked = others
+
+    def get(self) -> Any:
+        return dict(self.obj)
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        refill(self.obj, self._on_devices(saved, notes), [item.peek() for item in self._tracked])
+
+
+class Module(Stateful):
+    """A module, under the keys that it would have without DDP and `torch.compile` around any part of it."""
+
+    kind = "module"
+    fills_in_place = True
+
+    def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
+        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        # Not every child called "module" is a wrapper's: `AveragedModel` has one.
+        added = {
+            (*filter(None, path.split(".")), "module")
+            for path, module in self.obj.named_modules(remove_duplicate=False)
+            if isinstance(module, wrappers)
+        }
+        added = {tuple(part for part in path if part != "_orig_mod") for path in added}
+
+        def plain(key: str) -> str:
+            parts = tuple(part for part in key.split(".") if part != "_orig_mod")
+            return ".".join(
+                part for i, part in enumerate(parts) if part != "module" or parts[: i + 1] not in added
+            )
+
+        return {key: plain(key) if added or "_orig_mod" in key else key for key in keys}
+
+    def get(self) -> Any:
+        state = self.obj.state_dict()
+        plain: Any = OrderedDict((new, state[key]) for key, new in self._plain_keys(state).items())
+        if versions := getattr(state, "_metadata", None):
+            plain._metadata = {new: versions[key] for key, new in self._plain_keys(versions).items()}
+        return plain
+
+    def buffers(self) -> Collection[int]:
+        return {b.data_ptr() for b in self.obj.buffers() if type(b) is torch.Tensor and not b.is_sparse}
+
+    def describe(self, state: Any) -> dict[str, Any]:
+        return {}
+
+    def _adaptable(self) -> tuple[str, ...]:
+        """The prefixes of layers with their own way to load, which may resize or rename what they get."""
+        paths = [
+            path
+            for path, module in self.obj.named_modules(remove_duplicate=False)
+            if type(module).load_state_dict is not nn.Module.load_state_dict
+            or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+            or (module._load_state_dict_pre_hooks and not hasattr(module, "reshard"))  # FSDP2's do neither.
+        ]
+        return tuple(f"{path}." if path else "" for path in self._plain_keys(paths).values())
+
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        adaptable = self._adaptable()
+        live = {key: value for key, value in self.get().items() if not key.startswith(adaptable)}
+        problems = [
+            f"{tree.spell((self.name, key))} has shape {tuple(saved[key].shape)} in the checkpoint "
+            f"and {tuple(value.shape)} in the model"
+            for key, value in live.items()
+            if _has_shape(value) and _has_shape(saved.get(key)) and tuple(value.shape) != saved[key].shape
+        ]
+        problems = [listed(problems, 3)] if problems else []
+        if missing := [repr(key) for key in live if key not in saved]:
+            problems.append(f"the checkpoint lacks {listed(missing)} of {self.name}")
+        if extra := [repr(key) for key in saved if key not in live and not key.startswith(adaptable)]:
+            problems.append(f"the checkpoint has {listed(extra)}, which {self.name} lacks")
+        if problems:
+            raise CheckpointError("; ".join(problems))
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
+        # Wrappers come before what they wrap, so the innermost of the modules with one plain path wins.
+        wrapped = {plain: path for path, plain in paths.items()}
+
+        def live_key(key: str) -> str:
+            parts = key.split(".")
+            depth = max(n for n in range(len(parts)) if ".".join(parts[:n]) in wrapped)
+            return ".".join(filter(None, [wrapped[".".join(parts[:depth])], *parts[depth:]]))
+
+        # A module's hooks may have renamed its keys, so what it says now counts first.
+        known = {plain: key for key, plain in self._plain_keys(self.obj.state_dict()).items()}
+        state: Any = OrderedDict((known.get(key) or live_key(key), value) for key, value in saved.items())
+        if versions := getattr(saved, "_metadata", None):
+            state._metadata = {path: versions[plain] for path, plain in paths.items() if plain in versions}
+        self.obj.load_state_dict(state)
+
+
+def _has_shape(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | Sharded) and not is_lazy(value)
+
+
+def _parameters(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Optimizer(Stateful):
+    """An optimizer, by its own `state_dict`.
+
+    DCP's `get_state_dict` would give the state names instead of numbers, but it fills a fresh optimizer by
+    running a step, which shifts Adam's bias correction for good.
+    """
+
+    kind = "optimizer"
+
+    def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
+        super().__init__(name, obj)
+        self._tracked = others
+
+    @property
+    def _inner(self) -> Any:
+        """The optimizer that holds the state. Accelerate and Lightning wrap it."""
+        inner = self.obj
+        while isinstance(getattr(inner, "optimizer", None), torch.optim.Optimizer):
+            inner = inner.optimizer
+        return inner
+
+    def describe(self, state: Any = None) -> dict[str, Any]:
+        groups = [group["params"] for group in self.obj.param_groups]
+        shapes = [[None if is_lazy(p) else tuple(p.shape) for p in group] for group in groups]
+        return {"class": type(self._inner).__name__, "shapes": shapes}
+
+    def counterpart(self, keys: tree.Keys, live: dict[tree.Keys, Any]) -> Any:
+        if keys not in live and keys[0] == "state" and keys[1:] and isinstance(keys[1], int):
+            return _parameters(self.obj)[keys[1]]
+        return live.get(keys)
+
+    def _parameter_name(self, index: int) -> str:
+        wanted = _parameters(self.obj)[index]
+        for item in self._tracked:
+            if isinstance(item, Module):
+                for key, parameter in item.obj.named_parameters():
+                    if parameter is wanted:
+                        return f"parameter {index} ({tree.spell((item.name, key))})"
+        return f"parameter {index}"
+
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        live = self.describe()
+        if live["class"] != notes["class"]:
+            raise CheckpointError(
+                f"{self.name} is {notes['class']} in the checkpoint and {live['class']} now"
+            )
+        then, now = ([len(group) for group in side["shapes"]] for side in (notes, live))
+        if then != now:
+            raise CheckpointError(
+                f"the groups of {self.name} have {then} parameters in the checkpoint and {now} now"
+            )
+        shapes = ([shape for group in side["shapes"] for shape in group] for side in (notes, live))
+        for index, (old, new) in enumerate(zip(*shapes, strict=True)):
+            if old != new and None not in (old, new):
+                raise CheckpointError(
+                    f"{self._parameter_name(index)} of {self.name} has shape {old} in the checkpoint "
+                    f"and {new} now"
+                )
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        _load_optimizer(self.obj, saved)
+
+
+def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
+    optimizer.load_state_dict(saved)
+    if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+        return
+    # That cast all state to its parameter's dtype, which rounds the float32 moments of a bfloat16 model.
+    for index, parameter in enumerate(_parameters(optimizer)):
+        state = saved["state"].get(index)
+        for key, value in state.items() if isinstance(state, dict) else ():
+            loaded = optimizer.state[parameter].get(key)
+            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+class Zero(Optimizer):
+    """`ZeroRedundancyOptimizer`: this rank's part, numbered as in a plain optimizer, so that parts merge."""
+
+    partitioned = True
+
+    @property
+    def _inner(self) -> Any:
+        if not isinstance(getattr(self.obj, "optim", None), torch.optim.Optimizer):
+            raise CheckpointError(
+                f"{self.name} uses overlap_with_ddp=True, whose state cannot be loaded before training "
+                "starts. Turn that off."
+            )
+        return self.obj.optim
+
+    def _numbers(self) -> list[int]:
+        """For each parameter of this rank's part, its number among all."""
+        numbers = {id(parameter): i for i, parameter in enumerate(_parameters(self.obj))}
+        return [numbers[id(parameter)] for parameter in _parameters(self._inner)]
+
+    def get(self) -> Any:
+        numbers, part = self._numbers(), self._inner.state_dict()
+        # Schedulers change the outer groups, which reach the inner ones only with the next step.
+        outer = torch.optim.Optimizer.state_dict(self.obj)["param_groups"]
+        return {
+            "state": {numbers[index]: state for index, state in part["state"].items()},
+            "param_groups": [inner | group for inner, group in zip(part["param_groups"], outer, strict=True)],
+        }
+
+    def part_of(self, whole: Any) -> Any:
+        return {**whole, "state": {n: whole["state"][n] for n in self._numbers() if n in whole["state"]}}
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        part = self._inner.state_dict()
+        part["state"] = {i: saved["state"][n] for i, n in enumerate(self._numbers()) if n in saved["state"]}
+        for outer, inner, group in zip(
+            self.obj.param_groups, part["param_groups"], saved["param_groups"], strict=True
+        ):
+            options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            outer.update(options)
+            inner.update(options)
+        _load_optimizer(self._inner, part)
+
+
+def merge(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The state of a whole optimizer, from those of its partitions."""
+    return {**parts[0], "state": {index: state for part in parts for index, state in part["state"].items()}}
+
+
+def adapt(name: str, obj: Any, others: Collection[Stateful]) -> Stateful | None:
+    """The handler for `obj`, if it can be tracked. `others` will hold all of the tracked objects."""
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if zero is not None and isinstance(obj, zero.ZeroRedundancyOptimizer):
+        return Zero(name, obj, others)
+    if isinstance(obj, nn.Module):
+        return Module(name, obj)
+    if isinstance(obj, torch.optim.Optimizer):
+        return Optimizer(name, obj, others)
+    methods = [getattr(obj, method, None) for method in ("state_dict", "load_state_dict")]
+    if all(map(callable, methods)) and not isinstance(obj, type):
+        return Stateful(name, obj)
+    return Dict(name, obj, others) if isinstance(obj, dict) else None

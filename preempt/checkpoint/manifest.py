@@ -1,0 +1,93 @@
+"""The file that says what a checkpoint holds, and the names of the others."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from preempt.checkpoint.files import Checksum, Writer, checksum
+from preempt.errors import CheckpointError
+
+FORMAT = 1
+
+MANIFEST = "preempt-manifest.json"
+# A folder of our own, since `state.pt` is just what a user's hook would call its file.
+OURS = "preempt"
+STATE = f"{OURS}/state.pt"
+SHARDED = f"{OURS}/sharded"
+
+
+def rank_file(rank: int) -> str:
+    return f"{OURS}/rank-{rank}.pt"
+
+
+class Damaged(CheckpointError):
+    """A checkpoint is not what was written. An older one may stand in for it."""
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    world_size: int
+    objects: list[str]
+    info: dict[str, Any]
+    files: dict[str, Checksum]
+    links: list[str]
+
+    def write(self, folder: Path) -> None:
+        # Through JSON first, so that the digest is of what a reader will see.
+        fields = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        with Writer(folder).open(MANIFEST) as sink:
+            sink.write(json.dumps({**fields, "xxh3_128": _digest(fields)}, indent=1).encode() + b"\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields["format"]
+            if version > FORMAT:
+                raise CheckpointError(
+                    f"{folder} has checkpoint format {version}, and this version of preempt reads up to "
+                    f"format {FORMAT}. Upgrade preempt-slurm."
+                )
+        except (FileNotFoundError, IsADirectoryError):
+            raise Damaged(f"{path} is missing") from None
+        except (ValueError, LookupError, TypeError):
+            raise Damaged(f"{path} is garbled") from None
+        except OSError as error:
+            raise _unreadable(path, error) from error
+        if fields.pop("xxh3_128", None) != _digest(fields):
+            raise Damaged(f"{path} does not match its checksum")
+        del fields["format"]
+        return cls(**fields)
+
+    def share(self, rank: int, size: int) -> list[str]:
+        """The files that one of `size` ranks verifies, dealt out by size."""
+        return sorted(self.files, key=lambda name: (-self.files[name]["bytes"], name))[rank::size]
+
+    def verify(self, folder: Path, name: str) -> None:
+        path, expected = folder / name, self.files[name]
+        try:
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise Damaged(f"{path} has {size} bytes instead of {expected['bytes']}")
+            if checksum(path) != expected:
+                raise Damaged(f"{path} does not match its checksum")
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        except OSError as error:
+            raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> CheckpointError:
+    # A wrong permission says nothing about the data, and going back a checkpoint would hide it.
+    kind = CheckpointError if isinstance(error, PermissionError) else Damaged
+    return kind(f"{path} cannot be read: {error.strerror}")

@@ -1,0 +1,69 @@
+"""Checks at the start for what would otherwise fail the first save, hours later."""
+
+from __future__ import annotations
+
+import shutil
+import socket
+import time
+from pathlib import Path
+
+from preempt._peers import Peers
+from preempt.checkpoint import folders
+from preempt.checkpoint.codec import decode
+from preempt.checkpoint.files import naming
+from preempt.checkpoint.saving import check_same_objects
+from preempt.checkpoint.state import Capture, Tracked
+from preempt.checkpoint.verdict import agree
+from preempt.errors import CheckpointError
+
+PATIENCE_S = 10.0  # For another node's new folder to show.
+
+
+def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
+    """Collective: the ranks track the same names, and their state could be saved and loaded back."""
+
+    def work() -> list[list[str]]:
+        capture = Capture(tracked, None, trial=True)
+        decode([capture.shared, capture.rank_state()["objects"]])
+        return [sorted(tracked.items), sorted(capture.shared)]
+
+    agree(peers, "trial", f"no checkpoint could be saved in {folder}", work, check_same_objects)
+
+
+def check_folder(folder: Path, peers: Peers) -> None:
+    """Collective: every rank sees what rank 0 writes in `folder`, and can write there too."""
+    context = f"{folder} cannot hold checkpoints"
+
+    def create(_: object) -> tuple[str, str]:
+        probe = folders.scratch(folder, "probe")
+        try:
+            _write_in(probe, "first")
+        except OSError:
+            folders.sweep(folder)  # A save that was killed may be what fills the disk.
+            _write_in(probe, "first")
+        return probe.name, socket.gethostname()
+
+    name, host = agree(peers, "probe", context, judge=create, undo=lambda: folders.sweep(folder))
+    probe = folder / name
+
+    def look() -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while not (probe / "first").exists():
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"{socket.gethostname()} does not see what rank 0 wrote there on {host}. "
+                    "Set dir to a folder on a file system that all nodes share."
+                )
+            time.sleep(0.05)
+        _write_in(probe, str(peers.rank))
+
+    def remove(_: object = None) -> None:
+        shutil.rmtree(probe, ignore_errors=True)
+
+    agree(peers, "shared", context, look, remove, remove)
+
+
+def _write_in(folder: Path, name: str) -> None:
+    folder.mkdir(exist_ok=True)
+    with naming(folder / name):
+        (folder / name).write_bytes(b"preempt\n")

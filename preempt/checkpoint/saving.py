@@ -1,0 +1,187 @@
+"""One save, in stages that all ranks go through together."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from preempt._peers import Peers
+from preempt.checkpoint import folders, memory
+from preempt.checkpoint.files import Writer, checksum, sync
+from preempt.checkpoint.manifest import MANIFEST, OURS, STATE, Manifest, rank_file
+from preempt.checkpoint.state import Capture, Tracked
+from preempt.checkpoint.verdict import agree, describe
+from preempt.errors import CheckpointError
+
+Hook = Callable[[Path], None]
+
+
+class Save:
+    """`take` runs on the training thread. Once it returns, `commit` needs none of the tracked objects."""
+
+    def __init__(self, folder: Path, peers: Peers, step: int, arena: memory.Arena | None) -> None:
+        self._folder, self._peers, self._step, self._arena = folder, peers, step, arena
+        self._started = time.monotonic()
+        self._staging: Path | None = None
+        self._failure: Exception | None = None
+        self.in_background = arena is not None
+
+    def _agree(self, topic: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
+        context = f"could not save {self._folder / f'step-{self._step}'}"
+        return agree(self._peers, topic, context, work, judge, self._discard)
+
+    def _discard(self) -> None:
+        if self._staging is not None:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook]) -> None:
+        """Collective: run the hooks, then write the state, or copy it if this is a background save."""
+        opened = self._agree("open", self._introduce, self._open)
+        self._staging = self._folder / opened["staging"]
+        self._writer = writer = Writer(self._staging)
+        if self._arena is not None:
+            # Nobody knows yet how much the hooks will write, so each rank gets an even share of its node.
+            self._arena.reset()
+            writer.arena, writer.limit = self._arena, self._arena.touched + opened["share"]
+        captured: list[Capture] = []  # Not an attribute: it must not keep tensors alive in the background.
+
+        def prepare() -> dict[str, Any]:
+            self._run(hooks)
+            captured.append(Capture(tracked, private))
+            return self._offer(captured[0], sorted(tracked.items))
+
+        self._plan = self._agree("plan", prepare, self._make_plan)
+        self._objects = list(tracked.items)
+        self.in_background = self._plan["fits"]
+        # Beyond the estimate, which leaves out what is found to differ from rank 0, a file goes to disk.
+        if self._arena is not None and self.in_background:
+            writer.limit = max(self._arena.touched, self._need) + self._plan["slack"]
+        else:
+            writer.arena = None
+        try:
+            self._write(captured[0])
+        except Exception as error:
+            self._failure = error  # The others learn of it in `commit`.
+
+    def _introduce(self) -> tuple[str, int]:
+        return socket.gethostname(), memory.spare_memory() if self._arena is not None else 0
+
+    def _open(self, ranks: list[list[Any]]) -> dict[str, Any]:
+        self._hosts = [host for host, _ in ranks]
+        self._spare: dict[str, int] = {}
+        for host, spare in ranks:
+            self._spare[host] = min(spare, self._spare.get(host, spare))
+        self._staging = folders.scratch(self._folder, "staging")
+        self._staging.mkdir()
+        share = min(self._spare[host] // count for host, count in Counter(self._hosts).items())
+        return {"staging": self._staging.name, "share": share}
+
+    def _run(self, hooks: Sequence[Hook]) -> None:
+        assert self._staging is not None
+        self._touched = self._arena.touched if self._arena is not None else 0
+        with self._writer.offered():
+            for hook in hooks:
+                try:
+                    hook(self._staging)
+                except Exception as error:
+                    name = getattr(hook, "__qualname__", hook)
+                    raise CheckpointError(f"the hook {name} raised {describe(error)}") from error
+
+    def _offer(self, capture: Capture, names: list[str]) -> dict[str, Any]:
+        first = self._peers.rank == 0
+        size = capture.own_bytes + (capture.shared_bytes if first else 0)
+        self._need = size + (self._arena.used if self._arena is not None else 0)
+        return {
+            "objects": [names, sorted(capture.shared)],
+            "written": self._writer.names(),
+            "sharded": bool(capture.sharded),
+            "growth": max(0, self._need - self._touched),
+            "fingerprints": capture.fingerprints() if first and self._peers.size > 1 else None,
+        }
+
+    def _make_plan(self, offers: list[dict[str, Any]]) -> dict[str, Any]:
+        assert self._staging is not None
+        check_same_objects([offer["objects"] for offer in offers])
+        written = Counter(name for offer in offers for name in offer["written"])
+        present = folders.contents(self._staging)
+        for name in (*written, *os.listdir(self._staging)):
+            if name.split("/")[0] in (MANIFEST, OURS):
+                raise CheckpointError(
+                    f"a hook wrote {name}, a name that the checkpoint needs. Choose another."
+                )
+            if written[name] > 1:
+                raise CheckpointError(
+                    f"{written[name]} ranks wrote {name}. Write it on one, or add the rank."
+                )
+        others = [name for name in present if name not in written]
+        plain = [name for name in others if (p := self._staging / name).is_file() and not p.is_symlink()]
+        self._links = sorted(set(others).difference(plain))
+        left = dict(self._spare)
+        for host, offer in zip(self._hosts, offers, strict=True):
+            left[host] -= offer["growth"]
+        slack = min(left[host] // count for host, count in Counter(self._hosts).items())
+        return {
+            "fits": self._arena is not None and slack >= 0,
+            "slack": slack,
+            "sharded": any(offer["sharded"] for offer in offers),
+            "fingerprints": offers[0]["fingerprints"],
+            "to_read": plain,
+            # Only the node that wrote a file can sync it, and we do not know which one that was.
+            "syncers": list({host: rank for rank, host in enumerate(self._hosts)}.values()),
+        }
+
+    def _write(self, capture: Capture) -> None:
+        if self._plan["sharded"]:  # First, as a collective that no rank's failure may keep it from.
+            from preempt.checkpoint import sharded
+
+            sharded.save(capture.sharded, self._writer, alone=self._peers.size == 1)
+        if self._peers.rank == 0:
+            self._writer.save(capture.shared, STATE)
+        else:
+            capture.compare(self._plan["fingerprints"])
+        self._writer.save(capture.rank_state(), rank_file(self._peers.rank))
+
+    def commit(self, info: dict[str, Any], keep: int) -> tuple[Path, int, float]:
+        """Collective: make all files durable, commit and prune. Returns the folder, its size and the time."""
+
+        def judge(parts: list[dict[str, Any]]) -> tuple[str, int]:
+            assert self._staging is not None
+            files = dict(sorted(item for part in parts for item in part.items()))
+            manifest = Manifest(self._step, self._peers.size, self._objects, info, files, self._links)
+            manifest.write(self._staging)
+            path = folders.commit(self._staging, self._step)
+            folders.prune(path, self._step, keep)
+            return path.name, sum(file["bytes"] for file in files.values())
+
+        name, size = self._agree("commit", self._finish, judge)
+        return self._folder / name, size, time.monotonic() - self._started
+
+    def _finish(self) -> dict[str, Any]:
+        if self._failure is not None:
+            raise self._failure
+        folder, rank, to_read = self._writer.folder, self._peers.rank, self._plan["to_read"]
+        sums = self._writer.finish()
+        if rank in self._plan["syncers"]:
+            for name in to_read:
+                sync(folder / name)
+        return sums | {name: checksum(folder / name) for name in to_read[rank :: self._peers.size]}
+
+
+def check_same_objects(ranks: list[list[list[str]]]) -> None:
+    """Given each rank's tracked names, and those of them that are not per rank."""
+    for rank, (names, shared) in enumerate(ranks):
+        if names != ranks[0][0]:
+            raise CheckpointError(
+                f"rank 0 tracks {ranks[0][0]} and rank {rank} tracks {names}. Pass the same names to resume() "
+                "on every rank, with per_rank({}) where a rank has nothing."
+            )
+        if odd := sorted(set(shared).symmetric_difference(ranks[0][1])):
+            raise CheckpointError(
+                f"only one of ranks 0 and {rank} marks {odd} with per_rank. Mark it on all."
+            )

@@ -49,6 +49,11 @@ def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
 def _split_array(array: Any) -> tuple[Any, ...]:
     if array.dtype.hasobject:
         return "object", array.shape, array.ravel().tolist()
+    owner = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if owner is not None:  # Perhaps a tensor's memory, which torch will not save under two dtypes.
+        array = array.copy()
     data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     return np.lib.format.dtype_to_descr(array.dtype), array.shape, torch.from_numpy(data)
 
@@ -98,6 +103,25 @@ def _join_dataclass(parts: tuple[str, dict[str, Any]]) -> Any:
     for name, value in parts[1].items():
         object.__setattr__(obj, name, value)
     return obj
+
+
+def _is_mapping(cls: type) -> bool:
+    return issubclass(cls, dict) and not issubclass(cls, defaultdict)
+
+
+def _split_mapping(mapping: Any) -> tuple[Any, ...]:
+    return list(mapping.items()), dict(getattr(mapping, "__dict__", {}))
+
+
+def _join_mapping(parts: tuple[str, tuple[Any, ...]]) -> Any:
+    cls, (items, attributes) = _find_class(parts[0], _is_mapping), parts[1]
+    base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+    mapping = base.__new__(cls)
+    for key, value in items:
+        base.__setitem__(mapping, key, value)
+    for name, value in attributes.items():
+        object.__setattr__(mapping, name, value)
+    return mapping
 
 
 def _split_config(config: Any) -> Any:
@@ -165,7 +189,7 @@ _JOIN: dict[str, Callable[[Any], Any]] = {
     "namedtuple": lambda parts: tuple.__new__(_find_class(parts[0], _is_namedtuple), parts[1]),
     "dataclass": _join_dataclass,
     "lazy": lambda _: torch.nn.UninitializedParameter(),
-    "sharded": lambda parts: Sharded(*parts),
+    "mapping": _join_mapping,
 }
 
 
@@ -205,6 +229,7 @@ def _split(value: Any) -> tuple[str, Any] | None:
     for kind, fits, split in (
         ("enum", _is_enum, lambda member: member.value),
         ("namedtuple", _is_namedtuple, list),
+        ("mapping", _is_mapping, _split_mapping),
         ("dataclass", dataclasses.is_dataclass, _split_dataclass),
     ):
         if fits(cls):
@@ -231,17 +256,16 @@ class Encoder:
         self.bytes = 0  # Of this rank's tensors, shards aside.
         self._storages: set[tuple[torch.device, int]] = set()
         self._loadable: set[type] = set()
-        self._per_rank = False
+        self._first_ranks: dict[int, int] = {}
 
-    def encode(self, name: str, state: Any, *, per_rank: bool = False) -> Any:
-        self._per_rank = per_rank
+    def encode(self, name: str, state: Any) -> Any:
         try:
             return self._encode(state, (name,))
         except RecursionError:
             raise CheckpointError(f"{name} contains itself, so it cannot be saved") from None
 
     def _encode(self, value: Any, keys: tree.Keys) -> Any:
-        if _is_plain(value):
+        if _is_plain(value) or type(value) in (torch.dtype, torch.device, torch.Size):
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, keys)
@@ -285,8 +309,12 @@ class Encoder:
                 "Keep its full_tensor() instead."
             )
         key = ".".join(map(str, keys))
-        if self._per_rank:  # Pipeline stages use the same keys for different tensors, on different meshes.
-            key += f"@{int(tensor.device_mesh.mesh.min())}"
+        mesh = tensor.device_mesh
+        if id(mesh) not in self._first_ranks:
+            self._first_ranks[id(mesh)] = int(mesh.mesh.min())
+        # Pipeline stages use one key for different tensors, of which DCP would keep only one.
+        if first := self._first_ranks[id(mesh)]:
+            key += f"@{first}"
         while key in self.sharded:
             key += "+"
         self.sharded[key] = tensor
@@ -318,8 +346,17 @@ def _tried(value: Any, keys: tree.Keys) -> Any:
     return value
 
 
+def expose(node: Any) -> Any:
+    """Encoded state with a `Sharded` leaf for each DTensor, so that all its tensors can be found by keys."""
+    if not tree.is_branch(node):
+        return node
+    if isinstance(node, dict) and node.get(TAG) == "sharded":
+        return Sharded(*node["value"])
+    return tree.like(node, (expose(child) for _, child in tree.children(node)))
+
+
 def decode(node: Any) -> Any:
-    """Undo `Encoder.encode`, leaving a `Sharded` for each DTensor."""
+    """Undo `Encoder.encode`, for exposed state."""
     if not tree.is_branch(node):
         return node
     if isinstance(node, dict) and TAG in node:

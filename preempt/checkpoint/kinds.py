@@ -30,6 +30,7 @@ class Stateful:
 
     kind = "object"
     partitioned = False  # Whether the ranks hold disjoint parts, which `merge` can join.
+    finds_devices = False  # Whether `load` moves tensors to where they belong.
     fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
 
     def __init__(self, name: str, obj: Any) -> None:
@@ -47,10 +48,9 @@ class Stateful:
         """The addresses of tensors that may well differ between ranks, however large they are."""
         return ()
 
-    def describe(self, state: Any) -> dict[str, Any]:
-        """What `check` and `load` need to know beside the state."""
-        moved = tree.find(state, lambda leaf: isinstance(leaf, torch.Tensor) and not leaf.is_cpu)
-        return {"devices": {keys: tensor.device.type for keys, tensor in moved.items()}}
+    def describe(self) -> dict[str, Any]:
+        """What `check` needs to know beside the state."""
+        return {}
 
     def counterpart(self, keys: tree.Keys, live: dict[tree.Keys, Any]) -> Any:
         """The live tensor that shows how the one saved at `keys` is to be sharded."""
@@ -61,19 +61,10 @@ class Stateful:
         return whole
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        """Raise if `saved` does not fit. Changes nothing."""
+        """Raise if `saved`, which is still encoded, does not fit. Changes nothing."""
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        self.obj.load_state_dict(self._on_devices(saved, notes))
-
-    def _on_devices(self, saved: Any, notes: dict[str, Any]) -> Any:
-        # By type only: the index that rank 0 saved is not this rank's.
-        accelerator = torch.accelerator.current_accelerator() if notes["devices"] else None
-        if accelerator is None or not torch.accelerator.is_available():
-            return saved
-        tensors = tree.find(saved, lambda leaf: type(leaf) is torch.Tensor)
-        moving = [keys for keys in tensors if notes["devices"].get(keys) == accelerator.type]
-        return tree.replace(saved, {keys: tensors[keys].to(accelerator.type) for keys in moving})
+    def load(self, saved: Any) -> None:
+        self.obj.load_state_dict(saved)
 
 
 class Dict(Stateful):
@@ -86,15 +77,21 @@ class Dict(Stateful):
     def get(self) -> Any:
         return dict(self.obj)
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        refill(self.obj, self._on_devices(saved, notes), [item.peek() for item in self._tracked])
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        # Other tensors are simply replaced, but an optimizer holds on to these.
+        trained = tree.find(self.get(), lambda leaf: _has_shape(leaf) and leaf.is_leaf and leaf.requires_grad)
+        if problems := _wrong_shapes(self.name, dict(tree.leaves(saved)), trained):
+            raise CheckpointError("; ".join(problems))
+
+    def load(self, saved: Any) -> None:
+        refill(self.obj, saved, [item.peek() for item in self._tracked])
 
 
 class Module(Stateful):
     """A module, under the keys that it would have without DDP and `torch.compile` around any part of it."""
 
     kind = "module"
-    fills_in_place = True
+    finds_devices = fills_in_place = True
 
     def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
         wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -122,10 +119,8 @@ class Module(Stateful):
         return plain
 
     def buffers(self) -> Collection[int]:
-        return {b.data_ptr() for b in self.obj.buffers() if type(b) is torch.Tensor and not b.is_sparse}
-
-    def describe(self, state: Any) -> dict[str, Any]:
-        return {}
+        buffers = self.obj.buffers()
+        return {b.data_ptr() for b in buffers if type(b) is torch.Tensor and b.layout is torch.strided}
 
     def _adaptable(self) -> tuple[str, ...]:
         """The prefixes of layers with their own way to load, which may resize or rename what they get."""
@@ -141,13 +136,7 @@ class Module(Stateful):
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         adaptable = self._adaptable()
         live = {key: value for key, value in self.get().items() if not key.startswith(adaptable)}
-        problems = [
-            f"{tree.spell((self.name, key))} has shape {tuple(saved[key].shape)} in the checkpoint "
-            f"and {tuple(value.shape)} in the model"
-            for key, value in live.items()
-            if _has_shape(value) and _has_shape(saved.get(key)) and tuple(value.shape) != saved[key].shape
-        ]
-        problems = [listed(problems, 3)] if problems else []
+        problems = _wrong_shapes(self.name, *({(k,): v for k, v in side.items()} for side in (saved, live)))
         if missing := [repr(key) for key in live if key not in saved]:
             problems.append(f"the checkpoint lacks {listed(missing)} of {self.name}")
         if extra := [repr(key) for key in saved if key not in live and not key.startswith(adaptable)]:
@@ -155,7 +144,7 @@ class Module(Stateful):
         if problems:
             raise CheckpointError("; ".join(problems))
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+    def load(self, saved: Any) -> None:
         paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
         # Wrappers come before what they wrap, so the innermost of the modules with one plain path wins.
         wrapped = {plain: path for path, plain in paths.items()}
@@ -174,7 +163,17 @@ class Module(Stateful):
 
 
 def _has_shape(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | Sharded) and not is_lazy(value)
+    return isinstance(value, Sharded) or (isinstance(value, torch.Tensor) and not is_lazy(value))
+
+
+def _wrong_shapes(name: str, saved: dict[tree.Keys, Any], live: dict[tree.Keys, Any]) -> list[str]:
+    wrong = [
+        f"{tree.spell((name, *keys))} has shape {tuple(saved[keys].shape)} in the checkpoint "
+        f"and {tuple(value.shape)} now"
+        for keys, value in live.items()
+        if _has_shape(value) and _has_shape(saved.get(keys)) and tuple(value.shape) != saved[keys].shape
+    ]
+    return [listed(wrong, 3)] if wrong else []
 
 
 def _parameters(optimizer: Any) -> list[torch.Tensor]:
@@ -189,6 +188,7 @@ class Optimizer(Stateful):
     """
 
     kind = "optimizer"
+    finds_devices = True
 
     def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
         super().__init__(name, obj)
@@ -202,14 +202,17 @@ class Optimizer(Stateful):
             inner = inner.optimizer
         return inner
 
-    def describe(self, state: Any = None) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         groups = [group["params"] for group in self.obj.param_groups]
         shapes = [[None if is_lazy(p) else tuple(p.shape) for p in group] for group in groups]
         return {"class": type(self._inner).__name__, "shapes": shapes}
 
     def counterpart(self, keys: tree.Keys, live: dict[tree.Keys, Any]) -> Any:
-        if keys not in live and keys[0] == "state" and keys[1:] and isinstance(keys[1], int):
-            return _parameters(self.obj)[keys[1]]
+        if keys not in live and keys[0] == "state" and keys[1:] and isinstance(index := keys[1], int):
+            for group in self.obj.param_groups:
+                if index < len(group["params"]):
+                    return group["params"][index]
+                index -= len(group["params"])
         return live.get(keys)
 
     def _parameter_name(self, index: int) -> str:
@@ -240,7 +243,7 @@ class Optimizer(Stateful):
                     f"and {new} now"
                 )
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+    def load(self, saved: Any) -> None:
         _load_optimizer(self.obj, saved)
 
 
@@ -288,7 +291,7 @@ class Zero(Optimizer):
     def part_of(self, whole: Any) -> Any:
         return {**whole, "state": {n: whole["state"][n] for n in self._numbers() if n in whole["state"]}}
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+    def load(self, saved: Any) -> None:
         part = self._inner.state_dict()
         part["state"] = {i: saved["state"][n] for i, n in enumerate(self._numbers()) if n in saved["state"]}
         for outer, inner, group in zip(

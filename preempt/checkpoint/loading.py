@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from preempt.checkpoint import tree
-from preempt.checkpoint.codec import Sharded, decode, is_dtensor
+from preempt.checkpoint.codec import Encoder, Sharded, decode, expose, is_dtensor
 from preempt.checkpoint.kinds import Stateful, listed, merge
 from preempt.checkpoint.manifest import STATE, Manifest, rank_file
 from preempt.checkpoint.state import Tracked
@@ -26,7 +26,7 @@ class Load:
         self._files: dict[tuple[str, bool], Any] = {}
         _check_names(manifest.objects, list(tracked.items))
         self._own = self._read(rank_file(0 if self._resized else rank))
-        self.private = decode(self._own["private"])
+        self.private = decode(expose(self._own["private"]))
         self._states = {}
         for name, item in tracked.items.items():
             state, notes = self._find(name, item)
@@ -46,58 +46,83 @@ class Load:
 
     def _find(self, name: str, item: Stateful) -> tuple[Any, dict[str, Any]]:
         own = self._own
-        notes = decode(own["notes"][name])
+        notes = own["notes"][name]
         if notes["partitioned"] and (self._resized or not item.partitioned):
             files = [self._read(rank_file(rank), mmap=True) for rank in range(self._old_size)]
-            whole = item.part_of(merge([decode(file["objects"][name]) for file in files]))
+            whole = item.part_of(merge([expose(file["objects"][name]) for file in files]))
             tensors = tree.find(whole, torch.is_tensor)
             return tree.replace(whole, {keys: tensor.clone() for keys, tensor in tensors.items()}), notes
         if self._resized and (name in own["objects"] or name in self._tracked.per_rank):
             own = self._read(rank_file(self._rank % self._old_size))
-            notes = decode(own["notes"][name])
+            notes = own["notes"][name]
         if name in own["objects"]:
-            return decode(own["objects"][name]), notes
-        return decode(tree.replace(self._read(STATE)[name], own["differences"].get(name, {}))), notes
+            return expose(own["objects"][name]), notes
+        return expose(tree.replace(self._read(STATE)[name], own["differences"].get(name, {}))), notes
 
     def apply(self) -> None:
-        # Dicts last: loading an optimizer or a model may replace what a dict is compared with.
-        for name in sorted(self._states, key=lambda name: self._tracked.items[name].kind == "dict"):
+        # Modules first, whatever the order in `resume()`: loading gives lazy parameters their shapes.
+        for name in sorted(self._states, key=lambda name: self._tracked.items[name].kind != "module"):
             item, (state, notes) = self._tracked.items[name], self._states.pop(name)
             try:
-                item.load(self._with_shards(item, state), notes)
+                item.load(decode(self._with_shards(item, _on_devices(state, notes["devices"]))))
             except Exception as error:
                 raise CheckpointError(f"{name} refused its state: {describe(error)}") from error
 
     @functools.cached_property
-    def _any_dtensor(self) -> Any:
-        states = [item.peek() for item in self._tracked.items.values()]
-        return next((leaf for _, leaf in tree.leaves(states) if is_dtensor(leaf)), None)
+    def _mesh(self) -> Any:
+        """A mesh for DTensors that have no live counterpart, if this job shards anything."""
+        for item in self._tracked.items.values():
+            for tensor in filter(is_dtensor, _live_tensors(item).values()):
+                return tensor.device_mesh
+        return None
 
     def _with_shards(self, item: Stateful, state: Any) -> Any:
         """`state` with its DTensors read, and its tensors sharded like the live ones, whatever they were."""
         saved = tree.find(state, lambda leaf: isinstance(leaf, Sharded | torch.Tensor))
-        if not any(isinstance(leaf, Sharded) for leaf in saved.values()):
-            parameters = (item.counterpart(keys, {}) for keys in saved)
-            if not saved or (self._any_dtensor is None and not any(map(is_dtensor, parameters))):
-                return state
+        live = _live_tensors(item) if saved else {}
+        models = {keys: item.counterpart(keys, live) for keys in saved}
+        if not any(isinstance(saved[keys], Sharded) or is_dtensor(models[keys]) for keys in saved):
+            return state
         from preempt.checkpoint import sharded
 
-        live = dict(tree.leaves(item.peek()))
         values, wanted = {}, {}
         for keys, leaf in saved.items():
-            model = item.counterpart(keys, live)
-            same_shape = isinstance(model, torch.Tensor) and tuple(model.shape) == tuple(leaf.shape)
-            if isinstance(leaf, Sharded):
-                if item.fills_in_place and same_shape:
-                    target = model.detach()
-                else:
-                    target = sharded.blank(leaf, self._any_dtensor if model is None else model)
-                values[keys] = wanted[leaf.key] = target
-            elif is_dtensor(model) and same_shape and (leaf.dim() or keys in live):
-                values[keys] = sharded.split(leaf, model)
+            model = models[keys]
+            same_shape = model is not None and tuple(model.shape) == tuple(leaf.shape)
+            if not isinstance(leaf, Sharded):
+                # An optimizer's step count stays whole, even beside a parameter without dimensions.
+                if is_dtensor(model) and same_shape and (leaf.dim() or keys in live):
+                    values[keys] = sharded.split(leaf, model)
+                continue
+            if same_shape and item.fills_in_place:
+                target = model
+            elif same_shape:
+                target = torch.empty_like(model, dtype=leaf.dtype)
+            else:  # Such as Adafactor's row and column factors.
+                target = sharded.blank(
+                    leaf, self._mesh if model is None else getattr(model, "device_mesh", None)
+                )
+            values[keys] = wanted[leaf.key] = target
         if wanted:
             sharded.load(wanted, self._path)
         return tree.replace(state, values)
+
+
+def _live_tensors(item: Stateful) -> dict[tree.Keys, Any]:
+    """An object's tensors, under the keys that they have in its encoded state."""
+    encoder = Encoder()
+    state = expose(encoder.encode(item.name, item.peek()))
+    found = tree.find(state, lambda leaf: isinstance(leaf, Sharded | torch.Tensor))
+    return {keys: encoder.sharded[t.key] if isinstance(t, Sharded) else t for keys, t in found.items()}
+
+
+def _on_devices(state: Any, devices: dict[tree.Keys, str]) -> Any:
+    """`state` with what was on an accelerator on this rank's own, if it has one of that type."""
+    if not devices or not torch.accelerator.is_available():
+        return state
+    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
+    tensors = tree.find(state, torch.is_tensor)
+    return tree.replace(state, {keys: t.to(kind) for keys, t in tensors.items() if devices.get(keys) == kind})
 
 
 def _check_names(saved: list[str], tracked: list[str]) -> None:

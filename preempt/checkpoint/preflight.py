@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import shutil
 import socket
 import time
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from preempt._peers import Peers
 from preempt.checkpoint import folders
-from preempt.checkpoint.codec import decode
-from preempt.checkpoint.files import naming
+from preempt.checkpoint.codec import decode, expose
+from preempt.checkpoint.files import naming, without_crc
 from preempt.checkpoint.saving import check_same_objects
 from preempt.checkpoint.state import Capture, Tracked
 from preempt.checkpoint.verdict import agree
@@ -19,12 +23,20 @@ from preempt.errors import CheckpointError
 PATIENCE_S = 10.0  # For another node's new folder to show.
 
 
+class _Nowhere(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
 def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
     """Collective: the ranks track the same names, and their state could be saved and loaded back."""
 
     def work() -> list[list[str]]:
         capture = Capture(tracked, None, trial=True)
-        decode([capture.shared, capture.rank_state()["objects"]])
+        everything = [capture.shared, capture.rank_state()]
+        with without_crc():
+            torch.save(everything, _Nowhere())  # type: ignore[arg-type]
+        decode(expose(everything))
         return [sorted(tracked.items), sorted(capture.shared)]
 
     agree(peers, "trial", f"no checkpoint could be saved in {folder}", work, check_same_objects)

@@ -178,8 +178,8 @@ def check_same_objects(ranks: list[list[list[str]]]) -> None:
     for rank, (names, shared) in enumerate(ranks):
         if names != ranks[0][0]:
             raise CheckpointError(
-                f"rank 0 tracks {ranks[0][0]} and rank {rank} tracks {names}. Pass the same names to resume() "
-                "on every rank, with per_rank({}) where a rank has nothing."
+                f"rank 0 tracks {ranks[0][0]} and rank {rank} tracks {names}. Pass the same names to "
+                "resume() on every rank, with per_rank({}) where a rank has nothing."
             )
         if odd := sorted(set(shared).symmetric_difference(ranks[0][1])):
             raise CheckpointError(

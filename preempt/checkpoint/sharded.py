@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, empty
 
-from preempt.checkpoint.codec import Sharded, is_dtensor
+from preempt.checkpoint.codec import Sharded
 from preempt.checkpoint.files import Writer
 from preempt.checkpoint.manifest import SHARDED
 from preempt.checkpoint.verdict import describe
@@ -30,7 +30,7 @@ class _ThroughWriter(FileSystem):
         self._writer = writer
 
     @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:  # type: ignore[override]
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
         with self._writer.open(f"{SHARDED}/{Path(path).name.removesuffix('.tmp')}") as sink:
             yield sink
 
@@ -51,11 +51,11 @@ class _MetadataUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module.startswith("pathlib") and name == "PosixPath":
             return PosixPath
-        if module == "torch.distributed.checkpoint.metadata" or name == "_StorageInfo":
-            if module.startswith("torch.distributed.checkpoint.") and "." not in name:
-                found = super().find_class(module, name)
-                if isinstance(found, type) and found.__module__ == module:
-                    return found
+        is_record = module == "torch.distributed.checkpoint.metadata" and "." not in name
+        if is_record or (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo"):
+            found = super().find_class(module, name)
+            if isinstance(found, type) and found.__module__ == module:
+                return found
         raise CheckpointError(f"the metadata of its shards refers to {module}.{name}, which is not loaded")
 
 
@@ -78,7 +78,7 @@ def _plain_errors() -> Iterator[None]:
 
 
 def save(tensors: dict[str, Any], writer: Writer, *, alone: bool) -> None:
-    """Collective, on the default process group: each rank writes its shards, and each shard is written once."""
+    """Collective, on the default process group: each shard is written once, by a rank that has it."""
     storage = FileSystemWriter(writer.folder / SHARDED, sync_files=False)
     storage.fs = _ThroughWriter(writer)
     with _plain_errors():
@@ -91,20 +91,13 @@ def load(tensors: dict[str, Any], checkpoint: Path) -> None:
         dcp_load(tensors, storage_reader=_Reader(checkpoint / SHARDED), no_dist=True)
 
 
-def blank(saved: Sharded, model: Any) -> torch.Tensor:
-    """An empty tensor to load `saved` into, on the mesh of `model`; a whole one if that is no DTensor."""
-    if not is_dtensor(model):
+def blank(saved: Sharded, mesh: Any) -> torch.Tensor:
+    """An empty tensor to load `saved` into: sharded as it was if `mesh` allows, and whole without a mesh."""
+    if mesh is None:
         return torch.empty(saved.shape, dtype=saved.dtype)
-    if tuple(model.shape) == saved.shape:
-        return torch.empty_like(model, dtype=saved.dtype, requires_grad=False)
-    # Such as Adafactor's row and column factors, which are not shaped like their parameter.
-    dims = (
-        saved.placements
-        if len(saved.placements) == model.device_mesh.ndim
-        else [None] * model.device_mesh.ndim
-    )
+    dims = saved.placements if len(saved.placements) == mesh.ndim else [None] * mesh.ndim
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-    return empty(saved.shape, dtype=saved.dtype, device_mesh=model.device_mesh, placements=placements)
+    return empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
 
 
 def split(whole: torch.Tensor, model: Any) -> torch.Tensor:

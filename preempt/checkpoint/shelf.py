@@ -52,7 +52,7 @@ class Shelf:
         self._said_no_room = False
 
     def restore(self, tracked: Tracked) -> Restored | None:
-        """Check that saving will work, then load the newest good checkpoint. `None` if there is none at all."""
+        """Check that saving will work, then load the newest good checkpoint. `None` if there is none."""
         folder, peers = self._folder, self._peers
         preflight.check_state(folder, peers, tracked)
         preflight.check_folder(folder, peers)
@@ -158,7 +158,7 @@ class Shelf:
                 self._said_no_room = True
                 log.info("a copy of the state does not fit in memory, so training waits for periodic saves")
             future.set_result(self._commit(save, step, info))
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
         return future
 

@@ -52,15 +52,20 @@ class Capture:
         self._prints: dict[str, list[str]] = {}
         common, own = Encoder(), Encoder()
         for name, item in tracked.items.items():
-            marked = name in tracked.per_rank
             try:
                 state = item.peek() if trial else item.get()
             except Exception as error:
                 raise CheckpointError(f"the state of {name} could not be taken: {describe(error)}") from error
-            home, encoder = (self._own, own) if marked or item.partitioned else (self.shared, common)
-            home[name] = encoder.encode(name, state, per_rank=marked)
-            notes = {"kind": item.kind, "partitioned": item.partitioned, **item.describe(state)}
-            self._notes[name] = own.encode(name, notes)
+            apart = name in tracked.per_rank or item.partitioned
+            home, encoder = (self._own, own) if apart else (self.shared, common)
+            home[name] = encoder.encode(name, state)
+            moved = {} if item.finds_devices else tree.find(home[name], _is_on_device)
+            self._notes[name] = {
+                "kind": item.kind,
+                "partitioned": item.partitioned,
+                "devices": {keys: tensor.device.type for keys, tensor in moved.items()},
+                **item.describe(),
+            }
         self._private = own.encode("the guard's own state", private)
         self.sharded = common.sharded | own.sharded
         shards = sum(t.to_local().numel() * t.element_size() for t in self.sharded.values())
@@ -92,6 +97,10 @@ class Capture:
             "notes": self._notes,
             "private": self._private,
         }
+
+
+def _is_on_device(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and not leaf.is_cpu
 
 
 def _print(leaf: Any, buffers: Collection[int]) -> str:

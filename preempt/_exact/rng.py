@@ -1,0 +1,148 @@
+"""The process's global random generators: Python's, NumPy's, and torch's on the CPU and the accelerator."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from preempt._exact import plain
+
+T = TypeVar("T")
+State = dict[str, Any]
+
+
+def capture() -> State:
+    """A snapshot in plain types. An accelerator that this process has not used yet is left alone."""
+    state = capture_host()
+    kind, module = _accelerator()
+    if module is not None and getattr(module, "is_initialized", lambda: True)():
+        # Only the current device: asking the others could create a context on each of them.
+        state["accelerator"] = {"type": kind, "state": module.get_rng_state()}
+    return state
+
+
+def capture_host() -> State:
+    return {name: get() for name, (get, _, _) in _HOST.items()}
+
+
+def restore(state: State) -> None:
+    """Set the generators that `state` holds, and no others."""
+    for name, (_, put, _) in _HOST.items():
+        if name in state:
+            put(state[name])
+    kind, module = _accelerator()
+    if module is not None and (saved := state.get("accelerator")) and saved["type"] == kind:
+        module.set_rng_state(saved["state"].cpu())
+
+
+def seed_host(seed: int) -> None:
+    """Seed the three from one 64-bit number. This runs for every batch, so it takes the cheapest routes."""
+    random.seed(seed)
+    # NumPy and torch are the same Mersenne twister, and each reads 32 bits: give them different halves.
+    np.random.seed(seed >> 32 & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(seed)
+
+
+def branch(state: State, rank: int) -> None:
+    """Give this rank streams of its own, derived from another rank's `state`."""
+    seed = plain.digest([state, rank])
+    torch.manual_seed(seed)
+    seed_host(seed)
+
+
+def _accelerator() -> tuple[str | None, Any]:
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None, None
+    module = torch.get_device_module(device)
+    return device.type, module if hasattr(module, "get_rng_state") else None
+
+
+_HOST: dict[str, tuple[Callable[[], Any], Callable[[Any], object], Callable[[int], object]]] = {
+    "python": (random.getstate, random.setstate, random.seed),
+    "numpy": (
+        lambda: plain.encode(np.random.get_state(legacy=False)),
+        lambda state: np.random.set_state(plain.decode(state)),
+        lambda seed: np.random.seed(seed & 0xFFFFFFFF),
+    ),
+    "torch": (
+        torch.get_rng_state,
+        lambda state: torch.set_rng_state(state.cpu().clone()),
+        torch.default_generator.manual_seed,
+    ),
+}
+
+
+def _digests() -> dict[str, int]:
+    state = capture_host()
+    state["numpy"] = state["numpy"]["state"]  # Without the cached normal deviate, which a swap drops.
+    return {name: plain.digest(value) for name, value in state.items()}
+
+
+class Aside:
+    """A second set of the host's global generators, for code whose draws must not depend on training's.
+
+    It starts as a copy, so code that seeds a generator and goes on drawing sees what it expects.
+    """
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        # Reading and writing NumPy's state takes 60 µs; exchanging its bit generator takes none.
+        self._numpy = copy.deepcopy(np.random.get_bit_generator())
+        self._torch = torch.get_rng_state()
+        self._twins = _digests()  # The generators whose copy and original still walk one sequence.
+
+    def call(self, fn: Callable[..., T], *args: Any) -> T:
+        self._swap()
+        try:
+            return fn(*args)
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        cpu = torch.default_generator
+        held = random.getstate(), np.random.get_bit_generator(), cpu.get_state()
+        random.setstate(self._python)
+        np.random.set_bit_generator(self._numpy)
+        cpu.set_state(self._torch)
+        self._python, self._numpy, self._torch = held
+
+    def part(self, *, last: bool) -> None:
+        """Keep the two sets from dealing the same numbers, now and in the next pass.
+
+        Where both have drawn, training gets a new seed. Where only this set has, and this is the
+        `last` call, training goes on from here, as if there had been one set all along.
+        """
+        if not self._twins:
+            return
+        ours, theirs = self.call(_digests), _digests()
+        for name, origin in list(self._twins.items()):
+            get, put, seed = _HOST[name]
+            if ours[name] != origin and theirs[name] != origin:
+                seed(theirs[name])
+                del self._twins[name]
+            elif ours[name] != origin and last:
+                put(self.call(get))
+        if last:
+            self._twins.clear()
+
+    def state_dict(self) -> State:
+        return {"rng": _undisturbed(self.call, capture_host), "twins": dict(self._twins)}
+
+    def load_state_dict(self, state: State) -> None:
+        _undisturbed(self.call, restore, state["rng"])
+        self._twins = dict(state["twins"])
+
+
+def _undisturbed(fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn` and put the generators back: a swap drops the normal deviate that NumPy had cached."""
+    before = capture_host()
+    try:
+        return fn(*args)
+    finally:
+        restore(before)

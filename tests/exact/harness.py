@@ -1,0 +1,108 @@
+"""Stops a training function at every safe point, in this process, and compares with an undisturbed run."""
+
+import contextlib
+import io
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from preempt._exact import plain
+from preempt._exact.progress import Progress
+
+
+class Stop(BaseException):
+    pass
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def seed(value):
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
+
+
+def noise():
+    return random.random(), float(np.random.normal()), torch.rand(()).item()
+
+
+class Noisy(Dataset):
+    """Each sample is its index and one draw from each global generator."""
+
+    def __init__(self, size):
+        self.size, self.loads = size, 0
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return torch.tensor([index, *noise()], dtype=torch.float64)
+
+
+class Attempt:
+    """The part of a guard that the loops need. Its trace stands for the tracked objects."""
+
+    finished = False
+
+    def __init__(self, saved=None, stop_at=None):
+        self.progress = Progress(self)
+        self.epochs, self.batches = self.progress.epochs, self.progress.batches
+        self.saved, self.stop_at, self.points = saved, stop_at, 0
+        self.steps, self.trace, self.checkpoints = 0, [], []
+
+    def ready(self):
+        if self.saved is not None:
+            (self.steps, trace, state), self.saved = self.saved, None
+            self.trace = list(trace)
+            self.progress.load_state_dict(state, resized=False)
+
+    resume = ready
+
+    def note(self, *values):
+        """Record what training saw, and draw from every generator as dropout would."""
+        self.trace.append((self.steps, plain.digest(values), noise()))
+
+    def step(self):
+        self.steps += 1
+        self.save()
+
+    def save(self):
+        self.points += 1
+        if self.stop_at == "all" or self.points == self.stop_at:
+            self.checkpoints.append(self.checkpoint())
+        if self.points == self.stop_at:
+            raise Stop
+
+    between_epochs = save
+
+    def checkpoint(self, **how):
+        return self.steps, list(self.trace), through_a_file(self.progress.state_dict(**how))
+
+    def run(self, script):
+        seed(0)
+        with contextlib.closing(self.progress), contextlib.suppress(Stop):
+            script(self)
+            self.final = self.checkpoint(final=True)
+        return self
+
+
+def assert_exact(script, points=None):
+    """Resume from each safe point, or those in `points`; then from checkpoints that resumed runs made."""
+    whole = Attempt().run(script)
+    saving = Attempt(stop_at="all").run(script)
+    assert whole.steps
+    assert saving.trace == whole.trace, "saving disturbed the run"
+    for point in points or range(len(saving.checkpoints)):
+        resumed = Attempt(saving.checkpoints[point], stop_at="all").run(script)
+        assert resumed.trace == whole.trace, f"resumed from safe point {point}"
+        if resumed.checkpoints and (not points or point == points[0]):
+            again = Attempt(resumed.checkpoints[0]).run(script)
+            assert again.trace == whole.trace, f"resumed from safe point {point}, and from the next"
+    return whole

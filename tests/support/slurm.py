@@ -95,6 +95,8 @@ def unavailable():
 class Cluster:
     """Runs a cluster for the length of a `with` block. Jobs are submitted from `folder`.
 
+    Job ids start at 1, so give each cluster a folder of its own: an old slurm-1.out would pass for output.
+
     With `proctrack="linuxproc"` Slurm signals a task's every descendant. With "pgid" it signals the
     task's process group only, which spares children in a session of their own, such as torchrun's workers.
     """

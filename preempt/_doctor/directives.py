@@ -1,0 +1,254 @@
+"""`#SBATCH` lines, read as sbatch reads them: not as the shell would."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from preempt._doctor.report import Edit, Finding
+from preempt._doctor.shell import Word
+from preempt._doctor.source import Source
+from preempt.config import signal_number
+from preempt.errors import ConfigError
+
+# The options that bear on survival, each with the shortest abbreviation that sbatch takes for it.
+_LONG = {
+    "signal": "si", "time": "time", "time-min": "time-", "requeue": "req", "no-requeue": "no-r",
+    "open-mode": "op", "output": "ou", "error": "er", "partition": "part", "job-name": "j", "qos": "qo",
+    "chdir": "ch", "export": "export",
+}  # fmt: skip
+_SHORT = {
+    "t": "time",
+    "o": "output",
+    "e": "error",
+    "p": "partition",
+    "J": "job-name",
+    "q": "qos",
+    "D": "chdir",
+}
+# Options of sbatch and srun that take no value, or take one only in the same word.
+_SHORT_FLAGS = "hHOsQvVlEuXZ"
+_SHORT_OPTIONAL = "kKI"
+_FLAGS = re.compile(
+    r"(no-)?requeue|contiguous|exclusive|get-user-env|hold|ignore-pbs|nice|no-kill|over(commit|subscribe|lap)"
+    r"|parsable|propagate|quiet|reboot|spread-job|test-only|use-min-nodes|verbose|exact|label|unbuffered|pty"
+    r"|kill-on-bad-exit|preserve-env|multi-prog|immediate|resv-ports|disable-status|quit-on-interrupt|x11"
+)
+_ENVIRONMENT = {
+    "SBATCH_SIGNAL": "signal", "SBATCH_TIMELIMIT": "time", "SBATCH_PARTITION": "partition",
+    "SBATCH_OPEN_MODE": "open-mode", "SBATCH_OUTPUT": "output", "SBATCH_JOB_NAME": "job-name",
+    "SBATCH_NO_REQUEUE": "no-requeue", "SBATCH_REQUEUE": "requeue", "SBATCH_QOS": "qos",
+}  # fmt: skip
+_SIGNAL_NAMES = r"HUP|INT|QUIT|ABRT|KILL|ALRM|TERM|USR1|USR2|URG|CONT|STOP|TSTP|TTIN|TTOU|XCPU"
+_TOKEN = re.compile(r"""(?:\\\S?|"(?:\\.|[^"\\])*"|'[^']*'|[^\s#"'\\])+|[#"']""", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    name: str
+    """Its long name; empty for a stray word."""
+    value: str
+    start: int = 0
+    end: int = 0
+    variable: str | None = None
+    """Where it comes from, if not from the script."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What `--signal` asks for."""
+
+    signal: str
+    lead_s: int
+    batch: bool
+    reservation: bool = False
+
+    def __str__(self) -> str:
+        flags = "R" * self.reservation + "B" * self.batch
+        return f"--signal={flags + ':' if flags else ''}{self.signal}@{self.lead_s}"
+
+
+def parse_request(text: str) -> Request:
+    found = re.fullmatch(
+        rf"(?:([RB]*):)?(?:(?:SIG)?({_SIGNAL_NAMES})|(\d{{1,2}}))(?:@(\d{{0,5}}))?", text.upper()
+    )
+    if not found or int(found[4] or 0) > 65535:
+        raise ValueError("Write [B:]SIGNAL@SECONDS, with at most 65535 seconds, as in --signal=USR2@120.")
+    try:
+        name = found[2] or signal_number(found[3]).name.removeprefix("SIG")
+    except ConfigError:
+        name = found[3]
+    flags = found[1] or ""
+    return Request(name, 60 if found[4] is None else int(found[4] or 0), "B" in flags, "R" in flags)
+
+
+def parse_time(text: str) -> float:
+    """A time limit in seconds, rounded up to whole minutes as Slurm does; infinite for none."""
+    if text.upper() in ("-1", "INFINITE", "UNLIMITED"):
+        return math.inf
+    found = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text)
+    if not found:
+        raise ValueError("Write minutes, hours:minutes:seconds or days-hours, as in --time=4:00:00.")
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    seconds = int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return math.ceil(seconds / 60) * 60 or math.inf
+
+
+def exports(text: str) -> dict[str, str]:
+    """The variables that an `--export` sets."""
+    return dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", text))
+
+
+def appends(mode: str) -> bool:
+    if mode[:1].lower() not in ("a", "t"):
+        raise ValueError("Write --open-mode=append.")
+    return mode[0].lower() == "a"
+
+
+_VALUES: dict[str, Callable[[str], object]] = {
+    "signal": parse_request, "time": parse_time, "time-min": parse_time, "open-mode": appends,
+}  # fmt: skip
+
+
+def take_option(words: list[Word], is_value: Callable[[str], bool] = lambda _: True) -> Option:
+    """Remove the first option, with its value, from the words of an sbatch or srun command line.
+
+    Newer versions and sites' plug-ins add options. `is_value` says whether a word can belong to one.
+    """
+    first = last = words.pop(0)
+    if first.text.startswith("--"):
+        given, attached, value = first.text[2:].partition("=")
+        name = next(
+            (n for n, least in _LONG.items() if n.startswith(given) and given.startswith(least)), given
+        )
+        bare = bool(attached or _FLAGS.fullmatch(name))
+    elif first.text.startswith("-"):
+        letters = first.text[1:].lstrip(_SHORT_FLAGS)
+        name, value = _SHORT.get(letters[:1], first.text[:2]), letters[1:]
+        bare = bool(value) or letters in _SHORT_OPTIONAL
+    else:
+        return Option("", first.text, first.start, first.end)
+    if (
+        not bare
+        and words
+        and (name in _LONG or (not words[0].text.startswith("-") and is_value(words[0].text)))
+    ):
+        last = words.pop(0)
+        value = last.text
+    return Option(name, value, first.start, last.end)
+
+
+class Directives:
+    """The options in force for a script; of a heterogeneous job, those of its first component."""
+
+    def __init__(self, source: Source, env: Mapping[str, str]) -> None:
+        self._source = source
+        self.findings: list[Finding] = []
+        self._options: dict[str, Option] = {}
+        self._next_line = 2 if source.text.startswith("#!") else 1
+        self.header_end = 0
+        """The offset of the first command."""
+        words = list(self._words())
+        leader = True
+        while words:
+            option = take_option(words, lambda word: not _separates(word))
+            if not option.name and _separates(option.value):
+                leader = False
+            elif self._valid(option) and leader:
+                self._set(option)
+            if leader:
+                self._next_line = source.line(option.end) + 1
+        for variable, name in _ENVIRONMENT.items():
+            if variable in env and self._valid(option := Option(name, env[variable], variable=variable)):
+                self._set(option)
+
+    def get(self, name: str) -> Option | None:
+        return self._options.get(name)
+
+    def value(self, name: str) -> str | None:
+        return self._options[name].value if name in self._options else None
+
+    def line(self, name: str) -> int | None:
+        option = self.get(name)
+        return self._source.line(option.start) if option and not option.variable else None
+
+    def change(self, name: str, new: str) -> tuple[Edit, ...]:
+        """The edit that puts `new` in place of an option, or adds it. None can beat the environment."""
+        if not (option := self.get(name)):
+            return (Edit(self._next_line, None, f"#SBATCH {new}"),)
+        return () if option.variable else (self._source.replace(option.start, option.end, new),)
+
+    def _set(self, option: Option) -> None:
+        if option.name in ("requeue", "no-requeue"):
+            self._options.pop("no-requeue" if option.name == "requeue" else "requeue", None)
+        self._options[option.name] = option
+
+    def _words(self) -> Iterator[Word]:
+        for line in re.finditer(r"^.*$", self._source.text, re.MULTILINE):
+            self.header_end = line.start()
+            if line[0].strip(" \t\r\f\v")[:1] not in ("", "#"):
+                return
+            if not (magic := re.match(r"#SBATCH|#SLURM", line[0])):
+                continue
+            for token in _TOKEN.finditer(self._source.text, line.start() + magic.end(), line.end()):
+                if token[0] in ('"', "'"):
+                    self._refuse(token.start(), f"the unmatched {token[0]}. Close the quote, or remove it.")
+                if token[0] in ("#", '"', "'"):
+                    break
+                if token[0] != "\\":  # It continues nothing: the next line needs an #SBATCH of its own.
+                    text = re.sub(r"""\\(.)|"([^"]*)"|'([^']*)'""", r"\1\2\3", token[0])
+                    yield Word(text, token.start(), token.end())
+        self.header_end = len(self._source.text)
+
+    def _valid(self, option: Option) -> bool:
+        written = self._source.text[option.start : option.end]
+        if option.variable:
+            written = f"{option.variable}={option.value}"
+        try:
+            if not option.name:
+                raise ValueError("An option begins with one or two plain hyphens, and a comment with #.")
+            if option.name not in _LONG:
+                # Most others are none of our business, but a slip in one of ours leaves it unset.
+                for meant in difflib.get_close_matches(option.name.lower(), _LONG, n=1, cutoff=0.82):
+                    raise ValueError(f"Did you mean --{meant}?")
+            elif "requeue" in option.name:
+                if "=" in written and not option.variable:
+                    raise ValueError("It takes no value: write --requeue.")
+            else:
+                _VALUES.get(option.name, str)(option.value)
+        except ValueError as error:
+            hint = " Variables are not expanded in #SBATCH lines." if "$" in written else ""
+            self._refuse(None if option.variable else option.start, f"{written!r}. {error}{hint}")
+            return False
+        return True
+
+    def _refuse(self, offset: int | None, what: str) -> None:
+        line = None if offset is None else self._source.line(offset)
+        self.findings.append(Finding("error", "bad-directive", f"sbatch refuses {what}", line))
+
+    def ignored(self, comments: list[Word]) -> Iterator[Finding]:
+        """Findings for the comments that look like directives, but that sbatch passes over in silence."""
+        for comment in comments:
+            edit = self._source.replace(comment.start, comment.end, "")
+            if not re.match(r"#SBATCH\s+-", comment.text, re.IGNORECASE) or (edit.new or "").strip():
+                continue
+            meant = "#SBATCH" + comment.text[len("#SBATCH") :]
+            edits: tuple[Edit, ...] = (Edit(edit.line, edit.old, meant),)
+            if comment.start > self.header_end:
+                why = f"it comes after the first command, on line {self._source.line(self.header_end)}"
+                edits = (Edit(edit.line, edit.old, None), Edit(self._next_line, None, meant))
+            elif edit.old != meant:
+                why = "#SBATCH must start the line, in capitals"
+            else:
+                continue
+            yield Finding(
+                "warning", "ignored-directive", f"sbatch ignores this line: {why}.", edit.line, edits
+            )
+
+
+def _separates(word: str) -> bool:
+    return word.lower() in ("hetjob", "packjob")

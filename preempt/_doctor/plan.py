@@ -1,0 +1,187 @@
+"""One launch line on one cluster, and what each event would do to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from preempt._doctor import route
+from preempt._doctor.directives import Directives, Request, parse_request, parse_time
+from preempt._doctor.launch import Launch
+from preempt._doctor.report import Outcome
+from preempt._doctor.route import Route
+from preempt._doctor.saves import Save
+from preempt._doctor.site import Site
+from preempt._doctor.source import Source
+from preempt.config import Config
+
+POLL_S = 30
+"""How often Slurm looks at time limits, and so how early `--signal` can come."""
+LAUNCHER_WAIT_S = 30
+"""How long torchrun gives its workers after it has passed on a SIGTERM."""
+MAX_LEAD_S = 65535
+_HARMLESS = ("URG", "CONT")
+_FINAL_STOP = Route("kills", "stops the job for good: saved, but not requeued")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    source: Source
+    directives: Directives
+    launch: Launch
+    config: Config
+    site: Site
+    save: Save | None
+
+    @property
+    def request(self) -> Request | None:
+        """What `--signal` asks for, if Slurm would send it: with a lead of 0 it does not."""
+        text = self.directives.value("signal")
+        return request if text and (request := parse_request(text)).lead_s else None
+
+    @property
+    def limit_s(self) -> float | None:
+        """The shortest time limit that the job may get."""
+        given = [parse_time(text) for name in ("time", "time-min") if (text := self.directives.value(name))]
+        return min(given, default=self.site.limit_s)
+
+    @property
+    def save_s(self) -> float:
+        return self.save.seconds if self.save else 0.0
+
+    @property
+    def good_lead_s(self) -> int:
+        """Twice the measured save, or else what is configured, as far as the time limit has room."""
+        room = min((self.limit_s or math.inf) / 4, self.config.lead_s)
+        return min(math.ceil(max(room, 2 * self.save_s)), MAX_LEAD_S)
+
+    @property
+    def slurm_requeues(self) -> bool:
+        return bool(
+            self.directives.get("requeue") or (self.site.requeues and not self.directives.get("no-requeue"))
+        )
+
+    @property
+    def requeues(self) -> bool:
+        return self.slurm_requeues and self.config.requeue
+
+    @property
+    def container(self) -> str | None:
+        """What may keep Slurm's commands from the job: a container with no `preempt run` outside it."""
+        if self.directives.get("container-image") or self.directives.get("container"):
+            return "the job's container"
+        first = next((layer for layer in self.launch.layers if layer.kind in ("container", "run")), None)
+        return first.name if first and first.kind == "container" else None
+
+    @property
+    def no_timer(self) -> str | None:
+        """Why the guard's deadline timer cannot be counted on, if it cannot."""
+        if self.config.mode != "managed":
+            return f"mode={self.config.mode} has no deadline timer"
+        return (
+            "in a container the deadline timer may have no squeue to ask"
+            if self.launch.has("container")
+            else None
+        )
+
+    @property
+    def warning(self) -> Route:
+        """The route of the signal that was asked for, and what the guard makes of it."""
+        if not (request := self.request):
+            return Route("unheard")
+        if self.mismatch and request.signal in _HARMLESS:
+            return self.mismatch
+        found = route.warning(self.launch, request.signal, batch=request.batch)
+        return self.mismatch if self.mismatch and found.fate == "arrives" else found
+
+    @property
+    def mismatch(self) -> Route | None:
+        """What Python does with a signal that is not the guard's."""
+        if not self.request or self.request.signal == self.config.signal:
+            return None
+        if self.request.signal in _HARMLESS:
+            return Route("unheard", "is ignored")
+        if self.config.mode == "managed" and self.request.signal in ("USR1", "USR2"):
+            return Route("unheard", "only saves, and training goes on")
+        if self.config.mode == "managed" and self.request.signal in ("TERM", "INT"):
+            return _FINAL_STOP
+        return Route("kills", "stops Python with nothing saved")
+
+    @property
+    def grace_s(self) -> int:
+        """The grace time that the job hears of. Slurm tells only the steps when it begins."""
+        return (self.site.grace_s or 0) if self.launch.has("srun") else 0
+
+    @property
+    def preemptible(self) -> bool:
+        return self.site.preempt_mode not in ("OFF", "SUSPEND")
+
+    @property
+    def hurried(self) -> bool:
+        """Whether a launcher's own timer runs from the SIGTERM."""
+        return self.launch.has("launcher") and not self.launch.has("run")
+
+    def seconds_after_term(self, grace_s: int = 0) -> int:
+        seconds = grace_s + self.site.kill_wait_s
+        return min(seconds, LAUNCHER_WAIT_S) if self.hurried else seconds
+
+    def outcomes(self) -> dict[str, Outcome]:
+        cancelled = self._ending(route.termination(self.launch), "SIGTERM", self.seconds_after_term(), False)
+        return {"preemption": self._preemption(), "time_limit": self._time_limit(), "scancel": cancelled}
+
+    def _preemption(self) -> Outcome:
+        site = self.site
+        if not self.preemptible:
+            verb = "suspends jobs and resumes them" if site.preempt_mode == "SUSPEND" else "does not preempt"
+            return Outcome(f"partition {site.partition} {verb}, so nothing is lost.")
+        way, name = route.termination(self.launch), "SIGTERM"
+        if site.sends_user_signal and self.request and self.warning.fate != "unheard":
+            way, name = self.warning, f"SIG{self.request.signal}"
+        by_slurm = self.slurm_requeues and site.preempt_mode == "REQUEUE"
+        by_us = self.requeues and self.grace_s > 0 and way.fate != "kills"
+        known = site.preempt_mode is not None or not self.slurm_requeues
+        outcome = self._ending(
+            way, name, self.seconds_after_term(self.grace_s), by_slurm or by_us if known else None
+        )
+        if site.grace_s is None:
+            detail = "The grace time is unknown, and counted as none."
+        elif site.grace_s and not self.grace_s:
+            detail = (
+                f"The {site.grace_s} s of grace time pass unnoticed, as Slurm tells only what srun starts."
+            )
+        else:
+            detail = f"Grace time is {site.grace_s} s, and KillWait {site.kill_wait_s} s."
+        return dataclasses.replace(outcome, text=f"{outcome.text} {detail}")
+
+    def _time_limit(self) -> Outcome:
+        if self.limit_s == math.inf:
+            return Outcome("the job has none.")
+        request, way = self.request, self.warning
+        if request and way.fate != "unheard":
+            name = f"SIG{request.signal}, due {request.lead_s} s before the limit,"
+            if way is _FINAL_STOP:
+                return Outcome(f"{name} {way.why}.", request.lead_s, True, False)
+            return self._ending(way, name, request.lead_s, self.requeues and way.fate != "kills")
+        if self.no_timer:
+            outcome = self._ending(
+                route.termination(self.launch), "SIGTERM", self.seconds_after_term(), False
+            )
+            return dataclasses.replace(outcome, text=f"no warning stops the job. {outcome.text}")
+        # The timer scales its margin to the limit and to the saves that it has measured.
+        text = "no warning stops the job, so the guard's own timer saves ahead of the limit."
+        return Outcome(f"{text} {_future(self.requeues)}", self.good_lead_s, True, self.requeues)
+
+    def _ending(self, way: Route, name: str, seconds: int, comes_back: bool | None) -> Outcome:
+        if way.fate in ("kills", "unheard"):
+            return Outcome(f"{name} {way.why}. {_future(comes_back)}", 0, False, comes_back)
+        fits = self.save_s <= seconds
+        text = f"{name} {way.why or 'reaches Python'}, which leaves {seconds} s to finish the step and save"
+        text += "." if fits else f": too little, as that takes {self.save_s:.0f} s."
+        saves = None if fits and way.fate == "unsure" else fits
+        return Outcome(f"{text} {_future(comes_back)}", seconds, saves, comes_back)
+
+
+def _future(comes_back: bool | None) -> str:
+    if comes_back is None:
+        return "The job comes back, unless the site cancels it with no grace time."
+    return "The job is requeued." if comes_back else "The job does not come back."

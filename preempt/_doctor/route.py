@@ -1,0 +1,54 @@
+"""Where a signal from Slurm ends up on a launch line."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+from preempt._doctor.launch import Launch, Layer
+
+_FORWARDED = {"srun": ("USR1", "USR2"), "launcher": ("TERM", "INT", "HUP", "QUIT")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    fate: Literal["arrives", "unheard", "kills", "unsure"]
+    why: str = ""
+    """Completes a sentence that begins with the signal's name."""
+
+
+def warning(launch: Launch, signal: str, *, batch: bool) -> Route:
+    """The route of a signal sent to the batch shell, or else to the tasks of job steps."""
+    layers = list(launch.layers)
+    if not batch:
+        kinds = [layer.kind for layer in layers]
+        if "srun" not in kinds:
+            if "opaque" in kinds:
+                return _unsure(layers[kinds.index("opaque")])
+            return Route("unheard", "goes only to what srun starts, and this line has no srun")
+        if "run" in kinds[: kinds.index("srun")]:
+            return Route("arrives")
+        layers = layers[kinds.index("srun") + 1 :]
+    for layer in layers:
+        if layer.kind in ("run", "python", "program"):
+            break
+        if layer.kind == "opaque":
+            return _unsure(layer)
+        if layer.kind == "parent" and signal in layer.traps:
+            if layer.background:
+                return Route("unsure", f"reaches Python only if the trap in {layer.name} passes it on")
+            return Route(
+                "unheard", f"is held by {layer.name}, which runs a trap only once its command has ended"
+            )
+        if layer.kind != "container" and signal not in _FORWARDED.get(layer.kind, ()):
+            return Route("kills", f"kills {layer.name}, and the job with it, before Python can save")
+    return Route("arrives")
+
+
+def termination(launch: Launch) -> Route:
+    """The route of the SIGTERM that ends a job, which goes to the steps and to the batch shell."""
+    return warning(launch, "TERM", batch=not launch.has("srun"))
+
+
+def _unsure(layer: Layer) -> Route:
+    return Route("unsure", f"reaches Python only if {layer.name}, which cannot be checked, passes it on")

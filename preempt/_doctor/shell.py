@@ -1,0 +1,181 @@
+"""Enough of the shell's grammar to see which commands a script would start. Nothing is run.
+
+`shlex` will not do: it knows neither `$(...)` nor here-documents, and gives no positions. Control flow is
+not followed, so the commands of every branch and function are listed in the order in which they stand.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+_OPERATOR = re.compile(r"&>>?|\d*(?:<<<|<<-?|>>|>&|<&|>\||[<>](?!\())|&&|\|\||\|&|;;|[;&|\n)]|\((?!\()")
+_BLANK = re.compile(r"(?:[ \t\r]|\\\n)*")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(\[[@*]\])?(?::?[-=]([^{}]*))?\})")
+_KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "time")
+_CLOSERS = ("fi", "done", "esac", "}")
+_MAX_VALUE = 10_000  # Assignments can double a value on every line.
+
+
+@dataclasses.dataclass(frozen=True)
+class Word:
+    text: str
+    start: int
+    end: int
+    """Where it stands in the script. The words that a variable expands to all stand where it does."""
+
+
+@dataclasses.dataclass
+class Command:
+    words: list[Word] = dataclasses.field(default_factory=list)
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What the script exports to it."""
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    redirects: list[tuple[Word, Word]] = dataclasses.field(default_factory=list)
+    then: str = ""
+    """The operator that ends it."""
+
+
+@dataclasses.dataclass
+class Program:
+    commands: list[Command] = dataclasses.field(default_factory=list)
+    comments: list[Word] = dataclasses.field(default_factory=list)
+
+
+def parse(text: str, env: dict[str, str] | None = None) -> Program:
+    """The commands of a script, with the variables that it sets expanded, and the others left as written."""
+    program = Program()
+    variables = dict(env or {})
+    exported = set(variables)
+    for raw, redirects, then in _statements(text, program.comments):
+        while raw and raw[0].text in (*_KEYWORDS, *_CLOSERS):
+            del raw[0]
+        exporting = bool(raw) and raw[0].text == "export"
+        if exporting or (raw and raw[0].text in ("local", "declare", "readonly")):
+            exporting = exporting or "-x" in (word.text for word in raw)
+            if exporting:
+                exported.update(word.text.partition("=")[0] for word in raw[1:])
+            raw = [word for word in raw if _ASSIGNMENT.match(word.text)]
+        assigned = {}
+        while raw and (found := _ASSIGNMENT.match(raw[0].text)):
+            name, adding, value = found.groups()
+            if value.startswith("("):
+                items = (item.text for line, _, _ in _statements(value[1:-1], []) for item in line)
+                value = "".join(f" {part}" for item in items for part in _expand(item, variables))
+            else:
+                value = "".join(_expand(value, variables, split=False))
+            assigned[name] = ((variables.get(name, "") if adding else "") + value)[:_MAX_VALUE]
+            del raw[0]
+        if not raw:
+            variables = variables | assigned
+            continue
+        words = [Word(part, word.start, word.end) for word in raw for part in _expand(word.text, variables)]
+        if words:
+            passed = {name: variables[name] for name in exported & variables.keys()} | assigned
+            targets = [
+                (operator, dataclasses.replace(to, text="".join(_expand(to.text, variables))))
+                for operator, to in redirects
+            ]
+            program.commands.append(Command(words, passed, variables, targets, then))
+    return program
+
+
+def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], list[tuple[Word, Word]], str]]:
+    """Each simple command's words as written, its redirections, and the operator that ends it."""
+    words: list[Word] = []
+    redirects: list[tuple[Word, Word]] = []
+    documents: list[str] = []
+    redirect = None
+    at = 0
+    while (at := _skip(_BLANK, text, at)) < len(text):
+        start = at
+        if text[at] == "#":
+            at = _skip(re.compile(".*"), text, at)
+            comments.append(Word(text[start:at], start, at))
+        elif operator := _OPERATOR.match(text, at):
+            at = operator.end()
+            if re.search("[<>]", operator[0]):
+                redirect = Word(operator[0], start, at)
+                continue
+            yield words, redirects, operator[0]
+            words, redirects = [], []
+            while documents and operator[0] == "\n":
+                last = re.compile(rf"^\t*{re.escape(documents.pop(0))}$", re.MULTILINE).search(text, at)
+                at = last.end() if last else len(text)
+        else:
+            at = _end(text, at)
+            word = Word(text[start:at], start, at)
+            if redirect is None:
+                words.append(word)
+            elif redirect.text in ("<<", "<<-"):
+                documents.append(re.sub(r"""["'\\]""", "", word.text))
+            else:
+                redirects.append((redirect, word))
+            redirect = None
+    yield words, redirects, ""
+
+
+def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
+    return found.end() if (found := pattern.match(text, at)) else at
+
+
+def _end(text: str, start: int, *, one_group: bool = False) -> int:
+    """Where the word at `start` ends, or with `one_group` the first quote or bracket in it."""
+    closers: list[str] = []
+    at = start
+    while at < len(text):
+        char, closer = text[at], closers[-1] if closers else ""
+        before = text[at - 1] if at > start else ""
+        if char == closer:
+            closers.pop()
+            if one_group and not closers:
+                return at + 1
+        elif closer == "'":
+            pass
+        elif char == "\\":
+            at += 1
+        elif char in "({" and before == "$":
+            closers.append(")" if char == "(" else "}")
+        elif char in '"`' or (char == "'" and closer != '"'):
+            closers.append(char)
+        elif char == "(" and (closer == ")" or (not closer and before in ("", "=", "<", ">"))):
+            closers.append(")")
+        elif char == "#" and closer == ")" and before.isspace():
+            at = _skip(re.compile(".*"), text, at) - 1
+        elif not closer and at > start and char in " \t\r\n;&|<>()":
+            break
+        at += 1
+    return min(at, len(text))
+
+
+def _expand(raw: str, variables: dict[str, str], *, split: bool = True) -> list[str]:
+    """The words that one written word becomes."""
+    words = [""]
+    quote = ""
+    at = 0
+    while at < len(raw):
+        char, end = raw[at], at + 1
+        if char == quote or (not quote and char in "\"'"):
+            quote = "" if quote else char
+        elif quote == "'":
+            words[-1] += char
+        elif char == "\\" and (not quote or raw[end : end + 1] in '$`"\\\n'):
+            words[-1] += raw[end : end + 1].strip("\n")
+            end += 1
+        elif raw.startswith(("$(", "`"), at):
+            end = _end(raw, at, one_group=True)
+            # Its result is unknown. Only the program's name is kept, so that it stays one word.
+            words[-1] += "$(" + "".join(re.findall(r"\w+", raw[at:end])[:1]) + ")"
+        elif found := _VARIABLE.match(raw, at):
+            end = found.end()
+            default = found[0] if found[4] is None else found[4].strip("\"'")
+            value = variables.get(found[1] or found[2], default)
+            first, *rest = re.split(r"\s+", value) if split and (not quote or found[3]) else [value]
+            words[-1] += first
+            words += rest
+        else:
+            words[-1] += char
+        at = end
+    return [word for word in words if word] or [""] * (raw in ("''", '""'))

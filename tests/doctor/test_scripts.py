@@ -1,0 +1,231 @@
+"""Scripts as people write them, with no Slurm to ask."""
+
+import json
+import re
+import sys
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from preempt._run.record import Record
+from preempt.cli import main
+from tests.doctor.conftest import script
+from tests.support.docs import blocks
+from tests.support.processes import ROOT
+
+UNREACHABLE = ["error signal-unreachable"]
+TRUNCATED = ["error logs-truncated"]
+
+SOUND = [
+    script(),
+    script("srun -N 2 --ntasks-per-node 4 -ul --kill-on-bad-exit /opt/env/bin/python3.11 -u -m pkg.train"),
+    script("srun --cpu-bind none --some-plugin-flag \\\n  python \\\n  train.py # > not.log"),
+    script("srun $SRUN_ARGS uv run --frozen ./train.py 2>&1 | tee -a train.log"),
+    script("srun preempt run -- torchrun --nproc-per-node 8 train.py"),
+    script("srun python -m preempt run -- bash wrapper.sh"),
+    script("srun preempt run -- apptainer exec --nv image.sif python train.py"),
+    script("exec preempt run -- srun torchrun train.py"),
+    script("exec preempt run -- srun torchrun train.py", "B:USR2@120"),
+    script("exec preempt run -- torchrun train.py", "b:sigusr2@120"),
+    script("exec srun python train.py", "B:12@120"),
+    script("srun bash -c 'source env.sh; exec python train.py'"),
+    script("srun bash -c 'cd src && python train.py'"),
+    script('RUN="preempt run -- \\\n torchrun"\nARGS=(\n a.py # it\'s\n --lr 1\n)\nsrun $RUN "${ARGS[@]}"'),
+    script(
+        'H=$(scontrol show hostnames "$N" | head -1)\npython prep.py\nsrun hostname\ntime srun python a.py'
+    ),
+    script(
+        "cat >notes <<'END'\n#SBATCH --no-requeue\ntorchrun it's\nEND\nif true; then srun python a.py; fi"
+    ),
+    script("##SBATCH --no-requeue\n# SBATCH --time=1\n\nsrun python train.py >log-$(date +%s) 2>/dev/null"),
+    script("export PREEMPT_SIGNAL=USR1\nsrun python train.py", "USR1@120"),
+    script("PREEMPT_SIGNAL=SIGUSR1 srun python train.py", "USR1@120"),
+    script("#SBATCH --export=ALL,PREEMPT_SIGNAL=USR1\nsrun python train.py", "USR1@120"),
+    script(
+        "export PREEMPT_SIGNAL=HUP\nsrun python train.py +preempt.signal=usr1 preempt.keep=null", "USR1@120"
+    ),
+    script("srun preempt run --signal USR1 -- torchrun train.py", "USR1@120"),
+    script(more="-t 240 -o /dev/null"),
+    script(more="--no-requeue --req --open-mode 'append' -J \"a # b\" # --no-requeue"),
+    script(signal="USR2@15", more="-t1 --open-mode=append"),
+]
+
+FAULTY = [
+    (script(signal=None), ["warning no-signal"]),
+    (script(signal="USR2@0"), ["warning no-signal"]),
+    (script("srun python train.py preempt.mode=lightning", None), ["error no-signal"]),
+    (script("srun apptainer exec a.sif python train.py", None), ["error no-signal", "warning container"]),
+    (script("srun torchrun train.py", None), ["warning no-signal", "warning signal-unreachable"]),
+    (script(signal="USR1@120"), ["warning wrong-signal"]),
+    (script("PREEMPT_SIGNAL=USR1\nsrun python train.py", "USR1@120"), ["warning wrong-signal"]),
+    (script(signal="TERM@120"), ["error wrong-signal"]),
+    (script(signal="HUP@120"), ["error wrong-signal"]),
+    (script(signal="B:USR2@120"), UNREACHABLE),
+    (script("preempt run -- python train.py", "B:USR2@120"), UNREACHABLE),
+    (script("exec torchrun train.py", "B:USR2@120"), UNREACHABLE),
+    (script("trap 'echo hi' USR2\nsrun python train.py", "B:USR2@120"), ["warning signal-unreachable"]),
+    (
+        script("trap 'kill -USR2 $!' USR2\nsrun python a.py &\nwait", "B:USR2@120"),
+        ["warning signal-unverified"],
+    ),
+    (script("python train.py"), UNREACHABLE),
+    (script("srun python prepare.py\npython train.py"), UNREACHABLE),
+    (script("exec preempt run -- python train.py"), ["warning signal-unreachable"]),
+    (script("srun -N2 \\\n  torchrun --nnodes 2 train.py"), UNREACHABLE),
+    (script("srun python -m torch.distributed.run train.py"), UNREACHABLE),
+    (script('export L="accelerate launch --rank \\$SLURM_PROCID"\nsrun bash -c "$L train.py"'), UNREACHABLE),
+    (script("srun bash -c 'python train.py; echo done'"), UNREACHABLE),
+    (script("srun conda run -n env python train.py"), UNREACHABLE),
+    (script("srun ./elsewhere.sh"), ["warning signal-unverified"]),
+    (script(signal="USR2@600", more="-t 5:00 --open-mode=append"), ["error lead-too-long"]),
+    (script(signal="USR2@600", more="-t 1-0 --time-min=10 --open-mode=append"), ["error lead-too-long"]),
+    (script(signal="USR2@100", more="-t 2 --open-mode=append"), ["warning lead-too-long"]),
+    (script(more="--open-mode=append --no-requeue -t 60"), ["error requeue-off"]),
+    (script("export PREEMPT_REQUEUE=0\nsrun python train.py"), ["error requeue-off"]),
+    (script(more="--requeue"), TRUNCATED),
+    (script(more="--open-mode truncate"), TRUNCATED),
+    (script("srun -o rank-%t.log python train.py", more="-o /dev/null"), TRUNCATED),
+    (script("srun python train.py &> train.log"), TRUNCATED),
+    (script("srun python train.py 2>&1 | tee train.log"), TRUNCATED),
+    (script("exec >all.log\nsrun python train.py"), TRUNCATED),
+    (script("set -e\n#SBATCH --mem=8G\nsrun python train.py"), ["warning ignored-directive"]),
+    (script("  #SBATCH --mem=8G\n#sbatch -N2\nsrun python train.py"), ["warning ignored-directive"]),
+    (
+        script("set -e\n#SBATCH --open-mode=append\nsrun python train.py", more="-N1"),
+        [*TRUNCATED, "warning ignored-directive"],
+    ),
+]
+
+
+@pytest.mark.parametrize("text", SOUND)
+def test_a_sound_script_raises_no_alarm(doctor, text):
+    diagnosis = doctor(text, "--strict")
+    assert (diagnosis.found, diagnosis.code) == ([], 0)
+    assert [outcome["saves"] for outcome in diagnosis.outcomes.values()] == [True] * 3
+
+
+@pytest.mark.parametrize(("text", "expected"), FAULTY)
+def test_a_fault_is_found_and_the_lines_given_mend_it(doctor, text, expected):
+    diagnosis = doctor(text)
+    assert diagnosis.found == expected
+    assert diagnosis.code == any(found.startswith("error") for found in expected)
+    assert doctor(diagnosis.mended()).found == []
+
+
+def test_our_examples_raise_no_alarm(doctor):
+    examples = sorted((ROOT / "slurm_examples").glob("*.sbatch"))
+    assert examples
+    assert {path.name: found for path in examples if (found := doctor(path.read_text()).findings)} == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (script().replace("\n", "\r\n"), "error line-ends"),
+        (script().replace("\n", "\r"), "error line-ends"),
+        (script().encode("utf-8-sig"), "error encoding"),
+        (script().encode("utf-16"), "error encoding"),
+        ("\n" + script(), "error shebang"),
+        (script("#SBATCH --singal=USR2@60\nsrun python train.py"), "error bad-directive"),
+        (script("srun python train.py preempt.mode=manged"), "error bad-option"),
+        (script('D=runs/$(date +"%F %T")\nsrun python train.py preempt.dir=$D'), "error folder-changes"),
+        (script("export PREEMPT_DIR=$SLURM_TMPDIR/run\nsrun python train.py"), "warning folder-changes"),
+        (script("srun python train.py --tag $(date +%s)"), "warning folder-changes"),
+        (script("make train"), "warning no-launch"),
+    ],
+)
+def test_faults_that_need_the_user(doctor, text, expected):
+    assert doctor(text).found == [expected]
+
+
+def test_the_signal_can_come_from_the_command_line_or_the_environment(doctor, monkeypatch):
+    assert doctor(script(signal="USR1@120"), "--strict").code == 1
+    assert doctor(script(signal="USR1@120"), "--signal", "usr1").found == []
+    monkeypatch.setenv("SBATCH_SIGNAL", "HUP@120")
+    [finding] = doctor(script()).findings
+    assert (finding["code"], finding["edits"]) == ("wrong-signal", [])
+    assert "environment" in finding["message"]
+
+
+def test_a_wrapper_is_read_and_nothing_is_run(doctor, tmp_path):
+    (tmp_path / "go.sh").write_text('touch ran\nexec python train.py "$@"\n')
+    assert doctor(script("X=$(touch ran)\nsrun bash go.sh preempt.signal=USR1", "USR1@120")).found == []
+    (tmp_path / "go.sh").write_text("bash go.sh\npython train.py\n")
+    assert doctor(script("srun ./go.sh")).found == UNREACHABLE
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("folder", "body", "options"),
+    [
+        ("preempt-runs/job.sbatch-12_3/train", "srun python train.py", ()),
+        ("preempt-runs/my_run-12/train", "#SBATCH -J 'my run'\nsrun python train.py", ()),
+        ("out/7", "export PREEMPT_DIR=out/$SLURM_JOB_ID\nsrun python train.py", ()),
+        ("sweep/0/train", "srun python train.py", ("--run-dir", "sweep")),
+    ],
+)
+def test_the_measured_save_is_found_and_sets_the_lead(doctor, tmp_path, folder, body, options):
+    (tmp_path / folder).mkdir(parents=True)
+    Record(tmp_path / folder, 0).add("save", seconds=100)
+    Record(tmp_path / folder, 0).add("save", seconds=90, signal_to_saved_s=140)
+    diagnosis = doctor(script(body), *options)
+    assert diagnosis.found == ["warning grace-too-short", "warning lead-too-short"]
+    assert "--signal=USR2@280\n" in diagnosis.mended()
+    assert diagnosis.outcomes["scancel"]["saves"] is False
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["missing.sbatch"], "missing.sbatch cannot be read"),
+        (["."], "Is a directory"),
+        (["/dev/null"], "is empty"),
+        ([sys.executable], "is not a text file"),
+        (["--signal", "KILL"], "cannot be caught"),
+        (["--run-dir", "nowhere"], "nowhere holds no record.jsonl"),
+    ],
+)
+def test_bad_input_exits_2(doctor, capsys, words, said):
+    assert main(["doctor", *words]) == 2
+    assert said in capsys.readouterr().err
+
+
+PIECES = (
+    "srun python torchrun preempt run -- exec bash -c eval export X= $X ${X $( ( ) ` ' \" \\ # ; | & > <<E -m"
+)
+
+
+@settings(max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.sampled_from([*PIECES.split(), *" " * 20, "\n", "\n#SBATCH ", "-t", "--signal"]), max_size=30)
+)
+def test_any_text_gets_a_verdict(doctor, pieces):
+    diagnosis = doctor("#!/bin/bash\n" + "".join(pieces))
+    assert diagnosis.code == (not diagnosis.report["ok"])
+
+
+def test_the_manuals_report_is_the_one_printed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.sbatch").write_text(blocks("docs/doctor.md", "bash")[0])
+    assert main(["doctor", "train.sbatch"]) == 1
+    assert " ".join(blocks("docs/doctor.md", "text")[0].split()) in " ".join(capsys.readouterr().out.split())
+
+
+def test_piped_output_is_plain_and_needs_neither_slurm_nor_torch(sandbox):
+    line = f"srun torchrun [bold]train.py[/] :smile: \x1b[2J {'x' * 200}"
+    (sandbox.folder / "[red].sh").write_text(script(line))
+    command = sys.executable, "-X", "importtime", "-m", "preempt", "doctor", "[red].sh"
+    process = sandbox.start(*command, env={"PATH": "/nowhere"})
+    assert process.wait() == 1
+    assert f"  - {line}\n".replace("\x1b", "\\x1b") in process.output
+    assert "[red].sh:4: " in process.output
+    assert re.search(r"\| +rich$", process.output, re.MULTILINE)
+    assert not re.search(r"\| +torch$", process.output, re.MULTILINE)
+
+
+def test_json_is_versioned(doctor, capsys):
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["command"], report["version"], report["script"]) == ("doctor", 1, None)
+    assert list(report["outcomes"]) == ["preemption", "time_limit", "scancel"]

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from tests.support.jobs import Job
 from tests.support.processes import Sandbox, wait_for
 from tests.support.slurm import Cluster, unavailable
 
@@ -16,6 +17,12 @@ def sandbox(tmp_path):
     box = Sandbox(tmp_path)
     yield box
     box.close()
+
+
+@pytest.fixture
+def job(sandbox):
+    """A small real training job, with no scheduler."""
+    return Job(sandbox)
 
 
 @pytest.fixture

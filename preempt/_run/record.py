@@ -46,7 +46,8 @@ def read(run_dir: Path) -> list[dict[str, Any]]:
             continue
         if event["format"] > FORMAT:
             raise PreemptError(
-                f"{path} has format {event['format']}, but this preempt reads up to {FORMAT}. Upgrade preempt-slurm."
+                f"{path} has format {event['format']}, but this preempt reads up to {FORMAT}. "
+                "Upgrade preempt-slurm."
             )
         events.append(event)
     return events
@@ -62,7 +63,9 @@ class Record:
 
     def add(self, event: str, **fields: Any) -> None:
         """Append an event. A full disk costs the line, and must not cost the requeue."""
-        line = json.dumps({"format": FORMAT, "event": event, "at": time.time(), "attempt": self._attempt, **fields})
+        line = json.dumps(
+            {"format": FORMAT, "event": event, "at": time.time(), "attempt": self._attempt, **fields}
+        )
         try:
             with self._path.open("a+b") as file:
                 size = file.seek(0, os.SEEK_END)

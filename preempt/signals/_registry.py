@@ -72,6 +72,7 @@ class Registry:
         self._wakeup: Wakeup | None = None
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._caller: threading.Thread | None = None
+        self._forking = threading.local()
         self.on_theft: Callable[[], None] | None = None
         """Called on a thread while a claimed signal has someone else's handler: time to `reclaim`."""
 
@@ -117,6 +118,16 @@ class Registry:
         claimed = slot is not None and bool(slot.claims) and slot.claims[-1].handler == handler
         return claimed and signal.getsignal(signum) == self._handle
 
+    def is_claimed(self, signum: int) -> bool:
+        return signum in self._slots and bool(self._slots[signum].claims)
+
+    def replace_previous(self, signum: int, handler: Any) -> Any:
+        """Set the handler that `signum` has when nobody claims it, and return the old one."""
+        if (slot := self._slots.get(signum)) is None:
+            return signal.signal(signum, handler) or signal.SIG_DFL
+        previous, slot.previous = slot.previous, handler
+        return previous
+
     def displaced(self, signum: int) -> list[Any]:
         """The handlers that a claim keeps from running: the one before it, and any set over it since."""
         slot = self._slots.get(signum)
@@ -146,14 +157,26 @@ class Registry:
                     slot.claims[-1].owner,
                 )
 
+    def before_fork(self) -> None:
+        # Else a child that is terminated at once would live on, and its parent would hear the signal.
+        ours = set(self._slots)
+        self._forking.blocked = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours) if ours else ours
+
+    def after_fork(self) -> None:
+        if blocked := vars(self._forking).pop("blocked", None):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+
     def forget(self) -> None:
         """In a forked child: none of the parent's handlers may run here."""
         for signum, slot in self._slots.items():
             if signal.getsignal(signum) == self._handle:
-                signal.signal(signum, slot.previous if not is_custom(slot.previous) else signal.SIG_DFL)
+                # Nor may one that a claim displaced: submitit's would save a worker's stale state.
+                kept_out = slot.claims and is_custom(slot.previous)
+                signal.signal(signum, signal.SIG_DFL if kept_out else slot.previous)
         if self._wakeup is not None:
             self._wakeup.forget()
         self._slots, self._wakeup, self._caller, self.on_theft = {}, None, None, None
+        self.after_fork()
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         slot = self._slots.get(signum)
@@ -262,4 +285,6 @@ def _call_all(calls: queue.SimpleQueue[Callable[[], object] | None]) -> None:
 
 
 registry = Registry()
-os.register_at_fork(after_in_child=registry.forget)
+os.register_at_fork(
+    before=registry.before_fork, after_in_parent=registry.after_fork, after_in_child=registry.forget
+)

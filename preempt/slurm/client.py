@@ -40,7 +40,9 @@ def run_command(argv: Sequence[str], timeout_s: float = 8.0) -> Reply:
             start_new_session=True,
         )
     except OSError as error:
-        return Reply(False, "", f"{argv[0]} cannot be run: {error.strerror}", isinstance(error, FileNotFoundError))
+        return Reply(
+            False, "", f"{argv[0]} cannot be run: {error.strerror}", isinstance(error, FileNotFoundError)
+        )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with child:

@@ -84,7 +84,9 @@ class Job:
 
 def parse_view(text: str, restarts: int, since: float = 0.0) -> View:
     """Read squeue's rows, one for each component of the job, as seen by attempt number `restarts`."""
-    rows = [[field.strip() for field in line.split("|")] for line in text.splitlines() if line.count("|") >= 8]
+    rows = [
+        [field.strip() for field in line.split("|")] for line in text.splitlines() if line.count("|") >= 8
+    ]
     if not rows:
         return View(Standing.UNKNOWN)
     standings = {_standing(row, restarts, since) for row in rows}

@@ -68,7 +68,9 @@ class Notify:
     thread, which could itself be waiting for this rank in a collective.
     """
 
-    def __init__(self, gate: Gate, inbox: Inbox, link: Link, peers: Peers, heard: Callable[[Notice], None]) -> None:
+    def __init__(
+        self, gate: Gate, inbox: Inbox, link: Link, peers: Peers, heard: Callable[[Notice], None]
+    ) -> None:
         self._gate = gate
         self._inbox = inbox
         self._link = link
@@ -135,7 +137,9 @@ class Notify:
             self._heard(notice)
         store.append(f"round/{index}/points", json.dumps([point, notice and notice.to_json()]) + "\n")
         if store.add(f"round/{index}/count", 1) == self._link.size:
-            points, notices = zip(*map(json.loads, store.get(f"round/{index}/points").splitlines()), strict=True)
+            points, notices = zip(
+                *map(json.loads, store.get(f"round/{index}/points").splitlines()), strict=True
+            )
             self._link.post({"kind": "target", "point": max(points), "notice": _merged(notices)}, store)
 
     def _on_target(self, event: Event, _index: int, _store: Store) -> None:

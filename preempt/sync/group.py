@@ -55,6 +55,13 @@ def store() -> Store | None:
     return found if isinstance(inner, dist.TCPStore | dist.FileStore) else None
 
 
+def connect(shared: Store, prefix: str) -> Store:
+    """A new connection to a store, for keys under `prefix`."""
+    from torch._C._distributed_c10d import PrefixStore
+
+    return PrefixStore(prefix, shared.clone())  # type: ignore[attr-defined]
+
+
 def collectives_issued() -> dict[str, int]:
     """How many collectives this rank has begun in each of its groups, as far as torch will tell.
 
@@ -83,7 +90,9 @@ def is_broken_collective(error: BaseException | None) -> bool:
     while id(error) not in seen and isinstance(earlier := error.__cause__ or error.__context__, Exception):
         seen.add(id(error))
         error = earlier
-    from_torch = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+    from_torch = isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and "gloo" in str(error)
+    )
     return from_torch and _BROKEN.search(str(error)) is not None
 
 

@@ -38,7 +38,9 @@ class Link:
     Nothing else may block on the store for long: its host can be frozen, and then so is the caller.
     """
 
-    def __init__(self, store: Store, reader: Store, rank: int, size: int, on_fault: Callable[[Fault], None]) -> None:
+    def __init__(
+        self, store: Store, reader: Store, rank: int, size: int, on_fault: Callable[[Fault], None]
+    ) -> None:
         self.store = store
         self.rank = rank
         self.size = size

@@ -80,7 +80,10 @@ class Liveness:
                 self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
         if now - self._store_answered_at > self._patience_s:
             return self._silent(self._link.store_holder)
-        if now - self._heard_at > self._patience_s and self._store_answered_at - self._heard_at > self._patience_s / 2:
+        if (
+            now - self._heard_at > self._patience_s
+            and self._store_answered_at - self._heard_at > self._patience_s / 2
+        ):
             return self._silent(self._name(self._next))
         return self._out_of_step(now)
 
@@ -96,7 +99,9 @@ class Liveness:
         beat: dict[str, Any] = {"count": self._beats}
         meeting, topic = self._meetings.meetings, self._meetings.waiting_for
         if topic is not None:
-            beat.update(meeting=meeting, topic=topic, point=self._gate.point, issued=group.collectives_issued())
+            beat.update(
+                meeting=meeting, topic=topic, point=self._gate.point, issued=group.collectives_issued()
+            )
         self._link.store.set(f"beat/{self._link.rank}", json.dumps(beat))
         theirs = json.loads(self._link.store.get(f"beat/{self._next}"))
         self._store_answered_at = self._clock()
@@ -109,7 +114,10 @@ class Liveness:
         theirs = self._their_beat
         ahead = theirs.get("meeting", 0) > self._meetings.meetings and (
             self._gate.point > theirs["point"]
-            or any(count > theirs["issued"].get(name, count) for name, count in group.collectives_issued().items())
+            or any(
+                count > theirs["issued"].get(name, count)
+                for name, count in group.collectives_issued().items()
+            )
         )
         self._ahead_since = (self._ahead_since or now) if ahead else None
         if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
@@ -117,7 +125,8 @@ class Liveness:
         return self._fault(
             Trouble.FAILED,
             f"the ranks are out of step: {self._name(self._next)} waits at {theirs['topic']}, but "
-            f"rank {self._link.rank} ({host()}) has gone on after step {self._gate.steps}. {OutOfStep.ADVICE}",
+            f"rank {self._link.rank} ({host()}) has gone on after step {self._gate.steps}. "
+            f"{OutOfStep.ADVICE}",
         )
 
     def _call_roll(self, symptom: Fault) -> None:
@@ -163,7 +172,9 @@ def _pid_namespace() -> str | None:
     """The same for two processes exactly if a pid means the same to both."""
     with contextlib.suppress(OSError):
         if os.readlink("/proc/self") == str(os.getpid()):
-            return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
+                "/proc/self/ns/pid"
+            )
     return None
 
 

@@ -1,0 +1,489 @@
+"""The lifecycle itself. `Guard` and the adapters supply its safe points and what to save."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from preempt._exact.progress import Progress
+from preempt._lifecycle import decision
+from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.catcher import Catcher, describe_owners
+from preempt._lifecycle.children import Children
+from preempt._lifecycle.deadline import Deadline
+from preempt._lifecycle.ending import Ending
+from preempt._lifecycle.faults import Faults
+from preempt._lifecycle.saver import Saver
+from preempt._lifecycle.team import Folder, Team
+from preempt._lifecycle.watchdog import Watchdog
+from preempt._log import log
+from preempt._run.requests import Mailbox
+from preempt._run.run import is_started_again
+from preempt.checkpoint.shelf import Shelf
+from preempt.checkpoint.state import Tracked
+from preempt.config import Config
+from preempt.errors import CheckpointError, Preempted, PreemptError
+from preempt.notice import Cause, Notice, Trouble, merge
+from preempt.signals._registry import registry
+from preempt.signals._workers import shielding
+from preempt.slurm.job import Standing
+from preempt.sync import group
+from preempt.sync.agreement import share
+from preempt.sync.gate import NEVER, Gate
+from preempt.sync.link import LinkDown
+
+if TYPE_CHECKING:
+    from preempt.checkpoint.shelf import Restored
+
+DRILL_ENV = "_PREEMPT_DRILL"
+_open_in: dict[int, Lifecycle] = {}
+"""By pid, since a forked child may have a guard of its own."""
+
+
+class Lifecycle:
+    """One guard's life on one rank, from `open` to `close`. Its methods are for the training thread."""
+
+    def __init__(self, config: Config, gate: Gate, hooks: list[Callable[[Path], Any]]) -> None:
+        self.attempt = attempt = Attempt(config, gate)
+        self.gate = gate
+        self.hooks = hooks
+        self.progress = Progress(self)
+        self.folder = Folder(attempt)
+        self.on_step: Callable[[], None] | None = None
+        """If set, called at every step, before its safe point."""
+        self.saver: Saver | None = None
+        self._catcher = Catcher(config.signal, gate.close, attempt.notify, lambda: self._faults.abort())
+        self.children = Children(self._catcher.signals, self._catcher.last_seen)
+        self._faults: Faults = Faults(attempt, self._catcher, self.children)
+        self._watchdog = Watchdog(attempt, self._catcher, self._faults)
+        self._deadline: Deadline | None = None
+        self._undo = contextlib.ExitStack()
+        self._pid = os.getpid()
+        self._stop: Notice | None = None
+        """The agreed stop."""
+        self._decided: Ending | None = None
+        self._saves_itself = False
+        self._started_again = False
+
+    @property
+    def steps(self) -> int:
+        return self.gate.steps
+
+    @property
+    def finished(self) -> bool:
+        if self.saver is None:
+            return self.folder.plan().finished_at is not None
+        return self.attempt.finished
+
+    # The start.
+
+    def open(self) -> None:
+        """Take the signals and start the timers. Collective if the process group is up."""
+        attempt = self.attempt
+        if _open_in.setdefault(self._pid, self) is not self:
+            raise PreemptError("a guard is open already, and guards do not nest. Leave that one first.")
+        try:
+            if attempt.managed:
+                self._catcher.install()
+                self._undo.enter_context(shielding(self._catcher.signals))
+                if attempt.channel is not None:
+                    attempt.channel.arrive()
+                    self._undo.callback(attempt.channel.leave)
+            self._watchdog.start()
+            self._place_deadline()
+            if os.environ.get(DRILL_ENV):
+                from preempt._drill.probe import attach
+
+                attach(self)
+            if group.is_up():
+                self._join()
+        except BaseException:
+            self._release(None)
+            raise
+
+    def resume(self, objects: Mapping[str, object], *, implied: bool = False) -> Restored | None:
+        """Collective: track `objects`, and load the newest checkpoint into them."""
+        if self.saver is not None:
+            raise PreemptError(
+                "guard.resume() comes once, with all the objects, before the first step, batch or save."
+            )
+        from preempt._exact.ddp import fix_buckets
+
+        attempt, began, tracked = self.attempt, time.monotonic(), Tracked(objects)
+        with self._collectively():
+            team = self._join()
+            plan = self.folder.plan()
+            shelf = Shelf(Path(plan.dir), team.save_peers, keep=attempt.config.keep)
+            saver = Saver(attempt, shelf, tracked, self.progress.state_dict, self.hooks)
+            team.peers.decide("resume()", None, lambda _: None)
+            restored = saver.restore()
+        if implied and restored is not None and self.hooks:
+            raise PreemptError(
+                f"{restored.path} holds this run's earlier work, which nothing has loaded. "
+                "Call guard.resume() first, and load your files from the folder that it returns."
+            )
+        fix_buckets(list(objects.values()))
+        mark = restored.info.get("finished") if restored else None
+        self._started_again = plan.finished_at is not None or bool(
+            mark and is_started_again(mark, attempt.job)
+        )
+        attempt.saved_step = restored.step if restored else 0
+        attempt.first_step = max(
+            attempt.saved_step, plan.finished_at or 0, 0 if objects else plan.self_saved_step
+        )
+        self.gate.steps += attempt.first_step
+        if restored is not None:
+            attempt.checkpoint = restored.path
+            self.progress.load_state_dict(restored.private, resized=restored.world_size != attempt.size)
+        attempt.record(
+            "resume",
+            step=attempt.first_step,
+            checkpoint=restored and restored.path.name,
+            seconds=time.monotonic() - began,
+        )
+        if team.run is not None:
+            if self._started_again:
+                log.info(
+                    "this job finished at step %d and was started again; nothing is left to do",
+                    attempt.first_step,
+                )
+                team.run.mark_finished(attempt.first_step)
+            else:
+                team.run.unmark_finished()
+                if restored is not None:
+                    log.info("resumed at step %d from %s", restored.step, restored.path)
+        self.saver, attempt.finished = saver, self._started_again
+        self._watchdog.save_is_due, self._watchdog.training = saver.is_due, not attempt.finished
+        self._place_deadline()
+        self.gate.close()
+        return restored
+
+    def ready(self) -> None:
+        """Collective the first time: resume, with no objects, if the user has not."""
+        if self.saver is None:
+            self.resume({}, implied=True)
+
+    def _join(self) -> Team:
+        attempt = self.attempt
+        if self._faults.team is None:
+            self._faults.team = Team(attempt, self.folder, self._faults.begin, self._watchdog.clock)
+            plan = self.folder.plan()
+            attempt.save_s = plan.save_s
+            if attempt.rank == 0:
+                attempt.mailbox = Mailbox(Path(plan.dir), plan.attempt)
+                if attempt.managed:
+                    log.info("signals: %s; run folder: %s", describe_owners(attempt.config.signal), plan.dir)
+            self._place_deadline()
+        return self._faults.team
+
+    def _place_deadline(self) -> None:
+        """One process has the timers. Which one is only a guess until the ranks have met."""
+        wanted = self.attempt.managed and self.attempt.rank == 0 and not self.attempt.finished
+        if wanted and self._deadline is None:
+            self._deadline = Deadline(self.attempt, lambda: self._watchdog.step_s, self._too_late)
+        elif not wanted and self._deadline is not None:
+            self._deadline.stop()
+            self._deadline = None
+
+    def _too_late(self) -> None:
+        what = "the ranks did not leave the guard" if self._stop else "no safe point came"
+        self._faults.report(Trouble.LATE, f"{what} in time after step {self.gate.steps}")
+
+    # Safe points.
+
+    def stepped(self) -> None:
+        """The safe point after a step that the gate has counted, when it has found the gate closed."""
+        self._check_running()
+        if self.on_step is not None:
+            self.on_step()
+        every = self.attempt.config.save_every_steps
+        self._act(
+            Notice(None, "save_every_steps", periodic=True)
+            if every and self.gate.steps % every == 0
+            else None
+        )
+
+    def between_epochs(self) -> None:
+        """A safe point that is no step."""
+        self._check_running()
+        if not self._saves_itself:  # Their loop has not been told, so it has not saved.
+            self.gate.extra += 1
+            if self.gate.steps >= self.gate.limit:
+                self._act(None)
+
+    def should_stop(self) -> bool:
+        """Like `stepped`, but leaves the saving and the leaving to the caller."""
+        if self._stop is not None and self._decided is None:
+            return True
+        self._check_running()
+        self._saves_itself = True
+        if self.on_step is not None:
+            self.on_step()
+        with self._collectively():
+            notice = self._verdict(None)
+        if notice is not None and notice.cause is not None:
+            self._begin_stop(notice)
+            self.attempt.self_saved = True
+        elif notice is not None and self.attempt.mailbox is not None:
+            self.attempt.mailbox.answer_saves(
+                notice.requests, error="this job saves by itself, with should_stop()"
+            )
+        self._rearm()
+        return self._stop is not None
+
+    def save(self) -> Path:
+        """Collective: save now."""
+        if self._decided is not None:
+            self._raise_stop()
+        self.ready()
+        with self._collectively():
+            self._join().peers.decide(f"save() after step {self.gate.steps}", None, lambda _: None)
+            assert self.saver is not None
+            self._watchdog.saved_point = self.gate.point
+            return self.saver.save("asked").path
+
+    def _check_running(self) -> None:
+        if self._stop is not None:
+            self._raise_stop()
+        self.ready()
+        if self.attempt.finished:
+            raise PreemptError(
+                "this run has finished, so it takes no more steps. Slurm may start a finished job again: "
+                "skip training if guard.finished is true."
+            )
+        if group.place()[1] > self.attempt.size:
+            raise PreemptError(
+                "the process group was made after guard.resume(), so each rank would act by itself. "
+                "Call init_process_group first."
+            )
+
+    def _verdict(self, scheduled: Notice | None) -> Notice | None:
+        registry.reclaim()
+        registry.flush()
+        if self._faults.fault is not None:
+            raise LinkDown
+        if self.saver is not None and self.saver.error is not None:
+            raise self.saver.error
+        return self._join().agreement.verdict(f"the safe point after step {self.gate.steps}", scheduled)
+
+    def _act(self, scheduled: Notice | None) -> None:
+        with self._collectively():
+            notice = self._verdict(scheduled)
+            if notice is not None:
+                self._obey(notice)
+        self._rearm()
+
+    def _obey(self, notice: Notice) -> None:
+        assert self.saver is not None
+        if notice.cause is not None:
+            self._begin_stop(notice)
+            try:
+                self.saver.save("stop", notice)
+            except CheckpointError as error:
+                # Raising it would let an `except Exception` in the loop train on until the kill.
+                self._faults.report(Trouble.FAILED, f"the save failed: {error}")
+                raise LinkDown from None
+            self._raise_stop()
+        if notice.periodic:
+            self.saver.save_periodically()
+            return
+        try:
+            answer: dict[str, Any] = {"checkpoint": str(self.saver.save("asked").path)}
+        except CheckpointError as error:
+            answer = {"error": str(error)}
+            if self.attempt.rank == 0:
+                log.warning("the save for %s failed, and training goes on: %s", notice.what, error)
+        if self.attempt.mailbox is not None:
+            self.attempt.mailbox.answer_saves(notice.requests, step=self.gate.steps, **answer)
+        # A stop that came during the save need not wait for another step and another save.
+        if "error" not in answer and (
+            stop := share(self._join().peers, "the end of a save", self.attempt.notice)
+        ):
+            self._begin_stop(stop)
+            self._raise_stop()
+
+    def _rearm(self) -> None:
+        gate, every = self.gate, self.attempt.config.save_every_steps
+        gate.limit = (gate.steps // every + 1) * every if every and not self._saves_itself else NEVER
+        # Look only after opening: whatever closed the gate in the meantime has left its trace by now.
+        registry.flush()
+        failing = self._faults.fault is not None or (self.saver is not None and self.saver.error is not None)
+        if self._join().agreement.busy or self._stop or self.on_step or failing:
+            gate.close()
+
+    # The end.
+
+    def _begin_stop(self, notice: Notice) -> None:
+        attempt, self._stop, self._watchdog.training = self.attempt, notice, False
+        attempt.hear(notice)
+        self.gate.close()
+        facts = {"cause": notice.cause, "what": notice.what, "rank": notice.rank, "host": notice.host}
+        attempt.record("stop", step=self.gate.steps, notice_at=notice.at, **facts)
+        if attempt.rank == 0 and attempt.size == 1:
+            log.info("%s; stopping after step %d", notice.what, self.gate.steps)
+        elif attempt.rank == 0:
+            log.info(
+                "%s on rank %d (%s); all %d ranks stop after step %d",
+                notice.what,
+                notice.rank,
+                notice.host,
+                attempt.size,
+                self.gate.steps,
+            )
+
+    def _decide(self) -> Ending:
+        """Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""
+        attempt, team = self.attempt, self._join()
+
+        def judge(notices: list[Any]) -> dict[str, Any]:
+            later = [Notice.from_json(notice) for notice in notices if notice]
+            return attempt.conclude(merge([self._stop, *later])).to_json()
+
+        if self._decided is None:
+            notice = attempt.notice
+            mine = notice and notice.to_json()
+            self._decided = Ending.from_json(
+                team.peers.decide("the stop", mine, judge) if team.can_meet else judge([mine])
+            )
+        return self._decided
+
+    def _raise_stop(self) -> NoReturn:
+        with self._collectively():
+            raise self._preempted(self._decide())
+
+    def _preempted(self, ending: Ending) -> Preempted:
+        notice = ending.case.notice or self._stop
+        assert notice is not None and notice.cause is not None
+        # With signal=TERM, the signal was a warning only if the job is still running.
+        ended = ending.standing in (Standing.CANCELLED, Standing.TIME_LIMIT, Standing.REQUEUED)
+        cause = Cause.TERMINATED if ended and notice.what == signal.SIGTERM.name else notice.cause
+        return Preempted(ending.code, self.gate.steps, self.attempt.checkpoint, cause)
+
+    def finish(self) -> None:
+        """Collective: the final save and the finished mark."""
+        if self._stop is not None:
+            self._raise_stop()
+        attempt = self.attempt
+        if self.saver is None and self._faults.team is not None and self._faults.team.group_destroyed:
+            attempt.finished = True  # Nothing was restored, so there is nothing to mark.
+        if attempt.finished:
+            return
+        self.ready()
+        if attempt.finished:
+            return
+        team, self._watchdog.training = self._join(), False
+        assert self.saver is not None
+        with self._collectively():
+            self._faults.check_children()
+            if self._faults.fault is not None:
+                raise LinkDown
+            destroyed = team.group_destroyed
+            if team.can_meet:
+                destroyed = team.peers.decide(
+                    f"the end of training, after step {self.gate.steps}", destroyed, any
+                )
+            if destroyed:
+                self.saver.wait()
+            else:
+                self.saver.save("final")
+        attempt.finished = True
+        self.gate.close()
+        self._place_deadline()
+        if team.run is not None:
+            team.run.mark_finished(self.gate.steps)
+            if destroyed:
+                log.warning(
+                    "the process group was destroyed before the guard ended, so step %d is marked finished "
+                    "but not saved. To save it, call guard.finish() first.",
+                    self.gate.steps,
+                )
+
+    def close(self, error: BaseException | None) -> BaseException | None:
+        """Collective: leave the block, over `error` if there is one. Returns what to raise."""
+        if os.getpid() != self._pid:
+            return error
+        self._faults.leaving = True
+        ending = None
+        try:
+            try:
+                ending, error = self._leave(error)
+            except LinkDown:
+                error = None
+            except BaseException as raised:
+                error = raised
+            if ending is None and (self._faults.team or self._faults.fault or self.attempt.stops):
+                error = self._faults.leave(error)
+                ending = self._faults.ending()
+        finally:
+            self._release(ending)
+        return error
+
+    def _leave(self, error: BaseException | None) -> tuple[Ending | None, BaseException | None]:
+        attempt = self.attempt
+        registry.flush()
+        if self._faults.fault is not None:
+            return None, error
+        if self._stop is not None and (error is None or isinstance(error, SystemExit)):
+            decided = self._decide()
+            ending = self._join().part("the exit after a stop", lambda: attempt.settle(lambda: decided))
+            self._catcher.run_displaced()
+            if isinstance(error, Preempted):
+                error.code = ending.code  # A scancel may have come in between.
+                return ending, error
+            return ending, self._preempted(ending)
+        # sys.exit(0) ends training, unless a signal handler called it in the middle of a step.
+        clean = isinstance(error, SystemExit) and not error.code and attempt.managed and not attempt.stops
+        if error is not None and not clean:
+            return None, error
+        self.finish()
+        done = Ending(decision.Case(None), attempt.progress(), 0, "finished")
+        ending = self._join().part("the exit", lambda: attempt.settle(lambda: done))
+        self._catcher.run_displaced()
+        return ending, error
+
+    def _release(self, ending: Ending | None) -> None:
+        attempt, team = self.attempt, self._faults.team
+        try:
+            self._watchdog.stop()
+            if self._deadline is not None:
+                self._deadline.stop()
+            if self.saver is not None:
+                self.saver.close(patience_s=1.0 if attempt.size > 1 else attempt.config.peer_timeout_s)
+            self.progress.close()
+            if ending is not None:
+                attempt.publish(ending)
+            if ending is not None and ending.code != 0:
+                self.children.end_at_exit()
+            if team is not None:
+                team.close()
+        finally:
+            self._undo.close()
+            restartable = attempt.job is not None or attempt.channel is not None
+            self._catcher.uninstall(
+                absorb=ending is not None and self._expects_sigterm(ending),
+                carry=restartable and ending is not None and ending.code == 0,
+            )
+            self._faults.close()
+            self.gate.close()
+            del _open_in[self._pid]
+
+    def _expects_sigterm(self, ending: Ending) -> bool:
+        """Whether a SIGTERM is on its way that would only replace the true exit code."""
+        if ending.comes_back or (self.attempt.job is not None and signal.SIGTERM in self._catcher.last_seen):
+            return True
+        launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process() is not None
+        return launched and ending.code != 0 and self.attempt.size > 1
+
+    @contextlib.contextmanager
+    def _collectively(self) -> Iterator[None]:
+        """Around anything that waits for other ranks: a fault ends the wait, and raises what it calls for."""
+        try:
+            yield
+        except LinkDown:
+            raise self._faults.error() from None

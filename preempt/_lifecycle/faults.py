@@ -1,0 +1,205 @@
+"""The way out when there can be no agreed stop: every rank ends, promptly, with the true reason."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+from preempt import _threads
+from preempt._lifecycle import decision
+from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.catcher import Catcher
+from preempt._lifecycle.children import Children
+from preempt._lifecycle.ending import Ending
+from preempt._lifecycle.team import Team
+from preempt._log import log
+from preempt.errors import Aborted, PreemptError
+from preempt.notice import Fault, Trouble, merge
+from preempt.signals._registry import registry
+from preempt.sync import group
+
+_HEAD_START_S = 1.0  # For the rank that raised, so that a launcher shows its traceback and not ours.
+_GONE_BY_S = 3.5
+
+
+class Faults:
+    def __init__(self, attempt: Attempt, catcher: Catcher, children: Children) -> None:
+        self._attempt = attempt
+        self._catcher = catcher
+        self._children = children
+        self.team: Team | None = None
+        self.fault: Fault | None = None
+        self.leaving = False
+        """The training thread is on its way out, so nothing more is raised into it."""
+        self._fault_at = 0.0
+        self._first = threading.Lock()
+        self._ending: Ending | None = None
+        self._settled = threading.Event()
+        self._left = threading.Event()
+        self._child_died: str | None = None
+        self._raised_here = False
+        self._thread: threading.Thread | None = None
+
+    def report(self, trouble: Trouble, text: str) -> None:
+        """End the job over something seen on this rank. Any thread; returns once the fault is known."""
+        registry.flush()
+        fault = Fault(trouble, text, self._attempt.rank, self._attempt.notice)
+        if self.team is None or self.team.link is None or self.team.liveness is None:
+            self.begin(fault)
+        elif trouble in (Trouble.HUNG, Trouble.LATE):
+            self.team.liveness.investigate(fault)
+        else:
+            self.team.link.report(fault, 0.3 if trouble is Trouble.ABORTED else 1.5)
+
+    def check_children(self) -> None:
+        if self.fault is None and (deaths := self._children.deaths()):
+            self._child_died = f"{self._me()} failed: {deaths}"
+            self.report(Trouble.FAILED, self._child_died)
+
+    def abort(self) -> None:
+        """A second Ctrl-C."""
+        _threads.start("abort", self._abort)
+
+    def begin(self, fault: Fault) -> None:
+        """The job's first fault is known. Any thread; does not block."""
+        if self._first.acquire(blocking=False):
+            self.fault, self._fault_at = fault, time.monotonic()
+            self._attempt.gate.close()
+            self._thread = _threads.start("fault", lambda: self._see_out(fault))
+
+    def error(self) -> BaseException:
+        """What the training thread raises over the fault. Waits until the ending is settled."""
+        self.leaving = True
+        ending = self.ending()
+        if ending.code == decision.FAILED and ending.detail == self._child_died:
+            return PreemptError(ending.detail)
+        return Aborted(ending.code, ending.detail)
+
+    def ending(self) -> Ending:
+        self._settled.wait()  # Bounded: every call in `_see_out` has a timeout, and a failure there exits.
+        assert self._ending is not None
+        return self._ending
+
+    def leave(self, error: BaseException | None) -> BaseException:
+        """The block is left over `error`, or over a fault. Returns what leaves it in the end."""
+        self.leaving = True
+        self.check_children()
+        ours = error is None or isinstance(error, Aborted) or str(error) == self._child_died
+        broken = self._attempt.size > 1 and group.is_broken_collective(error)
+        self._raised_here = not ours and not broken
+        if self.fault is None and error is not None:
+            if broken:
+                linked = self.team is not None and self.team.link is not None
+                text = f"a collective failed on {self._me()}: {_summary(error)}"
+                self.report(Trouble.HUNG if linked else Trouble.LOST, text)
+            else:
+                self.report(Trouble.FAILED, f"{self._me()} failed: {_summary(error)}")
+        ending = self.ending()
+        if error is not None and self._raised_here and ending.detail != self._child_died:
+            if ending.code == decision.FAILED or not self._attempt.managed:
+                return error
+            if not isinstance(error, SystemExit):
+                log.error("%s failed while the job was stopping", self._me(), exc_info=error)
+        elif self._attempt.size > 1:
+            time.sleep(max(self._fault_at + _HEAD_START_S - time.monotonic(), 0))
+        return error if error is not None and ours else self.error()
+
+    def close(self) -> None:
+        """The guard has cleaned up."""
+        self._left.set()
+        _threads.join(self._thread)
+
+    def _see_out(self, fault: Fault) -> None:
+        attempt = self._attempt
+        try:
+            if fault.trouble in (Trouble.HUNG, Trouble.LATE):
+                log.error("%s is at:\n%s", self._me(), _stacks())
+            if fault.trouble is Trouble.ABORTED:
+                self._abort()
+            # A failure comes with what its rank knew. What a launcher sends after it is no preemption.
+            notice = (
+                fault.notice if fault.trouble is Trouble.FAILED else merge([fault.notice, attempt.notice])
+            )
+            ending = attempt.settle(lambda: attempt.conclude(notice, fault))
+            # The ending of a stop may have been settled just before the fault, and names none.
+            self._ending = ending = dataclasses.replace(ending, detail=ending.detail or fault.text)
+        except BaseException:
+            log.exception("%s; and then the guard itself failed", fault.text)
+            _exit(decision.FAILED)
+        if (
+            not (ending.detail.startswith(self._me()) and self._raised_here)
+            and ending.detail != self._child_died
+        ):
+            log.error("%s%s", ending.detail, f" [seen by rank {attempt.rank}]" if attempt.size > 1 else "")
+        self._settled.set()
+        if attempt.managed or self._child_died:  # Else a handler of the user's may be at work.
+            self._hurry(ending)
+
+    def _hurry(self, ending: Ending) -> None:
+        if self._left.wait(0 if self._child_died else _HEAD_START_S):
+            return
+        self._catcher.interrupt(lambda: None if self.leaving else self.error())
+        if self._left.wait(_GONE_BY_S - _HEAD_START_S):
+            return
+        # Nobody waits for a lone rank, so once it has left its loop its teardown may take a while.
+        if self._attempt.size == 1 and self.leaving and self._left.wait(self._attempt.config.peer_timeout_s):
+            return
+        if self._child_died == ending.detail:
+            log.error("%s", ending.detail)
+        self._die(ending)
+
+    def _abort(self) -> NoReturn:
+        threading.Timer(1.0, os._exit, [decision.INTERRUPTED]).start()  # Should the disk hang.
+        if self.fault is None:
+            self.report(Trouble.ABORTED, "a second Ctrl-C")
+        attempt, fault = self._attempt, Fault(Trouble.ABORTED, "a second Ctrl-C")
+        ending = attempt.conclude(attempt.notice, fault)
+        if attempt.rank == 0 and attempt.ending is None:
+            attempt.settle(lambda: ending)
+            time.sleep(0.1 if attempt.size > 1 else 0)  # The others have yet to read it from our store.
+        self._die(ending)
+
+    def _die(self, ending: Ending) -> NoReturn:
+        try:
+            self._attempt.publish(ending, hard=True)
+            for child in multiprocessing.active_children():
+                if child.daemon:
+                    child.terminate()
+            self._children.end()
+        finally:
+            _exit(ending.code)
+
+    def _me(self) -> str:
+        return f"rank {self._attempt.rank} ({self._attempt.host})"
+
+
+def _exit(code: int) -> NoReturn:
+    threading.Timer(0.5, os._exit, [code]).start()  # The stuck thread may hold a stream's lock.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(code)
+
+
+def _summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}{': ' if first_line else ''}{first_line}{where}"
+
+
+def _stacks() -> str:
+    frames = sys._current_frames()
+    return "".join(
+        f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
+        for thread in threading.enumerate()
+        if thread.ident in frames
+        and (not thread.name.startswith("preempt-") or thread.name == "preempt-save")
+    ).rstrip()

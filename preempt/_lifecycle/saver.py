@@ -1,0 +1,149 @@
+"""When and how the lifecycle saves: in the foreground or behind training, and what a failure means."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from preempt._lifecycle.attempt import Attempt
+from preempt._log import log, size_text
+from preempt._run.run import finished_mark
+from preempt.checkpoint.shelf import Restored, Saved, Shelf
+from preempt.checkpoint.state import Tracked
+from preempt.errors import CheckpointError
+from preempt.notice import Notice
+
+_MAX_FAILURES = 3
+
+
+class Saver:
+    """All methods but `is_due` are collective, and for the training thread."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        shelf: Shelf,
+        tracked: Tracked,
+        private: Callable[[], Any],
+        hooks: list[Callable[[Path], Any]],
+    ) -> None:
+        self._attempt = attempt
+        self._shelf = shelf
+        self.tracked = tracked
+        self._private = private
+        self._hooks = hooks
+        self._pending: Future[None] | None = None
+        self._failures = 0
+        self._saved_at: float | None = None
+        self._warned = False
+        self.error: CheckpointError | None = None
+        """Set once periodic saves have failed too often to go on."""
+
+    def restore(self) -> Restored | None:
+        with self._busy():
+            return self._shelf.restore(self.tracked)
+
+    def is_due(self) -> bool:
+        """Whether `save_every_s` has passed since the last save. True once for each."""
+        interval_s = self._attempt.config.save_every_s
+        if interval_s is None or self._saved_at is None or time.monotonic() - self._saved_at < interval_s:
+            return False
+        self._saved_at = None
+        return True
+
+    def save(self, kind: str, notice: Notice | None = None) -> Saved:
+        """Save now. `kind` is stop, final or asked."""
+        with self._busy():
+            self._wait()
+            saved = self._shelf.save(self.tracked, **self._contents(final=kind == "final"))
+        self._committed(saved, kind, notice)
+        return saved
+
+    def save_periodically(self) -> None:
+        with self._busy():
+            self._wait()
+            if self.error is not None:
+                raise self.error
+            done: Future[None] = Future()
+            future = self._shelf.save_in_background(self.tracked, **self._contents(final=False))
+        self._pending = done
+        future.add_done_callback(lambda _: self._collect(future, done))
+
+    def wait(self) -> None:
+        """Let a background save end."""
+        with self._busy():
+            self._wait()
+
+    def close(self, patience_s: float) -> None:
+        with contextlib.suppress(Exception):
+            self._wait(patience_s)
+            self._shelf.close()
+
+    def _wait(self, timeout_s: float | None = None) -> None:
+        if self._pending is not None:
+            self._pending.result(timeout_s)
+            self._pending = None
+
+    def _collect(self, future: Future[Saved], done: Future[None]) -> None:
+        try:
+            error = future.exception()
+            if error is None:
+                self._committed(future.result(), "periodic", None)
+            elif isinstance(error, Exception):
+                self._failures += 1
+                if self._failures >= _MAX_FAILURES:
+                    self.error = CheckpointError(
+                        f"{self._failures} periodic saves in a row have failed: {error}"
+                    )
+                    self._attempt.gate.close()
+                elif self._attempt.rank == 0:
+                    log.warning("a periodic save failed, and training goes on: %s", error)
+        finally:
+            self._saved_at = time.monotonic()
+            done.set_result(None)
+
+    def _contents(self, *, final: bool) -> dict[str, Any]:
+        steps = self._attempt.gate.steps
+        # In the checkpoint too, or a kill just before the mark would let an early-stopped run train on.
+        info = {"finished": finished_mark(self._attempt.job, steps)} if final else {}
+        return {"step": steps, "info": info, "private": self._private(), "hooks": list(self._hooks)}
+
+    def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
+        attempt, lead_s = self._attempt, self._attempt.config.lead_s
+        attempt.checkpoint, attempt.saved_step, attempt.save_s = saved.path, saved.step, saved.seconds
+        self._failures = 0
+        if attempt.rank != 0:
+            return
+        timing = {"signal_to_saved_s": max(time.time() - notice.at, saved.seconds)} if notice else {}
+        facts = {
+            "step": saved.step,
+            "checkpoint": saved.path.name,
+            "bytes": saved.bytes,
+            "seconds": saved.seconds,
+        }
+        attempt.record("save", kind=kind, **facts, **timing)
+        log.info(
+            "saved step %d (%s, %.1f s) to %s", saved.step, size_text(saved.bytes), saved.seconds, saved.path
+        )
+        if saved.seconds > lead_s and not self._warned:
+            self._warned = True
+            log.warning(
+                "saving takes %.0f s but the warning comes %g s ahead, so the job may die mid-save. "
+                "Set lead_s=%d.",
+                saved.seconds,
+                lead_s,
+                60 * (2 * saved.seconds // 60 + 1),
+            )
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._attempt.saving = True
+        try:
+            yield
+        finally:
+            self._attempt.saving = False
+            self._saved_at = time.monotonic() if self._pending is None else None

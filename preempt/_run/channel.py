@@ -1,0 +1,73 @@
+"""How a supervisor (`preempt run`, `preempt.spawn`) talks to the guards below it: a small folder.
+
+Signals would have to pass through shells and launchers that die of them, and are lost on a process
+that is still importing. A file waits, and reaches into containers and other nodes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from preempt._run.files import read_json, write_json
+
+ENV = "_PREEMPT_CHANNEL"
+ENDING = "ending.json"
+
+
+class Channel:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._heard = 0
+        self._presence = folder / f"up-{os.urandom(6).hex()}"
+
+    @classmethod
+    def inherited(cls) -> Channel | None:
+        folder = os.environ.get(ENV)
+        return cls(Path(folder)) if folder and os.path.isdir(folder) else None
+
+    # The supervisor's side.
+
+    def send(self, signum: int) -> None:
+        with contextlib.suppress(OSError), (self.folder / "signals").open("ab") as file:
+            file.write(bytes([signum]))
+
+    def set_end_time(self, end_time: float) -> None:
+        self._write("end-time.json", {"at": end_time})
+
+    def has_listener(self) -> bool:
+        return any(self.folder.glob("up-*"))
+
+    def ending(self) -> dict[str, Any] | None:
+        return read_json(self.folder / ENDING)
+
+    # The side of a guard, or of a supervisor below another.
+
+    def arrive(self) -> None:
+        with contextlib.suppress(OSError):
+            self._presence.touch()
+
+    def receive(self) -> bytes:
+        """The signals that are new to this reader, including any from before it arrived."""
+        try:
+            new = (self.folder / "signals").read_bytes()[self._heard :]
+        except OSError:
+            return b""
+        self._heard += len(new)
+        return new
+
+    def end_time(self) -> float | None:
+        return (read_json(self.folder / "end-time.json") or {}).get("at")
+
+    def report(self, ending: dict[str, Any]) -> None:
+        self._write(ENDING, ending)
+
+    def leave(self) -> None:
+        with contextlib.suppress(OSError):
+            self._presence.unlink()
+
+    def _write(self, name: str, data: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):
+            write_json(self.folder / name, data)

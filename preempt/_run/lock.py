@@ -1,0 +1,108 @@
+"""Keeps a second live job out of a run's folder. The lock file also says where its holder has got to."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from preempt._run.files import read_json
+from preempt.errors import PreemptError
+
+FILE = "lock"
+BEAT_S = 2.0
+_SIZE = 1024  # Padded, so that one write in place replaces all of it.
+_open_fds: set[int] = set()
+
+
+class Lock:
+    """An flock, which dies with its holder, backed by a heartbeat where flock does not span the nodes."""
+
+    def __init__(self, run_dir: Path, job: str | None, restart: int) -> None:
+        self._path = run_dir / FILE
+        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "job": job, "restart": restart}
+        self.predecessor = read_json(self._path) or {}
+        """The last heartbeat of the attempt before."""
+        before = self.predecessor
+        # Slurm restarts a job once it is over, though a lost node may still seem to hold the lock.
+        requeued = job is not None and before.get("job") == job and before.get("restart", restart) < restart
+        self._fd = self._open()
+        if not self._take():
+            self._close()
+            if not (requeued and before.get("host") != self._me["host"]):
+                raise self._refusal()
+            self._path.unlink()
+            self._fd = self._open()
+            self._take()
+        elif not requeued and before.get("host") != self._me["host"] and is_beating(run_dir):
+            self._close()
+            raise self._refusal()
+
+    def beat(self, **news: Any) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._fd, json.dumps({**self._me, **news, "at": time.time()}).ljust(_SIZE).encode(), 0)
+            os.fdatasync(self._fd)  # NFS would keep the write to itself for half a minute.
+
+    def release(self, **news: Any) -> None:
+        self.beat(**news, released=True)
+        self._close()
+
+    def _open(self) -> int:
+        fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        _open_fds.add(fd)
+        return fd
+
+    def _close(self) -> None:
+        fd, self._fd = self._fd, -1
+        _open_fds.discard(fd)
+        os.close(fd)
+
+    def _take(self) -> bool:
+        deadline = time.monotonic() + 2  # A predecessor may be dying at this moment.
+        while True:
+            try:
+                fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
+            except OSError:
+                return True  # No flock on this file system, as on Lustre by default.
+            else:
+                return True
+
+    def _refusal(self) -> PreemptError:
+        holder = read_json(self._path) or self.predecessor
+        job = f"job {holder['job']}, " if holder.get("job") else ""
+        return PreemptError(
+            f"{self._path.parent} is in use by a live run ({job}pid {holder.get('pid')} on "
+            f"{holder.get('host')}), and two would overwrite each other's checkpoints. "
+            "Stop that one, or set another dir or name."
+        )
+
+
+def is_beating(run_dir: Path) -> bool:
+    """Whether a holder is writing heartbeats. Waits for one, so the nodes' clocks may differ a little."""
+    first = read_json(run_dir / FILE)
+    if not first or first.get("released") or time.time() - first.get("at", 0) > 120:
+        return False
+    deadline = time.monotonic() + 3 * BEAT_S
+    while time.monotonic() < deadline:
+        time.sleep(0.1)
+        if (later := read_json(run_dir / FILE)) and later != first:
+            return not later.get("released")
+    return False
+
+
+def _drop_in_child() -> None:
+    # A DataLoader worker that outlived its parent would hold the lock for it.
+    while _open_fds:
+        os.close(_open_fds.pop())
+
+
+os.register_at_fork(after_in_child=_drop_in_child)

@@ -1,0 +1,164 @@
+"""One attempt's hold on a run's folder: its identity, its history, its lock and the finished mark."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from preempt._run import place, record
+from preempt._run.files import read_json, write_json
+from preempt._run.lock import Lock
+from preempt._run.place import Place
+from preempt.errors import PreemptError
+from preempt.slurm.job import Job
+
+IDENTITY = "run.json"
+FINISHED = "finished.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What rank 0 finds in the folder, and tells the other ranks."""
+
+    dir: str
+    resume_with: str
+    run_id: str
+    attempt: int
+    finished_at: int | None
+    """The step at which this very job finished, if it has been started once more."""
+    requeues: int
+    stalls: int
+    """This job's latest attempts in a row that saved no new step."""
+    self_saved_step: int
+    """Where a script that saves by itself last stopped."""
+    save_s: float
+
+    @classmethod
+    def read(cls, where: Place, job: Job | None, run_id: str | None = None) -> Plan:
+        events = record.read(where.dir)
+        identity = read_json(where.dir / IDENTITY) or {}
+        starts = [event for event in events if event["event"] == "start"]
+        mine = {event["attempt"] for event in starts if event.get("key") == place.job_key(job)}
+        ends = {event["attempt"]: event for event in events if event["event"] == "end"}
+        saves = [event for event in events if event["event"] == "save"]
+        mark = read_json(where.dir / FINISHED)
+        return cls(
+            dir=str(where.dir),
+            resume_with=where.resume_with,
+            run_id=identity.get("run_id") or run_id or os.urandom(6).hex(),
+            attempt=max((event["attempt"] + 1 for event in events), default=0),
+            finished_at=mark["step"] if mark and is_started_again(mark, job) else None,
+            requeues=max(place.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
+            stalls=_stalls(sorted(mine), ends, {event["attempt"] for event in saves}),
+            self_saved_step=max(
+                (end["saved_step"] for end in ends.values() if end.get("self_saved")), default=0
+            ),
+            save_s=max((event["seconds"] for event in saves[-3:]), default=0.0),
+        )
+
+
+def finished_mark(job: Job | None, step: int) -> dict[str, Any]:
+    return {"format": 1, "key": place.job_key(job), "restart": place.restart_number(job), "step": step}
+
+
+def is_started_again(mark: dict[str, Any], job: Job | None) -> bool:
+    """Whether the job that left this finished mark is running once more. A new job may go on training."""
+    key = place.job_key(job)
+    return key is not None and mark.get("key") == key and mark["restart"] < place.restart_number(job)
+
+
+class Run:
+    """Held by rank 0 from the start of an attempt to its end."""
+
+    def __init__(self, where: Place, job: Job | None, world_size: int, host: str, run_id: str | None) -> None:
+        self.dir = where.dir
+        self._job = job
+        key, restart = place.job_key(job), place.restart_number(job)
+        if where.in_job_folder and restart and not (self.dir / IDENTITY).exists():
+            _refuse_to_start_over(self.dir, restart)
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            self._lock = Lock(self.dir, key, restart)
+            try:
+                self.plan = Plan.read(where, job, run_id)
+                if read_json(self.dir / IDENTITY) is None:
+                    identity = {"format": 1, "run_id": self.plan.run_id, "script": place.script()}
+                    write_json(self.dir / IDENTITY, identity, durable=True)
+            except BaseException:
+                self._lock.release()
+                raise
+        except OSError as error:
+            raise PreemptError(
+                f"{self.dir} cannot be used for checkpoints: {error.strerror}. Set dir to a writable folder."
+            ) from None
+        self._note_death()
+        self.beat(0)
+        record.Record(self.dir, self.plan.attempt).add(
+            "start",
+            job=job and job.id,
+            key=key,
+            restart=restart,
+            nodes=(job and job.nodes) or host,
+            host=host,
+            world_size=world_size,
+            run_id=self.plan.run_id,
+        )
+
+    def beat(self, step: int) -> None:
+        self._lock.beat(attempt=self.plan.attempt, step=step)
+
+    def mark_finished(self, step: int) -> None:
+        write_json(self.dir / FINISHED, finished_mark(self._job, step), durable=True)
+
+    def unmark_finished(self) -> None:
+        if (read_json(self.dir / FINISHED) or {}).keys() >= {"key", "restart"}:
+            (self.dir / FINISHED).unlink()
+
+    def close(self, step: int) -> None:
+        self._lock.release(attempt=self.plan.attempt, step=step)
+
+    def _note_death(self) -> None:
+        last, attempt = self._lock.predecessor, self.plan.attempt - 1
+        ending_marker(self.dir, attempt).unlink(missing_ok=True)
+        ended = any(
+            event["event"] == "end" and event["attempt"] == attempt for event in record.read(self.dir)
+        )
+        if last.get("attempt") == attempt and not ended:
+            record.Record(self.dir, attempt).add("died", step=last["step"], at=last["at"])
+
+
+def ending_marker(run_dir: Path, attempt: int) -> Path:
+    """For `once`: the one rank that makes this file ends the attempt for all."""
+    return run_dir / f".ending-{attempt}"
+
+
+def _stalls(attempts: list[int], ends: dict[int, dict[str, Any]], saved: set[int]) -> int:
+    count = 0
+    for attempt in attempts:
+        end = ends.get(attempt)
+        if end is None:  # Killed, so not requeued by us. Slurm has its own cap for those.
+            count = 0 if attempt in saved else count
+        elif end["progressed"] or end["code"] != 75:
+            count = 0
+        elif not end["preempted"]:
+            count += 1
+    return count
+
+
+def _refuse_to_start_over(folder: Path, restart: int) -> None:
+    for identity in sorted(folder.parent.glob(f"*/{IDENTITY}")):
+        other = identity.parent
+        if (read_json(identity) or {}).get("script") != place.script() or (other / FINISHED).exists():
+            continue
+        events = record.read(other)
+        starts = [event for event in events if event["event"] == "start"]
+        # A run that is going on beside us, or whose failure the script caught, is another training.
+        given_up = events[-1:] and events[-1].get("outcome") == "failed" and not events[-1]["comes_back"]
+        if starts and starts[-1]["restart"] < restart and not given_up:
+            raise PreemptError(
+                f"this job was requeued, but its run {folder.name} is new, while {other} is unfinished. "
+                "Its arguments or its name probably differ on each start, and it would train from zero. "
+                f"Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run."
+            )

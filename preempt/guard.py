@@ -1,0 +1,170 @@
+"""`Guard`: the lifecycle, as a training script sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from preempt._lifecycle.core import Lifecycle
+from preempt.config import Config
+from preempt.errors import ConfigError, PreemptError
+from preempt.notice import Cause, Notice
+from preempt.sync.gate import Gate
+
+if TYPE_CHECKING:
+    from preempt._exact.progress import Batches
+
+_Hook = TypeVar("_Hook", bound=Callable[[Path], Any])
+
+
+class Guard:
+    """Brings all ranks to a stop at one step, saves, requeues, and resumes to the same bits.
+
+    A context manager, entered once, on every rank. `config` is a `Config`, a mapping or a `DictConfig`,
+    and `options` override it. It may be entered before `init_process_group`, and needs neither that nor
+    Slurm. Guards may follow one another, but not nest.
+    """
+
+    def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
+        self._config = Config(config, **options)
+        self._gate = Gate()
+        self._life: Lifecycle | None = None
+        self._inside = False
+        self._hooks: list[Callable[[Path], Any]] = []
+
+    def __enter__(self) -> Guard:
+        if self._life is not None:
+            raise PreemptError("a guard is entered only once, and guards do not nest. Make a new Guard.")
+        life = Lifecycle(self._config, self._gate, self._hooks)
+        self._life, self._inside = life, True
+        try:
+            life.open()
+        except BaseException:
+            self._life, self._inside = None, False
+            raise
+        return self
+
+    def __exit__(
+        self, _kind: type[BaseException] | None, error: BaseException | None, _traceback: TracebackType | None
+    ) -> None:
+        try:
+            leaving = self._open("__exit__").close(error)
+        finally:
+            self._inside = False
+        if leaving is not None and leaving is not error:
+            raise leaving
+
+    @property
+    def steps(self) -> int:
+        """Steps done, over all attempts."""
+        return self._gate.steps
+
+    @property
+    def dir(self) -> Path:
+        """The run's folder."""
+        return self._entered("dir").folder.path()
+
+    @property
+    def run_id(self) -> str:
+        """An id that is the same on all ranks and survives requeues, for trackers."""
+        return self._entered("run_id").folder.plan().run_id
+
+    @property
+    def restarts(self) -> int:
+        """How many attempts came before this one."""
+        return self._entered("restarts").folder.plan().attempt
+
+    @property
+    def finished(self) -> bool:
+        """Whether this job has finished training: just now, or before Slurm started it once more."""
+        return self._entered("finished").finished
+
+    def resume(self, **objects: object) -> Path | None:
+        """Track `objects`, load the newest complete checkpoint into them, and return its folder, if any.
+
+        Every rank calls this once, before training. An object has `state_dict` and `load_state_dict`, or
+        is a plain dict, which is refilled in place. RNG state is always tracked.
+        """
+        restored = self._open("resume()").resume(objects)
+        return restored.path if restored else None
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Epoch numbers from where the run stopped up to `n`, with a safe point between epochs."""
+        return self._open("epochs()").progress.epochs(n)
+
+    def batches(
+        self, loader: Iterable[Any], *, name: str = "train", until_step: int | None = None
+    ) -> Batches:
+        """Batches from where the run stopped. Has `len()`, and `.enumerate()` for true indices.
+
+        Calls the sampler's `set_epoch`. With `until_step` it cycles through epochs until that many steps
+        are done. Each training loader has its own `name`; validation loaders are not wrapped.
+        """
+        return self._open("batches()").progress.batches(loader, name=name, until_step=until_step)
+
+    def step(self) -> None:
+        """Count a finished step, and save or stop here if the ranks have agreed to.
+
+        Every rank calls this equally often: once an optimizer step, last in the loop body.
+        """
+        gate = self._gate
+        gate.steps += 1
+        if gate.steps >= gate.limit:
+            self._open("step()").stepped()
+
+    def should_stop(self) -> bool:
+        """In place of `step()`, for those who save by themselves: count the step, and say whether to stop.
+
+        All ranks get the same answer. After a true one, save and leave the block, which requeues and exits.
+        """
+        gate = self._gate
+        gate.steps += 1
+        return gate.steps >= gate.limit and self._open("should_stop()").should_stop()
+
+    def save(self) -> Path:
+        """Collective: save now, go on, and return the checkpoint's folder.
+
+        Call it straight after `step()` or the batches loop. A long validation after it is free to drop.
+        """
+        return self._open("save()").save()
+
+    def finish(self) -> None:
+        """Collective: the final save and the finished mark. Leaving the block normally calls it."""
+        self._open("finish()").finish()
+
+    def on_checkpoint(self, fn: _Hook) -> _Hook:
+        """Call `fn(folder)` on every rank before each commit. Usable as a decorator.
+
+        The files that it writes there are in the folder that `resume()` returns.
+        """
+        if not callable(fn):
+            raise ConfigError(f"on_checkpoint({fn!r}): that is not callable. Give a function of one folder.")
+        self._hooks.append(fn)
+        return fn
+
+    def request_stop(self, reason: str = "", *, requeue: bool = True) -> None:
+        """Ask all ranks to save and stop. Safe on any rank, on any thread, and in a signal handler."""
+        what = f"request_stop({str(reason)[:200]!r})" if reason else "request_stop()"
+        self._entered("request_stop()").attempt.notify(Notice(Cause.REQUESTED, what, requeue=bool(requeue)))
+
+    def watch(self, *processes: Any) -> None:
+        """Fail the job at once, by name, if one of these children dies abnormally before training ends.
+
+        Each is a started `subprocess.Popen` or `multiprocessing.Process`, or a child's pid.
+        """
+        self._open("watch()").children.add(processes)
+
+    def _entered(self, what: str) -> Lifecycle:
+        if self._life is None:
+            raise PreemptError(
+                f"guard.{what} needs a guard that is entered: `with preempt.Guard() as guard:`."
+            )
+        return self._life
+
+    def _open(self, what: str) -> Lifecycle:
+        life = self._entered(what)
+        if not self._inside:
+            raise PreemptError(f"guard.{what} was called after the guard's block. Move it inside.")
+        return life

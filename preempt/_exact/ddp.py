@@ -28,7 +28,9 @@ def fix_buckets(objects: Iterable[object]) -> None:
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() < 3:
         return  # Two numbers add up the same in either order.
-    tracked = [part for obj in objects if isinstance(obj, torch.nn.Module) for part in obj.modules()]
+    tracked: list[Any] = [
+        part for obj in objects if isinstance(obj, torch.nn.Module) for part in obj.modules()
+    ]
     # A module has no link to the DDP around it, and the user may have tracked only that, or nothing.
     for candidate in tracked + gc.get_objects():
         if issubclass(type(candidate), DistributedDataParallel) and candidate not in _fixed:

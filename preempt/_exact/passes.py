@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from preempt._exact import plain, seeds
+from preempt._exact import plain, rng, seeds
 from preempt._exact.owned import Owned, is_stock
 from preempt._exact.rng import State
 from preempt._exact.source import END, Source, jump, read_past
@@ -62,7 +62,7 @@ class Pass:
     def end(self) -> None:
         self.source.end()
         self.source.items = iter(())
-        if not self.tap.persistent:
+        if self.tap.workers and not self.tap.persistent:
             self.tap.close()
 
     @contextlib.contextmanager
@@ -158,7 +158,9 @@ class Indexed(Pass):
             iterator = self.tap.start(twin, self.owned, indices.rest)
             self.seek()
             if not self.tap.workers and (self.setting.prefetched or self.tap.looks_ahead):
-                iterator._dataset_fetcher = seeds.SeededFetcher(iterator, self.salt, self.start)
+                iterator._dataset_fetcher = seeds.SeededFetcher(
+                    iterator, self.salt, self.start, self.source.ahead
+                )
         return iterator
 
     def seek(self) -> None:
@@ -194,6 +196,7 @@ class Streamed(Pass):
         direct = saved is not None and saved.get("own") is not None and self._keeper is not None
         self._state = plain.decode(saved["own"] if saved and direct else carried)
         self._carried = carried is not None and not direct
+        self._direct = direct
         listed = type(tap.loader) in (list, tuple, range)
         in_workers = tap.workers and tap.transparent and not tap.custom
         with self.opening(isolate=not (listed or in_workers)), tap.intercept(self._make):
@@ -235,6 +238,16 @@ class Streamed(Pass):
 
     def _make(self) -> Any:
         self._made = True
+        if not (self._direct and self.saved):
+            return self._start()
+        with self.owned.excursion():  # Under a wrapper this runs late, in the midst of the resumed pass.
+            rng.restore(self.saved["opened"]["rng"])
+            iterator = self._start()
+        if self.saved["ran_out"]:  # While it filled a short last batch. Asked for more, it might start over.
+            iterator._dataset_fetcher.ended = True
+        return iterator
+
+    def _start(self) -> Any:
         tap = self.tap
         if self._keeper is _TORCHDATA:
             return self._make_stateful()
@@ -259,12 +272,16 @@ class Streamed(Pass):
             return tap.start(twin, self.owned)
         tap.close()
         tap.birth = tap.birth or (self.owned.mark() if tap.persistent else None)
-        with self.owned.excursion():  # Under a lazy wrapper this runs in the midst of the resumed pass.
-            tap.iterator = twin._get_iterator()
+        tap.iterator = twin._get_iterator()
         return tap.iterator
 
     def draw(self) -> Any:
-        if self.setting.prefetched and self._keeper is not None and self.source.drawn:
+        if (
+            self.setting.prefetched
+            and self._keeper is not None
+            and self.source.drawn
+            and not self.source.ahead
+        ):
             self._earlier = self._snapshot()
         if self._made or self.tap.core is None:
             batch = self.source.draw()
@@ -275,6 +292,7 @@ class Streamed(Pass):
             self._carried = False
             if batch is END:  # The dataset took the state from the end of the last pass for a position.
                 self._state = None
+                rng.restore(self.source.opened["rng"])
                 with self.opening(isolate=self.source.aside is not None), self.tap.intercept(self._make):
                     self.source.items = iter(self.tap.loader)
                     return self.source.draw()
@@ -296,16 +314,20 @@ class Streamed(Pass):
             return None
 
     def _snapshot(self) -> State:
-        return {**self.source.state_dict(), "own": self._own_state() if self.source.drawn else None}
+        ran_out = getattr(getattr(self.tap.iterator, "_dataset_fetcher", None), "ended", False)
+        own = self._own_state() if self.source.drawn else None
+        return {**self.source.state_dict(), "own": own, "ran_out": ran_out}
 
     def state_dict(self, position: int) -> State:
         if self.saved and self.saved.get("own") is not None and position == self.start:
             return self.saved
         if position == self.source.drawn:
             return self._snapshot()
-        if self._earlier is not None and position == self._earlier["drawn"]:
-            return self._earlier
-        return self.source.state_dict()
+        state, earlier = self.source.state_dict(), self._earlier
+        if earlier is None or earlier["own"] is None or position != earlier["drawn"]:
+            return state
+        aside = state["aside"] and {**state["aside"], "rng": earlier["aside"]["rng"]}
+        return {**state, "own": earlier["own"], "ran_out": earlier["ran_out"], "aside": aside}
 
     def carry(self) -> Any:
         return None if self.tap.workers and not self.tap.persistent else self._own_state()

@@ -218,8 +218,8 @@ class Progress:
             self._empty[name, until] += 1
             if self._empty[name, until] > _EMPTY_LIMIT:
                 raise PreemptError(
-                    f"this run finished at step {self._host.steps}, so guard.batches() is empty, and the loop "
-                    "around it would never end. Check guard.finished, or loop over guard.epochs()."
+                    f"this run finished at step {self._host.steps}, so guard.batches() is empty, and the "
+                    "loop around it would never end. Check guard.finished, or loop over guard.epochs()."
                 )
             return iter(())
         if (stale := self._running.get(name)) is not None:

@@ -14,6 +14,7 @@ from preempt._exact import plain
 
 T = TypeVar("T")
 State = dict[str, Any]
+_numpy: Any = np.random  # Its stubs hide the two functions that exchange the bit generator.
 
 
 def capture() -> State:
@@ -93,7 +94,7 @@ class Aside:
     def __init__(self) -> None:
         self._python = random.getstate()
         # Reading and writing NumPy's state takes 60 µs; exchanging its bit generator takes none.
-        self._numpy = copy.deepcopy(np.random.get_bit_generator())
+        self._numpy = copy.deepcopy(_numpy.get_bit_generator())
         self._torch = torch.get_rng_state()
         self._twins = _digests()  # The generators whose copy and original still walk one sequence.
 
@@ -106,9 +107,9 @@ class Aside:
 
     def _swap(self) -> None:
         cpu = torch.default_generator
-        held = random.getstate(), np.random.get_bit_generator(), cpu.get_state()
+        held = random.getstate(), _numpy.get_bit_generator(), cpu.get_state()
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)
+        _numpy.set_bit_generator(self._numpy)
         cpu.set_state(self._torch)
         self._python, self._numpy, self._torch = held
 
@@ -132,14 +133,14 @@ class Aside:
             self._twins.clear()
 
     def state_dict(self) -> State:
-        return {"rng": _undisturbed(self.call, capture_host), "twins": dict(self._twins)}
+        return {"rng": undisturbed(self.call, capture_host), "twins": dict(self._twins)}
 
     def load_state_dict(self, state: State) -> None:
-        _undisturbed(self.call, restore, state["rng"])
+        undisturbed(self.call, restore, state["rng"])
         self._twins = dict(state["twins"])
 
 
-def _undisturbed(fn: Callable[..., T], *args: Any) -> T:
+def undisturbed(fn: Callable[..., T], *args: Any) -> T:
     """Call `fn` and put the generators back: a swap drops the normal deviate that NumPy had cached."""
     before = capture_host()
     try:

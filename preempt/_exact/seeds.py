@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import _DatasetKind, get_worker_info
 
 from preempt._exact import owned, rng
 
@@ -71,21 +71,46 @@ class WorkerInit:
 
 
 class StatefulWorkerInit(WorkerInit):
-    """Adds the worker's global generators to the state that torchdata fetches from its dataset."""
+    """Adds two things to the state that torchdata fetches from a worker's dataset.
+
+    One is the worker's global generators. The other is whether its share had run out: torchdata asks such
+    a dataset for more after a resume, and one that starts over would give its share twice.
+    """
 
     def prepare(self, dataset: Any) -> None:
-        save = getattr(dataset, "state_dict", lambda: None)
-        load = getattr(dataset, "load_state_dict", lambda _: None)
+        self._save = getattr(dataset, "state_dict", lambda: None)
+        self._load = getattr(dataset, "load_state_dict", lambda _: None)
+        self._done = self._was_done = False
+        vars(dataset).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict)
+        kinds: Any = _DatasetKind
+        self._create, kinds.create_fetcher = kinds.create_fetcher, self._create_fetcher
 
-        def load_both(state: dict[str, Any]) -> None:
-            if state["own"] is not None:
-                load(state["own"])
-            rng.restore(state[_RNG][0])
+    def _state_dict(self) -> dict[str, Any]:
+        # In a tuple, because torchdata takes dicts apart to compare them.
+        return {"own": self._save(), "done": self._done, _RNG: (rng.capture_host(),)}
 
-        # In a tuple, because torchdata takes dicts apart to compare them, and cannot compare tensors.
-        vars(dataset).update(
-            state_dict=lambda: {"own": save(), _RNG: (rng.capture_host(),)}, load_state_dict=load_both
-        )
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["own"] is not None:
+            self._load(state["own"])
+        rng.restore(state[_RNG][0])
+        self._was_done = state["done"]
+
+    def _create_fetcher(self, *args: Any) -> Any:
+        fetcher = self._create(*args)
+        fetch = fetcher.fetch
+        self._done, self._was_done = self._was_done, False
+
+        def fetch_unless_done(index: Any) -> Any:
+            if self._done or self._was_done:
+                self._done, self._was_done = True, False
+                raise StopIteration
+            self._done = True  # If it raises StopIteration.
+            batch = fetch(index)
+            self._done = fetcher.ended
+            return batch
+
+        fetcher.fetch = fetch_unless_done
+        return fetcher
 
 
 def holds_position(state: Any) -> bool:
@@ -104,8 +129,9 @@ def holds_position(state: Any) -> bool:
 class SeededFetcher:
     """Stands in for torch's fetcher where the main process loads batches ahead of training."""
 
-    def __init__(self, iterator: Any, salt: int, position: int) -> None:
-        self._fetcher = iterator._dataset_fetcher
+    def __init__(self, iterator: Any, salt: int, position: int, again: int) -> None:
+        """The first `again` batches had been loaded before the stop."""
+        self._fetcher, self._new_from = iterator._dataset_fetcher, position + again
         self._generators = _generators(self._fetcher.dataset, self._fetcher.collate_fn)
         self._numbers, self._position = (iterator._base_seed, salt), position
         self._aside = rng.Aside()
@@ -115,6 +141,8 @@ class SeededFetcher:
 
     def fetch(self, index: Any) -> Any:
         self._position += 1
+        if self._position <= self._new_from:
+            return rng.undisturbed(self._aside.call, self._fetch, index)
         return self._aside.call(self._fetch, index)
 
     def _fetch(self, index: Any) -> Any:

@@ -16,7 +16,7 @@ from preempt._log import log
 
 END: Any = object()
 Skip = Callable[[Iterator[Any], int], None]
-_JUMPABLE = (type(iter([])), type(iter(())), type(iter(range(0))))
+_JUMPABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _REPORT_EVERY_S = 10
 
 
@@ -38,7 +38,12 @@ class Source:
         self._owned, self._isolate = owned, isolate
         self._ahead: deque[Any] = deque()
         self._witness: int | None = None
-        self._ended = False
+        self._ended = self._exhausted = False
+
+    @property
+    def ahead(self) -> int:
+        """How many of the next items had been drawn before the stop."""
+        return len(self._ahead)
 
     def draw(self) -> Any:
         """The next item, or `END`."""
@@ -56,6 +61,7 @@ class Source:
             if self.drawn & (self.drawn - 1) == 0:  # Too slow for every batch, so ever more rarely.
                 self.aside.part(last=False)
         if item is END:
+            self._exhausted = True
             self.end()
         return item
 
@@ -76,6 +82,7 @@ class Source:
             "opened": self.opened,
             "first": self.first,
             "drawn": self.drawn,
+            "exhausted": self._exhausted,
             "witness": self._witness,
             "aside": self.aside and self.aside.state_dict(),
         }
@@ -86,29 +93,36 @@ class Source:
         Items that had been drawn but not used, by workers or a framework, are drawn again now and kept:
         only then is the iterator where it was.
         """
-        drawn = max(state.get("drawn", 0), position)
-        if not drawn:
+        if not (position or state.get("drawn")):
             return True
         if state.get("first"):
             self._owned.rewind(state["first"])
         item = self._draw_first()
-        if not position:
+        if not position and item is not END:
             self._ahead.append(item)
-        rest = itertools.islice(self.items, drawn - max(position, 1))
-        call = self.aside.call if self.aside else lambda fn, *args: fn(*args)
-        call(skip, self.items, max(position - 1, 0))
-        call(self._ahead.extend, rest)
-        self.drawn = drawn
+        self.drawn = max(position, 1)
+        self._call(skip, self.items, self.drawn - 1)
+        self._draw_ahead(state)
         if self.aside and state.get("aside"):
             self.aside.load_state_dict(state["aside"])
         return state.get("witness") in (None, self._witness)
 
     def adopt(self, state: rng.State, position: int) -> None:
-        """Take over from `state`, where the iterator has found `position` by itself."""
+        """Take over from `state`, within an excursion, where the iterator has found `position` by itself."""
         self.first, self._witness, self.drawn = state["first"], state["witness"], position
         if state["aside"]:
             self.aside = rng.Aside()
             self.aside.load_state_dict(state["aside"])
+        self._draw_ahead(state)
+
+    def _draw_ahead(self, state: rng.State) -> None:
+        count = max(state.get("drawn", 0) - self.drawn, 0)
+        self._call(self._ahead.extend, itertools.islice(self.items, count))
+        self.drawn += count
+        self._ended = self._exhausted = state.get("exhausted", False)
+
+    def _call(self, fn: Callable[..., None], *args: Any) -> None:
+        return self.aside.call(fn, *args) if self.aside else fn(*args)
 
 
 def jump(items: Iterator[Any], count: int) -> None:

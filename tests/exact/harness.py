@@ -52,6 +52,7 @@ class Attempt:
     finished = False
 
     def __init__(self, saved=None, stop_at=None):
+        """`stop_at` numbers a safe point. With "all" or "first" it saves at those, and goes on."""
         self.progress = Progress(self)
         self.epochs, self.batches = self.progress.epochs, self.progress.batches
         self.saved, self.stop_at, self.points = saved, stop_at, 0
@@ -75,7 +76,7 @@ class Attempt:
 
     def save(self):
         self.points += 1
-        if self.stop_at == "all" or self.points == self.stop_at:
+        if self.stop_at in ("all", self.points) or (self.stop_at == "first" and self.points == 1):
             self.checkpoints.append(self.checkpoint())
         if self.points == self.stop_at:
             raise Stop
@@ -100,7 +101,7 @@ def assert_exact(script, points=None):
     assert whole.steps
     assert saving.trace == whole.trace, "saving disturbed the run"
     for point in points or range(len(saving.checkpoints)):
-        resumed = Attempt(saving.checkpoints[point], stop_at="all").run(script)
+        resumed = Attempt(saving.checkpoints[point], stop_at="first").run(script)
         assert resumed.trace == whole.trace, f"resumed from safe point {point}"
         if resumed.checkpoints and (not points or point == points[0]):
             again = Attempt(resumed.checkpoints[0]).run(script)

@@ -20,6 +20,7 @@ from preempt.checkpoint.memory import Arena
 
 _CHUNK = 1 << 20  # Small enough to be still in the CPU's cache between its hash and its write.
 _WRITE_BACK = 16 << 20
+_SMALL = 8 << 10  # Most writes are headers, for which the arena is more trouble than the copy.
 
 
 class Checksum(TypedDict):
@@ -74,7 +75,7 @@ class Sink(io.RawIOBase):
         super().__init__()
         self.path = path
         self._arena, self._limit = arena, limit
-        self._held: list[memoryview] = []
+        self._held: list[bytes | memoryview] = []
         self._file: io.BufferedWriter | None = None
         self._digest = xxhash.xxh3_128()
         self._taken = self._written = self._sent = 0
@@ -93,7 +94,9 @@ class Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         self._taken += len(view)
-        if self._error is None:
+        if self._arena is not None and len(view) < _SMALL:
+            self._held.append(view.tobytes())
+        elif self._error is None:
             try:
                 if self._arena is not None and self._arena.used + len(view) <= self._limit:
                     self._held += self._arena.copy(view)

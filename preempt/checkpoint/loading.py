@@ -98,7 +98,7 @@ class Load:
                 target = model
             elif same_shape:
                 target = torch.empty_like(model, dtype=leaf.dtype)
-            else:  # Such as Adafactor's row and column factors.
+            else:  # Such as an optimizer's statistics for each row.
                 target = sharded.blank(
                     leaf, self._mesh if model is None else getattr(model, "device_mesh", None)
                 )

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 _BLOCK = 64 << 20
+_CACHE_LINE = 64
 _SHARE = 0.8  # Of the free memory. The rest is for training, which goes on meanwhile, and for dirty pages.
 _PARALLEL = 1 << 20  # From this size on, a copy is worth torch's threads.
 
@@ -76,6 +77,7 @@ class Arena:
             pieces.append(piece)
             data = data[len(piece) :]
             self.used += len(piece)
+        self.used += -self.used % _CACHE_LINE
         self.touched = max(self.touched, self.used)
         return pieces
 

@@ -34,6 +34,9 @@ class _ThroughWriter(FileSystem):
         with self._writer.open(f"{SHARDED}/{Path(path).name.removesuffix('.tmp')}") as sink:
             yield sink
 
+    def mkdir(self, path: Any) -> None:
+        """The writer makes the folders that it needs."""
+
     def exists(self, path: Any) -> bool:
         return False
 
@@ -79,7 +82,7 @@ def _plain_errors() -> Iterator[None]:
 
 def save(tensors: dict[str, Any], writer: Writer, *, alone: bool) -> None:
     """Collective, on the default process group: each shard is written once, by a rank that has it."""
-    storage = FileSystemWriter(writer.folder / SHARDED, sync_files=False)
+    storage = FileSystemWriter(SHARDED, sync_files=False)
     storage.fs = _ThroughWriter(writer)
     with _plain_errors():
         dcp_save(tensors, storage_writer=storage, no_dist=alone)

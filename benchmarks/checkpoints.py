@@ -1,0 +1,281 @@
+"""Saving and loading, each as a ratio to a peer measured in the same run.
+
+    python benchmarks/checkpoints.py --size 1GiB
+
+The state is a model with its Adam moments. All probes take turns, round after round, and each ratio is of
+their medians. Exits 1 if a target is missed. To add a row, write a `@probe` and add a `Row` that names it.
+"""
+
+import argparse
+import ctypes
+import logging
+import os
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import lightning
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from preempt._log import size_text
+from preempt.checkpoint import tree
+from preempt.checkpoint.files import write_file
+from preempt.checkpoint.shelf import Shelf
+from preempt.checkpoint.state import Tracked
+from preempt.sync.peers import Alone
+
+WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    ours: str
+    peer: str
+    at_most: float | None  # None for a row that only informs.
+    unit: str = "s"
+
+
+ROWS = [
+    Row("Save", "save", "raw_write", 1.2),
+    Row("Save", "save", "lightning_save", 1 / 1.5),
+    Row("Save of a hook's file", "hook_save", "raw_write", 1.2),
+    Row("Save, then prune", "save_and_prune", "raw_write", None),
+    Row("Peak extra memory", "save_memory", "state_size", 0.1, unit="B"),
+    Row("Background stall, first", "first_stall", "clone", 1.5),
+    Row("Background stall, later", "later_stall", "clone", 1.5),
+    Row("Background stall, later", "later_stall", "copy_in_place", None),
+    Row("Verified load", "load", "torch_load", 1.5),
+]
+
+PROBES = {}
+
+
+def probe(function):
+    """Register `function(job, folder)`, which gets an empty folder and returns seconds or bytes."""
+    PROBES[function.__name__] = function
+    return function
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, size):
+        super().__init__()
+        layers = max(1, round(size / (3 * 4 * WIDTH * WIDTH)))
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+
+    def training_step(self, batch, index):
+        return sum(layer(batch).square().mean() for layer in self.layers)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Job:
+    """A model that Lightning has trained for one step."""
+
+    def __init__(self, size, folder):
+        self.model = Model(size)
+        self.trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=1,
+            max_steps=1,
+            barebones=True,
+            default_root_dir=folder,
+            plugins=[lightning.fabric.plugins.environments.LightningEnvironment()],
+        )
+        self.trainer.fit(self.model, torch.utils.data.DataLoader(torch.randn(2, WIDTH), batch_size=2))
+        self.model.zero_grad()
+        self.tracked = Tracked({"model": self.model, "optimizer": self.trainer.optimizers[0]})
+
+    @property
+    def tensors(self):
+        return list(tree.find(self.tracked.local_state(), torch.is_tensor).values())
+
+    def save(self, shelf, step=1):
+        shelf.save(self.tracked, step=step, info={}, private=None, hooks=())
+
+    def stall(self, shelf, step):
+        began = time.perf_counter()
+        future = shelf.save_in_background(self.tracked, step=step, info={}, private=None, hooks=())
+        seconds = time.perf_counter() - began
+        future.result()
+        return seconds
+
+
+def release_freed_memory():
+    """Or malloc would serve some probes from pages that earlier ones left mapped, and hide their cost."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def timed(function, *args, **kwargs):
+    release_freed_memory()
+    began = time.perf_counter()
+    result = function(*args, **kwargs)
+    seconds = time.perf_counter() - began
+    del result  # Only now: freeing a copy is no part of making it.
+    return seconds
+
+
+def shelf_in(folder):
+    return Shelf(folder, Alone(), keep=1)
+
+
+@probe
+def raw_write(job, folder):
+    def write(tensors):
+        with (folder / "raw").open("wb") as file:
+            for tensor in tensors:
+                file.write(tensor.numpy())
+            file.flush()
+            os.fsync(file.fileno())
+
+    return timed(write, job.tensors)
+
+
+@probe
+def save(job, folder):
+    return timed(job.save, shelf_in(folder))
+
+
+@probe
+def lightning_save(job, folder):
+    """As it comes: with no fsync and no checksum that is ever checked."""
+    return timed(job.trainer.save_checkpoint, folder / "lightning.ckpt")
+
+
+@probe
+def hook_save(job, folder):
+    hooks = [lambda staging: write_file(job.tracked.local_state(), staging / "native.pt")]
+    return timed(shelf_in(folder).save, Tracked({}), step=1, info={}, private=None, hooks=hooks)
+
+
+@probe
+def save_and_prune(job, folder):
+    job.save(shelf_in(folder))
+    return timed(job.save, shelf_in(folder), 2)
+
+
+@probe
+def state_size(job, folder):
+    return sum(tensor.nbytes for tensor in job.tensors)
+
+
+@probe
+def save_memory(job, folder):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
+    before = peak()
+    job.save(shelf_in(folder))
+    return max(0, peak() - before)
+
+
+@probe
+def clone(job, folder):
+    return timed(lambda tensors: [tensor.clone() for tensor in tensors], job.tensors)
+
+
+@probe
+def first_stall(job, folder):
+    return job.stall(shelf_in(folder), 1)
+
+
+@probe
+def copy_in_place(job, folder):
+    """The cheapest copy there is: into memory that is mapped already."""
+    pairs = [(tensor.clone(), tensor) for tensor in job.tensors]
+    return timed(lambda: [target.copy_(source) for target, source in pairs])
+
+
+@probe
+def later_stall(job, folder):
+    shelf = shelf_in(folder)
+    job.stall(shelf, 1)
+    return job.stall(shelf, 2)
+
+
+def warm(folder):
+    """Both loads read from the page cache, where our checksum pass weighs the most."""
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
+@probe
+def torch_load(job, folder):
+    torch.save(job.tracked.local_state(), folder / "plain.pt")
+    warm(folder)
+    return timed(torch.load, folder / "plain.pt", weights_only=True)
+
+
+@probe
+def load(job, folder):
+    """Unlike its peer, this also runs the start-up checks and fills the model and a new optimizer."""
+    job.save(shelf_in(folder))
+    warm(folder)
+    fresh = Tracked({"model": job.model, "optimizer": job.model.configure_optimizers()})
+    return timed(shelf_in(folder).restore, fresh)
+
+
+def measure(job, root, rounds):
+    results = {name: [] for name in PROBES}
+    for _ in range(rounds):
+        for name, function in PROBES.items():
+            folder = Path(tempfile.mkdtemp(dir=root))
+            os.sync()  # Or this probe would pay for what the last one left unwritten.
+            results[name].append(function(job, folder))
+            shutil.rmtree(folder)
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def report(medians, title):
+    """Print the table, and return whether every target was met."""
+    table = Table("", "Ours", "Peer", "", "Ratio", "Target", "", title=title, box=None)
+    met = True
+    for row in ROWS:
+        ours, peer = medians[row.ours], medians[row.peer]
+        show = size_text if row.unit == "B" else "{:.3f} s".format
+        missed = row.at_most is not None and ours / peer > row.at_most
+        met = met and not missed
+        target = ("", "") if row.at_most is None else (f"{row.at_most:.2f}", "MISSED" if missed else "met")
+        table.add_row(row.title, show(ours), row.peer, show(peer), f"{ours / peer:.2f}", *target)
+    Console(width=110).print(table)
+    return met
+
+
+def parse_size(text):
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([MG])iB", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 100MiB or 1GiB")
+    return int(float(match[1]) * {"M": 1 << 20, "G": 1 << 30}[match[2]])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", type=parse_size, default="1GiB", help="of the state (default: 1GiB)")
+    parser.add_argument(
+        "--rounds", type=int, default=5, choices=range(1, 100), metavar="N", help="default: 5"
+    )
+    parser.add_argument("--dir", type=Path, help="on the disk to measure (default: the temporary folder)")
+    args = parser.parse_args()
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    with tempfile.TemporaryDirectory(prefix="preempt-benchmark-", dir=args.dir) as root:
+        medians = measure(Job(args.size, root), root, args.rounds)
+    title = f"{size_text(medians['state_size'])} of state, medians of {args.rounds} rounds"
+    return 0 if report(medians, title) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

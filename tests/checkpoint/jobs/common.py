@@ -1,0 +1,44 @@
+"""What every job of several ranks starts and ends with."""
+
+import contextlib
+import os
+
+import pytest
+import torch.distributed as dist
+
+from preempt.errors import CheckpointError
+from preempt.sync.peers import GroupPeers
+from tests.checkpoint.helpers import Run
+
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+class QuietPeers(GroupPeers):
+    """These jobs run no collective while a save is in flight, so its thread may use the group."""
+
+    any_thread = True
+
+
+def run_in(folder):
+    return Run(folder, QuietPeers())
+
+
+def everyones(value):
+    values = [None] * SIZE
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def all_fail(message):
+    with pytest.raises(CheckpointError, match=message) as caught:
+        yield
+    assert everyones(str(caught.value)) == [str(caught.value)] * SIZE
+
+
+def main(*stories):
+    dist.init_process_group("gloo")
+    for story in stories:
+        story()
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,117 @@
+"""FSDP2 and other DTensors: saved by two ranks, then resumed by two and by three."""
+
+import resource
+from collections import defaultdict
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import ones as sharded_ones
+
+from tests.checkpoint.helpers import frozen, network, train
+from tests.checkpoint.jobs.common import RANK, SIZE, all_fail, main, run_in
+
+
+class RowWise(torch.optim.Optimizer):
+    """Has state that is not shaped like its parameter."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if p.dim() == 2:
+                rows = self.state[p]["rows"] = self.state[p].get("rows", 1) + p.grad.square().sum(1, True)
+                p.sub_(self.param_groups[0]["lr"] * p.grad / rows)
+
+
+def build(seed, width=8, optimizer=torch.optim.Adam, shard=True):
+    model = network(seed, width)
+    if shard:
+        mesh = init_device_mesh("cpu", (SIZE,))
+        for part in (model[0], model):
+            fully_shard(part, mesh=mesh)
+    return {"model": model, "optimizer": optimizer(model.parameters(), lr=0.1)}
+
+
+def resumes_exactly():
+    for optimizer in (torch.optim.Adam, RowWise):
+        run = run_in(optimizer.__name__)
+        first, second = build(0, optimizer=optimizer), build(1, optimizer=optimizer)
+        assert run.restore(**first) is None
+        assert not first["optimizer"].state
+        train(**first, steps=range(3), rank=RANK)
+        expected = frozen(**first)
+        if RANK == 0:
+            torch.save(expected, f"{optimizer.__name__}.pt")
+        future = run.start(3, **first)
+        bias = first["model"][3].bias.detach().to_local()
+        kept = bias.clone()
+        bias.zero_()
+        path = future.result(60).path
+        bias.copy_(kept)
+        assert (path / f"preempt/sharded/__{RANK}_0.distcp").stat().st_size > 0
+        run.restore(**second)
+        assert frozen(**second) == expected
+        for objects in (first, second):
+            train(**objects, steps=range(3, 6), rank=RANK)
+        assert frozen(**second) == frozen(**first)
+
+
+def reshards():
+    for optimizer in (torch.optim.Adam, RowWise):
+        objects = build(1, optimizer=optimizer)
+        run_in(optimizer.__name__).restore(**objects)
+        assert frozen(**objects) == torch.load(f"{optimizer.__name__}.pt")
+        train(**objects, steps=[3], rank=RANK)
+
+
+def an_unsharded_checkpoint_is_split():
+    run, whole, split = run_in(f"whole-{SIZE}"), build(0, shard=False), build(1)
+    train(**whole, steps=[0])
+    run.save(1, **whole)
+    run.restore(**split)
+    assert frozen(**split) == frozen(**whole)
+    train(**split, steps=[1], rank=RANK)
+
+
+def dtensors_in_a_dict():
+    run, mesh, data = run_in("dict"), init_device_mesh("cpu", (SIZE,)), torch.arange(36.0).view(6, 6)
+    if SIZE == 2:
+        ema = defaultdict(list, columns=distribute_tensor(data, mesh, [Shard(1)]))
+        run.save(1, state={"ema": ema, "all": distribute_tensor(data, mesh, [Replicate()])})
+    state = {"all": (live := sharded_ones(6, 6, device_mesh=mesh, placements=[Shard(0)]))}
+    run.restore(state=state)
+    assert state["ema"]["columns"].placements == (Shard(1),)
+    assert torch.equal(state["ema"]["columns"].full_tensor(), data)
+    assert torch.equal(live.full_tensor(), data)
+
+
+def stages_keep_their_own_tensors():
+    mesh = init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("stage", "shard"))["shard"]
+    run, blank = run_in("stages"), sharded_ones(4, device_mesh=mesh, placements=[Shard(0)])
+    run.save(1, state={"w": blank * (RANK + 2)})
+    run.restore(state={"w": blank})
+    assert blank.to_local().tolist() == [RANK + 2] * 4
+
+
+def faults():
+    with all_fail(r"model\['0.weight'\] has shape \(8, 4\) in the checkpoint and \(9, 4\) now"):
+        run_in("Adam").restore(**build(0, width=9))
+    run, mesh = run_in("faults"), init_device_mesh("cpu", (SIZE,))
+    with all_fail("pending reduction"):
+        run.restore(state={"sum": sharded_ones(2, device_mesh=mesh, placements=[Partial()])})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if RANK == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    with all_fail(r"shards of rank 1 failed: .*File too large: .*__1_0.distcp"):
+        run.save(1, state={"w": sharded_ones(1 << 20, device_mesh=mesh, placements=[Shard(0)])})
+    assert run.names() == []
+
+
+if SIZE == 2:
+    main(resumes_exactly, dtensors_in_a_dict, stages_keep_their_own_tensors, faults)
+else:
+    main(reshards, dtensors_in_a_dict, an_unsharded_checkpoint_is_split)

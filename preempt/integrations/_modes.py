@@ -1,0 +1,190 @@
+"""The four modes: who gets the warning signal and SIGTERM, settled before the user's code runs."""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any
+
+from preempt._lifecycle import catcher
+from preempt._log import log
+from preempt.config import Config, signal_number
+from preempt.errors import PreemptError
+from preempt.signals._registry import describe, is_custom, on_main_thread, registry
+from preempt.sync.group import likely_rank
+
+__all__: list[str] = []
+
+_TO_LIGHTNING = ("hands_off", "lightning")
+_mode = "managed"
+_warning = signal.SIGUSR2
+_applied = False
+
+
+def apply_mode(config: Config) -> None:
+    """Hand the signals to whom `config.mode` names. Every rank calls this; a second call changes nothing.
+
+    It also holds for a Lightning that is imported later. In `managed` mode the guard takes the signals,
+    and this only keeps an early warning for it.
+    """
+    global _mode, _warning, _applied
+    wanted = config.mode, signal_number(config.signal)
+    news = not _applied or wanted != (_mode, _warning)
+    (_mode, _warning), _applied = wanted, True
+    if on_main_thread():
+        _set_handlers()
+    if _mode == "managed":
+        return
+    _LightningHook.install()
+    if news and likely_rank() == 0:
+        log.info("signals: %s; mode=%s", _owners(), _mode)
+        if _mode == "submitit" and not _is_submitits(signal.getsignal(_warning)):
+            log.warning(
+                "mode=submitit, but submitit does not hold %s here, so nothing will requeue this job. "
+                "Launch it through submitit, or use mode=managed.",
+                _warning.name,
+            )
+
+
+def _set_handlers() -> None:
+    if _mode == "managed":
+        if signal.getsignal(_warning) is signal.SIG_DFL and _warning != signal.SIGTERM:
+            signal.signal(_warning, _keep_for_guard)
+        return
+    usual = (signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGCONT, _warning)
+    for signum in usual:
+        handler = signal.getsignal(signum)
+        if handler is _keep_for_guard or (_mode in _TO_LIGHTNING and _is_submitits(handler)):
+            signal.signal(signum, signal.SIG_DFL)
+    if _mode == "submitit":
+        for handler in map(signal.getsignal, usual):
+            if describe(handler).endswith(".checkpoint_and_try_requeue"):
+                registry.replace_previous(_warning, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_warning])  # A launcher may have blocked it for a guard.
+
+
+def _keep_for_guard(signum: int, _frame: FrameType | None) -> None:
+    catcher.carry(signum)
+
+
+def _is_submitits(handler: object) -> bool:
+    return is_custom(handler) and describe(handler).startswith("submitit.")
+
+
+def _owners() -> str:
+    """Lightning sets its handlers only when a Trainer runs, so the line names it in advance."""
+    line = catcher.describe_owners(_warning.name)
+    heir = {"lightning": "Lightning", "hands_off": "your handler or else Lightning"}.get(_mode, "nobody")
+    for signum in (_warning, signal.SIGTERM):
+        line = line.replace(f"{signum.name} nobody", f"{signum.name} {heir}")
+    return line
+
+
+def _patch_environment(module: ModuleType) -> None:
+    """Make the chosen signal the default of `SLURMEnvironment(requeue_signal=...)`."""
+    original = module.SLURMEnvironment.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
+        original(self, auto_requeue, requeue_signal or (_warning if _mode in _TO_LIGHTNING else None))
+        self._preempt_seen = True
+
+    module.SLURMEnvironment.__init__ = init
+
+
+def _patch_connector(module: ModuleType) -> None:
+    """Step in where a Trainer sets its handlers."""
+    connector: Any = getattr(module, "_SignalConnector", None)
+    if not hasattr(connector, "register_signal_handlers"):
+        raise PreemptError(
+            f"mode={_mode} needs {module.__name__}._SignalConnector.register_signal_handlers, which this "
+            "version of Lightning lacks. Install a supported version, or use mode=managed."
+        )
+    original = connector.register_signal_handlers
+
+    @functools.wraps(original)
+    def register(self: Any) -> None:
+        if _mode in _TO_LIGHTNING and on_main_thread():
+            _hand_over(self, original)
+        elif _mode != "submitit":
+            original(self)
+
+    connector.register_signal_handlers = register
+
+
+def _hand_over(connector: Any, register: Callable[[Any], None]) -> None:
+    environment = connector.trainer._accelerator_connector.cluster_environment
+    made_earlier = not hasattr(environment, "_preempt_seen")
+    if made_earlier and getattr(environment, "requeue_signal", None) == signal.SIGUSR1:
+        environment.requeue_signal = _warning
+    # Lightning backs off from any handler, even from the SIG_IGN with which a launcher protects imports.
+    before = signal.getsignal(_warning)
+    if _mode == "hands_off" and is_custom(before):
+        register(connector)
+        return
+    signal.signal(_warning, signal.SIG_DFL)
+    register(connector)
+    if signal.getsignal(_warning) is not signal.SIG_DFL:
+        getattr(connector, "_original_handlers", {})[_warning] = before  # What its teardown puts back.
+        if is_custom(before) and likely_rank() == 0:
+            log.warning(
+                "mode=lightning gives %s to Lightning, so %s will not run. To keep it, use mode=hands_off.",
+                _warning.name,
+                describe(before),
+            )
+        return
+    signal.signal(_warning, before or signal.SIG_DFL)
+    if _mode == "lightning" and likely_rank() == 0:
+        log.warning(
+            "mode=lightning, but this Trainer does not take %s: it does so only under srun, with "
+            "auto_requeue on and no other requeue_signal. Use mode=managed to be requeued anyway.",
+            _warning.name,
+        )
+
+
+_PATCHES: dict[str, Callable[[ModuleType], None]] = {
+    "lightning.fabric.plugins.environments.slurm": _patch_environment,
+    "lightning_fabric.plugins.environments.slurm": _patch_environment,
+    "lightning.pytorch.trainer.connectors.signal_connector": _patch_connector,
+    "pytorch_lightning.trainer.connectors.signal_connector": _patch_connector,
+}
+
+
+class _LightningHook(importlib.abc.MetaPathFinder):
+    """Patches Lightning's modules as they are imported. Importing them ourselves would cost seconds."""
+
+    @classmethod
+    def install(cls) -> None:
+        if any(isinstance(finder, cls) for finder in sys.meta_path):
+            return
+        sys.meta_path.insert(0, cls())
+        for name, patch in _PATCHES.items():
+            if name in sys.modules:
+                patch(sys.modules[name])
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _PATCHES:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec.loader)
+        return spec
+
+
+class _PatchingLoader(importlib.abc.Loader):
+    def __init__(self, loader: importlib.abc.Loader) -> None:
+        self._loader = loader
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _PATCHES[module.__name__](module)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from preempt import _process
 from preempt._lifecycle.decision import Case
-from preempt._lifecycle.ending import Ending, Progress, announce, carry_out, conclude
+from preempt._lifecycle.ending import Ending, Progress, carry_out, conclude, settle
 from preempt._run import place
 from preempt._run.channel import Channel
-from preempt._run.files import once
 from preempt._run.record import Record
 from preempt._run.requests import Mailbox
 from preempt._run.run import Plan, ending_marker
@@ -23,7 +23,6 @@ from preempt.slurm.job import Job
 from preempt.sync import group
 from preempt.sync.agreement import Inbox
 from preempt.sync.gate import Gate
-from preempt.sync.liveness import host
 
 observers: list[Callable[[Ending, bool], None]] = []
 """For adapters: told on every rank how each guard ends, and whether os._exit() follows."""
@@ -36,7 +35,7 @@ class Attempt:
         self.inbox = Inbox(gate)
         self.job = Job.current()
         self.channel = Channel.inherited()
-        self.host = host()
+        self.host = _process.host()
         self.rank = group.likely_rank()
         self.size = 1
         self.plan: Plan | None = None
@@ -50,7 +49,7 @@ class Attempt:
         self.saving = False
         self.save_s = 0.0
         self.finished = False
-        self.ending: Ending | None = None
+        self.settling = False
         self._early: Ending | None = None
         self._requeueing = threading.Lock()
 
@@ -114,26 +113,25 @@ class Attempt:
         """Requeue in the middle of a save, because the job may be killed before it ends."""
         ending = self.conclude(self.notice)
         with self._requeueing:
-            if self._early is None and self.ending is None:
+            if self._early is None and not self.settling:
                 self._early = carry_out(self.job, ending)
 
     def settle(self, decided: Callable[[], Ending]) -> Ending:
         """Requeue and announce, once among all the ranks and threads that call this."""
 
-        def work() -> dict[str, Any]:
+        def unless_requeued() -> Ending:
             ending = decided()
             with self._requeueing:
+                self.settling = True
                 if self._early is not None and self._early.comes_back:
-                    ending = dataclasses.replace(ending, to_requeue=False, comes_back=True)
-                self.ending = ending = carry_out(self.job, ending)
-            announce(self.job, ending, supervised=self.channel is not None)
-            return ending.to_json()
+                    return dataclasses.replace(ending, to_requeue=False, comes_back=True)
+            return ending
 
         if self.plan is not None:
             marker: Path | None = ending_marker(Path(self.plan.dir), self.plan.attempt)
         else:
-            marker = place.requeue_marker(self.job) if self.job and self.stops else None
-        return Ending.from_json(once(marker, work))
+            marker = place.requeue_marker(self.job, "ranks") if self.job and self.stops else None
+        return settle(self.job, marker, unless_requeued, supervised=self.channel is not None)
 
     def publish(self, ending: Ending, *, hard: bool = False) -> None:
         """Tell those who wait for this rank's end: commands, the supervisor and adapters."""
@@ -143,5 +141,6 @@ class Attempt:
             )
         if self.channel is not None:
             self.channel.report(ending.to_json())
+            self.channel.leave()
         for observer in list(observers):
             observer(ending, hard)

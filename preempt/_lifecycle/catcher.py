@@ -49,6 +49,25 @@ def describe_owners(warning: str) -> str:
     return ", ".join(f"{signum.name} {owners.get(signum, 'nobody')}" for signum in stopping)
 
 
+class Presses:
+    """Counts Ctrl-C, which may reach a process from the terminal, from a launcher and from a supervisor."""
+
+    def __init__(self) -> None:
+        self._direct = self._relayed = 0
+        self._last_at = -_SAME_PRESS_S
+
+    @property
+    def count(self) -> int:
+        return max(self._direct, self._relayed)
+
+    def add(self, *, relayed: bool) -> int:
+        if relayed:  # A supervisor has told the presses apart already.
+            self._relayed += 1
+        elif time.monotonic() - self._last_at >= _SAME_PRESS_S:
+            self._direct, self._last_at = self._direct + 1, time.monotonic()
+        return self.count
+
+
 class Catcher:
     """Turns signals into notices, from the registry or from a supervisor."""
 
@@ -63,7 +82,7 @@ class Catcher:
         self._hold = hold
         self._notify = notify
         self._abort = abort
-        self._first_press: dict[bool, float] = {}
+        self._presses = Presses()
         self._displaced: dict[int, list[Any]] = {}
         self._undo = contextlib.ExitStack()
         self._error: Callable[[], BaseException | None] | None = None
@@ -105,13 +124,10 @@ class Catcher:
         """Act on a signal, which a supervisor has `relayed` or this process has had itself."""
         if signum not in self._meanings:
             return
-        now = self.last_seen[signum] = time.monotonic()
+        self.last_seen[signum] = time.monotonic()
         cause = self._meanings[signum]
-        if cause is Cause.INTERRUPTED:
-            # A supervisor has counted the presses already; ours may be the same ones.
-            if relayed in self._first_press and (relayed or now - self._first_press[relayed] > _SAME_PRESS_S):
-                self._abort()
-            self._first_press.setdefault(relayed, now)
+        if cause is Cause.INTERRUPTED and self._presses.add(relayed=relayed) > 1:
+            self._abort()
         self._notify(notice_for(signum, cause))
 
     def interrupt(self, error: Callable[[], BaseException | None]) -> None:
@@ -140,7 +156,7 @@ class Catcher:
             return
         self._installed, registry.on_theft = False, None
         if absorb:
-            registry.replace_previous(signal.SIGTERM, _absorb)
+            absorb_sigterm()
         self._undo.close()
         stops = [
             signum for signum in self.last_seen if self._meanings[signum] in (Cause.WARNING, Cause.TERMINATED)
@@ -168,8 +184,8 @@ class Catcher:
 
 
 def absorb_sigterm() -> Callable[[], object]:
-    """Make SIGTERM harmless for the rest of the process's life, unless it has an owner. Returns the undo."""
-    if not _registry.on_main_thread() or registry.is_claimed(signal.SIGTERM):
+    """Make SIGTERM harmless from now on, whenever nobody claims it. Returns the undo."""
+    if not _registry.on_main_thread():
         return lambda: None
     previous = registry.replace_previous(signal.SIGTERM, _absorb)
     _outlast_finalization(signal.SIGTERM)

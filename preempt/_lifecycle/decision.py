@@ -14,6 +14,7 @@ INTERRUPTED = 130
 TERMINATED = 143
 FAILED = 1
 
+PLAIN_FAILURE = "failed"
 MAX_STALLS = 3
 _WARNINGS = (Cause.WARNING, Cause.DEADLINE, Cause.REQUESTED)
 
@@ -66,7 +67,7 @@ def decide(case: Case, standing: Standing) -> Decision:
     if case.trouble is Trouble.FAILED and (
         cause is None or (cause is Cause.TERMINATED and not slurm_is_ending_it)
     ):
-        return Decision(FAILED, "failed")
+        return Decision(FAILED, PLAIN_FAILURE)
     if standing is Standing.CANCELLED:
         return Decision(TERMINATED, "was cancelled")
     if standing is Standing.REQUEUED:

@@ -6,13 +6,14 @@ import dataclasses
 import logging
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from preempt._lifecycle import decision
 from preempt._lifecycle.decision import Case, decide
 from preempt._log import log
+from preempt._run.files import once
 from preempt._run.record import Record
 from preempt.slurm import requeue
 from preempt.slurm.job import Job, Standing, View
@@ -53,6 +54,11 @@ class Ending:
     @property
     def outcome(self) -> str:
         return str(self.case.trouble or ("stopped" if self.case.notice else "finished"))
+
+    @property
+    def is_a_stop(self) -> bool:
+        """Neither a finish nor a plain failure, so that the code here is the job's, whatever else exits."""
+        return self.code != 0 and self.reason != decision.PLAIN_FAILURE
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "case": self.case.to_json(), "progress": vars(self.progress)}
@@ -102,8 +108,21 @@ def carry_out(job: Job | None, ending: Ending) -> Ending:
     return ending
 
 
-def announce(job: Job | None, ending: Ending, *, supervised: bool = False) -> None:
-    """Put the ending in the run's record, and in the log if it is news. One process does this for all."""
+def settle(
+    job: Job | None, marker: Path | None, decided: Callable[[], Ending], *, supervised: bool
+) -> Ending:
+    """Decide, requeue and announce, once among all the processes and threads that share `marker`."""
+
+    def work() -> dict[str, Any]:
+        ending = carry_out(job, decided())
+        _announce(job, ending, supervised=supervised)
+        return ending.to_json()
+
+    return Ending.from_json(once(marker, work))
+
+
+def _announce(job: Job | None, ending: Ending, *, supervised: bool) -> None:
+    """Put the ending in the run's record, and in the log if it is news."""
     progress, case = ending.progress, ending.case
     if progress.run_dir is not None:
         Record(Path(progress.run_dir), progress.attempt).add(
@@ -120,7 +139,7 @@ def announce(job: Job | None, ending: Ending, *, supervised: bool = False) -> No
             progressed=progress.progressed,
             self_saved=progress.self_saved,
         )
-    if ending.code != 0 and ending.reason != "failed":
+    if ending.is_a_stop:
         bad = ending.problem and not (supervised and ending.unsettled)
         level = logging.ERROR if ending.code == decision.FAILED else logging.WARNING if bad else logging.INFO
         log.log(level, "%s", describe(job, ending, supervised=supervised))

@@ -161,7 +161,7 @@ class Faults:
             self.report(Trouble.ABORTED, "a second Ctrl-C")
         attempt, fault = self._attempt, Fault(Trouble.ABORTED, "a second Ctrl-C")
         ending = attempt.conclude(attempt.notice, fault)
-        if attempt.rank == 0 and attempt.ending is None:
+        if attempt.rank == 0 and not attempt.settling:
             attempt.settle(lambda: ending)
             time.sleep(0.1 if attempt.size > 1 else 0)  # The others have yet to read it from our store.
         self._die(ending)

@@ -11,10 +11,31 @@ import os
 from pathlib import Path
 from typing import Any
 
+from preempt import _process
+from preempt._run import place
 from preempt._run.files import read_json, write_json
+from preempt.errors import PreemptError
+from preempt.slurm.job import Job
 
 ENV = "_PREEMPT_CHANNEL"
 ENDING = "ending.json"
+
+
+def make_folder() -> Path:
+    """A new channel: in a Slurm job on the shared disk, which containers and other nodes see too."""
+    name = f".launch-{os.urandom(6).hex()}"
+    job = Job.current()
+    for parent in (
+        *([place.slurm_folder(job)] if job else []),
+        Path(os.environ.get("TMPDIR") or "/tmp"),
+        Path.cwd(),
+    ):
+        with contextlib.suppress(OSError):
+            parent.mkdir(parents=True, exist_ok=True)
+            (parent / name).mkdir(mode=0o700)
+            (parent / name / "signals").touch()  # Now, because NFS remembers that a name was missing.
+            return parent.absolute() / name
+    raise PreemptError("no folder is writable for the launcher's few files. Set TMPDIR to one that is.")
 
 
 class Channel:
@@ -37,8 +58,18 @@ class Channel:
     def set_end_time(self, end_time: float) -> None:
         self._write("end-time.json", {"at": end_time})
 
-    def has_listener(self) -> bool:
-        return any(self.folder.glob("up-*"))
+    def has_listener(self, *, trust_remote: bool = True) -> bool:
+        """Whether a guard is up. One that was killed leaves its file, which shows only on this host."""
+        for path in self.folder.glob("up-*"):
+            state = _process.state(identity) if (identity := read_json(path)) else "X"
+            if trust_remote if state is None else state not in _process.GONE:
+                return True
+        return False
+
+    def remove(self) -> None:
+        import shutil
+
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def ending(self) -> dict[str, Any] | None:
         return read_json(self.folder / ENDING)
@@ -46,8 +77,7 @@ class Channel:
     # The side of a guard, or of a supervisor below another.
 
     def arrive(self) -> None:
-        with contextlib.suppress(OSError):
-            self._presence.touch()
+        self._write(self._presence.name, _process.identity())
 
     def receive(self) -> bytes:
         """The signals that are new to this reader, including any from before it arrived."""

@@ -90,9 +90,9 @@ def restart_number(job: Job | None) -> int:
     return (job.restarts if job else 0) + int(os.environ.get(RESTARTS_ENV, 0))
 
 
-def requeue_marker(job: Job) -> Path:
+def requeue_marker(job: Job, among: str) -> Path:
     """For `once`, among the processes of an attempt that share no run folder."""
-    return slurm_folder(job) / f".requeue-{restart_number(job)}"
+    return slurm_folder(job) / f".requeue-{among}-{restart_number(job)}"
 
 
 def _tidy(text: str) -> str:

@@ -6,15 +6,12 @@ not grow with the job.
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from preempt import _process
 from preempt.notice import Fault, Trouble
 from preempt.sync import group
 from preempt.sync.gate import Gate
@@ -26,10 +23,6 @@ if TYPE_CHECKING:
     from preempt.sync.link import Event, Link
 
 _ROLL_CALL_S = 2.5
-
-
-def host() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 class Liveness:
@@ -56,8 +49,7 @@ class Liveness:
         link.handlers["call"] = self._answer_call
 
     def introduce(self) -> None:
-        me = {"host": host(), "pid": os.getpid(), "namespace": _pid_namespace()}
-        self._link.store.set(f"who/{self._link.rank}", json.dumps(me))
+        self._link.store.set(f"who/{self._link.rank}", json.dumps(_process.identity()))
         self._link.store.set(f"beat/{self._link.rank}", "{}")
 
     def start(self) -> None:
@@ -73,8 +65,8 @@ class Liveness:
             self._link.soon(self._beat)
         for rank, neighbour in self._neighbours.items():
             # A launcher kills the survivors of a dead worker long before its silence would show.
-            state = _process_state(neighbour)
-            if state in ("Z", "X"):
+            state = _process.state(neighbour)
+            if state in _process.GONE:
                 return self._fault(Trouble.LOST, f"{self._name(rank)} vanished")
             if state == "R" and rank == self._next:
                 self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
@@ -125,7 +117,7 @@ class Liveness:
         return self._fault(
             Trouble.FAILED,
             f"the ranks are out of step: {self._name(self._next)} waits at {theirs['topic']}, but "
-            f"rank {self._link.rank} ({host()}) has gone on after step {self._gate.steps}. "
+            f"rank {self._link.rank} ({_process.host()}) has gone on after step {self._gate.steps}. "
             f"{OutOfStep.ADVICE}",
         )
 
@@ -166,28 +158,3 @@ class Liveness:
 
     def _fault(self, trouble: Trouble, text: str) -> Fault:
         return Fault(trouble, text, self._link.rank)
-
-
-def _pid_namespace() -> str | None:
-    """The same for two processes exactly if a pid means the same to both."""
-    with contextlib.suppress(OSError):
-        if os.readlink("/proc/self") == str(os.getpid()):
-            return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
-                "/proc/self/ns/pid"
-            )
-    return None
-
-
-_NAMESPACE = _pid_namespace()
-
-
-def _process_state(process: dict[str, Any]) -> str | None:
-    """The kernel's letter for a process's main thread, "X" if it is gone, or None if it is elsewhere."""
-    if _NAMESPACE is None or process["namespace"] != _NAMESPACE:
-        return None
-    try:
-        return Path(f"/proc/{process['pid']}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "X"
-    except (OSError, IndexError):
-        return None

@@ -1,0 +1,51 @@
+"""Run COMMAND so that Slurm's signals reach the guards below it and kill nothing on the way.
+
+COMMAND may be python, torchrun, accelerate launch, srun or a shell script:
+
+  exec preempt run -- python train.py
+  srun preempt run -- torchrun --nproc-per-node 8 train.py
+  preempt run --restart -- python train.py
+
+It waits for all descendants, leaves none behind, requeues for a job that cannot
+reach Slurm, and exits with the job's own code (127: COMMAND was not found).
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from preempt.config import Config
+from preempt.errors import ConfigError
+from preempt.launch.supervisor import supervise
+
+_OPTIONS = {
+    "signal": ("NAME", "the warning signal (default: USR2)"),
+    "dir": ("FOLDER", "the run's folder"),
+    "lead_s": ("SECONDS", "how long before the time limit to stop (default: 120)"),
+    "max_requeues": ("N", "the most requeues or restarts (default: 1000)"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "preempt run [options] -- COMMAND ..."
+    parser.add_argument(
+        "--restart", action="store_true", help="run COMMAND again when it exits 75, in the same run folder"
+    )
+    for name, (metavar, meaning) in _OPTIONS.items():
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", metavar=metavar, help=f"{meaning}; sets PREEMPT_{name.upper()}"
+        )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise ConfigError("there is nothing to run. Give a command, as in: preempt run -- python train.py")
+    chosen = {name: getattr(args, name) for name in _OPTIONS if getattr(args, name) is not None}
+    config = Config(chosen)
+    if config.dir is not None and "dir" in chosen:
+        chosen["dir"] = str(config.dir.absolute())
+    os.environ.update({f"PREEMPT_{name.upper()}": value for name, value in chosen.items()})
+    return supervise(command, config, restart=args.restart)

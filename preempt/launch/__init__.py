@@ -1,0 +1,3 @@
+"""Supervising child processes: `preempt run` and `preempt.spawn`."""
+
+__all__: list[str] = []

@@ -1,0 +1,73 @@
+"""Makes torchrun and `accelerate launch` end quietly after a stop, and with the job's true exit code."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+_PROGRAMS = ("torchrun", "accelerate", "accelerate-launch")
+_MODULES = (
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
+)
+_LOGGERS = ("multiprocessing.api", "multiprocessing.errors.error_handler", "agent.server.api")
+
+
+def is_launcher(argv: Sequence[str]) -> bool:
+    """Whether a Python's command line, interpreter included, starts one of them."""
+    first = next((word for word in argv[1:] if not word.startswith("-")), "")
+    return first in _MODULES or os.path.basename(first) in _PROGRAMS
+
+
+def quieten(ending_file: str) -> None:
+    shown = sys.excepthook
+
+    def ending() -> dict[str, Any] | None:
+        try:
+            with open(ending_file) as file:
+                return dict(json.load(file))
+        except (OSError, ValueError):
+            return None
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        code, told = _exit_code(error), ending()
+        if code is None or told is None:
+            shown(kind, error, traceback)
+        if code is not None:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            stopped = told is not None and told["code"] not in (0, 1)
+            os._exit(told["code"] if told and stopped else code)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        relays_a_signal = "death signal" in str(record.msg) or "closing signal" in str(record.msg)
+        return not relays_a_signal and not (ending() or {}).get("code")
+
+    sys.excepthook = hook
+    for name in _LOGGERS:
+        logging.getLogger(f"torch.distributed.elastic.{name}").addFilter(is_news)
+
+
+def _exit_code(error: Any) -> int | None:
+    """A shell's code for what the launcher has raised about its workers. None for an error of its own."""
+    name = type(error).__name__
+    if name == "SignalException":
+        return 128 + int(error.sigval)
+    if name == "KeyboardInterrupt":
+        return 130
+    if name == "CalledProcessError":
+        codes = [int(error.returncode)]
+    elif name == "ChildFailedError":
+        codes = [int(failure.exitcode) for failure in error.failures.values()]
+    else:
+        return None
+    # Most telling first: the other workers end with 1, or by the launcher's own SIGTERM.
+    code = min(codes, key=lambda each: (each == -15, each == 1))
+    return 128 - code if code < 0 else code

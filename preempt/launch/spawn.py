@@ -1,0 +1,207 @@
+"""`preempt.spawn`: the parent's side."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import multiprocessing.connection
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from preempt._lifecycle import catcher
+from preempt._lifecycle.ending import Ending
+from preempt._run import channel, place
+from preempt.config import Config, signal_number
+from preempt.errors import Aborted, ConfigError, Preempted, PreemptError
+from preempt.launch import family
+from preempt.launch.child import Failure, run_child
+from preempt.launch.relay import Relay
+from preempt.notice import Cause
+from preempt.signals import _registry
+from preempt.signals._registry import registry
+from preempt.slurm.job import Standing
+
+_TERM_TO_KILL_S = 3.0
+
+
+def spawn(fn: Callable[..., object], args: Sequence[Any] = (), nprocs: int = 1) -> None:
+    """Call `fn(rank, *args)` in `nprocs` new processes, and wait for every one of them.
+
+    This process's signals are passed on to the children's guards. If they stop, `Preempted` is raised
+    here too. If one fails, the rest are ended and the first real error is raised here, with the child's
+    traceback as its cause.
+    """
+    if not callable(fn):
+        raise ConfigError(f"fn={fn!r} is not callable. Give a function that takes the rank first.")
+    if not isinstance(args, tuple | list):
+        raise ConfigError(f"args={args!r} is not a tuple. For one argument, write args=({args!r},).")
+    if not isinstance(nprocs, int) or isinstance(nprocs, bool) or nprocs < 1:
+        raise ConfigError(f"nprocs={nprocs!r} is not valid. Use a whole number, 1 or more.")
+    run_ranks(fn, args, nprocs, "spawn")
+
+
+def run_ranks(fn: Callable[..., object], args: Sequence[Any], nprocs: int, start_method: str) -> None:
+    config, children = Config(), _Children()
+    relay = Relay(config, channel.make_folder(), children.family)
+    arrived: collections.deque[int] = collections.deque()
+    env = {channel.ENV: str(relay.channel.folder), place.SCOPE_ENV: f"{place.next_ordinal()}."}
+    try:
+        with _taking_signals(config, arrived.append):
+            try:
+                children.start(fn, args, nprocs, start_method, env, signal_number(config.signal))
+                _wait(children, relay, arrived)
+            finally:
+                children.end()
+            ending = relay.conclude(children.first_code)
+            if ending is not None and ending.standing not in (Standing.NO_SLURM, Standing.UNKNOWN):
+                catcher.absorb_sigterm()
+            error = _error(children, ending, relay.ending())
+    finally:
+        relay.close()
+    if error is not None:
+        raise error
+
+
+class _Children:
+    def __init__(self) -> None:
+        self.processes: list[Any] = []
+        self.failures: list[Failure] = []
+        self.first_bad: int | None = None
+        """The rank that was first seen to end abnormally."""
+        self._pipes: list[multiprocessing.connection.Connection] = []
+        self._known: set[psutil.Process] = set()
+
+    @property
+    def first_code(self) -> int:
+        code: int = 0 if self.first_bad is None else self.processes[self.first_bad].exitcode
+        return 128 - code if code < 0 else code
+
+    def start(
+        self,
+        fn: Callable[..., object],
+        args: Sequence[Any],
+        nprocs: int,
+        method: str,
+        env: dict[str, str],
+        warning: int,
+    ) -> None:
+        import torch.multiprocessing  # Its pickling shares tensors with the children.
+
+        context: Any = torch.multiprocessing.get_context(method)
+        spared = {signal.SIGUSR1, signal.SIGUSR2, warning} - {signal.SIGTERM, signal.SIGINT}
+        # Blocked signals are inherited, and so wait out the children's imports.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, spared)
+        try:
+            for rank in range(nprocs):
+                read, write = context.Pipe(duplex=False)
+                process = context.Process(target=run_child, args=(fn, rank, tuple(args), env, spared, write))
+                with write:
+                    process.start()
+                self.processes.append(process)
+                self._pipes.append(read)
+                self._known.add(psutil.Process(process.pid))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def poll(self, timeout_s: float) -> bool:
+        """Collect errors and exit codes, and return whether any child is still running."""
+        running = [process.sentinel for process in self.processes if process.exitcode is None]
+        multiprocessing.connection.wait([*running, *self._pipes], timeout_s if running else 0)
+        codes = [process.exitcode for process in self.processes]
+        for pipe in [pipe for pipe in self._pipes if pipe.poll()]:
+            self._pipes.remove(pipe)
+            with pipe, contextlib.suppress(EOFError, OSError):
+                self.failures.append(pipe.recv())
+        bad = [rank for rank, code in enumerate(codes) if code]
+        if self.first_bad is None and bad:
+            # One that said nothing is the cause, and those that did may only have lost it.
+            self.first_bad = min(bad, key=lambda rank: any(each.rank == rank for each in self.failures))
+        return None in codes
+
+    def family(self) -> list[psutil.Process]:
+        """The children and their descendants, even those that have been orphaned since the last look."""
+        self._known = set(family.alive(self._known))
+        self._known.update(family.descendants(*(process.pid for process in self._known)))
+        return list(self._known)
+
+    def end(self) -> None:
+        if self.first_bad is not None or any(process.exitcode is None for process in self.processes):
+            family.end(self.family, _TERM_TO_KILL_S)
+        for process in self.processes:
+            process.join(10)
+        self.poll(0)
+        for pipe in self._pipes:
+            pipe.close()
+
+
+def _wait(children: _Children, relay: Relay, arrived: collections.deque[int]) -> None:
+    """Return once all children have ended, or the rest must be ended."""
+    failed_at = looked_at = None
+    while children.poll(0.05):
+        while arrived:
+            relay.hear(arrived.popleft())
+        relay.tick()
+        now = time.monotonic()
+        if looked_at is None or now - looked_at > 2:
+            looked_at = now
+            children.family()
+        if children.first_bad is None and not children.failures:
+            continue
+        failed_at, ending = failed_at or now, relay.ending()
+        if ending is not None and ending.is_a_stop and ending.case.trouble is None:
+            continue  # An agreed stop: each ends in its own time.
+        # Guards end their ranks by themselves, and one of them may have to ask Slurm first.
+        patience_s = (
+            5.0 if ending is not None and ending.code else 60.0 if relay.channel.has_listener() else 1.0
+        )
+        if now - failed_at > patience_s:
+            return
+    registry.flush()
+    while arrived:
+        relay.hear(arrived.popleft())
+
+
+def _error(children: _Children, ending: Ending | None, reported: Ending | None) -> BaseException | None:
+    if ending is not None:
+        notice, progress = ending.case.notice, ending.progress
+        if (
+            notice is None
+            or notice.cause is None
+            or (ending.case.trouble and notice.cause is not Cause.INTERRUPTED)
+        ):
+            return Aborted(ending.code, ending.detail or ending.reason)
+        return Preempted(
+            ending.code,
+            progress.step,
+            Path(progress.checkpoint) if progress.checkpoint else None,
+            notice.cause,
+        )
+    blamed = reported.detail if reported else ""
+    real = [failure for failure in children.failures if not failure.secondary]
+    silent = children.first_bad is not None and all(
+        each.rank != children.first_bad for each in children.failures
+    )
+    if real or (children.failures and not silent):
+        return min(
+            real or children.failures, key=lambda each: (not blamed.startswith(f"rank {each.rank} "), each.at)
+        ).error()
+    if children.first_bad is None:
+        return None
+    code = children.processes[children.first_bad].exitcode
+    how = f"exited with code {code}" if code > 0 else f"was killed by {_registry.name(-code)}"
+    return PreemptError(blamed or f"rank {children.first_bad} {how}")
+
+
+@contextlib.contextmanager
+def _taking_signals(config: Config, hear: Callable[[int], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for signum in catcher.meanings(config.signal) if _registry.on_main_thread() else ():
+            undo.enter_context(registry.subscribe(signum, hear, urgent=True))
+            if config.mode == "managed" and not registry.is_claimed(signum):
+                undo.enter_context(registry.claim(signum, lambda *_: None, owner="preempt.spawn"))
+        yield

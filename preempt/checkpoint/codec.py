@@ -290,9 +290,9 @@ class Encoder:
             raise CheckpointError(
                 f"{tree.spell(keys)} is on the meta device and has no data. Call to_empty() before resume()."
             )
-        tensor = tensor.detach()  # Also drops attributes, which would be pickled along.
         if is_dtensor(tensor):
             return {TAG: "sharded", "value": self._set_aside(tensor, keys)}
+        tensor = tensor.detach()  # Also drops attributes, which would be pickled along.
         if type(tensor) is not torch.Tensor and type(tensor) not in self._loadable:
             self._loadable.add(type(_tried(tensor, keys)))
         if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:

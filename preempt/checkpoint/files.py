@@ -99,7 +99,7 @@ class Sink(io.RawIOBase):
         elif self._error is None:
             try:
                 if self._arena is not None and self._arena.used + len(view) <= self._limit:
-                    self._held += self._arena.copy(view)
+                    self._held.append(self._arena.copy(view))
                 else:
                     self._drain(view)
             except OSError as error:
@@ -185,9 +185,10 @@ class Writer:
             torch.save(obj, sink)  # type: ignore[arg-type]
 
     def discard(self, name: str) -> None:
+        """Take back a file of this rank's. One of another's stays, so that writing over it fails."""
         self._held.pop(name, None)
-        self._done.pop(name, None)
-        (self.folder / name).unlink(missing_ok=True)
+        if self._done.pop(name, None):
+            (self.folder / name).unlink(missing_ok=True)
 
     def names(self) -> list[str]:
         """The files whose checksums we will know: not those that a hook has changed or moved since."""
@@ -224,7 +225,8 @@ def write_file(obj: object, path: str | os.PathLike[str]) -> None:
 
     Called by a hook, for a path in the staging folder, it spares the save a second pass for the checksum.
     In a background save it only copies `obj`: the file appears later, so the hook cannot read or move it.
-    Anywhere else the file is replaced atomically.
+    It fails rather than overwrite what another rank or writer put there. Anywhere else, the file is
+    replaced atomically.
     """
     target = Path(path).resolve()
     writer = _offered.get()

@@ -95,7 +95,7 @@ class Load:
                     values[keys] = sharded.split(leaf, model)
                 continue
             if same_shape and item.fills_in_place:
-                target = model
+                target = model.detach()
             elif same_shape:
                 target = torch.empty_like(model, dtype=leaf.dtype)
             else:  # Such as an optimizer's statistics for each row.

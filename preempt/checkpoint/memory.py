@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import torch
 
-_BLOCK = 64 << 20
+_BLOCK = 256 << 20
 _CACHE_LINE = 64
 _SHARE = 0.8  # Of the free memory. The rest is for training, which goes on meanwhile, and for dirty pages.
 _PARALLEL = 1 << 20  # From this size on, a copy is worth torch's threads.
@@ -54,41 +54,54 @@ class Arena:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[mmap.mmap] = []
-        self.used = 0
+        self._blocks: list[memoryview] = []
         self.touched = 0
+        self.reset()
 
     def reset(self) -> None:
-        self.used = 0
+        self.used = self._next = 0
+        self._rest = memoryview(b"")
 
     def free(self) -> None:
         self._blocks = []  # Each is unmapped once the last view of it is gone.
-        self.used = self.touched = 0
+        self.touched = 0
+        self.reset()
 
-    def copy(self, data: memoryview) -> list[memoryview]:
-        """Copy `data` in, and return the pieces that now hold it."""
-        pieces = []
-        while data:
-            index, start = divmod(self.used, _BLOCK)
-            if index == len(self._blocks):
-                self._blocks.append(_new_block())
-            piece = memoryview(self._blocks[index])[start : start + len(data)]
-            _copy(piece, data[: len(piece)])
-            pieces.append(piece)
-            data = data[len(piece) :]
-            self.used += len(piece)
-        self.used += -self.used % _CACHE_LINE
+    def copy(self, data: memoryview) -> memoryview:
+        piece = self._take(len(data))
+        if len(data) < _PARALLEL or torch.get_num_threads() == 1:
+            piece[:] = data
+        else:
+            torch.frombuffer(piece, dtype=torch.uint8).copy_(torch.from_numpy(np.asarray(_Writable(data))))
+        return piece
+
+    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of a tensor from any device."""
+        if type(tensor) is not torch.Tensor or not tensor.numel():
+            return tensor.to("cpu", copy=True)
+        return (
+            torch.frombuffer(self._take(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+        )
+
+    def _take(self, size: int) -> memoryview:
+        if size > len(self._rest):
+            if self._next == len(self._blocks) or size > len(self._blocks[self._next]):
+                self._blocks[self._next : self._next + 1] = [_new_block(max(size, _BLOCK))]
+            self._rest = self._blocks[self._next]
+            self._next += 1
+        piece, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        self.used += size
         self.touched = max(self.touched, self.used)
-        return pieces
+        return piece
 
 
-def _new_block() -> mmap.mmap:
-    block = mmap.mmap(-1, _BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _new_block(size: int) -> memoryview:
+    # No huge pages: on a node whose memory is full of page cache, asking for them stalls on compaction.
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Shared with a forked DataLoader worker, every page would be duplicated by the next save.
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        with contextlib.suppress(AttributeError, OSError):
-            block.madvise(getattr(mmap, advice))
-    return block
+    with contextlib.suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_DONTFORK)
+    return memoryview(block)
 
 
 class _Writable:
@@ -97,10 +110,3 @@ class _Writable:
     def __init__(self, data: memoryview) -> None:
         interface = np.frombuffer(data, np.uint8).__array_interface__
         self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
-
-
-def _copy(target: memoryview, source: memoryview) -> None:
-    if len(source) < _PARALLEL or torch.get_num_threads() == 1:
-        target[:] = source
-    else:
-        torch.frombuffer(target, dtype=torch.uint8).copy_(torch.from_numpy(np.asarray(_Writable(source))))

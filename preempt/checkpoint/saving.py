@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from preempt._peers import Peers
 from preempt.checkpoint import folders, memory
@@ -18,6 +18,9 @@ from preempt.checkpoint.manifest import MANIFEST, OURS, STATE, Manifest, rank_fi
 from preempt.checkpoint.state import Capture, Tracked
 from preempt.checkpoint.verdict import agree, describe
 from preempt.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from preempt.checkpoint.sharded import Shards
 
 Hook = Callable[[Path], None]
 
@@ -30,6 +33,7 @@ class Save:
         self._started = time.monotonic()
         self._staging: Path | None = None
         self._failure: Exception | None = None
+        self._shards: Shards | None = None
         self.in_background = arena is not None
 
     def _agree(self, topic: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
@@ -96,6 +100,11 @@ class Save:
     def _offer(self, capture: Capture, names: list[str]) -> dict[str, Any]:
         first = self._peers.rank == 0
         size = capture.own_bytes + (capture.shared_bytes if first else 0)
+        if capture.sharded:
+            from preempt.checkpoint.sharded import Shards
+
+            self._shards = Shards(capture.sharded)
+            size += self._shards.bytes
         self._need = size + (self._arena.used if self._arena is not None else 0)
         return {
             "objects": [names, sorted(capture.shared)],
@@ -122,6 +131,7 @@ class Save:
         others = [name for name in present if name not in written]
         plain = [name for name in others if (p := self._staging / name).is_file() and not p.is_symlink()]
         self._links = sorted(set(others).difference(plain))
+        self._sharding = [rank for rank, offer in enumerate(offers) if offer["sharded"]]
         left = dict(self._spare)
         for host, offer in zip(self._hosts, offers, strict=True):
             left[host] -= offer["growth"]
@@ -129,7 +139,6 @@ class Save:
         return {
             "fits": self._arena is not None and slack >= 0,
             "slack": slack,
-            "sharded": any(offer["sharded"] for offer in offers),
             "fingerprints": offers[0]["fingerprints"],
             "to_read": plain,
             # Only the node that wrote a file can sync it, and we do not know which one that was.
@@ -137,10 +146,8 @@ class Save:
         }
 
     def _write(self, capture: Capture) -> None:
-        if self._plan["sharded"]:  # First, as a collective that no rank's failure may keep it from.
-            from preempt.checkpoint import sharded
-
-            sharded.save(capture.sharded, self._writer, alone=self._peers.size == 1)
+        if self._shards is not None and self._writer.arena is not None:
+            self._shards.copy_to(self._writer.arena)
         if self._peers.rank == 0:
             self._writer.save(capture.shared, STATE)
         else:
@@ -152,6 +159,11 @@ class Save:
 
         def judge(parts: list[dict[str, Any]]) -> tuple[str, int]:
             assert self._staging is not None
+            if self._sharding:
+                from preempt.checkpoint.sharded import index
+
+                index(writer := Writer(self._staging), self._sharding)
+                parts.append(writer.finish())
             files = dict(sorted(item for part in parts for item in part.items()))
             manifest = Manifest(self._step, self._peers.size, self._objects, info, files, self._links)
             manifest.write(self._staging)
@@ -166,6 +178,9 @@ class Save:
         if self._failure is not None:
             raise self._failure
         folder, rank, to_read = self._writer.folder, self._peers.rank, self._plan["to_read"]
+        self._writer.arena = None
+        if self._shards is not None:
+            self._shards.write(self._writer, rank)
         sums = self._writer.finish()
         if rank in self._plan["syncers"]:
             for name in to_read:

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import enum
+import itertools
 import pickle
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
-from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, empty
 
 from preempt.checkpoint.codec import Sharded
-from preempt.checkpoint.files import Writer
+from preempt.checkpoint.files import Writer, naming
 from preempt.checkpoint.manifest import SHARDED
+from preempt.checkpoint.memory import Arena
 from preempt.checkpoint.verdict import describe
 from preempt.errors import CheckpointError
 
+_RECORDS = [
+    f"torch.distributed.checkpoint.{name}" for name in ("metadata", "planner", "storage", "filesystem")
+]
+
 
 class _ThroughWriter(FileSystem):
-    """Sends the files through our writer, to be hashed, and held back in a background save."""
+    """Sends the files through our writer, to be hashed and synced."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -54,44 +64,105 @@ class _MetadataUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module.startswith("pathlib") and name == "PosixPath":
             return PosixPath
-        is_record = module == "torch.distributed.checkpoint.metadata" and "." not in name
-        if is_record or (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo"):
+        if module in _RECORDS and "." not in name:
             found = super().find_class(module, name)
-            if isinstance(found, type) and found.__module__ == module:
+            if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta):
                 return found
         raise CheckpointError(f"the metadata of its shards refers to {module}.{name}, which is not loaded")
 
 
+def _unpickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _MetadataUnpickler(file).load()
+
+
 class _Reader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+        return _unpickle(Path(self.path) / ".metadata")
 
 
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as error:  # No `Exception`, and as long as all ranks' tracebacks.
-        rank, (cause, _) = min(error.failures.items())
-        where = f"the shards of rank {rank} failed: " if torch.distributed.is_initialized() else ""
-        raise CheckpointError(where + describe(cause)) from cause
-
-
-def save(tensors: dict[str, Any], writer: Writer, *, alone: bool) -> None:
-    """Collective, on the default process group: each shard is written once, by a rank that has it."""
-    storage = FileSystemWriter(SHARDED, sync_files=False)
+def _storage(writer: Writer, **options: Any) -> FileSystemWriter:
+    storage = FileSystemWriter(SHARDED, sync_files=False, **options)
     storage.fs = _ThroughWriter(writer)
-    with _plain_errors():
-        dcp_save(tensors, storage_writer=storage, no_dist=alone)
+    return storage
+
+
+def _report(writer: Writer, rank: int) -> Path:
+    # A file, since on a thousand ranks these add up to more than the store carries.
+    return writer.folder / SHARDED / f"report-{rank}"
+
+
+def _is_writer(key: str, tensor: Any) -> bool:
+    """Whether this rank is the one, among those with the same shard, that writes it."""
+    # Replicas take turns. A wholly replicated tensor may be a metric that only the first rank keeps.
+    mesh, whole = tensor.device_mesh, all(how.is_replicate() for how in tensor.placements)
+    turn = 0 if whole else zlib.crc32(key.encode())
+    if (place := mesh.get_coordinate()) is None:
+        return False
+    return all(
+        place[i] == turn % mesh.size(i) for i, how in enumerate(tensor.placements) if how.is_replicate()
+    )
+
+
+class Shards(DefaultSavePlanner):
+    """The shards that one rank writes.
+
+    `dcp.save` would do, but it plans over the process group, so it has to run on the training thread, and
+    takes a millisecond a tensor there. Here the ranks write on their own, and `index` joins their plans.
+    """
+
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._tensors = {key: tensor for key, tensor in tensors.items() if _is_writer(key, tensor)}
+        self._sizes = {key: tensor.numel() for key, tensor in tensors.items()}
+        with torch.no_grad():
+            self._data = {key: tensor.to_local().detach() for key, tensor in self._tensors.items()}
+        self._options: dict[str, Any] = {}
+        self.bytes = sum(data.numel() * data.element_size() for data in self._data.values())
+
+    def copy_to(self, arena: Arena) -> None:
+        self._data = {key: arena.clone(data) for key, data in self._data.items()}
+        self._options = {"per_thread_copy_ahead": 0}  # Keeps DCP away from the GPU's streams.
+
+    def resolve_data(self, write_item: WriteItem) -> Any:
+        return self._data[write_item.index.fqn]
+
+    def write(self, writer: Writer, rank: int) -> None:
+        self.set_up_planner(self._tensors)
+        storage = _storage(writer, **self._options)
+        plan = self.create_local_plan()
+        # DCP names a rank's file after the position of its plan.
+        numbered = storage.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
+        results = storage.write_data(numbered, self).wait()
+        with naming(_report(writer, rank)):
+            _report(writer, rank).write_bytes(pickle.dumps((plan.items, results, self._sizes)))
+
+
+def index(writer: Writer, ranks: list[int]) -> None:
+    """Write DCP's metadata, once `ranks` have written their shards."""
+    items, results, sizes = zip(*(_unpickle(_report(writer, rank)) for rank in ranks), strict=True)
+    missing = {key: size for part in sizes for key, size in part.items()}
+    for item in itertools.chain(*items):
+        missing[item.index.fqn] -= item.tensor_data.chunk.sizes.numel()
+    if incomplete := [key for key, size in missing.items() if size > 0]:
+        raise CheckpointError(f"the DTensor {incomplete[0]} is not tracked on all ranks of its mesh")
+    planner = DefaultSavePlanner()
+    planner.set_up_planner({}, is_coordinator=True)
+    plans = [SavePlan(part, planner_data={i.index.fqn: (i.index.fqn,) for i in part}) for part in items]
+    _storage(writer).finish(planner.create_global_plan(plans)[1], list(results))
+    for rank in ranks:
+        _report(writer, rank).unlink()
 
 
 def load(tensors: dict[str, Any], checkpoint: Path) -> None:
     """Fill each tensor with this rank's part of the one saved under its key. Not a collective."""
-    with _plain_errors():
-        dcp_load(tensors, storage_reader=_Reader(checkpoint / SHARDED), no_dist=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            dcp_load(tensors, storage_reader=_Reader(checkpoint / SHARDED), no_dist=True)
+    except CheckpointException as error:  # It is no `Exception`, so the other ranks would not hear of it.
+        cause = next(iter(error.failures.values()))[0]
+        raise CheckpointError(describe(cause)) from cause
 
 
 def blank(saved: Sharded, mesh: Any) -> torch.Tensor:

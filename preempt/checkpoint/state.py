@@ -68,8 +68,7 @@ class Capture:
             }
         self._private = own.encode("the guard's own state", private)
         self.sharded = common.sharded | own.sharded
-        shards = sum(t.to_local().numel() * t.element_size() for t in self.sharded.values())
-        self.shared_bytes, self.own_bytes = common.bytes, own.bytes + shards
+        self.shared_bytes, self.own_bytes = common.bytes, own.bytes
 
     def fingerprints(self) -> dict[str, list[str]]:
         """For each shared object, a digest of its keys, then one of each leaf."""

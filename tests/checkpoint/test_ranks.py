@@ -29,6 +29,4 @@ def test_sharded_state_resumes_exactly_and_on_another_world_size(sandbox):
 
 
 def test_a_fault_on_one_rank_is_the_same_error_on_all(sandbox):
-    for rank in passes(sandbox, "faults.py", 2):
-        assert "does not see what rank 0 wrote there" in rank.output
-        assert "a file system that all nodes share" in rank.output
+    passes(sandbox, "faults.py", 2)

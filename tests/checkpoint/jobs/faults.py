@@ -2,12 +2,14 @@
 
 import resource
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from preempt.checkpoint import memory, preflight
 from preempt.checkpoint.files import write_file
 from preempt.checkpoint.marks import per_rank
+from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import flip_bit
 from tests.checkpoint.jobs.common import RANK, all_fail, main, run_in
 
@@ -19,8 +21,11 @@ def one_rank_fails_its_part():
         run.save(2, [lambda _: 1 / (1 - RANK)], state={})
     with all_fail(r"step-2: on rank 1, state\['f'\] is a builtins"):
         run.save(2, state={"f": print if RANK else 0})
+    same = [lambda folder: write_file(RANK, folder / "same.pt")]
+    with all_fail("step-2: .*File exists: .*same.pt"):
+        run.save(2, same, state={})
     with all_fail("step-2: 2 ranks wrote same.pt"):
-        run.save(2, [lambda folder: write_file(RANK, folder / "same.pt")], state={})
+        run.start(2, same, state={}).result(60)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if RANK == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
@@ -57,10 +62,11 @@ def ranks_must_track_alike():
 def a_folder_on_a_local_disk_is_caught_at_the_start():
     preflight.PATIENCE_S = 0.1
     run = run_in(f"disk-of-node-{RANK}")
-    try:
+    # Each rank's error starts with its own path here. On real nodes the paths are the same.
+    with pytest.raises(
+        CheckpointError, match=r"on rank 1, .* does not see what rank 0 wrote.*all nodes share"
+    ):
         run.restore()
-    except Exception as error:
-        print(error)
     assert run.names() == []
 
 

@@ -97,21 +97,43 @@ def stages_keep_their_own_tensors():
     assert blank.to_local().tolist() == [RANK + 2] * 4
 
 
+def replicas_of_a_shard_are_written_once():
+    run, mesh = run_in("replicas"), init_device_mesh("cpu", (SIZE, 1))
+
+    def make(scale):
+        one = sharded_ones(20_000, device_mesh=mesh, placements=[Replicate(), Shard(0)])
+        return {key: one * scale * key for key in range(8)}
+
+    saved, state = run.start(1, state=make(1)).result(60), make(0)
+    assert saved.bytes < 1.2 * 8 * 80_000
+    assert all(path.stat().st_size for path in saved.path.rglob("*.distcp"))
+    run.restore(state=state)
+    assert frozen(state=state) == frozen(state=make(1))
+
+
 def faults():
     with all_fail(r"model\['0.weight'\] has shape \(8, 4\) in the checkpoint and \(9, 4\) now"):
         run_in("Adam").restore(**build(0, width=9))
     run, mesh = run_in("faults"), init_device_mesh("cpu", (SIZE,))
     with all_fail("pending reduction"):
         run.restore(state={"sum": sharded_ones(2, device_mesh=mesh, placements=[Partial()])})
+    with all_fail("state.w is not tracked on all ranks"):
+        run.save(1, state={"w": sharded_ones(4, device_mesh=mesh, placements=[Shard(0)])} if RANK else {})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if RANK == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    with all_fail(r"shards of rank 1 failed: .*File too large: .*__1_0.distcp"):
+    with all_fail(r"step-1: on rank 1, .*File too large: .*__1_0.distcp"):
         run.save(1, state={"w": sharded_ones(1 << 20, device_mesh=mesh, placements=[Shard(0)])})
     assert run.names() == []
 
 
 if SIZE == 2:
-    main(resumes_exactly, dtensors_in_a_dict, stages_keep_their_own_tensors, faults)
+    main(
+        resumes_exactly,
+        dtensors_in_a_dict,
+        stages_keep_their_own_tensors,
+        replicas_of_a_shard_are_written_once,
+        faults,
+    )
 else:
     main(reshards, dtensors_in_a_dict, an_unsharded_checkpoint_is_split)

@@ -132,11 +132,12 @@ class Owned:
         self.origin = {path: plain.digest(value) for path, value in self.capture().items()}
 
     def _fields(self) -> Iterator[tuple[str, dict[str, Any], str]]:
+        shared = {id(value) for value in (self._dataset, *_attributes(self._dataset).values())}
         for path, sampler in self._custom.items():
             fields = _attributes(sampler)
-            yield from (
-                (f"{path}:{name}", fields, name) for name in fields if fields[name] is not self._dataset
-            )
+            for name, value in list(fields.items()):
+                if type(value) in plain.ATOMS or id(value) not in shared:  # The data itself may be huge.
+                    yield f"{path}:{name}", fields, name
 
     def capture(self) -> rng.State:
         state = {path: _read(generator) for path, generator in find_generators(self._roots).items()}

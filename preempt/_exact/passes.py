@@ -202,6 +202,8 @@ class Streamed(Pass):
         with self.opening(isolate=not (listed or in_workers)), tap.intercept(self._make):
             if self._state is not None and self._keeper is not None and self._keeper is not _TORCHDATA:
                 self._keeper.load_state_dict(self._state)
+                if self._carried:
+                    tap.set_epoch(tap.epoch)  # The state may hold the last one.
             self.source.items = iter(tap.loader)
             if saved and direct:
                 self.source.adopt(saved, start)
@@ -268,11 +270,13 @@ class Streamed(Pass):
         if self._carried and not tap.persistent:
             with self.owned.excursion():  # Making an iterator hands the dataset its state.
                 twin._get_iterator()
+            tap.set_epoch(tap.epoch)
         if self._state is None or self._carried:
             return tap.start(twin, self.owned)
         tap.close()
-        tap.birth = tap.birth or (self.owned.mark() if tap.persistent else None)
-        tap.iterator = twin._get_iterator()
+        tap.birth = tap.birth or ({**self.owned.mark(), "epoch": tap.epoch} if tap.persistent else None)
+        with tap.in_first_epoch():
+            tap.iterator = twin._get_iterator()
         return tap.iterator
 
     def draw(self) -> Any:

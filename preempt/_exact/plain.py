@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -68,7 +69,9 @@ def digest(value: Any) -> int:
 def _feed(hasher: xxhash.xxh64, value: Any) -> None:
     if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
         if not (value.is_meta or value.is_quantized):
-            flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
+            flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(
+                value.detach().reshape(-1)
+            )
             hasher.update(flat.view(torch.uint8).numpy().data)
     elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         hasher.update(value.tobytes())
@@ -78,6 +81,7 @@ def _feed(hasher: xxhash.xxh64, value: Any) -> None:
         for item in value:
             _feed(hasher, item)
     elif type(value) in ATOMS or isinstance(value, list | tuple):
-        hasher.update(repr(value).encode())
+        # Later versions of the format record which objects are shared, and that differs between processes.
+        hasher.update(marshal.dumps(tuple(value) if isinstance(value, list | tuple) else value, 2))
     else:
         hasher.update(type(value).__name__.encode())

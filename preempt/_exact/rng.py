@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import random
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -80,9 +82,34 @@ _HOST: dict[str, tuple[Callable[[], Any], Callable[[Any], object], Callable[[int
 
 
 def _digests() -> dict[str, int]:
-    state = capture_host()
-    state["numpy"] = state["numpy"]["state"]  # Without the cached normal deviate, which a swap drops.
+    state = {
+        "python": np.array(random.getstate()[1], np.uint32),
+        "numpy": _numpy.get_bit_generator().state,  # Without the cached normal deviate, which a swap drops.
+        "torch": torch.get_rng_state().numpy(),
+    }
     return {name: plain.digest(value) for name, value in state.items()}
+
+
+def _python_state_access() -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """The quickest way to read and write Python's generator, for states that stay in this process.
+
+    `getstate` and `setstate` convert 625 integers, which for a swap there and back is 2% of a 1 ms batch.
+    CPython keeps them inside the object, so where a check confirms that, the bytes are copied instead.
+    """
+    generator, start = vars(random)["_inst"], object.__basicsize__
+    words = generator.getstate()[1]
+    if sys.implementation.name == "cpython" and type(generator).__basicsize__ >= start + 4 * len(words):
+        memory = (ctypes.c_char * (4 * len(words))).from_address(id(generator) + start)
+        if memory.raw == np.array([words[-1], *words[:-1]], np.uint32).tobytes():
+
+            def put(state: Any) -> None:
+                memory.raw, generator.gauss_next = state
+
+            return lambda: (memory.raw, generator.gauss_next), put
+    return random.getstate, random.setstate
+
+
+_get_python, _put_python = _python_state_access()
 
 
 class Aside:
@@ -92,7 +119,7 @@ class Aside:
     """
 
     def __init__(self) -> None:
-        self._python = random.getstate()
+        self._python = _get_python()
         # Reading and writing NumPy's state takes 60 µs; exchanging its bit generator takes none.
         self._numpy = copy.deepcopy(_numpy.get_bit_generator())
         self._torch = torch.get_rng_state()
@@ -107,8 +134,8 @@ class Aside:
 
     def _swap(self) -> None:
         cpu = torch.default_generator
-        held = random.getstate(), _numpy.get_bit_generator(), cpu.get_state()
-        random.setstate(self._python)
+        held = _get_python(), _numpy.get_bit_generator(), cpu.get_state()
+        _put_python(self._python)
         _numpy.set_bit_generator(self._numpy)
         cpu.set_state(self._torch)
         self._python, self._numpy, self._torch = held

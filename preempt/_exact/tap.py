@@ -55,6 +55,7 @@ class Tap:
             core = core.base_dataloader
         self.core: Any = core if issubclass(type(core), DataLoader) and hasattr(core, "collate_fn") else None
         self.iterator: Any = None
+        self.epoch = 0
         self.birth: rng.State | None = None
 
     @property
@@ -94,6 +95,7 @@ class Tap:
                 return None
 
     def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
         if self._fabric:
             self.loader._num_iter_calls = epoch  # Fabric sets the epoch itself, from this count.
         parts = [self.loader, self.dataset if self.streams else None]
@@ -150,17 +152,29 @@ class Tap:
             return self.iterator
         if self.birth is None:
             self.close()
-            self.birth = state.mark()
+            self.birth = {**state.mark(), "epoch": self.epoch}
             self.iterator = twin._get_iterator()
             return self.iterator
         if self.iterator is None:
-            with state.excursion(), rest():
+            with state.excursion(), rest(), self.in_first_epoch():
                 state.rewind(self.birth)
                 self.iterator = twin._get_iterator()
         self.iterator._index_sampler = twin._index_sampler
         self.iterator._shared_seed = greeting  # Only data pipes use this field, and they overwrite it.
         self.iterator._reset(twin)
         return self.iterator
+
+    @contextlib.contextmanager
+    def in_first_epoch(self) -> Iterator[None]:
+        """Persistent workers keep the dataset as it was at their birth, whatever `set_epoch` does later."""
+        now = self.epoch
+        if self.birth is not None and self.streams:
+            self.set_epoch(self.birth["epoch"])
+        try:
+            yield
+        finally:
+            if self.epoch != now:
+                self.set_epoch(now)
 
     def close(self) -> None:
         """End the workers."""

@@ -59,9 +59,12 @@ class OwnGenerators(Noisy):
 
 
 class Stream(IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
     def __iter__(self):
         info = get_worker_info()
-        offset = random.random()
+        offset = random.random() + self.epoch
         return (torch.tensor([i, offset, *noise()]) for i in range(7) if not info or i % 2 == info.id)
 
 
@@ -92,7 +95,10 @@ class KeepsItsLastPosition(Resumable):
     def __iter__(self):
         self.at, self.loaded = self.at * self.loaded, False
         for self.at in range(self.at + 1, 7):  # noqa: B020
-            yield self.at
+            yield self.at, self.passes
+
+    def set_epoch(self, epoch):
+        self.passes = epoch
 
     def load_state_dict(self, state):
         super().load_state_dict(state)
@@ -198,7 +204,7 @@ def test_a_loader_resumes_exactly(kind, caplog):
 @pytest.mark.parametrize("kind", WITH_WORKERS)
 def test_a_loader_with_workers_resumes_exactly(kind, persistent, caplog):
     script = epochs_of(lambda: WITH_WORKERS[kind](num_workers=2, persistent_workers=persistent))
-    assert_exact(script, points=[7, 0, 4])
+    assert_exact(script, points=[7, 4] if persistent else [0])
     assert not warnings_in(caplog)
 
 

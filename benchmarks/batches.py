@@ -1,0 +1,137 @@
+"""What `guard.batches` costs: its time beside the bare loader's, and a resume at 99% beside one at 1%.
+
+Run `python benchmarks/batches.py`. It exits 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+
+import preempt
+
+OVERHEAD_TARGET, RESUME_TARGET = 1.02, 1.15
+BATCHES, LAP, ROUNDS, SAMPLES = 500, 25, 9, 1_000_000
+
+
+def work(value: int) -> int:
+    end = time.perf_counter() + 0.001
+    while time.perf_counter() < end:
+        pass
+    return value
+
+
+class Slow(Dataset[int]):
+    def __len__(self) -> int:
+        return BATCHES
+
+    def __getitem__(self, index: int) -> int:
+        return work(index)
+
+
+class SlowStream(IterableDataset[int]):
+    def __iter__(self) -> Iterator[int]:
+        return map(work, range(BATCHES))
+
+
+class Custom(Sampler[int]):
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(BATCHES))
+
+
+def laps(batches: Iterable[Any]) -> list[float]:
+    """The seconds that each stretch of an epoch took, its start and its end included."""
+    marks = [time.perf_counter()]
+    for index, _ in enumerate(batches):
+        if index % LAP == 0:
+            marks.append(time.perf_counter())
+    return [b - a for a, b in itertools.pairwise([*marks, time.perf_counter()])]
+
+
+def overhead(make: Callable[[], Any]) -> float:
+    """The ratio of whole epochs, run in turn. Each stretch counts with its best time, to shed noise."""
+    bare, ours = make(), make()
+    rounds: tuple[list[list[float]], ...] = ([], [])
+    with tempfile.TemporaryDirectory() as folder, preempt.Guard(dir=folder) as guard:
+        guard.resume()
+        for turn in range(ROUNDS):
+            for side in (turn % 2, 1 - turn % 2):
+                rounds[side].append(laps(guard.batches(ours) if side else bare))
+    without, with_us = (sum(map(min, zip(*side, strict=True))) for side in rounds)
+    return with_us / without
+
+
+def resume_times(make: Callable[[], Any]) -> tuple[float, float]:
+    """The time to the first batch after a resume at 1% and at 99%, over the bare loader's at 0%."""
+    times: dict[int, list[float]] = {0: [], 1: [], 99: []}
+    with tempfile.TemporaryDirectory() as root:
+
+        def attempt(percent: int, stop_at: int | None) -> float:
+            loader = make()
+            with contextlib.suppress(preempt.Preempted), preempt.Guard(dir=f"{root}/{percent}") as guard:
+                guard.resume()
+                start = time.perf_counter()
+                for index, _ in guard.batches(loader).enumerate():
+                    took = time.perf_counter() - start
+                    if stop_at is None or index == stop_at:
+                        guard.request_stop()
+                        while True:
+                            guard.step()
+            return took
+
+        for percent in (1, 99):
+            attempt(percent, len(make()) * percent // 100)
+        for _ in range(ROUNDS):
+            loader, start = make(), time.perf_counter()
+            next(batches := iter(loader))
+            times[0].append(time.perf_counter() - start)
+            del batches
+            for percent in (1, 99):
+                times[percent].append(attempt(percent, None))
+    return min(times[1]) / min(times[0]), min(times[99]) / min(times[0])
+
+
+def main() -> int:
+    logging.getLogger("preempt").setLevel(logging.ERROR)
+    missed = False
+
+    def report(label: str, ratio: float, target: float, extra: str = "") -> None:
+        nonlocal missed
+        missed |= ratio > target
+        print(f"  {label:<22}{ratio:.3f}  (at most {target}){extra}{'  MISSED' * (ratio > target)}")
+
+    print("Time with guard.batches over time without, 1 ms a batch")
+    shuffled = functools.partial(DataLoader, Slow(), shuffle=True)
+    loaders: dict[str, Callable[[], Any]] = {
+        "no workers": shuffled,
+        "one worker": functools.partial(shuffled, num_workers=1),
+        "persistent worker": functools.partial(shuffled, num_workers=1, persistent_workers=True),
+        "custom sampler": lambda: DataLoader(Slow(), sampler=Custom()),
+        "iterable dataset": lambda: DataLoader(SlowStream()),
+    }
+    for label, make in loaders.items():
+        report(label, overhead(make), OVERHEAD_TARGET)
+
+    print(f"Time to the first batch, resuming at 99% over resuming at 1%, {SAMPLES:,} samples")
+    samples: Any = range(SAMPLES)
+    loaders = {
+        "shuffle=True": lambda: DataLoader(samples, 256, shuffle=True),
+        "DistributedSampler": lambda: DataLoader(samples, 256, sampler=DistributedSampler(samples, 1, 0)),
+    }
+    for label, make in loaders.items():
+        early, late = resume_times(make)
+        report(label, late / early, RESUME_TARGET, f"  {early:.2f} and {late:.2f} times a bare start")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -18,6 +18,9 @@ ATTACHED_ENV = "_PREEMPT_ATTACHED"
 OVERRIDE_ENV = "_PREEMPT_OVERRIDE"
 """JSON: the drill's options, which outrank all others."""
 
+DRILL_ENV = "_PREEMPT_DRILL"
+"""Set while a drill runs the script."""
+
 MODES = ("managed", "hands_off", "lightning", "submitit")
 UNSET = "default"
 """Leaves `save_every_s` to the next source. None does that for the other options, but turns this one off."""

@@ -26,6 +26,10 @@ from preempt.sync.gate import Gate
 
 observers: list[Callable[[Ending, bool], None]] = []
 """For adapters: told on every rank how each guard ends, and whether os._exit() follows."""
+on_open: list[Callable[[Attempt], None]] = []
+"""For adapters: a guard has opened in this process."""
+on_stop: list[Callable[[Attempt], None]] = []
+"""For adapters: called at an agreed stop, after the save and before the requeue."""
 
 
 class Attempt:

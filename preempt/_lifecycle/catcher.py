@@ -42,6 +42,11 @@ def notice_for(signum: int, cause: Cause | None) -> Notice:
     return Notice(cause, "Ctrl-C" if cause is Cause.INTERRUPTED else _registry.name(signum), time.time())
 
 
+def carry(signum: int) -> None:
+    """Keep a signal for the next guard."""
+    _carried.append(signum)
+
+
 def describe_owners(warning: str) -> str:
     """Who holds each signal that stops a job: "SIGUSR2 preempt, SIGTERM preempt, SIGINT preempt"."""
     owners = registry.owners()

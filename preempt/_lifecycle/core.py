@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from preempt._exact.progress import Progress
 from preempt._lifecycle import decision
-from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.attempt import Attempt, on_open, on_stop
 from preempt._lifecycle.catcher import Catcher, describe_owners
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.deadline import Deadline
@@ -27,7 +27,7 @@ from preempt._run.requests import Mailbox
 from preempt._run.run import is_started_again
 from preempt.checkpoint.shelf import Shelf
 from preempt.checkpoint.state import Tracked
-from preempt.config import Config
+from preempt.config import DRILL_ENV, Config
 from preempt.errors import CheckpointError, Preempted, PreemptError
 from preempt.notice import Cause, Notice, Trouble, merge
 from preempt.signals._registry import registry
@@ -41,7 +41,6 @@ from preempt.sync.link import LinkDown
 if TYPE_CHECKING:
     from preempt.checkpoint.shelf import Restored
 
-DRILL_ENV = "_PREEMPT_DRILL"
 _open_in: dict[int, Lifecycle] = {}
 """By pid, since a forked child may have a guard of its own."""
 
@@ -57,6 +56,8 @@ class Lifecycle:
         self.folder = Folder(attempt)
         self.on_step: Callable[[], None] | None = None
         """If set, called at every step, before its safe point."""
+        self.extra_state: Callable[[], Any] | None = None
+        """For the drill: the state that an adapter saves by itself."""
         self.saver: Saver | None = None
         self._catcher = Catcher(config.signal, gate.close, attempt.notify, lambda: self._faults.abort())
         self.children = Children(self._catcher.signals, self._catcher.last_seen)
@@ -95,6 +96,8 @@ class Lifecycle:
                 if attempt.channel is not None:
                     attempt.channel.arrive()
                     self._undo.callback(attempt.channel.leave)
+            for hook in on_open:
+                hook(attempt)
             self._watchdog.start()
             self._place_deadline()
             if os.environ.get(DRILL_ENV):
@@ -239,14 +242,25 @@ class Lifecycle:
 
     def save(self) -> Path:
         """Collective: save now."""
+        with self._about_to_save() as saver:
+            return saver.save("asked").path
+
+    def save_ahead(self) -> None:
+        """Collective: start a background save, so that what follows this safe point is free to drop."""
+        with self._about_to_save() as saver:
+            if saver.point != self.gate.point:
+                saver.save_periodically()
+
+    @contextlib.contextmanager
+    def _about_to_save(self) -> Iterator[Saver]:
         if self._decided is not None:
             self._raise_stop()
         self.ready()
+        assert self.saver is not None
         with self._collectively():
             self._join().peers.decide(f"save() after step {self.gate.steps}", None, lambda _: None)
-            assert self.saver is not None
             self._watchdog.saved_point = self.gate.point
-            return self.saver.save("asked").path
+            yield self.saver
 
     def _check_running(self) -> None:
         if self._stop is not None:
@@ -346,6 +360,8 @@ class Lifecycle:
             return attempt.conclude(merge([self._stop, *later])).to_json()
 
         if self._decided is None:
+            for hook in on_stop:
+                hook(attempt)
             notice = attempt.notice
             mine = notice and notice.to_json()
             self._decided = Ending.from_json(

@@ -40,6 +40,8 @@ class Saver:
         self._failures = 0
         self._saved_at: float | None = None
         self._warned = False
+        self.point: int | None = None
+        """The safe point at which the latest save began."""
         self.error: CheckpointError | None = None
         """Set once periodic saves have failed too often to go on."""
 
@@ -107,7 +109,7 @@ class Saver:
             done.set_result(None)
 
     def _contents(self, *, final: bool) -> dict[str, Any]:
-        steps = self._attempt.gate.steps
+        steps, self.point = self._attempt.gate.steps, self._attempt.gate.point
         # In the checkpoint too, or a kill just before the mark would let an early-stopped run train on.
         info = {"finished": finished_mark(self._attempt.job, steps)} if final else {}
         return {"step": steps, "info": info, "private": self._private(), "hooks": list(self._hooks)}

@@ -71,8 +71,8 @@ class Folder:
 
     def open(self) -> Run:
         """On rank 0: take the folder."""
-        attempt, task = self._attempt, os.environ.get("SLURM_PROCID", "0")
-        if not group.is_up() and task != "0":  # The tasks of one srun each train a model of their own.
+        attempt, task = self._attempt, group.task()
+        if not group.is_up() and task != 0:  # The tasks of one srun each train a model of their own.
             self._name += f"-task{task}"
         return Run(
             self._where(), attempt.job, attempt.size, attempt.host, self._plan.run_id if self._plan else None

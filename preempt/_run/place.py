@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import hashlib
 import itertools
@@ -9,6 +10,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from preempt.config import Config
@@ -20,9 +22,15 @@ RESTARTS_ENV = "_PREEMPT_RESTARTS"
 """How often that launcher has run the command before."""
 SCOPE_ENV = "_PREEMPT_SCOPE"
 """Keeps apart the guards of processes that one parent starts in turn, whose ordinals all begin at 0."""
+LABEL_ENV = "_PREEMPT_LABEL"
+"""Stands in for the script's name where `sys.argv` is a framework's."""
+PART_ENV = "_PREEMPT_PART"
+"""A subfolder that keeps apart the jobs of a sweep, which share `dir` and `name`."""
+CWD_ENV = "_PREEMPT_CWD"
+"""Where a relative `dir` starts, since Hydra may move into a folder that is new on each requeue."""
 
 RUNS = "preempt-runs"
-_ordinals = itertools.count()
+_ordinals: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +44,14 @@ class Place:
 
 def script() -> str:
     path = Path(sys.argv[0] if sys.argv else "")
-    return _tidy(path.parent.name if path.stem == "__main__" else path.stem) or "python"
+    stem = path.parent.name if path.stem == "__main__" else path.stem
+    return tidy(os.environ.get(LABEL_ENV) or stem) or "python"
 
 
 def next_ordinal() -> str:
     """Numbers the trainings of this process, within those of the parent that spawned it."""
-    return f"{os.environ.get(SCOPE_ENV, '')}{next(_ordinals)}"
+    scope = os.environ.get(SCOPE_ENV, "")
+    return f"{scope}{next(_ordinals[scope])}"
 
 
 def derived_name(ordinal: str) -> str:
@@ -51,7 +61,7 @@ def derived_name(ordinal: str) -> str:
 
 
 def slurm_folder(job: Job) -> Path:
-    return job.submit_dir / RUNS / f"{_tidy(job.name) or 'job'}-{job.id}"
+    return job.submit_dir / RUNS / f"{tidy(job.name) or 'job'}-{job.id}"
 
 
 def job_folder(job: Job | None) -> Path | None:
@@ -62,15 +72,17 @@ def job_folder(job: Job | None) -> Path | None:
 
 
 def new_folder(label: str) -> Path:
-    return Path.cwd() / RUNS / f"{_tidy(label)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return Path.cwd() / RUNS / f"{tidy(label)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
 def locate(config: Config, job: Job | None, name: str) -> Place | None:
     """The run's folder, if every rank can work it out alone. `name` is used unless the user set one."""
+    part = os.environ.get(PART_ENV, "")
     if config.dir is not None:
-        return Place(config.dir.absolute() / (config.name or ""), False, str(config.dir.absolute()))
+        base = Path(os.environ.get(CWD_ENV, ""), config.dir).absolute()
+        return Place(base / part / (config.name or ""), False, str(base))
     if root := job_folder(job):
-        folder = root / (config.name or name)
+        folder = root / part / (config.name or name)
         return Place(folder, True, str(root if config.name else folder))
     return None
 
@@ -95,5 +107,5 @@ def requeue_marker(job: Job, among: str) -> Path:
     return slurm_folder(job) / f".requeue-{among}-{restart_number(job)}"
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     return re.sub(r"[^\w.+=-]+", "_", text, flags=re.ASCII).strip("._-")[:80]

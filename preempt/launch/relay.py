@@ -21,7 +21,7 @@ from preempt.config import Config
 from preempt.launch import family
 from preempt.notice import Cause, Notice, Trouble, merge
 from preempt.slurm.client import kill_wait_s
-from preempt.slurm.job import Job, Standing
+from preempt.slurm.job import Job
 
 _WAIT_FOR_GUARD_S = 20.0
 _TERM_TO_KILL_S = 5.0
@@ -128,10 +128,7 @@ class Relay:
         obeyed = code == decision.AGAIN or code - 128 in (*self._notices, signal.SIGKILL)
         config, trouble = self._config, None if obeyed else Trouble.FAILED
         case = Case(notice, trouble, config.requeue, config.max_requeues, place.restart_number(self._job))
-        ending = conclude(None, case, Progress())
-        if self._job is not None:
-            return dataclasses.replace(ending, standing=Standing.UNKNOWN, unsettled=True)
-        return ending if obeyed else None
+        return dataclasses.replace(conclude(None, case, Progress()), unsettled=True)
 
     def _do_without_a_guard(self) -> None:
         """Give each signal to programs that handle it themselves, and in the end let SIGTERM through."""

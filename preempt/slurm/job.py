@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from preempt.config import DRILL_ENV
 from preempt.slurm.client import run_command
 
 # `scontrol show job` would do, except that it prints job names and comments unescaped.
@@ -51,7 +52,7 @@ class Job:
     @classmethod
     def current(cls, env: Mapping[str, str] = os.environ) -> Job | None:
         job_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
-        if not job_id:
+        if not job_id or env.get(DRILL_ENV):  # A drill must never requeue the job that it runs in.
             return None
         if env.get("SLURM_ARRAY_JOB_ID") and env.get("SLURM_ARRAY_TASK_ID"):
             # The bare job id would do, except that one task shares it with the whole array.

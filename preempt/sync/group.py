@@ -37,9 +37,20 @@ def likely_rank() -> int:
     """The rank, or before the group is up, the one that the launcher has promised."""
     if is_up():
         return place()[0]
-    # torchrun's workers share one SLURM_PROCID, and Lightning's own launcher sets only LOCAL_RANK.
-    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
+    if os.environ.get("RANK", "").isdigit():
+        return int(os.environ["RANK"])
+    # Workers share their task's number, and Lightning's own launcher sets no RANK. Only 0 has to be right.
+    return max(task(), _number("LOCAL_RANK"), _number("NODE_RANK"))
+
+
+def task() -> int:
+    """This process's number among the tasks that srun, or submitit's local executor, has started."""
+    return _number("SUBMITIT_LOCAL_GLOBALID" if "SUBMITIT_LOCAL_GLOBALID" in os.environ else "SLURM_PROCID")
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdigit() else 0
 
 
 def store() -> Store | None:

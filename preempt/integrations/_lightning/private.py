@@ -1,0 +1,378 @@
+"""Every name that we use and Lightning does not document. `check` looks for them before a fit begins."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import operator
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from preempt.errors import PreemptError
+from preempt.integrations._lightning.patches import nothing, replaced, subclassed, wrapped
+
+SUPPORTED = "2.4 to 2.6"
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_EPOCH = "fit_loop.epoch_loop"
+_RESULT = "trainer.connectors.logger_connector.result"
+
+# From the trainer. The other modules know these by their keys.
+_PATHS = {
+    "connect": "strategy.setup_environment",
+    "launcher": "strategy._launcher",
+    "take signals": "_signal_connector.register_signal_handlers",
+    "read": "_checkpoint_connector.resume_start",
+    "what was read": "_checkpoint_connector._loaded_checkpoint",
+    "dump": "_checkpoint_connector.dump_checkpoint",
+    "run stage": "_run_stage",
+    "sanity check": "_run_sanity_check",
+    "run epochs": "fit_loop.run",
+    "begin epoch": "fit_loop.on_advance_start",
+    "epoch": "fit_loop.epoch_progress.current.processed",
+    "current epoch": "fit_loop.epoch_progress.current.completed",
+    "load data": "fit_loop.setup_data",
+    "data is loaded": "fit_loop._load_combined_loader_states",
+    "loaders": "fit_loop._combined_loader",
+    "fetcher": "fit_loop._data_fetcher",
+    "run batch": f"{_EPOCH}.advance",
+    "batches": f"{_EPOCH}.batch_progress",
+    "validation is due": f"{_EPOCH}._should_check_val_fx",
+    "epoch has validation": f"{_EPOCH}._should_check_val_epoch",
+    "validate": f"{_EPOCH}.val_loop.run",
+    "load validation data": f"{_EPOCH}.val_loop.setup_data",
+    "validation loaders": f"{_EPOCH}.val_loop._combined_loader",
+}
+# Plain values that steer the loops, and that Lightning's checkpoint leaves out.
+_UNSAVED = (
+    "should_stop",
+    "fit_loop._restarting",
+    f"{_EPOCH}.val_loop._has_run",
+    f"{_EPOCH}.val_loop._last_val_dl_reload_epoch",
+    f"{_EPOCH}.val_loop._seen_batches_per_dataloader",
+    "_logger_connector._callback_metrics",
+    "_logger_connector._logged_metrics",
+    "_logger_connector._progress_bar_metrics",
+    "_logger_connector._first_loop_iter",
+    "_logger_connector._current_fx",
+)
+_RESTORERS = tuple(
+    f"_checkpoint_connector.restore_{part}" for part in ("model", "datamodule", "callbacks", "training_state")
+)
+_ALSO = (
+    "_accelerator_connector.is_distributed",
+    "_checkpoint_connector._hpc_resume_path",
+    "_checkpoint_connector._parse_ckpt_path",
+    "fit_loop._combined_loader_states_to_load",
+    f"{_EPOCH}._results",
+)
+_IN_MODULES = {
+    "trainer.call": ("_call_and_handle_interrupt", "_call_callback_hooks", "_call_lightning_module_hook"),
+    _RESULT: ("_Metadata", "_ResultMetric", "_Sync"),
+    "strategies.launchers.multiprocessing": ("_MultiProcessingLauncher", "mp.start_processes"),
+    "strategies.launchers.subprocess_script": ("_SubprocessScriptLauncher._call_children_scripts",),
+    "loggers.csv_logs": ("ExperimentWriter._check_log_dir_exists",),
+    "utilities.combined_loader": ("_ModeIterator.__iter__",),
+}
+# Not every version has all of these, and one that lacks some has no use for them.
+_RESTART_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint")
+_OF_CALLBACKS = (
+    "current_score",
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_defer_save_until_validation",
+)
+_OF_METRICS = ("_update_count", "_computed", "_forward_cache", "has_reset")
+
+
+def installed() -> list[Any]:
+    found = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not found:
+        raise ImportError("PreemptCallback needs Lightning: pip install 'preempt-slurm[lightning]'")
+    return [importlib.import_module(name) for name in found]
+
+
+def package(trainer: Any, module: str = "") -> Any:
+    """The Lightning package that this trainer comes from, or a module in it."""
+    root = next(each for each in installed() if isinstance(trainer, each.Trainer))
+    return importlib.import_module(f"{root.__name__}.{module}") if module else root
+
+
+def check(trainer: Any) -> None:
+    missing = [path for path in (*_PATHS.values(), *_UNSAVED, *_RESTORERS, *_ALSO) if _lacks(trainer, path)]
+    for module, paths in _IN_MODULES.items():
+        try:
+            missing += [f"{module}.{path}" for path in paths if _lacks(package(trainer, module), path)]
+        except ImportError:
+            missing.append(module)
+    if missing:
+        raise _unsupported(package(trainer), missing)
+
+
+def _lacks(root: Any, path: str) -> bool:
+    try:
+        inspect.getattr_static(*_split(root, path))
+    except AttributeError:
+        return True
+    return False
+
+
+def _unsupported(root: Any, missing: list[str]) -> PreemptError:
+    return PreemptError(
+        f"{root.__name__} {root.__version__} lacks {', '.join(missing)}, which PreemptCallback needs. "
+        f"It supports Lightning {SUPPORTED}: install one of those."
+    )
+
+
+def _split(root: Any, path: str) -> tuple[Any, str]:
+    *owners, name = path.split(".")
+    return functools.reduce(getattr, owners, root), name
+
+
+def get(trainer: Any, key: str) -> Any:
+    return operator.attrgetter(_PATHS[key])(trainer)
+
+
+def put(trainer: Any, key: str, value: Any) -> None:
+    setattr(*_split(trainer, _PATHS[key]), value)
+
+
+def replace(trainer: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    return replaced(*_split(trainer, _PATHS[key]), value)
+
+
+def wrap(trainer: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    return wrapped(*_split(trainer, _PATHS[key]), wrapper)
+
+
+def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: vars(owner)[name] for name in names if name in vars(owner)}
+
+
+# Around a fit.
+
+
+def intercept_calls(handler: Callable[..., Any]) -> None:
+    """Send every `fit`, `validate`, `test` and `predict` to `handler(stock, trainer, work)`."""
+
+    def intercept(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def call(trainer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+            return handler(unpack, trainer, (function, args, kwargs))
+
+        def unpack(trainer: Any, work: Any) -> Any:
+            return stock(trainer, work[0], *work[1], **work[2])
+
+        vars(call)["preempt_stock"] = unpack
+        return call
+
+    for root in installed():
+        module = getattr(root.trainer, "call", None)
+        if _lacks(module, "_call_and_handle_interrupt"):
+            raise _unsupported(root, ["trainer.call._call_and_handle_interrupt"])
+        if not hasattr(entry := vars(module)["_call_and_handle_interrupt"], "preempt_stock"):
+            vars(module)["_call_and_handle_interrupt"] = intercept(entry)
+
+
+def stock_call(trainer: Any) -> Any:
+    return package(trainer, "trainer.call")._call_and_handle_interrupt.preempt_stock
+
+
+def is_trial(trainer: Any) -> bool:
+    """Whether this fit is `fast_dev_run`'s or the `Tuner`'s, and so no training to save or resume."""
+    return bool(trainer.fast_dev_run) or any(getattr(each, "_early_exit", 0) for each in trainer.callbacks)
+
+
+def call_teardown_hooks(trainer: Any) -> None:
+    call, stage = package(trainer, "trainer.call"), trainer.state.fn
+    if trainer.datamodule is not None:
+        trainer.datamodule.teardown(stage=stage)
+    call._call_callback_hooks(trainer, "teardown", stage=stage)
+    call._call_lightning_module_hook(trainer, "teardown", stage=stage)
+
+
+@contextlib.contextmanager
+def without_own_preemption(trainer: Any) -> Iterator[None]:
+    """No handlers, no broadcast before each batch, and no search for another job's `hpc_ckpt_N`."""
+    with (
+        replace(trainer, "take signals", nothing),
+        replaced(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", nothing),
+        wrapped(trainer._checkpoint_connector, "_parse_ckpt_path", _ignoring_hpc_files),
+    ):
+        yield
+
+
+def _ignoring_hpc_files(parse: Any, stage: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    asked = path == "hpc"
+    with contextlib.nullcontext() if asked else subclassed(parse.__self__, _hpc_resume_path=None):
+        return parse(stage, path, *args, **kwargs)
+
+
+def hpc_file(trainer: Any) -> str | None:
+    path: str | None = trainer._checkpoint_connector._hpc_resume_path
+    return path
+
+
+def spawns(trainer: Any) -> bool:
+    kind = package(trainer, "strategies.launchers.multiprocessing")._MultiProcessingLauncher
+    return isinstance(trainer.strategy.launcher, kind)
+
+
+def spawning_with(trainer: Any, run: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """Let `run(fn, args, nprocs, start_method)` start the launcher's processes, and wait for them."""
+
+    def start_processes(fn: Any, args: Any, nprocs: int, start_method: str, **_options: Any) -> Any:
+        run(fn, args, nprocs, start_method)
+        return types.SimpleNamespace(processes=[], join=lambda: True)
+
+    module = package(trainer, "strategies.launchers.multiprocessing")
+    stand_in = types.SimpleNamespace(**{**vars(module.mp), "start_processes": start_processes})
+    return replaced(module, "mp", stand_in)
+
+
+def wrap_script_launch(trainer: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Wrap the call in which `strategy="ddp"` starts the script again for the other ranks."""
+    launcher, name = trainer.strategy.launcher, "_call_children_scripts"
+    return wrapped(launcher, name, wrapper) if hasattr(launcher, name) else contextlib.nullcontext()
+
+
+def launched_scripts(trainer: Any) -> list[Any]:
+    return list(getattr(trainer.strategy.launcher, "procs", ()))
+
+
+def mute_observers() -> contextlib.ExitStack:
+    """Stop the threads that kill all ranks once one has exited with an error, until the result is closed."""
+    undo = contextlib.ExitStack()
+    for thread in threading.enumerate():
+        if type(thread).__name__ == "_ChildProcessObserver":
+            undo.enter_context(replaced(thread, "_run", lambda: False))
+    return undo
+
+
+# The loops.
+
+
+def forget_restart(trainer: Any) -> None:
+    """Turn off Lightning's own way back into an epoch, which skips hooks, validations and schedulers."""
+    fit = trainer.fit_loop
+    fit._combined_loader_states_to_load = []
+    for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
+        vars(loop).update(dict.fromkeys(_some(loop, _RESTART_FLAGS), False))
+
+
+@contextlib.contextmanager
+def never_done(trainer: Any) -> Iterator[None]:
+    with subclassed(trainer.fit_loop, done=False), subclassed(trainer.fit_loop.epoch_loop, done=False):
+        yield
+
+
+def restore(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    with replace(trainer, "what was read", checkpoint):
+        for path in _RESTORERS:
+            operator.attrgetter(path)(trainer)()
+    forget_restart(trainer)
+
+
+def unsaved_state(trainer: Any) -> dict[str, Any]:
+    return {path: operator.attrgetter(path)(trainer) for path in _UNSAVED}
+
+
+def load_unsaved_state(trainer: Any, state: dict[str, Any]) -> None:
+    for path in _UNSAVED:
+        setattr(*_split(trainer, path), state[path])
+
+
+def callback_state(callback: Any) -> dict[str, Any]:
+    return _some(callback, _OF_CALLBACKS)
+
+
+def iterating(loaders: Any, stand_ins: list[Any], made: Callable[[Any], None]) -> Any:
+    """Let a `CombinedLoader` take its batches from `stand_ins`, while users still see their own loaders."""
+    stock = type(loaders).__iter__
+
+    def begin(self: Any) -> Any:
+        with replaced(self, "_flattened", stand_ins):
+            stock(self)
+        made(self._iterator)
+        return self
+
+    return subclassed(loaders, __iter__=begin)
+
+
+def iterator_state(iterator: Any, ahead: int) -> dict[str, Any]:
+    """Of a `CombinedLoader`'s iterator, without the batches that were fetched `ahead`."""
+    return {**_some(iterator, ("_consumed",)), "_idx": iterator._idx - ahead}
+
+
+# Metrics and loggers.
+
+
+def metric_state(metric: Any) -> dict[str, Any]:
+    """All that a torchmetrics `Metric` has gathered. Its `state_dict` is empty by default."""
+    return _some(metric, (*metric._defaults, *_OF_METRICS))
+
+
+def logged_state(trainer: Any) -> dict[str, Any]:
+    """What `self.log` has gathered in this training epoch."""
+    names = {id(module): name for name, module in trainer.lightning_module.named_modules()}
+    state = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        meta, sync = result.meta, result.meta.sync
+        if result.is_tensor or id(result.value) in names:
+            fields = {name: value for name, value in vars(meta).items() if name != "_sync"}
+            state[key] = {
+                "meta": {**fields, "reduce_fx": meta.reduce_fx.__name__},
+                "builtin": meta.reduce_fx in (sum, min, max),
+                "sync": (sync.should, sync.rank_zero_only, sync.group and sync.group.group_name),
+                "metric": None if result.is_tensor else names[id(result.value)],
+                "values": metric_state(result),
+            }
+    return state
+
+
+def load_logged_state(trainer: Any, state: dict[str, Any]) -> None:
+    module, results = package(trainer, _RESULT), trainer.fit_loop.epoch_loop._results
+    results.clear()
+    for key, saved in state.items():
+        meta, (should, rank_zero_only, group) = module._Metadata(**saved["meta"]), saved["sync"]
+        if saved["builtin"]:
+            meta.reduce_fx = {torch.sum: sum, torch.min: min, torch.max: max}[meta.reduce_fx]
+        meta.sync = module._Sync(
+            fn=trainer.strategy.reduce,
+            _should=should and trainer._accelerator_connector.is_distributed,
+            rank_zero_only=rank_zero_only,
+            _group=group and dist.distributed_c10d._resolve_process_group(group),
+        )
+        results[key] = result = module._ResultMetric(meta, saved["metric"] is None)
+        vars(result).update(saved["values"])
+        if saved["metric"] is not None:
+            result.value = trainer.lightning_module.get_submodule(saved["metric"])
+
+
+def has_version_folder(logger: Any) -> bool:
+    return hasattr(logger, "_version") and hasattr(logger, "_experiment")
+
+
+def set_version(logger: Any, version: int | str) -> None:
+    if logger._experiment is not None and logger._version != version:
+        logger.finalize("success")
+        logger._experiment = None
+    logger._version = version
+
+
+@contextlib.contextmanager
+def keeping_csv_files(trainer: Any) -> Iterator[None]:
+    """A `CSVLogger` deletes the metrics.csv that it finds in its folder."""
+    writer = package(trainer, "loggers.csv_logs").ExperimentWriter
+    writer._check_log_dir_exists = nothing
+    try:
+        yield
+    finally:
+        del writer._check_log_dir_exists  # It inherits the real one.

@@ -1,0 +1,79 @@
+"""A run that is stopped at every safe point in turn ends like one that never was."""
+
+from pathlib import Path
+
+import pytest
+
+from preempt import Preempted
+from tests.integrations.lightning import train
+from tests.support.jobs import results, send
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+AT_ONCE = [send("USR2", step, attempt=None) for step in [*range(1, 30), "validation"]]
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+CASES = {
+    "ordinary": {},
+    "no validation": {"trainer": {"limit_val_batches": 0}, "monitor": "loss_epoch"},
+    "validation in mid-epoch": {"trainer": {"val_check_interval": 3}},
+    "validation across epochs": {"trainer": {"val_check_interval": 3, "check_val_every_n_epoch": None}},
+    "validation every other epoch": {"trainer": {"check_val_every_n_epoch": 2}},
+    "accumulation": {"trainer": {"accumulate_grad_batches": 3, "val_check_interval": 2}},
+    "max_steps": {"trainer": {"max_steps": 6, "val_check_interval": 2}},
+    "max_steps in mid-epoch": {"trainer": {"max_steps": 7}},
+    "limit_train_batches": {"trainer": {"limit_train_batches": 2}},
+    "early stopping": {"epochs": 9, "early": {"patience": 2, "min_delta": 9}},
+    "early stopping in mid-epoch": {
+        "early": {"patience": 2, "min_delta": 9},
+        "trainer": {"val_check_interval": 2},
+    },
+    "early stopping below min_epochs": {
+        "epochs": 9,
+        "early": {"patience": 1, "min_delta": 9},
+        "trainer": {"min_epochs": 3, "limit_train_batches": 2},
+    },
+    "manual optimization": {"manual": True},
+    "workers": {"loader": WORKERS, "samples": 12},
+    "persistent workers": {"loader": {**WORKERS, "persistent_workers": True}, "samples": 12},
+    "a cycling loader": {"combine": "max_size_cycle"},
+    "a loader that runs out": {"combine": "max_size"},
+    "the shortest loader": {"combine": "min_size"},
+    "a stream": {"stream": True},
+    "a stream beside a cycling loader": {"stream": True, "combine": "max_size_cycle"},
+    "reloaded loaders": {"epochs": 4, "trainer": {"reload_dataloaders_every_n_epochs": 2}},
+    "an accumulation schedule": {"callbacks": "[pl.callbacks.GradientAccumulationScheduler({1: 2})]"},
+    "a progress bar": {"epochs": 2, "trainer": {"enable_progress_bar": True}},
+}
+
+
+def outcome(folder, spec, monkeypatch):
+    """Run until the job finishes. Returns its results, its log and the steps at which it stopped."""
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    stops = []
+    while len(stops) < 50:
+        try:
+            train.train({"options": {"dir": "run"}, **spec})
+            break
+        except Preempted as stop:
+            stops.append(stop.step)
+    (log,) = Path("csv-0").glob("*/metrics.csv")
+    return results(folder), log.read_text(), stops
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_stop_at_every_safe_point_changes_nothing(case, tmp_path, monkeypatch):
+    spec = CASES[case]
+    (expected,), expected_log, _ = outcome(tmp_path / "calm", spec, monkeypatch)
+    (found,), log, stops = outcome(tmp_path / "stopped", {**spec, "events": AT_ONCE}, monkeypatch)
+    assert found["trace"] == expected["trace"]
+    assert found == expected
+    assert log == expected_log
+    steps = len({row[2] for row in found["trace"] if row[0] == "batch"})
+    assert set(stops) >= set(range(1, steps))
+
+
+@pytest.mark.parametrize("case", ["ordinary", "a cycling loader", "reloaded loaders"])
+def test_the_callback_does_not_change_a_run(case, tmp_path, monkeypatch):
+    stock = outcome(tmp_path / "stock", {**CASES[case], "stock": True}, monkeypatch)
+    assert outcome(tmp_path / "guarded", CASES[case], monkeypatch) == stock

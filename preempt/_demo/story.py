@@ -1,0 +1,90 @@
+"""Drills the demo's script, and turns the trace into lines to read."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from preempt._demo.corpus import SOURCE as SOURCE
+from preempt._drill.drill import UNDISTURBED, Options, drill
+from preempt._drill.orders import Stop
+from preempt._drill.report import Report
+from preempt._drill.trace import Event, by_name
+
+STEPS = 150
+_EVERY = 30
+_FOREIGN = ("PREEMPT_", "_PREEMPT_", "SLURM_", "TORCHELASTIC_", "RANK", "LOCAL_RANK")
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    text: str
+    style: str = ""
+    loss: float | None = None
+
+
+def play(seed: int, watch: Callable[[str, Event], None]) -> Report:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
+    with tempfile.TemporaryDirectory(prefix="preempt-demo-") as folder:
+        # TMPDIR, because torch leaves a cache folder there.
+        env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", TMPDIR=folder)
+        command = [sys.executable, "-m", "preempt._demo.train", folder, str(STEPS)]
+        options = Options(steps=STEPS + 1, seed=seed, scratch=Path(folder), place=_one_warning)
+        return drill(command, options, watch, env)
+
+
+def _one_warning(shapes: Mapping[str, tuple[int, int]], _count: int, seed: int) -> tuple[Stop, ...]:
+    step = random.Random(seed).randrange(STEPS // 4, STEPS * 2 // 3)
+    return tuple(Stop("warning", training, step, rank=1) for training in shapes)
+
+
+class Story:
+    def __init__(self) -> None:
+        self.weights: dict[str, str] = {}
+        """A digest of each run's final weights."""
+        self._losses: dict[str, dict[int, float]] = {}
+        self._step = 0
+        self._stopping = False
+
+    def facts(self) -> dict[str, Any]:
+        losses = {run: [found[step] for step in sorted(found)] for run, found in self._losses.items()}
+        return {"data": SOURCE, "weights": self.weights, "losses": losses}
+
+    def hear(self, run: str, event: Event) -> list[Line]:
+        kind, name = event["event"], "undisturbed" if run == UNDISTURBED else "resumed"
+        if kind == "launch":
+            title = "Restarted" if event["restart"] else "Undisturbed" if run == UNDISTURBED else "Again"
+            return [Line(""), Line(title, "bold")]
+        if kind == "fired":
+            self._stopping = True
+            sent = f"{event['signal']}, Slurm's warning, reaches rank {event['rank']} alone"
+            return [Line(f"  step {event['step']:3}  {sent}", "bold yellow")]
+        if kind == "exit" and self._stopping:
+            self._stopping = False
+            ended = f'both ranks stop and save; exit code {event["code"]}, for "run me again"'
+            return (
+                [Line(f"  step {self._step:3}  {ended}", "yellow")] if event["code"] == os.EX_TEMPFAIL else []
+            )
+        if kind not in ("step", "final") or event["rank"]:
+            return []
+        parts, self._step = by_name(event["parts"]), event["step"]
+        if kind == "final":
+            model = json.dumps(parts["tracked", "model"]["values"])
+            self.weights[name] = hashlib.sha256(model.encode()).hexdigest()[:32]
+            return []
+        loss = float(parts["tracked", "log"]["values"]["log['loss']"])
+        self._losses.setdefault(name, {})[self._step] = loss
+        lines = []
+        if "before" in event and self._step > 1:
+            lines.append(Line(f"  step {self._step - 1:3}  resumed from the checkpoint", "yellow"))
+        if self._step == 1 or self._step % _EVERY == 0:
+            lines.append(Line(f"  step {self._step:3}  loss {loss:.6f}", loss=loss))
+        return lines

@@ -1,0 +1,7 @@
+"""`preempt drill`: run a command undisturbed, then with stops, and compare every step.
+
+`drill` directs, through `stage`. Inside the job, `probe` follows the `orders` and writes a `trace`.
+Only the modules that the probe imports need torch.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,241 @@
+"""From what differs to why: the likely cause, and its fix. Pure functions over traces."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from preempt._drill.compare import Change, Leg, Mismatch, Reference, differences
+from preempt._drill.trace import Event, Part, by_name
+
+_NOUNS = {
+    "model": "model",
+    "weights": "trained tensor",
+    "optimizer": "optimizer",
+    "scheduler": "scheduler",
+    "scaler": "GradScaler",
+    "average": "moving average (EMA)",
+    "copy": "module",
+    "object": "object",
+}
+_SEEDS = {
+    "torch": "torch.manual_seed",
+    "accelerator": "torch.manual_seed",
+    "numpy": "numpy.random.seed",
+    "python": "random.seed",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    kind: str
+    text: str
+    fix: str
+
+
+def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
+    """Why a repeatable script has come back wrong. One lost thing soon changes all: look for the first."""
+    row, leg = mismatch.row, mismatch.leg
+    style = reference.firsts.get(leg.training, {}).get("style", "guard")
+    if not mismatch.changes:
+        return _own_loop("The resumed run takes more steps than the undisturbed one.")
+    changes = reference.changes(row)
+    kinds = {change.part["kind"] for change in changes}
+    lost = _lost(reference, leg, row, changes)
+    if "unwrapped" in kinds:
+        also = f" {_untracked(lost, style).text}" if lost else ""
+        return Diagnosis(
+            "unwrapped-loader",
+            f"A DataLoader is not wrapped, so it starts over and the sample order changes.{also}",
+            "Loop over guard.batches(loader), and over guard.epochs(n) around it.",
+        )
+    if lost:
+        return _untracked(lost, style)
+    if generators := _names(changes, "generator"):
+        return Diagnosis(
+            "own-rng",
+            f"The script draws from its own random generator {_few(generators)}, which is not restored.",
+            _track(f"rngs=preempt.per_rank({{'{_word(generators[0])}': {generators[0]}}})", style),
+        )
+    if spoiled := [
+        part["name"] for part in _wrong_before(reference, leg, row) or [] if part["role"] == "tracked"
+    ]:
+        return Diagnosis(
+            "changed-after-resume",
+            f"{_few(spoiled)} is tracked, but is wrong before the first step: it is changed after "
+            "resume(), or its load_state_dict() leaves something out.",
+            "Call guard.resume() last, after all initialisation, and make load_state_dict() complete.",
+        )
+    if "batches" in kinds:
+        return Diagnosis(
+            "sample-order",
+            "The batches differ: the data set or sampler keeps state that is not restored, or the loop "
+            "around the batches starts over.",
+            "Loop over guard.epochs(n), and give the data set state_dict() and load_state_dict().",
+        )
+    if restarted := _restarted(reference, leg, row, changes):
+        return _own_loop(f"The script's own {_few(restarted)} starts from the beginning again.")
+    if "rng" in kinds:
+        return Diagnosis(
+            "rng",
+            "The global random state differs: the script seeds it, or draws from it, after resume().",
+            "Seed and build everything before guard.resume(), or loop over guard.batches(loader).",
+        )
+    return Diagnosis(
+        "unknown",
+        "Something that the drill cannot see is lost: perhaps gradients that are kept across guard.step(), "
+        "a plain attribute, or work that comes after guard.step() in the loop's body.",
+        "Call guard.step() last in the body, once an optimizer step, and track all that outlives a step.",
+    )
+
+
+def of_repeat(reference: Reference, mismatch: Mismatch) -> Diagnosis:
+    """Why two undisturbed runs differ."""
+    row, changes = mismatch.row, reference.changes(mismatch.row)
+    keys = [change.key for change in mismatch.changes]
+    if keys and all(re.search(r"time|clock|elapsed|sec|date|speed|path|dir", key, re.I) for key in keys):
+        return Diagnosis(
+            "clock", f"{_few(keys)} looks like a time or a path.", f'Leave it out: --ignore "{keys[0]}".'
+        )
+    # A generator that nobody draws from may well have no seed. torch's has always made the weights.
+    neighbours = (reference.parts(row, row["step"] + offset) for offset in (-1, 1))
+    used = {change.key for parts in neighbours for change in differences(parts, reference.parts(row))}
+    unseeded = [change.key for change in changes if change.part["kind"] == "rng"]
+    own = [name for name in _names(changes, "generator") if name in used]
+    if drawn := [name for name in unseeded if name in used or (name == "torch" and not own)]:
+        calls = " and ".join(dict.fromkeys(f"{_SEEDS[name]}(seed)" for name in drawn))
+        return Diagnosis(
+            "unseeded", f"The random state of {_few(drawn)} has no fixed seed.", f"Call {calls} first."
+        )
+    if own:
+        return Diagnosis("unseeded", f"The generator {_few(own)} has no fixed seed.", "Give it one.")
+    if any(change.part["kind"] in ("batches", "unwrapped") for change in changes):
+        return Diagnosis(
+            "data-order",
+            "The batches differ: the data or its order comes from an unseeded generator, a set or a "
+            "folder's listing.",
+            "Seed random and numpy.random too, and sort what you list.",
+        )
+    return Diagnosis(
+        "nondeterministic",
+        "An operation is not deterministic, or the script reads the clock, an unseeded generator, or a "
+        "file that an earlier run has written.",
+        "Seed torch, numpy.random and random, and call torch.use_deterministic_algorithms(True).",
+    )
+
+
+def idle_risks(reference: Reference, legs: list[Leg]) -> list[str]:
+    """In an exact drill: what is not restored, but has not mattered in so few steps."""
+    names: dict[str, Part] = {}
+    for leg in legs:
+        for row in leg.rows[-2 * leg.rows[0]["size"] :]:
+            loose = (change.part for change in reference.changes(row) if change.part["role"] == "loose")
+            names.update({part["name"]: part for part in loose})
+    for first in reference.firsts.values():
+        keys = [key for part in first["parts"] if part["role"] == "tracked" for key in part["values"]]
+        if first["style"] == "guard" and not any("last_epoch" in key for key in keys):
+            last = reference.parts(first, reference.shapes[first["training"]][0])
+            idle = (part for part in first["parts"] if part["kind"] == "scheduler" and part in last)
+            names.update({part["name"]: part for part in idle})
+    return [
+        f"The {_NOUNS[part['kind']]} `{name}` is not tracked. That changed nothing in these steps, but may "
+        "later: track it, or raise --steps."
+        for name, part in names.items()
+    ]
+
+
+def _lost(reference: Reference, leg: Leg, row: Event, changes: list[Change]) -> list[Part]:
+    """The untracked objects that differ of themselves, and not only because something else does."""
+    loose = {change.part["name"]: change.part for change in changes if change.part["role"] == "loose"}
+    wrong = _wrong_before(reference, leg, row)
+    if wrong is not None:
+        return [part for part in wrong if part["role"] == "loose" and part["name"] in loose]
+    if leg.first(row["rank"])["style"] == "guard":
+        tracked = {key for part in row["parts"] if part["role"] == "tracked" for key in part["values"]}
+        nested = any("param_groups" in key for key in tracked)
+        return [part for part in loose.values() if not (nested and _is_inside(part, row))]
+    # It may have been restored by other means. Weights follow from all else, but counters do not.
+    counted = {change.part["name"] for change in changes if re.search(r"step'|epoch|_tracker", change.key)}
+    if independent := [part for name, part in loose.items() if name in counted]:
+        return independent
+    explained = {"generator", "unwrapped", "batches"} & {change.part["kind"] for change in changes}
+    return [] if explained else list(loose.values())
+
+
+def _is_inside(part: Part, row: Event) -> bool:
+    """Whether a tracked object holds this one's state."""
+    tails = [(key.removeprefix(part["name"]), value) for key, value in part["values"].items()]
+    return any(
+        all(
+            any(key.endswith(tail) and held == value for key, held in other["values"].items())
+            for tail, value in tails[:8]
+        )
+        for other in row["parts"]
+        if other["role"] == "tracked"
+    )
+
+
+def _wrong_before(reference: Reference, leg: Leg, row: Event) -> list[Part] | None:
+    """The parts that were wrong as the attempt drew its first batch, if the probe saw that."""
+    before = leg.first(row["rank"]).get("before")
+    if before is None:
+        return None
+    # Code at the end of an epoch may have moved a value on to what it is in the next step.
+    sides = (differences(reference.parts(row, leg.resumed_at + n), before) for n in (0, 1))
+    then, following = ({(change.part["role"], change.key): change for change in side} for side in sides)
+    wrong = [change.part for key, change in then.items() if key in following]
+    return [part for part in by_name(wrong).values() if part["kind"] != "batches"]
+
+
+def _restarted(reference: Reference, leg: Leg, row: Event, changes: list[Change]) -> list[str]:
+    """The variables that read as they did that many steps after the very start."""
+    anew = {
+        change.key for change in differences(reference.parts(row, row["step"] - leg.resumed_at), row["parts"])
+    }
+    return [f"`{name}`" for name in _names(changes, "variable") if name not in anew]
+
+
+def _untracked(lost: list[Part], style: str) -> Diagnosis:
+    lost = sorted(lost, key=lambda part: list(_NOUNS).index(part["kind"]))
+    named = [f"the {_NOUNS[part['kind']]} `{part['name']}`" for part in lost[:4]]
+    subject = " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
+    verb = f"{'are' if len(named) > 1 else 'is'} {'not tracked' if style == 'guard' else 'not restored'}"
+    arguments = [
+        f"{_word(part['name'])}="
+        + (f"{{'value': {part['name']}}}" if part["kind"] == "weights" else part["name"])
+        for part in lost[:4]
+    ]
+    return Diagnosis(
+        f"untracked-{lost[0]['kind']}",
+        f"T{subject[1:]} {verb}, so a resumed run begins with {'new ones' if len(named) > 1 else 'a new one'}.",
+        _track(", ".join(arguments), style),
+    )
+
+
+def _own_loop(text: str) -> Diagnosis:
+    return Diagnosis(
+        "own-position",
+        text,
+        "Use guard.steps, guard.epochs(n) and guard.batches(loader).enumerate(), or keep the value in a "
+        "dict that guard.resume() tracks.",
+    )
+
+
+def _track(arguments: str, style: str) -> str:
+    if style == "self":
+        return "Add it to what the script saves and loads by itself."
+    if style == "adapter":
+        return "Add it to the trainer's checkpoint, as the state of a callback."
+    return f"Track it: guard.resume(..., {arguments})"
+
+
+def _names(changes: list[Change], kind: str) -> list[str]:
+    return list(dict.fromkeys(change.part["name"] for change in changes if change.part["kind"] == kind))
+
+
+def _word(name: str) -> str:
+    return str(next((word for word in reversed(re.findall(r"\w+", name)) if word.isidentifier()), "state"))
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:4])

@@ -1,0 +1,269 @@
+"""The drill from start to verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from preempt._drill import diagnose
+from preempt._drill.compare import Leg, Mismatch, Reference
+from preempt._drill.diagnose import Diagnosis
+from preempt._drill.orders import Orders, Stop, place_stops
+from preempt._drill.report import Difference, Disturbance, Report
+from preempt._drill.stage import Launch, Stage, scratch_folder
+from preempt._drill.trace import Event, only
+from preempt._run import history, record
+from preempt.config import Config
+from preempt.errors import ConfigError
+
+UNDISTURBED, DISTURBED, REPEATED = "undisturbed", "disturbed", "repeated"
+MIN_STEPS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    steps: int = 40
+    stops: int = 3
+    seed: int = 0
+    timeout_s: float = 180.0
+    ignore: Sequence[str] = ()
+    scratch: Path | None = None
+    keep: bool = False
+    place: Callable[[Mapping[str, tuple[int, int]], int, int], tuple[Stop, ...]] = place_stops
+
+
+class _Verdict(Exception):
+    """Ends the drill early."""
+
+    def __init__(self, verdict: str, message: str, launch: Launch | None = None) -> None:
+        self.verdict, self.message, self.launch = verdict, message, launch
+
+
+def drill(
+    command: Sequence[str],
+    options: Options,
+    watch: Callable[[str, Event], None],
+    env: Mapping[str, str] = os.environ,
+) -> Report:
+    """`watch(run, event)` hears each event of the trace as it comes, and each launch and exit."""
+    if not command:
+        raise ConfigError(
+            "there is nothing to drill. Give a command, as in: preempt drill -- python train.py"
+        )
+    if shutil.which(command[0]) is None:
+        hint = f"Try: python {command[0]}" if command[0].endswith(".py") else "Check its name and PATH."
+        raise ConfigError(f"{command[0]!r} is not a program that can be run. {hint}")
+    Config()  # A bad PREEMPT_ variable fails here, and not as the job's error.
+    with scratch_folder(options.scratch, keep=options.keep) as scratch:
+        report = Report(seed=options.seed, scratch=scratch if options.keep else None)
+        try:
+            _Drill(Stage(command, scratch, options.timeout_s, watch, env), options, report).run()
+        except _Verdict as end:
+            report.verdict, report.message = end.verdict, end.message
+            report.output = end.launch and end.launch.tail()
+    return report
+
+
+def lead_for(step_s: float, save_s: float) -> int:
+    """A warning may come as the longest step begins. Double that and the save, and allow for the requeue."""
+    return 10 * math.ceil((2 * (step_s + save_s) + 10) / 10)
+
+
+class _Drill:
+    def __init__(self, stage: Stage, options: Options, report: Report) -> None:
+        self._stage = stage
+        self._options = options
+        self._report = report
+
+    def run(self) -> None:
+        options, report = self._options, self._report
+        first = self._undisturbed(UNDISTURBED, Orders(options.steps))
+        reference = self._reference = Reference(first.events, options.ignore)
+        self._describe(first)
+        # One more step for a training that has finished, to see whether it goes on when it should not.
+        limits = {
+            name: steps + (name not in reference.cut_short) for name, (steps, _) in reference.shapes.items()
+        }
+        stops = options.place(reference.shapes, options.stops, options.seed)
+        if not stops:
+            raise _Verdict(
+                "not_drilled",
+                f"the script took only {report.steps} step(s), and a drill needs {MIN_STEPS} in one guard.",
+            )
+        legs, mismatch = self._disturbed(Orders(options.steps, limits, stops), first.code)
+        if mismatch is None:
+            report.verdict = "exact"
+            report.message = f"all {report.steps} steps equal the undisturbed run, bit for bit."
+            report.notes += diagnose.idle_risks(reference, legs)
+            return
+        alone = mismatch
+        if any(leg.attempt for leg in legs[: legs.index(mismatch.leg) + 1]):  # Else no stop came before it.
+            again = self._undisturbed(REPEATED, Orders(options.steps, limits))
+            if (found := reference.first_mismatch(reference.legs(again.events))) is None:
+                self._differs(mismatch, "resumes_badly", "the resumed run differs from the undisturbed one")
+                report.cause = diagnose.of_resume(reference, mismatch)
+                return
+            alone = found
+        self._differs(alone, "not_repeatable", "two runs differ with no stop at all")
+        report.cause = diagnose.of_repeat(reference, alone)
+
+    def _undisturbed(self, run: str, orders: Orders) -> Launch:
+        launch = next(self._stage.launches(run, orders))
+        self._check(launch)
+        entered, steps = only("open", launch.events), only("step", launch.events)
+        if launch.code is None:
+            problem = self._silence(launch)
+        elif launch.code and not only("limit", launch.events):
+            problem = f"the command failed with exit code {launch.code}, with nothing disturbing it."
+        elif not entered:
+            problem = (
+                "the command ended without entering a guard. Put the training inside "
+                "`with preempt.Guard() as guard:`, or add the PreemptCallback."
+            )
+        elif not steps:
+            problem = (
+                "the script entered a guard, but took no step. Call guard.step() after each optimizer step."
+            )
+        else:
+            return launch
+        raise _Verdict("not_drilled", problem, launch)
+
+    def _describe(self, launch: Launch) -> None:
+        report, reference, rows = self._report, self._reference, only("step", launch.events)
+        report.steps = sum(steps for steps, _ in reference.shapes.values())
+        report.ranks = max(size for _, size in reference.shapes.values())
+        parts = (part for row in rows for part in row["parts"] if part["role"] != "hint")
+        names = ("sample order" if part["kind"] == "batches" else part["name"] for part in parts)
+        report.compared = list(dict.fromkeys(names))
+        report.longest_step_s = max((row["seconds"] or 0.0 for row in rows), default=None)
+        report.configured_lead_s = min(first["lead_s"] for first in reference.firsts.values())
+        if not report.compared:
+            raise _Verdict(
+                "not_drilled", "there is no state to compare. Give the model and optimizer to guard.resume()."
+            )
+        for mode in {first["mode"] for first in reference.firsts.values()} - {"managed"}:
+            report.notes.append(
+                f"With mode={mode} the signals are not the guard's, so request_stop() stood in for them, "
+                "and their owner has not been drilled."
+            )
+
+    def _disturbed(self, orders: Orders, usual_code: int | None) -> tuple[list[Leg], Mismatch | None]:
+        reference, events, legs = self._reference, [], []
+        for launch in self._stage.launches(DISTURBED, orders):
+            self._check(launch)
+            events += launch.events
+            legs, fired = reference.legs(events), only("fired", launch.events)
+            self._report.stops += [self._disturbance(orders, event, launch) for event in fired]
+            self._time_stops()
+            self._check_resumes(legs, only("fired", events), launch)
+            if mismatch := reference.first_mismatch(legs):
+                return legs, mismatch
+            bad = "resumes_badly" if self._report.stops else "not_drilled"
+            if launch.code is None:
+                raise _Verdict(bad, self._silence(launch), launch)
+            reached = {leg.training: leg.rows[-1]["step"] for leg in legs}
+            short = [name for name, (steps, _) in reference.shapes.items() if reached.get(name, 0) < steps]
+            if fired and (short or launch.code != usual_code):
+                continue
+            if launch.code != usual_code and (launch.code or not short) and not only("limit", launch.events):
+                when = "when it was started again" if self._report.stops else "in its second run"
+                raise _Verdict(bad, f"the command failed with exit code {launch.code} {when}.", launch)
+            if short:
+                name = short[0]
+                ends = (
+                    f"at step {reached.get(name, 0)}, but undisturbed it reaches {reference.shapes[name][0]}"
+                )
+                raise _Verdict(bad, f"the second run ended {ends}.", launch)
+            break
+        if not any(stop.resumed_at is not None for stop in self._report.stops):
+            raise _Verdict("not_drilled", "no step was left to take after a stop. Raise --steps.")
+        self._note_moving_folder(legs)
+        return legs, None
+
+    def _disturbance(self, orders: Orders, fired: Event, launch: Launch) -> Disturbance:
+        kind, run_dir = orders.stops[fired["index"]].kind, self._stage.run_dir(DISTURBED, fired["training"])
+        stop = Disturbance(kind, fired["signal"], fired["training"], fired["step"], fired["rank"])
+        attempts = history.summarize(run_dir, record.read(run_dir)).attempts
+        attempt = next((each for each in attempts if each.number == fired["attempt"]), None)
+        stop.exit_code = launch.code if attempt is None or attempt is attempts[-1] else attempt.exit_code
+        if kind != "SIGKILL" and attempt is not None and (attempt.saved_step or 0) >= stop.step:
+            stop.saved_step = attempt.saved_step
+            stop.signal_to_saved_s = attempt.signal_to_saved_s or max(attempt.ended_at - fired["at"], 0.0)
+        return stop
+
+    def _time_stops(self) -> None:
+        report = self._report
+        if times := [stop.signal_to_saved_s for stop in report.stops if stop.signal_to_saved_s is not None]:
+            report.signal_to_saved_s = max(times)
+            report.lead_s = lead_for(report.longest_step_s or 0.0, max(times))
+
+    def _check_resumes(self, legs: list[Leg], fired: list[Event], launch: Launch) -> None:
+        """A job that starts from zero each time ends with the right bits too, if it ever ends."""
+        for stop, event in zip(self._report.stops, fired, strict=True):
+            later = (leg for leg in legs if leg.training == stop.training and leg.attempt > event["attempt"])
+            stop.resumed_at = next((leg.resumed_at for leg in later), None)
+            if stop.kind == "SIGKILL" or launch.code is None:
+                continue
+            if stop.saved_step is None:
+                raise _Verdict(
+                    "resumes_badly", f"{stop.signal} at step {stop.step} led to no checkpoint.", launch
+                )
+            if stop.resumed_at is not None and stop.resumed_at < stop.saved_step:
+                self._report.cause = Diagnosis(
+                    "starts-over",
+                    "The script does not load what was saved, or removes it when it starts.",
+                    "Call guard.resume(), and leave the contents of guard.dir alone.",
+                )
+                lost = f"stopped at step {stop.saved_step}, but went on from step {stop.resumed_at}"
+                raise _Verdict("resumes_badly", f"the job {lost}.")
+
+    def _check(self, launch: Launch) -> None:
+        for event in only("refused", launch.events):
+            raise _Verdict(
+                "not_drilled",
+                f"the script saves by itself, and would have replaced or removed {event['path']}, which is "
+                "not the drill's. Have it save under guard.dir, or point it at an empty folder.",
+            )
+        for event in only("blind", launch.events):
+            raise _Verdict("not_drilled", f"the tracked state could not be read: {event['error']}", launch)
+
+    def _silence(self, launch: Launch) -> str:
+        steps, span = only("step", launch.events), f"{self._options.timeout_s:g} s"
+        if only("fired", launch.events) or only("limit", launch.events):
+            problem = f"the command had not ended {span} after it was told to stop"
+        elif steps:
+            problem = f"no step came for {span} after step {steps[-1]['step']}"
+        elif launch.events:
+            problem = f"the script entered a guard, but called no guard.step() in {span}"
+        else:
+            problem = f"no guard was entered in {span}"
+        return f"{problem}, so it was ended. If it is only slow, raise --timeout."
+
+    def _differs(self, mismatch: Mismatch, verdict: str, what: str) -> None:
+        report, row = self._report, mismatch.row
+        # Samples and untracked objects come first, as the tracked state only follows from them.
+        changes = sorted(
+            mismatch.changes, key=lambda c: (c.part["kind"] != "batches", c.part["kind"] == "state")
+        )
+        keys = [change.key for change in changes] or ["steps"]
+        values = (
+            (changes[0].expected, changes[0].found) if changes else (str(row["step"] - 1), str(row["step"]))
+        )
+        report.difference = Difference(row["training"], row["step"], row["rank"], keys[0], keys, *values)
+        when = "at its end, after" if row["event"] == "final" else "from"
+        where = f" of {row['training']}" if len(self._reference.shapes) > 1 else ""
+        rank = f" on rank {row['rank']}" if row["size"] > 1 else ""
+        report.verdict, report.message = verdict, f"{what} {when} step {row['step']}{where}{rank}."
+
+    def _note_moving_folder(self, legs: list[Leg]) -> None:
+        for training in self._reference.shapes:
+            dirs = list(dict.fromkeys(leg.rows[0]["real_dir"] for leg in legs if leg.training == training))
+            if len(dirs) > 1:
+                self._report.notes.append(
+                    f"The script's own dir differs on each start ({dirs[0]}, then {dirs[1]}). The drill "
+                    "overrides it, but a requeued job would start from zero unless it stays the same there."
+                )

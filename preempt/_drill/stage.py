@@ -1,0 +1,155 @@
+"""Starts the command in a scratch folder, apart from real runs and real jobs, and never waits for ever."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from preempt._drill import fence, orders, trace
+from preempt._drill.trace import Event
+from preempt._run import channel, place
+from preempt.config import OVERRIDE_ENV
+from preempt.errors import PreemptError
+from preempt.launch import family
+
+# The digests slow each step, and the drill has a timeout of its own.
+_OVERRIDE = {"dir": None, "max_requeues": 1000, "hang_timeout_s": "off"}
+_REFUSE = 'echo "preempt: the drill does not run: ${0##*/} $*" >&2\nexit 1\n'
+_ONLY_SHOW = 'for word; do case $word in -*) ;; show|ping) exec {} "$@";; *) break;; esac; done\n'
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    events: list[Event]
+    code: int | None
+    """None if it fell silent, and was ended."""
+    log: Path
+
+    def tail(self, lines: int = 15) -> str:
+        with self.log.open("rb") as file:
+            file.seek(max(self.log.stat().st_size - 16384, 0))
+            found = file.read().decode(errors="replace").rstrip().split("\n")
+        # A progress bar draws itself many times on one line.
+        found = [line.rstrip("\r").rpartition("\r")[2] for line in found]
+        # torchrun ends with a page of its own, below the worker's error.
+        noise = (n for n, line in enumerate(found) if "elastic/multiprocessing/api.py" in line and n)
+        return "\n".join(found[: next(noise, None)][-lines:])
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None, *, keep: bool) -> Iterator[Path]:
+    """By default in the working folder, which other nodes see, and whose disk real saves will go to."""
+    try:
+        where = parent or (Path.cwd() if os.access(".", os.W_OK) else None)
+        folder = Path(tempfile.mkdtemp(prefix=".preempt-drill-", dir=where)).resolve()
+    except OSError as error:
+        raise PreemptError(
+            f"no scratch folder can be made in {parent or '.'}: {error.strerror}. "
+            "Set --scratch to a writable folder."
+        ) from None
+    try:
+        yield folder
+    finally:
+        fence.clear(folder)
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class Stage:
+    def __init__(
+        self,
+        command: Sequence[str],
+        scratch: Path,
+        timeout_s: float,
+        watch: Callable[[str, Event], None],
+        env: Mapping[str, str],
+    ) -> None:
+        self._command = command
+        self._scratch = scratch
+        self._timeout_s = timeout_s
+        self._watch = watch
+        self._env = {
+            "PYTHONUNBUFFERED": "1",
+            **{name: value for name, value in env.items() if name not in (channel.ENV, place.SCOPE_ENV)},
+            "PATH": os.pathsep.join([str(_muzzle_slurm(scratch)), env.get("PATH", os.defpath)]),
+            OVERRIDE_ENV: json.dumps(_OVERRIDE),
+        }
+
+    def run_dir(self, run: str, training: str) -> Path:
+        return self._scratch / run / "job" / training
+
+    def launches(self, run: str, given: orders.Orders) -> Iterator[Launch]:
+        """One run from the beginning: each item starts the command again, as a requeue would."""
+        fence.clear(self._scratch)
+        folder = self._scratch / run
+        folder.mkdir()
+        given.write(folder)
+        reader = trace.Reader(folder)
+        for restart in range(len(given.stops) + 1):
+            env = {
+                orders.ENV: str(folder),
+                place.ROOT_ENV: str(folder / "job"),
+                place.RESTARTS_ENV: str(restart),
+            }
+            self._watch(run, {"event": "launch", "restart": restart})
+            launch = self._launch(run, self._env | env, reader, folder / f"output-{restart}.log")
+            self._watch(run, {"event": "exit", "code": launch.code})
+            yield launch
+
+    def _launch(self, run: str, env: dict[str, str], reader: trace.Reader, log: Path) -> Launch:
+        with log.open("wb") as out:
+            child = subprocess.Popen(
+                [sys.executable, "-m", "preempt", "run", "--", *self._command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=out,
+                env=env,
+                start_new_session=True,  # Ctrl-C is for us, and there is nothing worth saving.
+            )
+        supervisor, heard_at, events = psutil.Process(child.pid), time.monotonic(), []
+        try:
+            while True:
+                code = child.poll()
+                for event in reader.poll():
+                    events.append(event)
+                    self._watch(run, event)
+                    if event["event"] != "open" or len(events) == 1:
+                        heard_at = time.monotonic()
+                if code is not None or time.monotonic() - heard_at > self._timeout_s:
+                    return Launch(events, code, log)
+                time.sleep(0.05)
+        finally:
+            if child.poll() is None:
+                # SIGTERM first, so that srun takes its step along.
+                family.end(lambda: family.alive([supervisor]) + family.descendants(child.pid), patience_s=2.0)
+                child.wait(10)
+
+
+def _muzzle_slurm(scratch: Path) -> Path:
+    """Commands that come first on PATH, so that a script's own `scontrol requeue` reaches no real job."""
+    folder = scratch / "bin"
+    folder.mkdir()
+    for name in ("scontrol", "scancel", "sbatch"):
+        if real := shutil.which(name):
+            allowed = _ONLY_SHOW.format(shlex.quote(real)) if name == "scontrol" else ""
+            (folder / name).write_text(f"#!/bin/sh\n{allowed}{_REFUSE}")
+            (folder / name).chmod(0o755)
+            usable = os.access(folder / name, os.X_OK) and os.pathsep not in str(folder)
+            if not usable and "SLURM_JOB_ID" in os.environ:
+                raise PreemptError(
+                    f"programs in {scratch} cannot be put on PATH, which the drill needs in order to keep "
+                    "the script away from this Slurm job. Set --scratch to another folder."
+                )
+    return folder

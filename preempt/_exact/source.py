@@ -88,7 +88,7 @@ class Source:
         }
 
     def replay(self, state: rng.State, position: int, skip: Skip) -> bool:
-        """Go to `position`, within an excursion. Returns whether the first item is what it was.
+        """Go to `position`, within an excursion. Returns whether the first item and all draws are as before.
 
         Items that had been drawn but not used, by workers or a framework, are drawn again now and kept:
         only then is the iterator where it was.
@@ -101,11 +101,16 @@ class Source:
         if not position and item is not END:
             self._ahead.append(item)
         self.drawn = max(position, 1)
-        self._call(skip, self.items, self.drawn - 1)
+        if skip is jump and self.aside:
+            self.aside.call(jump, self.items, self.drawn - 1)
+        else:
+            skip(self._one_by_one(), self.drawn - 1)
         self._draw_ahead(state)
+        same = state.get("witness") in (None, self._witness)
         if self.aside and state.get("aside"):
+            same &= plain.digest(self.aside.state_dict()["rng"]) == plain.digest(state["aside"]["rng"])
             self.aside.load_state_dict(state["aside"])
-        return state.get("witness") in (None, self._witness)
+        return same
 
     def adopt(self, state: rng.State, position: int) -> None:
         """Take over from `state`, within an excursion, where the iterator has found `position` by itself."""
@@ -117,12 +122,17 @@ class Source:
 
     def _draw_ahead(self, state: rng.State) -> None:
         count = max(state.get("drawn", 0) - self.drawn, 0)
-        self._call(self._ahead.extend, itertools.islice(self.items, count))
+        self._ahead.extend(itertools.islice(self._one_by_one(), count))
         self.drawn += count
         self._ended = self._exhausted = state.get("exhausted", False)
 
-    def _call(self, fn: Callable[..., None], *args: Any) -> None:
-        return self.aside.call(fn, *args) if self.aside else fn(*args)
+    def _one_by_one(self) -> Iterator[Any]:
+        """The items, with a swap for each as in `draw`: it drops the normal deviate that NumPy had cached."""
+        if (aside := self.aside) is None:
+            return self.items
+        # Not `iter(fn, END)`, which would compare each batch with `==`.
+        calls = (aside.call(next, self.items, END) for _ in itertools.count())
+        return itertools.takewhile(lambda item: item is not END, calls)
 
 
 def jump(items: Iterator[Any], count: int) -> None:

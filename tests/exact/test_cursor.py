@@ -173,7 +173,7 @@ IN_PROCESS = {
     "accelerate stateful": lambda: accelerated(
         DataLoader(Noisy(6), batch_size=2, shuffle=True), use_stateful_dataloader=True
     ),
-    "accelerate stream": lambda: accelerated(DataLoader(Stream(), batch_size=3)),
+    "accelerate stream": lambda: accelerated(DataLoader(Stream(), batch_size=1)),
     "fabric": lambda: on_fabric(sampled(data.DistributedSampler(range(6), 1, 0))),
     "fabric stream": lambda: on_fabric(DataLoader(Stream(), batch_size=3)),
     "fabric resumable": lambda: on_fabric(DataLoader(Resumable(), batch_size=2, drop_last=True)),

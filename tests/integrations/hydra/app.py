@@ -1,0 +1,52 @@
+"""A Hydra app that reports what it finds. It loads torch only for `guarded=true`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+
+
+def train(cfg, restarts):
+    import preempt
+
+    state = {"seen": []}
+    if cfg.warn_at == 0 and not restarts:
+        signal.raise_signal(signal.SIGUSR1)
+    with preempt.Guard(cfg.preempt) as guard:
+        guard.resume(state=state)
+        while guard.steps < 4:
+            if guard.steps + 1 == cfg.warn_at:
+                signal.raise_signal(signal.SIGUSR1)
+            state["seen"].append([cfg.x, restarts])
+            guard.step()
+    return {**state, "guard": str(guard.dir)}
+
+
+@hydra.main(config_path=".", config_name="config", version_base="1.3")
+def main(cfg):
+    import preempt
+
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT") or os.environ.get("_PREEMPT_RESTARTS", 0))
+    assert cfg.x != "bad", "x is bad"
+    if cfg.x == "unguarded" and not restarts:
+        signal.raise_signal(signal.SIGUSR1)
+        time.sleep(60)
+    found = train(cfg, restarts) if cfg.guarded else {}
+    found.update(
+        options=vars(preempt.Config()),
+        output=HydraConfig.get().runtime.output_dir,
+        run_dir=cfg.get("run_dir"),
+        restarts=restarts,
+        main=getattr(sys.modules["__main__"].__spec__, "name", None),
+    )
+    report = Path(HydraConfig.get().runtime.cwd, f"report-{HydraConfig.get().job.get('num', 0)}.json")
+    report.write_text(json.dumps(found, default=str))
+
+
+if __name__ == "__main__":
+    main()

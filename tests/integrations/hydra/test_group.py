@@ -1,0 +1,135 @@
+"""The group, its checks and its folders, with no cluster."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from preempt import Config
+from tests.support.docs import blocks, python_blocks
+from tests.support.processes import ROOT, clean_env
+
+RUN_DIR = "+run_dir=${preempt:run_dir}"
+
+
+def python(code, folder, **env):
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=folder,
+        env=clean_env(**env),
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_group_mirrors_config_and_loads_next_to_nothing(tmp_path):
+    # Laid out as in the wheel, beside the other distributions' part of the namespace.
+    for package in ("preempt", "hydra_plugins"):
+        shutil.copytree(ROOT / package, tmp_path / "site" / package)
+    code = """
+import hydra, json, sys
+with hydra.initialize(version_base="1.3"):
+    group = dict(hydra.compose(overrides=["+preempt=default"]).preempt)
+    launcher = hydra.compose(overrides=["hydra/launcher=submitit_slurm"], return_hydra_config=True).hydra
+origin = sys.modules["hydra_plugins.preempt_plugin"].__file__
+print(json.dumps([group, list(sys.modules), origin, list(launcher.callbacks)]))
+"""
+    group, modules, origin, callbacks = python(code, tmp_path, PYTHONPATH=tmp_path / "site")
+    assert group == {field.name: None for field in dataclasses.fields(Config)} | {"save_every_s": "default"}
+    assert origin.startswith(str(tmp_path))
+    assert not {"torch", "submitit", "lightning", "preempt.integrations"} & set(modules)
+    assert callbacks == []
+
+
+def test_unset_fields_leave_room_for_the_environment(app):
+    env = {"PREEMPT_KEEP": 5, "PREEMPT_LEAD_S": 7, "PREEMPT_SAVE_EVERY_S": 9}
+    (report,) = app.run("preempt.lead_s=8", "preempt.signal=10", "preempt.save_every_s=null", env=env)
+    expected = {"keep": 5, "lead_s": 8, "signal": "USR1", "save_every_s": None}
+    assert expected.items() <= report["options"].items()
+
+
+def test_the_group_may_live_under_another_key(app):
+    (report,) = app.run("~preempt", "+preempt@trainer.stops=default", "trainer.stops.keep=4")
+    assert report["options"]["keep"] == 4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "text"),
+    [
+        ("preempt.sginal=USR1", "sginal"),
+        ("+preempt.sginal=USR1", "Did you mean signal?"),
+        ("preempt.signal=KILL", "cannot be caught"),
+        ("preempt.signal=USR1,USR2", "sweeps over the signal"),
+        ("y=1,2 preempt.signal=USR${y}", "the signals USR1 and USR2"),
+        ("preempt.keep=1,0", "keep=0 is not valid"),
+    ],
+)
+def test_bad_options_fail_before_anything_is_submitted(app, sandbox, overrides, text):
+    process = app.start("-m", "hydra/launcher=submitit_local", *overrides.split())
+    assert process.wait() == 1
+    assert text in process.output
+    assert not list(sandbox.folder.rglob("*.pkl"))
+
+
+def test_a_bad_option_stops_a_plain_app(app):
+    process = app.start("preempt.mode=manged")
+    assert process.wait() == 1
+    assert process.output == "preempt: mode='manged' is not valid. Did you mean managed?\n"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "folders"),
+    [
+        ("preempt.dir=runs x=1", ["runs"]),
+        ("preempt.dir=runs x=1,2 hydra.job.chdir=true", ["runs/x=1", "runs/x=2"]),
+        ("preempt.dir=runs/${x} x=1,2 y=3,4", ["runs/1/y=3", "runs/1/y=4", "runs/2/y=3", "runs/2/y=4"]),
+        ("preempt.dir=a,b", ["a", "b"]),
+        ("preempt.dir=runs/${hydra:job.num} x=1,2", ["runs/0", "runs/1"]),
+        ("preempt.dir=runs preempt.name=fit x=1,1", ["runs/0-x=1/fit", "runs/1-x=1/fit"]),
+    ],
+)
+def test_each_job_of_a_sweep_has_its_own_folder(app, sandbox, overrides, folders):
+    reports = app.run("-m", "guarded=true", RUN_DIR, *overrides.split())
+    assert [report["guard"] for report in reports] == [str(sandbox.folder / folder) for folder in folders]
+    assert all(report["run_dir"] == report["guard"] for report in reports)
+
+
+def test_swept_text_stays_one_folder_name(app, sandbox):
+    reports = app.run("-m", "guarded=true", "preempt.dir=runs", "x='../a b','../a/b'")
+    assert len({report["guard"] for report in reports}) == 2
+    assert {Path(report["guard"]).parent for report in reports} == {sandbox.folder / "runs"}
+
+
+def test_run_dir_is_the_guards_folder_without_slurm(app):
+    reports = app.run("-m", "guarded=true", "x=1,2", "hydra.sweep.subdir=${preempt:run_dir}")
+    assert len({report["guard"] for report in reports}) == 2
+    assert all(report["output"] == report["guard"] for report in reports)
+
+
+def test_the_local_launcher_resumes_each_job(app):
+    options = ["preempt.signal=USR1", "preempt.dir=runs", "hydra.sweep.dir=${preempt:run_dir}"]
+    reports = app.run("-m", "hydra/launcher=submitit_local", "guarded=true", "warn_at=2,null", *options)
+    assert [report["seen"] for report in reports] == [[[0, 0], [0, 0], [0, 1], [0, 1]], [[0, 0]] * 4]
+    assert [report["output"] for report in reports] == [str(app.sandbox.folder / "runs" / n) for n in "01"]
+
+
+def test_an_app_without_the_group_is_left_alone(app):
+    (report,) = app.run("-m", "hydra/launcher=submitit_local", "~preempt")
+    assert report["main"] == "submitit.core._submit"
+
+
+def test_the_manual(sandbox):
+    (sandbox.folder / "config.yaml").write_text("".join(blocks("docs/hydra.md", "yaml")))
+    (sandbox.folder / "train.py").write_text(python_blocks("docs/hydra.md")[0])
+    process = sandbox.python(sandbox.folder / "train.py", preload=("hydra",))
+    assert process.wait() == 0, process.output
+    (log,) = sandbox.folder.rglob("train.log")
+    assert f"run folder: {log.parent}\n" in process.output
+    assert "signals: SIGUSR1 preempt" in log.read_text()

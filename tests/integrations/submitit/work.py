@@ -1,0 +1,140 @@
+"""What the tests submit. Only the functions that enter a guard load torch."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import submitit
+
+import preempt
+
+
+def restarts():
+    return int(os.environ.get("SLURM_RESTART_COUNT") or os.environ.get("_PREEMPT_RESTARTS", 0))
+
+
+def send(name):
+    signal.raise_signal(signal.Signals[f"SIG{name}"])
+
+
+def until(condition, timeout=150):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "the awaited event never came"
+        time.sleep(0.01)
+
+
+def hold(guard=None):
+    """Stay here for an event from outside."""
+    print("holding", flush=True)
+    until(lambda: guard is not None and guard._life.attempt.stops)
+
+
+def describe():
+    """What a `Guard()` would inherit, and who holds the signals."""
+    return vars(preempt.Config()), {each.name: owner for each, owner in preempt.signals.owners().items()}
+
+
+def count(events, before="", **options):
+    """Count to six. `events` maps a step to the code that runs in it, and `before` runs first."""
+    task = submitit.JobEnvironment().global_rank
+    exec(before)
+    if submitit.JobEnvironment().num_tasks > 1:
+        import torch.distributed as dist
+
+        store = Path(f"store-{submitit.JobEnvironment().job_id}-{restarts()}").absolute()
+        dist.init_process_group("gloo", init_method=store.as_uri(), rank=task, world_size=2)
+    state = {"seen": []}
+    with preempt.Guard(**options) as guard:
+        guard.resume(state=state)
+        while guard.steps < 6:
+            exec(events.get(guard.steps + 1, ""))
+            state["seen"].append(restarts())
+            guard.step()
+    exec(events.get("after", ""))
+    return {"seen": state["seen"], "dir": guard.dir}
+
+
+def warn(guard):
+    """Send the warning, and let this very step be the one that the ranks stop after."""
+    send(preempt.Config().signal)
+    until(lambda: guard._life.attempt.stops)
+
+
+def swallow():
+    try:
+        return count({2: "warn(guard)"})
+    except preempt.Preempted:
+        return "half done"
+
+
+def again(times):
+    if restarts() < times:
+        sys.exit(75)
+    return restarts()
+
+
+def requeue_and_return():
+    """Task 1 fails over the requeue that task 0 is about to ask for."""
+    task = submitit.JobEnvironment().global_rank
+    if restarts():
+        return f"task {task} is done"
+    if task == 1:
+        raise ConnectionError("a peer has gone")
+    until(lambda: list(Path().glob(f"*/{submitit.JobEnvironment().job_id}_1_result.pkl")))
+    preempt.requeue()
+    return "half done"
+
+
+class Unguarded(submitit.helpers.Checkpointable):
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, code="hold()"):
+        if not self.calls:
+            exec(code)
+        return self.calls
+
+    def checkpoint(self, *args, **kwargs):
+        self.calls += 1
+        return super().checkpoint(*args, **kwargs)
+
+
+class Guarded(submitit.helpers.Checkpointable):
+    """Its own attributes are its state. A step is half done while `done` lags behind `begun`."""
+
+    def __init__(self, stop_at, goes_on=True):
+        self.stop_at, self.goes_on = stop_at, goes_on
+        self.begun = self.done = 0
+        self.calls = []
+
+    def __call__(self):
+        Path(f"{submitit.JobEnvironment().paths.submitted_pickle}.save_tmp").touch()
+        with preempt.Guard(save_every_steps=1) as guard:
+            try:
+                while self.done < 6:
+                    self.begun += 1
+                    if self.begun in self.stop_at:
+                        warn(guard)
+                    self.done += 1
+                    guard.step()
+            finally:
+                self.done = None
+        return self.calls
+
+    def checkpoint(self):
+        self.calls.append((self.begun, self.done))
+        return super().checkpoint() if self.goes_on else None
+
+
+class WarnedWhileUnpickled:
+    def __reduce__(self):
+        return _warn_once, ()
+
+
+def _warn_once():
+    if not restarts():
+        send(preempt.Config().signal)
+    return {}

@@ -49,6 +49,10 @@ class PreemptCallback(_Callback):
                 "perhaps, which is too late to guard it. Pass it in Trainer(callbacks=[...])."
             )
 
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._in_charge and (tell_drill := self.guard._open("fit()").progress.on_batch) is not None:
+            tell_drill("train", batch)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_guard": None, "_in_charge": False}
 

@@ -33,11 +33,13 @@ class _Part:
     """Something for the guard to track, whose state can be loaded only once Lightning has set things up."""
 
     def __init__(self) -> None:
-        self.take: Callable[[], dict[str, Any]] = dict
+        self.ready: dict[str, Any] = {}
         self.saved: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.take()
+        """Empty outside a save: the start-up checks come too early, and the drill would compare clocks."""
+        ready, self.ready = self.ready, {}
+        return ready
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.saved = saved
@@ -117,7 +119,7 @@ class Fit(contextlib.ExitStack):
         self._wrap("run batch", self._run_batch)
         self._wrap("validation is due", self._validation_is_due)
         self._wrap("validate", self._validate)
-        self._own.take, self._tensors.take = self._state, lambda: state.tensors(trainer)
+        self._life.extra_state = lambda: state.learned(trainer)
         if self._checkpoint is None:
             self._life.gate.steps = max(self._guard.steps, trainer.global_step)
             return run()
@@ -196,6 +198,7 @@ class Fit(contextlib.ExitStack):
     def _validate(self, validate: Callable[[], Any]) -> Any:
         began = time.monotonic()
         result = validate()
+        self._loaders.end_validation()
         if not self._trainer.sanity_checking:
             self._validation_s = max(self._validation_s or 0, time.monotonic() - began)
         return result
@@ -227,6 +230,7 @@ class Fit(contextlib.ExitStack):
         loggers.flush(self._trainer)
         file.write(self._trainer, folder)
         rng.restore(before)
+        self._own.ready, self._tensors.ready = self._state(), state.tensors(self._trainer)
 
     def _state(self) -> dict[str, Any]:
         return {

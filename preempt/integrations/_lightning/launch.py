@@ -18,9 +18,11 @@ from preempt._lifecycle.ending import Ending
 from preempt.config import Config
 from preempt.errors import Preempted
 from preempt.guard import Guard
+from preempt.integrations import _modes
 from preempt.integrations._lightning import private
 from preempt.integrations._lightning.fit import Fit
 from preempt.integrations._lightning.patches import nothing, replaced
+from preempt.launch.spawn import run_ranks
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 Call = Callable[[Any, Work], Any]
@@ -33,8 +35,6 @@ _finished: collections.Counter[tuple[Path | None, str | None]] = collections.Cou
 
 def apply_mode(config: Config) -> None:
     if config.mode != "managed":
-        from preempt.integrations import _modes
-
         _modes.apply_mode(config)
 
 
@@ -46,8 +46,6 @@ def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
         config = Config(config, name=f"{config.name or 'fit'}-{_finished[folder] + 1}")
     apply_mode(config)
     if private.spawns(trainer):
-        from preempt.launch.spawn import run_ranks
-
         function, args, kwargs = work
         with private.spawning_with(trainer, run_ranks):
             result = stock(trainer, (_in_spawned_rank, (trainer, callback, config, function, *args), kwargs))

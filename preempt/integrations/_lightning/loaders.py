@@ -1,4 +1,4 @@
-"""Where the training loaders stand, beneath Lightning's fetcher and its `CombinedLoader`."""
+"""Where the loaders stand, beneath Lightning's fetcher and its `CombinedLoader`."""
 
 from __future__ import annotations
 
@@ -36,6 +36,67 @@ class _Feed:
             raise StopIteration
         return batch
 
+    def length(self) -> int | None:
+        try:
+            return len(self)
+        except (TypeError, NotImplementedError):
+            return None
+
+
+class _Feeds(dict[int, _Feed]):
+    """Those of one `CombinedLoader`, by position. They outlive it, if the loaders are made anew."""
+
+    def __init__(self, name: str, epoch: Callable[[], int | None], wanted: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self._name, self._epoch, self._wanted = name, epoch, wanted
+        self._bound = contextlib.ExitStack()
+        self.iterator: Any = None
+        self.next_iterator_state: dict[str, Any] = {}
+
+    def bind(self, combined: Any, *, prefetched: bool = False) -> None:
+        self._bound.close()
+        loaders, earlier = combined.flattened, dict(self)
+        self.clear()
+        for index, loader in enumerate(loaders):
+            if not self._wanted(loader):
+                continue
+            name = self._name if len(loaders) == 1 else f"{self._name}[{index}]"
+            if index not in earlier:
+                earlier[index] = _Feed(Cursor(loader, name=name, prefetched=prefetched), self._epoch)
+            self[index] = earlier.pop(index)
+            if self[index].cursor.loader is not loader:
+                self[index].cursor.rebind(loader)
+        for feed in earlier.values():
+            feed.cursor.close()
+        if self:
+            stand_ins = [self.get(index, loader) for index, loader in enumerate(loaders)]
+            self._bound.enter_context(private.iterating(combined, stand_ins, self._on_iterator))
+
+    def end(self) -> None:
+        for feed in self.values():
+            feed.cursor.end()
+
+    def close(self) -> None:
+        with self._bound:
+            for feed in self.values():
+                self._bound.callback(feed.cursor.close)
+
+    def between_passes(self) -> dict[int, Any]:
+        return {index: feed.cursor.state_dict(between=True) for index, feed in self.items()}
+
+    def load(self, cursors: dict[int, Any], *, resized: bool) -> None:
+        for index in self.keys() & cursors.keys():
+            self[index].cursor.load_state_dict(cursors[index], resized=resized)
+
+    def _on_iterator(self, iterator: Any) -> None:
+        vars(iterator).update(self.next_iterator_state)
+        self.iterator, self.next_iterator_state = iterator, {}
+
+
+def _remembers(loader: Any) -> bool:
+    """Whether one pass over a loader leaves random state behind for the next."""
+    return bool(getattr(loader, "persistent_workers", False) or getattr(loader, "generator", None))
+
 
 class Loaders(contextlib.ExitStack):
     def __init__(self, trainer: Any) -> None:
@@ -43,45 +104,48 @@ class Loaders(contextlib.ExitStack):
         self.used = False
         """A batch was taken in this epoch. Lightning opens the first epoch's loaders before it begins."""
         self._trainer = trainer
-        self._feeds: list[_Feed] = []
-        self._bound = contextlib.ExitStack()
-        self._iterator: Any = None
+        self._train = _Feeds("train", self._epoch, lambda _loader: True)
+        self._validation = _Feeds("validation", self._epoch, _remembers)
         self._made: dict[str, Any] = {}
         """The epoch and the random state in which `train_dataloader()` was last called."""
-        self._fresh = False
+        self._making: dict[str, Any] = {}
         self._saved: dict[str, Any] | None = None
-        self._iterator_state: dict[str, Any] = {}
 
     def __enter__(self) -> Loaders:
         self.enter_context(private.wrap(self._trainer, "load data", self._load))
         self.enter_context(private.wrap(self._trainer, "data is loaded", self._bind))
-        self.enter_context(self._bound)
-        self.callback(self._close_cursors)
+        self.enter_context(private.wrap(self._trainer, "load validation data", self._load_validation))
+        self.callback(self._train.close)
+        self.callback(self._validation.close)
         return self
 
     def end_epoch(self) -> None:
         if self.used:
             self.used = False
-            for feed in self._feeds:
-                feed.cursor.end()
+            self._train.end()
+
+    def end_validation(self) -> None:
+        self._validation.end()
 
     def state_dict(self, *, inside: bool) -> dict[str, Any]:
-        trainer = self._trainer
-        state = {"made": self._made, "validation": private.get(trainer, "validation loaders") is not None}
+        """`inside` an epoch, or between two."""
+        trainer, feeds = self._trainer, self._train
+        validates = private.get(trainer, "validation loaders") is not None
+        state = {"made": self._made, "validation": self._validation.between_passes() if validates else None}
         if not inside:
-            return {**state, "cursors": [feed.cursor.state_dict(between=True) for feed in self._feeds]}
+            return {**state, "train": feeds.between_passes()}
         fetcher = private.get(trainer, "fetcher")
         ahead = len(getattr(fetcher, "batches", ()))  # With no length, it looks ahead to find the end.
-        iterator = private.iterator_state(self._iterator, ahead)
         return {
             **state,
-            "cursors": [
-                feed.cursor.state_dict(feed.cursor.position - (ahead if feed.gave else 0))
-                for feed in self._feeds
-            ],
-            "iterator": iterator,
+            "train": {
+                index: feed.cursor.state_dict(feed.cursor.position - (ahead if feed.gave else 0))
+                for index, feed in feeds.items()
+            },
+            "iterator": private.iterator_state(feeds.iterator, ahead),
             "fetcher": (fetcher.fetched, fetcher.done),
-            "lengths": (trainer.num_training_batches, self._lengths()),
+            "batches": trainer.num_training_batches,
+            "lengths": [feed.length() for feed in feeds.values()],
         }
 
     def set_out(self, saved: dict[str, Any]) -> None:
@@ -91,78 +155,48 @@ class Loaders(contextlib.ExitStack):
     def arrive(self, *, inside: bool, resized: bool) -> None:
         trainer, saved, self._saved = self._trainer, self._saved, None
         assert saved is not None
-        for feed, cursor in zip(self._feeds, saved["cursors"], strict=False):
-            feed.cursor.load_state_dict(cursor, resized=resized)
+        self._train.load(saved["train"], resized=resized)
+        self._validation.load(saved["validation"] or {}, resized=resized)
         if not inside:
             return
         fetcher, self.used = private.get(trainer, "fetcher"), True
-        self._iterator_state = saved["iterator"]
+        self._train.next_iterator_state = saved["iterator"]
         iter(fetcher)
+        batches, old, new = private.get(trainer, "batches"), saved["batches"], trainer.num_training_batches
         fetcher.fetched, fetcher.done = saved["fetcher"]
-        (old, old_lengths), new = saved["lengths"], trainer.num_training_batches
-        if old_lengths != self._lengths() and math.inf not in (old, new):
+        lengths = [feed.length() for feed in self._train.values()]
+        if lengths != saved["lengths"] and math.inf not in (old, new):
             # The cursors go on from the same fraction of the epoch, so Lightning's counters must too.
-            batches = private.get(trainer, "batches").current
-            fetcher.fetched = batches.ready * new // old
-            vars(batches).update(dict.fromkeys(vars(batches), fetcher.fetched))
+            fetcher.fetched = batches.current.ready * new // old
+            vars(batches.current).update(dict.fromkeys(vars(batches.current), fetcher.fetched))
+        if new != math.inf:  # `limit_train_batches` may have been lowered.
+            fetcher.done = fetcher.fetched >= new
 
     def _load(self, load: Callable[[], None]) -> None:
         trainer = self._trainer
-        before = private.get(trainer, "loaders")
-        if self._saved is None or before is not None:
-            made = {"epoch": trainer.current_epoch, "rng": rng.capture()}
+        if self._saved is None or self._train or not self._saved["made"]:
+            self._making = {"epoch": trainer.current_epoch, "rng": rng.capture()}
             load()
-        else:  # The loader may depend on either, if it is made anew every few epochs.
-            made = self._saved["made"] or {"epoch": trainer.current_epoch, "rng": {}}
-            if self._saved["validation"]:
-                self._load_validation()
-            rng.restore(made["rng"])
-            with private.replace(trainer, "current epoch", made["epoch"]):
-                load()
-        if self._fresh:
-            self._made, self._fresh = made, False
-
-    def _load_validation(self) -> None:
-        """Now, because the sanity check is left out, and later it could draw from training's numbers."""
-        self._trainer.validating = True
-        private.get(self._trainer, "load validation data")()
-        self._trainer.training = True
+            return
+        if self._saved["validation"] is not None:  # Later, it could draw from training's numbers.
+            trainer.validating = True
+            private.get(trainer, "load validation data")()
+            trainer.training = True
+        # A loader that is made anew every few epochs may depend on both.
+        self._making = self._saved["made"]
+        rng.restore(self._making["rng"])
+        with private.replace(trainer, "current epoch", self._making["epoch"]):
+            load()
 
     def _bind(self, load_states: Callable[[], None]) -> None:
         load_states()
-        combined, self._fresh = private.get(self._trainer, "loaders"), True
-        loaders = combined.flattened
-        if len(loaders) != len(self._feeds):
-            self._close_cursors()
-            names = ["train"] if len(loaders) == 1 else [f"train[{i}]" for i in range(len(loaders))]
-            ahead = math.inf in combined.limits
-            self._feeds = [
-                _Feed(Cursor(loader, name=name, prefetched=ahead), self._epoch)
-                for loader, name in zip(loaders, names, strict=True)
-            ]
-        for feed, loader in zip(self._feeds, loaders, strict=True):
-            if feed.cursor.loader is not loader:
-                feed.cursor.rebind(loader)
-        self._bound.close()
-        self._bound.enter_context(private.iterating(combined, self._feeds, self._on_iterator))
+        combined, self._made = private.get(self._trainer, "loaders"), self._making
+        self._train.bind(combined, prefetched=math.inf in combined.limits)
 
-    def _on_iterator(self, iterator: Any) -> None:
-        vars(iterator).update(self._iterator_state)
-        self._iterator, self._iterator_state = iterator, {}
+    def _load_validation(self, load: Callable[[], None]) -> None:
+        load()
+        if (combined := private.get(self._trainer, "validation loaders")) is not None:
+            self._validation.bind(combined)
 
     def _epoch(self) -> int | None:
         return None if self._saved is not None else int(private.get(self._trainer, "epoch"))
-
-    def _lengths(self) -> list[int | None]:
-        return [_length(feed) for feed in self._feeds]
-
-    def _close_cursors(self) -> None:
-        for feed in self._feeds:
-            feed.cursor.close()
-
-
-def _length(feed: _Feed) -> int | None:
-    try:
-        return len(feed)
-    except (TypeError, NotImplementedError):
-        return None

@@ -92,6 +92,7 @@ _OF_CALLBACKS = (
 _OF_METRICS = ("_update_count", "_computed", "_forward_cache", "has_reset")
 
 
+@functools.cache
 def installed() -> list[Any]:
     found = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
     if not found:

@@ -46,6 +46,17 @@ def tensors(trainer: Any) -> dict[str, Any]:
     return {"buffers": buffers, "gradients": gradients}
 
 
+def learned(trainer: Any) -> dict[str, Any]:
+    """What the drill compares between runs."""
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return {
+        "model": trainer.lightning_module.state_dict(),
+        # ZeroRedundancyOptimizer has a state only after a collective, but its own shard is in `optim`.
+        "optimizers": [getattr(each, "optim", each).state_dict() for each in trainer.optimizers],
+        "lr_schedulers": [each.state_dict() for each in schedulers],
+    }
+
+
 def load(trainer: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
     module, model = trainer.lightning_module, trainer.strategy.model
     private.load_unsaved_state(trainer, own["loops"])

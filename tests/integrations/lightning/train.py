@@ -203,10 +203,11 @@ class Model(pl.LightningModule):
         self.at("end")
 
     def on_fit_end(self):
-        trainer, state = self.trainer, self.state_dict()
+        trainer = self.trainer
+        state = [getattr(t, "_local_tensor", t) for t in self.state_dict().values()]
         kept, early = trainer.checkpoint_callback, trainer.early_stopping_callback
         result = {
-            "weights": hashlib.sha256(b"".join(t.numpy().tobytes() for t in state.values())).hexdigest(),
+            "weights": hashlib.sha256(b"".join(t.numpy().tobytes() for t in state)).hexdigest(),
             "steps": trainer.global_step,
             "epochs": trainer.current_epoch,
             "metrics": {name: value.item() for name, value in trainer.callback_metrics.items()},

@@ -1,0 +1,98 @@
+"""Several real ranks: exact stops, and the ways in which one of them can fail."""
+
+import pytest
+import torch
+
+from tests.support.jobs import at, results, send, stops
+
+COUNT_BROADCASTS = """
+broadcasts, broadcast = [], torch.distributed.broadcast
+torch.distributed.broadcast = lambda *args, **kwargs: (broadcasts.append(1), broadcast(*args, **kwargs))[1]
+"""
+REPORT = "say(f'step {trainer.global_step}: {len(broadcasts)}, {preempt.signals.owners()[signal.SIGTERM]}')"
+
+SHARD = """
+from torch.distributed.fsdp import fully_shard
+def configure_model(self):
+    fully_shard(self.body, mesh=self.device_mesh["data_parallel"])
+    fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
+Model.configure_model = configure_model
+"""
+ZERO = """
+from torch.distributed.optim import ZeroRedundancyOptimizer
+Model.configure_optimizers = lambda self: ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam)
+"""
+
+
+def test_three_ranks_resume_to_the_same_bits_after_a_signal_on_one(job):
+    output = job.run(send("USR2", 2, rank=1), codes=[75] * 3)
+    assert len(set(stops(output))) == 1
+    assert output.count("tears down") == output.count("interrupted=True") == 3
+    assert "Traceback" not in output
+    job.run(send("TERM", "validation", rank=2, attempt=1), codes=[143] * 3)
+    job.finishes_exactly(3)
+
+
+def test_manual_optimization_under_pytorch_lightning_keeps_each_ranks_buffers(job):
+    env = {"JOB_PACKAGE": "pytorch_lightning"}
+    job.run(send("USR2", 1), codes=[75, 75], manual=True, env=env)
+    job.finishes_exactly(manual=True, env=env)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"before": SHARD, "objects": "{'strategy': pl.strategies.ModelParallelStrategy(2, 1)}"},
+        {"before": ZERO},
+    ],
+    ids=["FSDP2", "ZeRO"],
+)
+def test_sharded_state_resumes_exactly(job, spec):
+    spec = {**spec, "epochs": 2, "monitor": None}
+    job.run(send("USR2", 2), codes=[75, 75], **spec)
+    job.finishes_exactly(**spec)
+
+
+def test_another_world_size_goes_on_from_the_same_fraction(job):
+    job.run(send("USR2", 6), codes=[75, 75], samples=32)
+    assert "no longer bit-exact" in job.run(codes=[0], samples=32)
+    (result,) = results(job.sandbox.folder)
+    assert [row[5] for row in result["trace"] if row[:2] == ["batch", 1]] == [0, 1, 4, 5, 6, 7]
+
+
+def test_lightnings_handler_and_its_broadcast_before_each_batch_are_gone(job):
+    output = job.run(at(1, REPORT, rank=0), at(4, REPORT, rank=0), codes=[0, 0], before=COUNT_BROADCASTS)
+    first, fourth = (line.partition(": ")[2] for line in output.splitlines() if line.startswith("step "))
+    assert first == fourth
+    assert first.endswith("preempt")
+
+
+def test_a_validation_that_is_too_long_to_wait_for_loses_no_step(job):
+    saved = "until(lambda: guard._life.attempt.saved_step == 8); time.sleep(100)"
+    stuck = {**at("validation", f"send('USR2'); {saved}"), "global_step": 8}
+    job.run(stuck, codes=[75, 75], options={"hang_timeout_s": 4})
+    assert "resumed at step 8" in job.finishes_exactly()
+
+
+def test_a_failing_rank_ends_all_with_its_error_and_no_save(job):
+    saves_on_errors = "[pl.callbacks.OnExceptionCheckpoint('on-error')]"
+    ranks = job.start(at(3, "raise ValueError('bad batch')", rank=1), callbacks=saves_on_errors)
+    ranks[1].wait_for_output("bad batch")
+    assert ranks.wait() == [1, 1], ranks.output
+    assert "Traceback" in ranks[1].output
+    assert "rank 1" in ranks[0].output and "Traceback" not in ranks[0].output
+    assert not job.checkpoints() and not list(job.sandbox.folder.glob("on-error/*"))
+
+
+@pytest.mark.parametrize(("name", "victim"), [("KILL", 0), ("STOP", 1)])
+def test_a_rank_that_vanishes_is_named_and_the_job_comes_back(job, name, victim):
+    event = at(4, f"until(lambda: guard._life.attempt.saved_step == 3); send({name!r})", rank=victim)
+    ranks = job.start(event, options={"peer_timeout_s": 4, "save_every_steps": 3})
+    survivor = ranks[1 - victim]
+    assert survivor.wait() == 75, ranks.output
+    assert f"rank {victim}" in survivor.output.rpartition("saved step 3")[2]
+    if name == "STOP":
+        ranks[victim].signal(9)
+    ranks.wait()
+    assert torch.load(job.dir / "step-3" / "lightning.ckpt")["global_step"] == 3
+    job.finishes_exactly()

@@ -68,6 +68,7 @@ class Lifecycle:
         self._pid = os.getpid()
         self._stop: Notice | None = None
         """The agreed stop."""
+        self._stop_step = 0
         self._decided: Ending | None = None
         self._saves_itself = False
         self._started_again = False
@@ -233,6 +234,7 @@ class Lifecycle:
         if notice is not None and notice.cause is not None:
             self._begin_stop(notice)
             self.attempt.self_saved = True
+            self.progress.hold()
         elif notice is not None and self.attempt.mailbox is not None:
             self.attempt.mailbox.answer_saves(
                 notice.requests, error="this job saves by itself, with should_stop()"
@@ -264,6 +266,7 @@ class Lifecycle:
 
     def _check_running(self) -> None:
         if self._stop is not None:
+            self.gate.steps = self._stop_step  # A step after a swallowed stop does not count.
             self._raise_stop()
         self.ready()
         if self.attempt.finished:
@@ -323,18 +326,19 @@ class Lifecycle:
             self._raise_stop()
 
     def _rearm(self) -> None:
-        gate, every = self.gate, self.attempt.config.save_every_steps
-        gate.limit = (gate.steps // every + 1) * every if every and not self._saves_itself else NEVER
-        # Look only after opening: whatever closed the gate in the meantime has left its trace by now.
+        every = None if self._saves_itself else self.attempt.config.save_every_steps
+        self.gate.reopen((self.gate.steps // every + 1) * every if every else NEVER, self._is_busy)
+
+    def _is_busy(self) -> bool:
         registry.flush()
         failing = self._faults.fault is not None or (self.saver is not None and self.saver.error is not None)
-        if self._join().agreement.busy or self._stop or self.on_step or failing:
-            gate.close()
+        return bool(failing or self._stop or self.on_step or self._join().agreement.busy)
 
     # The end.
 
     def _begin_stop(self, notice: Notice) -> None:
         attempt, self._stop, self._watchdog.training = self.attempt, notice, False
+        self._stop_step = self.gate.steps
         attempt.hear(notice)
         self.gate.close()
         facts = {"cause": notice.cause, "what": notice.what, "rank": notice.rank, "host": notice.host}

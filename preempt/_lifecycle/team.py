@@ -131,11 +131,10 @@ class Team:
             return settle()
 
         def judge(_values: list[Any]) -> dict[str, Any]:
-            ending = settle()
-            if self.link is not None:
-                self.link.post({"kind": "closed"})
-            return ending.to_json()
+            return settle().to_json()
 
+        if isinstance(self.peers, StorePeers):
+            return Ending.from_json(self.peers.decide(topic, None, judge, last=True))
         return Ending.from_json(self.peers.decide(topic, None, judge))
 
     def close(self) -> None:

@@ -45,8 +45,15 @@ def spawn(fn: Callable[..., object], args: Sequence[Any] = (), nprocs: int = 1) 
     run_ranks(fn, args, nprocs, "spawn")
 
 
-def run_ranks(fn: Callable[..., object], args: Sequence[Any], nprocs: int, start_method: str) -> None:
-    config, children = Config(), _Children()
+def run_ranks(
+    fn: Callable[..., object],
+    args: Sequence[Any],
+    nprocs: int,
+    start_method: str,
+    config: Config | None = None,
+) -> None:
+    """`spawn`, for adapters, which know the start method and the guards' options."""
+    config, children = Config(config), _Children()
     relay = Relay(config, channel.make_folder(), children.family)
     arrived: collections.deque[int] = collections.deque()
     env = {channel.ENV: str(relay.channel.folder), place.SCOPE_ENV: f"{place.next_ordinal()}."}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import json
-import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +75,7 @@ class Notify:
         self._link = link
         self._peers = peers
         self._heard = heard
-        self._changed = threading.Condition()
+        self._changed = link.changed
         self._round_open = False
         self._waiting_at: int | None = None
         self._agreed: list[tuple[int, Notice]] = []
@@ -92,10 +91,7 @@ class Notify:
 
     def verdict(self, topic: str, scheduled: Notice | None) -> Notice | None:
         """Collective, at a safe point. `scheduled` is a notice that all ranks have without being told."""
-        with self._changed:
-            while (due := self.try_pass()) is None:
-                self._link.raise_if_faulted()
-                self._changed.wait(0.05)
+        due = self._link.wait_for(self.try_pass)
         if not due and scheduled is None:
             return None
         # A rank that had miscounted its steps would answer a broadcast with some other collective, which

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 NEVER = sys.maxsize
 
@@ -28,3 +29,9 @@ class Gate:
 
     def close(self) -> None:
         self.limit = 0
+
+    def reopen(self, limit: int, busy: Callable[[], bool]) -> None:
+        """Let steps below `limit` pass, unless `busy()`. Whoever closes the gate makes that true first."""
+        self.limit = limit
+        if busy():  # Only now: between an earlier look and the opening, a close would be lost.
+            self.close()

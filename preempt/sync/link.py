@@ -13,7 +13,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from preempt import _threads
 from preempt.notice import Fault, Trouble
@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 Event = dict[str, Any]
+"""Has a `kind`. The log ends with one whose `last` is true."""
+_T = TypeVar("_T")
 
 # A wait that times out logs a warning from C++. This is about the longest that fits poll()'s argument.
 _LONG_WAIT = datetime.timedelta(days=20)
-_FINAL = ("fault", "closed")
 
 
 class LinkDown(BaseException):
@@ -52,7 +53,10 @@ class Link:
         self.fault: Fault | None = None
         self.ended = threading.Event()
         """Set once there is a fault, or the ranks have closed the link."""
+        self.changed = threading.Condition()
+        """Held to change what a `wait_for` looks at, and notified then."""
         self._reader = reader
+        reader.set_timeout(_LONG_WAIT)
         self._on_fault = on_fault
         self._own_fault: Fault | None = None
         self._lock = threading.Lock()
@@ -74,22 +78,21 @@ class Link:
         """Append `event`, unless the log has ended or has an unread event of a kind in `unless`."""
         index, event = self.cursor, json.loads(json.dumps(event))
         while (found := self.offer(index, event, store)) != event:
-            if found["kind"] in _FINAL + unless:
+            if found.get("last") or found["kind"] in unless:
                 return False
             index += 1
         return True
 
     def read_one(self) -> bool:
-        """Handle the next event, which must exist. Returns whether the log goes on."""
+        """Wait for the next event and handle it. Returns whether the log goes on."""
         event = json.loads(self._reader.get(f"log/{self.cursor}"))
-        if event["kind"] == "fault":
-            self._settle(Fault.from_json(event["fault"]))
-        elif event["kind"] == "closed":
-            self._settle(None)
-        else:
+        if event["kind"] != "fault":
             self.handlers[event["kind"]](event, self.cursor, self._reader)
-            self.cursor += 1
-        return event["kind"] not in _FINAL
+        if event.get("last"):
+            self._settle(Fault.from_json(event["fault"]) if "fault" in event else None)
+            return False
+        self.cursor += 1
+        return True
 
     def who(self, rank: int) -> str:
         """A rank as messages name it: "rank 3 (n2)". Reads the store."""
@@ -98,9 +101,20 @@ class Link:
     def report(self, fault: Fault, patience_s: float = 1.5) -> None:
         """Tell all ranks of a fault, and return once this one knows which fault came first."""
         self._own_fault = self._own_fault or fault
-        self.soon(lambda: self.post({"kind": "fault", "fault": fault.to_json()}))
+        self.soon(lambda: self.post_fault(fault))
         if not self.ended.wait(patience_s):
             self._settle(fault)
+
+    def post_fault(self, fault: Fault) -> None:
+        self.post({"kind": "fault", "last": True, "fault": fault.to_json()})
+
+    def wait_for(self, look: Callable[[], _T | None]) -> _T:
+        """What `look` returns once that is not None. Raises `LinkDown` on a fault."""
+        with self.changed:
+            while (found := look()) is None:
+                self.raise_if_faulted()
+                self.changed.wait(1.0)
+            return found
 
     def raise_if_faulted(self) -> None:
         if self.fault is not None:
@@ -135,15 +149,12 @@ class Link:
             left = self.store.add("left", 0)
 
     def _listen(self) -> None:
-        import torch.distributed as dist
-
         going = True
         while going:
             began = time.monotonic()
             try:
-                self._reader.wait([f"log/{self.cursor}"], _LONG_WAIT)
                 going = self.read_one()
-            except (dist.DistError, RuntimeError):
+            except RuntimeError:  # The base of torch's errors.
                 if time.monotonic() - began < _LONG_WAIT.total_seconds() - 60:
                     self._lose_store()
                     return
@@ -152,7 +163,7 @@ class Link:
         for job in iter(self._jobs.get, None):
             try:
                 job()
-            except RuntimeError:  # The base of torch's errors.
+            except RuntimeError:
                 self._lose_store()
                 return  # Each further use of the store would only log a C++ stack trace.
 
@@ -168,3 +179,5 @@ class Link:
             if fault is not None:
                 self._on_fault(fault)
             self.ended.set()
+        with self.changed:
+            self.changed.notify_all()

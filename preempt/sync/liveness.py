@@ -137,7 +137,7 @@ class Liveness:
             trouble, text = symptom.trouble, f"{symptom.text}; the others wait for {self._names(behind)}"
         else:
             trouble, text = symptom.trouble, symptom.text
-        link.post({"kind": "fault", "fault": Fault(trouble, text, link.rank, symptom.notice).to_json()})
+        link.post_fault(Fault(trouble, text, link.rank, symptom.notice))
 
     def _answer_call(self, _event: Event, _index: int, store: Store) -> None:
         self._called = True

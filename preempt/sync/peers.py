@@ -11,9 +11,13 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 if TYPE_CHECKING:
-    from preempt.sync.link import Link
+    from torch.distributed import Store
+
+    from preempt.sync.link import Event, Link
 
 Judge = Callable[[list[Any]], Any]
+
+_INLINE_BYTES = 2048
 
 
 class OutOfStep(PreemptError):
@@ -49,7 +53,8 @@ class GroupPeers:
 class StorePeers:
     """Meets through the store. Unlike a collective, this has no time limit, and ends if a rank fails.
 
-    It polls rather than blocks: a thread blocked in the store cannot be woken once a peer has died.
+    The result comes as an event in the link's log: a thread that blocked in the store itself could not
+    be woken once a peer has died, and thousands of ranks must not poll. Rank 0 alone does.
     """
 
     any_thread = True
@@ -58,41 +63,50 @@ class StorePeers:
         self.rank, self.size = link.rank, link.size
         self._link = link
         self._channel = channel
+        self._results: dict[int, Event] = {}
         self.meetings = 0
         """The meetings that this rank has come to."""
         self.waiting_for: str | None = None
+        link.handlers[channel] = self._on_result
 
-    def decide(self, topic: str, value: Any, judge: Judge) -> Any:
+    def decide(self, topic: str, value: Any, judge: Judge, *, last: bool = False) -> Any:
+        """As `Peers.decide`. The `last` meeting ends the link's log."""
+        link = self._link
         self.meetings += 1
         self.waiting_for = topic
+        key = f"{self._channel}/{self.meetings}"
         try:
-            with self._link.using_store():
-                return _unwrap(self._meet(json.dumps([self.rank, topic, value]), judge))
+            with link.using_store():
+                link.store.append(f"{key}/values", json.dumps([self.rank, topic, value]) + "\n")
+                link.store.add(f"{key}/count", 1)
+                if self.rank == 0:
+                    self._preside(key, judge, last)
+                ruling = link.wait_for(lambda: self._results.pop(self.meetings, None)).get("ruling")
+                return _unwrap(ruling or json.loads(link.store.get(f"{key}/ruling")))
         finally:
             self.waiting_for = None
 
-    def _meet(self, entry: str, judge: Judge) -> dict[str, Any]:
-        store, key = self._link.store, f"{self._channel}/{self.meetings}"
-        store.append(f"{key}/values", entry + "\n")
-        store.add(f"{key}/count", 1)
-        if self.rank != 0:
-            self._poll(lambda: store.check([f"{key}/result"]))
-            return dict(json.loads(store.get(f"{key}/result")))
-        self._poll(lambda: store.add(f"{key}/count", 0) == self.size)
+    def _preside(self, key: str, judge: Judge, last: bool) -> None:
+        link, store, began = self._link, self._link.store, time.monotonic()
+        while store.add(f"{key}/count", 0) < self.size:
+            link.raise_if_faulted()
+            time.sleep(min(0.0005 + (time.monotonic() - began) / 50, 0.1))
         entries = sorted(map(json.loads, store.get(f"{key}/values").splitlines()), key=lambda each: each[0])
-        result = _rule([each[1:] for each in entries], judge, self._link.who)
-        store.set(f"{key}/result", json.dumps(result))
         # Everyone has come here, so everyone has read the meeting before.
-        for part in ("values", "count", "result"):
-            store.delete_key(f"{self._channel}/{self.meetings - 1}/{part}")
-        return dict(_copy(result))
+        for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/ruling"):
+            store.delete_key(old)
+        ruling = _rule([each[1:] for each in entries], judge, link.who)
+        event: Event = {"kind": self._channel, "meeting": self.meetings, "last": last and "result" in ruling}
+        if len(text := json.dumps(ruling)) > _INLINE_BYTES and not last:
+            store.set(f"{key}/ruling", text)  # The log is kept for good, so it takes only small values.
+        else:
+            event["ruling"] = ruling
+        link.post(event)
 
-    def _poll(self, done: Callable[[], bool]) -> None:
-        began = time.monotonic()
-        while not done():
-            self._link.raise_if_faulted()
-            # Adds a fiftieth to a wait, and at most 5,000 looks a second to the store from all ranks.
-            time.sleep(max(self.size / 5000, min((time.monotonic() - began) / 50, 0.25)))
+    def _on_result(self, event: Event, _index: int, _store: Store) -> None:
+        with self._link.changed:
+            self._results[event["meeting"]] = event
+            self._link.changed.notify_all()
 
 
 def _rule(entries: list[list[Any]], judge: Judge, who: Callable[[int], str]) -> dict[str, Any]:

@@ -1,0 +1,207 @@
+"""`preempt run` with no scheduler."""
+
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from preempt.launch.srun import supervise_tasks
+from tests.support.jobs import TRAIN, at, results, send, stops, undisturbed
+from tests.support.processes import free_port, wait_for
+from tests.support.terminal import Terminal
+
+
+def run(sandbox, *command, options=(), env=None):
+    return sandbox.start("preempt", "run", *options, "--", *command, env=env)
+
+
+def torchrun(spec):
+    return ["torchrun", "--nproc-per-node", 2, "--master-port", free_port(), TRAIN, spec]
+
+
+def signal_tree(process, signum):
+    for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+        each.send_signal(signum)
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        (["true"], 0),
+        (["sh", "-c", "exit 7"], 7),
+        (["sh", "-c", "kill -9 $$"], 137),
+        (["no such; thing"], 127),
+        (["/"], 126),
+    ],
+)
+def test_the_exit_code_is_the_commands(sandbox, command, code):
+    assert run(sandbox, *command).wait() == code
+
+
+def test_arguments_stay_text(sandbox):
+    words = ["a b", "$HOME", "--restart", "--", "';", ""]
+    process = run(sandbox, sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))", *words)
+    assert process.wait() == 0
+    assert json.loads(process.output) == words
+
+
+@pytest.mark.parametrize(
+    ("options", "told"), [(["--signal", "KILL", "--", "true"], "cannot be caught"), ([], "nothing to run")]
+)
+def test_bad_input_is_refused_first(sandbox, options, told):
+    process = sandbox.start("preempt", "run", *options)
+    assert process.wait() == 2
+    assert told in process.output
+
+
+def test_it_imports_no_framework(sandbox):
+    process = sandbox.start(sys.executable, "-X", "importtime", "-m", "preempt", "run", "--", "true")
+    assert process.wait() == 0
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in process.output.splitlines()}
+    assert "preempt" in imported and not imported & {"torch", "numpy", "omegaconf", "rich"}
+
+
+def test_the_sites_own_sitecustomize_still_runs(sandbox):
+    (sandbox.folder / "sitecustomize.py").write_text("import os; os.environ['SITE_RAN'] = str(os.getpid())")
+    check = "import os; assert os.environ['SITE_RAN'] == str(os.getpid())"
+    process = run(sandbox, sys.executable, "-c", check, env={"PYTHONPATH": sandbox.folder})
+    assert process.wait() == 0, process.output
+
+
+def test_the_command_keeps_the_terminal(sandbox):
+    terminal = Terminal(sandbox, "preempt", "run", "--", "sh", "-c", "echo ask; read answer; exit $answer")
+    terminal.wait_for_output("ask")
+    terminal.type("6\n")
+    assert terminal.wait() == 6
+
+
+def test_it_waits_for_descendants_that_the_command_leaves(sandbox):
+    assert run(sandbox, "sh", "-c", "setsid sh -c 'sleep 1; touch late' & exit 0").wait() == 0
+    assert (sandbox.folder / "late").exists()
+
+
+def test_what_a_failed_command_leaves_is_ended(sandbox):
+    process = run(sandbox, "sh", "-c", "(trap '' TERM; exec setsid sleep 999) & exit 3")
+    assert process.wait() == 3
+    assert "sleep (pid" in process.output and not sandbox.survivors()
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "group", "keeper"])
+def test_nothing_is_left_when_it_is_killed(sandbox, victim):
+    process = run(
+        sandbox, "sh", "-c", "setsid sh -c 'echo up; sleep 999' & sleep 999", env={"TMPDIR": sandbox.folder}
+    )
+    process.wait_for_output("up")
+    keeper = psutil.Process(process.pid).children()[0].pid
+    os.kill({"supervisor": process.pid, "group": -process.pid, "keeper": keeper}[victim], signal.SIGKILL)
+    assert process.wait() in (-9, 137)
+    sandbox.close()
+    assert not list(sandbox.folder.glob(".launch-*"))
+
+
+@pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_command_with_no_guard_can_still_be_stopped(sandbox, signum, code):
+    process = run(sandbox, "sh", "-c", "echo up; sleep 999")
+    process.wait_for_output("up")
+    process.signal(signum)
+    assert process.wait() == code
+
+
+def test_a_handler_of_the_users_gets_the_warning_even_one_from_before_it(sandbox):
+    script = "import os, signal, time; print('up'); time.sleep(1); signal.signal(12, lambda *_: os._exit(9)); time.sleep(99)"
+    process = run(sandbox, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", script)
+    process.wait_for_output("up")
+    process.signal(signal.SIGUSR2)
+    assert process.wait() == 9
+
+
+@pytest.mark.parametrize(("name", "code"), [("USR2", 75), ("TERM", 143)])
+def test_a_signal_during_imports_waits_for_the_guard_and_the_restore(job, name, code):
+    job.run(send("USR2", 5), codes=[75])
+    spec = job.spec(before="say('importing'); until(Path('go').exists)")
+    process = run(
+        job.sandbox, "sh", "-c", '"$@"; echo the wrapper goes on', "sh", sys.executable, TRAIN, spec
+    )
+    process.wait_for_output("importing")
+    signal_tree(process, signal.SIGUSR2) if name == "USR2" else process.signal(signal.SIGTERM)
+    (job.sandbox.folder / "go").touch()
+    assert process.wait() == code, process.output
+    assert job.checkpoints() == ["step-5", "step-6"]
+    job.finishes_exactly(1)
+
+
+@pytest.mark.parametrize(
+    ("whole_tree", "signum", "code"), [(False, signal.SIGUSR2, 75), (True, signal.SIGTERM, 143)]
+)
+def test_torchrun_in_a_shell_stops_cleanly(job, whole_tree, signum, code):
+    spec = job.spec(at(3, "hold()"), at("saving", "say(os.environ['TORCH_ELASTIC_SHUTDOWN_TIMEOUT'])"))
+    process = run(job.sandbox, "bash", "-c", '"$@"; echo', "bash", *torchrun(spec))
+    wait_for(lambda: process.output.count("holding") == 2, lambda: process.output)
+    signal_tree(process, signum) if whole_tree else process.signal(signum)
+    assert process.wait() == code, process.output
+    assert len(stops(process.output)) == 2 and "86400" in process.output
+    assert "Traceback" not in process.output and "elastic" not in process.output, process.output
+    job.finishes_exactly()
+
+
+def test_accelerate_launch_stops_cleanly(job):
+    process = run(job.sandbox, "accelerate", "launch", "--cpu", TRAIN, job.spec(at(3, "hold()")))
+    process.wait_for_output("holding")
+    signal_tree(process, signal.SIGUSR2)
+    assert process.wait() == 75, process.output
+    assert "Traceback" not in process.output
+
+
+@pytest.mark.parametrize(
+    ("event", "code", "tracebacks"),
+    [
+        (at(3, "raise KeyError", rank=1), 1, 1),
+        (at(3, "sys.exit(9)", rank=1), 9, 0),
+        (send("STOP", 3, rank=1), 75, 0),
+    ],
+    ids=["raises", "exits", "freezes"],
+)
+def test_torchrun_ends_with_the_true_reason(job, event, code, tracebacks):
+    process = run(job.sandbox, *torchrun(job.spec(event, options={"peer_timeout_s": 5})))
+    assert process.wait() == code, process.output
+    assert process.output.count("Traceback") == tracebacks, process.output
+
+
+def test_restart_runs_the_whole_cycle_with_no_scheduler(sandbox):
+    events = [send("USR2", 3, rank=1), send("KILL", 7, rank=1, attempt=1)]
+    process = run(sandbox, *torchrun(json.dumps({"events": events})), options=["--restart"])
+    assert process.wait(180) == 0, process.output
+    assert process.output.count("running the command again") == 2
+    assert results(sandbox.folder) == undisturbed(2)
+    assert len(list(sandbox.folder.glob("preempt-runs/*/*/record.jsonl"))) == 1
+
+
+def test_restart_obeys_the_cap(sandbox):
+    process = run(sandbox, "sh", "-c", "echo ran; exit 75", options=["--restart", "--max-requeues", 2])
+    assert process.wait() == 1
+    assert process.output.count("ran\n") == 3 and "max_requeues=2" in process.output
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("srun sh x", "srun * sh x"),
+        (
+            "/bin/srun -N 2 -lu --label --gres gpu:1 -n4 --mem=1G env a",
+            "/bin/srun -N 2 -lu --label --gres gpu:1 -n4 --mem=1G * env a",
+        ),
+        ("srun -J sh -K1 -ln 2 -- sh", "srun -J sh -K1 -ln 2 -- * sh"),
+        ("srun -n1 sh a : -n2 sh b", "srun -n1 * sh a : -n2 * sh b"),
+        ("srun --container-image=x sh", "srun --container-image=x sh"),
+        ("srun --unknown-flag sh missing.sh", "srun --unknown-flag sh missing.sh"),
+        ("srun env preempt run -- sh", "srun env preempt run -- sh"),
+        ("sh srun", "sh srun"),
+    ],
+)
+def test_each_srun_task_gets_a_supervisor(line, expected):
+    assert " ".join(supervise_tasks(line.split())) == expected.replace(
+        "*", f"{sys.executable} -m preempt run --"
+    )

@@ -1,0 +1,62 @@
+import sys
+import time
+
+import pytest
+
+from tests.support.jobs import TRAIN, at, send, stops
+from tests.support.processes import free_port
+from tests.support.terminal import Terminal
+
+SAME_PRESS_S = 0.5
+SECOND_PRESS = f"hold(); time.sleep({SAME_PRESS_S}); send('INT'); time.sleep(999)"
+
+
+def launch(how, spec):
+    torchrun = ["torchrun", "--nproc-per-node", 2, "--master-port", free_port(), TRAIN, spec]
+    return {
+        "python": [sys.executable, TRAIN, spec],
+        "spawn": [sys.executable, TRAIN.with_name("spawned.py"), spec, 2, free_port()],
+        "torchrun": ["preempt", "run", "--", *torchrun],
+    }[how]
+
+
+@pytest.mark.parametrize(("how", "size"), [("python", 1), ("spawn", 2), ("torchrun", 2)])
+def test_one_key_press_saves_and_exits_130(job, how, size):
+    spec = job.spec(at(3, "hold()"), loader={"num_workers": 1})
+    terminal = Terminal(job.sandbox, *launch(how, spec))
+    terminal.wait_for_output("holding")
+    terminal.press_ctrl_c()
+    assert terminal.wait() == 130, terminal.output
+    output = terminal.output
+    assert [cause for _, cause in stops(output)] == ["interrupted"] * size
+    assert (output.count("Ctrl-C"), output.count("tears down"), output.count("Traceback")) == (1, size, 0), (
+        output
+    )
+    assert ("the parent saw interrupted at step 3" in output) == (how == "spawn")
+    job.finishes_exactly(size, loader={"num_workers": 1})
+
+
+@pytest.mark.parametrize("how", ["spawn", "torchrun"])
+def test_a_second_key_press_ends_a_save_and_keeps_the_last_checkpoint(job, how):
+    stall = at("saving", "if guard.steps > 2: say('stalled'); time.sleep(999)")
+    terminal = Terminal(job.sandbox, *launch(how, job.spec(at(2, "guard.save()"), at(4, "hold()"), stall)))
+    terminal.wait_for_output("holding")
+    terminal.press_ctrl_c()
+    terminal.wait_for_output("stalled")
+    time.sleep(SAME_PRESS_S)
+    terminal.press_ctrl_c()
+    assert terminal.wait() == 130, terminal.output
+    assert "Traceback" not in terminal.output
+    assert job.checkpoints() == ["step-1"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_second_ctrl_c_on_one_rank_frees_the_other_from_a_collective(job, rank):
+    output = job.run(send("INT", 3, rank=rank), at(3, SECOND_PRESS, rank=rank), codes=[130, 130])
+    assert "Traceback" not in output
+    assert [end["outcome"] for end in job.events("end")] == ["aborted"]
+
+
+def test_a_press_that_a_launcher_also_forwards_counts_once(job):
+    job.run(at(3, "send('INT'); hold(); send('INT')"), codes=[130, 130])
+    assert job.checkpoints() == ["step-3"]

@@ -1,0 +1,202 @@
+"""Ranks that raise, die, freeze, hang or lose count, and children that die."""
+
+import re
+import signal
+import time
+
+import pytest
+
+from tests.support.jobs import at, results, send, undisturbed
+
+# As with NCCL, whose collectives do not fail when a peer exits: the rank sits in native code for good.
+STUCK = "import ctypes; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); ctypes.CDLL(None).sleep(999)"
+QUICK = {"peer_timeout_s": 5}
+
+
+@pytest.mark.parametrize("sync", ["notify", "broadcast"])
+@pytest.mark.parametrize("failing", [0, 2])
+def test_a_rank_that_raises_is_the_only_traceback(job, failing, sync):
+    ranks = job.start(at(3, "raise ValueError('bad batch')", rank=failing), size=3, options={"sync": sync})
+    assert ranks.wait() == [1, 1, 1], ranks.output
+    assert ranks.output.count("Traceback") == ranks[failing].output.count("Traceback") == 1
+    for rank in {0, 1, 2} - {failing}:
+        assert re.search(rf"rank {failing} \(.+\) failed: ValueError: bad batch", ranks[rank].output)
+        assert "tears down" in ranks[rank].output
+    assert job.checkpoints() == []
+    assert [(end["outcome"], end["code"]) for end in job.events("end")] == [("failed", 1)]
+
+
+@pytest.mark.parametrize("others", [STUCK, "time.sleep(999)"], ids=["native", "python"])
+def test_the_others_leave_even_from_where_they_are_stuck(job, others):
+    ranks = job.start(at(3, "1 / 0", rank=1), at(3, others, rank=0))
+    assert ranks.wait() == [1, 1], ranks.output
+    assert "failed: ZeroDivisionError" in ranks[0].output
+    assert ("tears down" in ranks[0].output) == (others != STUCK)
+
+
+def test_ranks_that_all_raise_keep_their_own_errors(job):
+    assert job.run(at(3, "raise KeyError(rank)"), codes=[1, 1]).count("Traceback") == 2
+
+
+def test_the_sigterm_after_a_failure_is_no_preemption(job):
+    job.run(
+        at(3, "1 / 0", rank=1),
+        at(3, "until(lambda: guard._life._faults.fault); send('TERM')", rank=0),
+        codes=[1, 1],
+    )
+    assert job.checkpoints() == []
+
+
+def test_a_failure_after_a_warning_still_comes_back(job):
+    output = job.run(at(3, "send('USR2'); raise OSError('disk gone')", rank=1), codes=[75, 75])
+    assert "Traceback" in output and "OSError: disk gone" in output
+    assert job.checkpoints() == []
+
+
+def test_a_failed_save_after_a_warning_still_comes_back(job):
+    events = send("USR2", 3, rank=1), at("saving", "raise OSError('quota')", rank=1)
+    assert "quota" in job.run(*events, codes=[75, 75])
+    assert job.checkpoints() == []
+
+
+def test_the_third_failed_periodic_save_in_a_row_is_an_error(job):
+    output = job.run(
+        at("saving", "assert guard.steps < 4, 'quota'"), codes=[1, 1], options={"save_every_steps": 2}
+    )
+    assert output.count("a periodic save failed") == 2
+    assert "3 periodic saves in a row have failed" in output
+    assert job.checkpoints() == ["step-2"]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("others", ["pass", STUCK], ids=["gloo", "stuck"])
+def test_a_killed_rank_is_named_and_the_job_comes_back(job, lost, others):
+    events = [at(7, "until((guard.dir / 'step-6').exists); send('KILL')", rank=lost), at(7, others, rank=2)]
+    ranks = job.start(*events, size=3, options={"save_every_steps": 3})
+    assert ranks.wait() == [-9 if rank == lost else 75 for rank in range(3)], ranks.output
+    assert re.search(rf"rank {lost} \(.+\) vanished", ranks[2].output)
+    assert "Traceback" not in ranks.output
+    assert [end["outcome"] for end in job.events("end")] == ["lost"]
+    assert "starts at step 6" in job.finishes_exactly(3)
+
+
+def test_a_rank_killed_on_another_host_is_found_by_roll_call(job):
+    elsewhere = "import preempt._process; preempt._process.state = lambda _: None"
+    output = job.run(send("KILL", 3, rank=1), codes=[75, -9, 75], before=elsewhere)
+    assert len(re.findall(r"rank 1 \(.+\) vanished", output)) == 2
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_rank_is_named(job, frozen):
+    ranks = job.start(send("STOP", 3, rank=frozen), size=3, options=QUICK)
+    for rank in {0, 1, 2} - {frozen}:
+        assert ranks[rank].wait() == 75
+        assert re.search(rf"rank {frozen} \(.+\) has fallen silent", ranks[rank].output), ranks.output
+    ranks[frozen].signal(signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [at("entered", "spec['epochs'] = 1", rank=1)],
+        [at(2, "guard._gate.steps += 1", rank=1), send("USR2", 5, rank=0)],
+        [at("validation", "guard.save()", rank=1)],
+    ],
+    ids=["leaves early", "counts twice", "saves alone"],
+)
+def test_ranks_out_of_step_are_named(job, events):
+    ranks = job.start(*events, options=QUICK)
+    assert 0 not in ranks.wait(), ranks.output
+    assert all(re.search(r"out of step: rank \d \(.+\) (waits|is) at", rank.output) for rank in ranks), (
+        ranks.output
+    )
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        at(1, "time.sleep(5)", rank=1),
+        at(2, "sum(range(10**6 * int(5 / timeit.timeit('sum(range(10**6))', number=1))))", rank=1),
+        at("saving", "time.sleep(5)", rank=0),
+        at("end", "time.sleep(5)", rank=0),
+    ],
+    ids=["compile", "holding the GIL", "save", "export"],
+)
+def test_a_slow_rank_is_no_failure(job, event):
+    job.run(event, codes=[0, 0], options={"peer_timeout_s": 4}, before="import timeit")
+
+
+def test_a_job_suspended_as_a_whole_is_no_failure(job):
+    ranks = job.start(
+        at(3, "say('ready'); until(Path('go').exists)"), options={"peer_timeout_s": 4, "hang_timeout_s": 4}
+    )
+    for rank in ranks:
+        rank.wait_for_output("ready")
+    for rank in ranks:
+        rank.signal(signal.SIGSTOP)
+    time.sleep(5)  # The suspension itself, which must outlast both timeouts.
+    (job.sandbox.folder / "go").touch()
+    for rank in ranks:
+        rank.signal(signal.SIGCONT)
+    assert ranks.wait() == [0, 0], ranks.output
+    assert results(job.sandbox.folder) == undisturbed(2)
+
+
+def test_a_hung_job_dumps_its_stacks_and_names_the_rank(job):
+    ranks = job.start(at(3, "time.sleep(999)", rank=1), options={"hang_timeout_s": 2})
+    assert ranks.wait() == [75, 75], ranks.output
+    assert re.search(r"hang_timeout_s=2 after step 2; the others wait for rank 1 \(", ranks[0].output)
+    assert "in backward" in ranks[0].output and ", in at\n" in ranks[1].output
+
+
+@pytest.mark.parametrize("place", [3, "teardown"])
+def test_a_warned_job_that_is_stuck_comes_back_at_the_deadline(job, place):
+    output = job.run(send("USR2", 3, rank=1), at(place, STUCK, rank=1), codes=[75, 75], options={"lead_s": 2})
+    assert "in time after step" in output
+    assert len(job.checkpoints()) == (place == "teardown")
+
+
+def child(code):
+    return f"subprocess.Popen([sys.executable, '-S', '-c', {code!r}], stdout=subprocess.PIPE)"
+
+
+@pytest.mark.parametrize("waiting", ["os.read(os.pipe()[0], 1)", STUCK], ids=["pipe", "native"])
+def test_a_dead_child_fails_the_job_by_name(job, waiting):
+    start = f"a, b = {child('raise SystemExit(3)')}, {child('import os; os.abort()')}; a.stdout.read(); b.stdout.read()"
+    output = job.run(at(3, f"{start}; time.sleep(0.2); guard.watch(a, b); {waiting}", rank=1), codes=[1, 1])
+    assert len(re.findall(r"rank 1 .* exited with code 3, and .* was killed by SIGABRT", output)) >= 2
+
+
+def test_watching_leaves_statuses_alone_and_ignores_what_is_no_failure(job):
+    do = f"""
+clean, unwatched = {child("pass")}, {child("raise SystemExit(4)")}
+worker = multiprocessing.get_context('fork').Process(target=int)
+worker.start()
+guard.watch(clean, worker)
+until(lambda: not guard._life.children._watched)
+worker.join()
+assert (clean.wait(), unwatched.wait(), worker.exitcode) == (0, 4, 0)
+"""
+    job.run(at(3, do), codes=[0])
+
+
+def test_a_child_killed_by_the_preempting_signal_is_no_failure(job):
+    do = f"""
+worker = {child("import time; time.sleep(999)")}
+guard.watch(worker)
+os.killpg(0, signal.SIGTERM)
+until(lambda: not guard._life.children._watched)
+"""
+    assert "watched" not in job.run(at(3, do), codes=[143])
+    assert job.checkpoints() == ["step-3"]
+
+
+def test_the_siblings_of_a_dead_child_do_not_keep_the_job_alive(job):
+    do = """
+workers = [multiprocessing.get_context('fork').Process(target=time.sleep, args=(999,)) for _ in range(2)]
+[worker.start() for worker in workers]
+guard.watch(*workers)
+workers[0].terminate()
+time.sleep(999)
+"""
+    assert "was killed by SIGTERM" in job.run(at(3, do), codes=[1])

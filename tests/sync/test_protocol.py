@@ -1,0 +1,201 @@
+"""Agreement under every kind of interleaving: the real gate, link, meetings and `step()`, on a real store."""
+
+import dataclasses
+import inspect
+import types
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed import HashStore
+
+from preempt import Guard
+from preempt.notice import Cause, Fault, Notice, Trouble
+from preempt.sync import agreement, gate, link, peers
+from tests.sync.interleave import Condition, Scheduler
+
+STEPS = 5
+STOP, SAVE = Notice(Cause.WARNING, "stop"), Notice(None, "save")
+
+
+@dataclasses.dataclass
+class Scenario:
+    size: int
+    coupled: bool
+    """Each step has a collective, as with DDP. Without one, ranks drift apart freely."""
+    notices: list
+    """(rank, step, notice, source). The source is the step itself, the save after it, or a thread."""
+    leaver: tuple | None
+    seed: int
+
+
+@st.composite
+def scenarios(draw):
+    size = draw(st.integers(2, 4))
+    place = st.integers(0, size - 1), st.integers(1, STEPS)
+    notice = st.tuples(*place, st.sampled_from([STOP, SAVE]), st.sampled_from(["step", "save", "thread"]))
+    leaver = st.sampled_from([None, None, None, draw(st.tuples(*place))])
+    return Scenario(
+        size,
+        draw(st.booleans()),
+        draw(st.lists(notice, min_size=1, max_size=4)),
+        draw(leaver),
+        draw(st.integers(0, 2**32)),
+    )
+
+
+class Stopped(Exception):
+    pass
+
+
+class Rank:
+    """Stands where the lifecycle does. It is also what the real `Guard.step` takes for its guard."""
+
+    def __init__(self, number, world, modules):
+        self.number, self.world, self.scheduler = number, world, world.scheduler
+        self._gate = modules["gate"].Gate()
+        self.inbox = modules["agreement"].Inbox(self._gate)
+        self.link = link.Link(world.store, world.store, number, world.scenario.size, lambda _: None)
+        self.link.changed = Condition(self.scheduler)
+        self.link.who = "rank {}".format
+        self.peers = peers.StorePeers(self.link, "main")
+        self.agreement = modules["agreement"].Notify(
+            self._gate, self.inbox, self.link, self.peers, lambda _: None
+        )
+        self.in_step, self.verdicts, self.outcome, self.stop_due_by = 0, [], None, None
+        for work in (self.train, self.listen, self.send):
+            self.scheduler.add(f"{work.__name__} {number}", work)
+
+    def _open(self, _what):
+        return self
+
+    def give(self, source):
+        for rank, step, notice, via in self.world.scenario.notices:
+            if (rank, step, via) == (self.number, self.in_step, source):
+                self.put(notice, next_point=step + (source == "save"))
+
+    def put(self, notice, next_point=None):
+        self.inbox.put(notice)
+        if notice.cause and self.stop_due_by is None:
+            self.stop_due_by = next_point or self._gate.steps + 1
+
+    def train(self):
+        scenario, ranks = self.world.scenario, self.world.ranks
+        try:
+            for self.in_step in range(1, STEPS + 1):
+                self.give("step")
+                if scenario.leaver == (self.number, self.in_step):
+                    self.link.post_fault(Fault(Trouble.FAILED, "left"))
+                    raise link.LinkDown
+                if scenario.coupled:
+                    self.scheduler.wait_until(
+                        lambda: self.link.fault or all(r.in_step >= self.in_step for r in ranks)
+                    )
+                    self.link.raise_if_faulted()
+                Guard.step(self)
+            self.outcome = "finished"
+        except Stopped:
+            self.outcome = "stopped"
+        except link.LinkDown:
+            self.outcome = "fault"
+            return
+        try:
+            self.peers.decide(f"{self.outcome} at {self._gate.steps}", None, lambda _: None, last=True)
+        except link.LinkDown:
+            self.outcome = "fault"
+
+    def stepped(self):
+        verdict = self.agreement.verdict(f"step {self._gate.steps}", None)
+        if verdict is not None:
+            self.verdicts.append((self._gate.steps, verdict.what))
+            if verdict.cause:
+                raise Stopped
+            self.give("save")
+            self.peers.decide("commit", None, lambda _: None)
+        self._gate.reopen(gate.NEVER, lambda: self.agreement.busy)
+
+    def listen(self):
+        while True:
+            self.scheduler.wait_until(lambda: self.world.store.check([f"log/{self.link.cursor}"]))
+            if not self.link.read_one():
+                return
+
+    def send(self):
+        while True:
+            self.scheduler.wait_until(lambda: not self.link._jobs.empty() or self.link.ended.is_set())
+            if self.link.ended.is_set():
+                return
+            self.link._jobs.get()()
+
+
+def check(scenario, modules):
+    files = {agreement.__file__, gate.__file__, peers.__file__}
+    functions = {f.__code__ for f in (Guard.step, link.Link.post, link.Link.read_one, link.Link.wait_for)}
+    scheduler = Scheduler(scenario.seed, lambda code: code.co_filename in files or code in functions)
+    world = types.SimpleNamespace(scenario=scenario, scheduler=scheduler, store=HashStore())
+    world.ranks = ranks = [Rank(number, world, modules) for number in range(scenario.size)]
+    for number, step, notice, source in scenario.notices:
+        if source == "thread":
+
+            def interrupt(rank=ranks[number], step=step, notice=notice):
+                scheduler.wait_until(lambda: rank.in_step >= step or rank.outcome)
+                rank.put(notice)
+
+            scheduler.add("thread", interrupt)
+
+    def poll(_seconds):
+        key = f"main/{ranks[0].peers.meetings}/count"
+        scheduler.wait_until(lambda: ranks[0].link.fault or world.store.add(key, 0) == scenario.size)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(peers, "time", types.SimpleNamespace(sleep=poll, monotonic=lambda: 0))
+        scheduler.run()
+
+    (outcome,) = {rank.outcome for rank in ranks}
+    longest = max((rank.verdicts for rank in ranks), key=len)
+    if outcome == "fault":
+        assert scenario.leaver is not None
+        assert all(rank.verdicts == longest[: len(rank.verdicts)] for rank in ranks)
+        return
+    assert all(rank.verdicts == longest for rank in ranks)
+    # With a collective in each step, a stop lands on the step in flight or the next.
+    due_by = min((rank.stop_due_by + 1 for rank in ranks if rank.stop_due_by), default=STEPS + 1)
+    if scenario.coupled and due_by <= STEPS:
+        assert outcome == "stopped" and longest[-1][0] <= due_by
+
+
+REAL = {"agreement": agreement, "gate": gate}
+
+
+@settings(max_examples=250, deadline=None, database=None, print_blob=True)
+@given(scenarios())
+def test_all_ranks_hold_the_same_verdicts_at_the_same_steps(scenario):
+    check(scenario, REAL)
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong"),
+    [
+        ("agreement", "self._round_open = True\n            self._gate.close()", "self._round_open = True"),
+        ("agreement", "self._gate.point + 1 if", "self._gate.point if"),
+        ("agreement", '"point": max(points)', '"point": min(points)'),
+        ("agreement", "if self._round_open or self._inbox:", "if self._inbox:"),
+        (
+            "gate",
+            "self.limit = limit\n        if busy():",
+            "was = busy()\n        self.limit = limit\n        if was:",
+        ),
+    ],
+    ids=["gate left open", "a passed point", "the lowest wins", "no wait at the gate", "look before opening"],
+)
+def test_the_check_fails_when_the_gate_is_broken(module, right, wrong):
+    source = inspect.getsource(REAL[module])
+    assert source.count(right) == 1
+    broken = types.ModuleType(module)
+    exec(compile(source.replace(right, wrong), REAL[module].__file__, "exec"), vars(broken))
+    with pytest.raises((AssertionError, ValueError, peers.OutOfStep)):
+        for seed in range(3000):
+            check(
+                Scenario(2, seed % 2 == 0, [(seed % 3 % 2, 1, STOP, "thread")], None, seed),
+                {**REAL, module: broken},
+            )

@@ -1,0 +1,189 @@
+"""The guard's contract, in one process."""
+
+import concurrent.futures
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import preempt
+from preempt import Guard, Preempted, PreemptError
+from tests.support.processes import wait_for
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def count_to(limit, stop_at=None, **options):
+    state = {"total": 0}
+    with Guard(**{"dir": "run", **options}) as guard:
+        guard.resume(state=state)
+        while guard.steps < limit:
+            state["total"] += guard.steps
+            if guard.steps + 1 == stop_at:
+                guard.request_stop()
+            guard.step()
+    return guard, state["total"]
+
+
+def test_what_a_stop_raises_and_what_survives_it():
+    with pytest.raises(Preempted) as caught:
+        count_to(10, stop_at=4)
+    stop = pickle.loads(pickle.dumps(caught.value))
+    assert (stop.code, stop.step, stop.cause, stop.checkpoint) == (
+        75,
+        4,
+        "requested",
+        Path("run/step-4").absolute(),
+    )
+    assert not isinstance(stop, Exception)
+    second, total = count_to(10)
+    third, _ = count_to(10)
+    assert (total, second.steps, second.restarts, second.finished) == (45, 10, 1, True)
+    assert (third.run_id, third.restarts) == (second.run_id, 2)
+
+
+def test_a_swallowed_stop_is_raised_again():
+    with pytest.raises(Preempted), Guard() as guard:
+        guard.request_stop()
+        for call in (guard.step, guard.step, guard.save, guard.finish):
+            with pytest.raises(Preempted) as stop:
+                call()
+            assert stop.value.step == guard.steps == 1
+    assert not guard.finished
+
+
+def test_should_stop_leaves_the_saving_to_the_user():
+    with pytest.raises(Preempted) as stop, Guard(dir="run", save_every_steps=1) as guard:
+        assert not guard.should_stop()
+        signal.raise_signal(signal.SIGUSR2)
+        assert guard.should_stop()
+    assert (stop.value.code, stop.value.step, stop.value.checkpoint) == (75, 2, None)
+    assert not list(Path("run").glob("step-*"))
+    with Guard(dir="run") as guard:
+        assert not guard.should_stop() and guard.steps == 3
+
+
+def test_the_users_own_files_come_back():
+    with Guard(dir="run") as guard:
+        assert guard.resume() is None
+
+        @guard.on_checkpoint
+        def mine(folder):
+            (folder / "mine.txt").write_text(str(guard.steps))
+
+        guard.step()
+    with Guard(dir="run") as guard:
+        assert (guard.resume() / "mine.txt").read_text() == "1"
+    with pytest.raises(PreemptError, match=r"Call guard.resume\(\) first"), Guard(dir="run") as guard:
+        guard.on_checkpoint(mine)
+        guard.step()
+
+
+def test_state_that_was_never_restored_is_never_saved():
+    count_to(3)
+    before = sorted(Path("run").glob("step-*/*"))
+    with pytest.raises(PreemptError, match="state"), Guard(dir="run"):
+        pass
+    assert sorted(Path("run").glob("step-*/*")) == before
+
+
+def test_folders_are_new_without_a_job_and_names_keep_trainings_apart():
+    first, second = count_to(1, dir=None)[0], count_to(1, dir=None)[0]
+    assert first.dir != second.dir and first.dir.parent == Path("preempt-runs").absolute()
+    assert count_to(1, name="a")[0].dir == Path("run/a").absolute()
+
+
+def test_the_folder_and_id_are_known_before_resume():
+    with Guard() as guard:
+        early = guard.dir, guard.run_id, guard.restarts, guard.finished
+        assert guard.dir.is_dir()
+        guard.resume()
+        assert (guard.dir, guard.run_id, guard.restarts, guard.finished) == early
+
+
+def test_a_finished_job_that_is_started_again_does_not_train(monkeypatch):
+    monkeypatch.setenv("_PREEMPT_ROOT", "job")
+    count_to(3)
+    monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
+    assert count_to(3)[1] == 3
+    Path("run/finished.json").unlink()  # As if killed between the final save and the mark.
+    with pytest.raises(PreemptError, match="has finished"):
+        count_to(5)
+
+
+def test_the_signals_that_it_owns():
+    with Guard() as guard:
+        assert preempt.signals.owners() == dict.fromkeys(
+            [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2], "preempt"
+        )
+        with preempt.signals.claim("USR1", lambda *_: None, owner="profiler"):
+            signal.raise_signal(signal.SIGUSR1)
+            guard.step()
+        assert not list(guard.dir.glob("step-*"))
+    with Guard(mode="hands_off"):
+        assert preempt.signals.owners() == {}
+    with (
+        preempt.signals.claim("TERM", print, owner="server"),
+        pytest.raises(PreemptError, match="preempt.*server"),
+    ):
+        Guard().__enter__()
+
+
+def test_off_the_main_thread_it_says_what_it_cannot_catch_and_keeps_its_timer(monkeypatch, caplog):
+    for name, value in {
+        "SLURM_JOB_ID": "1",
+        "ENVIRONMENT": "BATCH",
+        "SLURM_JOB_END_TIME": "1",
+        "PATH": "",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+    def train():
+        with Guard() as guard:
+            wait_for(guard.step, "the deadline", 20)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        stop = pool.submit(train).exception(30)
+    assert (stop.cause, stop.code) == ("deadline", 75)
+    assert "cannot catch SIGUSR2, SIGTERM, SIGINT" in caplog.text
+    assert "run: scontrol requeue 1" in caplog.text
+
+
+def test_misuse_is_named():
+    guard = Guard()
+    with pytest.raises(PreemptError, match="entered"):
+        guard.resume()
+    with guard:
+        with pytest.raises(PreemptError, match="do not nest"):
+            Guard().__enter__()
+        with pytest.raises(PreemptError, match="cannot be watched"):
+            guard.watch([1])
+        with pytest.raises(PreemptError, match="no child"):
+            guard.watch(1)
+        guard.resume()
+        with pytest.raises(PreemptError, match="comes once"):
+            guard.resume()
+    with pytest.raises(PreemptError, match="after the guard's block"):
+        guard.step()
+
+
+def test_a_group_made_after_resume_is_an_error(job):
+    assert "Call init_process_group first" in job.run(
+        codes=[1, 1],
+        before="with preempt.Guard() as guard:\n    guard.resume()\n    join()\n    guard.step()",
+    )
+
+
+def test_importing_loads_no_framework_and_installs_nothing():
+    check = (
+        "import sys, threading, preempt; preempt.Config(); preempt.signals.owners;"
+        "assert not {'torch', 'numpy', 'omegaconf', 'submitit', 'rich'} & set(sys.modules);"
+        "assert threading.active_count() == 1 and preempt.signals.owners() == {}"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True, timeout=60)

@@ -10,7 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from preempt._threads import Ticker
+
 _STALE_S = 3600
+_SILENCE_S = 4.0
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -36,11 +39,11 @@ def write_json(path: Path, data: dict[str, Any], *, durable: bool = False) -> No
         staged.unlink(missing_ok=True)
 
 
-def once(marker: Path | None, work: Callable[[], dict[str, Any]], patience_s: float = 75.0) -> dict[str, Any]:
+def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Of all the processes that call this, on any node, one does `work`, and all return its result.
 
-    It needs no store, so it serves when rank 0 is gone. Each does the work itself if the marker cannot
-    be made, or if the one that made it dies: doing it twice is better than never.
+    It needs no store, so it serves when rank 0 is gone. If the one at work dies, another takes over. Each
+    does the work itself if no marker can be made: doing it twice is better than never.
     """
     if marker is None:
         return work()
@@ -51,14 +54,32 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]], patience_s: fl
                 marker.unlink()
         marker.touch(exist_ok=False)
     except FileExistsError:
-        began = time.monotonic()
-        while (waited := time.monotonic() - began) < patience_s:
-            if (result := read_json(marker)) is not None:
-                return result
-            time.sleep(min(0.01 + waited / 10, 0.5))
+        return _await_result(marker) or once(marker.with_name(f"{marker.name}+"), work)
     except OSError:
         return work()
-    result = work()
+    pulse = Ticker("once", _SILENCE_S / 10, lambda: _pulse(marker))
+    try:
+        result = work()
+    finally:
+        pulse.stop()
     with contextlib.suppress(OSError):
         write_json(marker, result)
     return result
+
+
+def _pulse(marker: Path) -> None:
+    with contextlib.suppress(OSError), marker.open("ab") as file:
+        file.write(b" ")
+
+
+def _await_result(marker: Path) -> dict[str, Any] | None:
+    began = changed_at = time.monotonic()
+    seen = b""
+    while time.monotonic() - changed_at < _SILENCE_S:
+        if (result := read_json(marker)) is not None:
+            return result
+        with contextlib.suppress(OSError):
+            if (content := marker.read_bytes()) != seen:
+                seen, changed_at = content, time.monotonic()
+        time.sleep(min(0.01 + (time.monotonic() - began) / 10, 0.5))
+    return None

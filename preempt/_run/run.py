@@ -121,7 +121,8 @@ class Run:
 
     def _note_death(self) -> None:
         last, attempt = self._lock.predecessor, self.plan.attempt - 1
-        ending_marker(self.dir, attempt).unlink(missing_ok=True)
+        for successors in range(3):
+            Path(f"{ending_marker(self.dir, attempt)}{'+' * successors}").unlink(missing_ok=True)
         ended = any(
             event["event"] == "end" and event["attempt"] == attempt for event in record.read(self.dir)
         )

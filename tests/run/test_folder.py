@@ -9,7 +9,7 @@ import time
 import pytest
 
 from preempt import PreemptError
-from preempt._run import lock, record
+from preempt._run import files, lock, record
 from preempt._run.files import once
 from preempt._threads import Ticker
 
@@ -85,6 +85,14 @@ def test_of_many_callers_one_works_and_all_get_its_result(tmp_path):
     assert len(done) == 1 and answers == [{"by": done[0]}] * 32
 
 
-def test_work_whose_owner_died_is_done_after_all(tmp_path):
+def test_work_whose_owner_died_is_taken_over_but_slow_work_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_SILENCE_S", 1.0)
     (tmp_path / "marker").touch()
-    assert once(tmp_path / "marker", lambda: {"done": True}, patience_s=0.05) == {"done": True}
+    done = []
+
+    def call(number):
+        return once(tmp_path / "marker", lambda: done.append(number) or time.sleep(2) or {"by": number})
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        answers = list(pool.map(call, range(2)))
+    assert len(done) == 1 and answers == [{"by": done[0]}] * 2

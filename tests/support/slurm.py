@@ -57,7 +57,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,sched_min_interval=0,batch_sched_delay=0,bf_interval=1
-MinJobAge=0
+MinJobAge=3600
 MessageTimeout=30
 ReturnToService=2
 KillWait={kill_wait_s}

@@ -1,0 +1,195 @@
+"""The real agreement and liveness code, with simulated ranks, against a real TCPStore.
+
+Run `python -m benchmarks.scale`. It exits 1 if a target is missed. Each rank has its own two connections
+and threads, and the ranks are spread over a few processes. The verdict's one broadcast needs a process
+group, so it is left out. Slurm's calls are counted with real ranks, on a private cluster.
+"""
+
+import collections
+import datetime
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import threading
+import time
+
+from benchmarks._report import Report
+from tests.support import slurm
+from tests.support.jobs import TRAIN, send
+from tests.support.processes import free_port
+
+SIZES, PROCESSES, ROUNDS, IDLE_S = (16, 128, 1024), 8, 5, 6
+
+
+class Counted:
+    """A connection that counts its requests and their bytes."""
+
+    def __init__(self, store):
+        self._store, self.counts = store, collections.Counter()
+
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(self._store, name)(*args)
+            self.counts["requests"] += 1
+            self.counts["bytes"] += sum(
+                len(part) for part in (*args, result) if isinstance(part, str | bytes)
+            )
+            return result
+
+        return call
+
+
+class Rank:
+    def __init__(self, number, size, store):
+        from preempt.sync.agreement import Inbox, Notify
+        from preempt.sync.gate import Gate
+        from preempt.sync.link import Link
+        from preempt.sync.liveness import Liveness
+        from preempt.sync.peers import StorePeers
+
+        self.stores = Counted(store.clone()), Counted(store.clone())
+        self.gate, self.link = Gate(), Link(*self.stores, number, size, lambda _: None)
+        self.inbox, self.peers = Inbox(self.gate), StorePeers(self.link, "main")
+        self.liveness = Liveness(self.link, self.peers, self.gate, 60, time.monotonic)
+        self.agreement = Notify(self.gate, self.inbox, self.link, self.peers, lambda _: None)
+        self.agreed_at = self.stopped_at = None
+        on_target = self.link.handlers["target"]
+
+        def note_time(*args):
+            on_target(*args)
+            self.agreed_at = time.time()
+            self.agreed.set()
+
+        self.link.handlers["target"], self.agreed = note_time, threading.Event()
+        self.liveness.introduce()
+
+    def come_to_the_safe_point(self):
+        assert self.agreed.wait(60)
+        self.agreed.clear()
+        self.gate.steps += 1
+        assert self.agreement.verdict("the safe point", None).what == "stop"
+        self.stopped_at = time.time()
+
+
+def host_ranks(numbers, size, port, together, results):
+    from torch.distributed import TCPStore
+
+    from preempt.notice import Cause, Notice
+
+    store = TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=120))
+    ranks = [Rank(number, size, store) for number in numbers]
+
+    def traffic():
+        return sum((each.counts for rank in ranks for each in rank.stores), collections.Counter())
+
+    together.wait(120)
+    for rank in ranks:
+        rank.liveness.start()
+        rank.link.start()
+    together.wait(120)
+    before, end = traffic(), time.monotonic() + IDLE_S
+    while time.monotonic() < end:
+        assert not any(rank.liveness.check() for rank in ranks)
+        time.sleep(0.1)
+    together.wait(120)
+    results.put(("idle", traffic() - before))
+    for who in ["one", "all"] * ROUNDS:
+        threads = [threading.Thread(target=rank.come_to_the_safe_point) for rank in ranks]
+        for thread in threads:
+            thread.start()
+        before = traffic()
+        together.wait(120)
+        began = time.time()
+        for rank in ranks:
+            if who == "all" or rank.link.rank == size - 1:
+                rank.inbox.put(Notice(Cause.WARNING, "stop"))
+        for thread in threads:
+            thread.join(120)
+        together.wait(120)
+        times = began, max(rank.agreed_at for rank in ranks), max(rank.stopped_at for rank in ranks)
+        results.put((who, (times, traffic() - before)))
+    together.wait(120)
+    results.close()
+    results.join_thread()
+    os._exit(0)
+
+
+def measure(size):
+    from torch.distributed import TCPStore
+
+    context, port = multiprocessing.get_context("forkserver"), free_port()
+    context.set_forkserver_preload(["torch.distributed"])
+    server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    together, results = context.Barrier(PROCESSES), context.Queue()
+    hosts = [
+        context.Process(
+            target=host_ranks, args=(range(n, size, PROCESSES), size, port, together, results), daemon=True
+        )
+        for n in range(PROCESSES)
+    ]
+    for host in hosts:
+        host.start()
+    found = collections.defaultdict(list)
+    for _ in range(PROCESSES * (1 + 2 * ROUNDS)):
+        kind, value = results.get(timeout=300)
+        found[kind].append(value)
+    for host in hosts:
+        host.join(60)
+    del server
+    figures = {"idle": sum(found["idle"], collections.Counter())["requests"] / size / IDLE_S}
+    for who in ("one", "all"):
+        rounds = sorted(found[who], key=lambda each: each[0][0])
+        spans = []
+        for first in range(0, len(rounds), PROCESSES):
+            began, agreed, stopped = zip(
+                *(times for times, _ in rounds[first : first + PROCESSES]), strict=True
+            )
+            spans.append((max(agreed) - min(began), max(stopped) - min(began)))
+        total = sum((counts for _, counts in rounds), collections.Counter())
+        figures[who] = [
+            *map(statistics.median, zip(*spans, strict=True)),
+            total["requests"] / size / ROUNDS,
+            total["bytes"] / size / ROUNDS,
+        ]
+    return figures
+
+
+def slurm_calls(size):
+    """The commands that a job of real ranks runs, from its start through one requeue to its end."""
+    with tempfile.TemporaryDirectory() as folder, slurm.Cluster(folder) as cluster:
+        spec = json.dumps({"events": [send("USR2", 2)], "epochs": 1})
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        job = cluster.sbatch('srun python "$@"\n', TRAIN, spec, options=[f"--ntasks={size}"], env=env)
+        assert (job.wait(600), job.restarts) == ("COMPLETED", 1), job.output
+        return len(cluster.calls())
+
+
+def main():
+    os.environ["RES_OPTIONS"] = "timeout:1 attempts:1"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    report, smallest = Report(), None
+    for size in SIZES:
+        figures = measure(size)
+        smallest = smallest or figures
+        report.row(f"{size} ranks, idle: requests a rank a second", f"{figures['idle']:.2f}")
+        for who in ("one", "all"):
+            agreed_s, stopped_s, requests, size_bytes = figures[who]
+            linear = requests <= 1.25 * smallest[who][2] and size_bytes <= 1.25 * smallest[who][3]
+            label = f"{size} ranks, notice on {who}:"
+            report.row(f"{label} step agreed", f"{agreed_s * 1000:.0f} ms", agreed_s <= 0.5, "500 ms")
+            report.row(f"{label} all have met there", f"{stopped_s * 1000:.0f} ms")
+            report.row(f"{label} traffic a rank", f"{requests:.1f}, {size_bytes:.0f} B", linear, "no growth")
+    if reason := slurm.unavailable():
+        report.row("Slurm's calls", "not counted", False, reason)
+    else:
+        for size in (1, 4, 16):
+            calls = slurm_calls(size)
+            report.row(f"{size} real ranks: calls to Slurm in two attempts", calls, calls <= 6, "at most 6")
+    report.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,245 @@
+"""The whole cycle on a real Slurm."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.support.jobs import TRAIN, at, results, stops, undisturbed
+from tests.support.processes import free_port
+
+HEAD = "#SBATCH --open-mode=append\nexport MASTER_ADDR=127.0.0.1\n"
+HOLD = at(3, "hold()")
+
+
+def submit(slurm, *events, line='srun python "$@"', nodes=2, sbatch=(), env=None, **spec):
+    return slurm.sbatch(
+        HEAD + line + "\n",
+        TRAIN,
+        json.dumps({"events": events, **spec}),
+        options=[*([f"--nodes={nodes}"] if nodes else []), *sbatch],
+        env={"MASTER_PORT": free_port(), **(env or {})},
+    )
+
+
+def holding(slurm, *events, nodes=2, **how):
+    job = submit(slurm, HOLD, *events, nodes=nodes, **how)
+    job.wait_for_output("holding", count=nodes)
+    return job
+
+
+def finishes_exactly(slurm, job, *, restarts=1, size=2, **spec):
+    assert job.wait() == "COMPLETED", job.output
+    assert job.restarts == restarts, job.output
+    assert results(slurm.folder) == undisturbed(size, **spec)
+    assert "Traceback" not in job.output
+
+
+def test_three_preemptions_in_a_row(slurm):
+    """Slurm's SIGTERM reaches the DataLoader workers too."""
+    loader = {"num_workers": 1}
+    job = submit(slurm, *(at(3 * n + 3, "hold()", attempt=n) for n in range(3)), loader=loader)
+    for n in range(3):
+        job.wait_for_output("holding", count=2 * n + 2)
+        job.preempt()
+    finishes_exactly(slurm, job, restarts=3, loader=loader)
+    assert job.output.count("was preempted; requeued") == len(slurm.requeues()) == 3
+    assert len(slurm.calls()) <= 3 * 7 + 1  # At the start and at each event: nothing polls.
+
+
+def test_preemption_without_grace_is_not_requeued_twice(slurm):
+    job = holding(slurm, sbatch=["--partition=nograce"])
+    job.preempt()
+    finishes_exactly(slurm, job)
+    assert "starts at step 3" in job.output and slurm.requeues() == []
+
+
+def test_a_warning_despite_misleading_variables_and_an_awkward_name(slurm):
+    env = {"SQUEUE_STATES": "PD", "SQUEUE_USERS": "nobody", "SLURM_TIME_FORMAT": "relative"}
+    job = holding(slurm, env=env, sbatch=["--job-name=../a|b $(c)"])
+    job.signal("USR2")
+    finishes_exactly(slurm, job)
+    assert slurm.requeues() == [f"scontrol requeue Incomplete {job.id}"]
+    assert [path.name for path in (slurm.folder / "preempt-runs").iterdir()] == [f"a_b_c-{job.id}"]
+
+
+def test_the_time_limit_by_signal_by_timer_and_by_surprise(slurm):
+    """Three jobs share the wait for Slurm's clock, which ticks every 30 s."""
+    one = {"nodes": 1, "sbatch": ["--time=30", "--signal=USR2@120"]}
+    signalled = holding(slurm, result="signalled", **one)
+    surprised = holding(slurm, result="surprised", nodes=1, sbatch=["--time=30"])
+    timed = submit(slurm, HOLD, result="timed", nodes=1, sbatch=["--time=1"])
+    signalled.set_time_left(100)
+    surprised.expire()
+    for name, job, cause in [
+        ("signalled", signalled, "warning"),
+        ("surprised", surprised, "terminated"),
+        ("timed", timed, "deadline"),
+    ]:
+        assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+        assert stops(job.output) == [(3, cause)]
+        assert results(slurm.folder, name) == undisturbed(1)
+    assert "reached its time limit; requeued" in surprised.output
+
+
+def test_the_timer_follows_an_extended_limit(slurm):
+    def end_in(seconds):
+        return f"subprocess.run(['scontrol', 'update', 'JobId=1', 'EndTime=now+{seconds}'], check=True)"
+
+    extend = f"""
+from preempt._lifecycle.deadline import _first_look
+until(lambda: _first_look.cache_info().currsize)
+{end_in(3600)}
+old_end = _first_look(guard._life.attempt.job)[0].end_time
+until(lambda: time.time() > old_end)
+"""
+    job = submit(slurm, at("entered", extend), nodes=1, before=end_in(10), options={"lead_s": 2})
+    finishes_exactly(slurm, job, restarts=0, size=1)
+    assert sum(call.startswith("squeue") for call in slurm.calls()) == 2
+
+
+def test_scancel_saves_and_stays_cancelled(slurm):
+    job = holding(slurm)
+    job.cancel()
+    assert (job.wait(), job.restarts, slurm.requeues()) == ("CANCELLED", 0, [])
+    assert "was cancelled" in job.output and list(slurm.folder.glob("preempt-runs/*/*/step-3"))
+
+
+def test_scancel_between_our_query_and_our_requeue(slurm):
+    slurm.before_requeue('scancel "$3"')
+    job = holding(slurm, nodes=1)
+    job.signal("USR2")
+    assert (job.wait(), job.restarts, len(slurm.requeues())) == ("CANCELLED", 0, 1)
+    assert "was cancelled" in job.output
+
+
+def test_one_array_task_is_requeued_and_its_siblings_are_not(slurm):
+    """The last task is the one whose SLURM_JOB_ID is the array's."""
+    wait = "say('holding'); until(lambda: Path('go').exists() or guard._life.attempt.stops)"
+    before = "spec['result'] = 'task' + os.environ['SLURM_ARRAY_TASK_ID']"
+    array = submit(slurm, at(3, wait), nodes=1, sbatch=["--array=0-1"], before=before)
+    sibling, last = slurm.job(f"{array.id}_0"), slurm.job(f"{array.id}_1")
+    for task in (sibling, last):
+        task.wait_for_output("holding")
+    last.signal("USR2")
+    last.wait_for_output("starts at step 3")
+    (slurm.folder / "go").touch()
+    assert (array.wait(), sibling.restarts, last.restarts) == ("COMPLETED", 0, 1)
+    assert results(slurm.folder, "task0") == results(slurm.folder, "task1") == undisturbed(1)
+
+
+def test_a_heterogeneous_job_is_requeued_whole(slurm):
+    script = "#SBATCH --nodes=1 --open-mode=append\n#SBATCH hetjob\n#SBATCH --nodes=1\nexport MASTER_ADDR=127.0.0.1 WORLD_SIZE=2\n"
+    spec = json.dumps({"events": [at(3, "send('USR2')", rank=1)]})
+    job = slurm.sbatch(
+        script + 'srun --het-group=1,0 python "$@"\n', TRAIN, spec, env={"MASTER_PORT": free_port()}
+    )
+    finishes_exactly(slurm, job)
+    assert slurm.requeues() == [f"scontrol requeue Incomplete {job.id}"]
+
+
+def test_a_notice_as_training_ends_requeues_nothing(slurm):
+    job = submit(slurm, at("end", "hold()"), nodes=1)
+    job.wait_for_output("holding")
+    job.preempt()
+    finishes_exactly(slurm, job, restarts=0, size=1)
+    assert slurm.requeues() == []
+
+
+def test_two_trainings_in_one_script(slurm):
+    """Warned as the first ends, early; preempted in the second. The first is never trained again."""
+    events = at("end", "send('USR2')"), at(6, "hold()", training=1, attempt=1)
+    job = submit(slurm, *events, nodes=1, trainings=2, stop_early=1)
+    job.wait_for_output("holding")
+    job.preempt()
+    finishes_exactly(slurm, job, restarts=2, size=1, trainings=2, stop_early=1)
+    starts = re.findall(r"starts at step (\d+), finished=(\w+)", job.output)
+    assert starts == [
+        ("0", "False"),
+        ("0", "False"),
+        ("8", "True"),
+        ("1", "False"),
+        ("8", "True"),
+        ("6", "False"),
+    ]
+
+
+def test_a_job_whose_arguments_change_does_not_start_from_zero(slurm):
+    job = submit(slurm, at(3, "send('USR2')"), nodes=1, line='srun python "$@" "$(date +%N)"')
+    assert (job.wait(), job.restarts) == ("FAILED", 1)
+    assert "would train from zero" in job.output
+
+
+def test_no_requeue_and_salloc_exit_75_and_say_why(slurm):
+    warn = at(3, "send('USR2')")
+    job = submit(slurm, warn, nodes=1, sbatch=["--no-requeue"])
+    command = f'srun {sys.executable} "$@" 2>&1; echo "exit $?"'
+    output = slurm.run("salloc", "sh", "-c", command, "sh", TRAIN, json.dumps({"events": [warn]}))
+    assert "only batch jobs can be requeued. To resume, run it again with PREEMPT_DIR=" in output
+    assert "exit 75" in output and re.search(r"preempt-runs/train-\d{8}-", output)
+    assert (job.wait(), job.exit_code, slurm.requeues()) == ("FAILED", 75, [])
+    assert "--no-requeue" in job.output
+
+
+def test_a_failure_is_never_requeued_but_a_lost_rank_0_is(slurm):
+    lost = at(7, "until((guard.dir / 'step-6').exists); send('KILL')", rank=0)
+    job = submit(slurm, lost, at(9, "1 / 0", rank=1, attempt=1), options={"save_every_steps": 3})
+    assert (job.wait(), job.restarts, len(slurm.requeues())) == ("FAILED", 1, 1), job.output
+    assert "lost a rank; requeued" in job.output and "starts at step 6" in job.output
+
+
+@pytest.mark.slurm(grace_s=8)
+@pytest.mark.parametrize("place", [3, "saving"])
+def test_a_stuck_job_is_requeued_before_its_grace_ends(slurm, place):
+    """In this partition Slurm itself would cancel it."""
+    stuck = at(place, "time.sleep(999)" if place == 3 else "until(lambda: guard._life.attempt._early)")
+    job = holding(slurm, stuck, nodes=1, sbatch=["--partition=cancel"])
+    job.preempt()
+    finishes_exactly(slurm, job, size=1)
+    assert len(slurm.requeues()) == 1
+    assert ("starts at step 3" in job.output) == (place == "saving")
+
+
+def test_requeue_from_a_users_own_handler_on_every_task(slurm):
+    script = slurm.folder / "own.py"
+    script.write_text(
+        "import os, signal, sys, time, preempt\n"
+        "def handler(*_):\n"
+        "    print('comes back:', preempt.requeue(), preempt.requeue(), flush=True)\n"
+        "    sys.exit(75)\n"
+        "signal.signal(signal.SIGUSR1, handler)\n"
+        "print('ready', flush=True)\n"
+        "time.sleep(0 if 'SLURM_RESTART_COUNT' in os.environ else 99)\n"
+    )
+    job = slurm.sbatch(f"{HEAD}srun python own.py\n", options=["--nodes=4"])
+    job.wait_for_output("ready", count=4)
+    job.signal("USR1")
+    assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
+    assert job.output.count("comes back: True True") == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "batch", "nodes"),
+    [
+        ('exec preempt run -- python "$@"', True, 1),
+        ("""exec preempt run -- srun sh -c 'python "$@"; echo' sh "$@" """, True, 2),
+        ("""exec preempt run -- srun sh -c 'python "$@"; echo' sh "$@" """, False, 2),
+    ],
+    ids=["no srun", "before srun, B:", "before srun"],
+)
+def test_preempt_run_carries_the_warning(slurm, line, batch, nodes):
+    job = holding(slurm, line=line, nodes=nodes)
+    job.signal("USR2", batch=batch)
+    finishes_exactly(slurm, job, size=nodes)
+    assert len(slurm.requeues()) == 1 and "starts at step 3" in job.output
+
+
+def test_preempt_run_requeues_a_job_that_is_preempted_while_it_imports(slurm):
+    before = "'SLURM_RESTART_COUNT' in os.environ or (say('importing'), time.sleep(999))"
+    job = submit(
+        slurm, line='srun preempt run -- python "$@"', nodes=1, before=before, sbatch=["--partition=cancel"]
+    )
+    job.wait_for_output("importing")
+    job.preempt()
+    finishes_exactly(slurm, job, size=1)

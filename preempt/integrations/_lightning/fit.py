@@ -19,6 +19,7 @@ from preempt._exact.ddp import fix_buckets
 from preempt._exact.tap import steady_persistent_loaders
 from preempt.checkpoint.marks import per_rank
 from preempt.config import Config
+from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, state
 from preempt.integrations._lightning.loaders import Loaders
@@ -26,6 +27,7 @@ from preempt.integrations._lightning.patches import nothing
 
 # What comes next at a safe point.
 _BATCH, _VALIDATION, _EPOCH, _END = "batch", "validation", "epoch", "end"
+_INSIDE = (_BATCH, _VALIDATION)
 _CHEAP_SAVE_S = 1.0
 
 
@@ -53,7 +55,7 @@ class Fit(contextlib.ExitStack):
         self._trainer, self._guard, self._on_joined = trainer, guard, on_joined
         self._life = guard._open("fit()")
         self._managed = config.mode == "managed"
-        self._own, self._tensors = _Part(), _Part()
+        self._own, self._gradients = _Part(), _Part()
         self._loaders = Loaders(trainer)
         self._began_at = time.time()
         self._path: Path | None = None
@@ -61,7 +63,10 @@ class Fit(contextlib.ExitStack):
         self._checkpoint: dict[str, Any] | None = None
         """Lightning's part of what was saved, for as long as the run is on its way back."""
         self._on_the_way = contextlib.ExitStack()
-        self._place = _EPOCH
+        self._goal = _EPOCH
+        """Where the run is on its way back to."""
+        self._place: str | None = None
+        """What comes next, while the run stands at a safe point."""
         self._at_rest = False
         """The latest batch ended in an optimizer step."""
         self._uncounted = self._unvisited = self._validate_now = False
@@ -88,7 +93,7 @@ class Fit(contextlib.ExitStack):
         self._guard.on_checkpoint(self._write)
         # `setup` may split the data at random, and must get the same numbers as in the first attempt.
         before = rng.capture()
-        restored = self._life.resume({"trainer": per_rank(self._own), "tensors": self._tensors})
+        restored = self._life.resume({"trainer": per_rank(self._own), "gradients": self._gradients})
         rng.restore(before)
         self._on_joined()
         if restored is not None:
@@ -124,11 +129,11 @@ class Fit(contextlib.ExitStack):
             self._life.gate.steps = max(self._guard.steps, trainer.global_step)
             return run()
         saved, way = self._own.saved, self.enter_context(self._on_the_way)
-        self._place, self._validation_s = saved["place"], saved["validation_s"]
+        self._goal, self._validation_s = saved["place"], saved["validation_s"]
         self._loaders.set_out(saved["loaders"])
         private.forget_restart(trainer)
         way.enter_context(private.replace(trainer, "sanity check", nothing))
-        if self._place in (_BATCH, _VALIDATION):  # Even at `max_steps`, the epoch has yet to be ended.
+        if self._goal in _INSIDE:  # Even at `max_steps`, the epoch has yet to be ended.
             way.enter_context(private.never_done(trainer))
         return run()
 
@@ -139,14 +144,14 @@ class Fit(contextlib.ExitStack):
         self._on_the_way.close()
         # Once more, since the hooks have run again, and may have stepped a scheduler or reset a metric.
         private.restore(trainer, checkpoint)
-        state.load(trainer, saved["state"], self._tensors.saved)
-        if self._place == _END and not self._guard.finished:
+        state.load(trainer, saved["state"], self._gradients.saved)
+        if self._goal == _END and not self._guard.finished:
             trainer.should_stop = False  # A new job, which wants more.
-        self._loaders.arrive(inside=self._place in (_BATCH, _VALIDATION), resized=self._resized)
+        self._loaders.arrive(inside=self._goal in _INSIDE, resized=self._resized)
         rng.restore(saved["rng"])
         if self._resized and trainer.global_rank:
             rng.branch(saved["rng"], trainer.global_rank)
-        self._own.saved, self._tensors.saved = {}, {}
+        self._own.saved, self._gradients.saved = {}, {}
 
     # The loops.
 
@@ -156,22 +161,21 @@ class Fit(contextlib.ExitStack):
         if self._checkpoint is not None:  # Nothing was left to do.
             self._arrive()
         self._life.gate.steps += self._uncounted
-        self._place = _END
         self._loaders.end_epoch()
-        self._guard.finish()
+        self._stand_before(_END, self._guard.finish)
 
     def _begin_epoch(self, begin: Callable[[], None]) -> None:
         if self._checkpoint is None:
             self._loaders.end_epoch()
             self._safe_point(_EPOCH)
-        elif self._place in (_EPOCH, _END):
+        elif self._goal not in _INSIDE:
             self._arrive()
         begin()
 
     def _run_batch(self, run: Callable[[Any], None], fetcher: Any) -> None:
         if self._checkpoint is not None:
             self._arrive()
-            if self._place == _VALIDATION:
+            if self._goal == _VALIDATION:
                 self._validate_now = True
                 return
         elif self._unvisited:
@@ -206,12 +210,14 @@ class Fit(contextlib.ExitStack):
     def _safe_point(self, place: str) -> None:
         """A step is counted only here, once it is known what follows. If nothing does, the run finishes."""
         if self._unvisited:
-            self._place, self._unvisited = place, False
-            if self._uncounted:
-                self._uncounted = False
-                self._guard.step()
-            else:
-                self._life.between_epochs()
+            visit = self._guard.step if self._uncounted else self._life.between_epochs
+            self._unvisited = self._uncounted = False
+            self._stand_before(place, visit)
+
+    def _stand_before(self, place: str, act: Callable[[], None]) -> None:
+        self._place = place
+        act()
+        self._place = None
 
     def _save_ahead(self, place: str) -> None:
         """Make the coming validation free to drop, unless waiting for it is quicker than a save."""
@@ -220,17 +226,21 @@ class Fit(contextlib.ExitStack):
         save_s = self._life.attempt.save_s
         wanted = self._validation_s is None or save_s < max(self._validation_s, _CHEAP_SAVE_S)
         if self._trainer.strategy.reduce_boolean_decision(wanted, all=False):
-            self._place = place
-            self._life.save_ahead()
+            self._stand_before(place, self._life.save_ahead)
 
     # Saving.
 
     def _write(self, folder: Path) -> None:
+        if self._place is None:
+            raise PreemptError(
+                "under Lightning the callback picks the safe points, and a run could not be resumed from "
+                "inside a hook. Use save_every_steps, `preempt save` or trainer.save_checkpoint()."
+            )
         before = rng.capture()  # The user's hooks may draw numbers, which an undisturbed run would not.
         loggers.flush(self._trainer)
         file.write(self._trainer, folder)
         rng.restore(before)
-        self._own.ready, self._tensors.ready = self._state(), state.tensors(self._trainer)
+        self._own.ready, self._gradients.ready = self._state(), state.gradients(self._trainer)
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -238,7 +248,7 @@ class Fit(contextlib.ExitStack):
             "began_at": self._began_at,
             "validation_s": self._validation_s,
             "loggers": loggers.versions(self._trainer),
-            "loaders": self._loaders.state_dict(inside=self._place in (_BATCH, _VALIDATION)),
+            "loaders": self._loaders.state_dict(inside=self._place in _INSIDE),
             "state": state.capture(self._trainer),
             "rng": rng.capture(),
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -47,7 +48,7 @@ def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
     apply_mode(config)
     if private.spawns(trainer):
         function, args, kwargs = work
-        with private.spawning_with(trainer, run_ranks):
+        with private.spawning_with(trainer, functools.partial(run_ranks, config=config)):
             result = stock(trainer, (_in_spawned_rank, (trainer, callback, config, function, *args), kwargs))
     else:
         result = _guarded(stock, trainer, work, callback, config)

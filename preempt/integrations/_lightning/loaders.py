@@ -10,6 +10,7 @@ from typing import Any
 from preempt._exact import rng
 from preempt._exact.cursor import Cursor
 from preempt._exact.source import END
+from preempt._exact.tap import is_stateful
 from preempt.integrations._lightning import private
 
 
@@ -43,6 +44,20 @@ class _Feed:
             return None
 
 
+class _Opaque:
+    """A loader that keeps its own position, with nothing for a `Cursor` to reach into."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+
 class _Feeds(dict[int, _Feed]):
     """Those of one `CombinedLoader`, by position. They outlive it, if the loaders are made anew."""
 
@@ -50,6 +65,8 @@ class _Feeds(dict[int, _Feed]):
         super().__init__()
         self._name, self._epoch, self._wanted = name, epoch, wanted
         self._bound = contextlib.ExitStack()
+        self.own_positions = False
+        """Lightning has loaded the loaders' states from `ckpt_path`, which a `Cursor` would override."""
         self.iterator: Any = None
         self.next_iterator_state: dict[str, Any] = {}
 
@@ -60,6 +77,8 @@ class _Feeds(dict[int, _Feed]):
         for index, loader in enumerate(loaders):
             if not self._wanted(loader):
                 continue
+            if self.own_positions and is_stateful(loader):
+                loader = _Opaque(loader)
             name = self._name if len(loaders) == 1 else f"{self._name}[{index}]"
             if index not in earlier:
                 earlier[index] = _Feed(Cursor(loader, name=name, prefetched=prefetched), self._epoch)
@@ -131,7 +150,11 @@ class Loaders(contextlib.ExitStack):
         """`inside` an epoch, or between two."""
         trainer, feeds = self._trainer, self._train
         validates = private.get(trainer, "validation loaders") is not None
-        state = {"made": self._made, "validation": self._validation.between_passes() if validates else None}
+        state = {
+            "made": self._made,
+            "own_positions": feeds.own_positions,
+            "validation": self._validation.between_passes() if validates else None,
+        }
         if not inside:
             return {**state, "train": feeds.between_passes()}
         fetcher = private.get(trainer, "fetcher")
@@ -150,7 +173,7 @@ class Loaders(contextlib.ExitStack):
 
     def set_out(self, saved: dict[str, Any]) -> None:
         """Begin the way back to `saved`. Until `arrive`, the loaders are empty and start no worker."""
-        self._saved = saved
+        self._saved, self._train.own_positions = saved, saved["own_positions"]
 
     def arrive(self, *, inside: bool, resized: bool) -> None:
         trainer, saved, self._saved = self._trainer, self._saved, None
@@ -189,6 +212,8 @@ class Loaders(contextlib.ExitStack):
             load()
 
     def _bind(self, load_states: Callable[[], None]) -> None:
+        if private.get(self._trainer, "restarting") and private.get(self._trainer, "loader states"):
+            self._train.own_positions = True
         load_states()
         combined, self._made = private.get(self._trainer, "loaders"), self._making
         self._train.bind(combined, prefetched=math.inf in combined.limits)

@@ -40,6 +40,8 @@ _PATHS = {
     "current epoch": "fit_loop.epoch_progress.current.completed",
     "load data": "fit_loop.setup_data",
     "data is loaded": "fit_loop._load_combined_loader_states",
+    "restarting": "fit_loop._restarting",
+    "loader states": "fit_loop._combined_loader_states_to_load",
     "loaders": "fit_loop._combined_loader",
     "fetcher": "fit_loop._data_fetcher",
     "run batch": f"{_EPOCH}.advance",
@@ -70,7 +72,6 @@ _ALSO = (
     "_accelerator_connector.is_distributed",
     "_checkpoint_connector._hpc_resume_path",
     "_checkpoint_connector._parse_ckpt_path",
-    "fit_loop._combined_loader_states_to_load",
     f"{_EPOCH}._results",
 )
 _IN_MODULES = {
@@ -263,7 +264,7 @@ def mute_observers() -> contextlib.ExitStack:
 def forget_restart(trainer: Any) -> None:
     """Turn off Lightning's own way back into an epoch, which skips hooks, validations and schedulers."""
     fit = trainer.fit_loop
-    fit._combined_loader_states_to_load = []
+    put(trainer, "loader states", [])
     for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
         vars(loop).update(dict.fromkeys(_some(loop, _RESTART_FLAGS), False))
 

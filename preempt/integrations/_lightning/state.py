@@ -29,21 +29,39 @@ def capture(trainer: Any) -> dict[str, Any]:
         # A hook of some earlier epoch may have changed these.
         "training": {name: part.training for name, part in parts.items()},
         "requires_grad": {name: parameter.requires_grad for name, parameter in module.named_parameters()},
+        # Sharding strategies load their optimizers only once, before the hooks that run again.
+        "groups": [
+            [
+                {key: value for key, value in group.items() if isinstance(value, float)}
+                for group in each.param_groups
+            ]
+            for each in trainer.optimizers
+        ],
+        "buffers": _own_buffers(trainer),
         "syncs_buffers": getattr(model, "require_forward_param_sync", None),
     }
 
 
-def tensors(trainer: Any) -> dict[str, Any]:
-    """What may be large and is often alike on all ranks, so that the checkpoint layer writes it once."""
-    module, model = trainer.lightning_module, trainer.strategy.model
+def gradients(trainer: Any) -> dict[str, Any]:
+    """Large, and usually alike on all ranks, so kept apart for the checkpoint layer to write once."""
+    module = trainer.lightning_module
+    whole = trainer.world_size == 1 or isinstance(trainer.strategy.model, DistributedDataParallel)
+    if module.automatic_optimization or not whole:
+        return {}
+    # One optimizer's step says nothing of the gradients that another has yet to use.
+    return {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
+
+
+def _own_buffers(trainer: Any) -> dict[str, Any]:
+    """Such as BatchNorm's statistics, unless this rank gets them from rank 0 or from Lightning's file."""
+    model = trainer.strategy.model
     replicated = isinstance(model, DistributedDataParallel)
-    buffers, gradients = {}, {}
-    if replicated and not model.will_sync_module_buffers():
-        buffers = dict(module.named_buffers())
-    if not module.automatic_optimization and (replicated or trainer.world_size == 1):
-        # One optimizer's step says nothing of the gradients that another has yet to use.
-        gradients = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
-    return {"buffers": buffers, "gradients": gradients}
+    if trainer.world_size == 1 or (
+        replicated and (trainer.is_global_zero or model.will_sync_module_buffers())
+    ):
+        return {}
+    buffers = trainer.lightning_module.named_buffers()
+    return {name: buffer for name, buffer in buffers if type(buffer) is torch.Tensor}
 
 
 def learned(trainer: Any) -> dict[str, Any]:
@@ -57,7 +75,7 @@ def learned(trainer: Any) -> dict[str, Any]:
     }
 
 
-def load(trainer: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
+def load(trainer: Any, own: dict[str, Any], gradients: dict[str, Any]) -> None:
     module, model = trainer.lightning_module, trainer.strategy.model
     private.load_unsaved_state(trainer, own["loops"])
     for name, part in module.named_modules():
@@ -74,11 +92,14 @@ def load(trainer: Any, own: dict[str, Any], shared: dict[str, Any]) -> None:
     for name, parameter in module.named_parameters():
         if parameter.requires_grad != own["requires_grad"].get(name, parameter.requires_grad):
             parameter.requires_grad = not parameter.requires_grad
-        if name in shared["gradients"]:
-            parameter.grad = shared["gradients"][name].to(parameter.device)
+        if name in gradients:
+            parameter.grad = gradients[name].to(parameter.device)
     for name, buffer in module.named_buffers():
-        if name in shared["buffers"] and shared["buffers"][name].shape == buffer.shape:
-            buffer.detach().copy_(shared["buffers"][name])
+        if name in own["buffers"] and own["buffers"][name].shape == buffer.shape:
+            buffer.detach().copy_(own["buffers"][name])
+    for optimizer, groups in zip(trainer.optimizers, own["groups"], strict=False):
+        for group, values in zip(optimizer.param_groups, groups, strict=False):
+            group.update(values)
     if isinstance(model, DistributedDataParallel) and own["syncs_buffers"] is not None:
         model.require_forward_param_sync = own["syncs_buffers"]
 

@@ -38,6 +38,10 @@ def stopped(*events, **spec):
     return caught.value
 
 
+def batches(trainer):
+    return [row[6] for row in trainer.lightning_module.trace if row[0] == "batch"]
+
+
 def calm(**spec):
     fit(result="calm", stock=True, objects="{'logger': False, 'default_root_dir': 'calm'}", **spec)
     return results(".", "calm")
@@ -58,10 +62,12 @@ def test_a_notice_at_the_last_step_lets_training_finish():
     assert Path("run/finished.json").exists()
 
 
-def test_a_validation_inside_accumulation_has_the_last_step_saved_first():
-    spec = {"trainer": {"accumulate_grad_batches": 2, "val_check_interval": 3}}
+@pytest.mark.parametrize(("size", "interval", "step"), [(2, 3, 1), (3, 2, 2)])
+def test_a_validation_inside_accumulation_has_the_last_step_saved_first(size, interval, step):
+    spec = {"trainer": {"accumulate_grad_batches": size, "val_check_interval": interval}}
+    die = f"until(lambda: guard._life.attempt.saved_step == {step}, 30); 1 / 0"
     with pytest.raises(ZeroDivisionError):
-        fit(at("validation", "until(lambda: guard._life.attempt.saved_step == 1, 30); 1 / 0"), **spec)
+        fit({**at("validation", die), "global_step": step}, **spec)
     fit(**spec)
     assert results(".") == calm(**spec)
 
@@ -72,6 +78,30 @@ def test_its_own_checkpoint_outranks_ckpt_path():
     Path("first.ckpt").unlink()
     trainer = fit(ckpt_path="first.ckpt")
     assert (Path(trainer.ckpt_path).parent.name, trainer.global_step) == ("step-6", 8)
+
+
+def test_a_stateful_loader_goes_on_from_ckpt_path_as_it_would_without_the_callback():
+    spec = {"stateful": True, "monitor": None}
+    fit(at(3, "trainer.save_checkpoint('first.ckpt')"), stock=True, **spec)
+    stopped(send("USR2", 3), ckpt_path="first.ckpt", **spec)
+    stopped(send("USR2", 4, attempt=1), ckpt_path="first.ckpt", **spec)
+    trainers = [fit(ckpt_path="first.ckpt", stock=stock, **spec) for stock in (False, True)]
+    assert batches(trainers[0]) == batches(trainers[1])
+
+
+def test_lightnings_own_checkpoints_still_hold_a_stateful_loaders_position():
+    def rest(name, **spec):
+        every = f"[pl.callbacks.ModelCheckpoint({name!r}, '{{step}}', every_n_train_steps=2, save_top_k=-1)]"
+        common = {"stateful": True, "monitor": None, "epochs": 1}
+        fit(callbacks=every, trainer={"enable_checkpointing": True}, **common, **spec)
+        return batches(fit(stock=True, ckpt_path=f"{name}/step=2.ckpt", **common))
+
+    assert rest("guarded") == rest("stock", stock=True)
+
+
+def test_a_save_from_a_hook_is_refused():
+    with pytest.raises(PreemptError, match="picks the safe points"):
+        fit(at(2, "guard.save()"))
 
 
 def test_another_jobs_hpc_checkpoint_is_not_picked_up(monkeypatch):
@@ -170,7 +200,7 @@ def test_it_pickles_with_its_options_even_during_a_fit():
     fit(at(2, copy), options={"dir": "run", "keep": 5})
     callback = pickle.loads(Path("copy").read_bytes())
     assert callback._config.keep == 5
-    with pytest.raises(PreemptError, match="once trainer.fit"):
+    with pytest.raises(PreemptError, match="has begun"):
         callback.guard  # noqa: B018
 
 

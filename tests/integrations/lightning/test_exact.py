@@ -42,6 +42,8 @@ CASES = {
     "a stream beside a cycling loader": {"stream": True, "combine": "max_size_cycle"},
     "reloaded loaders": {"epochs": 4, "trainer": {"reload_dataloaders_every_n_epochs": 2}},
     "an accumulation schedule": {"callbacks": "[pl.callbacks.GradientAccumulationScheduler({1: 2})]"},
+    "a stateful loader": {"epochs": 2, "stateful": True},
+    "averaged weights": {"epochs": 2, "callbacks": "[pl.callbacks.WeightAveraging()]"},
     "a progress bar": {"epochs": 2, "trainer": {"enable_progress_bar": True}},
 }
 
@@ -64,6 +66,8 @@ def outcome(folder, spec, monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_a_stop_at_every_safe_point_changes_nothing(case, tmp_path, monkeypatch):
     spec = CASES[case]
+    if case == "averaged weights" and not hasattr(train.pl.callbacks, "WeightAveraging"):
+        pytest.skip("this Lightning has no WeightAveraging")
     (expected,), expected_log, _ = outcome(tmp_path / "calm", spec, monkeypatch)
     (found,), log, stops = outcome(tmp_path / "stopped", {**spec, "events": AT_ONCE}, monkeypatch)
     assert found["trace"] == expected["trace"]

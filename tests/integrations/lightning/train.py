@@ -25,6 +25,7 @@ import numpy as np
 import torch
 import torchmetrics
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import preempt
 from preempt.integrations.lightning import PreemptCallback
@@ -80,7 +81,8 @@ class Data(pl.LightningDataModule):
         self.train, self.held_out = torch.utils.data.random_split(Noisy(size + 8), [size, 8])
 
     def loader(self, dataset, **options):
-        return DataLoader(dataset, batch_size=4, **options, **self.spec.get("loader", {}))
+        kind = StatefulDataLoader if self.spec.get("stateful") else DataLoader
+        return kind(dataset, batch_size=4, **options, **self.spec.get("loader", {}))
 
     def train_dataloader(self):
         train = self.train

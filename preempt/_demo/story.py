@@ -19,8 +19,8 @@ from preempt._drill.orders import Stop
 from preempt._drill.report import Report
 from preempt._drill.trace import Event, by_name
 
-STEPS = 150
-_EVERY = 30
+STEPS = 120
+_EVERY = 20
 _FOREIGN = ("PREEMPT_", "_PREEMPT_", "SLURM_", "TORCHELASTIC_", "RANK", "LOCAL_RANK")
 
 

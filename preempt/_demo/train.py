@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import preempt
 from preempt._demo import corpus
+from preempt.launch.spawn import run_ranks
 
 CONTEXT = 8
 CHARACTERS = 128
@@ -52,6 +55,9 @@ def train(rank: int, meeting: str, steps: int) -> None:
 
 
 if __name__ == "__main__":
-    preempt.spawn(
-        train, (f"file://{Path(sys.argv[1]) / f'meeting-{os.urandom(4).hex()}'}", int(sys.argv[2])), nprocs=2
-    )
+    # `preempt.spawn`, except that it forks: importing torch once, with what its optimizers import on first
+    # use, takes longer than the training does.
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
+    meeting = Path(sys.argv[1]) / f"meeting-{os.urandom(4).hex()}"
+    run_ranks(train, (f"file://{meeting}", int(sys.argv[2])), 2, "fork")

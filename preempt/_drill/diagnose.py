@@ -39,10 +39,13 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     style = reference.firsts.get(leg.training, {}).get("style", "guard")
     if not mismatch.changes:
         return _own_loop("The resumed run takes more steps than the undisturbed one.")
-    changes = reference.changes(row)
+    changes = _in_use(reference, row)
     kinds = {change.part["kind"] for change in changes}
     lost = _lost(reference, leg, row, changes)
-    if "unwrapped" in kinds:
+    # After an epoch's last batch it may well give the right one, but all else about the loop is off.
+    loaders = {part["kind"] for part in row["parts"]} & {"batches", "unwrapped"}
+    explained = lost or "generator" in kinds or style != "guard"
+    if "unwrapped" in kinds or (loaders == {"unwrapped"} and not explained):
         also = f" {_untracked(lost, style).text}" if lost else ""
         return Diagnosis(
             "unwrapped-loader",
@@ -73,14 +76,14 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
             "around the batches starts over.",
             "Loop over guard.epochs(n), and give the data set state_dict() and load_state_dict().",
         )
-    if restarted := _restarted(reference, leg, row, changes):
-        return _own_loop(f"The script's own {_few(restarted)} starts from the beginning again.")
     if "rng" in kinds:
         return Diagnosis(
             "rng",
             "The global random state differs: the script seeds it, or draws from it, after resume().",
             "Seed and build everything before guard.resume(), or loop over guard.batches(loader).",
         )
+    if restarted := _restarted(reference, leg, row, changes):
+        return _own_loop(f"The script's own {_few(restarted)} starts from the beginning again.")
     return Diagnosis(
         "unknown",
         "Something that the drill cannot see is lost: perhaps gradients that are kept across guard.step(), "
@@ -91,18 +94,17 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
 
 def of_repeat(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     """Why two undisturbed runs differ."""
-    row, changes = mismatch.row, reference.changes(mismatch.row)
+    row, changes = mismatch.row, _in_use(reference, mismatch.row)
     keys = [change.key for change in mismatch.changes]
     if keys and all(re.search(r"time|clock|elapsed|sec|date|speed|path|dir", key, re.I) for key in keys):
         return Diagnosis(
             "clock", f"{_few(keys)} looks like a time or a path.", f'Leave it out: --ignore "{keys[0]}".'
         )
-    # A generator that nobody draws from may well have no seed. torch's has always made the weights.
-    neighbours = (reference.parts(row, row["step"] + offset) for offset in (-1, 1))
-    used = {change.key for parts in neighbours for change in differences(parts, reference.parts(row))}
-    unseeded = [change.key for change in changes if change.part["kind"] == "rng"]
-    own = [name for name in _names(changes, "generator") if name in used]
-    if drawn := [name for name in unseeded if name in used or (name == "torch" and not own)]:
+    own = _names(changes, "generator")
+    drawn = [change.key for change in changes if change.part["kind"] == "rng"]
+    if not drawn and not own and any(change.key == "torch" for change in reference.changes(row)):
+        drawn = ["torch"]  # Training does not draw from it, but it has made the weights.
+    if drawn:
         calls = " and ".join(dict.fromkeys(f"{_SEEDS[name]}(seed)" for name in drawn))
         return Diagnosis(
             "unseeded", f"The random state of {_few(drawn)} has no fixed seed.", f"Call {calls} first."
@@ -142,6 +144,14 @@ def idle_risks(reference: Reference, legs: list[Leg]) -> list[str]:
         "later: track it, or raise --steps."
         for name, part in names.items()
     ]
+
+
+def _in_use(reference: Reference, row: Event) -> list[Change]:
+    """What differs in `row`, but for generators that nobody draws from, which may well have no seed."""
+    neighbours = (reference.parts(row, row["step"] + offset) for offset in (-1, 1))
+    moving = {change.key for parts in neighbours for change in differences(parts, reference.parts(row))}
+    changes = reference.changes(row)
+    return [each for each in changes if each.part["kind"] not in ("rng", "generator") or each.key in moving]
 
 
 def _lost(reference: Reference, leg: Leg, row: Event, changes: list[Change]) -> list[Part]:
@@ -207,7 +217,7 @@ def _untracked(lost: list[Part], style: str) -> Diagnosis:
     ]
     return Diagnosis(
         f"untracked-{lost[0]['kind']}",
-        f"T{subject[1:]} {verb}, so a resumed run begins with {'new ones' if len(named) > 1 else 'a new one'}.",
+        f"T{subject[1:]} {verb}, so {'they start' if len(named) > 1 else 'it starts'} afresh after a stop.",
         _track(", ".join(arguments), style),
     )
 

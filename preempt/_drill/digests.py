@@ -81,6 +81,8 @@ def _simple(value: Any, depth: int = 0, within: frozenset[int] = frozenset()) ->
     if isinstance(value, set | frozenset):
         return sorted(brief(item) for item in value)
     if isinstance(value, list | tuple | deque | np.ndarray):
+        if set(map(type, value)) <= plain.ATOMS:
+            return list(value)
         return [_simple(item, depth + 1, within) for item in value]
     if isinstance(value, Mapping):
         # Sorted, since a restored dict may have its keys in another order.

@@ -66,12 +66,11 @@ class Fence:
                 with contextlib.suppress(OSError):
                     if os.lstat(path).st_mtime < self._began:
                         self._refuse(path)
-        elif not self.is_stopping():
-            return  # Logs and caches.
         elif event == "os.mkdir":
             if (path := self._outside(args[0])) and not os.path.lexists(path):
                 self._may_write(path)
-        elif args[2] & os.O_CREAT and not args[2] & os.O_APPEND:
+        # At other times, what is opened is a log or a cache.
+        elif self.is_stopping() and args[2] & os.O_CREAT and not args[2] & os.O_APPEND:
             self._may_write(args[0])
 
     def _may_write(self, target: Any) -> bool:
@@ -97,7 +96,7 @@ class Fence:
             return None
         path = Path(os.path.realpath(os.fsdecode(target)))
         ours = path.is_relative_to(self._scratch) or any(
-            part == "__pycache__" or part.startswith((".preempt-", "preempt-channel")) for part in path.parts
+            part == "__pycache__" or part.startswith((".preempt-", ".launch-")) for part in path.parts
         )
         return None if ours else str(path)
 

@@ -8,9 +8,9 @@ import random
 from collections.abc import Mapping
 from pathlib import Path
 
-ENV = "_PREEMPT_DRILL"
-"""The folder of the run under way."""
 KINDS = ("warning", "SIGTERM", "SIGKILL")
+JOB = "job"
+"""In a run's folder: stands in for the batch job's."""
 _FILE = "orders.json"
 
 

@@ -21,7 +21,8 @@ from preempt._drill.fence import Fence
 from preempt._drill.trace import Part
 from preempt._exact import rng
 from preempt._lifecycle import attempt as attempts
-from preempt.config import given, signal_number
+from preempt._run import place
+from preempt.config import DRILL_ENV, given, signal_number
 from preempt.notice import Cause, Notice
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ _dir_of_name: dict[str, Path | None] = {}
 
 
 def attach(life: Lifecycle) -> None:
-    folder = Path(os.environ[orders.ENV])
+    folder = Path(os.environ[DRILL_ENV])
     probe = _current[os.getpid()] = Probe(life, folder)
     life.on_step, life.progress.on_batch = probe.on_step, probe.on_batch
     fence = _install(folder.parent)
@@ -128,7 +129,7 @@ class Probe:
     @property
     def _training(self) -> str:
         plan = self._life.attempt.plan
-        return Path(plan.dir).name if plan else ""
+        return os.path.relpath(plan.dir, self._folder / orders.JOB) if plan else ""
 
     def _tell_step(self, seconds: float | None) -> None:
         life, config, parts = self._life, self._life.attempt.config, self._state()
@@ -143,20 +144,17 @@ class Probe:
             parts.append(
                 Part(name=f"{name} RNG", role="hint", kind="rng", values={name: digests.brief(state)})
             )
-        style = "self" if life._saves_itself else "adapter" if self._extra_state else "guard"
+        style = "self" if life._saves_itself else "adapter" if life.extra_state else "guard"
         first = {
             "before": self._before,
             "style": "hooks" if style == "guard" and life.hooks else style,
             "mode": config.mode,
             "lead_s": config.lead_s,
-            "real_dir": self._real_dir and os.path.abspath(self._real_dir),
+            "real_dir": self._real_dir
+            and os.path.abspath(Path(os.environ.get(place.CWD_ENV, ""), self._real_dir)),
         }
         self.tell("step", step=life.steps, parts=parts, seconds=seconds, **(first if seconds is None else {}))
         self._batches, self._unwrapped, self._before = {}, None, None
-
-    @property
-    def _extra_state(self) -> Callable[[], dict[str, Any]] | None:
-        return getattr(self._life, "extra_state", None)
 
     def _state(self) -> list[Part]:
         try:
@@ -168,7 +166,7 @@ class Probe:
         return parts + surroundings.look_around([item.obj for item in items], saved)
 
     def _tracked(self) -> tuple[list[Part], dict[str, Any]]:
-        saver, extra = self._life.saver, self._extra_state
+        saver, extra = self._life.saver, self._life.extra_state
         items = saver.tracked.items if saver else {}
         # A loader's state tells how far it has prefetched. Its batches are compared instead.
         saved = {name: item.get() for name, item in items.items() if not isinstance(item.obj, DataLoader)}

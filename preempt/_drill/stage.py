@@ -20,7 +20,7 @@ import psutil
 from preempt._drill import fence, orders, trace
 from preempt._drill.trace import Event
 from preempt._run import channel, place
-from preempt.config import OVERRIDE_ENV
+from preempt.config import DRILL_ENV, OVERRIDE_ENV
 from preempt.errors import PreemptError
 from preempt.launch import family
 
@@ -88,7 +88,7 @@ class Stage:
         }
 
     def run_dir(self, run: str, training: str) -> Path:
-        return self._scratch / run / "job" / training
+        return self._scratch / run / orders.JOB / training
 
     def launches(self, run: str, given: orders.Orders) -> Iterator[Launch]:
         """One run from the beginning: each item starts the command again, as a requeue would."""
@@ -99,8 +99,8 @@ class Stage:
         reader = trace.Reader(folder)
         for restart in range(len(given.stops) + 1):
             env = {
-                orders.ENV: str(folder),
-                place.ROOT_ENV: str(folder / "job"),
+                DRILL_ENV: str(folder),
+                place.ROOT_ENV: str(folder / orders.JOB),
                 place.RESTARTS_ENV: str(restart),
             }
             self._watch(run, {"event": "launch", "restart": restart})

@@ -29,7 +29,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow)(?![a-z])|MovingAverage|AveragedModel|EMA|Ema(?![a-z])")
 _DEPTH = 3
 _MOST = 2000  # Objects looked at.
-_HINT_ELEMENTS = 1 << 20  # Anything larger is the data set, rather than a batch.
+_HINT_ELEMENTS = 1 << 17  # Anything larger is the data set, rather than a batch.
 
 
 def frames() -> Iterator[FrameType]:

@@ -193,7 +193,7 @@ def _attempt(number: int, events: list[Mapping[str, Any]]) -> Attempt:
 
 
 def _settle(attempts: list[Attempt]) -> None:
-    """What an attempt kept depends on where later ones began: a damaged checkpoint sends them further back."""
+    """What an attempt kept depends on where later ones began, which a damaged checkpoint moves back."""
     floor: int | None = None
     for index, attempt in reversed(list(enumerate(attempts))):
         if index:

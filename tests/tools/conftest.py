@@ -1,0 +1,43 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import _zygote
+
+HERE = Path(__file__).parent
+
+
+class Commands:
+    """Runs `preempt` as a process of its own, in a sandbox."""
+
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+
+    def start(self, *words, env=None):
+        return self.sandbox.start(sys.executable, "-m", "preempt", *words, env=env)
+
+    def run(self, *words, code=0, env=None):
+        process = self.start(*words, env=env)
+        assert process.wait(300) == code, process.output
+        return process.output
+
+    def json(self, command, *words, **options):
+        return json.loads(self.run(command, "--json", *words, **options))
+
+    def warm(self, script, *args, size=1, preload=()):
+        """A command line that starts `script` with its imports done."""
+        server = f"FORK_SERVER=/proc/{os.getpid()}/fd/{_zygote(preload).stdin.fileno()}"
+        return ["env", server, sys.executable, "-S", HERE / "warm.py", size, HERE / script, *args]
+
+    def drill(self, *flaws, code, size=1, options=(), env=None):
+        """The report on subject.py."""
+        command = self.warm("subject.py", *flaws, size=size)
+        return self.json("drill", "--steps", 12, *options, "--", *command, code=code, env=env)
+
+
+@pytest.fixture
+def cli(sandbox):
+    return Commands(sandbox)

@@ -1,0 +1,110 @@
+"""A training script that is right, but for the flaws and variations that its arguments name."""
+
+import contextlib
+import copy
+import os
+import random
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import preempt
+
+has = set(sys.argv[1:]).__contains__
+rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def train(epochs, **options):
+    if not has("unseeded"):
+        torch.manual_seed(rank)
+    data = TensorDataset(torch.arange(64.0 * size).sin().view(-1, 4), torch.arange(16.0 * size).cos())
+    loader = DataLoader(data, batch_size=4, sampler=DistributedSampler(data, size, rank))
+    net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
+    ema, scratch = copy.deepcopy(net), copy.deepcopy(net)
+    model = torch.nn.parallel.DistributedDataParallel(net) if size > 1 else net
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000 if has("slow-schedule") else 3, 0.5)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=5)
+    noise, log, count = np.random.default_rng(rank), {}, 0
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "ema": ema}
+    state.update(log=log, noise=preempt.per_rank({"noise": noise}))
+    with preempt.Guard(**options) as guard:
+        if has("cleans"):
+            for old in guard.dir.glob("step-*"):
+                shutil.rmtree(old)
+        if guard.resume(**{name: obj for name, obj in state.items() if not has(f"no-{name}")}):
+            assert not has("crashes"), "this script cannot resume"
+        if has("late-init"):
+            torch.nn.init.zeros_(net[2].bias)
+        for _ in guard.epochs(epochs):
+            for x, y in loader if has("unwrapped") else guard.batches(loader):
+                count += 1
+                x = x + noise.random() / 10 + (random.random() if has("python-random") else 0)
+                optimizer.zero_grad()
+                weight = 1 / count if has("own-count") else 1
+                scaler.scale(weight * (model(x)[:, 0] - y).square().mean()).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                if not has("idle-schedule"):
+                    scheduler.step()
+                with torch.no_grad():
+                    for mean, now in zip(ema.parameters(), net.parameters(), strict=True):
+                        mean.lerp_(now, 0.1)
+                if has("clock"):
+                    log["time"] = time.time()
+                guard.step()
+            if has("scratch-copy"):
+                scratch.load_state_dict(net.state_dict())
+            if has("best"):
+                torch.save(net.state_dict(), "best.pt")
+        if has("late-count"):
+            log["count"] = count
+
+
+def save_by_itself():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+    objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    path, done = Path("mine/last.pt"), 0
+    with contextlib.suppress(FileNotFoundError):
+        saved = torch.load(path)
+        done = saved["done"]
+        for name, obj in objects.items():
+            if not has(f"no-{name}"):
+                obj.load_state_dict(saved[name])
+    with preempt.Guard() as guard:
+        for step in range(done, 100):
+            optimizer.zero_grad()
+            model(torch.arange(4.0).add(step).sin()).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+            stop = guard.should_stop()
+            if stop or step % 2:
+                path.parent.mkdir(exist_ok=True)
+                torch.save({"done": step + 1, **{k: v.state_dict() for k, v in objects.items()}}, "mine/new")
+                os.replace("mine/new", path)
+            if stop:
+                break
+
+
+if size > 1:
+    dist.init_process_group("gloo", init_method=os.environ.get("MEETING"), rank=rank, world_size=size)
+if has("saves-itself"):
+    save_by_itself()
+elif has("two"):
+    train(1, dir="first", name="fit")
+    train(100, dir="second", name="fit")
+elif has("moving-dir"):
+    train(100, dir=f"run-{os.getpid()}", mode="hands_off")
+else:
+    train(2 if has("short") else 100, dir="real")
+if size > 1:
+    dist.destroy_process_group()

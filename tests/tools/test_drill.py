@@ -1,0 +1,177 @@
+"""The drill, on scripts that are right and scripts that are wrong in the usual ways."""
+
+import signal
+import sys
+
+import pytest
+
+from preempt._drill.orders import KINDS, place_stops
+from tests.support.processes import wait_for
+from tests.tools.conftest import HERE
+
+ONE_STOP = ("--stops", 1)
+
+
+def files(folder):
+    found = (path for path in folder.rglob("*") if "logs" not in path.parts)
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in found}
+
+
+def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
+    (sandbox.folder / "real").mkdir()
+    (sandbox.folder / "real/record.jsonl").write_text("the real run's")
+    (sandbox.folder / "best.pt").write_text("a week of compute")
+    before = files(sandbox.folder)
+    report = cli.drill("best", "scratch-copy", size=2, code=0, env={"PREEMPT_DIR": "real"})
+    assert (report["version"], report["verdict"], report["steps"], report["ranks"]) == (1, "exact", 12, 2)
+    assert {"model", "optimizer", "sample order"} <= set(report["compared"])
+    warning, term, kill = report["stops"]
+    assert [stop["signal"] for stop in report["stops"]] == ["SIGUSR2", "SIGTERM", "SIGKILL"]
+    assert (warning["exit_code"], term["exit_code"]) == (75, 143)
+    for stop in (warning, term):
+        assert stop["resumed_at"] == stop["saved_step"] and stop["saved_step"] - stop["step"] in (0, 1)
+    assert term["saved_step"] <= kill["resumed_at"] < kill["step"]
+    assert 0 < report["signal_to_saved_s"] < report["lead_s"]
+    assert files(sandbox.folder) == before
+
+
+@pytest.mark.parametrize(
+    ("flaws", "kind", "key", "culprit"),
+    [
+        ("no-scheduler", "untracked-scheduler", "scheduler['last_epoch']", "scheduler=scheduler)"),
+        ("no-scheduler slow-schedule", "untracked-scheduler", "scheduler['last_epoch']", "`scheduler`"),
+        ("no-optimizer", "untracked-optimizer", "optimizer['state'][0]['step']", "optimizer=optimizer)"),
+        ("no-model", "untracked-model", "net['0.weight']", "`net`"),
+        ("no-scaler", "untracked-scaler", "scaler['_growth_tracker']", "GradScaler"),
+        ("no-ema", "untracked-average", "ema['0.weight']", "EMA"),
+        ("no-noise", "own-rng", "model['0.weight']", "generator noise"),
+        ("unwrapped", "unwrapped-loader", "model['0.weight']", "guard.batches"),
+        ("own-count", "own-position", "model['0.weight']", "`count`"),
+        ("late-init", "changed-after-resume", "model['2.bias']", "model is tracked"),
+    ],
+)
+def test_each_flaw_is_named(cli, flaws, kind, key, culprit):
+    report = cli.drill(*flaws.split(), code=1, options=ONE_STOP)
+    difference, cause = report["difference"], report["cause"]
+    assert (report["verdict"], cause["kind"]) == ("resumes_badly", kind), cause
+    assert difference["step"] == report["stops"][0]["resumed_at"] + 1
+    assert key in difference["keys"]
+    assert culprit in cause["text"] + cause["fix"]
+
+
+def test_what_differs_only_after_the_last_step_is_found(cli):
+    report = cli.drill("short", "late-count", code=1, options=ONE_STOP)
+    assert (report["difference"]["key"], report["difference"]["expected"]) == ("log['count']", "8")
+
+
+@pytest.mark.parametrize(
+    ("flaw", "kind", "fix"),
+    [
+        ("unseeded", "unseeded", "torch.manual_seed"),
+        ("python-random", "unseeded", "Call random.seed(seed) first"),
+    ],
+)
+def test_a_script_that_is_not_repeatable_is_told_apart(cli, flaw, kind, fix):
+    report = cli.drill(flaw, code=3, options=ONE_STOP)
+    assert (report["verdict"], report["difference"]["step"]) == ("not_repeatable", 1)
+    assert report["cause"]["kind"] == kind and fix in report["cause"]["fix"]
+
+
+def test_a_clock_can_be_ignored_and_idle_risks_are_noted(cli):
+    assert "--ignore \"log['time']\"" in cli.drill("clock", code=3, options=ONE_STOP)["cause"]["fix"]
+    flaws = ("clock", "no-scheduler", "idle-schedule", "moving-dir")
+    report = cli.drill(*flaws, code=0, options=(*ONE_STOP, "--ignore", "log['time']"))
+    assert report["stops"][0]["signal"] == "request_stop()"
+    for note in ("mode=hands_off", "dir differs on each start", "`scheduler` is not tracked"):
+        assert note in " ".join(report["notes"])
+
+
+def test_a_script_that_crashes_or_starts_over_resumes_badly(cli):
+    output = cli.run("drill", "--steps", 6, "--", *cli.warm("subject.py", "crashes"), code=1)
+    assert "Resumes badly: the command failed with exit code 1 when it was started again" in output
+    assert "AssertionError: this script cannot resume" in output
+    assert "\x1b" not in output and " \n" not in output.partition("last output")[0]
+    assert "went on from step 0" in cli.drill("cleans", code=1, options=ONE_STOP)["message"]
+
+
+def test_two_trainings_in_a_wrapper_that_restarts_them(cli):
+    wrapper = ["sh", "-c", 'while "$@"; code=$?; [ $code = 75 ]; do :; done; exit $code', "sh"]
+    report = cli.json("drill", "--steps", 12, "--", *wrapper, *cli.warm("subject.py", "two"))
+    assert report["steps"] == 12 and len(report["stops"]) == 3
+    assert len({stop["training"] for stop in report["stops"]}) == 2
+
+
+def test_a_script_that_saves_by_itself(cli, sandbox):
+    report = cli.drill("saves-itself", code=0)
+    assert report["compared"] == ["model", "optimizer", "scheduler"] and len(report["stops"]) == 3
+    assert files(sandbox.folder) == {}
+    cause = cli.drill("saves-itself", "no-scheduler", code=1, options=ONE_STOP)["cause"]
+    assert cause["text"].startswith("The scheduler `scheduler` is not restored")
+
+    (sandbox.folder / "mine").mkdir()
+    (sandbox.folder / "mine/new").write_text("somebody's")
+    before = files(sandbox.folder)
+    assert "mine/new" in cli.drill("saves-itself", code=4)["message"]
+    assert files(sandbox.folder) == before
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo hello", "ended without entering a guard"),
+        ("echo hello; exit 7", "failed with exit code 7"),
+        ("trap '' TERM; echo hello; setsid sleep 600 & sleep 600", "no guard was entered in 5 s"),
+    ],
+)
+def test_what_cannot_be_drilled_is_said_and_leaves_nothing(cli, sandbox, script, message):
+    report = cli.json("drill", "--timeout", 5 if "sleep" in script else 90, "--", "sh", "-c", script, code=4)
+    assert message in report["message"] and "hello" in report["output"]
+    assert files(sandbox.folder) == {} and not sandbox.survivors()
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_drill_leaves_nothing(cli, sandbox, signum):
+    drill = cli.start("drill", "--", "sh", "-c", "touch logs/up; sleep 600")
+    wait_for((sandbox.folder / "logs/up").exists, "the command")
+    drill.signal(signum)
+    assert drill.wait() == 128 + signum
+    assert files(sandbox.folder) == {} and not sandbox.survivors()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "nothing to drill"),
+        (["--", "train.py"], "Try: python train.py"),
+        (["--steps", "2", "--", "true"], "3 or more"),
+        (["--timeout", "nan", "--", "true"], "above 0"),
+        (["--scratch", "missing", "--", "true"], "Set --scratch"),
+    ],
+)
+def test_bad_input(cli, words, message):
+    assert message in cli.run("drill", *words, code=2)
+
+
+def test_stops_follow_the_seed_and_leave_a_step_to_compare():
+    shapes = {"a": (5, 1), "b": (30, 4)}
+    placings = [place_stops(shapes, 4, seed) for seed in range(200)]
+    assert placings[7] == place_stops(shapes, 4, 7) and len(set(placings)) > 100
+    for stops in placings:
+        assert [stop.kind for stop in stops] == [*KINDS, KINDS[0]]
+        assert [(stop.training, stop.step) for stop in stops] == sorted({(s.training, s.step) for s in stops})
+        assert all(s.step <= shapes[s.training][0] - 2 and s.rank < shapes[s.training][1] for s in stops)
+    assert [len(place_stops({"a": (steps, 1)}, 3, 0)) for steps in (2, 3, 5, 7)] == [0, 1, 2, 3]
+
+
+def test_a_drill_around_srun_leaves_the_real_job_alone(cli, slurm, sandbox):
+    (sandbox.folder / "wrapper.sh").write_text(
+        'scontrol show hostnames >logs/nodes\nsrun -n1 "$@"\ncode=$?\n'
+        "scontrol requeue $SLURM_JOB_ID; scancel $SLURM_JOB_ID\nexit $code\n"
+    )
+    drill = [sys.executable, "-m", "preempt", "drill", "--steps", 6, *ONE_STOP, "--", "sh", "wrapper.sh"]
+    job = slurm.sbatch('#!/bin/sh\nexec "$@"\n', *drill, *cli.warm(HERE / "subject.py"))
+    assert (job.wait(), job.restarts) == ("COMPLETED", 0), job.output
+    assert "Exact: all 6 steps" in job.output
+    assert (sandbox.folder / "logs/nodes").read_text().strip()
+    assert [call for call in slurm.calls() if "show hostnames" not in call] == []
+    assert not (sandbox.folder / "preempt-runs").exists()

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import random
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -81,10 +82,12 @@ class Story:
             self.weights[name] = hashlib.sha256(model.encode()).hexdigest()[:32]
             return []
         loss = float(parts["tracked", "log"]["values"]["log['loss']"])
-        self._losses.setdefault(name, {})[self._step] = loss
+        losses = self._losses.setdefault(name, {})
+        losses[self._step] = loss
         lines = []
         if "before" in event and self._step > 1:
             lines.append(Line(f"  step {self._step - 1:3}  resumed from the checkpoint", "yellow"))
         if self._step == 1 or self._step % _EVERY == 0:
-            lines.append(Line(f"  step {self._step:3}  loss {loss:.6f}", loss=loss))
+            mean = statistics.fmean(each for step, each in losses.items() if step > self._step - _EVERY)
+            lines.append(Line(f"  step {self._step:3}  loss {mean:.6f}", loss=mean))
         return lines

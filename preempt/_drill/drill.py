@@ -64,7 +64,7 @@ def drill(
             _Drill(Stage(command, scratch, options.timeout_s, watch, env), options, report).run()
         except _Verdict as end:
             report.verdict, report.message = end.verdict, end.message
-            report.output = end.launch and end.launch.tail()
+            report.output = end.launch.tail() if end.launch else None
     return report
 
 
@@ -145,6 +145,8 @@ class _Drill:
             raise _Verdict(
                 "not_drilled", "there is no state to compare. Give the model and optimizer to guard.resume()."
             )
+        for path in dict.fromkeys(event["path"] for event in only("spared", launch.events)):
+            report.notes.append(f"torch.save would have replaced {path}, so that call was skipped.")
         for mode in {first["mode"] for first in reference.firsts.values()} - {"managed"}:
             report.notes.append(
                 f"With mode={mode} the signals are not the guard's, so request_stop() stood in for them, "
@@ -190,7 +192,7 @@ class _Drill:
         attempts = history.summarize(run_dir, record.read(run_dir)).attempts
         attempt = next((each for each in attempts if each.number == fired["attempt"]), None)
         stop.exit_code = launch.code if attempt is None or attempt is attempts[-1] else attempt.exit_code
-        if kind != "SIGKILL" and attempt is not None and (attempt.saved_step or 0) >= stop.step:
+        if attempt is not None and attempt.notice == stop.signal and (attempt.saved_step or 0) >= stop.step:
             stop.saved_step = attempt.saved_step
             stop.signal_to_saved_s = attempt.signal_to_saved_s or max(attempt.ended_at - fired["at"], 0.0)
         return stop

@@ -19,8 +19,9 @@ from typing import Any
 
 from preempt.errors import PreemptError
 
-_LIST = "created.jsonl"
-_KEPT = "kept.jsonl"
+_LIST = "to-remove.jsonl"
+_KEPT = "created.jsonl"
+"""New files of other scripts: they may be written again, and they stay."""
 
 
 def clear(scratch: Path) -> None:
@@ -42,7 +43,7 @@ class Fence:
         self._checking = threading.local()
         self.saves_itself: Callable[[], bool] = lambda: False
         self.is_stopping: Callable[[], bool] = lambda: False
-        self.on_refusal: Callable[[str], None] = lambda _: None
+        self.tell: Callable[[str, str], None] = lambda _event, _path: None
         sys.addaudithook(self._audit)
         save = torch.save
 
@@ -86,6 +87,7 @@ class Fence:
                     return True
                 if self.saves_itself():
                     self._refuse(path)
+                self.tell("spared", path)
                 return False
             return True
         finally:
@@ -101,7 +103,7 @@ class Fence:
         return None if ours else str(path)
 
     def _refuse(self, path: str) -> None:
-        self.on_refusal(path)
+        self.tell("refused", path)
         raise PreemptError(f"the drill does not let the script replace or remove {path}")
 
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _current: dict[int, Probe] = {}
 """By pid, as DataLoader workers inherit it."""
 _steps_taken = itertools.count(1)
-_dir_of_name: dict[str, Path | None] = {}
+_dir_of_name: dict[str, object] = {}
 
 
 def attach(life: Lifecycle) -> None:
@@ -42,7 +42,7 @@ def attach(life: Lifecycle) -> None:
     fence = _install(folder.parent)
     fence.saves_itself = lambda: life._saves_itself
     fence.is_stopping = lambda: life._stop is not None
-    fence.on_refusal = lambda path: probe.tell("refused", path=path)
+    fence.tell = lambda event, path: probe.tell(event, path=path)
 
 
 @functools.cache
@@ -111,13 +111,15 @@ class Probe:
         life, began, limits = self._life, time.monotonic(), self._orders.limits
         step, taken = life.steps, next(_steps_taken)
         limit = self._orders.steps if limits is None else limits.get(self._training, 1)
+        if self._stepped_at is None and self._end_marker(-1).exists():
+            limit = 0
         if step <= limit:
             self._tell_step(None if self._stepped_at is None else began - self._stepped_at)
         if step >= limit or (limits is None and taken >= limit):
-            if step <= limit:  # A wrapper that starts the job for ever must not look like progress.
-                self.tell("limit")
+            self._end_marker(0).touch()
+            self.tell("limit" if step <= limit else "beyond")
             life.attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
-        elif self._due is not None:
+        elif self._due is not None and step < limit - 1:
             self._disturb(self._due, step)
         self._stepped_at = time.monotonic()
 
@@ -130,6 +132,11 @@ class Probe:
     def _training(self) -> str:
         plan = self._life.attempt.plan
         return os.path.relpath(plan.dir, self._folder / orders.JOB) if plan else ""
+
+    def _end_marker(self, offset: int) -> Path:
+        """Says that the drill has ended this attempt, or the one that is `offset` from it."""
+        plan = self._life.folder.plan()
+        return Path(plan.dir, f".drill-ended-{plan.attempt + offset}")
 
     def _tell_step(self, seconds: float | None) -> None:
         life, config, parts = self._life, self._life.attempt.config, self._state()
@@ -195,7 +202,7 @@ class Probe:
             os.kill(os.getpid(), signum)
         else:  # The signals belong to someone else, who would ask the real Slurm for a requeue.
             self.tell("fired", index=index, step=step, signal="request_stop()")
-            attempt.notify(Notice(Cause.REQUESTED, "the drill"))
+            attempt.notify(Notice(Cause.REQUESTED, "request_stop()"))
 
 
 def _module(frame: Any) -> list[str]:

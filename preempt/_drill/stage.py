@@ -19,6 +19,7 @@ import psutil
 
 from preempt._drill import fence, orders, trace
 from preempt._drill.trace import Event
+from preempt._lifecycle import decision
 from preempt._run import channel, place
 from preempt.config import DRILL_ENV, OVERRIDE_ENV
 from preempt.errors import PreemptError
@@ -125,8 +126,10 @@ class Stage:
                 for event in reader.poll():
                     events.append(event)
                     self._watch(run, event)
-                    if event["event"] != "open" or len(events) == 1:
+                    if event["event"] in ("step", "final") or len(events) == 1:
                         heard_at = time.monotonic()
+                if code is None and _is_looping(events):
+                    code = decision.TERMINATED
                 if code is not None or time.monotonic() - heard_at > self._timeout_s:
                     return Launch(events, code, log)
                 time.sleep(0.05)
@@ -135,6 +138,12 @@ class Stage:
                 # SIGTERM first, so that srun takes its step along.
                 family.end(lambda: family.alive([supervisor]) + family.descendants(child.pid), patience_s=2.0)
                 child.wait(10)
+
+
+def _is_looping(events: list[Event]) -> bool:
+    """Whether a wrapper has taken the end of the drill for a failure, and started the job again."""
+    ended, again = ({event["training"] for event in trace.only(kind, events)} for kind in ("limit", "beyond"))
+    return bool(ended & again)
 
 
 def _muzzle_slurm(scratch: Path) -> Path:

@@ -5,7 +5,9 @@
     final    step, parts: the tracked state once training has finished
     fired    index, step, signal
     limit    the probe is ending the run
-    refused  path: the script was about to destroy a file
+    beyond   the run has been started again after that
+    spared   path: torch.save was kept from replacing a file
+    refused  path: a script that saves by itself was about to destroy a file
     blind    error: the probe could not read the state
 
 All but the first have training, attempt, rank and size. A part is one object's digests.

@@ -28,6 +28,7 @@ def ask(folder: Path, action: str, *, requeue: bool, timeout_s: float) -> Answer
     """Ask the one live run in or below `folder` to "save" or "stop", and wait for its answer."""
     runs = history.read_all(history.find(folder))
     live = [run for run in runs if run.state == "running"]
+    live = [run for run in live if run.dir == folder] or live
     if len(live) > 1:
         names = "".join(f"\n  {run.dir}" for run in live)
         raise PreemptError(f"{folder} holds {len(live)} running runs. Name one of them:{names}")

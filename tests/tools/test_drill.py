@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from preempt._drill.orders import KINDS, place_stops
-from tests.support.processes import wait_for
+from tests.support.processes import ROOT, wait_for
 from tests.tools.conftest import HERE
 
 ONE_STOP = ("--stops", 1)
@@ -31,6 +31,7 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
     for stop in (warning, term):
         assert stop["resumed_at"] == stop["saved_step"] and stop["saved_step"] - stop["step"] in (0, 1)
     assert term["saved_step"] <= kill["resumed_at"] < kill["step"]
+    assert len(report["notes"]) == 1 and "best.pt" in report["notes"][0]
     assert 0 < report["signal_to_saved_s"] < report["lead_s"]
     assert files(sandbox.folder) == before
 
@@ -95,7 +96,7 @@ def test_a_script_that_crashes_or_starts_over_resumes_badly(cli):
 
 
 def test_two_trainings_in_a_wrapper_that_restarts_them(cli):
-    wrapper = ["sh", "-c", 'while "$@"; code=$?; [ $code = 75 ]; do :; done; exit $code', "sh"]
+    wrapper = ["sh", "-c", 'until "$@"; do :; done', "sh"]
     report = cli.json("drill", "--steps", 12, "--", *wrapper, *cli.warm("subject.py", "two"))
     assert report["steps"] == 12 and len(report["stops"]) == 3
     assert len({stop["training"] for stop in report["stops"]}) == 2
@@ -113,6 +114,14 @@ def test_a_script_that_saves_by_itself(cli, sandbox):
     before = files(sandbox.folder)
     assert "mine/new" in cli.drill("saves-itself", code=4)["message"]
     assert files(sandbox.folder) == before
+
+
+def test_the_lightning_example_is_exact(cli):
+    script = ROOT / "slurm_examples/train_lightning.py"
+    command = cli.warm(script, "--pause", 0, preload=("lightning",))
+    report = cli.json("drill", "--steps", 40, "--", *command, env={"MASTER_ADDR": "127.0.0.1"})
+    assert {"model", "optimizers", "sample order"} <= set(report["compared"])
+    assert (len(report["stops"]), report["notes"]) == (3, [])
 
 
 @pytest.mark.parametrize(

@@ -68,9 +68,9 @@ class Hooks(Callback):
             if (task := _waiting_task()) is None:
                 apply_mode(options)
                 return
-        # The launcher's checkpoint() would only pickle the launcher again, and `run_job` returns errors.
-        task.has_state, task.is_failure = False, lambda returned: returned.status is JobStatus.FAILED
-        task.begin(options)
+            # The launcher's checkpoint() would only pickle the launcher again, and `run_job` returns errors.
+            task.has_state, task.is_failure = False, lambda returned: returned.status is JobStatus.FAILED
+            task.begin(options)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         Hooks.running = None

@@ -1,4 +1,4 @@
-"""A task of an attached job. The first argument is its order, and the last is submitit's folder."""
+"""A task of an attached job. Its arguments are its order, and then submitit's own command."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def main() -> None:
     from preempt.integrations._submitit.order import Order
     from preempt.integrations._submitit.task import Task
 
-    Task(Order(**order), early, hold).run(sys.argv[-1])
+    Task(Order(**order), early, hold).run(sys.argv[sys.argv.index("submitit.core._submit") + 1])
 
 
 if __name__ == "__main__":

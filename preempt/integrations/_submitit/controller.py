@@ -47,6 +47,8 @@ class Controller(local.Controller):
             self._kill_at = time.monotonic() + self.timeout_s
             try:
                 self.start_tasks()
+                if restarts:
+                    print(f"preempt: started again (restart {restarts})", file=self.stderrs[0], flush=True)
                 self._supervise()
                 again = any(map(self._asks_again, range(self.ntasks)))
             finally:

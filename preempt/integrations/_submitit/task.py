@@ -27,6 +27,8 @@ from preempt.integrations._submitit.window import Window
 from preempt.notice import Cause, Notice
 from preempt.slurm.job import Job, Standing
 
+_STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
+
 
 class Task:
     deferred: ClassVar[Task | None] = None
@@ -37,7 +39,11 @@ class Task:
         self._order, self._early, self._hold = order, early, hold
         self._pid = os.getpid()
         self._job = Job.current()
-        _set_environment(order, on_slurm=self._job is not None)
+        # Lightning's `ddp` launcher starts its other ranks by running this task's command again.
+        self._is_copy = os.environ.get(_STARTED_ENV) == (job_id := JobEnvironment().job_id)
+        if not self._is_copy:
+            os.environ[_STARTED_ENV] = job_id
+            _set_environment(order, on_slurm=self._job is not None)
         self._config = Config()
         self._set_submitits_handlers = JobEnvironment._handle_signals
         self._window: Window | None = None
@@ -60,14 +66,16 @@ class Task:
 
     def _loaded(self, env: JobEnvironment, paths: utils.JobPaths, delayed: utils.DelayedSubmission) -> None:
         self._env, self._paths, self._delayed = env, paths, delayed
-        self._leads = env.global_rank == 0
+        self._leads = env.global_rank == 0 and not self._is_copy
         self._memo = paths.submitted_pickle.with_name(f"{env.job_id}_preempt.json")
+        call = delayed.result
+        vars(delayed)["result"] = lambda: self._call(call)
+        if self._is_copy:
+            return
         # An earlier attempt may have failed over its own requeue, or been killed in the middle of a save.
         paths.result_pickle.unlink(missing_ok=True)
         for path in (paths.result_pickle, paths.submitted_pickle) if self._leads else (paths.result_pickle,):
             Path(f"{path}.save_tmp").unlink(missing_ok=True)
-        call = delayed.result
-        vars(delayed)["result"] = lambda: self._call(call)
 
     def begin(self, config: Config) -> None:
         """Apply the mode. The user's code is about to run."""
@@ -166,6 +174,8 @@ class Task:
                 self._leave_over(error)
             raise
         failed = self.is_failure(value)
+        if self._is_copy:  # The result is the task's own to write.
+            raise SystemExit(FAILED if failed else 0)
         # Outside `managed`, a handler may have requeued the job and then let the function return.
         if self._comes_back(None, ask=failed or (self._leads and self._config.mode != "managed")):
             raise SystemExit(AGAIN)
@@ -178,12 +188,12 @@ class Task:
         """Any result ends the job for the caller, and submitit writes one for each `Exception`."""
         stopped = isinstance(error, Preempted | Aborted)
         code = error.code if isinstance(error, SystemExit) else None
-        if not self._comes_back(code, ask=stopped or isinstance(error, Exception)):
-            if stopped:
-                self._report_stop(error)
-        elif not isinstance(error, SystemExit):
+        comes_back = self._comes_back(code, ask=stopped or isinstance(error, Exception))
+        if stopped and not comes_back:
+            self._report_stop(error)
+        elif (comes_back or self._is_copy) and not isinstance(error, SystemExit):
             traceback.print_exception(error)
-            raise SystemExit(AGAIN)
+            raise SystemExit(AGAIN if comes_back else FAILED)
 
     def _comes_back(self, code: object, *, ask: bool) -> bool:
         ending = self._ending if self._ending is not None and self._ending.code != 0 else None
@@ -196,6 +206,8 @@ class Task:
 
     def _report_stop(self, error: BaseException | None) -> None:
         ending = self._ending
+        if self._is_copy:
+            return
         if ending is not None and ending.unsettled and ending.standing is Standing.UNKNOWN:
             return  # Slurm may yet requeue it. The caller can ask, and we cannot.
         lines = [describe(self._job, ending), ending.detail] if ending and ending.code else [str(error)]

@@ -14,7 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 def train(cfg, restarts):
     import preempt
 
-    state = {"seen": []}
+    state = {"seen": [], "cfg": cfg}  # torch.load(weights_only=True) would refuse a DictConfig.
     if cfg.warn_at == 0 and not restarts:
         signal.raise_signal(signal.SIGUSR1)
     with preempt.Guard(cfg.preempt) as guard:
@@ -24,7 +24,7 @@ def train(cfg, restarts):
                 signal.raise_signal(signal.SIGUSR1)
             state["seen"].append([cfg.x, restarts])
             guard.step()
-    return {**state, "guard": str(guard.dir)}
+    return {"seen": state["seen"], "guard": str(guard.dir)}
 
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")

@@ -55,7 +55,7 @@ def test_a_sweep_in_one_batch_job_resumes_where_it_was(app, slurm):
 def test_the_plain_example_keeps_its_output_folder(slurm):
     for name in ("slurm_examples", "conf"):
         (slurm.folder / name).symlink_to(ROOT / name)
-    job = slurm.sbatch("slurm_examples/hydra_app.sbatch", "steps=200", "pause=0.02")
+    job = slurm.sbatch("slurm_examples/hydra_app.sbatch", "steps=200", "pause=0.015")
     job.wait_for_output("training from step 0")
     job.signal("USR1")
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output

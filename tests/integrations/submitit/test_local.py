@@ -28,8 +28,8 @@ def test_a_local_job_resumes_after_its_own_restart(here, monkeypatch):
     made.update_parameters(timeout_min=5, local_setup=["export PREEMPT_KEEP=9"])
     warned = made.submit(work.count, {2: "hold(guard)"})
     many, options = made.submit(work.again, 7), made.submit(work.describe)
-    # The limit is six seconds, and this warning is the controller's own.
-    timed = executor(timeout_min=0.2, signal="USR1", lead_s=6).submit(work.Unguarded())
+    # This warning is the controller's own, halfway to the limit.
+    timed = executor(timeout_min=0.25, signal="USR1").submit(work.Unguarded())
     wait_for(lambda: "holding" in (warned.stdout() or ""), warned.stderr)
     warned._process.send_signal(signal.SIGUSR1)
     finish(warned, many, options, timed)
@@ -38,6 +38,7 @@ def test_a_local_job_resumes_after_its_own_restart(here, monkeypatch):
     assert warned.result()["dir"].is_relative_to(here / "preempt-runs")
     assert "job 77" not in warned.stderr()
     assert many.result() == 7
+    assert "started again (restart 7)" in many.stderr()
     assert options.result()[0]["keep"] == 9
     assert timed.result() == 1
 
@@ -58,6 +59,12 @@ def test_each_job_of_an_array_has_its_own_folder(here):
     jobs = executor(dir="runs").map_array(lambda _: work.describe(), range(2))
     finish(*jobs)
     assert [job.result()[0]["dir"] for job in jobs] == [here / "runs/0", here / "runs/1"]
+
+
+def test_a_rank_that_repeats_the_tasks_command_leaves_no_result(here):
+    job = executor().submit(work.start_a_rank)
+    finish(job)
+    assert job.result() == (0, False)
 
 
 def test_the_debug_executor_passes_the_options_on(here):

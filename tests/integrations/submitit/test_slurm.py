@@ -114,7 +114,7 @@ def test_the_result_is_the_final_value_after_requeues(cluster):
     stateful = made.submit(work.Guarded(stop_at=(2, 5)))
     swallowing = made.submit(work.swallow)
     pair = executor(tasks=2).submit(
-        work.count, {1: "task == 1 and warn(guard)", 6: "restarts() or hold(guard)"}
+        work.count, {1: "task == 1 and warn(guard)", 2: "restarts() or hold(guard)"}
     )
     holding(cluster, twice).signal("USR1")
 
@@ -176,7 +176,7 @@ def test_signals_that_find_no_guard(cluster):
     after = hasty.submit(work.count, {"after": "restarts() or (send('USR1'), hold())"})
     unpickling = executor(mode="lightning").submit(lambda _: work.restarts(), work.WarnedWhileUnpickled())
     own = executor(mode="hands_off", tasks=2).submit(work.requeue_and_return)
-    holding(cluster, stock).signal("USR1")
+    holding(cluster, stock).set_time_left(110)  # This warning is Slurm's own.
 
     states = ended(cluster, stock, plain, late, after, unpickling, own)
     assert states == [("COMPLETED", 1), ("FAILED", 0), *[("COMPLETED", 1)] * 4]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -40,7 +41,7 @@ def describe():
 def count(events, before="", **options):
     """Count to six. `events` maps a step to the code that runs in it, and `before` runs first."""
     task = submitit.JobEnvironment().global_rank
-    exec(before)
+    exec(before, {**globals()})
     if submitit.JobEnvironment().num_tasks > 1:
         import torch.distributed as dist
 
@@ -72,8 +73,18 @@ def swallow():
 
 def again(times):
     if restarts() < times:
+        Path(f"{submitit.JobEnvironment().paths.result_pickle}.save_tmp").touch()  # As a kill would leave it.
         sys.exit(75)
     return restarts()
+
+
+def start_a_rank():
+    """As Lightning's `ddp` launcher does under Hydra. Returns its exit code, and whether it left a result."""
+    if "LOCAL_RANK" in os.environ:
+        return "the other rank's value"
+    command = [sys.executable, "-m", sys.modules["__main__"].__spec__.name, *sys.argv[1:], "hydra.run.dir=x"]
+    code = subprocess.call(command, env={**os.environ, "LOCAL_RANK": "1"})
+    return code, submitit.JobEnvironment().paths.result_pickle.exists()
 
 
 def requeue_and_return():

@@ -47,9 +47,10 @@ def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
         config = Config(config, name=f"{config.name or 'fit'}-{_finished[folder] + 1}")
     apply_mode(config)
     if private.spawns(trainer):
-        function, args, kwargs = work
+        # Not among the arguments, which Lightning takes apart in search of modules.
+        function = functools.partial(_in_spawned_rank, trainer, callback, config, work[0])
         with private.spawning_with(trainer, functools.partial(run_ranks, config=config)):
-            result = stock(trainer, (_in_spawned_rank, (trainer, callback, config, function, *args), kwargs))
+            result = stock(trainer, (function, work[1], work[2]))
     else:
         result = _guarded(stock, trainer, work, callback, config)
     _finished[folder] += 1

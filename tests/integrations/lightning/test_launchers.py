@@ -10,7 +10,7 @@ import pytest
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN, undisturbed
 from tests.support.docs import python_blocks
 from tests.support.jobs import at, results, send, stops
-from tests.support.processes import ROOT, free_port
+from tests.support.processes import ROOT, free_port, wait_for
 from tests.support.terminal import Terminal
 
 EXAMPLES = ROOT / "slurm_examples"
@@ -21,7 +21,7 @@ def test_ctrl_c_saves_and_ends_all_ranks(job, strategy):
     slow_to_end = at("teardown", "time.sleep(0.5); say('rank 1 is done')", rank=1)
     spec = job.spec(at(2, "hold()"), slow_to_end, trainer={"strategy": strategy, "devices": 2})
     terminal = Terminal(job.sandbox, sys.executable, TRAIN, spec)
-    terminal.wait_for_output("holding", timeout=200)
+    wait_for(lambda: terminal.output.count("holding") == 2 or terminal.poll() is not None, "the ranks", 200)
     terminal.press_ctrl_c()
     assert terminal.wait() == 130, terminal.output
     assert not job.sandbox.survivors() or strategy == "ddp_spawn"  # Its resource tracker ends last.
@@ -37,9 +37,8 @@ def test_a_second_ctrl_c_exits_at_once(job):
     parent.wait_for_output("holding")
     parent.signal(signal.SIGINT)
     parent.wait_for_output("stuck")
-    while parent.poll() is None:  # Presses in quick succession count as one.
-        parent.signal(signal.SIGINT)
-        time.sleep(0.3)
+    time.sleep(1)  # Presses in quick succession count as one.
+    parent.signal(signal.SIGINT)
     assert parent.wait() == 130, parent.output
 
 

@@ -77,6 +77,7 @@ class Data(pl.LightningDataModule):
         self.spec = spec
 
     def setup(self, stage):
+        random.seed(1)  # A fork seeds it anew.
         size = self.spec.get("samples") or 16 * self.trainer.world_size
         self.train, self.held_out = torch.utils.data.random_split(Noisy(size + 8), [size, 8])
 

@@ -81,7 +81,7 @@ class Guard:
         """Whether this job has finished training: just now, or before Slurm started it once more."""
         return self._entered("finished").finished
 
-    def resume(self, **objects: object) -> Path | None:
+    def resume(self, /, **objects: object) -> Path | None:
         """Track `objects`, load the newest complete checkpoint into them, and return its folder, if any.
 
         Every rank calls this once, before training. An object has `state_dict` and `load_state_dict`, or

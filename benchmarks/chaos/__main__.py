@@ -59,10 +59,8 @@ def soak(pool, workers, seeds, wanted, on_slurm, counts):
                 counts["signals"][name] += 1
                 counts["phases"][phase] += 1
             counts["trials"]["breached" if breach else "exact"] += 1
-            print(
-                f"seed {plan['seed']} {where}: {'BREACH' if breach else 'ok'}; {counts['where'][where]}/{wanted}",
-                flush=True,
-            )
+            progress = f"{counts['where'][where]}/{wanted}"
+            print(f"seed {plan['seed']} {where}: {'BREACH' if breach else 'ok'}; {progress}", flush=True)
             if breach:
                 yield breach
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import signal
@@ -71,7 +72,6 @@ class Lifecycle:
         self._stop_step = 0
         self._decided: Ending | None = None
         self._saves_itself = False
-        self._started_again = False
 
     @property
     def steps(self) -> int:
@@ -101,10 +101,8 @@ class Lifecycle:
                 hook(attempt)
             self._watchdog.start()
             self._place_deadline()
-            if os.environ.get(DRILL_ENV):
-                from preempt._drill.probe import attach
-
-                attach(self)
+            if os.environ.get(DRILL_ENV):  # The drill plugs in from above, and only when it runs.
+                importlib.import_module("preempt._drill.probe").attach(self)
             if group.is_up():
                 self._join()
         except BaseException:
@@ -134,9 +132,7 @@ class Lifecycle:
             )
         fix_buckets(list(objects.values()))
         mark = restored.info.get("finished") if restored else None
-        self._started_again = plan.finished_at is not None or bool(
-            mark and is_started_again(mark, attempt.job)
-        )
+        started_again = plan.finished_at is not None or bool(mark and is_started_again(mark, attempt.job))
         attempt.saved_step = restored.step if restored else 0
         attempt.first_step = max(
             attempt.saved_step, plan.finished_at or 0, 0 if objects else plan.self_saved_step
@@ -152,7 +148,7 @@ class Lifecycle:
             seconds=time.monotonic() - began,
         )
         if team.run is not None:
-            if self._started_again:
+            if started_again:
                 log.info(
                     "this job finished at step %d and was started again; nothing is left to do",
                     attempt.first_step,
@@ -162,7 +158,7 @@ class Lifecycle:
                 team.run.unmark_finished()
                 if restored is not None:
                     log.info("resumed at step %d from %s", restored.step, restored.path)
-        self.saver, attempt.finished = saver, self._started_again
+        self.saver, attempt.finished = saver, started_again
         self._watchdog.save_is_due, self._watchdog.training = saver.is_due, not attempt.finished
         self._place_deadline()
         self.gate.close()

@@ -95,12 +95,13 @@ class Faults:
         broken = self._attempt.size > 1 and group.is_broken_collective(error)
         self._raised_here = not ours and not broken
         if self.fault is None and error is not None:
+            trouble, text = Trouble.FAILED, f"{self._me()} failed: {_summary(error)}"
             if broken:
-                linked = self.team is not None and self.team.link is not None
+                # With a link, a roll call tells a vanished rank from a hung one.
+                trouble = Trouble.HUNG if self.team is not None and self.team.link else Trouble.LOST
                 text = f"a collective failed on {self._me()}: {_summary(error)}"
-                self.report(Trouble.HUNG if linked else Trouble.LOST, text)
-            else:
-                self.report(Trouble.FAILED, f"{self._me()} failed: {_summary(error)}")
+            self.report(trouble, text)
+            self.begin(Fault(trouble, text))  # In case the ranks had parted already.
         ending = self.ending()
         if error is not None and self._raised_here and ending.detail != self._child_died:
             if ending.code == decision.FAILED or not self._attempt.managed:

@@ -112,7 +112,12 @@ class Saver:
         steps, self.point = self._attempt.gate.steps, self._attempt.gate.point
         # In the checkpoint too, or a kill just before the mark would let an early-stopped run train on.
         info = {"finished": finished_mark(self._attempt.job, steps)} if final else {}
-        return {"step": steps, "info": info, "private": self._private(final=final), "hooks": list(self._hooks)}
+        return {
+            "step": steps,
+            "info": info,
+            "private": self._private(final=final),
+            "hooks": list(self._hooks),
+        }
 
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         attempt, lead_s = self._attempt, self._attempt.config.lead_s

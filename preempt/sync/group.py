@@ -129,9 +129,9 @@ def gather(value: Any) -> list[Any]:
     longest = torch.tensor([len(data)], device=_device())
     dist.all_reduce(longest, op=dist.ReduceOp.MAX)
     mine = _as_tensor(data, int(longest.item()))
-    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size() if dist.get_rank() == 0 else 0)]
-    dist.gather(mine, parts or None, dst=0)
-    return [json.loads(bytes(part.tolist())) for part in parts]
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, mine)  # With NCCL, gather() would connect rank 0 to every other rank.
+    return [json.loads(bytes(part.tolist())) for part in parts] if dist.get_rank() == 0 else []
 
 
 def anyone(flag: bool) -> bool:

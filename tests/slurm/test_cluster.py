@@ -130,7 +130,7 @@ def test_one_array_task_is_requeued_and_its_siblings_are_not(slurm):
 
 
 def test_a_heterogeneous_job_is_requeued_whole(slurm):
-    script = "#SBATCH --nodes=1 --open-mode=append\n#SBATCH hetjob\n#SBATCH --nodes=1\nexport MASTER_ADDR=127.0.0.1 WORLD_SIZE=2\n"
+    script = f"#SBATCH --nodes=1 --open-mode=append\n#SBATCH hetjob\n{HEAD}export WORLD_SIZE=2\n"
     spec = json.dumps({"events": [at(3, "send('USR2')", rank=1)]})
     job = slurm.sbatch(
         script + 'srun --het-group=1,0 python "$@"\n', TRAIN, spec, env={"MASTER_PORT": free_port()}

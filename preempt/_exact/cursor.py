@@ -177,6 +177,11 @@ class Cursor:
             "carry": self._pass.carry() if inside is None and self._pass is not None else None,
         }
 
+    def seek(self, epoch: int, position: int) -> None:
+        """Have the next `open` go on at a place that a framework has worked out, with no snapshot of it."""
+        place = {"epoch": epoch, "passes": epoch + 1, "position": position, "pass": {}}
+        self.load_state_dict({**self.state_dict(between=True), **place})
+
     def _size(self) -> State:
         tap = self._setting.tap
         samples = None if tap.streams or not hasattr(tap.dataset, "__len__") else len(tap.dataset)

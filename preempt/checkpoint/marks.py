@@ -1,8 +1,9 @@
-"""Marks that users put on tracked objects."""
+"""Marks that users put on tracked objects, and the stand-in that adapters track."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,22 @@ def per_rank(obj: object) -> PerRank:
     gets the state of rank `r % old_size`. Go on using the object itself; the mark is only for `resume`.
     """
     return obj if isinstance(obj, PerRank) else PerRank(obj)
+
+
+class Deferred:
+    """Something for the guard to track, whose state can be loaded only once a framework has set things up.
+
+    A checkpoint hook sets `ready`, and a resume leaves the state in `saved`.
+    """
+
+    def __init__(self) -> None:
+        self.ready: dict[str, Any] = {}
+        self.saved: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty outside a save: the start-up checks come too early, and the drill would compare clocks."""
+        ready, self.ready = self.ready, {}
+        return ready
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.saved = saved

@@ -1,0 +1,254 @@
+"""The Hugging Face callback, on the real `Trainer`."""
+
+import importlib.util
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from preempt._run import record
+from tests.support.docs import python_blocks
+from tests.support.processes import free_port
+from tests.tools.conftest import Commands
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+
+JOB = Path(__file__).with_name("transformers_job.py")
+PRELOAD = (
+    "transformers.trainer",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.mixtral.modeling_mixtral",
+    "torch.utils.tensorboard",
+)
+BY_STEPS = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}
+BEST = {"load_best_model_at_end": True, "save_total_limit": 1}
+WORKERS = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+
+
+class Jobs:
+    def __init__(self, sandbox):
+        self.sandbox, self.folder = sandbox, sandbox.folder
+
+    def run(self, *runs, codes=(0,), env=None):
+        """One job with a rank for each exit code, which makes the `runs` in turn. Returns its output."""
+        if len(codes) == 1:
+            process = self.sandbox.python(JOB, json.dumps(runs), preload=PRELOAD, env=env)
+            assert process.wait(300) == codes[0], process.output
+            return process.output
+        ranks = self.sandbox.ranks(JOB, json.dumps(runs), size=len(codes), preload=PRELOAD, env=env)
+        assert ranks.wait(300) == list(codes), ranks.output
+        return ranks.output
+
+    def script(self, text):
+        path = self.folder / "script.py"
+        path.write_text(f"from tests.integrations.transformers_job import *\n{text}")
+        process = self.sandbox.python(path, preload=PRELOAD)
+        assert process.wait(300) == 0, process.output
+        return process.output
+
+    def result(self, name, rank=0):
+        return json.loads((self.folder / f"{name}-{rank}.json").read_text())
+
+    def assert_same(self, name, other, size=1, but=()):
+        for rank in range(size):
+            ours, theirs = self.result(name, rank), self.result(other, rank)
+            assert "weights" in theirs
+            for key in theirs.keys() - {"stops", "handlers", *but}:
+                assert ours[key] == theirs[key], key
+
+    def saves(self, name):
+        events = record.read(self.folder / name / "run")
+        return [(event["kind"], event["step"]) for event in events if event["event"] == "save"]
+
+
+@pytest.fixture
+def jobs(sandbox):
+    return Jobs(sandbox)
+
+
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+# An epoch has five batches, so three steps, of which the last has one batch. An evaluation has a safe
+# point on either side.
+@pytest.mark.parametrize(
+    ("how", "stops"),
+    [
+        ({"args": BY_STEPS | BEST | {"eval_on_start": True}}, [1, 2, 2, 3, 3, 4, 4, 5, 6]),
+        (
+            {
+                "args": BY_EPOCH
+                | WORKERS
+                | {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "loss"},
+                "noisy": True,
+            },
+            [1, 2, 3, 3, 3, 4, 5, 6],
+        ),
+        ({"args": BY_STEPS | BEST | {"eval_steps": 1, "save_steps": 1}, "patience": 2}, [1, 1, 2, 2, 3]),
+        ({"args": {"max_steps": 5}, "stream": True, "noisy": True, "model": "experts"}, [1, 2, 3, 3, 4]),
+    ],
+    ids=["steps", "epochs and workers", "early stop", "stream"],
+)
+def test_a_stop_at_every_safe_point_changes_nothing(jobs, how, stops):
+    jobs.run({"name": "calm", **how}, {"name": "stopped", "restless": True, **how})
+    assert jobs.result("stopped")["stops"] == stops
+    jobs.assert_same("stopped", "calm")
+    assert listing(jobs.folder / "stopped/output") == listing(jobs.folder / "calm/output")
+
+
+def test_the_callback_leaves_training_as_it_is(jobs):
+    how = {"args": BY_STEPS | BEST, "options": {"save_every_steps": 1}}
+    jobs.run({"name": "stock", "guarded": False, **how}, {"name": "ours", **how})
+    jobs.assert_same("ours", "stock")
+    assert listing(jobs.folder / "ours/output") == [jobs.result("stock")["best"]]
+    assert jobs.saves("ours") == [*(("periodic", step) for step in range(1, 7)), ("final", 6)]
+
+
+def test_three_ranks_agree_on_a_warning_and_resume_exactly(jobs):
+    args = BY_STEPS | {"ddp_find_unused_parameters": False}
+    how = {"args": args, "size": 30, "model": "norm", "noisy": True}
+    warning = [["step", 2, 2, "send('USR2')"], ["step", 2, None, "hold(guard)"]]
+    jobs.run({"name": "calm", **how}, {"name": "run", "events": warning, **how}, codes=[75] * 3)
+    first = [jobs.result("run", rank) for rank in range(3)]
+    assert [each["stops"] for each in first] == [[2]] * 3
+    assert ["evaluate", 2] not in first[0]["notes"]
+    assert "resumed at step 2" in jobs.run({"name": "run", **how}, codes=[0] * 3)
+    jobs.assert_same("run", "calm", 3, but=["notes"])
+    for rank in range(3):
+        assert first[rank]["notes"] + jobs.result("run", rank)["notes"] == jobs.result("calm", rank)["notes"]
+
+
+def test_two_ranks_resume_a_dispatched_stream_and_one_rank_goes_on_from_two(jobs):
+    how = {"args": {"max_steps": 4}, "stream": True, "noisy": True, "size": 18}
+    shrinking = {"name": "shrunk", "args": {"max_steps": 7}, "size": 16}
+    stop = [["step", 5, 0, "send('TERM')"], ["step", 5, None, "hold(guard)"]]
+    runs = {"name": "calm", **how}, {"name": "stopped", "restless": True, **how}
+    jobs.run(*runs, shrinking | {"events": stop}, codes=[143] * 2)
+    assert jobs.result("stopped")["stops"] == [1, 2, 3, 3]
+    jobs.assert_same("stopped", "calm", 2)
+    assert "an epoch had 2 steps and now has 4" in jobs.run(shrinking)
+    assert jobs.result("shrunk")["log"][-1]["step"] == 7
+
+
+def test_an_exception_ends_all_ranks_with_its_name(jobs):
+    output = jobs.run({"name": "run", "events": [["step", 2, 1, "raise ValueError('bad')"]]}, codes=[1, 1])
+    assert "failed: ValueError: bad" in output and "[seen by rank 0]" in output
+    assert jobs.result("run", 0)["handlers"]
+    (end,) = [event for event in record.read(jobs.folder / "run/run") if event["event"] == "end"]
+    assert (end["code"], end["comes_back"], jobs.saves("run")) == (1, False, [])
+
+
+def test_a_kill_costs_the_steps_since_a_periodic_save_and_the_board_keeps_its_folder(jobs):
+    how = {"args": {"report_to": "tensorboard", "save_only_model": True}, "options": {"save_every_steps": 2}}
+    kill = [["step", 5, 0, "guard._life.saver.wait(); send('KILL')"]]
+    jobs.run({"name": "calm", **how}, {"name": "run", "events": kill, **how}, codes=[-9])
+    (board,) = (jobs.folder / "run/output/runs").iterdir()
+    assert "resumed at step 4" in jobs.run({"name": "run", **how}, env={"TZ": "UTC-7"})  # Folders are dated.
+    jobs.assert_same("run", "calm", but=["notes"])
+    assert len(listing(board)) == 2 and listing(board.parent) == [board.name]
+
+
+def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(jobs):
+    stop = [["step", 1, 0, "guard.request_stop()"]]
+    jobs.run({"name": "first", "events": stop}, codes=[75])
+    start = {"start_from": "first/run/step-1"}
+    jobs.run({"name": "stock", "guarded": False, **start}, {"name": "ours", "restless": True, **start})
+    assert jobs.result("ours")["stops"] == [2, 3, 3, 4, 5]
+    jobs.assert_same("ours", "stock")
+
+
+def test_a_stop_in_the_second_training_and_a_finished_job_started_again(jobs):
+    def attempt(restarts, *runs, code=0):
+        env = {"_PREEMPT_ROOT": jobs.folder / "job", "_PREEMPT_RESTARTS": restarts}  # As `--restart` sets.
+        return jobs.run(*runs, codes=[code], env=env)
+
+    args = BY_STEPS | BEST | {"max_steps": 2, "eval_steps": 1, "save_steps": 1}
+    how = {"args": args, "times": 2}
+    stop = [["save", 1, 0, "guard.dir.name == 'train-2' and guard.request_stop()"]]
+    attempt(0, {"name": "calm", **how}, {"name": "run", "events": stop, **how}, code=75)
+    assert jobs.saves("run")[-1] == ("final", 2) and (jobs.folder / "run/run/train-2/step-1").is_dir()
+    before = jobs.result("run")["notes"]
+    assert attempt(1, {"name": "run", **how}).count("nothing is left to do") == 1
+    assert before + jobs.result("run")["notes"] == jobs.result("calm")["notes"]
+    jobs.assert_same("run", "calm", but=["notes"])
+    assert attempt(2, {"name": "run", **how}).count("nothing is left to do") == 2
+    assert jobs.result("run")["notes"] == []
+    jobs.assert_same("run", "calm", but=["notes"])
+
+
+def test_a_new_job_with_more_steps_goes_on_in_the_middle_of_the_epoch(jobs):
+    def flat(name, steps):
+        return {"name": name, "args": {"max_steps": steps, "lr_scheduler_type": "constant"}}
+
+    jobs.run(flat("whole", 5), flat("grown", 2))
+    assert "resumed at step 2" in jobs.run(flat("grown", 5))
+    jobs.assert_same("grown", "whole", but=["notes", "log"])
+
+
+def test_what_cannot_work_is_refused_before_training(jobs):
+    output = jobs.script(
+        """
+def refused(change, **how):
+    notes = []
+    trainer = make_trainer("run", notes, **how)
+    try:
+        change(trainer)
+        trainer.train()
+    except preempt.PreemptError as error:
+        print("refused", len(notes), error)
+
+refused(lambda trainer: trainer.add_callback(PreemptCallback()))
+refused(lambda trainer: None, args={"enable_jit_checkpoint": True})
+refused(lambda trainer: Trainer.train.__wrapped__(trainer))
+refused(lambda trainer: delattr(Trainer, "_run_epoch"))
+"""
+    )
+    for text in (
+        "this Trainer has 2",
+        "enable_jit",
+        "this training did not",
+        "PreemptCallback needs Trainer._run",
+    ):
+        assert f"refused 0 {text}" in output
+
+
+def test_the_drill_finds_it_exact_and_keeps_out_of_the_output_folder(jobs):
+    cli = Commands(jobs.sandbox)
+    runs = [{"name": "run", "args": BY_STEPS | BEST | {"num_train_epochs": 4}}]
+    command = cli.warm(JOB, json.dumps(runs), preload=PRELOAD)
+    report = cli.json("drill", "--steps", 8, "--stops", 1, "--", *command)
+    assert report["verdict"] == "exact"
+    assert {"model", "optimizer", "lr_scheduler", "sample order"} <= set(report["compared"])
+    assert listing(jobs.folder / "run/output") == []
+
+
+def test_the_manual(jobs):
+    output = jobs.script(
+        "model, train_dataset = make_model(), Samples(8)\n"
+        "args = TrainingArguments('output', use_cpu=True, max_steps=20, save_strategy='no')\n"
+        "os.environ['PREEMPT_DIR'] = 'runs/bert'\n"
+        + "\n".join(python_blocks("docs/transformers.md"))
+        + "\nprint('same weights:', digest(trained) == digest(model))"
+    )
+    assert "same weights: True" in output
+
+
+def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
+    runs = [
+        {"name": "run", "args": BY_STEPS, "options": {"dir": None}, "events": [["step", 4, 0, "hold(guard)"]]}
+    ]
+    job = slurm.sbatch(
+        "#SBATCH --signal=USR2@120\n#SBATCH --requeue\n#SBATCH --open-mode=append\n"
+        f"srun {shlex.join([sys.executable, str(JOB), json.dumps(runs)])}\n",
+        env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
+    )
+    job.wait_for_output("holding", timeout=200)
+    job.preempt()
+    assert (job.wait(300), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
+    assert "was preempted; requeued" in job.output and "resumed at step 4" in job.output
+    jobs.run({"name": "calm", "args": BY_STEPS})
+    jobs.assert_same("run", "calm", but=["notes"])

@@ -1,0 +1,172 @@
+"""A tiny Hugging Face training. Its argument is JSON: a list of runs, each the options of `run`."""
+
+import hashlib
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+
+import preempt
+from preempt.integrations.transformers import PreemptCallback
+
+RANK = int(os.environ.get("RANK", 0))
+CLOCKS = ("runtime", "per_second", "preparation_time")
+SMALL = {"vocab_size": 64, "hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL |= {"intermediate_size": 20, "max_position_embeddings": 8}
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, size, noisy=False):
+        self.size, self.noisy = size, noisy
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        noise = (
+            [random.randrange(64), np.random.randint(64), int(torch.randint(64, ()))] if self.noisy else []
+        )
+        return {"input_ids": torch.tensor([index, 1 + index * 7 % 63, *noise, 5]), "labels": index % 2}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, size, noisy):
+        self.samples = Samples(size, noisy)
+
+    def __iter__(self):
+        return (self.samples[index] for index in np.random.permutation(len(self.samples)).tolist())
+
+
+def make_model(kind="bert"):
+    if kind == "experts":  # Saved under other names than its parameters have.
+        options = {"num_local_experts": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+        return transformers.MixtralForSequenceClassification(transformers.MixtralConfig(**SMALL, **options))
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**SMALL))
+    if kind == "norm":
+        model.dropout = torch.nn.BatchNorm1d(12)
+    return model
+
+
+class Story(TrainerCallback):
+    """Notes what happens, and runs `events`, which are [hook, step, rank, code], in the first attempt."""
+
+    def __init__(self, callback, events, notes, restless):
+        self.callback, self.events, self.notes, self.restless = callback, events, notes, restless
+
+    def tell(self, hook, state, control):
+        self.notes.append([hook, state.global_step])
+        for *when, rank, code in self.events:
+            if (
+                when == [hook, state.global_step]
+                and rank in (RANK, None)
+                and not self.callback.guard.restarts
+            ):
+                exec(code, globals(), {"guard": self.callback.guard, "control": control})
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        if self.restless:
+            self.callback.guard.request_stop()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.tell("step", state, control)
+
+    def on_evaluate(self, args, state, control, **kwargs):
+        self.tell("evaluate", state, control)
+
+    def on_save(self, args, state, control, **kwargs):
+        self.tell("save", state, control)
+
+    def on_epoch_end(self, args, state, control, **kwargs):
+        self.tell("epoch", state, control)
+
+
+def send(name):
+    os.kill(os.getpid(), signal.Signals[f"SIG{name}"])
+
+
+def hold(guard):
+    """Stay in this step until a stop is asked for, on whichever rank."""
+    print("holding", flush=True)
+    deadline = time.monotonic() + 120
+    while not guard._life.attempt.stops:
+        assert time.monotonic() < deadline, "no stop was asked for"
+        time.sleep(0.01)
+
+
+def make_trainer(
+    name, notes, *, args=(), options=(), events=(), restless=False, guarded=True, patience=0, **data
+):
+    transformers.set_seed(0)
+    model, size, noisy = make_model(data.get("model", "bert")), data.get("size", 10), data.get("noisy", False)
+
+    def note_batch(module, _args, inputs):
+        if module.training:
+            notes.append(["batch", inputs["input_ids"].tolist()])
+
+    model.register_forward_pre_hook(note_batch, with_kwargs=True)
+    callback = PreemptCallback({"dir": f"{name}/run", **dict(options)})
+    callbacks = [Story(callback, events, notes, restless), *[callback] * guarded]
+    callbacks += [EarlyStoppingCallback(patience, 10.0)] if patience else []
+    usual = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    usual |= {"learning_rate": 0.01, "logging_steps": 2, "save_strategy": "no", "warmup_steps": 2}
+    usual |= {"use_cpu": True, "disable_tqdm": True, "dataloader_pin_memory": False}
+    return Trainer(
+        model,
+        TrainingArguments(f"{name}/output", **usual | dict(args)),
+        train_dataset=(Stream if data.get("stream") else Samples)(size, noisy),
+        eval_dataset=Samples(6, noisy),
+        callbacks=callbacks,
+    )
+
+
+def digest(model):
+    return hashlib.sha256(
+        b"".join(each.numpy().tobytes() for each in model.state_dict().values())
+    ).hexdigest()
+
+
+def run(name, *, start_from=None, times=1, **how):
+    """Train, and leave the results in a file. A `restless` run stops at every safe point, and goes on."""
+    notes, stops, report = [], [], Path(f"{name}-{RANK}.json")
+    handlers = [signal.getsignal(signum) for signum in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)]
+    result = {"notes": notes, "stops": stops}
+    try:
+        while "weights" not in result:
+            trainer = make_trainer(name, notes, **how)
+            try:
+                losses = [trainer.train(start_from).training_loss for _ in range(times)]
+            except preempt.Preempted as stop:
+                stops.append(stop.step)
+                if not how.get("restless") or len(stops) > 40:
+                    raise
+                continue
+            state = trainer.state
+            result |= {
+                "weights": digest(trainer.model),
+                "losses": losses,
+                "log": [
+                    {k: v for k, v in row.items() if not k.endswith(CLOCKS)} for row in state.log_history
+                ],
+                "best": state.best_model_checkpoint and Path(state.best_model_checkpoint).name,
+                "draw": torch.rand(()).item(),
+            }
+    finally:
+        now = [signal.getsignal(signum) for signum in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)]
+        report.write_text(json.dumps(result | {"handlers": now == handlers}))
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    for options in json.loads(sys.argv[1]):
+        run(**options)
+    if dist.is_initialized():
+        dist.destroy_process_group()

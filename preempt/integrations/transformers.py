@@ -35,7 +35,7 @@ from preempt.config import DRILL_ENV, Config
 from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard
 from preempt.integrations import _modes
-from preempt.integrations._lightning.patches import nothing, replaced, wrapped
+from preempt.integrations._patches import nothing, replaced, wrapped
 
 __all__ = ["PreemptCallback"]
 

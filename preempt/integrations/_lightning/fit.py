@@ -17,34 +17,18 @@ from typing import Any
 from preempt._exact import rng
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.tap import steady_persistent_loaders
-from preempt.checkpoint.marks import per_rank
+from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import Config
 from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, state
 from preempt.integrations._lightning.loaders import Loaders
-from preempt.integrations._lightning.patches import nothing
+from preempt.integrations._patches import nothing
 
 # What comes next at a safe point.
 _BATCH, _VALIDATION, _EPOCH, _END = "batch", "validation", "epoch", "end"
 _INSIDE = (_BATCH, _VALIDATION)
 _CHEAP_SAVE_S = 1.0
-
-
-class _Part:
-    """Something for the guard to track, whose state can be loaded only once Lightning has set things up."""
-
-    def __init__(self) -> None:
-        self.ready: dict[str, Any] = {}
-        self.saved: dict[str, Any] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        """Empty outside a save: the start-up checks come too early, and the drill would compare clocks."""
-        ready, self.ready = self.ready, {}
-        return ready
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.saved = saved
 
 
 class Fit(contextlib.ExitStack):
@@ -55,7 +39,7 @@ class Fit(contextlib.ExitStack):
         self._trainer, self._guard, self._on_joined = trainer, guard, on_joined
         self._life = guard._open("fit()")
         self._managed = config.mode == "managed"
-        self._own, self._gradients = _Part(), _Part()
+        self._own, self._gradients = Deferred(), Deferred()
         self._loaders = Loaders(trainer)
         self._began_at = time.time()
         self._path: Path | None = None

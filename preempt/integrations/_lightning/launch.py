@@ -20,9 +20,9 @@ from preempt.config import Config
 from preempt.errors import Preempted
 from preempt.guard import Guard
 from preempt.integrations import _modes
-from preempt.integrations._lightning import private
+from preempt.integrations._lightning import private, state
 from preempt.integrations._lightning.fit import Fit
-from preempt.integrations._lightning.patches import nothing, replaced
+from preempt.integrations._patches import nothing, replaced
 from preempt.launch.spawn import run_ranks
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -61,6 +61,7 @@ def _in_spawned_rank(
     trainer: Any, callback: Any, config: Config, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     apply_mode(config)
+    state.unshare_metrics(trainer)
     # Lightning handles exceptions in the parent alone, so the ranks' loggers would never be finalized.
     with private.replace(trainer, "launcher", None):
         return _guarded(private.stock_call(trainer), trainer, (function, args, kwargs), callback, config)

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from preempt.errors import PreemptError
-from preempt.integrations._lightning.patches import nothing, replaced, subclassed, wrapped
+from preempt.integrations._patches import nothing, replaced, subclassed, wrapped
 
 SUPPORTED = "2.4 to 2.6"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

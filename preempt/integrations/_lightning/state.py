@@ -82,7 +82,7 @@ def load(trainer: Any, own: dict[str, Any], gradients: dict[str, Any]) -> None:
         part.training = own["training"].get(name, part.training)
         if isinstance(part, Metric) and name in own["metrics"]:
             # Copies: the metrics of a collection share their tensors only once it has grouped them.
-            vars(part).update(apply_to_collection(own["metrics"][name], torch.Tensor, torch.clone))
+            _fill(part, own["metrics"][name])
     private.load_logged_state(trainer, own["logged"])
     for key, callback in _monitors(trainer).items():
         if key in own["monitors"]:
@@ -102,6 +102,17 @@ def load(trainer: Any, own: dict[str, Any], gradients: dict[str, Any]) -> None:
             group.update(values)
     if isinstance(model, DistributedDataParallel) and own["syncs_buffers"] is not None:
         model.require_forward_param_sync = own["syncs_buffers"]
+
+
+def unshare_metrics(trainer: Any) -> None:
+    """`ddp_spawn` leaves their states in shared memory, where the ranks would add to each other's sums."""
+    for part in trainer.lightning_module.modules():
+        if isinstance(part, Metric):
+            _fill(part, private.metric_state(part))
+
+
+def _fill(metric: Metric, values: dict[str, Any]) -> None:
+    vars(metric).update(apply_to_collection(values, torch.Tensor, torch.clone))
 
 
 def _monitors(trainer: Any) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+__all__: list[str] = []
+
 
 def nothing(*_args: Any, **_kwargs: Any) -> None:
     pass

@@ -161,28 +161,13 @@ def _lost(reference: Reference, leg: Leg, row: Event, changes: list[Change]) -> 
     if wrong is not None:
         return [part for part in wrong if part["role"] == "loose" and part["name"] in loose]
     if leg.first(row["rank"])["style"] == "guard":
-        tracked = {key for part in row["parts"] if part["role"] == "tracked" for key in part["values"]}
-        nested = any("param_groups" in key for key in tracked)
-        return [part for part in loose.values() if not (nested and _is_inside(part, row))]
+        return list(loose.values())
     # It may have been restored by other means. Weights follow from all else, but counters do not.
     counted = {change.part["name"] for change in changes if re.search(r"step'|epoch|_tracker", change.key)}
     if independent := [part for name, part in loose.items() if name in counted]:
         return independent
     explained = {"generator", "unwrapped", "batches"} & {change.part["kind"] for change in changes}
     return [] if explained else list(loose.values())
-
-
-def _is_inside(part: Part, row: Event) -> bool:
-    """Whether a tracked object holds this one's state."""
-    tails = [(key.removeprefix(part["name"]), value) for key, value in part["values"].items()]
-    return any(
-        all(
-            any(key.endswith(tail) and held == value for key, held in other["values"].items())
-            for tail, value in tails[:8]
-        )
-        for other in row["parts"]
-        if other["role"] == "tracked"
-    )
 
 
 def _wrong_before(reference: Reference, leg: Leg, row: Event) -> list[Part] | None:

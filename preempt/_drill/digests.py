@@ -38,10 +38,10 @@ def leaves(node: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]]:
         yield keys, node
 
 
-def brief(value: Any) -> str:
-    simple = _simple(value)
+def brief(value: Any, depth: int = 0) -> str:
+    simple = _simple(value, depth)
     if isinstance(simple, torch.Tensor) and simple.dim() == 0:
-        simple = simple.item()
+        simple = _simple(simple.item())
     flat = type(simple) in plain.ATOMS or (
         type(simple) is list and len(simple) <= 8 and set(map(type, simple)) <= plain.ATOMS
     )
@@ -79,14 +79,16 @@ def _simple(value: Any, depth: int = 0, within: frozenset[int] = frozenset()) ->
         return None
     within |= {id(value)}
     if isinstance(value, set | frozenset):
-        return sorted(brief(item) for item in value)
-    if isinstance(value, list | tuple | deque | np.ndarray):
+        return sorted(brief(item, depth + 1) for item in value)
+    if isinstance(value, np.ndarray):
+        return _simple(value.tolist(), depth + 1, within)
+    if isinstance(value, list | tuple | deque):
         if set(map(type, value)) <= plain.ATOMS:
             return list(value)
         return [_simple(item, depth + 1, within) for item in value]
     if isinstance(value, Mapping):
         # Sorted, since a restored dict may have its keys in another order.
-        pairs = ([brief(key), _simple(item, depth + 1, within)] for key, item in value.items())
+        pairs = ([brief(key, depth + 1), _simple(item, depth + 1, within)] for key, item in value.items())
         return sorted(pairs, key=lambda pair: pair[0])
     return _simple(_inside(value), depth + 3, within)
 

@@ -136,7 +136,7 @@ class _Drill:
         report, reference, rows = self._report, self._reference, only("step", launch.events)
         report.steps = sum(steps for steps, _ in reference.shapes.values())
         report.ranks = max(size for _, size in reference.shapes.values())
-        parts = (part for row in rows for part in row["parts"] if part["role"] != "hint")
+        parts = (part for row in rows for part in row["parts"] if part["role"] != "hint" and part["values"])
         names = ("sample order" if part["kind"] == "batches" else part["name"] for part in parts)
         report.compared = list(dict.fromkeys(names))
         report.longest_step_s = max((row["seconds"] or 0.0 for row in rows), default=None)

@@ -69,6 +69,10 @@ def _classify(name: str, obj: Any, optimized: set[int], covered: set[int]) -> tu
         covered.add(address)
         return fresh
 
+    def unless_inside_another(state: Any) -> Any:
+        tensors = [leaf for _, leaf in digests.leaves(state) if isinstance(leaf, torch.Tensor)]
+        return {} if tensors and covered.issuperset(map(_address, tensors)) else state
+
     averages = bool(_AVERAGE.search(f"{name} {type(obj).__name__}"))
     if _is(obj, torch.nn.Module):
         # Not state_dict(), which may be a collective.
@@ -77,7 +81,7 @@ def _classify(name: str, obj: Any, optimized: set[int], covered: set[int]) -> tu
         trained = not optimized or any(id(tensor) in optimized for tensor in state.values())
         return "loose", "average" if averages else "model" if trained else "copy", state
     if _is(obj, torch.optim.Optimizer):
-        return "loose", "optimizer", torch.optim.Optimizer.state_dict(obj)
+        return "loose", "optimizer", unless_inside_another(torch.optim.Optimizer.state_dict(obj))
     if _is(obj, torch.optim.lr_scheduler.LRScheduler):
         # One that is rebuilt from last_epoch is as good as restored, though its private count is not.
         return "loose", "scheduler", {k: v for k, v in obj.state_dict().items() if k != "_step_count"}
@@ -88,7 +92,7 @@ def _classify(name: str, obj: Any, optimized: set[int], covered: set[int]) -> tu
     if _is(obj, torch.Tensor) and obj.is_leaf and obj.requires_grad:
         return "loose", "weights" if uncovered(obj) else "", obj
     if _is_users(obj) and not _is(obj, (Dataset, Sampler, DataLoader)) and hasattr(type(obj), "state_dict"):
-        return "loose", "average" if averages else "object", obj.state_dict()
+        return "loose", "average" if averages else "object", unless_inside_another(obj.state_dict())
     if averages and (tensors_held := _tensors(obj)):
         return "loose", "average", {key: each for key, each in tensors_held.items() if uncovered(each)}
     small = _is(obj, (torch.Tensor, np.ndarray)) and np.prod(obj.shape) <= _HINT_ELEMENTS

@@ -17,7 +17,9 @@ class Commands:
         self.sandbox = sandbox
 
     def start(self, *words, env=None):
-        return self.sandbox.start(sys.executable, "-m", "preempt", *words, env=env)
+        # A suite that a shell has put in the background would pass on its deafness to Ctrl-C.
+        command = ("env", "--default-signal=INT", sys.executable, "-m", "preempt", *words)
+        return self.sandbox.start(*command, env=env)
 
     def run(self, *words, code=0, env=None):
         process = self.start(*words, env=env)

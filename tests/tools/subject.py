@@ -67,6 +67,30 @@ def train(epochs, **options):
             log["count"] = count
 
 
+class Bundle:
+    def __init__(self):
+        self.net = torch.nn.Linear(4, 1)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), lr=0.01)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 20)
+
+    def state_dict(self):
+        return {"net": self.net.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.net.load_state_dict(state["net"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def fit(self):
+        with preempt.Guard() as guard:
+            guard.resume(bundle=self)
+            while guard.steps < 100:
+                self.optimizer.zero_grad()
+                self.net(torch.randn(4)).square().sum().backward()
+                self.optimizer.step()
+                self.schedule.step()
+                guard.step()
+
+
 def save_by_itself():
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
@@ -99,6 +123,9 @@ if size > 1:
     dist.init_process_group("gloo", init_method=os.environ.get("MEETING"), rank=rank, world_size=size)
 if has("saves-itself"):
     save_by_itself()
+elif has("bundle"):
+    torch.manual_seed(0)
+    Bundle().fit()
 elif has("two"):
     train(1, dir="first", name="fit")
     train(100, dir="second", name="fit")

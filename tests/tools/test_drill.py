@@ -41,6 +41,7 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
     [
         ("no-scheduler", "untracked-scheduler", "scheduler['last_epoch']", "scheduler=scheduler)"),
         ("no-scheduler slow-schedule", "untracked-scheduler", "scheduler['last_epoch']", "`scheduler`"),
+        ("bundle", "untracked-scheduler", "self.schedule['last_epoch']", "(..., schedule=self.schedule)"),
         ("no-optimizer", "untracked-optimizer", "optimizer['state'][0]['step']", "optimizer=optimizer)"),
         ("no-model", "untracked-model", "net['0.weight']", "`net`"),
         ("no-scaler", "untracked-scaler", "scaler['_growth_tracker']", "GradScaler"),

@@ -47,6 +47,10 @@ def carry(signum: int) -> None:
     _carried.append(signum)
 
 
+def take_carried() -> list[int]:
+    return [_carried.pop() for _ in range(len(_carried))]
+
+
 def describe_owners(warning: str) -> str:
     """Who holds each signal that stops a job: "SIGUSR2 preempt, SIGTERM preempt, SIGINT preempt"."""
     owners = registry.owners()
@@ -122,8 +126,8 @@ class Catcher:
             undo.callback(signal.pthread_sigmask, signal.SIG_BLOCK, blocked)
             self._undo = undo.pop_all()
         registry.on_theft, self._installed = self._hold, True
-        while _carried:
-            self.hear(_carried.pop())
+        for signum in take_carried():
+            self.hear(signum)
 
     def hear(self, signum: int, *, relayed: bool = False) -> None:
         """Act on a signal, which a supervisor has `relayed` or this process has had itself."""

@@ -14,26 +14,25 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from preempt._exact.progress import Progress
 from preempt._lifecycle import decision
-from preempt._lifecycle.attempt import Attempt, on_open, on_stop
+from preempt._lifecycle.attempt import Attempt, on_open
 from preempt._lifecycle.catcher import Catcher, describe_owners
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.deadline import Deadline
 from preempt._lifecycle.ending import Ending
 from preempt._lifecycle.faults import Faults
 from preempt._lifecycle.saver import Saver
+from preempt._lifecycle.stop import Stop
 from preempt._lifecycle.team import Folder, Team
 from preempt._lifecycle.watchdog import Watchdog
 from preempt._log import log
 from preempt._run.requests import Mailbox
-from preempt._run.run import is_started_again
 from preempt.checkpoint.shelf import Shelf
 from preempt.checkpoint.state import Tracked
 from preempt.config import DRILL_ENV, Config
 from preempt.errors import CheckpointError, Preempted, PreemptError
-from preempt.notice import Cause, Notice, Trouble, merge
+from preempt.notice import Notice, Trouble
 from preempt.signals._registry import registry
 from preempt.signals._workers import shielding
-from preempt.slurm.job import Standing
 from preempt.sync import group
 from preempt.sync.agreement import share
 from preempt.sync.gate import NEVER, Gate
@@ -67,10 +66,7 @@ class Lifecycle:
         self._deadline: Deadline | None = None
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
-        self._stop: Notice | None = None
-        """The agreed stop."""
-        self._stop_step = 0
-        self._decided: Ending | None = None
+        self._stop: Stop | None = None
         self._saves_itself = False
 
     @property
@@ -131,34 +127,10 @@ class Lifecycle:
                 "Call guard.resume() first, and load your files from the folder that it returns."
             )
         fix_buckets(list(objects.values()))
-        mark = restored.info.get("finished") if restored else None
-        started_again = plan.finished_at is not None or bool(mark and is_started_again(mark, attempt.job))
-        attempt.saved_step = restored.step if restored else 0
-        attempt.first_step = max(
-            attempt.saved_step, plan.finished_at or 0, 0 if objects else plan.self_saved_step
-        )
-        self.gate.steps += attempt.first_step
         if restored is not None:
-            attempt.checkpoint = restored.path
             self.progress.load_state_dict(restored.private, resized=restored.world_size != attempt.size)
-        attempt.record(
-            "resume",
-            step=attempt.first_step,
-            checkpoint=restored and restored.path.name,
-            seconds=time.monotonic() - began,
-        )
-        if team.run is not None:
-            if started_again:
-                log.info(
-                    "this job finished at step %d and was started again; nothing is left to do",
-                    attempt.first_step,
-                )
-                team.run.mark_finished(attempt.first_step)
-            else:
-                team.run.unmark_finished()
-                if restored is not None:
-                    log.info("resumed at step %d from %s", restored.step, restored.path)
-        self.saver, attempt.finished = saver, started_again
+        saver.take_up(restored, team.run, seconds=time.monotonic() - began)
+        self.saver = saver
         self._watchdog.save_is_due, self._watchdog.training = saver.is_due, not attempt.finished
         self._place_deadline()
         self.gate.close()
@@ -203,11 +175,8 @@ class Lifecycle:
         if self.on_step is not None:
             self.on_step()
         every = self.attempt.config.save_every_steps
-        self._act(
-            Notice(None, "save_every_steps", periodic=True)
-            if every and self.gate.steps % every == 0
-            else None
-        )
+        due = every is not None and self.gate.steps % every == 0
+        self._act(Notice(None, "save_every_steps", periodic=True) if due else None)
 
     def between_epochs(self) -> None:
         """A safe point that is no step."""
@@ -219,7 +188,7 @@ class Lifecycle:
 
     def should_stop(self) -> bool:
         """Like `stepped`, but leaves the saving and the leaving to the caller."""
-        if self._stop is not None and self._decided is None:
+        if self._stop is not None and self._stop.decided is None:
             return True
         self._check_running()
         self._saves_itself = True
@@ -251,8 +220,8 @@ class Lifecycle:
 
     @contextlib.contextmanager
     def _about_to_save(self) -> Iterator[Saver]:
-        if self._decided is not None:
-            self._raise_stop()
+        if self._stop is not None and self._stop.decided is not None:
+            self._raise(self._stop)
         self.ready()
         assert self.saver is not None
         with self._collectively():
@@ -262,8 +231,7 @@ class Lifecycle:
 
     def _check_running(self) -> None:
         if self._stop is not None:
-            self.gate.steps = self._stop_step  # A step after a swallowed stop does not count.
-            self._raise_stop()
+            self._raise(self._stop)
         self.ready()
         if self.attempt.finished:
             raise PreemptError(
@@ -295,31 +263,21 @@ class Lifecycle:
     def _obey(self, notice: Notice) -> None:
         assert self.saver is not None
         if notice.cause is not None:
-            self._begin_stop(notice)
+            stop = self._begin_stop(notice)
             try:
                 self.saver.save("stop", notice)
             except CheckpointError as error:
                 # Raising it would let an `except Exception` in the loop train on until the kill.
                 self._faults.report(Trouble.FAILED, f"the save failed: {error}")
                 raise LinkDown from None
-            self._raise_stop()
+            self._raise(stop)
         if notice.periodic:
             self.saver.save_periodically()
             return
-        try:
-            answer: dict[str, Any] = {"checkpoint": str(self.saver.save("asked").path)}
-        except CheckpointError as error:
-            answer = {"error": str(error)}
-            if self.attempt.rank == 0:
-                log.warning("the save for %s failed, and training goes on: %s", notice.what, error)
-        if self.attempt.mailbox is not None:
-            self.attempt.mailbox.answer_saves(notice.requests, step=self.gate.steps, **answer)
-        # A stop that came during the save need not wait for another step and another save.
-        if "error" not in answer and (
-            stop := share(self._join().peers, "the end of a save", self.attempt.notice)
-        ):
-            self._begin_stop(stop)
-            self._raise_stop()
+        # A stop that comes during this save need not wait for another step and another save.
+        saved = self.saver.save_on_request(notice)
+        if saved and (late := share(self._join().peers, "the end of a save", self.attempt.notice)):
+            self._raise(self._begin_stop(late))
 
     def _rearm(self) -> None:
         every = None if self._saves_itself else self.attempt.config.save_every_steps
@@ -332,59 +290,21 @@ class Lifecycle:
 
     # The end.
 
-    def _begin_stop(self, notice: Notice) -> None:
-        attempt, self._stop, self._watchdog.training = self.attempt, notice, False
-        self._stop_step = self.gate.steps
-        attempt.hear(notice)
+    def _begin_stop(self, notice: Notice) -> Stop:
+        self._watchdog.training = False
+        self._stop = Stop(self.attempt, self._join(), notice)
         self.gate.close()
-        facts = {"cause": notice.cause, "what": notice.what, "rank": notice.rank, "host": notice.host}
-        attempt.record("stop", step=self.gate.steps, notice_at=notice.at, **facts)
-        if attempt.rank == 0 and attempt.size == 1:
-            log.info("%s; stopping after step %d", notice.what, self.gate.steps)
-        elif attempt.rank == 0:
-            log.info(
-                "%s on rank %d (%s); all %d ranks stop after step %d",
-                notice.what,
-                notice.rank,
-                notice.host,
-                attempt.size,
-                self.gate.steps,
-            )
+        return self._stop
 
-    def _decide(self) -> Ending:
-        """Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""
-        attempt, team = self.attempt, self._join()
-
-        def judge(notices: list[Any]) -> dict[str, Any]:
-            later = [Notice.from_json(notice) for notice in notices if notice]
-            return attempt.conclude(merge([self._stop, *later])).to_json()
-
-        if self._decided is None:
-            for hook in on_stop:
-                hook(attempt)
-            notice = attempt.notice
-            mine = notice and notice.to_json()
-            self._decided = Ending.from_json(
-                team.peers.decide("the stop", mine, judge) if team.can_meet else judge([mine])
-            )
-        return self._decided
-
-    def _raise_stop(self) -> NoReturn:
+    def _raise(self, stop: Stop) -> NoReturn:
+        self.gate.steps = stop.step  # A step after a swallowed stop does not count.
         with self._collectively():
-            raise self._preempted(self._decide())
-
-    def _preempted(self, ending: Ending) -> Preempted:
-        notice = ending.case.notice or self._stop
-        assert notice is not None and notice.cause is not None
-        # With signal=TERM, the signal was a warning only if the job is still running.
-        ended = ending.standing in (Standing.CANCELLED, Standing.TIME_LIMIT, Standing.REQUEUED)
-        cause = Cause.TERMINATED if ended and notice.what == signal.SIGTERM.name else notice.cause
-        return Preempted(ending.code, self.gate.steps, self.attempt.checkpoint, cause)
+            raise stop.exception(stop.decide())
 
     def finish(self) -> None:
         """Collective: the final save and the finished mark."""
         if self._stop is not None:
-            self._raise_stop()
+            self._raise(self._stop)
         attempt = self.attempt
         if self.saver is None and self._faults.team is not None and self._faults.team.group_destroyed:
             attempt.finished = True  # Nothing was restored, so there is nothing to mark.
@@ -446,13 +366,12 @@ class Lifecycle:
         if self._faults.fault is not None:
             return None, error
         if self._stop is not None and (error is None or isinstance(error, SystemExit)):
-            decided = self._decide()
-            ending = self._join().part("the exit after a stop", lambda: attempt.settle(lambda: decided))
+            ending = self._stop.leave()
             self._catcher.run_displaced()
             if isinstance(error, Preempted):
                 error.code = ending.code  # A scancel may have come in between.
                 return ending, error
-            return ending, self._preempted(ending)
+            return ending, self._stop.exception(ending)
         # sys.exit(0) ends training, unless a signal handler called it in the middle of a step.
         clean = isinstance(error, SystemExit) and not error.code and attempt.managed and not attempt.stops
         if error is not None and not clean:

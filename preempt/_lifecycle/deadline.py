@@ -13,10 +13,9 @@ from preempt import _threads
 from preempt._lifecycle.attempt import Attempt
 from preempt.notice import Cause, Notice
 from preempt.slurm.client import kill_wait_s
-from preempt.slurm.job import Job, Standing, View
+from preempt.slurm.job import BEING_KILLED, Job, Standing, View
 
 _TICK_S = 0.1
-_BEING_KILLED = (Standing.REQUEUED, Standing.TIME_LIMIT, Standing.CANCELLED)
 
 
 def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> float:
@@ -30,7 +29,7 @@ def give_up_at(
 ) -> float:
     """The last moment at which a job that was asked to stop can still be requeued."""
     latest = max(notice.at for notice in stops.values())
-    if view.standing in _BEING_KILLED:
+    if view.standing in BEING_KILLED:
         wait_s = kill_wait()
         return latest + wait_s - min(5.0, wait_s / 3)
     moment = math.inf

@@ -11,7 +11,7 @@ from typing import Any
 
 from preempt._lifecycle.attempt import Attempt
 from preempt._log import log, size_text
-from preempt._run.run import finished_mark
+from preempt._run.run import Run, finished_mark, is_started_again
 from preempt.checkpoint.shelf import Restored, Saved, Shelf
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -21,7 +21,7 @@ _MAX_FAILURES = 3
 
 
 class Saver:
-    """All methods but `is_due` are collective, and for the training thread."""
+    """Saving and restoring are collective, and for the training thread."""
 
     def __init__(
         self,
@@ -49,6 +49,26 @@ class Saver:
         with self._busy():
             return self._shelf.restore(self.tracked)
 
+    def take_up(self, restored: Restored | None, run: Run | None, *, seconds: float) -> None:
+        """Go on from what was restored. `run` is given on rank 0. Not collective."""
+        attempt, plan = self._attempt, self._attempt.plan
+        assert plan is not None
+        mark = restored.info.get("finished") if restored else None
+        attempt.finished = plan.finished_at is not None or bool(mark and is_started_again(mark, attempt.job))
+        if restored is not None:
+            attempt.checkpoint, attempt.saved_step = restored.path, restored.step
+        self_saved_step = 0 if self.tracked.items else plan.self_saved_step
+        step = attempt.first_step = max(attempt.saved_step, plan.finished_at or 0, self_saved_step)
+        attempt.gate.steps += step
+        attempt.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
+        if run is not None and attempt.finished:
+            log.info("this job finished at step %d and was started again; nothing is left to do", step)
+            run.mark_finished(step)
+        elif run is not None:
+            run.unmark_finished()
+            if restored is not None:
+                log.info("resumed at step %d from %s", restored.step, restored.path)
+
     def is_due(self) -> bool:
         """Whether `save_every_s` has passed since the last save. True once for each."""
         interval_s = self._attempt.config.save_every_s
@@ -64,6 +84,19 @@ class Saver:
             saved = self._shelf.save(self.tracked, **self._contents(final=kind == "final"))
         self._committed(saved, kind, notice)
         return saved
+
+    def save_on_request(self, notice: Notice) -> bool:
+        """Save for a signal or a command, and return whether it worked. Training goes on either way."""
+        attempt = self._attempt
+        try:
+            answer = {"checkpoint": str(self.save("asked").path)}
+        except CheckpointError as error:
+            answer = {"error": str(error)}
+            if attempt.rank == 0:
+                log.warning("the save for %s failed, and training goes on: %s", notice.what, error)
+        if attempt.mailbox is not None:
+            attempt.mailbox.answer_saves(notice.requests, step=attempt.gate.steps, **answer)
+        return "checkpoint" in answer
 
     def save_periodically(self) -> None:
         with self._busy():

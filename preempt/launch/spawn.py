@@ -55,7 +55,7 @@ def run_ranks(
     """`spawn`, for adapters, which know the start method and the guards' options."""
     config, children = Config(config), _Children()
     relay = Relay(config, channel.make_folder(), children.family)
-    arrived: collections.deque[int] = collections.deque()
+    arrived: collections.deque[int] = collections.deque(catcher.take_carried())
     env = {channel.ENV: str(relay.channel.folder), place.SCOPE_ENV: f"{place.next_ordinal()}."}
     try:
         with _taking_signals(config, arrived.append):

@@ -32,6 +32,10 @@ class Standing(str, enum.Enum):
     NO_SLURM = "no slurm"
 
 
+BEING_KILLED = (Standing.REQUEUED, Standing.TIME_LIMIT, Standing.CANCELLED)
+"""Slurm has sent its SIGTERM, and SIGKILL follows after KillWait."""
+
+
 @dataclasses.dataclass(frozen=True)
 class View:
     standing: Standing

@@ -68,7 +68,7 @@ def test_the_group_may_live_under_another_key(app):
         ("preempt.signal=KILL", "cannot be caught"),
         ("preempt.signal=USR1,USR2", "sweeps over the signal"),
         ("y=1,2 preempt.signal=USR${y}", "the signals USR1 and USR2"),
-        ("+hydra.sweeper.params={preempt.signal:'USR1,USR2'}", "sweeps over the signal"),
+        ("+sweep=signals", "sweeps over the signal"),
         ("preempt.keep=1,0", "keep=0 is not valid"),
     ],
 )

@@ -55,6 +55,13 @@ def test_a_local_job_that_stops_for_good_raises(here):
         assert job.stderr().count("saved step 2") == 1
 
 
+def test_a_job_that_never_gets_past_its_start_is_given_up(here):
+    job = executor(mode="hands_off").submit(print, work.WarnedWhileUnpickled(99))
+    finish(job)
+    with pytest.raises(FailedJobError, match="3 attempts in a row have saved no new step"):
+        job.result()
+
+
 def test_each_job_of_an_array_has_its_own_folder(here):
     jobs = executor(dir="runs").map_array(lambda _: work.describe(), range(2))
     finish(*jobs)

@@ -37,9 +37,11 @@ def ended(cluster, *jobs):
     watched = [cluster.job(job.job_id) for job in jobs]
 
     def all_done():
+        states = {row.JobArrayID: row.State for row in cluster.rows()}
         for each in watched:
-            each._hurry()
-        return not {each.id for each in watched} & set(cluster.unfinished())
+            if states[each.id] == "PENDING":
+                each._hurry()
+        return all(states[each.id] in ("COMPLETED", "FAILED", "CANCELLED") for each in watched)
 
     cluster.poll(all_done, lambda: "\n".join(f"{job.stdout()}{job.stderr()}" for job in jobs), 240)
     cluster.poll(lambda: all(job.done() for job in jobs), "submitit to notice", 10)
@@ -174,7 +176,7 @@ def test_signals_that_find_no_guard(cluster):
     # This guard takes its time, and the other never comes again.
     late = executor(signal="USR1").submit(work.count, {}, before="preempt.Guard; restarts() or send('USR1')")
     after = hasty.submit(work.count, {"after": "restarts() or (send('USR1'), hold())"})
-    unpickling = executor(mode="lightning").submit(lambda _: work.restarts(), work.WarnedWhileUnpickled())
+    unpickling = executor(mode="lightning").submit(lambda _: work.restarts(), work.WarnedWhileUnpickled(1))
     own = executor(mode="hands_off", tasks=2).submit(work.requeue_and_return)
     holding(cluster, stock).set_time_left(110)  # This warning is Slurm's own.
 

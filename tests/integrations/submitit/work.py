@@ -141,11 +141,14 @@ class Guarded(submitit.helpers.Checkpointable):
 
 
 class WarnedWhileUnpickled:
+    def __init__(self, times):
+        self.times = times
+
     def __reduce__(self):
-        return _warn_once, ()
+        return _warn, (self.times,)
 
 
-def _warn_once():
-    if not restarts():
+def _warn(times):
+    if restarts() < times:
         send(preempt.Config().signal)
     return {}

@@ -1,8 +1,9 @@
-"""Stop and resume a small two-rank job, and compare its weights with an undisturbed run's.
+"""Stop and resume a small two-rank job, and compare its weights with an
+undisturbed run's.
 
-Trains a character-level language model on the text of Python's own documentation, on the CPU.
-It needs no Slurm and no download, and leaves nothing behind. This is `preempt drill`,
-run on a script of ours.
+Trains a character-level language model on the text of Python's own
+documentation, on the CPU. It needs no Slurm and no download, and leaves
+nothing behind. This is `preempt drill`, run on a script of ours.
 
 exit codes: as for preempt drill; 0 means that the weights are equal
 """

@@ -1,8 +1,10 @@
-"""Ask a running job for a checkpoint, and wait until it is committed. Training goes on.
+"""Ask a running job for a checkpoint, and wait until it is committed. Training
+goes on.
 
 The request goes through the run's folder, so this works from a login node.
 
-exit codes: 0 saved, 1 not running or the save failed, 2 bad input, 3 no answer in time
+exit codes: 0 saved, 1 not running or the save failed, 2 bad input, 3 no answer
+            in time
 """
 
 from __future__ import annotations

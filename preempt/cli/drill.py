@@ -7,8 +7,8 @@ Runs COMMAND undisturbed for some steps, then again with the warning signal,
 SIGTERM and SIGKILL at random steps and ranks, and compares the state and the
 samples of every step. Checkpoints go to a scratch folder, never to your run's.
 
-exit codes: 0 exact, 1 resumes badly, 2 bad input, 3 not repeatable at all, 4
-            could not be drilled
+exit codes: 0 exact, 1 resumes badly, 2 bad input, 3 not repeatable at all,
+            4 could not be drilled
 """
 
 from __future__ import annotations

@@ -3,8 +3,8 @@ goes on.
 
 The request goes through the run's folder, so this works from a login node.
 
-exit codes: 0 saved, 1 not running or the save failed, 2 bad input, 3 no answer
-            in time
+exit codes: 0 saved, 1 not running or the save failed, 2 bad input,
+            3 no answer in time
 """
 
 from __future__ import annotations

@@ -4,8 +4,8 @@ that was kept.
 A folder that holds several runs, such as a sweep's, gets one row a run. This
 only reads, so it is safe while the job runs.
 
-exit codes: 0 shown, 1 a run's last attempt failed or was killed (only with
-            --check), 2 bad input
+exit codes: 0 shown, 1 a run failed or was killed (only with --check),
+            2 bad input
 """
 
 from __future__ import annotations

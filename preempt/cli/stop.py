@@ -3,8 +3,8 @@
 The request goes through the run's folder, so this works from a login node. It
 is meant for the attempt that runs now, and never stops a later one.
 
-exit codes: 0 stopped, 1 not running, not saved or not requeued, 2 bad input, 3
-            no answer in time
+exit codes: 0 stopped, 1 not running, not saved or not requeued, 2 bad input,
+            3 no answer in time
 """
 
 from __future__ import annotations

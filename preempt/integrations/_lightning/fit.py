@@ -240,9 +240,9 @@ class Fit(contextlib.ExitStack):
 
 def _validates_while_accumulating(trainer: Any) -> bool:
     """Whether a validation comes before the next optimizer step, where nothing can be saved."""
-    every, batches = trainer.val_check_batch, private.get(trainer, "batches")
+    every = trainer.val_check_batch
     if not isinstance(every, int) or not private.get(trainer, "epoch has validation")():
         return False
-    done, size = batches.current.ready, trainer.accumulate_grad_batches
-    counted = batches.total.ready if trainer.check_val_every_n_epoch is None else done
+    done, size = private.get(trainer, "batches of the epoch"), trainer.accumulate_grad_batches
+    counted = private.get(trainer, "batches of the run") if trainer.check_val_every_n_epoch is None else done
     return bool(every - counted % every < min(size - done % size, trainer.num_training_batches - done))

@@ -157,8 +157,7 @@ class Loaders(contextlib.ExitStack):
         }
         if not inside:
             return {**state, "train": feeds.between_passes()}
-        fetcher = private.get(trainer, "fetcher")
-        ahead = len(getattr(fetcher, "batches", ()))  # With no length, it looks ahead to find the end.
+        ahead = private.fetched_ahead(trainer)
         return {
             **state,
             "train": {
@@ -166,7 +165,7 @@ class Loaders(contextlib.ExitStack):
                 for index, feed in feeds.items()
             },
             "iterator": private.iterator_state(feeds.iterator, ahead),
-            "fetcher": (fetcher.fetched, fetcher.done),
+            "fetcher": private.fetcher_state(trainer),
             "batches": trainer.num_training_batches,
             "lengths": [feed.length() for feed in feeds.values()],
         }
@@ -182,18 +181,14 @@ class Loaders(contextlib.ExitStack):
         self._validation.load(saved["validation"] or {}, resized=resized)
         if not inside:
             return
-        fetcher, self.used = private.get(trainer, "fetcher"), True
-        self._train.next_iterator_state = saved["iterator"]
-        iter(fetcher)
-        batches, old, new = private.get(trainer, "batches"), saved["batches"], trainer.num_training_batches
-        fetcher.fetched, fetcher.done = saved["fetcher"]
+        self.used, self._train.next_iterator_state = True, saved["iterator"]
+        (fetched, done), old, new = saved["fetcher"], saved["batches"], trainer.num_training_batches
         lengths = [feed.length() for feed in self._train.values()]
         if lengths != saved["lengths"] and math.inf not in (old, new):
             # The cursors go on from the same fraction of the epoch, so Lightning's counters must too.
-            fetcher.fetched = batches.current.ready * new // old
-            vars(batches.current).update(dict.fromkeys(vars(batches.current), fetcher.fetched))
-        if new != math.inf:  # `limit_train_batches` may have been lowered.
-            fetcher.done = fetcher.fetched >= new
+            fetched = fetched * new // old
+            private.move_in_epoch(trainer, fetched)
+        private.reopen_fetcher(trainer, fetched, done if new == math.inf else fetched >= new)
 
     def _load(self, load: Callable[[], None]) -> None:
         trainer = self._trainer

@@ -45,7 +45,8 @@ _PATHS = {
     "loaders": "fit_loop._combined_loader",
     "fetcher": "fit_loop._data_fetcher",
     "run batch": f"{_EPOCH}.advance",
-    "batches": f"{_EPOCH}.batch_progress",
+    "batches of the epoch": f"{_EPOCH}.batch_progress.current.ready",
+    "batches of the run": f"{_EPOCH}.batch_progress.total.ready",
     "validation is due": f"{_EPOCH}._should_check_val_fx",
     "epoch has validation": f"{_EPOCH}._should_check_val_epoch",
     "validate": f"{_EPOCH}.val_loop.run",
@@ -80,6 +81,7 @@ _IN_MODULES = {
     "strategies.launchers.multiprocessing": ("_MultiProcessingLauncher", "mp.start_processes"),
     "strategies.launchers.subprocess_script": ("_SubprocessScriptLauncher._call_children_scripts",),
     "loggers.csv_logs": ("ExperimentWriter._check_log_dir_exists",),
+    "loops.fetchers": ("_PrefetchDataFetcher.__next__",),
     "utilities.combined_loader": ("_ModeIterator.__iter__",),
 }
 # Not every version has all of these, and one that lacks some has no use for them.
@@ -114,6 +116,9 @@ def check(trainer: Any) -> None:
             missing += [f"{module}.{path}" for path in paths if _lacks(package(trainer, module), path)]
         except ImportError:
             missing.append(module)
+    if not missing:
+        fetcher = package(trainer, "loops.fetchers")._PrefetchDataFetcher()
+        missing = [f"_DataFetcher.{name}" for name in ("fetched", "done", "batches") if _lacks(fetcher, name)]
     if missing:
         raise _unsupported(package(trainer), missing)
 
@@ -311,6 +316,26 @@ def iterating(loaders: Any, stand_ins: list[Any], made: Callable[[Any], None]) -
 def iterator_state(iterator: Any, ahead: int) -> dict[str, Any]:
     """Of a `CombinedLoader`'s iterator, without the batches that were fetched `ahead`."""
     return {**_some(iterator, ("_consumed",)), "_idx": iterator._idx - ahead}
+
+
+def fetched_ahead(trainer: Any) -> int:
+    """Where a loader has no length, Lightning looks ahead to find its end."""
+    return len(getattr(get(trainer, "fetcher"), "batches", ()))
+
+
+def fetcher_state(trainer: Any) -> tuple[int, bool]:
+    """How many batches it has fetched, and whether that is all."""
+    return get(trainer, "fetcher").fetched, get(trainer, "fetcher").done
+
+
+def reopen_fetcher(trainer: Any, fetched: int, done: bool) -> None:
+    fetcher = iter(get(trainer, "fetcher"))
+    fetcher.fetched, fetcher.done = fetched, done
+
+
+def move_in_epoch(trainer: Any, batches: int) -> None:
+    counters = vars(trainer.fit_loop.epoch_loop.batch_progress.current)
+    counters.update(dict.fromkeys(counters, batches))
 
 
 # Metrics and loggers.

@@ -105,6 +105,20 @@ class _Grouped:
         jump(self._samples, count * self._sampler.batch_size)
 
 
+class _Telling:
+    """Our indices with the state of the sampler's iterator, so that `loader.state_dict()` still holds it."""
+
+    def __init__(self, indices: Iterator[Any], stateful: Any) -> None:
+        self._indices = indices
+        self.state_dict, self.load_state_dict = stateful.state_dict, stateful.load_state_dict
+
+    def __iter__(self) -> _Telling:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._indices)
+
+
 class _Indices:
     """What torch's iterator takes for its sampler."""
 
@@ -121,7 +135,8 @@ class _Indices:
         if self._resting:
             return iter(())
         self._owner.source.items = items
-        return self._run(self._owner)
+        run = self._run(self._owner)
+        return _Telling(run, items) if is_stateful(items) else run
 
     @staticmethod
     def _run(owner: Indexed) -> Iterator[Any]:

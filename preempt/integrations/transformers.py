@@ -329,6 +329,8 @@ class _Training(contextlib.ExitStack):
         place.ended = place.cut_short = False
         batches, size = cursor.open(epoch), trainer.args.gradient_accumulation_steps
         done = -(-cursor.position // size)
+        if returning and trainer.control.should_epoch_stop:
+            rng.undisturbed(cursor.draw)  # Only to start persistent workers, as in `_end_epoch`.
         if returning and (trainer.control.should_training_stop or trainer.control.should_epoch_stop):
             batches, done = iter(()), kw["num_update_steps_per_epoch"]  # It looks only after a step.
         kw["steps_trained_in_current_epoch"] = done * size

@@ -90,8 +90,15 @@ def listing(folder):
         ),
         ({"args": BY_STEPS | BEST | {"eval_steps": 1, "save_steps": 1}, "patience": 2}, [1, 1, 2, 2, 3]),
         ({"args": {"max_steps": 5}, "stream": True, "noisy": True, "model": "experts"}, [1, 2, 3, 3, 4]),
+        (
+            {
+                "args": WORKERS | {"train_sampling_strategy": "group_by_length", "max_steps": 4},
+                "events": [["step", 1, 0, "control.should_epoch_stop = True"]],
+            },
+            [1, 1, 2, 3],
+        ),
     ],
-    ids=["steps", "epochs and workers", "early stop", "stream"],
+    ids=["steps", "epochs and workers", "early stop", "stream", "an epoch cut short"],
 )
 def test_a_stop_at_every_safe_point_changes_nothing(jobs, how, stops):
     jobs.run({"name": "calm", **how}, {"name": "stopped", "restless": True, **how})

@@ -32,6 +32,8 @@ class Samples(torch.utils.data.Dataset):
         return self.size
 
     def __getitem__(self, index):
+        if index >= self.size:
+            raise IndexError(index)
         noise = (
             [random.randrange(64), np.random.randint(64), int(torch.randint(64, ()))] if self.noisy else []
         )
@@ -57,7 +59,7 @@ def make_model(kind="bert"):
 
 
 class Story(TrainerCallback):
-    """Notes what happens, and runs `events`, which are [hook, step, rank, code], in the first attempt."""
+    """Notes what happens, and runs `events`: [hook, step, rank, code]. After a restart only if `restless`."""
 
     def __init__(self, callback, events, notes, restless):
         self.callback, self.events, self.notes, self.restless = callback, events, notes, restless
@@ -68,7 +70,7 @@ class Story(TrainerCallback):
             if (
                 when == [hook, state.global_step]
                 and rank in (RANK, None)
-                and not self.callback.guard.restarts
+                and (self.restless or not self.callback.guard.restarts)
             ):
                 exec(code, globals(), {"guard": self.callback.guard, "control": control})
 

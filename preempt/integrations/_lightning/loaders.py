@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from preempt._exact import rng
@@ -48,7 +48,7 @@ class _Opaque:
     """A loader that keeps its own position, with nothing for a `Cursor` to reach into."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader = loader
+        self._loader: Collection[Any] = loader
         self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
 
     def __len__(self) -> int:

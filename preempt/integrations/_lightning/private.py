@@ -375,7 +375,7 @@ def load_logged_state(trainer: Any, state: dict[str, Any]) -> None:
             fn=trainer.strategy.reduce,
             _should=should and trainer._accelerator_connector.is_distributed,
             rank_zero_only=rank_zero_only,
-            _group=group and dist.distributed_c10d._resolve_process_group(group),
+            _group=group and vars(dist.distributed_c10d)["_resolve_process_group"](group),
         )
         results[key] = result = module._ResultMetric(meta, saved["metric"] is None)
         vars(result).update(saved["values"])

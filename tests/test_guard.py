@@ -1,6 +1,7 @@
 """The guard's contract, in one process."""
 
 import concurrent.futures
+import contextlib
 import pickle
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import preempt
 from preempt import Guard, Preempted, PreemptError
+from preempt.slurm.job import Job, Standing, View
 from tests.support.processes import wait_for
 
 
@@ -107,12 +109,13 @@ def test_the_folder_and_id_are_known_before_resume():
         assert (guard.dir, guard.run_id, guard.restarts, guard.finished) == early
 
 
-def test_a_finished_job_that_is_started_again_does_not_train(monkeypatch):
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_finished_job_that_is_started_again_does_not_train(monkeypatch, marked):
     monkeypatch.setenv("_PREEMPT_ROOT", "job")
     count_to(3)
     monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
-    assert count_to(3)[1] == 3
-    Path("run/finished.json").unlink()  # As if killed between the final save and the mark.
+    if not marked:  # Killed between the final save and the mark.
+        Path("run/finished.json").unlink()
     with pytest.raises(PreemptError, match="has finished"):
         count_to(5)
 
@@ -130,7 +133,7 @@ def test_the_signals_that_it_owns():
         assert preempt.signals.owners() == {}
     with (
         preempt.signals.claim("TERM", print, owner="server"),
-        pytest.raises(PreemptError, match="preempt.*server"),
+        pytest.raises(PreemptError, match=r"preempt.*server"),
     ):
         Guard().__enter__()
 
@@ -187,3 +190,63 @@ def test_importing_loads_no_framework_and_installs_nothing():
         "assert threading.active_count() == 1 and preempt.signals.owners() == {}"
     )
     subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
+
+
+def test_a_cleared_folder_keeps_no_memory_of_how_it_ended():
+    count_to(2)
+    subprocess.run("rm -r run/*", shell=True, check=True, timeout=60)
+    with pytest.raises(Preempted) as stop:
+        count_to(9, stop_at=2)
+    assert stop.value.code == 75
+
+
+def test_one_job_that_runs_one_command_twice_has_two_runs(monkeypatch):
+    monkeypatch.setenv("_PREEMPT_ROOT", "job")
+    monkeypatch.setattr("preempt._run.place.next_ordinal", lambda: "0")
+    first, second = count_to(3, dir=None)[0], count_to(3, dir=None)[0]
+    assert (second.dir.name, second.restarts) == (f"{first.dir.name}-run2", 0)
+    monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
+    assert [count_to(3, dir=None)[0].dir for _ in range(2)] == [first.dir, second.dir]
+
+
+def test_a_second_stage_in_one_folder_is_not_taken_for_finished(monkeypatch):
+    monkeypatch.setenv("_PREEMPT_ROOT", "job")
+    count_to(3)
+    with pytest.raises(KeyError), Guard(dir="run") as guard:
+        guard.resume(state={"total": 0})
+        raise KeyError
+    monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
+    count_to(3)
+    assert count_to(9)[1] == 36
+
+
+def test_a_caught_error_of_the_guards_does_not_finish_the_run():
+    with pytest.raises(PreemptError, match="in a row"), Guard(dir="run", save_every_steps=1) as guard:
+        guard.on_checkpoint(lambda _: 1 / (guard.steps > 3))
+        with contextlib.suppress(Exception):
+            while guard.steps < 100:
+                guard.step()
+    assert not guard.finished
+
+
+@pytest.mark.parametrize("from_handler", [True, False])
+def test_sys_exit_0_finishes_the_run_unless_a_handler_calls_it(from_handler):
+    with (
+        preempt.signals.claim("USR1", lambda *_: sys.exit(0), owner="user"),
+        pytest.raises(SystemExit) as leaving,
+        Guard() as guard,
+    ):
+        guard.step()
+        signal.raise_signal(signal.SIGUSR1 if from_handler else signal.SIGUSR2)
+        sys.exit(0)
+    assert (leaving.value.code, guard.finished) == (0, not from_handler)
+
+
+def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
+    answers = iter([View(Standing.UNKNOWN)])
+    monkeypatch.setattr(Job, "ask", lambda *_, **__: next(answers, View(Standing.RUNNING, 1.0, batch=False)))
+    monkeypatch.setattr("preempt._lifecycle.deadline._RETRY_AFTER_S", (0.2,))
+    monkeypatch.setenv("SLURM_JOB_ID", "2")
+    with pytest.raises(Preempted) as stop, Guard(dir="run") as guard:
+        wait_for(guard.step, "the deadline", 20)
+    assert stop.value.cause == "deadline"

@@ -26,10 +26,12 @@ class Trial:
         self.folder, self.run_dir = self.sandbox.folder, self.sandbox.folder / "run"
         self.flavour, self.preload = FLAVOURS[plan["flavour"]]
         self.spec = {"epochs": EPOCHS, "loader": {"num_workers": plan["workers"]}}
-        spec = {**self.spec, "options": {**plan["options"], "dir": str(self.run_dir)}}
-        (self.folder / "trial.json").write_text(
-            json.dumps({**plan, "script": str(self.flavour.TRAIN), "spec": spec})
-        )
+        self._write_plan()
+
+    def _write_plan(self, **extra):
+        spec = {**self.spec, **extra, "options": {**self.plan["options"], "dir": str(self.run_dir)}}
+        plan = {**self.plan, "script": str(self.flavour.TRAIN), "spec": spec}
+        (self.folder / "trial.json").write_text(json.dumps(plan))
 
     def hits(self, attempt):
         """The (phase, signal, ranks) that were really fired."""
@@ -106,12 +108,14 @@ class Trial:
             assert ends[0]["saved_step"] == ends[0]["step"], f"work was lost; {story}"
 
     def run_on_slurm(self):
+        spread = {"num_nodes": self.plan["size"], "devices": 1}
+        self._write_plan(trainer=spread)
         line = f"srun {'preempt run -- ' * self.plan['supervised']}python {JOB}\n"
         attempt = 0
         with Cluster(self.folder, grace_s=60, kill_wait_s=30) as cluster:
             while True:
                 env = {"CHAOS_ATTEMPT": attempt, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-                options = [f"--nodes={self.plan['size']}", "--open-mode=append"]
+                options = [f"--nodes={self.plan['size']}", "--ntasks-per-node=1", "--open-mode=append"]
                 asked = len(cluster.requeues())
                 job = cluster.sbatch(line, options=options, env=env)
                 state, restarts = job.wait(PATIENCE_S * ATTEMPTS), job.restarts

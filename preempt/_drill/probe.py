@@ -40,8 +40,8 @@ def attach(life: Lifecycle) -> None:
     probe = _current[os.getpid()] = Probe(life, folder)
     life.on_step, life.progress.on_batch = probe.on_step, probe.on_batch
     fence = _install(folder.parent)
-    fence.saves_itself = lambda: life._saves_itself
-    fence.is_stopping = lambda: life._stop is not None
+    fence.saves_itself = lambda: life.saves_itself
+    fence.is_stopping = lambda: life.stop is not None
     fence.tell = lambda event, path: probe.tell(event, path=path)
 
 
@@ -83,7 +83,7 @@ class Probe:
         self._real_dir = given(config).get("dir") or os.environ.get("PREEMPT_DIR")
         if config.name and _dir_of_name.setdefault(config.name, self._real_dir) != self._real_dir:
             # Only the `dir` that the drill has overridden kept this training from an earlier one.
-            object.__setattr__(config, "name", f"{config.name}-{life.folder._ordinal}")
+            object.__setattr__(config, "name", f"{config.name}-{life.attempt.ordinal}")
         self._trace.add("open")
 
     def tell(self, event: str, **fields: Any) -> None:
@@ -151,7 +151,7 @@ class Probe:
             parts.append(
                 Part(name=f"{name} RNG", role="hint", kind="rng", values={name: digests.brief(state)})
             )
-        style = "self" if life._saves_itself else "adapter" if life.extra_state else "guard"
+        style = "self" if life.saves_itself else "adapter" if life.extra_state else "guard"
         first = {
             "before": self._before,
             "style": "hooks" if style == "guard" and life.hooks else style,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from preempt import _process
+from preempt._lifecycle import requeue
 from preempt._lifecycle.decision import Case
 from preempt._lifecycle.ending import Ending, Progress, carry_out, conclude, settle
 from preempt._run import place
@@ -46,6 +48,8 @@ class Attempt:
         self.mailbox: Mailbox | None = None
         self.stops: dict[Cause, Notice] = {}
         """The stops that this rank has heard of, agreed or not: the first of each cause."""
+        self.ordinal = place.next_ordinal()
+        self.is_first_training = not self.ordinal.strip("0.")
         self.first_step = 0
         self.saved_step = 0
         self.checkpoint: Path | None = None
@@ -89,8 +93,14 @@ class Attempt:
             self_saved=self.self_saved,
             run_dir=self.plan.dir if self.plan else None,
             attempt=self.plan.attempt if self.plan else 0,
-            resume_with=self.plan.resume_with if self.plan else "",
+            resume_with=self._how_to_resume(),
         )
+
+    def _how_to_resume(self) -> str:
+        folder = self.plan.resume_with if self.plan else ""
+        if self.is_first_training:
+            return f"run it again with PREEMPT_DIR={shlex.quote(folder)}"
+        return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.
 
     def conclude(self, notice: Notice | None, fault: Fault | None = None) -> Ending:
         """Ask Slurm, and decide. One rank does this for all."""
@@ -144,7 +154,8 @@ class Attempt:
                 step=ending.progress.step, checkpoint=ending.progress.checkpoint, ending=ending.to_json()
             )
         if self.channel is not None:
-            self.channel.report(ending.to_json())
+            if ending.is_a_stop or not requeue.was_promised():  # Else the supervisor has yet to do that.
+                self.channel.report(ending.to_json())
             self.channel.leave()
         for observer in list(observers):
             observer(ending, hard)

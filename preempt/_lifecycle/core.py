@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from preempt._exact.progress import Progress
-from preempt._lifecycle import decision
+from preempt._lifecycle import decision, stacks
 from preempt._lifecycle.attempt import Attempt, on_open
 from preempt._lifecycle.catcher import Catcher, describe_owners
 from preempt._lifecycle.children import Children
@@ -37,6 +37,7 @@ from preempt.sync import group
 from preempt.sync.agreement import share
 from preempt.sync.gate import NEVER, Gate
 from preempt.sync.link import LinkDown
+from preempt.sync.peers import OutOfStep
 
 if TYPE_CHECKING:
     from preempt.checkpoint.shelf import Restored
@@ -66,8 +67,10 @@ class Lifecycle:
         self._deadline: Deadline | None = None
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
-        self._stop: Stop | None = None
-        self._saves_itself = False
+        self.stop: Stop | None = None
+        self.saves_itself = False
+        self._error: PreemptError | None = None
+        """Raised at a safe point. Training that it cut short has not finished, even if it was caught."""
 
     @property
     def steps(self) -> int:
@@ -145,6 +148,8 @@ class Lifecycle:
         attempt = self.attempt
         if self._faults.team is None:
             self._faults.team = Team(attempt, self.folder, self._faults.begin, self._watchdog.clock)
+            if self._faults.team.liveness is not None:
+                self._faults.team.liveness.own_failure = self._faults.own_failure
             plan = self.folder.plan()
             attempt.save_s = plan.save_s
             if attempt.rank == 0:
@@ -164,7 +169,7 @@ class Lifecycle:
             self._deadline = None
 
     def _too_late(self) -> None:
-        what = "the ranks did not leave the guard" if self._stop else "no safe point came"
+        what = "the ranks did not leave the guard" if self.stop else "no safe point came"
         self._faults.report(Trouble.LATE, f"{what} in time after step {self.gate.steps}")
 
     # Safe points.
@@ -181,17 +186,17 @@ class Lifecycle:
     def between_epochs(self) -> None:
         """A safe point that is no step."""
         self._check_running()
-        if not self._saves_itself:  # Their loop has not been told, so it has not saved.
+        if not self.saves_itself:  # Their loop has not been told, so it has not saved.
             self.gate.extra += 1
             if self.gate.steps >= self.gate.limit:
                 self._act(None)
 
     def should_stop(self) -> bool:
         """Like `stepped`, but leaves the saving and the leaving to the caller."""
-        if self._stop is not None and self._stop.decided is None:
+        if self.stop is not None and self.stop.decided is None:
             return True
         self._check_running()
-        self._saves_itself = True
+        self.saves_itself = True
         if self.on_step is not None:
             self.on_step()
         with self._collectively():
@@ -205,7 +210,7 @@ class Lifecycle:
                 notice.requests, error="this job saves by itself, with should_stop()"
             )
         self._rearm()
-        return self._stop is not None
+        return self.stop is not None
 
     def save(self) -> Path:
         """Collective: save now."""
@@ -220,8 +225,8 @@ class Lifecycle:
 
     @contextlib.contextmanager
     def _about_to_save(self) -> Iterator[Saver]:
-        if self._stop is not None and self._stop.decided is not None:
-            self._raise(self._stop)
+        if self.stop is not None and self.stop.decided is not None:
+            self._raise(self.stop)
         self.ready()
         assert self.saver is not None
         with self._collectively():
@@ -230,8 +235,8 @@ class Lifecycle:
             yield self.saver
 
     def _check_running(self) -> None:
-        if self._stop is not None:
-            self._raise(self._stop)
+        if self.stop is not None:
+            self._raise(self.stop)
         self.ready()
         if self.attempt.finished:
             raise PreemptError(
@@ -280,21 +285,21 @@ class Lifecycle:
             self._raise(self._begin_stop(late))
 
     def _rearm(self) -> None:
-        every = None if self._saves_itself else self.attempt.config.save_every_steps
+        every = None if self.saves_itself else self.attempt.config.save_every_steps
         self.gate.reopen((self.gate.steps // every + 1) * every if every else NEVER, self._is_busy)
 
     def _is_busy(self) -> bool:
         registry.flush()
         failing = self._faults.fault is not None or (self.saver is not None and self.saver.error is not None)
-        return bool(failing or self._stop or self.on_step or self._join().agreement.busy)
+        return bool(failing or self.stop or self.on_step or self._join().agreement.busy)
 
     # The end.
 
     def _begin_stop(self, notice: Notice) -> Stop:
         self._watchdog.training = False
-        self._stop = Stop(self.attempt, self._join(), notice)
+        self.stop = Stop(self.attempt, self._join(), notice)
         self.gate.close()
-        return self._stop
+        return self.stop
 
     def _raise(self, stop: Stop) -> NoReturn:
         self.gate.steps = stop.step  # A step after a swallowed stop does not count.
@@ -303,8 +308,10 @@ class Lifecycle:
 
     def finish(self) -> None:
         """Collective: the final save and the finished mark."""
-        if self._stop is not None:
-            self._raise(self._stop)
+        if self.stop is not None:
+            self._raise(self.stop)
+        if self._error is not None:
+            raise self._error
         attempt = self.attempt
         if self.saver is None and self._faults.team is not None and self._faults.team.group_destroyed:
             attempt.finished = True  # Nothing was restored, so there is nothing to mark.
@@ -333,6 +340,8 @@ class Lifecycle:
         self._place_deadline()
         if team.run is not None:
             team.run.mark_finished(self.gate.steps)
+            if notice := attempt.notice:
+                log.info("training has finished, so %s stops nothing here", notice.what)
             if destroyed:
                 log.warning(
                     "the process group was destroyed before the guard ended, so step %d is marked finished "
@@ -365,16 +374,16 @@ class Lifecycle:
         registry.flush()
         if self._faults.fault is not None:
             return None, error
-        if self._stop is not None and (error is None or isinstance(error, SystemExit)):
-            ending = self._stop.leave()
+        if self.stop is not None and (error is None or isinstance(error, SystemExit)):
+            ending = self.stop.leave()
             self._catcher.run_displaced()
             if isinstance(error, Preempted):
                 error.code = ending.code  # A scancel may have come in between.
                 return ending, error
-            return ending, self._stop.exception(ending)
+            return ending, self.stop.exception(ending)
         # sys.exit(0) ends training, unless a signal handler called it in the middle of a step.
-        clean = isinstance(error, SystemExit) and not error.code and attempt.managed and not attempt.stops
-        if error is not None and not clean:
+        clean = isinstance(error, SystemExit) and not error.code and attempt.managed
+        if error is not None and (not clean or stacks.came_from_a_handler(error)):
             return None, error
         self.finish()
         done = Ending(decision.Case(None), attempt.progress(), 0, "finished")
@@ -422,3 +431,7 @@ class Lifecycle:
             yield
         except LinkDown:
             raise self._faults.error() from None
+        except PreemptError as error:
+            if isinstance(error, OutOfStep) or (self.saver is not None and error is self.saver.error):
+                self._error = error
+            raise

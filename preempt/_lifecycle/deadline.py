@@ -11,11 +11,13 @@ from collections.abc import Callable
 
 from preempt import _threads
 from preempt._lifecycle.attempt import Attempt
+from preempt._log import log
 from preempt.notice import Cause, Notice
 from preempt.slurm.client import kill_wait_s
 from preempt.slurm.job import BEING_KILLED, Job, Standing, View
 
 _TICK_S = 0.1
+_RETRY_AFTER_S = (15, 60, 300, 1800)  # The controller is at its busiest just as a large array starts.
 
 
 def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> float:
@@ -76,8 +78,22 @@ class Deadline:
     def _wait_for_a_stop(self) -> bool:
         attempt, job = self._attempt, self._attempt.job
         view, began = _first_look(job) if job else (View(Standing.NO_SLURM), 0.0)
+        retries = [began + pause_s for pause_s in _RETRY_AFTER_S]
         while not attempt.stops:
             end = self._end_time(view)
+            if (
+                job is not None
+                and view.standing is Standing.UNKNOWN
+                and retries
+                and time.time() >= retries[0]
+            ):
+                _first_look.cache_clear()
+                view, _ = _first_look(job)
+                del retries[0]
+                if view.standing is Standing.UNKNOWN and end is None and len(retries) == 2:
+                    log.warning(
+                        "Slurm cannot be asked for the time limit, so only --signal protects against it"
+                    )
             if end is not None and job is not None:
                 margin = margin_s(attempt.config.lead_s, end - began, self._step_s(), attempt.save_s)
                 if time.time() >= end - margin:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import shlex
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -155,5 +154,5 @@ def describe(job: Job | None, ending: Ending, *, supervised: bool = False) -> st
     if ending.problem:
         text += f"; not requeued: {ending.problem}"
     if ending.progress.checkpoint is not None:
-        text += f". To resume, run it again with PREEMPT_DIR={shlex.quote(ending.progress.resume_with)}"
+        text += f". To resume, {ending.progress.resume_with}"
     return text

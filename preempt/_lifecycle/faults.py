@@ -9,11 +9,10 @@ import os
 import sys
 import threading
 import time
-import traceback
 from typing import NoReturn
 
 from preempt import _threads
-from preempt._lifecycle import decision
+from preempt._lifecycle import decision, stacks
 from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.catcher import Catcher
 from preempt._lifecycle.children import Children
@@ -27,6 +26,7 @@ from preempt.sync import group
 
 _HEAD_START_S = 1.0  # For the rank that raised, so that a launcher shows its traceback and not ours.
 _GONE_BY_S = 3.5
+_ASKING_SLURM_S = 80.0  # All its timeouts and retries together.
 
 
 class Faults:
@@ -45,7 +45,7 @@ class Faults:
         self._left = threading.Event()
         self._child_died: str | None = None
         self._raised_here = False
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
 
     def report(self, trouble: Trouble, text: str) -> None:
         """End the job over something seen on this rank. Any thread; returns once the fault is known."""
@@ -63,6 +63,12 @@ class Faults:
             self._child_died = f"{self._me()} failed: {deaths}"
             self.report(Trouble.FAILED, self._child_died)
 
+    def own_failure(self) -> str | None:
+        """The error over which this rank has left its group: a `finally` does that before we hear of it."""
+        if self.team is None or not self.team.group_destroyed or (error := stacks.error_in_flight()) is None:
+            return None
+        return f"{self._me()} failed: {stacks.summary(error)}"
+
     def abort(self) -> None:
         """A second Ctrl-C."""
         _threads.start("abort", self._abort)
@@ -72,7 +78,9 @@ class Faults:
         if self._first.acquire(blocking=False):
             self.fault, self._fault_at = fault, time.monotonic()
             self._attempt.gate.close()
-            self._thread = _threads.start("fault", lambda: self._see_out(fault))
+            self._threads = [_threads.start("fault", lambda: self._see_out(fault))]
+            if self._attempt.managed:
+                self._threads.append(_threads.start("last-resort", lambda: self._last_resort(fault)))
 
     def error(self) -> BaseException:
         """What the training thread raises over the fault. Waits until the ending is settled."""
@@ -83,7 +91,7 @@ class Faults:
         return Aborted(ending.code, ending.detail)
 
     def ending(self) -> Ending:
-        self._settled.wait()  # Bounded: every call in `_see_out` has a timeout, and a failure there exits.
+        self._settled.wait()  # `_last_resort` bounds this.
         assert self._ending is not None
         return self._ending
 
@@ -92,14 +100,15 @@ class Faults:
         self.leaving = True
         self.check_children()
         ours = error is None or isinstance(error, Aborted) or str(error) == self._child_died
-        broken = self._attempt.size > 1 and group.is_broken_collective(error)
+        # Before the ranks have met, a peer that raised cannot be told from one that vanished.
+        broken = self.team is not None and self._attempt.size > 1 and group.is_broken_collective(error)
         self._raised_here = not ours and not broken
         if self.fault is None and error is not None:
-            trouble, text = Trouble.FAILED, f"{self._me()} failed: {_summary(error)}"
+            trouble, text = Trouble.FAILED, f"{self._me()} failed: {stacks.summary(error)}"
             if broken:
                 # With a link, a roll call tells a vanished rank from a hung one.
                 trouble = Trouble.HUNG if self.team is not None and self.team.link else Trouble.LOST
-                text = f"a collective failed on {self._me()}: {_summary(error)}"
+                text = f"a collective failed on {self._me()}: {stacks.summary(error)}"
             self.report(trouble, text)
             self.begin(Fault(trouble, text))  # In case the ranks had parted already.
         ending = self.ending()
@@ -115,13 +124,14 @@ class Faults:
     def close(self) -> None:
         """The guard has cleaned up."""
         self._left.set()
-        _threads.join(self._thread)
+        for thread in self._threads:
+            _threads.join(thread)
 
     def _see_out(self, fault: Fault) -> None:
         attempt = self._attempt
         try:
             if fault.trouble in (Trouble.HUNG, Trouble.LATE):
-                log.error("%s is at:\n%s", self._me(), _stacks())
+                log.error("%s is at:\n%s", self._me(), stacks.dump())
             if fault.trouble is Trouble.ABORTED:
                 self._abort()
             # A failure comes with what its rank knew. What a launcher sends after it is no preemption.
@@ -146,7 +156,7 @@ class Faults:
     def _hurry(self, ending: Ending) -> None:
         if self._left.wait(0 if self._child_died else _HEAD_START_S):
             return
-        self._catcher.interrupt(lambda: None if self.leaving else self.error())
+        self._catcher.interrupt(lambda: None if self.leaving or self.own_failure() else self.error())
         if self._left.wait(_GONE_BY_S - _HEAD_START_S):
             return
         # Nobody waits for a lone rank, so once it has left its loop its teardown may take a while.
@@ -154,7 +164,14 @@ class Faults:
             return
         if self._child_died == ending.detail:
             log.error("%s", ending.detail)
+        elif error := stacks.error_in_flight():
+            log.error("%s was still handling an error", self._me(), exc_info=error)
         self._die(ending)
+
+    def _last_resort(self, fault: Fault) -> None:
+        """The way out writes to the shared disk, which may be the very thing that hangs."""
+        if not self._left.wait(_ASKING_SLURM_S + self._attempt.config.peer_timeout_s):
+            _exit(decision.FAILED if fault.trouble is Trouble.FAILED else decision.AGAIN)
 
     def _abort(self) -> NoReturn:
         threading.Timer(1.0, os._exit, [decision.INTERRUPTED]).start()  # Should the disk hang.
@@ -187,20 +204,3 @@ def _exit(code: int) -> NoReturn:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(code)
-
-
-def _summary(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0][:300]
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}{': ' if first_line else ''}{first_line}{where}"
-
-
-def _stacks() -> str:
-    frames = sys._current_frames()
-    return "".join(
-        f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
-        for thread in threading.enumerate()
-        if thread.ident in frames
-        and (not thread.name.startswith("preempt-") or thread.name == "preempt-save")
-    ).rstrip()

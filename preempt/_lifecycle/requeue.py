@@ -43,3 +43,8 @@ def requeue() -> bool:
         if not _answers[job]:
             stop_absorbing()
     return _answers[job]
+
+
+def was_promised() -> bool:
+    """Whether `requeue()` has told this process that its job will come back."""
+    return any(_answers.values())

@@ -11,7 +11,8 @@ from typing import Any
 
 from preempt._lifecycle.attempt import Attempt
 from preempt._log import log, size_text
-from preempt._run.run import Run, finished_mark, is_started_again
+from preempt._run import mark, place
+from preempt._run.run import Run
 from preempt.checkpoint.shelf import Restored, Saved, Shelf
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -32,6 +33,7 @@ class Saver:
         hooks: list[Callable[[Path], Any]],
     ) -> None:
         self._attempt = attempt
+        self._start = place.this_start(attempt.job)
         self._shelf = shelf
         self.tracked = tracked
         self._private = private
@@ -53,8 +55,12 @@ class Saver:
         """Go on from what was restored. `run` is given on rank 0. Not collective."""
         attempt, plan = self._attempt, self._attempt.plan
         assert plan is not None
-        mark = restored.info.get("finished") if restored else None
-        attempt.finished = plan.finished_at is not None or bool(mark and is_started_again(mark, attempt.job))
+        # A final checkpoint stands in for the mark if the last attempt was killed between the two.
+        final = restored.info.get("final", {}) if restored else {}
+        unmarked = final.get("attempt") == plan.attempt - 1 and self._start.follows(
+            mark.Start(**final["start"])
+        )
+        attempt.finished = plan.finished_at is not None or unmarked
         if restored is not None:
             attempt.checkpoint, attempt.saved_step = restored.path, restored.step
         self_saved_step = 0 if self.tracked.items else plan.self_saved_step
@@ -65,7 +71,7 @@ class Saver:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
             run.mark_finished(step)
         elif run is not None:
-            run.unmark_finished()
+            mark.remove(run.dir)
             if restored is not None:
                 log.info("resumed at step %d from %s", restored.step, restored.path)
 
@@ -143,8 +149,8 @@ class Saver:
 
     def _contents(self, *, final: bool) -> dict[str, Any]:
         steps, self.point = self._attempt.gate.steps, self._attempt.gate.point
-        # In the checkpoint too, or a kill just before the mark would let an early-stopped run train on.
-        info = {"finished": finished_mark(self._attempt.job, steps)} if final else {}
+        plan = self._attempt.plan
+        info = {"final": {"attempt": plan.attempt, "start": vars(self._start)}} if final and plan else {}
         return {
             "step": steps,
             "info": info,

@@ -32,8 +32,7 @@ class Folder:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._ordinal = place.next_ordinal()
-        self._name = place.derived_name(self._ordinal)
+        self._name = place.derived_name(attempt.ordinal)
         self._located = place.locate(attempt.config, attempt.job, self._name) if attempt.config.dir else None
         self._plan: Plan | None = None
 
@@ -51,7 +50,7 @@ class Folder:
         if self._attempt.plan is not None:
             return self._attempt.plan
         store = group.store() if group.is_up() else None
-        key = f"preempt/plan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._ordinal}"
+        key = f"preempt/plan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._attempt.ordinal}"
         if group.likely_rank() == 0:
             self._plan = self._plan or Plan.read(self._where(), self._attempt.job)
             if store is not None:

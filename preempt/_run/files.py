@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import queue
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from preempt._threads import Ticker
+from preempt import _threads
 
 _STALE_S = 3600
 _SILENCE_S = 4.0
@@ -47,17 +48,17 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, A
     """
     if marker is None:
         return work()
+    claimed: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
+    _threads.start("claim", lambda: claimed.put(_claim(marker)))  # On a thread: the disk may hang.
     try:
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            if time.time() - marker.stat().st_mtime > _STALE_S:  # Slurm's job ids come round again.
-                marker.unlink()
-        marker.touch(exist_ok=False)
-    except FileExistsError:
-        return _await_result(marker) or once(marker.with_name(f"{marker.name}+"), work)
-    except OSError:
+        ours = claimed.get(timeout=_SILENCE_S)
+    except queue.Empty:
+        ours = None
+    if ours is None:
         return work()
-    pulse = Ticker("once", _SILENCE_S / 10, lambda: _pulse(marker))
+    if not ours:
+        return _await_result(marker) or once(marker.with_name(f"{marker.name}+"), work)
+    pulse = _threads.Ticker("once", _SILENCE_S / 10, lambda: _pulse(marker))
     try:
         result = work()
     finally:
@@ -65,6 +66,19 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, A
     with contextlib.suppress(OSError):
         write_json(marker, result)
     return result
+
+
+def _claim(marker: Path) -> bool | None:
+    """Whether this process has made the marker. None if nobody can."""
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - marker.stat().st_mtime > _STALE_S:  # Slurm's job ids come round again.
+                marker.unlink()
+        marker.touch(exist_ok=False)
+    except OSError as error:
+        return False if isinstance(error, FileExistsError) and marker.is_file() else None
+    return True
 
 
 def _pulse(marker: Path) -> None:

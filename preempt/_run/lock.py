@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from preempt import _process
 from preempt._run.files import read_json
 from preempt.errors import PreemptError
 
@@ -25,21 +26,24 @@ class Lock:
 
     def __init__(self, run_dir: Path, job: str | None, restart: int) -> None:
         self._path = run_dir / FILE
-        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "job": job, "restart": restart}
+        self._me = {**_process.identity(), "host": socket.gethostname(), "job": job, "restart": restart}
         self.predecessor = read_json(self._path) or {}
         """The last heartbeat of the attempt before."""
         before = self.predecessor
         # Slurm restarts a job once it is over, though a lost node may still seem to hold the lock.
         requeued = job is not None and before.get("job") == job and before.get("restart", restart) < restart
         self._fd = self._open()
-        if not self._take():
+        taken = self._take()
+        if taken is False:
             self._close()
             if not (requeued and before.get("host") != self._me["host"]):
                 raise self._refusal()
             self._path.unlink()
             self._fd = self._open()
             self._take()
-        elif not requeued and before.get("host") != self._me["host"] and is_beating(run_dir):
+        elif (
+            not requeued and (taken is None or before.get("host") != self._me["host"]) and is_beating(run_dir)
+        ):
             self._close()
             raise self._refusal()
 
@@ -62,7 +66,8 @@ class Lock:
         _open_fds.discard(fd)
         os.close(fd)
 
-    def _take(self) -> bool:
+    def _take(self) -> bool | None:
+        """Whether the flock is ours. None on a file system that has none, such as Lustre by default."""
         deadline = time.monotonic() + 2  # A predecessor may be dying at this moment.
         while True:
             try:
@@ -72,7 +77,7 @@ class Lock:
                     return False
                 time.sleep(0.05)
             except OSError:
-                return True  # No flock on this file system, as on Lustre by default.
+                return None
             else:
                 return True
 
@@ -90,6 +95,8 @@ def is_beating(run_dir: Path) -> bool:
     """Whether a holder is writing heartbeats. Waits for one, so the nodes' clocks may differ a little."""
     first = read_json(run_dir / FILE)
     if not first or first.get("released") or time.time() - first.get("at", 0) > 120:
+        return False
+    if "namespace" in first and _process.state(first) in _process.GONE:
         return False
     deadline = time.monotonic() + 3 * BEAT_S
     while time.monotonic() < deadline:

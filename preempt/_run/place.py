@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from preempt._run import mark
 from preempt.config import Config
 from preempt.slurm.job import Job
 
@@ -28,6 +29,7 @@ PART_ENV = "_PREEMPT_PART"
 """A subfolder that keeps apart the jobs of a sweep, which share `dir` and `name`."""
 CWD_ENV = "_PREEMPT_CWD"
 """Where a relative `dir` starts, since Hydra may move into a folder that is new on each requeue."""
+_TORCHRUN_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 RUNS = "preempt-runs"
 _ordinals: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -82,9 +84,18 @@ def locate(config: Config, job: Job | None, name: str) -> Place | None:
         base = Path(os.environ.get(CWD_ENV, ""), config.dir).absolute()
         return Place(base / part / (config.name or ""), False, str(base))
     if root := job_folder(job):
-        folder = root / part / (config.name or name)
+        folder = root / part / config.name if config.name else _unfinished(root / part, name, job)
         return Place(folder, True, str(root if config.name else folder))
     return None
+
+
+def _unfinished(parent: Path, name: str, job: Job | None) -> Path:
+    """A job may run one script twice with the same arguments, as in `for SEED in 1 2`. That is two runs."""
+    folder, number = parent / name, 1
+    while (marked := mark.read(folder)) and marked[0] == this_start(job):
+        number += 1
+        folder = parent / f"{name}-run{number}"
+    return folder
 
 
 def invent(config: Config) -> Place:
@@ -94,12 +105,20 @@ def invent(config: Config) -> Place:
 
 def job_key(job: Job | None) -> str | None:
     """The same for all attempts that one submission leads to."""
-    return os.environ.get(ROOT_ENV) or (job and job.id)
+    return os.environ.get(ROOT_ENV) or (job.id if job else None)
 
 
 def restart_number(job: Job | None) -> int:
     """How often Slurm, or the launcher, has started this submission before."""
     return (job.restarts if job else 0) + int(os.environ.get(RESTARTS_ENV, 0))
+
+
+def this_start(job: Job | None) -> mark.Start:
+    counts = (
+        job.restarts if job else 0,
+        *(os.environ.get(name, 0) for name in (RESTARTS_ENV, _TORCHRUN_RESTARTS)),
+    )
+    return mark.Start(job_key(job), ".".join(map(str, counts)))
 
 
 def requeue_marker(job: Job, among: str) -> Path:

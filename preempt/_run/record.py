@@ -1,15 +1,6 @@
 """The run's record: `record.jsonl`, one JSON object a line, only ever appended to.
 
-Every event has `format`, `event`, `at` (Unix time) and `attempt` (from 0). The rest depends on the event:
-
-    start    job, restart, nodes, host, world_size, run_id
-    resume   step, checkpoint, seconds
-    stop     step, cause, what, rank, host, notice_at
-    save     step, checkpoint, bytes, seconds, kind; for a stop also signal_to_saved_s
-    end      step, outcome, code, reason, comes_back, preempted, saved_step
-    died     step: where an attempt with no `end` was last seen, written by the next one
-
-`outcome` is finished, stopped, or a kind of trouble: failed, lost, hung, late or aborted.
+Every event has `format`, `event`, `at` (Unix time) and `attempt` (from 0). docs/status.md lists the rest.
 """
 
 from __future__ import annotations

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from preempt._run import place, record
+from preempt._run import mark, place, record
 from preempt._run.files import read_json, write_json
 from preempt._run.lock import Lock
 from preempt._run.place import Place
@@ -15,7 +16,6 @@ from preempt.errors import PreemptError
 from preempt.slurm.job import Job
 
 IDENTITY = "run.json"
-FINISHED = "finished.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Plan:
         mine = {event["attempt"] for event in starts if event.get("key") == place.job_key(job)}
         ends = {event["attempt"]: event for event in events if event["event"] == "end"}
         saves = [event for event in events if event["event"] == "save"]
-        mark = read_json(where.dir / FINISHED)
+        marked = mark.read(where.dir)
         return cls(
             dir=str(where.dir),
             resume_with=where.resume_with,
             run_id=identity.get("run_id") or run_id or os.urandom(6).hex(),
             attempt=max((event["attempt"] + 1 for event in events), default=0),
-            finished_at=mark["step"] if mark and is_started_again(mark, job) else None,
+            finished_at=marked[1] if marked and place.this_start(job).follows(marked[0]) else None,
             requeues=max(place.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
             stalls=_stalls(sorted(mine), ends, {event["attempt"] for event in saves}),
             self_saved_step=max(
@@ -57,16 +57,6 @@ class Plan:
             ),
             save_s=max((event["seconds"] for event in saves[-3:]), default=0.0),
         )
-
-
-def finished_mark(job: Job | None, step: int) -> dict[str, Any]:
-    return {"format": 1, "key": place.job_key(job), "restart": place.restart_number(job), "step": step}
-
-
-def is_started_again(mark: dict[str, Any], job: Job | None) -> bool:
-    """Whether the job that left this finished mark is running once more. A new job may go on training."""
-    key = place.job_key(job)
-    return key is not None and mark.get("key") == key and mark["restart"] < place.restart_number(job)
 
 
 class Run:
@@ -110,19 +100,16 @@ class Run:
         self._lock.beat(attempt=self.plan.attempt, step=step)
 
     def mark_finished(self, step: int) -> None:
-        write_json(self.dir / FINISHED, finished_mark(self._job, step), durable=True)
-
-    def unmark_finished(self) -> None:
-        if (read_json(self.dir / FINISHED) or {}).keys() >= {"key", "restart"}:
-            (self.dir / FINISHED).unlink()
+        mark.write(self.dir, place.this_start(self._job), step)
 
     def close(self, step: int) -> None:
         self._lock.release(attempt=self.plan.attempt, step=step)
 
     def _note_death(self) -> None:
         last, attempt = self._lock.predecessor, self.plan.attempt - 1
-        for successors in range(3):
-            Path(f"{ending_marker(self.dir, attempt)}{'+' * successors}").unlink(missing_ok=True)
+        for path in self.dir.glob(".ending-*"):  # All of them: the record may have been cleared by hand.
+            if re.fullmatch(r"\.ending-\d+\+*", path.name):
+                path.unlink(missing_ok=True)
         ended = any(
             event["event"] == "end" and event["attempt"] == attempt for event in record.read(self.dir)
         )
@@ -151,7 +138,7 @@ def _stalls(attempts: list[int], ends: dict[int, dict[str, Any]], saved: set[int
 def _refuse_to_start_over(folder: Path, restart: int) -> None:
     for identity in sorted(folder.parent.glob(f"*/{IDENTITY}")):
         other = identity.parent
-        if (read_json(identity) or {}).get("script") != place.script() or (other / FINISHED).exists():
+        if (read_json(identity) or {}).get("script") != place.script() or mark.read(other):
             continue
         events = record.read(other)
         starts = [event for event in events if event["event"] == "start"]

@@ -6,12 +6,14 @@ import json
 import os
 import re
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import Store
 
+_COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
 _BROKEN = re.compile(
     r"connection (closed|reset)|timed out|timeout|broken pipe|read error|remote process exited"
     r"|ncclRemoteError|ncclSystemError|was aborted|failed to recv",
@@ -91,6 +93,17 @@ def collectives_issued() -> dict[str, int]:
     return counts
 
 
+def waits_beyond(issued: dict[str, int]) -> bool:
+    """Whether this rank is in a collective that a rank with these `collectives_issued` has not begun."""
+    if not any(count > issued.get(name, count) for name, count in collectives_issued().items()):
+        return False
+    if _device_kind() != "cpu":
+        return True
+    # Gloo counts sends and receives too, so its counts may differ for good. But it blocks where it is called.
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_CALLERS)
+
+
 def is_broken_collective(error: BaseException | None) -> bool:
     """Whether the first error of a chain only says that a peer has gone or does not answer."""
     if error is None or "torch.distributed" not in sys.modules:
@@ -151,13 +164,27 @@ def _as_tensor(data: bytes, length: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8).to(_device())
 
 
-def _device() -> torch.device:
-    import torch
+def _device_kind() -> str:
     import torch.distributed as dist
 
     # The configuration reads "cpu:gloo,cuda:nccl", or just "cuda:nccl".
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
-    if "cpu" in kinds:
+    return "cpu" if "cpu" in kinds else kinds[0]
+
+
+def _device() -> torch.device:
+    import torch
+    import torch.distributed as dist
+
+    kind = _device_kind()
+    if kind == "cpu":
         return torch.device("cpu")
-    bound = getattr(dist.group.WORLD, "bound_device_id", None)
-    return bound or torch.device(kinds[0], torch.accelerator.current_device_index())
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        return torch.device(bound)
+    backend = torch.get_device_module(kind)
+    local_rank = _number("LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID")
+    # A script that never calls set_device leaves every rank on device 0, which NCCL refuses.
+    unset = backend.current_device() == 0 and not backend.memory_allocated(0)
+    return torch.device(
+        kind, local_rank if unset and local_rank < backend.device_count() else backend.current_device()
+    )

@@ -46,6 +46,8 @@ class Liveness:
         self._beat_at = self._heard_at = self._store_answered_at = clock()
         self._ahead_since: float | None = None
         self._called = False
+        self.own_failure: Callable[[], str | None] = lambda: None
+        """For a roll call: the error that this rank has had, and has not been able to report yet."""
         link.handlers["call"] = self._answer_call
 
     def introduce(self) -> None:
@@ -105,11 +107,7 @@ class Liveness:
         """The next rank waits at a meeting. Has this one gone past it, or into a collective without it?"""
         theirs = self._their_beat
         ahead = theirs.get("meeting", 0) > self._meetings.meetings and (
-            self._gate.point > theirs["point"]
-            or any(
-                count > theirs["issued"].get(name, count)
-                for name, count in group.collectives_issued().items()
-            )
+            self._gate.point > theirs["point"] or group.waits_beyond(theirs["issued"])
         )
         self._ahead_since = (self._ahead_since or now) if ahead else None
         if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
@@ -130,8 +128,11 @@ class Liveness:
             if link.ended.wait(0.02):
                 return
         lines = link.store.get("call/answers").splitlines() if link.store.check(["call/answers"]) else []
-        issued = dict(map(json.loads, lines))
-        if missing := [rank for rank in range(link.size) if rank not in issued]:
+        answers = [json.loads(line) for line in lines]
+        issued = {rank: count for rank, count, _ in answers}
+        if failures := [failure for _, _, failure in answers if failure]:
+            trouble, text = Trouble.FAILED, failures[0]
+        elif missing := [rank for rank in range(link.size) if rank not in issued]:
             trouble, text = Trouble.LOST, f"{self._names(missing)} vanished or froze"
         elif behind := [rank for rank in sorted(issued) if issued[rank] < max(issued.values())]:
             trouble, text = symptom.trouble, f"{symptom.text}; the others wait for {self._names(behind)}"
@@ -143,7 +144,7 @@ class Liveness:
         self._called = True
         # Waiting at a meeting of ours counts as one collective more.
         issued = sum(group.collectives_issued().values()) + self._meetings.meetings
-        store.append("call/answers", json.dumps([self._link.rank, issued]) + "\n")
+        store.append("call/answers", json.dumps([self._link.rank, issued, self.own_failure()]) + "\n")
         store.add("call/count", 1)
 
     def _name(self, rank: int) -> str:

@@ -9,7 +9,10 @@ import pytest
 from tests.support.jobs import at, results, send, undisturbed
 
 # As with NCCL, whose collectives do not fail when a peer exits: the rank sits in native code for good.
-STUCK = "import ctypes; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); ctypes.CDLL(None).sleep(999)"
+STUCK = (
+    "import ctypes; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); "
+    "ctypes.CDLL(None).sleep(999)"
+)
 QUICK = {"peer_timeout_s": 5}
 
 
@@ -162,8 +165,9 @@ def child(code):
 
 @pytest.mark.parametrize("waiting", ["os.read(os.pipe()[0], 1)", STUCK], ids=["pipe", "native"])
 def test_a_dead_child_fails_the_job_by_name(job, waiting):
-    start = f"a, b = {child('raise SystemExit(3)')}, {child('import os; os.abort()')}; a.stdout.read(); b.stdout.read()"
-    output = job.run(at(3, f"{start}; time.sleep(0.2); guard.watch(a, b); {waiting}", rank=1), codes=[1, 1])
+    start = f"a, b = {child('raise SystemExit(3)')}, {child('import os; os.abort()')}"
+    start += "; [os.waitid(os.P_PID, each.pid, os.WEXITED | os.WNOWAIT) for each in (a, b)]"
+    output = job.run(at(3, f"{start}; guard.watch(a, b); {waiting}", rank=1), codes=[1, 1])
     assert len(re.findall(r"rank 1 .* exited with code 3, and .* was killed by SIGABRT", output)) >= 2
 
 
@@ -200,3 +204,25 @@ workers[0].terminate()
 time.sleep(999)
 """
     assert "was killed by SIGTERM" in job.run(at(3, do), codes=[1])
+
+
+@pytest.mark.parametrize("teardown_s", [2, 999])
+def test_an_error_is_still_the_reason_when_its_finally_destroys_the_group(job, teardown_s):
+    fail = "raise ValueError('real')"
+    teardown = f"dist.destroy_process_group(); Path('gone').touch(); time.sleep({teardown_s})"
+    broken = "until(Path('gone').exists); raise RuntimeError('gloo: Connection closed by peer')"
+    events = at(3, fail, rank=1), at("teardown", teardown, rank=1)
+    ranks = job.start(*events, at(3, broken, rank=0))
+    assert ranks.wait() == [1, 1], ranks.output
+    assert "failed: ValueError: real" in ranks[0].output and "Traceback" in ranks[1].output
+
+
+def test_a_failure_before_the_ranks_have_met_is_not_taken_for_a_lost_rank(job):
+    events = at("entered", "os._exit(1)", rank=1), send("TERM", "entered", rank=0)
+    before = "guard_type = preempt.Guard; guard_type.restarts = 0"
+    job.run(*events, codes=[1, 1], enter_first=True, before=before)
+
+
+def test_uneven_sends_are_not_taken_for_lost_count(job):
+    talk = "[dist.send(torch.ones(1), to) for to in (1, 2)] if rank == 0 else dist.recv(torch.ones(1), 0)"
+    job.run(at("end", talk), at("end", "time.sleep(4)", rank=0), codes=[0] * 3, options={"peer_timeout_s": 4})

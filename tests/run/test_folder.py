@@ -4,6 +4,7 @@ import concurrent.futures
 import errno
 import fcntl
 import json
+import threading
 import time
 
 import pytest
@@ -96,3 +97,21 @@ def test_work_whose_owner_died_is_taken_over_but_slow_work_is_not(tmp_path, monk
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         answers = list(pool.map(call, range(2)))
     assert len(done) == 1 and answers == [{"by": done[0]}] * 2
+
+
+def test_work_is_done_although_the_disk_hangs(tmp_path, monkeypatch):
+    freed = threading.Event()
+    monkeypatch.setattr(files, "_SILENCE_S", 0.1)
+    monkeypatch.setattr(files, "_claim", lambda _: freed.wait(30))
+    assert once(tmp_path / "marker", lambda: {"hung": not freed.is_set()}) == {"hung": True}
+    freed.set()
+
+
+def test_without_flock_a_live_holder_on_this_node_is_refused(tmp_path, other_node):
+    first = lock.Lock(tmp_path, "7", 1)
+    first.beat()
+    heart = Ticker("test", 0.05, first.beat)
+    with pytest.raises(PreemptError, match="in use by a live run"):
+        lock.Lock(tmp_path, "8", 0)
+    heart.stop()
+    first.release()

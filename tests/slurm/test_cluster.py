@@ -243,3 +243,10 @@ def test_preempt_run_requeues_a_job_that_is_preempted_while_it_imports(slurm):
     job.wait_for_output("importing")
     job.preempt()
     finishes_exactly(slurm, job, size=1)
+
+
+def test_requeue_inside_a_container_is_carried_out_by_preempt_run(slurm):
+    own = at(3, "sys.exit(75 if preempt.requeue() else 1)")
+    line = f'srun preempt run -- env PATH= {sys.executable} "$@"'
+    job = submit(slurm, own, nodes=1, line=line, options={"mode": "hands_off"})
+    finishes_exactly(slurm, job, size=1)

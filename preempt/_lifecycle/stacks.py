@@ -1,0 +1,49 @@
+"""What a rank's threads are doing, and what its errors say, for messages and for blame."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any
+
+from preempt.sync import group
+
+
+def summary(error: BaseException) -> str:
+    """One line: "KeyError: 'x' (train.py:12)"."""
+    first_line = str(error).strip().partition("\n")[0][:300]
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}{': ' if first_line else ''}{first_line}{where}"
+
+
+def dump() -> str:
+    """The stacks of the user's threads, and of a background save."""
+    frames = sys._current_frames()
+    return "".join(
+        f"Thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident]))}"
+        for thread in threading.enumerate()
+        if thread.ident in frames
+        and (not thread.name.startswith("preempt-") or thread.name == "preempt-save")
+    ).rstrip()
+
+
+def error_in_flight() -> Exception | None:
+    """An error of the user's own whose `finally` or `except` clauses the main thread is running."""
+    held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined]
+    error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
+    return error if isinstance(error, Exception) and not group.is_broken_collective(error) else None
+
+
+def came_from_a_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised it, and so at no particular place. Only a handler is given a frame."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names, rest, _, values = inspect.getargvalues(frame)
+        arguments = [*(values.get(name) for name in names), *(values.get(rest, ()) if rest else ())]
+        if any(isinstance(argument, FrameType) for argument in arguments):
+            return True
+    return False

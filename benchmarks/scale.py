@@ -7,6 +7,7 @@ group, so it is left out. Slurm's calls are counted with real ranks, on a privat
 
 import collections
 import datetime
+import functools
 import json
 import multiprocessing
 import os
@@ -25,21 +26,22 @@ SIZES, PROCESSES, ROUNDS, IDLE_S = (16, 128, 1024), 8, 5, 6
 
 
 class Counted:
-    """A connection that counts its requests and their bytes."""
+    """A connection that keeps its requests, to be counted once the clock has stopped."""
 
     def __init__(self, store):
-        self._store, self.counts = store, collections.Counter()
+        self._requests = []
+        for name in ("add", "append", "check", "compare_set", "delete_key", "get", "set", "set_timeout"):
+            setattr(self, name, functools.partial(self._call, getattr(store, name)))
 
-    def __getattr__(self, name):
-        def call(*args):
-            result = getattr(self._store, name)(*args)
-            self.counts["requests"] += 1
-            self.counts["bytes"] += sum(
-                len(part) for part in (*args, result) if isinstance(part, str | bytes)
-            )
-            return result
+    def _call(self, method, *args):
+        result = method(*args)
+        self._requests.append((*args, result))
+        return result
 
-        return call
+    @property
+    def counts(self):
+        parts = [part for request in self._requests for part in request if isinstance(part, str | bytes)]
+        return collections.Counter(requests=len(self._requests), bytes=sum(map(len, parts)))
 
 
 class Rank:
@@ -168,7 +170,7 @@ def slurm_calls(size):
 
 
 def main():
-    os.environ["RES_OPTIONS"] = "timeout:1 attempts:1"
+    os.environ.update(RES_OPTIONS="timeout:1 attempts:1", TORCH_CPP_LOG_LEVEL="ERROR")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     report, smallest = Report(), None
     for size in SIZES:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import hashlib
 import itertools
 import os
 import re
 import sys
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def next_ordinal() -> str:
 def derived_name(ordinal: str) -> str:
     # torch.distributed.launch gives each rank an argument of its own.
     arguments = [os.fsencode(word) for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
-    return f"{script()}-{hashlib.sha256(bytes(1).join(arguments)).hexdigest()[:6]}-{ordinal}"
+    return f"{script()}-{zlib.crc32(bytes(1).join(arguments)):08x}-{ordinal}"
 
 
 def slurm_folder(job: Job) -> Path:

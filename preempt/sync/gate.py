@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 
-NEVER = sys.maxsize
+NEVER = 2**30 - 1
+"""The largest int that CPython compares at full speed. Steps beyond it are only slower."""
 
 
 class Gate:

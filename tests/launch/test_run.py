@@ -111,10 +111,12 @@ def test_a_command_with_no_guard_can_still_be_stopped(sandbox, signum, code):
 
 
 def test_a_handler_of_the_users_gets_the_warning_even_one_from_before_it(sandbox):
-    script = "import os, signal, time; print('up'); time.sleep(1); signal.signal(12, lambda *_: os._exit(9)); time.sleep(99)"
+    script = "import os, signal, time\nprint('up')\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
+    script += "signal.signal(signal.SIGUSR2, lambda *_: os._exit(9)); time.sleep(99)"
     process = run(sandbox, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", script)
     process.wait_for_output("up")
     process.signal(signal.SIGUSR2)
+    (sandbox.folder / "go").touch()
     assert process.wait() == 9
 
 

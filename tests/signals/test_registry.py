@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import ctypes
 import multiprocessing
 import os
@@ -99,8 +100,8 @@ def test_bad_claims_are_refused():
         signals.claim("KILL", nothing, owner="x")
     with pytest.raises(PreemptError, match="not callable"):
         signals.subscribe(SIGUSR1, None)
-    errors = queue.Queue()
-    threading.Thread(
-        target=lambda: errors.put(pytest.raises(PreemptError, signals.claim, 10, nothing, owner="x"))
-    ).start()
-    assert errors.get(timeout=10).match("main thread only")
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        pytest.raises(PreemptError, match="main thread only"),
+    ):
+        pool.submit(signals.claim, SIGUSR1, nothing, owner="x").result(10)

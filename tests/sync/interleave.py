@@ -14,7 +14,7 @@ class _Unwind(BaseException):
 
 
 class Scheduler:
-    """Picks the next thread at random, by weights that stay fixed for a run, so that some ranks race ahead."""
+    """Picks the next thread at random, by weights that are fixed for a run, so some ranks race ahead."""
 
     def __init__(self, seed, is_traced):
         self._random = random.Random(seed)

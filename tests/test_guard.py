@@ -6,12 +6,14 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import preempt
 from preempt import Guard, Preempted, PreemptError
+from preempt._lifecycle import deadline
 from preempt.slurm.job import Job, Standing, View
 from tests.support.processes import wait_for
 
@@ -250,3 +252,14 @@ def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
     with pytest.raises(Preempted) as stop, Guard(dir="run") as guard:
         wait_for(guard.step, "the deadline", 20)
     assert stop.value.cause == "deadline"
+
+
+def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Job, "ask", lambda *_, **__: View(Standing.RUNNING, time.time() + 999, batch=False))
+    monkeypatch.setattr(deadline, "margin_s", lambda _lead, _allotted, *measured: seen.append(measured) or 0)
+    monkeypatch.setenv("SLURM_JOB_ID", "3")
+    with Guard(dir="run") as guard:
+        guard.on_checkpoint(lambda _: time.sleep(0.3))
+        guard.save()
+        wait_for(lambda: time.sleep(0.5) or guard.step() or (seen and min(seen[-1]) >= 0.3), "both", 20)

@@ -34,7 +34,7 @@ def dump() -> str:
 
 def error_in_flight() -> Exception | None:
     """An error of the user's own whose `finally` or `except` clauses the main thread is running."""
-    held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined]
+    held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
     return error if isinstance(error, Exception) and not group.is_broken_collective(error) else None
 

@@ -18,7 +18,7 @@ from preempt._run import place
 from preempt._run.run import Plan, Run
 from preempt.errors import ConfigError, PreemptError
 from preempt.notice import Fault
-from preempt.sync import group
+from preempt.sync import group, store
 from preempt.sync.agreement import Broadcast, Notify
 from preempt.sync.link import Link
 from preempt.sync.liveness import Liveness
@@ -49,23 +49,23 @@ class Folder:
     def plan(self) -> Plan:
         if self._attempt.plan is not None:
             return self._attempt.plan
-        store = group.store() if group.is_up() else None
+        shared = store.of_group() if group.is_up() else None
         key = f"preempt/plan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._attempt.ordinal}"
         if group.likely_rank() == 0:
             self._plan = self._plan or Plan.read(self._where(), self._attempt.job)
-            if store is not None:
-                store.set(key, json.dumps(vars(self._plan)))
+            if shared is not None:
+                shared.set(key, json.dumps(vars(self._plan)))
         elif self._plan is None:
             try:
-                if store is None:
+                if shared is None:
                     raise RuntimeError
-                store.wait([key], datetime.timedelta(seconds=self._attempt.config.peer_timeout_s))
+                shared.wait([key], datetime.timedelta(seconds=self._attempt.config.peer_timeout_s))
             except RuntimeError:
                 raise PreemptError(
                     "rank 0 picks the run's folder and id, and has not told this rank yet. "
                     "Call guard.resume() first, or enter the guard after init_process_group."
                 ) from None
-            self._plan = Plan(**json.loads(store.get(key)))
+            self._plan = Plan(**json.loads(shared.get(key)))
         return self._plan
 
     def open(self) -> Run:
@@ -100,7 +100,7 @@ class Team:
         self.peers: Peers = GroupPeers() if attempt.size > 1 else Alone()
         self.save_peers: Peers = self.peers
         # Held to the end: the store's server may live in this object, and the user may destroy the group.
-        self._store = group.store() if attempt.size > 1 else None
+        self._store = store.of_group() if attempt.size > 1 else None
         try:
             self._meet(folder, on_fault, clock)
         except BaseException:
@@ -165,7 +165,7 @@ class Team:
         if welcome["prefix"] is None or self._store is None:
             return
         # Now rather than after a notice: opening a connection can stall for seconds on a name look-up.
-        sender, reader = (group.connect(self._store, welcome["prefix"]) for _ in range(2))
+        sender, reader = (store.connect(self._store, welcome["prefix"]) for _ in range(2))
         link = Link(sender, reader, attempt.rank, attempt.size, on_fault)
         link.store_holder = f"rank 0 ({welcome['host']})"
         peers = StorePeers(link, "main")

@@ -81,7 +81,8 @@ class Registry:
         for member in signal.Signals:
             if member not in _USUAL and member not in self._slots:
                 continue
-            handler, slot = signal.getsignal(member), self._slots.get(member)
+            handler: Any = signal.getsignal(member)
+            slot = self._slots.get(member)
             if slot and handler == self._handle:
                 handler = slot.claims[-1].owner if slot.claims else slot.previous
             if isinstance(handler, str) or is_custom(handler):

@@ -13,9 +13,8 @@ from preempt.sync import group
 from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
-
     from preempt.sync.link import Event, Link
+    from preempt.sync.store import Store
 
 
 class Inbox:
@@ -159,4 +158,4 @@ def share(peers: Peers, topic: str, notice: Notice | None) -> Notice | None:
 
 def _merged(notices: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:
     merged = merge(Notice.from_json(notice) for notice in notices if notice)
-    return merged and merged.to_json()
+    return merged.to_json() if merged else None

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
-    from torch.distributed import Store
 
 _COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
 _BROKEN = re.compile(
@@ -53,26 +52,6 @@ def task() -> int:
 def _number(variable: str) -> int:
     text = os.environ.get(variable, "")
     return int(text) if text.isdigit() else 0
-
-
-def store() -> Store | None:
-    """The group's store, if it is one that other connections can be opened to."""
-    import torch.distributed as dist
-
-    try:
-        found = inner = dist.distributed_c10d._get_default_store()
-        while isinstance(inner, dist.PrefixStore):
-            inner = inner.underlying_store
-    except (AttributeError, RuntimeError, ValueError):
-        return None
-    return found if isinstance(inner, dist.TCPStore | dist.FileStore) else None
-
-
-def connect(shared: Store, prefix: str) -> Store:
-    """A new connection to a store, for keys under `prefix`."""
-    from torch._C._distributed_c10d import PrefixStore
-
-    return PrefixStore(prefix, shared.clone())  # type: ignore[attr-defined]
 
 
 def collectives_issued() -> dict[str, int]:

@@ -19,7 +19,7 @@ from preempt import _threads
 from preempt.notice import Fault, Trouble
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from preempt.sync.store import Store
 
 Event = dict[str, Any]
 """Has a `kind`. The log ends with one whose `last` is true."""

@@ -18,9 +18,8 @@ from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep, StorePeers
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
-
     from preempt.sync.link import Event, Link
+    from preempt.sync.store import Store
 
 _ROLL_CALL_S = 2.5
 

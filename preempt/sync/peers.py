@@ -11,9 +11,8 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
-
     from preempt.sync.link import Event, Link
+    from preempt.sync.store import Store
 
 Judge = Callable[[list[Any]], Any]
 

@@ -101,7 +101,7 @@ def test_a_file_store_serves_too(job):
 
 
 def test_a_group_with_no_usable_store_falls_back_on_broadcasts(job):
-    before = "import preempt.sync.group; preempt.sync.group.store = lambda: None"
+    before = "import preempt.sync.store; preempt.sync.store.of_group = lambda: None"
     output = job.run(send("USR2", 3, rank=1), codes=[75, 75], before=before, options={"save_every_steps": 2})
     assert "no usable store" in output
     job.finishes_exactly()
@@ -172,3 +172,30 @@ def test_a_new_job_with_more_epochs_goes_on(job):
 def test_ranks_with_different_options_are_refused(job):
     output = job.run(codes=[1, 1], before="spec['options']['save_every_steps'] = 2 + rank")
     assert "save_every_steps=3 on rank 1, but 2 on rank 0" in output
+
+
+def test_idle_steps_send_nothing_and_the_verdict_is_a_broadcast(job):
+    count = """
+from preempt.sync import group
+guard.step()
+life, real = guard._life, guard._life.stepped
+issued, life.stepped = group.collectives_issued(), None
+[guard.step() for _ in range(10_000)]
+assert group.collectives_issued() == issued
+life.stepped, broadcast = real, group.broadcast
+group.broadcast = lambda value: say(f"broadcast of {value['what']}") or broadcast(value)
+dist.barrier()
+"""
+    output = job.run(at(2, count), send("USR2", 10_004, rank=1), codes=[75, 75])
+    assert output.count("broadcast of SIGUSR2") == 2
+
+
+def test_a_stop_during_a_background_save_commits_the_newest_step(job):
+    stall = """
+from preempt.checkpoint.shelf import Shelf
+commit = Shelf._commit
+Shelf._commit = lambda *args: until(lambda: guard._life.stop) or commit(*args)
+"""
+    job.run(at(1, stall), at(7, "send('USR2')"), codes=[75, 75], options={"save_every_steps": 5})
+    assert [(save["kind"], save["step"]) for save in job.events("save")] == [("periodic", 5), ("stop", 7)]
+    assert "starts at step 7" in job.finishes_exactly()

@@ -1,0 +1,44 @@
+"""How long a three-rank job outlives one rank's failure, until its last other process has exited.
+
+Run `python -m benchmarks.failures`. It exits 1 if a target is missed.
+"""
+
+import signal
+import tempfile
+import time
+
+from benchmarks._report import Report
+from tests.lifecycle.test_faults import STUCK
+from tests.support.jobs import Job, at
+from tests.support.processes import Sandbox
+
+PEER_TIMEOUT_S = 20
+CASES = [
+    ("raises; the others in a Gloo collective", "1 / 0", "pass", 5),
+    ("raises; the others stuck in native code", "1 / 0", STUCK, 5),
+    ("is killed; the others stuck in native code", "send('KILL')", STUCK, PEER_TIMEOUT_S),
+    ("is frozen", "send('STOP')", "pass", PEER_TIMEOUT_S),
+    ("leaves its loop early", "sys.exit(0)", "pass", PEER_TIMEOUT_S),
+]
+
+
+def outlives_s(rank, failure, others):
+    with tempfile.TemporaryDirectory() as folder:
+        sandbox = Sandbox(folder)
+        events = at(3, f"Path('failed').touch(); {failure}", rank=rank), at(3, others)
+        ranks = Job(sandbox).start(*events, size=3, options={"peer_timeout_s": PEER_TIMEOUT_S})
+        failing = ranks.pop(rank)
+        assert 0 not in ranks.wait(), ranks.output
+        seconds = time.time() - (sandbox.folder / "failed").stat().st_mtime
+        if "STOP" in failure:
+            failing.signal(signal.SIGKILL)
+        sandbox.close()
+        return seconds
+
+
+if __name__ == "__main__":
+    report = Report()
+    for what, failure, others, most_s in CASES:
+        seconds = max(outlives_s(rank, failure, others) for rank in (0, 1))
+        report.row(f"a rank {what}", f"{seconds:.1f} s", seconds <= most_s, f"at most {most_s} s")
+    report.exit()

@@ -1,0 +1,46 @@
+"""The process group's key-value store."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any, Protocol
+
+
+class Store(Protocol):
+    """What we use of torch's store. Its own type stubs lack some of it."""
+
+    def add(self, key: str, amount: int, /) -> int: ...
+    def append(self, key: str, value: str, /) -> None: ...
+    def check(self, keys: list[str], /) -> bool: ...
+    def clone(self) -> Store: ...
+    def compare_set(self, key: str, expected: str, desired: str, /) -> bytes: ...
+    def delete_key(self, key: str, /) -> bool: ...
+    def get(self, key: str, /) -> bytes: ...
+    def set(self, key: str, value: str, /) -> None: ...
+    def set_timeout(self, timeout: datetime.timedelta, /) -> None: ...
+    def wait(self, keys: list[str], timeout: datetime.timedelta, /) -> None: ...
+
+
+def of_group() -> Store | None:
+    """The default group's store, if there is one that further connections can be opened to."""
+    dist = _distributed()
+    try:
+        inner = dist.distributed_c10d._get_default_store()
+        found: Store = inner
+        while isinstance(inner, dist.PrefixStore):
+            inner = inner.underlying_store
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+    return found if isinstance(inner, dist.TCPStore | dist.FileStore) else None
+
+
+def connect(shared: Store, prefix: str) -> Store:
+    """A new connection to a store, for keys under `prefix`."""
+    connection: Store = _distributed().PrefixStore(prefix, shared.clone())
+    return connection
+
+
+def _distributed() -> Any:
+    import torch.distributed
+
+    return torch.distributed

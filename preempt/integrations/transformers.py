@@ -36,6 +36,7 @@ from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard
 from preempt.integrations import _modes
 from preempt.integrations._patches import nothing, replaced, wrapped
+from preempt.integrations._repeats import apart
 
 __all__ = ["PreemptCallback"]
 
@@ -64,7 +65,6 @@ _SEAMS = {
 # What its logged figures depend on, and its checkpoint leaves out.
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 _QUICK_EVALUATION_S = 1.0
-_finished: collections.Counter[tuple[Path | None, str | None]] = collections.Counter()
 
 
 class PreemptCallback(TrainerCallback):
@@ -153,13 +153,10 @@ def _guarded(trainer: Any, callback: PreemptCallback) -> Iterator[Guard]:
             "the Trainer cannot resume a model that was sharded as it was loaded (DistributedConfig), so a "
             "stop would lose the run. Shard it with TrainingArguments(fsdp=...)."
         )
-    folder = config.dir and config.dir.absolute(), config.name
-    if any(folder) and _finished[folder]:  # Or else it would find the last one's weights, and not train.
-        config = Config(config, name=f"{config.name or 'train'}-{_finished[folder] + 1}")
-    _prepare(config)
-    with Guard(config) as callback._guard, replaced(callback, "_in_charge", True):
-        yield callback.guard
-    _finished[folder] += 1
+    with apart(config, "train") as config:
+        _prepare(config)
+        with Guard(config) as callback._guard, replaced(callback, "_in_charge", True):
+            yield callback.guard
 
 
 @dataclasses.dataclass

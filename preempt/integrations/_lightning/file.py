@@ -7,6 +7,7 @@ import copy
 import inspect
 import os
 import pickle
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from preempt._log import log
 from preempt.checkpoint.files import write_file
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
@@ -51,11 +53,15 @@ def read(trainer: Any, stock: Callable[..., None], folder: Path, **options: Any)
     except pickle.UnpicklingError as error:
         # Hydra's configs in `hparams` are enough to end up here, and a requeued job has nobody to ask.
         may_retry = "weights_only" in inspect.signature(stock).parameters
-        if not may_retry or options.get("weights_only") or path.stat().st_uid != os.getuid():
+        status = path.stat()
+        ours = status.st_uid == os.getuid() and not status.st_mode & stat.S_IWOTH
+        if not may_retry or options.get("weights_only") or not ours:
             raise CheckpointError(
                 f"{path} holds Python objects besides tensors, and loading those can run code. If you "
                 "trust it, call trainer.fit(..., weights_only=False)."
             ) from error
+        if trainer.is_global_zero:
+            log.warning("%s is yours and holds Python objects, so it is loaded with weights_only=False", path)
         stock(str(path), weights_only=False)
     checkpoint: dict[str, Any] = private.get(trainer, "what was read")
     shared: dict[int, Any] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import collections
 import contextlib
 import functools
 import os
@@ -11,7 +10,6 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from preempt._lifecycle import attempt, catcher
@@ -23,6 +21,7 @@ from preempt.integrations import _modes
 from preempt.integrations._lightning import private, state
 from preempt.integrations._lightning.fit import Fit
 from preempt.integrations._patches import nothing, replaced
+from preempt.integrations._repeats import apart
 from preempt.launch.spawn import run_ranks
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -31,7 +30,6 @@ Call = Callable[[Any, Work], Any]
 
 _BLOCKED_ENV = "_PREEMPT_LIGHTNING_BLOCKED"
 _STUCK_S = 3.0
-_finished: collections.Counter[tuple[Path | None, str | None]] = collections.Counter()
 
 
 def apply_mode(config: Config) -> None:
@@ -41,20 +39,15 @@ def apply_mode(config: Config) -> None:
 
 def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
     private.check(trainer)
-    config = Config(callback._config)  # Anew: the callback may have been made outside the job.
-    folder = config.dir and config.dir.absolute(), config.name
-    if any(folder) and _finished[folder]:  # Or else it would find the last fit's weights, and not train.
-        config = Config(config, name=f"{config.name or 'fit'}-{_finished[folder] + 1}")
-    apply_mode(config)
-    if private.spawns(trainer):
+    # A new Config: the callback may have been made outside the job.
+    with apart(Config(callback._config), "fit") as config:
+        apply_mode(config)
+        if not private.spawns(trainer):
+            return _guarded(stock, trainer, work, callback, config)
         # Not among the arguments, which Lightning takes apart in search of modules.
         function = functools.partial(_in_spawned_rank, trainer, callback, config, work[0])
         with private.spawning_with(trainer, functools.partial(run_ranks, config=config)):
-            result = stock(trainer, (function, work[1], work[2]))
-    else:
-        result = _guarded(stock, trainer, work, callback, config)
-    _finished[folder] += 1
-    return result
+            return stock(trainer, (function, work[1], work[2]))
 
 
 def _in_spawned_rank(

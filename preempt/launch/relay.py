@@ -126,6 +126,8 @@ class Relay:
         if code == 0 or notice is None:
             return None
         obeyed = code == decision.AGAIN or code - 128 in (*self._notices, signal.SIGKILL)
+        if not obeyed and self._job is None:
+            return None
         config, trouble = self._config, None if obeyed else Trouble.FAILED
         case = Case(notice, trouble, config.requeue, config.max_requeues, place.restart_number(self._job))
         return dataclasses.replace(conclude(None, case, Progress()), unsettled=True)

@@ -88,7 +88,7 @@ def test_the_parent_gives_the_true_reason(job, event, code, told):
     parent = job.sandbox.python(SPAWNED, job.spec(event), 2, free_port())
     assert parent.wait() == code, parent.output
     assert told in parent.output
-    assert parent.output.count("Traceback") == (2 if code == 1 else 0)  # The child's, and the parent's.
+    assert parent.output.count("Traceback (") == (2 if code == 1 else 0)  # The child's, and the parent's.
 
 
 @pytest.mark.parametrize("bad", [{"fn": 3}, {"args": "x"}, {"nprocs": 0}])

@@ -204,10 +204,13 @@ def test_a_stuck_job_is_requeued_before_its_grace_ends(slurm, place):
 def test_requeue_from_a_users_own_handler_on_every_task(slurm):
     script = slurm.folder / "own.py"
     script.write_text(
-        "import os, signal, sys, time, preempt\n"
+        "import glob, os, signal, sys, time, preempt\n"
         "def handler(*_):\n"
-        "    print('comes back:', preempt.requeue(), preempt.requeue(), flush=True)\n"
+        "    with open('saved-' + os.environ['SLURM_PROCID'], 'w') as mine:\n"
+        "        any(len(glob.glob('saved-*')) == 4 or time.sleep(0.01) for _ in range(9000))\n"
+        "        print(preempt.requeue(), preempt.requeue(), file=mine)\n"
         "    sys.exit(75)\n"
+        "signal.signal(signal.SIGTERM, lambda *_: None)  # Another task's requeue may be quicker.\n"
         "signal.signal(signal.SIGUSR1, handler)\n"
         "print('ready', flush=True)\n"
         "time.sleep(0 if 'SLURM_RESTART_COUNT' in os.environ else 99)\n"
@@ -216,7 +219,7 @@ def test_requeue_from_a_users_own_handler_on_every_task(slurm):
     job.wait_for_output("ready", count=4)
     job.signal("USR1")
     assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
-    assert job.output.count("comes back: True True") == 4
+    assert [path.read_text() for path in slurm.folder.glob("saved-*")] == ["True True\n"] * 4
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run just these trials")
     parser.add_argument("--on-slurm", action="store_true", help="with --only")
     args = parser.parse_args()
-    goals = {args.on_slurm: sys.maxsize} if args.only else {False: args.local, True: args.slurm}
+    goals = {args.on_slurm: sys.maxsize} if args.only else {True: args.slurm, False: args.local}
     if goals.get(True) and (reason := unavailable()):
         parser.error(reason)
     counts, began, breaches = collections.defaultdict(collections.Counter), time.monotonic(), 0

@@ -57,11 +57,11 @@ def hit(plan, phase):
         for rank in sorted(plan["ranks"], key=lambda rank: rank == me()):  # Ourselves last.
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(int(pathlib.Path(f"pid-{attempt}-{rank}").read_text()))
-                # Slurm signals a rank's workers with it.
-                victims += [
-                    *(process.children() if plan["tree"] and name not in ("KILL", "STOP") else []),
-                    process,
-                ]
+                victims.append(process)
+                if plan["tree"] and name not in ("KILL", "STOP") and (workers := process.children()):
+                    # From outside, as Slurm does it: a worker obeys a SIGTERM from its own parent.
+                    pids = " ".join(str(worker.pid) for worker in workers)
+                    subprocess.run(f"kill -{name} {pids}", shell=True, stderr=subprocess.DEVNULL)
         for victim in victims:
             with contextlib.suppress(psutil.Error):
                 victim.send_signal(signal.Signals[f"SIG{name}"])

@@ -93,11 +93,7 @@ class Trial:
             allowed |= {-signal.SIGKILL, 1} if self.plan["supervised"] and not ends else {-signal.SIGKILL}
         if names and (ends or any(phase == "imports" for phase, _, _ in hits)):
             # Outside the guard's block, a signal is the process's own affair again.
-            late = {
-                -signal.Signals[f"SIG{name}"]
-                for phase, name, _ in hits
-                if finished or phase in ("requeue", "exit")
-            }
+            late = {-signal.Signals[f"SIG{name}"] for name in names}
             allowed |= late | ({1} if late and self.plan["supervised"] else set())
         assert set(codes) <= allowed, f"a wrong exit code; {story}"
         if ends and not deadly and ends[0]["outcome"] != "aborted":

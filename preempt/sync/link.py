@@ -59,6 +59,7 @@ class Link:
         reader.set_timeout(_LONG_WAIT)
         self._on_fault = on_fault
         self._own_fault: Fault | None = None
+        self._signed_off = False
         self._lock = threading.Lock()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -134,19 +135,18 @@ class Link:
 
     def close(self, patience_s: float) -> None:
         """After the log has ended: end the threads. Rank 0 may hold the store, so it goes last."""
-        self.soon(lambda: self._leave(patience_s))
-        self._jobs.put(None)
         deadline = time.monotonic() + patience_s + 0.2
-        for thread in self._threads:
-            _threads.join(thread, max(deadline - time.monotonic(), 0))
+        listener, sender = self._threads
+        _threads.join(listener, patience_s)
+        if self.rank == 0:
+            self.soon(lambda: self._await_the_others(patience_s))
+        self._jobs.put(None)
+        _threads.join(sender, max(deadline - time.monotonic(), 0))
 
-    def _leave(self, patience_s: float) -> None:
+    def _await_the_others(self, patience_s: float) -> None:
         deadline = time.monotonic() + patience_s
-        _threads.join(self._threads[0], patience_s)
-        left = self.store.add("left", 1)
-        while self.rank == 0 and left < self.size and time.monotonic() < deadline:
+        while self.store.add("left", 0) < self.size and time.monotonic() < deadline:
             time.sleep(0.005)
-            left = self.store.add("left", 0)
 
     def _listen(self) -> None:
         going = True
@@ -158,11 +158,18 @@ class Link:
                 if time.monotonic() - began < _LONG_WAIT.total_seconds() - 60:
                     self._lose_store()
                     return
+        self.soon(self._sign_off)
+
+    def _sign_off(self) -> None:
+        """This rank's last word. Any later one might find the store gone, which C++ reports at length."""
+        self.store.add("left", 1)
+        self._signed_off = True
 
     def _send(self) -> None:
         for job in iter(self._jobs.get, None):
             try:
-                job()
+                if self.rank == 0 or not self._signed_off:
+                    job()
             except RuntimeError:
                 self._lose_store()
                 return  # Each further use of the store would only log a C++ stack trace.

@@ -25,7 +25,7 @@ def test_a_rank_that_raises_is_the_only_traceback(job, failing, sync):
     for rank in {0, 1, 2} - {failing}:
         assert re.search(rf"rank {failing} \(.+\) failed: ValueError: bad batch", ranks[rank].output)
         assert "tears down" in ranks[rank].output
-    assert job.checkpoints() == []
+    assert job.checkpoints() == [] and "c10d" not in ranks.output
     assert [(end["outcome"], end["code"]) for end in job.events("end")] == [("failed", 1)]
 
 

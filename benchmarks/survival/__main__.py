@@ -50,7 +50,7 @@ def undisturbed(who, workers, through_lightning):
             "SURVIVAL_HOME": folder,
             "THROUGH_LIGHTNING": through_lightning,
         }
-        ranks = Sandbox(folder).ranks(LAUNCH, "train", env=env, preload=["lightning"])
+        ranks = Sandbox(folder).ranks(LAUNCH, "train", env=env, preload=["lightning", "submitit"])
         assert ranks.wait(300) == [0, 0], ranks.output
         return (Path(folder) / "weights").read_text(), steps(Path(folder))
 

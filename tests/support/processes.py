@@ -60,7 +60,10 @@ def clean_env(**extra):
 @functools.cache
 def _zygote(preload):
     command = [sys.executable, str(Path(__file__).with_name("zygote.py")), *preload]
-    server = subprocess.Popen(command, stdin=subprocess.PIPE, env=clean_env(), cwd="/")
+    # A session of its own gets its own share of a busy machine.
+    server = subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=clean_env(), cwd="/", start_new_session=True
+    )
     atexit.register(lambda: (server.stdin.close(), server.wait(30)))
     return server
 

@@ -138,7 +138,10 @@ class Trial:
         if state != "COMPLETED" and not finished:
             killed = set().union(*(ranks for _, name, ranks in self.hits(attempts[-1]) if name == "KILL"))
             for_good = names[-1] & {"TERM", "INT", "scancel"} or len(killed) == self.plan["size"]
-            assert for_good or "attempts in a row" in job.output, f"the job was lost; {story}"
+            # A scancel may also find the job in the queue, just after its requeue.
+            assert for_good or state == "CANCELLED" or "attempts in a row" in job.output, (
+                f"the job was lost; {story}"
+            )
         assert state != "CANCELLED" or any("scancel" in each for each in names), story
 
     def _check_the_end(self):

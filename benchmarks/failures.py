@@ -32,6 +32,7 @@ def outlives_s(rank, failure, others):
         seconds = time.time() - (sandbox.folder / "failed").stat().st_mtime
         if "STOP" in failure:
             failing.signal(signal.SIGKILL)
+        failing.wait()
         sandbox.close()
         return seconds
 

@@ -68,6 +68,13 @@ class Rank:
         self.link.handlers["target"], self.agreed = note_time, threading.Event()
         self.liveness.introduce()
 
+    def hold(self, notice):
+        """Give this rank a notice, and return the call that tells its thread."""
+        wake, self.inbox.on_put = self.inbox.on_put, lambda: None
+        self.inbox.put(notice)
+        self.inbox.on_put = wake
+        return wake
+
     def come_to_the_safe_point(self):
         assert self.agreed.wait(60)
         self.agreed.clear()
@@ -102,15 +109,18 @@ def host_ranks(numbers, size, port, together, results):
         threads = [threading.Thread(target=rank.come_to_the_safe_point) for rank in ranks]
         for thread in threads:
             thread.start()
-        before = traffic()
+        # A notice that came after its round had ended would open another, and spoil the next figure.
+        told = [rank for rank in ranks if who == "all" or rank.link.rank == size - 1]
+        wakes = [rank.hold(Notice(Cause.WARNING, "stop")) for rank in told]
+        before, ready = traffic(), time.time()
         together.wait(120)
         began = time.time()
-        for rank in ranks:
-            if who == "all" or rank.link.rank == size - 1:
-                rank.inbox.put(Notice(Cause.WARNING, "stop"))
+        for wake in wakes:
+            wake()
         for thread in threads:
             thread.join(120)
         together.wait(120)
+        assert min(rank.agreed_at for rank in ranks) > ready and not any(r.agreement.busy for r in ranks)
         times = began, max(rank.agreed_at for rank in ranks), max(rank.stopped_at for rank in ranks)
         results.put((who, (times, traffic() - before)))
     together.wait(120)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import statistics
 import sys
 import tempfile
 import time
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 import preempt
 
 OVERHEAD_TARGET, RESUME_TARGET = 1.02, 1.15
-BATCHES, LAP, ROUNDS, SAMPLES = 500, 25, 9, 1_000_000
+BATCHES, ROUNDS, SAMPLES = 500, 11, 1_000_000
 
 
 def work(value: int) -> int:
@@ -48,26 +49,29 @@ class Custom(Sampler[int]):
         return iter(range(BATCHES))
 
 
-def laps(batches: Iterable[Any]) -> list[float]:
-    """The seconds that each stretch of an epoch took, its start and its end included."""
-    marks = [time.perf_counter()]
-    for index, _ in enumerate(batches):
-        if index % LAP == 0:
-            marks.append(time.perf_counter())
-    return [b - a for a, b in itertools.pairwise([*marks, time.perf_counter()])]
+def waits(batches: Iterable[Any]) -> list[float]:
+    """The seconds that each batch of an epoch took, and then its end."""
+    marks = [time.perf_counter(), *(time.perf_counter() for _ in batches), time.perf_counter()]
+    return [b - a for a, b in itertools.pairwise(marks)]
 
 
-def overhead(make: Callable[[], Any]) -> float:
-    """The ratio of whole epochs, run in turn. Each stretch counts with its best time, to shed noise."""
-    bare, ours = make(), make()
+def overhead(make: Callable[[], Any]) -> tuple[float, float]:
+    """The ratio of whole epochs, run in turn, and the bare loader's seconds a batch.
+
+    Each batch counts with its median time, to shed noise. Loaders are made anew for each round, because
+    a worker that happens to share a core with us stays slow for as long as it lives.
+    """
     rounds: tuple[list[list[float]], ...] = ([], [])
     with tempfile.TemporaryDirectory() as folder, preempt.Guard(dir=folder) as guard:
         guard.resume()
         for turn in range(ROUNDS):
             for side in (turn % 2, 1 - turn % 2):
-                rounds[side].append(laps(guard.batches(ours) if side else bare))
-    without, with_us = (sum(map(min, zip(*side, strict=True))) for side in rounds)
-    return with_us / without
+                loader, wrap = make(), guard.batches if side else iter
+                if loader.persistent_workers:
+                    next(iter(wrap(loader)))
+                rounds[side].append(waits(wrap(loader)))
+    without, with_us = (sum(map(statistics.median, zip(*side, strict=True))) for side in rounds)
+    return with_us / without, without / BATCHES
 
 
 def resume_times(make: Callable[[], Any]) -> tuple[float, float]:
@@ -109,7 +113,7 @@ def main() -> int:
         missed |= ratio > target
         print(f"  {label:<22}{ratio:.3f}  (at most {target}){extra}{'  MISSED' * (ratio > target)}")
 
-    print("Time with guard.batches over time without, 1 ms a batch")
+    print("Time with guard.batches over time without, 1 ms of work a batch")
     shuffled = functools.partial(DataLoader, Slow(), shuffle=True)
     loaders: dict[str, Callable[[], Any]] = {
         "no workers": shuffled,
@@ -119,7 +123,8 @@ def main() -> int:
         "iterable dataset": lambda: DataLoader(SlowStream()),
     }
     for label, make in loaders.items():
-        report(label, overhead(make), OVERHEAD_TARGET)
+        ratio, bare_s = overhead(make)
+        report(label, ratio, OVERHEAD_TARGET, f"  {bare_s * 1000:.2f} ms a batch without")
 
     print(f"Time to the first batch, resuming at 99% over resuming at 1%, {SAMPLES:,} samples")
     samples: Any = range(SAMPLES)

@@ -143,7 +143,7 @@ class _Indices:
         owner.seek()
         draw, position, to_workers = owner.source.draw, owner.start, owner.tap.workers
         while (index := draw()) is not END:
-            yield seeds.Ticket(index, owner.salt, position) if to_workers else index
+            yield (index, owner.salt, position) if to_workers else index
             position += 1
 
     @contextlib.contextmanager
@@ -169,7 +169,7 @@ class Indexed(Pass):
         with self.opening(isolate=not is_stock(self.tap.sampler)):
             indices = _Indices(self)
             field = "sampler" if self.tap.core.batch_sampler is None else "batch_sampler"
-            twin = self.tap.twin(**{field: indices}, worker_init_fn=seeds.WorkerInit(self.tap.core))
+            twin = self.tap.twin(**{field: indices}, worker_init_fn=seeds.IndexedWorkerInit(self.tap.core))
             iterator = self.tap.start(twin, self.owned, indices.rest)
             self.seek()
             if not self.tap.workers and (self.setting.prefetched or self.tap.looks_ahead):
@@ -272,7 +272,7 @@ class Streamed(Pass):
             return tap.start(tap.twin(), self.owned)
         # Persistent workers would go on with the generators as the last pass left them.
         twin = tap.twin(worker_init_fn=seeds.WorkerInit(tap.core))
-        return tap.start(twin, self.owned, greeting=seeds.Ticket(None, self.salt, None))
+        return tap.start(twin, self.owned, greeting=seeds.Greeting(self.salt))
 
     def _make_stateful(self) -> Any:
         tap, core = self.tap, self.tap.core

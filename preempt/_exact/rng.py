@@ -148,13 +148,15 @@ class Aside:
         """
         if not self._twins:
             return
-        ours, theirs = self.call(_digests), _digests()
-        for name, origin in list(self._twins.items()):
+        ours = self.call(_digests)
+        drawn = [name for name, origin in self._twins.items() if ours[name] != origin]
+        theirs = _digests() if drawn else {}
+        for name in drawn:
             get, put, seed = _HOST[name]
-            if ours[name] != origin and theirs[name] != origin:
+            if theirs[name] != self._twins[name]:
                 seed(theirs[name])
                 del self._twins[name]
-            elif ours[name] != origin and last:
+            elif last:
                 put(self.call(get))
         if last:
             self._twins.clear()

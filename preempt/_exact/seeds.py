@@ -14,7 +14,7 @@ _RNG = "preempt.rng"
 _own_generators: list[Any] = []  # In a worker: those of its copy of the dataset.
 
 
-def _seed(generators: list[Any], *numbers: int) -> None:
+def _seed(generators: list[Any], numbers: tuple[int, ...]) -> None:
     # Python's hash of integers, unlike that of a string, is the same in every process.
     seed = hash(numbers) & _MASK
     rng.seed_host(seed)
@@ -26,31 +26,42 @@ def _generators(dataset: object, collate_fn: object) -> list[Any]:
     return list(owned.find_generators({"dataset": dataset, "collate": collate_fn}).values())
 
 
-class Ticket:
-    """Sent to a worker in place of `payload`: unpickling it seeds that worker and gives `payload`.
+class Greeting:
+    """Sent to a persistent worker before a pass over a stream: unpickling it seeds that worker."""
+
+    def __init__(self, salt: int) -> None:
+        self._salt = salt
+
+    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
+        return _seed_for_pass, (self._salt,)
+
+
+def _seed_for_pass(salt: int) -> None:
+    _seed(_own_generators, (_worker().seed, salt))
+
+
+def _worker() -> Any:
+    info = get_worker_info()
+    assert info is not None
+    return info
+
+
+def _wrap_fetchers(dataset: Any, wrap: Callable[[Any], Callable[[Any], Any]]) -> None:
+    """In a worker: each fetcher that is made for `dataset` gets `wrap(fetcher)` as its `fetch`.
 
     A wrapper around the dataset could do the same, but `get_worker_info().dataset` would then be the
     wrapper, and users' `worker_init_fn`s set attributes on it.
     """
+    kinds: Any = _DatasetKind
+    create = kinds.create_fetcher
 
-    __slots__ = ("_args",)
+    def create_wrapped(*args: Any) -> Any:
+        fetcher = create(*args)
+        if fetcher.dataset is dataset:  # The dataset may run loaders of its own.
+            fetcher.fetch = wrap(fetcher)
+        return fetcher
 
-    def __init__(self, payload: Any, salt: int, position: int | None) -> None:
-        """With no `position`, each worker gets a seed of its own for the whole pass."""
-        self._args = payload, salt, position
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _redeem, self._args
-
-
-def _redeem(payload: Any, salt: int, position: int | None) -> Any:
-    info = get_worker_info()
-    assert info is not None
-    if position is None:
-        _seed(_own_generators, info.seed, salt)
-    else:
-        _seed(_own_generators, info.seed - info.id, salt, position)
-    return payload
+    kinds.create_fetcher = create_wrapped
 
 
 class WorkerInit:
@@ -62,12 +73,29 @@ class WorkerInit:
     def __call__(self, worker_id: int) -> None:
         if self._fn is not None:
             self._fn(worker_id)
-        info = get_worker_info()
-        assert info is not None
-        self.prepare(info.dataset)
+        self.prepare(_worker().dataset)
 
     def prepare(self, dataset: Any) -> None:
         _own_generators[:] = _generators(dataset, self._collate_fn)
+
+
+class IndexedWorkerInit(WorkerInit):
+    """Has the worker take `(index, salt, position)` in place of an index, and seed each batch from that."""
+
+    def prepare(self, dataset: Any) -> None:
+        super().prepare(dataset)
+        _wrap_fetchers(dataset, self._seeding)
+
+    @staticmethod
+    def _seeding(fetcher: Any) -> Callable[[Any], Any]:
+        fetch, base = fetcher.fetch, _worker().seed - _worker().id
+
+        def seed_and_fetch(order: tuple[Any, int, int]) -> Any:
+            index, salt, position = order
+            _seed(_own_generators, (base, salt, position))
+            return fetch(index)
+
+        return seed_and_fetch
 
 
 class StatefulWorkerInit(WorkerInit):
@@ -82,8 +110,7 @@ class StatefulWorkerInit(WorkerInit):
         self._load = getattr(dataset, "load_state_dict", lambda _: None)
         self._done = self._was_done = False
         vars(dataset).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict)
-        kinds: Any = _DatasetKind
-        self._create, kinds.create_fetcher = kinds.create_fetcher, self._create_fetcher
+        _wrap_fetchers(dataset, self._stopping)
 
     def _state_dict(self) -> dict[str, Any]:
         # In a tuple, because torchdata takes dicts apart to compare them.
@@ -95,8 +122,7 @@ class StatefulWorkerInit(WorkerInit):
         rng.restore(state[_RNG][0])
         self._was_done = state["done"]
 
-    def _create_fetcher(self, *args: Any) -> Any:
-        fetcher = self._create(*args)
+    def _stopping(self, fetcher: Any) -> Callable[[Any], Any]:
         fetch = fetcher.fetch
         self._done, self._was_done = self._was_done, False
 
@@ -109,8 +135,7 @@ class StatefulWorkerInit(WorkerInit):
             self._done = fetcher.ended
             return batch
 
-        fetcher.fetch = fetch_unless_done
-        return fetcher
+        return fetch_unless_done
 
 
 def holds_position(state: Any) -> bool:
@@ -146,5 +171,5 @@ class SeededFetcher:
         return self._aside.call(self._fetch, index)
 
     def _fetch(self, index: Any) -> Any:
-        _seed(self._generators, *self._numbers, self._position - 1)
+        _seed(self._generators, (*self._numbers, self._position - 1))
         return self._fetcher.fetch(index)

@@ -386,3 +386,16 @@ def test_batches_out_of_order_are_reported_before_any_stop(caplog):
     Attempt().run(epochs_of(lambda: DataLoader(range(2), num_workers=1, in_order=False)))
     (message,) = warnings_in(caplog)
     assert "in_order=False" in message
+
+
+class LoadsItsOwn(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return sum(DataLoader(range(index + 1))).item()
+
+
+def test_a_dataset_in_a_worker_may_run_a_loader_of_its_own():
+    cursor = Cursor(DataLoader(LoadsItsOwn(), num_workers=1))
+    assert [batch.item() for batch in cursor.open()] == [0, 1, 3, 6]

@@ -23,6 +23,7 @@ from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, state
 from preempt.integrations._lightning.loaders import Loaders
+from preempt.integrations._lightning.names import reusing_lost_names
 from preempt.integrations._patches import nothing
 
 # What comes next at a safe point.
@@ -103,6 +104,7 @@ class Fit(contextlib.ExitStack):
         fix_buckets([trainer.strategy.model])
         self.enter_context(steady_persistent_loaders())
         self.enter_context(self._loaders)
+        self.enter_context(reusing_lost_names(trainer, self._guard.dir))
         self._wrap("run epochs", self._run_epochs)
         self._wrap("begin epoch", self._begin_epoch)
         self._wrap("run batch", self._run_batch)

@@ -1,5 +1,7 @@
 """Several real ranks: exact stops, and the ways in which one of them can fail."""
 
+import json
+
 import pytest
 import torch
 
@@ -96,3 +98,18 @@ def test_a_rank_that_vanishes_is_named_and_the_job_comes_back(job, name, victim)
     ranks.wait()
     assert torch.load(job.dir / "step-3" / "lightning.ckpt")["global_step"] == 3
     job.finishes_exactly()
+
+
+def test_model_checkpoint_takes_back_the_names_of_lost_steps_and_no_others(job):
+    kill = at(6, "until(lambda: guard._life.attempt.saved_step == 4); send('KILL')", rank=1)
+    job.run(kill, codes=[75, -9])
+    (folder,) = job.sandbox.folder.glob("csv-0/*/checkpoints")
+    assert {path.name for path in folder.iterdir()} == {"epoch=0-step=4.ckpt", "last.ckpt"}
+    foreign = folder / "epoch=1-step=8.ckpt"
+    foreign.write_text("another run's")
+    job.run(at(10, "send('USR2')", attempt=None), codes=[75, 75])
+    names = {path.name for path in folder.iterdir()}
+    assert names == {"epoch=0-step=4.ckpt", "last.ckpt", foreign.name, "epoch=1-step=8-v1.ckpt"}
+    assert foreign.read_text() == "another run's"
+    assert torch.load(folder / "last.ckpt")["global_step"] == 8
+    assert json.loads((job.dir / "lightning-files.json").read_text())["steps"] == {}

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -263,3 +264,28 @@ def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
         guard.on_checkpoint(lambda _: time.sleep(0.3))
         guard.save()
         wait_for(lambda: time.sleep(0.5) or guard.step() or (seen and min(seen[-1]) >= 0.3), "both", 20)
+
+
+def test_checkpoints_that_have_gone_stop_a_requeued_job_and_warn_a_new_one(monkeypatch, caplog):
+    monkeypatch.setenv("_PREEMPT_ROOT", "job-1")
+    with pytest.raises(Preempted) as caught:
+        count_to(10, stop_at=4)
+    shutil.rmtree(caught.value.checkpoint)
+    with pytest.raises(PreemptError, match=r"step 4 was saved .* would train from zero"):
+        count_to(10)
+    monkeypatch.setenv("_PREEMPT_ROOT", "job-2")
+    assert count_to(10)[1] == 45
+    assert "no checkpoint is there now, so training starts from zero" in caplog.text
+
+
+def test_a_save_before_its_step_warns_once(caplog):
+    with Guard(dir="run") as guard:
+        for _ in guard.batches(range(2)):
+            guard.step()
+            guard.save()
+        guard.save()
+        assert "Call save() after step()" not in caplog.text
+        for _ in guard.batches(range(2)):
+            guard.save()
+            guard.step()
+    assert caplog.text.count("Call save() after step()") == 1

@@ -253,6 +253,16 @@ def _folder(plan: Plan) -> Iterator[Finding]:
             f"The run's folder, {folder}, is likely to be the node's own, and gone after a restart. {fix}"
         )
         yield dataclasses.replace(problem, severity="warning", message=message)
+    array, name = plan.directives.value("array") or "", plan.launch.env.get("PREEMPT_NAME", "")
+    named = "$" in name or any("preempt.name=" in word for word in plan.launch.arguments)
+    if folder and "$" not in folder and not named and re.search("[-,]", array):
+        in_turn = array.endswith("%1")
+        fate = "goes on with the training of the one before" if in_turn else "refuses it or takes it over"
+        message = (
+            f"All tasks of the array share the folder {folder}, so each {fate}. "
+            "If they are different trainings, put $SLURM_ARRAY_TASK_ID in it."
+        )
+        yield Finding("warning" if in_turn else "error", "folder-shared", message, problem.line)
     # A launcher's own options, such as a random port, are no part of the run's name.
     own = itertools.dropwhile(lambda word: not word.endswith(".py"), plan.launch.arguments)
     changing = next((word for word in own if _NEW_EACH_TIME.search(word)), None)

@@ -25,6 +25,10 @@ _PARENTS = ("time", "timeout", "conda", "mamba", "micromamba")
 # These become their command, or pass signals on to it.
 _TRANSPARENT = ("env", "nohup", "nice", "stdbuf", "numactl", "taskset", "command", "uv", "poetry", "pixi")
 _KNOWN = ("srun", "preempt", *_LAUNCHERS, *_SHELLS, *_CONTAINERS, *_MPI, *_PARENTS, *_TRANSPARENT)
+_CHORE = re.compile(
+    r"^(run_)?(eval|test|prep|download|convert|export|plot|infer|predict|tensorboard)|tokeniz|collect_env"
+)
+_NAME_AN_ENVIRONMENT = ("--python", "--name", "--prefix")
 _MAX_DEPTH = 4
 
 
@@ -83,11 +87,15 @@ def find(program: Program, folders: list[Path]) -> list[Launch]:
 
 def _likelihood(launch: Launch) -> int:
     """Scripts also run Python to prepare and to evaluate, and srun to ask for a host's name."""
+    scripts = [word for word in launch.arguments if word.endswith(".py")] or launch.arguments[:1]
+    is_python = launch.has("python") or launch.has("launcher")
+    if is_python and scripts and _CHORE.search(_name(scripts[0])) and not launch.has("run"):
+        return 2
     if launch.has("run") or launch.has("launcher"):
-        return 8
+        return 9
     if launch.has("python"):
         named = any(re.match(r"(pre)?train|fine.?tune", _name(word)) for word in launch.arguments[:1])
-        return 2 + 2 * launch.has("srun") + 3 * named
+        return 3 + 2 * launch.has("srun") + 3 * named
     return int(launch.has("srun") or launch.has("container"))
 
 
@@ -223,7 +231,8 @@ def _unknown_options(words: list[Word]) -> bool:
 
 
 def _first_program(words: list[Word]) -> int:
-    return next((at for at, word in enumerate(words) if _is_program(word.text)), len(words))
+    found = (at for at, word in enumerate(words) if _is_program(word.text))
+    return next((at for at in found if not at or words[at - 1].text not in _NAME_AN_ENVIRONMENT), len(words))
 
 
 def _python_target(words: list[str]) -> list[str]:

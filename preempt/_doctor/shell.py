@@ -49,9 +49,19 @@ def parse(text: str, env: dict[str, str] | None = None) -> Program:
     program = Program()
     variables = dict(env or {})
     exported = set(variables)
+    blocks: list[int] = []  # How many commands stand before each open one.
     for raw, redirects, then in _statements(text, program.comments):
+        targets = [
+            (operator, dataclasses.replace(to, text="".join(_expand(to.text, variables))))
+            for operator, to in redirects
+        ]
         while raw and raw[0].text in (*_KEYWORDS, *_CLOSERS):
-            del raw[0]
+            keyword = raw.pop(0).text
+            if keyword in ("{", "if", "do"):
+                blocks.append(len(program.commands))
+            elif keyword in ("}", "fi", "done") and blocks:
+                for command in program.commands[blocks.pop() :]:
+                    command.redirects += targets
         exporting = bool(raw) and raw[0].text == "export"
         if exporting or (raw and raw[0].text in ("local", "declare", "readonly")):
             exporting = exporting or "-x" in (word.text for word in raw)
@@ -74,10 +84,6 @@ def parse(text: str, env: dict[str, str] | None = None) -> Program:
         words = [Word(part, word.start, word.end) for word in raw for part in _expand(word.text, variables)]
         if words:
             passed = {name: variables[name] for name in exported & variables.keys()} | assigned
-            targets = [
-                (operator, dataclasses.replace(to, text="".join(_expand(to.text, variables))))
-                for operator, to in redirects
-            ]
             program.commands.append(Command(words, passed, variables, targets, then))
     return program
 

@@ -183,7 +183,7 @@ class _Drill:
             break
         if not any(stop.resumed_at is not None for stop in self._report.stops):
             raise _Verdict("not_drilled", "no step was left to take after a stop. Raise --steps.")
-        self._note_moving_folder(legs)
+        self._check_folder_stays(legs)
         return legs, None
 
     def _disturbance(self, orders: Orders, fired: Event, launch: Launch) -> Disturbance:
@@ -227,8 +227,8 @@ class _Drill:
         for event in only("refused", launch.events):
             raise _Verdict(
                 "not_drilled",
-                f"the script saves by itself, and would have replaced or removed {event['path']}, which is "
-                "not the drill's. Have it save under guard.dir, or point it at an empty folder.",
+                f"the script would have replaced or removed {event['path']}, which is not the drill's. "
+                "Have it write under guard.dir, or point it at an empty folder.",
             )
         for event in only("blind", launch.events):
             raise _Verdict("not_drilled", f"the tracked state could not be read: {event['error']}", launch)
@@ -261,11 +261,17 @@ class _Drill:
         rank = f" on rank {row['rank']}" if row["size"] > 1 else ""
         report.verdict, report.message = verdict, f"{what} {when} step {row['step']}{where}{rank}."
 
-    def _note_moving_folder(self, legs: list[Leg]) -> None:
+    def _check_folder_stays(self, legs: list[Leg]) -> None:
         for training in self._reference.shapes:
             dirs = list(dict.fromkeys(leg.rows[0]["real_dir"] for leg in legs if leg.training == training))
             if len(dirs) > 1:
-                self._report.notes.append(
-                    f"The script's own dir differs on each start ({dirs[0]}, then {dirs[1]}). The drill "
-                    "overrides it, but a requeued job would start from zero unless it stays the same there."
+                self._report.cause = Diagnosis(
+                    "folder-changes",
+                    f"The script's own dir differs on each start: {dirs[0]}, then {dirs[1]}.",
+                    "Leave dir unset, or name it after the job's id. If it does stay the same under Slurm, "
+                    "drill with a fixed one.",
+                )
+                raise _Verdict(
+                    "resumes_badly",
+                    "all steps are equal in the drill's folder, but a job would start from zero.",
                 )

@@ -2,15 +2,18 @@
 
 Where `torch.save` would replace a file from before the drill, nothing is written. A script that uses
 `should_stop()` has to read its files back, so there the drill is given up instead. The files which such a
-script creates are listed, and removed after each run, or the next run would resume from them.
+script creates are listed, and removed after each run, or the next run would resume from them. Any script
+is given up if it would destroy an older checkpoint, or an older file of its real run, in another way.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
+import stat
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +25,7 @@ from preempt.errors import PreemptError
 _LIST = "to-remove.jsonl"
 _KEPT = "created.jsonl"
 """New files of other scripts: they may be written again, and they stay."""
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
 def clear(scratch: Path) -> None:
@@ -41,6 +45,7 @@ class Fence:
         self._scratch = scratch
         self._began = (scratch / "bin").stat().st_mtime
         self._checking = threading.local()
+        self.real_dirs: set[str] = set()
         self.saves_itself: Callable[[], bool] = lambda: False
         self.is_stopping: Callable[[], bool] = lambda: False
         self.tell: Callable[[str, str], None] = lambda _event, _path: None
@@ -58,21 +63,40 @@ class Fence:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in ("open", "os.rename", "os.remove", "os.mkdir", "shutil.rmtree"):
             return
-        if not self.saves_itself() or getattr(self._checking, "on", False):
+        if getattr(self._checking, "on", False):
+            return
+        for target in _destroyed(event, args):
+            if (path := self._outside(target)) and self._is_precious(path) and self._is_older(path):
+                self._refuse(path)
+        if not self.saves_itself():
             return
         if event == "os.rename":
             self._may_write(args[1])
         elif event in ("os.remove", "shutil.rmtree"):
-            if args[-1] in (-1, None) and (path := self._outside(args[0])):
-                with contextlib.suppress(OSError):
-                    if os.lstat(path).st_mtime < self._began:
-                        self._refuse(path)
+            for target in _destroyed(event, args):
+                if (path := self._outside(target)) and self._is_older(path):
+                    self._refuse(path)
         elif event == "os.mkdir":
             if (path := self._outside(args[0])) and not os.path.lexists(path):
                 self._may_write(path)
         # At other times, what is opened is a log or a cache.
         elif self.is_stopping() and args[2] & os.O_CREAT and not args[2] & os.O_APPEND:
             self._may_write(args[0])
+
+    def _is_precious(self, path: str) -> bool:
+        return path.endswith(_CHECKPOINTS) or any(
+            Path(path).is_relative_to(real) or Path(real).is_relative_to(path) for real in self.real_dirs
+        )
+
+    def _is_older(self, path: str) -> bool:
+        """Whether it holds something from before the drill. A folder's own time says nothing of that."""
+        below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+        for each in itertools.chain([path], below):
+            with contextlib.suppress(OSError):
+                status = os.lstat(each)
+                if status.st_size and status.st_mtime < self._began and not stat.S_ISDIR(status.st_mode):
+                    return True
+        return False
 
     def _may_write(self, target: Any) -> bool:
         if (path := self._outside(target)) is None:
@@ -105,6 +129,16 @@ class Fence:
     def _refuse(self, path: str) -> None:
         self.tell("refused", path)
         raise PreemptError(f"the drill does not let the script replace or remove {path}")
+
+
+def _destroyed(event: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The paths whose contents an audited call would replace, move or remove."""
+    if event == "open":
+        return args[:1] if args[2] & os.O_TRUNC else ()
+    if event == "os.rename":
+        return args[:2]
+    # With a folder's descriptor the path is relative to that, as within `rmtree`.
+    return args[:1] if event != "os.mkdir" and args[-1] in (-1, None) else ()
 
 
 def _listed(path: Path) -> list[str]:

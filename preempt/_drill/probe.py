@@ -40,6 +40,7 @@ def attach(life: Lifecycle) -> None:
     probe = _current[os.getpid()] = Probe(life, folder)
     life.on_step, life.progress.on_batch = probe.on_step, probe.on_batch
     fence = _install(folder.parent)
+    fence.real_dirs.update([os.path.realpath(probe.real_dir)] if probe.real_dir else [])
     fence.saves_itself = lambda: life.saves_itself
     fence.is_stopping = lambda: life.stop is not None
     fence.tell = lambda event, path: probe.tell(event, path=path)
@@ -80,8 +81,9 @@ class Probe:
         self._stepped_at: float | None = None
         self._save_asked = False
         config = life.attempt.config
-        self._real_dir = given(config).get("dir") or os.environ.get("PREEMPT_DIR")
-        if config.name and _dir_of_name.setdefault(config.name, self._real_dir) != self._real_dir:
+        real = given(config).get("dir") or os.environ.get("PREEMPT_DIR")
+        self.real_dir = os.path.abspath(Path(os.environ.get(place.CWD_ENV, ""), real)) if real else None
+        if config.name and _dir_of_name.setdefault(config.name, self.real_dir) != self.real_dir:
             # Only the `dir` that the drill has overridden kept this training from an earlier one.
             object.__setattr__(config, "name", f"{config.name}-{life.attempt.ordinal}")
         self._trace.add("open")
@@ -157,8 +159,7 @@ class Probe:
             "style": "hooks" if style == "guard" and life.hooks else style,
             "mode": config.mode,
             "lead_s": config.lead_s,
-            "real_dir": self._real_dir
-            and os.path.abspath(Path(os.environ.get(place.CWD_ENV, ""), self._real_dir)),
+            "real_dir": self.real_dir,
         }
         self.tell("step", step=life.steps, parts=parts, seconds=seconds, **(first if seconds is None else {}))
         self._batches, self._unwrapped, self._before = {}, None, None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from preempt._exact import rng
+from preempt._exact import gradients, rng
 from preempt._exact.cursor import Cursor, check_loader, world
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.loops import Epochs, Loop, Place, Route, plan
@@ -54,7 +54,11 @@ class Progress:
         self._ended: dict[str, int] = {}  # Loops that are over, outside any epoch.
         self._renewed: set[str] = set()  # Loaders that the script iterates anew in each epoch.
         self._counted = 0
+        self._objects: list[Any] = []
+        self._first_rng: rng.State = {}  # As it was at the first attempt's `resume()`.
         self._epoch_rng: rng.State = {}
+        self._handed_at = -1  # The step count when the newest batch was handed out.
+        self._accumulating_at = -1  # The step count at which a loop ended with batches that had no step.
         self._exit: Place | None = None  # Where the newest outermost loop was left.
         self._route: Route | None = None
         self._resumed: rng.State = {}
@@ -71,6 +75,15 @@ class Progress:
         if not isinstance(name, str):
             raise ConfigError(f"name={name!r} must be a string, such as 'train'")
         return Batches(self, loader, name, None if until_step is None else _count("until_step", until_step))
+
+    def begin(self, objects: list[Any]) -> None:
+        """Called at `resume()`, with what it tracks, before any `load_state_dict`."""
+        self._objects, self._first_rng = objects, rng.capture()
+
+    @property
+    def in_a_step(self) -> bool:
+        """Whether a running loop has handed out a batch since the last step."""
+        return self._handed_at == self._host.steps and self._outermost() is not None
 
     def hold(self) -> None:
         """The job is stopping (`should_stop()` said so): a `break` from now on gives up no batch or epoch."""
@@ -111,6 +124,9 @@ class Progress:
         return {
             "steps": steps,
             "rng": now,
+            "first_rng": self._first_rng,
+            "epoch_rng": self._epoch_rng if epochs.inside else {},
+            "gradients": gradients.capture(self._objects) if self._accumulating_at == steps else {},
             "epochs": asdict(replace(epochs, broken=False) if final else epochs),
             "ended": dict(self._ended),
             "loaders": loaders,
@@ -128,12 +144,17 @@ class Progress:
         if resized:
             state = {
                 **state,
+                "gradients": {},
                 "loaders": {name: {**at, "resized": True} for name, at in state["loaders"].items()},
             }
-        rng.restore(state["rng"])
+        # On the way back to a loop the script draws what it first drew, for a random split, say.
+        self._first_rng = state["first_rng"]
+        rng.restore(self._first_rng if state["route"] and not self._host.finished else state["rng"])
         self._resumed, self._loaded, self._ended = state, dict(state["loaders"]), dict(state["ended"])
         self._route = state["route"] and Route.from_state(state["route"])
         self._epochs = Epochs(**{**state["epochs"], "ended": dict(state["epochs"]["ended"])})
+        if self._route is None:
+            self._restore_gradients()
         if state["astray"] and not rank:
             log.warning(
                 "epoch %d starts again, so %d of its steps are repeated and the run is not bit-exact: they "
@@ -158,7 +179,14 @@ class Progress:
     def _arrive(self) -> None:
         if (route := self._on_route()) is not None:
             rng.restore(route.place.rng)
+            self._restore_gradients()
             self._exit, self._route = route.place, None
+
+    def _restore_gradients(self) -> None:
+        """Only on arrival: many a script calls `zero_grad()` above its loops."""
+        if saved := self._resumed["gradients"]:
+            gradients.restore(self._objects, saved)
+            self._accumulating_at = self._host.steps
 
     def _outermost(self) -> Loop | None:
         return next((loop for loop in self._running.values() if loop.outermost), None)
@@ -185,6 +213,8 @@ class Progress:
                 self._exit, self._route = None, None
                 for loop in self._running.values():
                     loop.outermost = False
+            elif self._on_route():
+                rng.restore(self._resumed["epoch_rng"])
             self._in_epoch, self._epoch_rng, broken = True, rng.capture(), True
             try:
                 yield epochs.number
@@ -264,6 +294,7 @@ class Progress:
             return enumerate(looked_at) if numbered else looked_at
         # Here, and not at the first batch: what a loop's body draws before `next(iterator)` must count.
         rng.restore(place.rng)
+        self._restore_gradients()
         return None
 
     def _skip(self, batches: Batches, *, load: bool, arrive: bool) -> Iterator[Any]:
@@ -280,11 +311,11 @@ class Progress:
 
     def _run_batches(self, loop: Loop, cursor: Cursor, numbered: bool) -> Iterator[Any]:
         host, running, name, until = self._host, self._running, loop.name, loop.until_step
-        consumed, handed_at = None, -1
+        consumed, handed_at, earlier_at = None, -1, -1
         try:
             yield None
             self._count_steps()
-            self._route = None
+            self._route, self._resumed = None, {}
             loop.outermost = self._outermost() is None and (loop.epochs is self._epochs or not self._in_epoch)
             while until is None or host.steps < until:
                 if running.get(name) is not loop:
@@ -305,13 +336,17 @@ class Progress:
                     continue
                 if self.on_batch is not None:
                     self.on_batch(name, batch)
-                handed_at = host.steps
+                earlier_at, handed_at = handed_at, host.steps
+                self._handed_at = handed_at
                 yield (cursor.position - 1, batch) if numbered else batch
                 del batch
         except GeneratorExit:
             consumed = cursor.position - (handed_at == host.steps)
+            handed_at = earlier_at  # A `break` or a `zip` has usually dropped the last batch unused.
             raise
         finally:
+            if handed_at == host.steps:
+                self._accumulating_at = handed_at
             if running.get(name) is loop and not self._held:
                 self._leave(loop, consumed)
 

@@ -68,7 +68,7 @@ class Lifecycle:
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
         self.stop: Stop | None = None
-        self.saves_itself = False
+        self.saves_itself = self._warned_of_save = False
         self._error: PreemptError | None = None
         """Raised at a safe point. Training that it cut short has not finished, even if it was caught."""
 
@@ -130,6 +130,7 @@ class Lifecycle:
                 "Call guard.resume() first, and load your files from the folder that it returns."
             )
         fix_buckets(list(objects.values()))
+        self.progress.begin([item.obj for item in tracked.items.values()])
         if restored is not None:
             self.progress.load_state_dict(restored.private, resized=restored.world_size != attempt.size)
         saver.take_up(restored, team.run, seconds=time.monotonic() - began)
@@ -214,6 +215,12 @@ class Lifecycle:
 
     def save(self) -> Path:
         """Collective: save now."""
+        if self.progress.in_a_step and self.attempt.rank == 0 and not self._warned_of_save:
+            self._warned_of_save = True
+            log.warning(
+                "guard.save() came between a batch and its guard.step(), so a run that resumes from it "
+                "misses that step and is not exact. Call save() after step()."
+            )
         with self._about_to_save() as saver:
             return saver.save("asked").path
 

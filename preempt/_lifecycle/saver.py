@@ -49,7 +49,18 @@ class Saver:
 
     def restore(self) -> Restored | None:
         with self._busy():
-            return self._shelf.restore(self.tracked)
+            restored = self._shelf.restore(self.tracked)
+        plan = self._attempt.plan
+        if restored is None and plan is not None and plan.last_save is not None and plan.finished_at is None:
+            gone = f"step {plan.last_save} was saved in {plan.dir}, but no checkpoint is there now"
+            if plan.last_save_is_ours:
+                raise CheckpointError(
+                    f"{gone}, and this job would train from zero again. See that its script removes no "
+                    "step-* folder when it starts. To start over, submit a new job."
+                )
+            if self._attempt.rank == 0:
+                log.warning("%s, so training starts from zero", gone)
+        return restored
 
     def take_up(self, restored: Restored | None, run: Run | None, *, seconds: float) -> None:
         """Go on from what was restored. `run` is given on rank 0. Not collective."""

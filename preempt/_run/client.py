@@ -82,7 +82,7 @@ def _not_running(run: history.History) -> Answer:
     if last is None:
         why = "it has not started"
     elif last.requeued:
-        why = f"job {last.job} waits in the queue at step {run.step}. To end it there: scancel {last.job}"
+        why = f"job {last.job} was requeued at step {run.step}. If it still waits, scancel {last.job} ends it"
     else:
         why = f"it {last.reason} at step {run.step}"
     return Answer(run.dir, "not_running", f"{run.dir} is not running: {why}", run.step)

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from preempt._log import log
 from preempt._run import mark, place, record
 from preempt._run.files import read_json, write_json
 from preempt._run.lock import Lock
@@ -34,6 +35,10 @@ class Plan:
     self_saved_step: int
     """Where a script that saves by itself last stopped."""
     save_s: float
+    last_save: int | None
+    """The step of the newest checkpoint that the record knows of."""
+    last_save_is_ours: bool
+    """Whether this job made it, in an earlier attempt."""
 
     @classmethod
     def read(cls, where: Place, job: Job | None, run_id: str | None = None) -> Plan:
@@ -56,6 +61,8 @@ class Plan:
                 (end["saved_step"] for end in ends.values() if end.get("self_saved")), default=0
             ),
             save_s=max((event["seconds"] for event in saves[-3:]), default=0.0),
+            last_save=saves[-1]["step"] if saves else None,
+            last_save_is_ours=bool(saves and place.job_key(job)) and saves[-1]["attempt"] in mine,
         )
 
 
@@ -84,6 +91,7 @@ class Run:
                 f"{self.dir} cannot be used for checkpoints: {error.strerror}. Set dir to a writable folder."
             ) from None
         self._note_death()
+        self._warn_of_a_sibling()
         self.beat(0)
         record.Record(self.dir, self.plan.attempt).add(
             "start",
@@ -104,6 +112,19 @@ class Run:
 
     def close(self, step: int) -> None:
         self._lock.release(attempt=self.plan.attempt, step=step)
+
+    def _warn_of_a_sibling(self) -> None:
+        """No error: a chain of array tasks is a common way to go on with one training."""
+        jobs = [event.get("job") for event in record.read(self.dir) if event["event"] == "start"]
+        ours, last = self._job.id if self._job else "", jobs[-1] if jobs else None
+        if last and "_" in ours and last != ours and last.partition("_")[0] == ours.partition("_")[0]:
+            log.warning(
+                "array task %s goes on with the run of task %s, in %s. If they are different trainings, "
+                "put $SLURM_ARRAY_TASK_ID in dir.",
+                ours,
+                last,
+                self.dir,
+            )
 
     def _note_death(self) -> None:
         last, attempt = self._lock.predecessor, self.plan.attempt - 1

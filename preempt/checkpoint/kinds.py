@@ -234,6 +234,7 @@ class Optimizer(Stateful):
         if then != now:
             raise CheckpointError(
                 f"the groups of {self.name} have {then} parameters in the checkpoint and {now} now"
+                + " (build the optimizer with all its groups before resume())" * (len(then) > len(now))
             )
         shapes = ([shape for group in side["shapes"] for shape in group] for side in (notes, live))
         for index, (old, new) in enumerate(zip(*shapes, strict=True)):

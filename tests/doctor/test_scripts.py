@@ -46,6 +46,10 @@ SOUND = [
         "export PREEMPT_SIGNAL=HUP\nsrun python train.py +preempt.signal=usr1 preempt.keep=null", "USR1@120"
     ),
     script("srun preempt run --signal USR1 -- torchrun train.py", "USR1@120"),
+    script("python train_tokenizer.py\nsrun python main.py\nsrun python eval.py >results.txt"),
+    script("srun python train.py\ntorchrun --nproc-per-node 2 eval.py"),
+    script("{ date; } >started\nif true; then\nsrun python train.py\nfi >>train.log"),
+    script("#SBATCH --array=0-3\nPREEMPT_DIR=runs/$SLURM_ARRAY_TASK_ID srun python train.py"),
     script(more="-t 240 -o /dev/null"),
     script(more="--no-requeue --req --open-mode 'append' -J \"a # b\" # --no-requeue"),
     script(signal="USR2@15", more="-t1 --open-mode=append"),
@@ -77,6 +81,10 @@ FAULTY = [
     (script('export L="accelerate launch --rank \\$SLURM_PROCID"\nsrun bash -c "$L train.py"'), UNREACHABLE),
     (script("srun bash -c 'python train.py; echo done'"), UNREACHABLE),
     (script("srun conda run -n env python train.py"), UNREACHABLE),
+    (script("srun python prepare_data.py\npython -m tensorboard.main &\npython main.py"), UNREACHABLE),
+    (script("srun uv run --python python3.11 torchrun train.py"), UNREACHABLE),
+    (script("{\nsrun python train.py\n} >log.txt 2>&1"), TRUNCATED),
+    (script("for s in 1 2; do srun python train.py $s; done >log.txt"), TRUNCATED),
     (script("srun ./elsewhere.sh"), ["warning signal-unverified"]),
     (script(signal="USR2@600", more="-t 5:00 --open-mode=append"), ["error lead-too-long"]),
     (script(signal="USR2@600", more="-t 1-0 --time-min=10 --open-mode=append"), ["error lead-too-long"]),
@@ -229,3 +237,9 @@ def test_json_is_versioned(doctor, capsys):
     report = json.loads(capsys.readouterr().out)
     assert (report["command"], report["version"], report["script"]) == ("doctor", 1, None)
     assert list(report["outcomes"]) == ["preemption", "time_limit", "scancel"]
+
+
+@pytest.mark.parametrize(("array", "severity"), [("0-3", "error"), ("0-3%1", "warning")])
+def test_array_tasks_that_share_a_folder(doctor, array, severity):
+    text = script(f"#SBATCH --array={array}\nPREEMPT_DIR=runs/one srun python train.py")
+    assert doctor(text).found == [f"{severity} folder-shared"]

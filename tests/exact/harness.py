@@ -57,8 +57,12 @@ class Attempt:
         self.epochs, self.batches = self.progress.epochs, self.progress.batches
         self.saved, self.stop_at, self.points = saved, stop_at, 0
         self.steps, self.trace, self.checkpoints = 0, [], []
+        self.objects, self.begun = [], False
 
     def ready(self):
+        if not self.begun:
+            self.begun = True
+            self.progress.begin(self.objects)
         if self.saved is not None:
             (self.steps, trace, state), self.saved = self.saved, None
             self.trace = list(trace)

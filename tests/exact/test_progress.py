@@ -53,6 +53,43 @@ def accumulation(run):
                 run.step()
 
 
+def accumulation_with_a_rest(run, limit=None):
+    weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+    run.objects.append(optimizer := torch.optim.SGD([weight]))
+    loader = shuffled(10)
+    run.resume()
+    optimizer.zero_grad()
+    for _ in run.epochs(3):
+        for index, batch in run.batches(loader).enumerate():
+            if index == limit:
+                break
+            (weight * batch.sum()).backward()
+            if index % 2:
+                run.note(weight.grad)
+                optimizer.zero_grad()
+                run.step()
+        run.save()
+
+
+def accumulation_with_a_rest_before_a_break(run):
+    accumulation_with_a_rest(run, limit=3)
+
+
+def a_random_split_after_resume(run):
+    run.resume()
+    part, _ = torch.utils.data.random_split(Noisy(9), [4, 5])
+    for _ in run.epochs(2):
+        train(run, run.batches(DataLoader(part, batch_size=2)))
+
+
+def a_random_choice_at_the_top_of_each_epoch(run):
+    for _ in run.epochs(3):
+        scale = noise()
+        train(run, ((scale, batch) for batch in run.batches(torch.randperm(6).split(2))))
+        run.save()
+        run.note(scale)
+
+
 def loaders_in_sequence(run):
     first, second = shuffled(generator=torch.Generator().manual_seed(1)), shuffled(4)
     for _ in run.epochs(2):
@@ -223,6 +260,10 @@ LOOPS = [
     reseeding_each_epoch,
     a_new_loader_each_epoch,
     accumulation,
+    accumulation_with_a_rest,
+    accumulation_with_a_rest_before_a_break,
+    a_random_split_after_resume,
+    a_random_choice_at_the_top_of_each_epoch,
     loaders_in_sequence,
     one_loader_twice_an_epoch,
     zipped,

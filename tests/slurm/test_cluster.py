@@ -129,6 +129,14 @@ def test_one_array_task_is_requeued_and_its_siblings_are_not(slurm):
     assert results(slurm.folder, "task0") == results(slurm.folder, "task1") == undisturbed(1)
 
 
+def test_an_array_task_says_that_it_goes_on_from_a_sibling(slurm):
+    array = submit(slurm, nodes=1, sbatch=["--array=0-1%1"], options={"dir": str(slurm.folder / "run")})
+    first, second = (slurm.job(f"{array.id}_{task}") for task in (0, 1))
+    assert array.wait() == "COMPLETED"
+    assert f"goes on with the run of task {array.id}_0" in second.output
+    assert "goes on with" not in first.output
+
+
 def test_a_heterogeneous_job_is_requeued_whole(slurm):
     script = f"#SBATCH --nodes=1 --open-mode=append\n#SBATCH hetjob\n{HEAD}export WORLD_SIZE=2\n"
     spec = json.dumps({"events": [at(3, "send('USR2')", rank=1)]})

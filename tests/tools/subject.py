@@ -61,6 +61,7 @@ def train(epochs, **options):
                 guard.step()
             if has("scratch-copy"):
                 scratch.load_state_dict(net.state_dict())
+            exec(os.environ.get("DEED", ""))
             if has("best"):
                 torch.save(net.state_dict(), "best.pt")
         if has("late-count"):
@@ -130,7 +131,9 @@ elif has("two"):
     train(1, dir="first", name="fit")
     train(100, dir="second", name="fit")
 elif has("moving-dir"):
-    train(100, dir=f"run-{os.getpid()}", mode="hands_off")
+    train(100, dir=f"run-{os.getpid()}")
+elif has("hands-off"):
+    train(100, mode="hands_off")
 else:
     train(2 if has("short") else 100, dir="real")
 if size > 1:

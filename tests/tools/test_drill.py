@@ -81,11 +81,31 @@ def test_a_script_that_is_not_repeatable_is_told_apart(cli, flaw, kind, fix):
 
 def test_a_clock_can_be_ignored_and_idle_risks_are_noted(cli):
     assert "--ignore \"log['time']\"" in cli.drill("clock", code=3, options=ONE_STOP)["cause"]["fix"]
-    flaws = ("clock", "no-scheduler", "idle-schedule", "moving-dir")
+    flaws = ("clock", "no-scheduler", "idle-schedule", "hands-off")
     report = cli.drill(*flaws, code=0, options=(*ONE_STOP, "--ignore", "log['time']"))
     assert report["stops"][0]["signal"] == "request_stop()"
-    for note in ("mode=hands_off", "dir differs on each start", "`scheduler` is not tracked"):
+    for note in ("mode=hands_off", "`scheduler` is not tracked"):
         assert note in " ".join(report["notes"])
+
+
+def test_a_folder_that_is_new_on_each_start_resumes_badly(cli):
+    assert cli.drill("moving-dir", code=1, options=ONE_STOP)["cause"]["kind"] == "folder-changes"
+
+
+@pytest.mark.parametrize(
+    ("name", "deed"),
+    [
+        ("best.pt", "torch.save(1, 'new'); os.replace('new', 'best.pt')"),
+        ("real/notes.txt", "Path('real/notes.txt').write_text('new')"),
+        ("real/old/notes.txt", "shutil.rmtree('real')"),
+    ],
+)
+def test_it_gives_up_rather_than_destroy_an_older_file(cli, sandbox, name, deed):
+    path = sandbox.folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("a week of compute")
+    assert "would have replaced or removed" in cli.drill(code=4, env={"DEED": deed})["message"]
+    assert path.read_text() == "a week of compute"
 
 
 def test_a_script_that_crashes_or_starts_over_resumes_badly(cli):
@@ -93,7 +113,7 @@ def test_a_script_that_crashes_or_starts_over_resumes_badly(cli):
     assert "Resumes badly: the command failed with exit code 1 when it was started again" in output
     assert "AssertionError: this script cannot resume" in output
     assert "\x1b" not in output and " \n" not in output.partition("last output")[0]
-    assert "went on from step 0" in cli.drill("cleans", code=1, options=ONE_STOP)["message"]
+    assert "no checkpoint is there now" in cli.drill("cleans", code=1, options=ONE_STOP)["output"]
 
 
 def test_two_trainings_in_a_wrapper_that_restarts_them(cli):

@@ -23,7 +23,7 @@ SIGNATURES = {
     "Guard.should_stop": "(self)",
     "Guard.step": "(self)",
     "Guard.watch": "(self, *processes)",
-    "integrations.lightning.PreemptCallback": "(config=None, /, **options)",
+    "integrations.lightning.PreemptCallback": "(config=None, **options)",
     "integrations.submitit.attach": "(executor, config=None, /, **options)",
     "integrations.transformers.PreemptCallback": "(config=None, /, **options)",
     "per_rank": "(obj)",

@@ -16,6 +16,7 @@ from preempt._log import log
 from preempt.config import Config, signal_number
 from preempt.errors import PreemptError
 from preempt.signals._registry import describe, is_custom, on_main_thread, registry
+from preempt.slurm.job import Job
 from preempt.sync.group import likely_rank
 
 __all__: list[str] = []
@@ -51,10 +52,22 @@ def apply_mode(config: Config) -> None:
             )
 
 
+def apply_for_callback(config: Config) -> None:
+    """As `apply_mode`, but `managed` sets no handler outside Slurm, where no warning comes unasked."""
+    if config.mode != "managed":
+        apply_mode(config)
+    elif on_main_thread() and Job.current() is not None:
+        _outlive(signal_number(config.signal))
+
+
+def _outlive(warning: signal.Signals) -> None:
+    if signal.getsignal(warning) is signal.SIG_DFL and warning != signal.SIGTERM:
+        signal.signal(warning, _keep_for_guard)
+
+
 def _set_handlers() -> None:
     if _mode == "managed":
-        if signal.getsignal(_warning) is signal.SIG_DFL and _warning != signal.SIGTERM:
-            signal.signal(_warning, _keep_for_guard)
+        _outlive(_warning)
         return
     usual = (signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGCONT, _warning)
     for signum in usual:

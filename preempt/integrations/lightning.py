@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from preempt.config import Config
 from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard
+from preempt.integrations import _modes
 from preempt.integrations._lightning import launch, private
 
 __all__ = ["PreemptCallback"]
@@ -23,10 +24,11 @@ class PreemptCallback(_Callback):
     """Makes `trainer.fit()` stop on all ranks at one step, save, requeue, and resume to the same bits.
 
     `config` is a `Config`, a mapping or a `DictConfig`, and `options` override it. Each `fit` runs inside
-    a guard of its own, and a stop leaves it as `Preempted`. `validate`, `test` and `predict` are left alone.
+    a guard of its own, and a stop leaves it as `Preempted`. `validate`, `test` and `predict` have none.
     """
 
-    def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
+    # `config` is not positional-only here: LightningCLI and Hydra's `instantiate` pass it by name.
+    def __init__(self, config: Config | Mapping[Any, Any] | None = None, **options: Any) -> None:
         self._config = Config(config, **options)
         self._guard: Guard | None = None
         self._in_charge = False
@@ -63,13 +65,16 @@ class PreemptCallback(_Callback):
     def _prepare(self) -> None:
         # No hook of a callback runs before the launcher, or around Lightning's handling of an exception.
         private.intercept_calls(_call)
-        launch.apply_mode(self._config)
+        _modes.apply_for_callback(self._config)
 
 
 def _call(stock: launch.Call, trainer: Any, work: launch.Work) -> Any:
     ours = [callback for callback in trainer.callbacks if isinstance(callback, PreemptCallback)]
-    if not ours or trainer.state.fn != "fit" or private.is_trial(trainer):
+    if not ours:
         return stock(trainer, work)
+    if trainer.state.fn != "fit" or private.is_trial(trainer):
+        managed = ours[0]._config.mode == "managed"
+        return launch.unguarded(stock, trainer, work) if managed else stock(trainer, work)
     if len(ours) > 1:
         raise ConfigError(
             f"this Trainer has {len(ours)} PreemptCallbacks. Give it one, with all the options."

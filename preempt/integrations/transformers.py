@@ -107,8 +107,7 @@ def _prepare(config: Config) -> None:
         method, names = getattr(Trainer, name, None), ["self", *wanted.split()]
         if method is None or list(inspect.signature(method).parameters)[: len(names)] != names:
             raise _unsupported(f"Trainer.{name}({', '.join(names)})")
-    if config.mode != "managed":
-        _modes.apply_mode(config)
+    _modes.apply_for_callback(config)
     stock = Trainer.train
     if hasattr(stock, "_preempt"):
         return

@@ -16,7 +16,6 @@ from typing import Any
 
 from preempt._exact import rng
 from preempt._exact.ddp import fix_buckets
-from preempt._exact.tap import steady_persistent_loaders
 from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import Config
 from preempt.errors import PreemptError
@@ -81,6 +80,9 @@ class Fit(contextlib.ExitStack):
         restored = self._life.resume({"trainer": per_rank(self._own), "gradients": self._gradients})
         rng.restore(before)
         self._on_joined()
+        self.enter_context(self._loaders)  # Already: `estimated_stepping_batches` loads the data early.
+        if restored is not None or self._life.folder.plan().requeues:
+            self.enter_context(loggers.saving_config_again(self._trainer))
         if restored is not None:
             self._path, self._resized = restored.path, restored.world_size != self._trainer.world_size
             loggers.reopen(self._trainer, self._own.saved["loggers"])
@@ -102,9 +104,10 @@ class Fit(contextlib.ExitStack):
         """Lightning has built and restored everything."""
         trainer = self._trainer
         fix_buckets([trainer.strategy.model])
-        self.enter_context(steady_persistent_loaders())
-        self.enter_context(self._loaders)
-        self.enter_context(reusing_lost_names(trainer, self._guard.dir))
+        if self._checkpoint is not None or private.get(trainer, "restarting"):
+            self._loaders.unload()
+        step = self._checkpoint["global_step"] if self._checkpoint else trainer.global_step
+        self.enter_context(reusing_lost_names(trainer, self._guard.dir, step))
         self._wrap("run epochs", self._run_epochs)
         self._wrap("begin epoch", self._begin_epoch)
         self._wrap("run batch", self._run_batch)

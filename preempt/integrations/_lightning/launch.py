@@ -32,16 +32,22 @@ _BLOCKED_ENV = "_PREEMPT_LIGHTNING_BLOCKED"
 _STUCK_S = 3.0
 
 
-def apply_mode(config: Config) -> None:
-    if config.mode != "managed":
-        _modes.apply_mode(config)
+def unguarded(stock: Call, trainer: Any, work: Work) -> Any:
+    """Any other call in `managed` mode. Lightning must not requeue, or load another job's `hpc_ckpt_N`."""
+    private.check(trainer)
+    return stock(trainer, (functools.partial(_kept_out, trainer, work[0]), work[1], work[2]))
+
+
+def _kept_out(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with private.without_own_preemption(trainer):
+        return function(*args, **kwargs)
 
 
 def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
     private.check(trainer)
     # A new Config: the callback may have been made outside the job.
     with apart(Config(callback._config), "fit") as config:
-        apply_mode(config)
+        _modes.apply_for_callback(config)
         if not private.spawns(trainer):
             return _guarded(stock, trainer, work, callback, config)
         # Not among the arguments, which Lightning takes apart in search of modules.
@@ -53,7 +59,7 @@ def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
 def _in_spawned_rank(
     trainer: Any, callback: Any, config: Config, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    apply_mode(config)
+    _modes.apply_for_callback(config)
     state.unshare_metrics(trainer)
     # Lightning handles exceptions in the parent alone, so the ranks' loggers would never be finalized.
     with private.replace(trainer, "launcher", None):

@@ -138,6 +138,12 @@ class Loaders(contextlib.ExitStack):
         self.callback(self._validation.close)
         return self
 
+    def unload(self) -> None:
+        """Drop the training loaders if a hook has had them opened before the checkpoint was restored."""
+        self._train.close()
+        self._train.clear()
+        private.put(self._trainer, "loaders", None)
+
     def end_epoch(self) -> None:
         if self.used:
             self.used = False

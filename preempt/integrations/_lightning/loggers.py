@@ -1,13 +1,19 @@
-"""Loggers that go on in the folder of the attempt before."""
+"""Loggers that go on in the folder of the attempt before, and what else writes there."""
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
 from preempt.integrations._lightning import private
+from preempt.integrations._patches import replaced
 
 
 def flush(trainer: Any) -> None:
@@ -29,9 +35,30 @@ def reopen(trainer: Any, saved: dict[str, Any]) -> None:
     saved = trainer.strategy.broadcast(saved)
     for key, logger in _with_folders(trainer).items():
         if key in saved:
+            unused = private.chosen_folder(logger) if trainer.is_global_zero else None
             private.set_version(logger, saved[key])
+            if unused is not None:
+                _move_checkpoint_callbacks(trainer, os.path.realpath(unused), logger.log_dir)
             if trainer.is_global_zero and isinstance(logger, private.package(trainer).loggers.CSVLogger):
                 _append(trainer, logger)
+
+
+@contextlib.contextmanager
+def saving_config_again(trainer: Any) -> Iterator[None]:
+    """`LightningCLI` would refuse to start over the config.yaml that this run's last attempt wrote."""
+    cli = sys.modules.get(f"{private.package(trainer).__name__}.cli")
+    with contextlib.ExitStack() as undo:
+        for callback in trainer.callbacks:
+            if cli is not None and isinstance(callback, cli.SaveConfigCallback):
+                undo.enter_context(replaced(callback, "overwrite", True))
+        yield
+
+
+def _move_checkpoint_callbacks(trainer: Any, old: str, new: str) -> None:
+    """The script may have built a `dirpath` from `logger.log_dir`. Lightning sends rank 0's to the others."""
+    for callback in trainer.checkpoint_callbacks:
+        if (path := getattr(callback, "dirpath", None)) and Path(path).is_relative_to(old):
+            callback.dirpath = os.path.realpath(new / Path(path).relative_to(old))
 
 
 def _with_folders(trainer: Any) -> dict[str, Any]:

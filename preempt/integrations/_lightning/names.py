@@ -21,7 +21,7 @@ NOTE = "lightning-files.json"
 
 
 @contextlib.contextmanager
-def reusing_lost_names(trainer: Any, run_dir: Path) -> Iterator[None]:
+def reusing_lost_names(trainer: Any, run_dir: Path, resumed_at: int) -> Iterator[None]:
     """Collective, once Lightning has restored its callbacks."""
     kind = private.package(trainer).callbacks.ModelCheckpoint
     callbacks = [each for each in trainer.checkpoint_callbacks if isinstance(each, kind)]
@@ -33,7 +33,7 @@ def reusing_lost_names(trainer: Any, run_dir: Path) -> Iterator[None]:
     kept = {
         p for each in callbacks for p in (*each.best_k_models, each.best_model_path, each.last_model_path)
     }
-    lost = {path: step for path, step in steps.items() if step >= trainer.global_step and path not in kept}
+    lost = {path: step for path, step in steps.items() if step >= resumed_at and path not in kept}
     taken: dict[str, int] = {}
 
     def note() -> None:

@@ -387,6 +387,11 @@ def has_version_folder(logger: Any) -> bool:
     return hasattr(logger, "_version") and hasattr(logger, "_experiment")
 
 
+def chosen_folder(logger: Any) -> str | None:
+    """None unless the logger has picked its version."""
+    return None if logger._version is None else getattr(logger, "log_dir", None)
+
+
 def set_version(logger: Any, version: int | str) -> None:
     if logger._experiment is not None and logger._version != version:
         logger.finalize("success")

@@ -15,6 +15,7 @@ from typing import Any
 import submitit
 from submitit.helpers import DelayedSubmission
 
+from preempt._log import log
 from preempt.errors import ConfigError
 from preempt.integrations._submitit import sbatch
 from preempt.integrations._submitit.order import Order, as_attached, environment, resolved
@@ -40,6 +41,7 @@ class Submitter:
         if options.get("dir") is not None:
             self._options["dir"] = Path(options["dir"]).absolute()
         self._hydra_job = hydra_job
+        self._single_jobs = 0
         resolved(self._options)  # A bad PREEMPT_ variable fails here, and not in the queue.
 
     def install(self) -> None:
@@ -52,6 +54,14 @@ class Submitter:
         options, array = dict(self._options), len(submissions) > 1 and self._hydra_job is None
         if array and (folder := resolved(options).dir) is not None:
             options["dir"] = folder.absolute()
+        elif self._hydra_job is None and resolved(options).dir is not None:
+            self._single_jobs += 1
+            if self._single_jobs == 2:
+                log.warning(
+                    "this executor's jobs share dir=%s, so one resumes from another. If they are different "
+                    "trainings, use map_array or batch(), or give each guard a name.",
+                    resolved(options).dir,
+                )
         names = {_name_of(submission.function) for submission in submissions}
         label = self._hydra_job or (names.pop() if len(names) == 1 else "job")
         order = Order(options, label, array and "dir" in options, deferred=self._hydra_job is not None)

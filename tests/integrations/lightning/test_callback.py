@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
@@ -110,7 +111,41 @@ def test_another_jobs_hpc_checkpoint_is_not_picked_up(monkeypatch):
         monkeypatch.setenv(name, value)
     assert fit(stock=True).ckpt_path.endswith("hpc_ckpt_1.ckpt")
     Path("hpc_ckpt_old.ckpt").touch()  # Lightning's search fails on this name.
-    assert fit().ckpt_path is None
+    trainer = fit()
+    assert trainer.ckpt_path is None
+    model = trainer.lightning_module
+    model.predict_step = lambda batch: signal.getsignal(signal.SIGUSR1)
+    assert trainer.predict(model, DataLoader(range(1))) == [signal.SIG_DFL]
+    assert trainer.ckpt_path is None
+
+
+def test_a_dirpath_built_from_the_loggers_folder_follows_it():
+    def attempt(*events):
+        logger = pl.loggers.CSVLogger("logs")
+        keep = pl.callbacks.ModelCheckpoint(f"{logger.log_dir}/kept", monitor="val", save_top_k=2)
+        callbacks = [keep, PreemptCallback(dir="run")]
+        pl.Trainer(max_epochs=2, logger=logger, callbacks=callbacks).fit(Model({"events": events}), Data({}))
+        return keep
+
+    with pytest.raises(Preempted):
+        attempt(send("USR2", 6))
+    folders = [Path(path).parent for path in attempt().best_k_models]
+    assert folders == [Path("logs/lightning_logs/version_0/kept").resolve()] * 2
+
+
+def test_lightning_cli_resumes(monkeypatch):
+    def attempt(*events):
+        callback = {"class_path": f"{PreemptCallback.__module__}.PreemptCallback"}
+        trainer = {"max_epochs": 2, "callbacks": [{**callback, "dict_kwargs": {"dir": "run"}}]}
+        specs = {"model": {"spec": {"events": list(events)}}, "data": {"spec": {}}}
+        OmegaConf.save({"trainer": trainer, **specs}, "job.yaml")
+        return LightningCLI(Model, Data, seed_everything_default=False).trainer
+
+    monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config=job.yaml"])
+    with pytest.raises(Preempted):
+        attempt(send("USR2", 2))
+    assert (len(batches(trainer := attempt())), trainer.global_step) == (6, 8)
+    assert [path.parent.name for path in Path().glob("lightning_logs/*/config.yaml")] == ["version_0"]
 
 
 def test_a_longer_job_goes_on_from_the_final_checkpoint(job):

@@ -32,6 +32,9 @@ CASES = {
         "early": {"patience": 1, "min_delta": 9},
         "trainer": {"min_epochs": 3, "limit_train_batches": 2},
     },
+    "estimated_stepping_batches": {"estimates": True},
+    "estimated_stepping_batches with workers": {"estimates": True, "loader": WORKERS, "samples": 8},
+    "estimated_stepping_batches of a stream": {"estimates": True, "stream": True},
     "manual optimization": {"manual": True},
     "workers": {"loader": WORKERS, "samples": 12},
     "persistent workers": {"loader": {**WORKERS, "persistent_workers": True}, "samples": 12},
@@ -77,7 +80,9 @@ def test_a_stop_at_every_safe_point_changes_nothing(case, tmp_path, monkeypatch)
     assert set(stops) >= set(range(1, steps))
 
 
-@pytest.mark.parametrize("case", ["ordinary", "a cycling loader", "reloaded loaders"])
+@pytest.mark.parametrize(
+    "case", ["ordinary", "a cycling loader", "reloaded loaders", "estimated_stepping_batches"]
+)
 def test_the_callback_does_not_change_a_run(case, tmp_path, monkeypatch):
     stock = outcome(tmp_path / "stock", {**CASES[case], "stock": True}, monkeypatch)
     assert outcome(tmp_path / "guarded", CASES[case], monkeypatch) == stock

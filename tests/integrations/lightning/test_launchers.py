@@ -97,6 +97,11 @@ def test_the_example_is_preempted_and_ends_with_the_same_bits(slurm, sandbox):
     assert report(submitted.output) == report(calm.output) != []
 
 
+def test_a_warning_after_fit_does_not_kill_a_batch_job(job):
+    after = "os.kill(os.getpid(), signal.SIGUSR2); trainer.validate(trainer.lightning_module, Data(spec))"
+    job.run(codes=[0], after=after, env={"SLURM_JOB_ID": 1})
+
+
 def test_fabric_goes_through_the_plain_guard(sandbox):
     (block,) = [block for block in python_blocks("docs/lightning.md") if "Fabric" in block]
     script = sandbox.folder / "fabric.py"

@@ -146,6 +146,8 @@ class Model(pl.LightningModule):
 
     def configure_optimizers(self):
         schedulers = torch.optim.lr_scheduler
+        if self.spec.get("estimates"):
+            assert self.trainer.estimated_stepping_batches
         if self.spec.get("manual"):
             return [torch.optim.Adam(part.parameters(), lr=0.01) for part in (self.body, self.head)]
         optimizer = torch.optim.Adam(self.parameters(), lr=0.01)

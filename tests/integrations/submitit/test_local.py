@@ -79,6 +79,13 @@ def test_the_debug_executor_passes_the_options_on(here):
     assert (job.result()[0]["keep"], work.describe()[0]["keep"]) == (5, 2)
 
 
+def test_single_jobs_that_share_a_folder_draw_one_warning(here, caplog):
+    executor = attach(submitit.DebugExecutor("logs"), dir="runs")
+    for expected in (0, 1, 1):
+        executor.submit(int)
+        assert caplog.text.count("jobs share dir=") == expected
+
+
 def test_bad_input_fails_in_attach(here, monkeypatch):
     with pytest.raises(PreemptError, match="Did you mean signal"):
         executor(sginal="USR1")

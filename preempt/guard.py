@@ -56,6 +56,10 @@ class Guard:
         if leaving is not None and leaving is not error:
             raise leaving
 
+    def __reduce__(self) -> tuple[type[Guard], tuple[Config]]:
+        """A copy is a new guard with the same options, so a job that holds one can be pickled."""
+        return Guard, (self._config,)
+
     @property
     def steps(self) -> int:
         """Steps done, over all attempts."""

@@ -289,3 +289,11 @@ def test_a_save_before_its_step_warns_once(caplog):
             guard.save()
             guard.step()
     assert caplog.text.count("Call save() after step()") == 1
+
+
+def test_an_open_guard_pickles_as_a_new_one_with_its_options():
+    with Guard(dir="run") as guard:
+        guard.step()
+        copy = pickle.loads(pickle.dumps(guard))
+    with copy:
+        assert copy.resume() == Path("run/step-1").absolute()

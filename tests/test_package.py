@@ -63,6 +63,7 @@ def public_names(holder, prefix=""):
 
 
 def test_the_public_names_and_their_signatures():
+    pytest.importorskip("transformers", reason="needs transformers, and so Python 3.11")
     found = dict(public_names(preempt))
     assert found.keys() == SIGNATURES.keys() | PROPERTIES | {"Preempted", "PreemptError"}
     for name, expected in SIGNATURES.items():

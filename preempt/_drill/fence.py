@@ -137,8 +137,8 @@ def _destroyed(event: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args[:1] if args[2] & os.O_TRUNC else ()
     if event == "os.rename":
         return args[:2]
-    # With a folder's descriptor the path is relative to that, as within `rmtree`.
-    return args[:1] if event != "os.mkdir" and args[-1] in (-1, None) else ()
+    # A path may be relative to a folder's descriptor, as within `rmtree`. Python 3.10 may give none.
+    return args[:1] if event != "os.mkdir" and args[1:] in ((), (-1,), (None,)) else ()
 
 
 def _listed(path: Path) -> list[str]:

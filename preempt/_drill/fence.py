@@ -66,22 +66,26 @@ class Fence:
         if getattr(self._checking, "on", False):
             return
         for target in _destroyed(event, args):
-            if (path := self._outside(target)) and self._is_precious(path) and self._is_older(path):
+            if (path := self._outside(target)) and self._must_stay(path, event):
                 self._refuse(path)
         if not self.saves_itself():
             return
         if event == "os.rename":
             self._may_write(args[1])
-        elif event in ("os.remove", "shutil.rmtree"):
-            for target in _destroyed(event, args):
-                if (path := self._outside(target)) and self._is_older(path):
-                    self._refuse(path)
         elif event == "os.mkdir":
             if (path := self._outside(args[0])) and not os.path.lexists(path):
                 self._may_write(path)
         # At other times, what is opened is a log or a cache.
-        elif self.is_stopping() and args[2] & os.O_CREAT and not args[2] & os.O_APPEND:
+        elif event == "open" and self.is_stopping() and args[2] & os.O_CREAT and not args[2] & os.O_APPEND:
             self._may_write(args[0])
+
+    def _must_stay(self, path: str, event: str) -> bool:
+        if not (self.saves_itself() and event in ("os.remove", "shutil.rmtree")):
+            return self._is_precious(path) and self._is_older(path)
+        with contextlib.suppress(OSError):  # Even an empty one, which may be the script's own mark.
+            if os.lstat(path).st_mtime < self._began:
+                return True
+        return self._is_older(path)
 
     def _is_precious(self, path: str) -> bool:
         return path.endswith(_CHECKPOINTS) or any(

@@ -112,6 +112,7 @@ def save_by_itself():
             optimizer.step()
             scheduler.step()
             stop = guard.should_stop()
+            exec(os.environ.get("DEED", ""))
             if stop or step % 2:
                 path.parent.mkdir(exist_ok=True)
                 torch.save({"done": step + 1, **{k: v.state_dict() for k, v in objects.items()}}, "mine/new")

@@ -137,6 +137,13 @@ def test_a_script_that_saves_by_itself(cli, sandbox):
     assert files(sandbox.folder) == before
 
 
+def test_a_script_that_saves_by_itself_may_not_remove_an_older_empty_file(cli, sandbox):
+    (mark := sandbox.folder / "DONE").touch()
+    deed = "Path('DONE').unlink(missing_ok=True)"
+    assert "DONE" in cli.drill("saves-itself", code=4, env={"DEED": deed})["message"]
+    assert mark.exists()
+
+
 def test_the_lightning_example_is_exact(cli):
     script = ROOT / "slurm_examples/train_lightning.py"
     command = cli.warm(script, "--pause", 0, preload=("lightning",))

@@ -87,16 +87,17 @@ def find(program: Program, folders: list[Path]) -> list[Launch]:
 
 def _likelihood(launch: Launch) -> int:
     """Scripts also run Python to prepare and to evaluate, and srun to ask for a host's name."""
-    scripts = [word for word in launch.arguments if word.endswith(".py")] or launch.arguments[:1]
-    is_python = launch.has("python") or launch.has("launcher")
-    if is_python and scripts and _CHORE.search(_name(scripts[0])) and not launch.has("run"):
-        return 2
-    if launch.has("run") or launch.has("launcher"):
+    if launch.has("run"):
         return 9
-    if launch.has("python"):
-        named = any(re.match(r"(pre)?train|fine.?tune", _name(word)) for word in launch.arguments[:1])
-        return 3 + 2 * launch.has("srun") + 3 * named
-    return int(launch.has("srun") or launch.has("container"))
+    if not (launch.has("python") or launch.has("launcher")):
+        return int(launch.has("srun") or launch.has("container"))
+    scripts = [word for word in launch.arguments if word.endswith(".py")] or launch.arguments[:1]
+    if scripts and _CHORE.search(_name(scripts[0])):
+        return 2
+    if launch.has("launcher"):
+        return 9
+    named = any(re.match(r"(pre)?train|fine.?tune", _name(word)) for word in launch.arguments[:1])
+    return 3 + 2 * launch.has("srun") + 3 * named
 
 
 def _name(word: str) -> str:

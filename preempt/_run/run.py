@@ -90,8 +90,9 @@ class Run:
             raise PreemptError(
                 f"{self.dir} cannot be used for checkpoints: {error.strerror}. Set dir to a writable folder."
             ) from None
-        self._note_death()
-        self._warn_of_a_sibling()
+        events = record.read(self.dir)
+        self._note_death(events)
+        self._warn_of_a_sibling(events)
         self.beat(0)
         record.Record(self.dir, self.plan.attempt).add(
             "start",
@@ -113,9 +114,9 @@ class Run:
     def close(self, step: int) -> None:
         self._lock.release(attempt=self.plan.attempt, step=step)
 
-    def _warn_of_a_sibling(self) -> None:
+    def _warn_of_a_sibling(self, events: list[dict[str, Any]]) -> None:
         """No error: a chain of array tasks is a common way to go on with one training."""
-        jobs = [event.get("job") for event in record.read(self.dir) if event["event"] == "start"]
+        jobs = [event.get("job") for event in events if event["event"] == "start"]
         ours, last = self._job.id if self._job else "", jobs[-1] if jobs else None
         if last and "_" in ours and last != ours and last.partition("_")[0] == ours.partition("_")[0]:
             log.warning(
@@ -126,14 +127,12 @@ class Run:
                 self.dir,
             )
 
-    def _note_death(self) -> None:
+    def _note_death(self, events: list[dict[str, Any]]) -> None:
         last, attempt = self._lock.predecessor, self.plan.attempt - 1
         for path in self.dir.glob(".ending-*"):  # All of them: the record may have been cleared by hand.
             if re.fullmatch(r"\.ending-\d+\+*", path.name):
                 path.unlink(missing_ok=True)
-        ended = any(
-            event["event"] == "end" and event["attempt"] == attempt for event in record.read(self.dir)
-        )
+        ended = any(event["event"] == "end" and event["attempt"] == attempt for event in events)
         if last.get("attempt") == attempt and not ended:
             record.Record(self.dir, attempt).add("died", step=last["step"], at=last["at"])
 

@@ -52,15 +52,16 @@ class Submitter:
         executor = copy.copy(self._executor)
         vars(executor).pop(_HOOK, None)
         options, array = dict(self._options), len(submissions) > 1 and self._hydra_job is None
-        if array and (folder := resolved(options).dir) is not None:
+        folder = resolved(options).dir if self._hydra_job is None else None
+        if folder is not None and array:
             options["dir"] = folder.absolute()
-        elif self._hydra_job is None and resolved(options).dir is not None:
+        elif folder is not None:
             self._single_jobs += 1
             if self._single_jobs == 2:
                 log.warning(
                     "this executor's jobs share dir=%s, so one resumes from another. If they are different "
                     "trainings, use map_array or batch(), or give each guard a name.",
-                    resolved(options).dir,
+                    folder,
                 )
         names = {_name_of(submission.function) for submission in submissions}
         label = self._hydra_job or (names.pop() if len(names) == 1 else "job")

@@ -83,7 +83,7 @@ class Catcher:
     def __init__(
         self,
         warning: str,
-        hold: Callable[[], None],
+        hold: Callable[[], object],
         notify: Callable[[Notice], None],
         abort: Callable[[], None],
     ) -> None:

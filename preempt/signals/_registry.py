@@ -73,7 +73,7 @@ class Registry:
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._caller: threading.Thread | None = None
         self._forking = threading.local()
-        self.on_theft: Callable[[], None] | None = None
+        self.on_theft: Callable[[], object] | None = None
         """Called on a thread while a claimed signal has someone else's handler: time to `reclaim`."""
 
     def owners(self) -> dict[signal.Signals, str]:

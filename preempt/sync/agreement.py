@@ -76,6 +76,8 @@ class Notify:
         self._heard = heard
         self._changed = link.changed
         self._round_open = False
+        self._passed = 0
+        """The last safe point that found the gate closed and was let through."""
         self._waiting_at: int | None = None
         self._agreed: list[tuple[int, Notice]] = []
         link.handlers.update(open=self._on_open, target=self._on_target)
@@ -107,7 +109,7 @@ class Notify:
             if self._round_open or self._inbox:
                 self._waiting_at = point
                 return None
-            self._waiting_at = None
+            self._passed, self._waiting_at = point, None
             due = [notice for target, notice in self._agreed if target <= point]
             self._agreed = [(target, notice) for target, notice in self._agreed if target > point]
             return due
@@ -124,9 +126,9 @@ class Notify:
     def _on_open(self, _event: Event, index: int, store: Store) -> None:
         with self._changed:
             self._round_open = True
-            self._gate.close()
-            # Read only now: a rank that counts a further step finds the gate closed.
-            point = self._gate.point + 1 if self._waiting_at is None else self._waiting_at
+            # Not the gate's count: a step that was counted behind a closed gate has yet to be passed.
+            passed = max(self._gate.close(), self._passed)
+            point = passed + 1 if self._waiting_at is None else self._waiting_at
             notice = self._inbox.take()
         if notice is not None:
             self._heard(notice)

@@ -162,6 +162,9 @@ def check(scenario, modules):
     due_by = min((rank.stop_due_by + 1 for rank in ranks if rank.stop_due_by), default=STEPS + 1)
     if scenario.coupled and due_by <= STEPS:
         assert outcome == "stopped" and longest[-1][0] <= due_by
+    # One that all ranks have had, as from Slurm, costs no step beyond the one in flight.
+    if (latest := max(rank.stop_due_by or STEPS + 1 for rank in ranks)) <= STEPS:
+        assert outcome == "stopped" and longest[-1][0] <= latest
 
 
 REAL = {"agreement": agreement, "gate": gate}
@@ -173,20 +176,36 @@ def test_all_ranks_hold_the_same_verdicts_at_the_same_steps(scenario):
     check(scenario, REAL)
 
 
+@pytest.mark.parametrize("coupled", [True, False])
+def test_a_stop_that_reaches_every_rank_lands_on_the_step_in_flight(coupled):
+    for seed in range(150):
+        check(Scenario(2, coupled, [(rank, 2, STOP, "step") for rank in range(2)], None, seed), REAL)
+
+
 @pytest.mark.parametrize(
     ("module", "right", "wrong"),
     [
-        ("agreement", "self._round_open = True\n            self._gate.close()", "self._round_open = True"),
-        ("agreement", "self._gate.point + 1 if", "self._gate.point if"),
+        ("agreement", "max(self._gate.close(), self._passed)", "self._gate.point"),
+        ("agreement", "passed + 1 if", "passed if"),
+        ("agreement", "self._passed, self._waiting_at = point, None", "self._waiting_at = None"),
+        ("gate", "self._closed_at = []\n        if busy", "if busy"),
         ("agreement", '"point": max(points)', '"point": min(points)'),
         ("agreement", "if self._round_open or self._inbox:", "if self._inbox:"),
         (
             "gate",
-            "self.limit = limit\n        if busy():",
-            "was = busy()\n        self.limit = limit\n        if was:",
+            "self.limit = limit\n        self._closed_at = []\n        if busy():",
+            "was = busy()\n        self.limit = limit\n        self._closed_at = []\n        if was:",
         ),
     ],
-    ids=["gate left open", "a passed point", "the lowest wins", "no wait at the gate", "look before opening"],
+    ids=[
+        "gate left open",
+        "a passed point",
+        "a point let through",
+        "an old closing",
+        "the lowest wins",
+        "no wait at the gate",
+        "look before opening",
+    ],
 )
 def test_the_check_fails_when_the_gate_is_broken(module, right, wrong):
     source = inspect.getsource(REAL[module])
@@ -195,7 +214,6 @@ def test_the_check_fails_when_the_gate_is_broken(module, right, wrong):
     exec(compile(source.replace(right, wrong), REAL[module].__file__, "exec"), vars(broken))
     with pytest.raises((AssertionError, ValueError, peers.OutOfStep)):
         for seed in range(3000):
-            check(
-                Scenario(2, seed % 2 == 0, [(seed % 3 % 2, 1, STOP, "thread")], None, seed),
-                {**REAL, module: broken},
-            )
+            rank, step = seed % 3 % 2, seed % 5 % 3 + 1
+            notices = [(1 - rank, 1, SAVE, "thread")] * (seed % 7 % 2) + [(rank, step, STOP, "thread")]
+            check(Scenario(2, seed % 2 == 0, notices, None, seed), {**REAL, module: broken})

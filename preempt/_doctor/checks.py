@@ -16,6 +16,7 @@ from preempt._doctor.report import Edit, Finding, Severity
 from preempt._doctor.shell import Command
 
 _NEW_EACH_TIME = re.compile(r"\$(\((date|mktemp|uuidgen)\)|\{?(RANDOM|SLURM_RESTART_COUNT)|\$|\{now:)")
+_INSTANT = ("echo", "printf", "date", "cd", "exit", "disown", "jobs", "true", ":", "for", "trap")
 _FROM_ENVIRONMENT = " It is set in your environment, which outranks the script."
 
 
@@ -219,12 +220,31 @@ def _logs(plan: Plan) -> Iterator[Finding]:
             yield Finding("error", "logs-truncated", message, line)
 
 
-def emptied_files(plan: Plan, commands: list[Command]) -> Iterator[Finding]:
-    """Findings for the files that the shell, rather than Slurm, would empty on a restart."""
-    pipeline = commands[next(at for at, one in enumerate(commands) if one is plan.launch.command) :]
-    pipeline = pipeline[
-        : next((at + 1 for at, one in enumerate(pipeline) if one.then[:2] not in ("|", "|&")), None)
-    ]
+def check_shell(plan: Plan, commands: list[Command]) -> Iterator[Finding]:
+    """What the script's other `commands` do to its launch line."""
+    rest = commands[next(at for at, one in enumerate(commands) if one is plan.launch.command) :]
+    length = next((at + 1 for at, one in enumerate(rest) if one.then not in ("|", "|&")), len(rest))
+    yield from _emptied_files(plan, commands, rest[:length])
+    yield from _no_wait(plan, rest[length - 1 :])
+
+
+def _no_wait(plan: Plan, rest: list[Command]) -> Iterator[Finding]:
+    """`rest` begins with the launch line's last command. Any later one that may block could be a wait."""
+    if rest[0].then == "&" and all(one.then == "&" or one.words[0].text in _INSTANT for one in rest):
+        text = plan.source.text
+        end = next((one.words[0].start for one in rest if one.words[0].text == "exit"), None)
+        line = plan.source.line(len(text.rstrip())) + 1 if end is None else plan.source.line(end)
+        message = (
+            "Training runs in the background and nothing waits for it, so the script ends at once, and "
+            "Slurm kills the training and calls the job COMPLETED."
+        )
+        yield Finding(
+            "error", "no-wait", message, plan.source.line(plan.launch.start), (Edit(line, None, "wait"),)
+        )
+
+
+def _emptied_files(plan: Plan, commands: list[Command], pipeline: list[Command]) -> Iterator[Finding]:
+    """The files that the shell, rather than Slurm, would empty on a restart."""
     whole_script = [one for one in commands if [word.text for word in one.words] == ["exec"]]
     emptied = []
     for command in [*whole_script, *pipeline]:

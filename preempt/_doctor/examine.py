@@ -58,7 +58,7 @@ def examine(
             folder = options.get("dir") or str(config.dir or "")
             measured = saves.of_job(directives.value("job-name") or script.name, folder, work_dir)
         plan = Plan(text, directives, one, config, cluster, measured)
-        found = [*checks.check(plan), *(checks.emptied_files(plan, program.commands) if launches else ())]
+        found = [*checks.check(plan), *(checks.check_shell(plan, program.commands) if launches else ())]
         findings += found
         plans.append((sum(finding.severity == "error" for finding in found), plan))
     worst = max(plans, key=lambda pair: pair[0])[1]

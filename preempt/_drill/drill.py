@@ -207,7 +207,8 @@ class _Drill:
         """A job that starts from zero each time ends with the right bits too, if it ever ends."""
         for stop, event in zip(self._report.stops, fired, strict=True):
             later = (leg for leg in legs if leg.training == stop.training and leg.attempt > event["attempt"])
-            stop.resumed_at = next((leg.resumed_at for leg in later), None)
+            anew = 0 if _began_anew(event, legs) else None
+            stop.resumed_at = next((leg.resumed_at for leg in later), anew)
             if stop.kind == "SIGKILL" or launch.code is None:
                 continue
             if stop.saved_step is None:
@@ -275,3 +276,10 @@ class _Drill:
                     "resumes_badly",
                     "all steps are equal in the drill's folder, but a job would start from zero.",
                 )
+
+
+def _began_anew(fired: Event, legs: list[Leg]) -> bool:
+    """Whether the stopped attempt has two first steps, as when the next one has emptied the folder."""
+    place = fired["training"], fired["attempt"], fired["rank"], 1
+    rows = (row for leg in legs for row in only("step", leg.rows))
+    return sum((row["training"], row["attempt"], row["rank"], row["step"]) == place for row in rows) > 1

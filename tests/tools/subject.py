@@ -38,6 +38,9 @@ def train(epochs, **options):
         if has("cleans"):
             for old in guard.dir.glob("step-*"):
                 shutil.rmtree(old)
+        if has("wipes"):
+            for old in guard.dir.iterdir():
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
         if guard.resume(**{name: obj for name, obj in state.items() if not has(f"no-{name}")}):
             assert not has("crashes"), "this script cannot resume"
         if has("late-init"):

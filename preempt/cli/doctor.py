@@ -1,7 +1,8 @@
 """Say what would happen to a job on preemption, at the time limit and on scancel.
 
-Reads the cluster's settings and the script, which it never runs, and gives the lines to change.
-With no script it reports on the cluster alone; with no Slurm it checks what it can.
+Reads the cluster's settings and the script, which it never runs, and gives the
+lines to change. With no script it reports on the cluster alone; with no Slurm
+it checks what it can.
 
 exit codes: 0 nothing would be lost, 1 work or logs would be lost, 2 bad input
 """

@@ -1,4 +1,4 @@
-"""Run COMMAND so that Slurm's signals reach the guards below it and kill nothing on the way.
+"""Run COMMAND so that Slurm's signals reach its guards and kill nothing else.
 
 COMMAND may be python, torchrun, accelerate launch, srun or a shell script:
 
@@ -6,8 +6,10 @@ COMMAND may be python, torchrun, accelerate launch, srun or a shell script:
   srun preempt run -- torchrun --nproc-per-node 8 train.py
   preempt run --restart -- python train.py
 
-It waits for all descendants, leaves none behind, requeues for a job that cannot
-reach Slurm, and exits with the job's own code (127: COMMAND was not found).
+It waits for all descendants, leaves none behind, and requeues for a job that
+cannot reach Slurm.
+
+exit codes: the job's own, 2 bad input, 127 COMMAND was not found
 """
 
 from __future__ import annotations

@@ -230,6 +230,11 @@ class Lifecycle:
             if saver.point != self.gate.point:
                 saver.save_periodically()
 
+    def anyone(self, topic: str, flag: bool) -> bool:
+        """Collective: whether any rank's `flag` is set. A rank that is somewhere else gets named."""
+        with self._collectively():
+            return bool(self._join().peers.decide(f"{topic} after step {self.gate.steps}", flag, any))
+
     @contextlib.contextmanager
     def _about_to_save(self) -> Iterator[Saver]:
         if self.stop is not None and self.stop.decided is not None:

@@ -27,13 +27,13 @@ class Deferred:
     """
 
     def __init__(self) -> None:
-        self.ready: dict[str, Any] = {}
-        self.saved: dict[str, Any] = {}
+        self.ready: dict[Any, Any] = {}
+        self.saved: dict[Any, Any] = {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[Any, Any]:
         """Empty outside a save: the start-up checks come too early, and the drill would compare clocks."""
         ready, self.ready = self.ready, {}
         return ready
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: dict[Any, Any]) -> None:
         self.saved = saved

@@ -214,7 +214,7 @@ class Fit(contextlib.ExitStack):
             return
         save_s = self._life.attempt.save_s
         wanted = self._validation_s is None or save_s < max(self._validation_s, _CHEAP_SAVE_S)
-        if self._trainer.strategy.reduce_boolean_decision(wanted, all=False):
+        if self._life.anyone("a validation", wanted):
             self._stand_before(place, self._life.save_ahead)
 
     # Saving.
@@ -229,7 +229,7 @@ class Fit(contextlib.ExitStack):
         loggers.flush(self._trainer)
         file.write(self._trainer, folder)
         rng.restore(before)
-        self._own.ready, self._gradients.ready = self._state(), state.gradients(self._trainer)
+        self._own.ready, self._gradients.ready = self._state(), state.waiting_gradients(self._trainer)
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
+from preempt._exact import gradients
 from preempt.integrations._lightning import private
 
 
@@ -42,14 +43,13 @@ def capture(trainer: Any) -> dict[str, Any]:
     }
 
 
-def gradients(trainer: Any) -> dict[str, Any]:
+def waiting_gradients(trainer: Any) -> dict[int, torch.Tensor]:
     """Large, and usually alike on all ranks, so kept apart for the checkpoint layer to write once."""
-    module = trainer.lightning_module
     whole = trainer.world_size == 1 or isinstance(trainer.strategy.model, DistributedDataParallel)
-    if module.automatic_optimization or not whole:
+    if trainer.lightning_module.automatic_optimization or not whole:
         return {}
     # One optimizer's step says nothing of the gradients that another has yet to use.
-    return {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
+    return gradients.capture(trainer.optimizers)
 
 
 def _own_buffers(trainer: Any) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def learned(trainer: Any) -> dict[str, Any]:
     }
 
 
-def load(trainer: Any, own: dict[str, Any], gradients: dict[str, Any]) -> None:
+def load(trainer: Any, own: dict[str, Any], waiting: dict[int, torch.Tensor]) -> None:
     module, model = trainer.lightning_module, trainer.strategy.model
     private.load_unsaved_state(trainer, own["loops"])
     for name, part in module.named_modules():
@@ -92,8 +92,7 @@ def load(trainer: Any, own: dict[str, Any], gradients: dict[str, Any]) -> None:
     for name, parameter in module.named_parameters():
         if parameter.requires_grad != own["requires_grad"].get(name, parameter.requires_grad):
             parameter.requires_grad = not parameter.requires_grad
-        if name in gradients:
-            parameter.grad = gradients[name].to(parameter.device)
+    gradients.restore(trainer.optimizers, waiting)
     for name, buffer in module.named_buffers():
         if name in own["buffers"] and own["buffers"][name].shape == buffer.shape:
             buffer.detach().copy_(own["buffers"][name])

@@ -6,13 +6,11 @@ import json
 import os
 import re
 import sys
-import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
-_COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
 _BROKEN = re.compile(
     r"connection (closed|reset)|timed out|timeout|broken pipe|read error|remote process exited"
     r"|ncclRemoteError|ncclSystemError|was aborted|failed to recv",
@@ -52,35 +50,6 @@ def task() -> int:
 def _number(variable: str) -> int:
     text = os.environ.get(variable, "")
     return int(text) if text.isdigit() else 0
-
-
-def collectives_issued() -> dict[str, int]:
-    """How many collectives this rank has begun in each of its groups, as far as torch will tell.
-
-    This is what tells a rank that waits in a collective from one that is merely busy.
-    """
-    if not is_up():
-        return {}
-    import torch.distributed as dist
-
-    counts = {}
-    try:
-        for each, name in list(dist.distributed_c10d._world.pg_names.items()):
-            counts[str(name)] = int(each._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):
-        pass
-    return counts
-
-
-def waits_beyond(issued: dict[str, int]) -> bool:
-    """Whether this rank is in a collective that a rank with these `collectives_issued` has not begun."""
-    if not any(count > issued.get(name, count) for name, count in collectives_issued().items()):
-        return False
-    if _device_kind() != "cpu":
-        return True
-    # Gloo counts sends and receives too, so its counts may differ for good. But it blocks where it is called.
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_CALLERS)
 
 
 def is_broken_collective(error: BaseException | None) -> bool:
@@ -143,7 +112,7 @@ def _as_tensor(data: bytes, length: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8).to(_device())
 
 
-def _device_kind() -> str:
+def device_kind() -> str:
     import torch.distributed as dist
 
     # The configuration reads "cpu:gloo,cuda:nccl", or just "cuda:nccl".
@@ -155,7 +124,7 @@ def _device() -> torch.device:
     import torch
     import torch.distributed as dist
 
-    kind = _device_kind()
+    kind = device_kind()
     if kind == "cpu":
         return torch.device("cpu")
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from preempt import _process
 from preempt.notice import Fault, Trouble
-from preempt.sync import group
+from preempt.sync import stuck
 from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep, StorePeers
 
@@ -44,6 +44,8 @@ class Liveness:
         self._their_beat: dict[str, Any] = {}
         self._beat_at = self._heard_at = self._store_answered_at = clock()
         self._ahead_since: float | None = None
+        self._stall = stuck.Stall(self._patience_s / 4)
+        self._unfinished: stuck.Unfinished = {}
         self._called = False
         self.own_failure: Callable[[], str | None] = lambda: None
         """For a roll call: the error that this rank has had, and has not been able to report yet."""
@@ -78,7 +80,7 @@ class Liveness:
             and self._store_answered_at - self._heard_at > self._patience_s / 2
         ):
             return self._silent(self._name(self._next))
-        return self._out_of_step(now)
+        return self._out_of_step(now) or self._at_cross_purposes()
 
     def investigate(self, symptom: Fault) -> None:
         """Find the rank behind a failed collective or a stuck job, and report it. Returns once reported."""
@@ -93,8 +95,11 @@ class Liveness:
         meeting, topic = self._meetings.meetings, self._meetings.waiting_for
         if topic is not None:
             beat.update(
-                meeting=meeting, topic=topic, point=self._gate.point, issued=group.collectives_issued()
+                meeting=meeting, topic=topic, point=self._gate.point, issued=stuck.collectives_issued()
             )
+        self._unfinished = self._stall.look(self._clock())
+        if self._unfinished:
+            beat.update(unfinished=self._unfinished, steps=self._gate.steps)
         self._link.store.set(f"beat/{self._link.rank}", json.dumps(beat))
         theirs = json.loads(self._link.store.get(f"beat/{self._next}"))
         self._store_answered_at = self._clock()
@@ -106,7 +111,7 @@ class Liveness:
         """The next rank waits at a meeting. Has this one gone past it, or into a collective without it?"""
         theirs = self._their_beat
         ahead = theirs.get("meeting", 0) > self._meetings.meetings and (
-            self._gate.point > theirs["point"] or group.waits_beyond(theirs["issued"])
+            self._gate.point > theirs["point"] or stuck.waits_beyond(theirs["issued"])
         )
         self._ahead_since = (self._ahead_since or now) if ahead else None
         if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
@@ -117,6 +122,20 @@ class Liveness:
             f"rank {self._link.rank} ({_process.host()}) has gone on after step {self._gate.steps}. "
             f"{OutOfStep.ADVICE}",
         )
+
+    def _at_cross_purposes(self) -> Fault | None:
+        """Does the next rank answer this one's collective with another kind? Both would wait for good."""
+        theirs = self._their_beat
+        for name, (number, kind) in self._unfinished.items():
+            their_number, their_kind = theirs.get("unfinished", {}).get(name, (None, None))
+            if their_number == number and their_kind != kind:
+                return self._fault(
+                    Trouble.FAILED,
+                    f"the ranks are out of step: {self._name(self._next)} waits in {their_kind} after step "
+                    f"{theirs['steps']}, but rank {self._link.rank} ({_process.host()}) in {kind} after step "
+                    f"{self._gate.steps}. Give every rank as many batches, and the same collectives",
+                )
+        return None
 
     def _call_roll(self, symptom: Fault) -> None:
         link = self._link
@@ -142,7 +161,7 @@ class Liveness:
     def _answer_call(self, _event: Event, _index: int, store: Store) -> None:
         self._called = True
         # Waiting at a meeting of ours counts as one collective more.
-        issued = sum(group.collectives_issued().values()) + self._meetings.meetings
+        issued = sum(stuck.collectives_issued().values()) + self._meetings.meetings
         store.append("call/answers", json.dumps([self._link.rank, issued, self.own_failure()]) + "\n")
         store.add("call/count", 1)
 

@@ -115,6 +115,14 @@ def test_ranks_out_of_step_are_named(job, events):
     )
 
 
+@pytest.mark.parametrize(("size", "collective"), [(2, "barrier()"), (3, "all_gather_object([0] * 3, 0)")])
+def test_a_rank_that_validates_while_the_others_train_is_named(job, size, collective):
+    ranks = job.start(at(3, f"dist.{collective}", rank=1), size=size, options=QUICK)
+    assert ranks.wait() == [1] * size, ranks.output
+    for rank in ranks:
+        assert re.search(r"out of step: .*rank 1 \(\S+\) (waits )?in gloo:(barrier|all_gather) ", rank.output)
+
+
 @pytest.mark.parametrize(
     "event",
     [
@@ -221,6 +229,16 @@ def test_a_failure_before_the_ranks_have_met_is_not_taken_for_a_lost_rank(job):
     events = at("entered", "os._exit(1)", rank=1), send("TERM", "entered", rank=0)
     before = "guard_type = preempt.Guard; guard_type.restarts = 0"
     job.run(*events, codes=[1, 1], enter_first=True, before=before)
+
+
+def test_ranks_that_wait_for_a_slow_one_in_different_groups_are_no_failure(job):
+    wait = """
+groups = [dist.new_group([0, 2]), dist.new_group([1, 2])]
+rank == 2 and time.sleep(4)
+rank != 1 and dist.barrier(groups[0])
+rank != 0 and dist.all_reduce(torch.ones(1), group=groups[1])
+"""
+    job.run(at(3, wait), codes=[0] * 3, options=QUICK)
 
 
 def test_uneven_sends_are_not_taken_for_lost_count(job):

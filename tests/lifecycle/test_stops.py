@@ -176,12 +176,12 @@ def test_ranks_with_different_options_are_refused(job):
 
 def test_idle_steps_send_nothing_and_the_verdict_is_a_broadcast(job):
     count = """
-from preempt.sync import group
+from preempt.sync import group, stuck
 guard.step()
 life, real = guard._life, guard._life.stepped
-issued, life.stepped = group.collectives_issued(), None
+issued, life.stepped = stuck.collectives_issued(), None
 [guard.step() for _ in range(10_000)]
-assert group.collectives_issued() == issued
+assert stuck.collectives_issued() == issued
 life.stepped, broadcast = real, group.broadcast
 group.broadcast = lambda value: say(f"broadcast of {value['what']}") or broadcast(value)
 dist.barrier()

@@ -1,6 +1,7 @@
 """Several real ranks: exact stops, and the ways in which one of them can fail."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -84,6 +85,23 @@ def test_a_failing_rank_ends_all_with_its_error_and_no_save(job):
     assert "Traceback" in ranks[1].output
     assert "rank 1" in ranks[0].output and "Traceback" not in ranks[0].output
     assert not job.checkpoints() and not list(job.sandbox.folder.glob("on-error/*"))
+
+
+def test_a_watched_child_that_dies_ends_all_ranks(job):
+    do = "import subprocess; guard.watch(subprocess.Popen(['sh', '-c', 'exit 3'])); time.sleep(999)"
+    ranks = job.start(at(3, do, rank=1))
+    assert ranks.wait() == [1, 1], ranks.output
+    assert all(re.search(r"rank 1 .* exited with code 3", rank.output) for rank in ranks), ranks.output
+    assert not job.checkpoints()
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_rank_that_runs_out_of_batches_early_is_named(job, validates):
+    fewer = "if os.environ['RANK'] == '1': spec['samples'] = 16"
+    trainer = {"limit_val_batches": int(validates)}
+    ranks = job.start(before=fewer, epochs=1, monitor=None, trainer=trainer, options={"peer_timeout_s": 5})
+    assert ranks.wait() == [1, 1], ranks.output
+    assert all(re.search(r"out of step: rank \d", rank.output) for rank in ranks), ranks.output
 
 
 @pytest.mark.parametrize(("name", "victim"), [("KILL", 0), ("STOP", 1)])

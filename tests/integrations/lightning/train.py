@@ -281,11 +281,12 @@ def train(spec, training=0):
 
 
 def main():
+    global spec
     spec = json.loads(os.environ.get("JOB_SPEC") or sys.argv[1])
     exec(spec.get("before", ""), globals())
     for training in range(spec.get("trainings", 1)):
         trainer = train(spec, training)
-    exec(spec.get("after", ""), {**globals(), "trainer": trainer, "spec": spec})
+    exec(spec.get("after", ""), {**globals(), "trainer": trainer})
 
 
 if __name__ in ("__main__", "__mp_main__"):

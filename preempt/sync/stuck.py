@@ -1,0 +1,81 @@
+"""What torch will tell of the collectives that this rank waits in. All of it rests on private names."""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+from typing import Any
+
+from preempt.sync import group
+
+_COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+
+Unfinished = dict[str, list[Any]]
+"""By group: the number and the name of its oldest collective that has not finished."""
+
+
+def collectives_issued() -> dict[str, int]:
+    """How many collectives this rank has begun in each of its groups.
+
+    This is what tells a rank that waits in a collective from one that is merely busy.
+    """
+    if not group.is_up():
+        return {}
+    import torch.distributed as dist
+
+    counts = {}
+    try:
+        for each, name in list(dist.distributed_c10d._world.pg_names.items()):
+            counts[str(name)] = int(each._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        pass
+    return counts
+
+
+def waits_beyond(issued: dict[str, int]) -> bool:
+    """Whether this rank is in a collective that a rank with these `collectives_issued` has not begun."""
+    if not any(count > issued.get(name, count) for name, count in collectives_issued().items()):
+        return False
+    # Gloo counts sends and receives too, so its counts may differ for good. But it blocks where it is called.
+    return group.device_kind() != "cpu" or _in_a_collective()
+
+
+class Stall:
+    """Finds the Gloo collectives that this rank has been stuck in for `after_s`.
+
+    They come from torch's flight recorder, which takes 0.1 s to read, so that is done once a stall. NCCL's
+    is left alone: reading it queries the device, which would break the capture of a CUDA graph.
+    """
+
+    def __init__(self, after_s: float) -> None:
+        self._after_s = after_s
+        self._issued: dict[str, int] = {}
+        self._since = 0.0
+        self._found: Unfinished | None = None
+
+    def look(self, now: float) -> Unfinished:
+        if (issued := collectives_issued()) != self._issued or not _in_a_collective():
+            self._issued, self._since, self._found = issued, now, None
+        elif self._found is None and issued and now - self._since >= self._after_s:
+            self._found = _unfinished()
+        return self._found or {}
+
+
+def _unfinished() -> Unfinished:
+    import torch
+
+    try:
+        entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]  # type: ignore[attr-defined]
+        return {
+            entry["process_group"][0]: [entry["collective_seq_id"], entry["profiling_name"]]
+            for entry in reversed(entries)
+            if not (entry["retired"] or entry["is_p2p"])
+        }
+    except (AttributeError, KeyError, RuntimeError, ValueError):
+        return {}
+
+
+def _in_a_collective() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_CALLERS)

@@ -91,8 +91,7 @@ def test_exactly_one_party_acts_and_requeues_once(slurm, sandbox):
     sweeps = {
         ("callback", "USR1"): ["managed", "lightning", "submitit"],
         ("callback", "USR2"): ["managed", "lightning", "submitit"],
-        ("own", "USR1"): ["hands_off"],
-        ("stock", "USR2"): ["hands_off"],
+        **{pair: ["hands_off"] for pair in itertools.product(("own", "stock"), ("USR1", "USR2"))},
     }
     launches = [
         sandbox.start(
@@ -133,7 +132,7 @@ def test_exactly_one_party_acts_and_requeues_once(slurm, sandbox):
         assert text.count("signals: ") == text.count(f"signals: SIG{name} {HOLDERS[mode]}") == 2, text
         assert ("attempt 1 step" in text) == (actor in ("preempt", "lightning"))
         assert "attempt 1 step 0" not in text
-    assert [launch.wait() for launch in launches] == [0] * 4, [launch.output for launch in launches]
+    assert [launch.wait() for launch in launches] == [0] * 6, [launch.output for launch in launches]
 
 
 def run(sandbox, code, *, preload=("lightning",)):

@@ -139,12 +139,13 @@ def test_a_signal_during_imports_waits_for_the_guard_and_the_restore(job, name, 
     ("whole_tree", "signum", "code"), [(False, signal.SIGUSR2, 75), (True, signal.SIGTERM, 143)]
 )
 def test_torchrun_in_a_shell_stops_cleanly(job, whole_tree, signum, code):
-    spec = job.spec(at(3, "hold()"), at("saving", "say(os.environ['TORCH_ELASTIC_SHUTDOWN_TIMEOUT'])"))
+    # The sleep is the save itself, which must outlast the 30 s that torchrun gives after a SIGTERM.
+    spec = job.spec(at(3, "hold()"), at("saving", f"time.sleep({32 if whole_tree else 0})"))
     process = run(job.sandbox, "bash", "-c", '"$@"; echo', "bash", *torchrun(spec))
     wait_for(lambda: process.output.count("holding") == 2, lambda: process.output)
     signal_tree(process, signum) if whole_tree else process.signal(signum)
     assert process.wait() == code, process.output
-    assert len(stops(process.output)) == 2 and "86400" in process.output
+    assert len(stops(process.output)) == 2 and job.checkpoints() == ["step-3"]
     assert "Traceback" not in process.output and "elastic" not in process.output, process.output
     job.finishes_exactly()
 

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from tests.support.jobs import TRAIN, at, send, stops
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_for
 from tests.support.terminal import Terminal
 
 SAME_PRESS_S = 0.5
@@ -60,3 +60,19 @@ def test_a_second_ctrl_c_on_one_rank_frees_the_other_from_a_collective(job, rank
 def test_a_press_that_a_launcher_also_forwards_counts_once(job):
     job.run(at(3, "send('INT'); hold(); send('INT')"), codes=[130, 130])
     assert job.checkpoints() == ["step-3"]
+
+
+@pytest.mark.parametrize("line", ["srun --disable-status", "preempt run -- srun"])
+def test_one_key_press_saves_on_several_nodes(slurm, job, line):
+    env = {"SLURM_CONF": slurm.env["SLURM_CONF"], "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = [*line.split(), "--nodes=2", sys.executable, TRAIN, job.spec(at(3, "hold()"))]
+    terminal = Terminal(job.sandbox, *command, env=env)
+    wait_for(lambda: terminal.output.count("holding") == 2, lambda: terminal.output)
+    terminal.press_ctrl_c()
+    assert terminal.wait() == 130, terminal.output
+    output = terminal.output
+    assert stops(output) == [(3, "interrupted")] * 2
+    assert [output.count(text) for text in ("preempt: Ctrl-C", "tears down", "Traceback")] == [1, 2, 0], (
+        output
+    )
+    job.finishes_exactly()

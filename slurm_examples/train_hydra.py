@@ -2,8 +2,11 @@
 
 python slurm_examples/train_hydra.py -m hydra/launcher=submitit_slurm preempt.signal=USR1
 python slurm_examples/train_hydra.py -m hydra/launcher=submitit_slurm preempt.mode=hands_off
+
+Add hydra.launcher.nodes=2 to train on two nodes.
 """
 
+import os
 import time
 
 import hydra
@@ -42,12 +45,14 @@ def main(cfg):
     trainer = lightning.Trainer(
         callbacks=[PreemptCallback(cfg.preempt)],
         max_epochs=cfg.epochs,
+        num_nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", 1)),
         # Where Lightning does the requeueing, it resumes from any job's HPC checkpoint in this folder.
         default_root_dir=HydraConfig.get().runtime.output_dir,
         enable_progress_bar=False,
     )
     trainer.fit(Regressor(cfg.lr, cfg.pause), loader)
-    trainer.print(f"finished at step {trainer.global_step}")
+    if trainer.is_global_zero:
+        print(f"finished at step {trainer.global_step}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Whole jobs under a real guard, stopped by real signals."""
 
 import json
+import re
 
 import pytest
 
@@ -85,6 +86,49 @@ def test_with_more_ranks_the_epoch_goes_on_and_each_has_its_own_draws(job):
     rest = [index for rank in second for index in rank["seen"][: (48 - done) // 2]]
     assert sorted(first[0]["seen"][:done] + rest) == list(range(48))
     assert second[0]["draw"] != second[1]["draw"]
+
+
+LEFTOVERS = """
+import contextlib, sys, torch, torch.distributed as dist, preempt
+from torch.distributed.fsdp import fully_shard
+
+folder, kind, stop_in = sys.argv[1], sys.argv[2], int(sys.argv[3])
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+net = torch.nn.Linear(6, 6)
+model = fully_shard(net) if kind == "FSDP2" else torch.nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+torch.manual_seed(dist.get_rank())
+loader = torch.utils.data.DataLoader(torch.randn(10, 6), 2, shuffle=True)
+with preempt.Guard(dir=folder) as guard:
+    guard.resume(model=model, optimizer=optimizer)
+    for epoch in guard.epochs(3):
+        for index, x in guard.batches(loader).enumerate():  # The fifth waits for the next epoch's step.
+            with model.no_sync() if kind == "DDP" and index % 2 == 0 else contextlib.nullcontext():
+                model(x).square().mean().backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+                guard.step()
+        if epoch == stop_in:
+            guard.request_stop()
+print("weights", [getattr(p, "_local_tensor", p).tolist() for p in model.parameters()])
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("kind", ["DDP", "FSDP2"])
+def test_each_rank_keeps_the_gradients_that_wait_between_epochs(sandbox, kind):
+    script = sandbox.folder / "job.py"
+    script.write_text(LEFTOVERS)
+
+    def run(folder, stop_in=-1):
+        ranks = sandbox.ranks(script, folder, kind, stop_in)
+        assert ranks.wait() == [0 if stop_in < 0 else 75] * 2, ranks.output
+        return ranks.output
+
+    assert "saved step 2 " in run("run", stop_in=0)
+    assert re.findall("weights .*", run("run")) == re.findall("weights .*", run("whole")) != []
 
 
 MANUAL = """

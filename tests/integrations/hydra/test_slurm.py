@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.integrations.hydra.conftest import APP
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, free_port
 
 LAUNCH = ("-m", "hydra/launcher=submitit_slurm")
 
@@ -67,19 +67,21 @@ def test_the_plain_example_keeps_its_output_folder(slurm):
 
 
 def test_the_lightning_example_with_one_setting(slurm, sandbox):
-    cases = [("preempt.signal=USR1", "USR1"), ("preempt.mode=hands_off", "USR2")]
+    cases = [
+        ("preempt.signal=USR1 hydra.launcher.nodes=2 epochs=14", "USR1"),
+        ("preempt.mode=hands_off epochs=7", "USR2"),
+    ]
     example = ROOT / "slurm_examples/train_hydra.py"
     launches = [
         sandbox.python(
             example,
             *LAUNCH,
-            setting,
-            "epochs=6",
+            *settings.split(),
             f"hydra.sweep.dir={name}",
-            env=slurm.env,
+            env={**slurm.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
             preload=("lightning",),
         )
-        for setting, name in cases
+        for settings, name in cases
     ]
     jobs = {}
 
@@ -99,5 +101,6 @@ def test_the_lightning_example_with_one_setting(slurm, sandbox):
         assert output.count("training from step") == 2
         assert output.count("finished at step") == 1
         assert ("preempt: resumed at step" in output) == (name == "USR1")
+        assert ("all 2 ranks stop after step" in output) == (name == "USR1")
         assert ("hpc_ckpt_1.ckpt" in output) == (name == "USR2")
     assert len(slurm.requeues()) == 2

@@ -92,7 +92,11 @@ class Channel:
         return (read_json(self.folder / "end-time.json") or {}).get("at")
 
     def report(self, ending: dict[str, Any]) -> None:
-        self._write(ENDING, ending)
+        """A wrapper may go on to another training after a stop. That one's success does not undo the stop."""
+        earlier = self.ending()
+        elsewhere = earlier and earlier["progress"]["run_dir"] not in (None, ending["progress"]["run_dir"])
+        if not (earlier and elsewhere and earlier["code"] not in (0, 1) and ending["code"] == 0):
+            self._write(ENDING, ending)
 
     def leave(self) -> None:
         with contextlib.suppress(OSError):

@@ -182,6 +182,22 @@ def test_restart_runs_the_whole_cycle_with_no_scheduler(sandbox):
     assert len(list(sandbox.folder.glob("preempt-runs/*/*/record.jsonl"))) == 1
 
 
+@pytest.mark.parametrize(("requeue", "code", "finished"), [(False, 143, 1), (True, 0, 2)])
+def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, finished):
+    specs = json.dumps({"events": [at(3, f"guard.request_stop(requeue={requeue})")]}), "{}"
+    wrapper = ["sh", "-c", '"$1" "$2" "$3"; "$1" "$2" "$4"', "sh", sys.executable, TRAIN, *specs]
+    process = run(sandbox, *wrapper, options=["--restart"])
+    assert process.wait(180) == code, process.output
+    assert len(list(sandbox.folder.glob("preempt-runs/*/*/finished.json"))) == finished
+
+
+def test_torchruns_own_restarts_do_not_undo_a_stop_for_good(job):
+    launcher, *rest = torchrun(job.spec(at(3, "guard.request_stop(requeue=False)")))
+    process = run(job.sandbox, launcher, "--max-restarts", 3, *rest)
+    assert process.wait() == 143, process.output
+    assert job.checkpoints() == ["step-3"] and "Traceback" not in process.output
+
+
 def test_restart_obeys_the_cap(sandbox):
     process = run(sandbox, "sh", "-c", "echo ran; exit 75", options=["--restart", "--max-requeues", 2])
     assert process.wait() == 1

@@ -26,18 +26,26 @@ def is_launcher(argv: Sequence[str]) -> bool:
     return first in _MODULES or os.path.basename(first) in _PROGRAMS
 
 
+def _read(ending_file: str) -> dict[str, Any] | None:
+    try:
+        with open(ending_file) as file:
+            return dict(json.load(file))
+    except (OSError, ValueError):
+        return None
+
+
+def stay_stopped(ending_file: str) -> None:
+    """In a worker that `--max-restarts` has started again: leave at once if the job was stopped for good."""
+    told = _read(ending_file)
+    if told and told["code"] and (notice := told["case"]["notice"]) and not notice["requeue"]:
+        os._exit(told["code"])
+
+
 def quieten(ending_file: str) -> None:
     shown = sys.excepthook
 
-    def ending() -> dict[str, Any] | None:
-        try:
-            with open(ending_file) as file:
-                return dict(json.load(file))
-        except (OSError, ValueError):
-            return None
-
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        code, told = _exit_code(error), ending()
+        code, told = _exit_code(error), _read(ending_file)
         if code is None or told is None:
             shown(kind, error, traceback)
         if code is not None:
@@ -48,7 +56,7 @@ def quieten(ending_file: str) -> None:
 
     def is_news(record: logging.LogRecord) -> bool:
         relays_a_signal = "death signal" in str(record.msg) or "closing signal" in str(record.msg)
-        return not relays_a_signal and not (ending() or {}).get("code")
+        return not relays_a_signal and not (_read(ending_file) or {}).get("code")
 
     sys.excepthook = hook
     for name in _LOGGERS:

@@ -15,11 +15,15 @@ def _prepare() -> None:
             if signal.getsignal(signum) == signal.SIG_DFL:
                 signal.signal(signum, signal.SIG_IGN)
         argv = getattr(sys, "orig_argv", [])
-        if any("torch" in word or "accelerate" in word for word in argv[1:4]):
+        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if restarted or any("torch" in word or "accelerate" in word for word in argv[1:4]):
             launchers = importlib.import_module("launchers")
             del sys.modules["launchers"]  # The program may have a module of that name.
+            ending_file = os.path.join(channel, "ending.json")
+            if restarted:
+                launchers.stay_stopped(ending_file)
             if launchers.is_launcher(argv):
-                launchers.quieten(os.path.join(channel, "ending.json"))
+                launchers.quieten(ending_file)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)
     try:

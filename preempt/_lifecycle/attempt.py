@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shlex
 import threading
 import time
@@ -98,6 +99,8 @@ class Attempt:
 
     def _how_to_resume(self) -> str:
         folder = self.plan.resume_with if self.plan else ""
+        if place.SWEEP_ENV in os.environ and place.PART_ENV not in os.environ:
+            return f"run this job of the sweep alone, with dir={folder!r}"
         if self.is_first_training:
             return f"run it again with PREEMPT_DIR={shlex.quote(folder)}"
         return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.

@@ -416,6 +416,8 @@ class Lifecycle:
                 attempt.publish(ending)
             if ending is not None and ending.code != 0:
                 self.children.end_at_exit()
+            if ending is not None and ending.code == decision.AGAIN and team and team.run:
+                team.run.expect_return()
             if team is not None:
                 team.close()
         finally:

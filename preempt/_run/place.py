@@ -27,11 +27,14 @@ LABEL_ENV = "_PREEMPT_LABEL"
 """Stands in for the script's name where `sys.argv` is a framework's."""
 PART_ENV = "_PREEMPT_PART"
 """A subfolder that keeps apart the jobs of a sweep, which share `dir` and `name`."""
+SWEEP_ENV = "_PREEMPT_SWEEP"
+"""Which job of which sweep this is, as "<the sweep's id>/<the job's number>"."""
 CWD_ENV = "_PREEMPT_CWD"
 """Where a relative `dir` starts, since Hydra may move into a folder that is new on each requeue."""
 _TORCHRUN_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 RUNS = "preempt-runs"
+IDENTITY = "run.json"
 _ordinals: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
@@ -84,6 +87,8 @@ def locate(config: Config, job: Job | None, name: str) -> Place | None:
         base = Path(os.environ.get(CWD_ENV, ""), config.dir).absolute()
         return Place(base / part / (config.name or ""), False, str(base))
     if root := job_folder(job):
+        if config.name and not part:  # A name from code, which all jobs of a sweep may have.
+            root /= os.environ.get(SWEEP_ENV, "").partition("/")[2]
         folder = root / part / config.name if config.name else _unfinished(root / part, name, job)
         return Place(folder, True, str(root if config.name else folder))
     return None

@@ -8,15 +8,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from preempt._log import log
-from preempt._run import mark, place, record
+from preempt._run import mark, mixups, place, record
 from preempt._run.files import read_json, write_json
 from preempt._run.lock import Lock
-from preempt._run.place import Place
+from preempt._run.place import IDENTITY, Place
 from preempt.errors import PreemptError
 from preempt.slurm.job import Job
-
-IDENTITY = "run.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,14 +68,15 @@ class Run:
 
     def __init__(self, where: Place, job: Job | None, world_size: int, host: str, run_id: str | None) -> None:
         self.dir = where.dir
-        self._job = job
+        self._where, self._job = where, job
         key, restart = place.job_key(job), place.restart_number(job)
-        if where.in_job_folder and restart and not (self.dir / IDENTITY).exists():
-            _refuse_to_start_over(self.dir, restart)
+        mixups.refuse_to_start_over(where, job)
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self._lock = Lock(self.dir, key, restart)
             try:
+                events = record.read(self.dir)
+                mixups.check_for_siblings(self.dir, events, job)
                 self.plan = Plan.read(where, job, run_id)
                 if read_json(self.dir / IDENTITY) is None:
                     identity = {"format": 1, "run_id": self.plan.run_id, "script": place.script()}
@@ -90,9 +88,7 @@ class Run:
             raise PreemptError(
                 f"{self.dir} cannot be used for checkpoints: {error.strerror}. Set dir to a writable folder."
             ) from None
-        events = record.read(self.dir)
         self._note_death(events)
-        self._warn_of_a_sibling(events)
         self.beat(0)
         record.Record(self.dir, self.plan.attempt).add(
             "start",
@@ -103,6 +99,7 @@ class Run:
             host=host,
             world_size=world_size,
             run_id=self.plan.run_id,
+            sweep=os.environ.get(place.SWEEP_ENV),
         )
 
     def beat(self, step: int) -> None:
@@ -111,21 +108,12 @@ class Run:
     def mark_finished(self, step: int) -> None:
         mark.write(self.dir, place.this_start(self._job), step)
 
+    def expect_return(self) -> None:
+        """The job may be started again, and must then come to this folder."""
+        mixups.leave_a_trail(self._where, self._job)
+
     def close(self, step: int) -> None:
         self._lock.release(attempt=self.plan.attempt, step=step)
-
-    def _warn_of_a_sibling(self, events: list[dict[str, Any]]) -> None:
-        """No error: a chain of array tasks is a common way to go on with one training."""
-        jobs = [event.get("job") for event in events if event["event"] == "start"]
-        ours, last = self._job.id if self._job else "", jobs[-1] if jobs else None
-        if last and "_" in ours and last != ours and last.partition("_")[0] == ours.partition("_")[0]:
-            log.warning(
-                "array task %s goes on with the run of task %s, in %s. If they are different trainings, "
-                "put $SLURM_ARRAY_TASK_ID in dir.",
-                ours,
-                last,
-                self.dir,
-            )
 
     def _note_death(self, events: list[dict[str, Any]]) -> None:
         last, attempt = self._lock.predecessor, self.plan.attempt - 1
@@ -153,20 +141,3 @@ def _stalls(attempts: list[int], ends: dict[int, dict[str, Any]], saved: set[int
         elif not end["preempted"]:
             count += 1
     return count
-
-
-def _refuse_to_start_over(folder: Path, restart: int) -> None:
-    for identity in sorted(folder.parent.glob(f"*/{IDENTITY}")):
-        other = identity.parent
-        if (read_json(identity) or {}).get("script") != place.script() or mark.read(other):
-            continue
-        events = record.read(other)
-        starts = [event for event in events if event["event"] == "start"]
-        # A run that is going on beside us, or whose failure the script caught, is another training.
-        given_up = events[-1:] and events[-1].get("outcome") == "failed" and not events[-1]["comes_back"]
-        if starts and starts[-1]["restart"] < restart and not given_up:
-            raise PreemptError(
-                f"this job was requeued, but its run {folder.name} is new, while {other} is unfinished. "
-                "Its arguments or its name probably differ on each start, and it would train from zero. "
-                f"Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run."
-            )

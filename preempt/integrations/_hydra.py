@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from hydra_plugins.preempt_plugin._schema import Options
+from preempt._log import log
 from preempt._run import place
 from preempt.config import ATTACHED_ENV, Config, given
 from preempt.errors import ConfigError
@@ -35,7 +36,7 @@ _LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher"
 _LAUNCHERS_DELAY_S = 120
 _SUBMITITS_TIMEOUTS = 3
 _ONE_SIGNAL = "one job array has one --signal line. Launch once for each signal."
-_PER_JOB = re.compile(r"job\.(num|id|override_dirname)|output_dir")
+_PER_JOB = {"hydra.job.num", "hydra.job.id", "hydra.job.override_dirname", "hydra.runtime.output_dir"}
 
 
 class Hooks(Callback):
@@ -66,6 +67,7 @@ class Hooks(Callback):
             Hooks._undo.enter_context(environment(_job_environment(config)))
             Hooks.running, options = config, Config()
             if (task := _waiting_task()) is None:
+                _warn_of_a_dated_dir(config)
                 apply_mode(options)
                 return
             # The launcher's checkpoint() would only pickle the launcher again, and `run_job` returns errors.
@@ -138,6 +140,7 @@ def _survey_sweep(config: DictConfig) -> None:
         raise ConfigError(f"{signal.input_line} sweeps over the signal, but {_ONE_SIGNAL}")
     choices = [value.list for each in overrides if isinstance(value := each.value(), ChoiceSweep)]
     _notes(config).update(
+        sweep=os.urandom(6).hex(),
         fixed=[key for key, override in latest.items() if not override.is_sweep_override()],
         may_repeat=not config.hydra.sweeper["_target_"].endswith(".BasicSweeper")
         or any(len(set(map(str, values))) < len(values) for values in choices),
@@ -222,6 +225,8 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
     number = OmegaConf.select(config, "hydra.job.num")
     if number is not None and _waiting_task() is None:  # The jobs share a process, or at least a Slurm job.
         env[place.SCOPE_ENV] = f"{os.environ.get(place.SCOPE_ENV, '')}{number}."
+    if number is not None:
+        env[place.SWEEP_ENV] = f"{_notes(config).get('sweep', '')}/{number}"
     if number is not None and (chosen.dir or chosen.name):
         env[place.PART_ENV] = _part(config, number)
     if (root := _notes(config).get(f"root {number}")) and likely_rank() == 0:
@@ -231,18 +236,41 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
 
 def _part(config: DictConfig, number: int) -> str:
     """The swept values that `dir` and `name` leave out. The job's number would change with the sweep."""
-    notes, (key, node) = _notes(config), _group(config)
-    raw = _unresolved(node)
-    written = f"{raw.get('dir')} {raw.get('name')}"
-    if _PER_JOB.search(written):
+    notes, key = _notes(config), _group(config)[0]
+    sources = _sources(config, f"{key}.dir", f"{key}.name")
+    if sources & _PER_JOB:
         return ""
-    told = {*notes.get("fixed", ()), f"{key}.dir", f"{key}.name", *re.findall(r"\$\{([\w.]+)\}", written)}
+    told = {*notes.get("fixed", ()), *sources}
     overrides = _parse(_unresolved(config.hydra.overrides.task))
     swept = [each for each in overrides if each.key_or_group not in told]
     words = sorted(f"{each.key_or_group}={each.get_value_element_as_str()}" for each in swept)
     text = "-".join([str(number), *words] if notes.get("may_repeat") else words)
     part = place.tidy(text)
     return part if part == text else f"{part}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def _sources(config: DictConfig, *keys: str) -> set[str]:
+    """`keys`, and the keys and resolvers that their values are interpolated from, however indirectly."""
+    raw, found = _unresolved(config), list(keys)
+    for key in found:
+        value = raw
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        named = re.findall(r"\$\{([\w.]+)", str(value).replace("${hydra:", "${hydra."))
+        found += set(named) - set(found)
+    return set(found)
+
+
+def _warn_of_a_dated_dir(config: DictConfig) -> None:
+    sources = _sources(config, f"{_group(config)[0]}.dir")
+    if "hydra.runtime.output_dir" in sources:
+        sources |= _sources(config, "hydra.sweep.dir" if place.SWEEP_ENV in os.environ else "hydra.run.dir")
+    if "now" in sources and likely_rank() == 0 and place.job_folder(Job.current()):
+        log.warning(
+            "dir=%s has the time in it, so a requeued job would not find its checkpoints. Leave dir unset, "
+            "and set hydra.run.dir=${preempt:run_dir} to keep them beside Hydra's output.",
+            Config().dir,
+        )
 
 
 def resolve(what: str, node: Any, root: DictConfig) -> str:

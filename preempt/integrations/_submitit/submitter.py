@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -41,7 +42,7 @@ class Submitter:
         if options.get("dir") is not None:
             self._options["dir"] = Path(options["dir"]).absolute()
         self._hydra_job = hydra_job
-        self._single_jobs = 0
+        self._uses: collections.Counter[Path] = collections.Counter()
         resolved(self._options)  # A bad PREEMPT_ variable fails here, and not in the queue.
 
     def install(self) -> None:
@@ -55,14 +56,8 @@ class Submitter:
         folder = resolved(options).dir if self._hydra_job is None else None
         if folder is not None and array:
             options["dir"] = folder.absolute()
-        elif folder is not None:
-            self._single_jobs += 1
-            if self._single_jobs == 2:
-                log.warning(
-                    "this executor's jobs share dir=%s, so one resumes from another. If they are different "
-                    "trainings, use map_array or batch(), or give each guard a name.",
-                    folder,
-                )
+        if folder is not None:
+            self._note_use(folder / "0" if array else folder)
         names = {_name_of(submission.function) for submission in submissions}
         label = self._hydra_job or (names.pop() if len(names) == 1 else "job")
         order = Order(options, label, array and "dir" in options, deferred=self._hydra_job is not None)
@@ -73,6 +68,15 @@ class Submitter:
             return [submit(executor, _numbered(order, n), each) for n, each in enumerate(submissions)]
         finally:
             vars(self._executor)["_last_job_submitted"] = getattr(executor, "_last_job_submitted", 0.0)
+
+    def _note_use(self, folder: Path) -> None:
+        self._uses[folder] += 1
+        if self._uses[folder] == 2:
+            log.warning(
+                "this executor's jobs share dir=%s, so one resumes from another. If they are different "
+                "trainings, submit them in one map_array or batch(), or give each guard a name.",
+                folder,
+            )
 
 
 def _to_slurm(

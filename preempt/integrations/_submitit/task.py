@@ -220,7 +220,7 @@ class Task:
 
 def _set_environment(order: Order, *, on_slurm: bool) -> None:
     # These describe the process that submitted us. The local controller has set the last two anew.
-    inherited = [channel.ENV, place.SCOPE_ENV, place.PART_ENV, place.CWD_ENV]
+    inherited = [channel.ENV, place.SCOPE_ENV, place.PART_ENV, place.SWEEP_ENV, place.CWD_ENV]
     for name in [*inherited, place.ROOT_ENV, place.RESTARTS_ENV] if on_slurm else inherited:
         os.environ.pop(name, None)
     options = dict(order.options)

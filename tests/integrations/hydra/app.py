@@ -17,7 +17,7 @@ def train(cfg, restarts):
     state = {"seen": [], "cfg": cfg}  # torch.load(weights_only=True) would refuse a DictConfig.
     if cfg.warn_at == 0 and not restarts:
         signal.raise_signal(signal.SIGUSR1)
-    with preempt.Guard(cfg.preempt) as guard:
+    with preempt.Guard(cfg.preempt, **cfg.get("in_code", {})) as guard:
         guard.resume(state=state)
         while guard.steps < 4:
             if guard.steps + 1 == cfg.warn_at:

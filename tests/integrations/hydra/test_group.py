@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -91,6 +92,8 @@ def test_a_bad_option_stops_a_plain_app(app):
         ("preempt.dir=runs x=1", ["runs"]),
         ("preempt.dir=runs x=1,2 hydra.job.chdir=true", ["runs/x=1", "runs/x=2"]),
         ("preempt.dir=runs/${x} x=1,2 y=3,4", ["runs/1/y=3", "runs/1/y=4", "runs/2/y=3", "runs/2/y=4"]),
+        ("+output_dir=runs preempt.dir=${output_dir} x=1,2", ["runs/x=1", "runs/x=2"]),
+        ("+paths.out=runs/${x} preempt.dir=${paths.out} x=1,2", ["runs/1", "runs/2"]),
         ("preempt.dir=a,b", ["a", "b"]),
         ("preempt.dir=runs/${hydra:job.num} x=1,2", ["runs/0", "runs/1"]),
         ("preempt.dir=runs preempt.name=fit x=1,1", ["runs/0-x=1/fit", "runs/1-x=1/fit"]),
@@ -100,6 +103,29 @@ def test_each_job_of_a_sweep_has_its_own_folder(app, sandbox, overrides, folders
     reports = app.run("-m", "guarded=true", RUN_DIR, *overrides.split())
     assert [report["guard"] for report in reports] == [str(sandbox.folder / folder) for folder in folders]
     assert all(report["run_dir"] == report["guard"] for report in reports)
+
+
+@pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
+def test_jobs_of_a_sweep_may_not_share_a_dir_from_code(app, launcher):
+    sweep = app.start("-m", f"hydra/launcher={launcher}", "guarded=true", "x=1,2", "+in_code.dir=runs")
+    assert sweep.wait() == 1
+    assert "of this sweep" in sweep.output or "in use by a live run" in sweep.output, sweep.output
+    assert len(app.reports()) <= 1
+
+
+def test_a_name_from_code_is_kept_apart_in_one_job(app, sandbox):
+    env = {"_PREEMPT_ROOT": sandbox.folder / "job"}  # As `preempt run --restart` sets.
+    reports = app.run("-m", "guarded=true", "x=1,2", "+in_code.name=fit", env=env)
+    assert [report["seen"] for report in reports] == [[[1, 0]] * 4, [[2, 0]] * 4]
+
+
+def test_the_stop_message_of_a_sweeps_job_says_what_resumes_it(app):
+    sweep = app.start("-m", "guarded=true", "preempt.signal=USR1", "warn_at=null,2")
+    assert sweep.wait() == 75
+    (folder,) = re.findall(r"run this job of the sweep alone, with dir='(.+)'", sweep.output)
+    app.reports()
+    (report,) = app.run("guarded=true", "x=1", f"preempt.dir='{folder}'")
+    assert report["seen"] == [[0, 0], [0, 0], [1, 0], [1, 0]]
 
 
 def test_swept_text_stays_one_folder_name(app, sandbox):

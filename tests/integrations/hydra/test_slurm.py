@@ -52,6 +52,15 @@ def test_a_sweep_in_one_batch_job_resumes_where_it_was(app, slurm):
     assert Path(first["guard"]).parts[-2:] == ("warn_at=null", "fit")
 
 
+def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):
+    words = "guarded=true preempt.signal=USR1 warn_at=2 'preempt.dir=${hydra:runtime.output_dir}/run'"
+    dated = "'hydra.run.dir=out/${now:%H-%M-%S-%f}'"
+    job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {words} {dated}\n")
+    assert (job.wait(), job.restarts, app.reports()) == ("FAILED", 1, []), job.output
+    assert job.output.index("has the time in it") < job.output.index("saved step 2")
+    assert "Its dir probably differs on each start" in job.output
+
+
 def test_the_plain_example_keeps_its_output_folder(slurm):
     for name in ("slurm_examples", "conf"):
         (slurm.folder / name).symlink_to(ROOT / name)

@@ -79,10 +79,11 @@ def test_the_debug_executor_passes_the_options_on(here):
     assert (job.result()[0]["keep"], work.describe()[0]["keep"]) == (5, 2)
 
 
-def test_single_jobs_that_share_a_folder_draw_one_warning(here, caplog):
+@pytest.mark.parametrize("size", [1, 2])
+def test_submissions_that_share_a_folder_draw_one_warning(here, caplog, size):
     executor = attach(submitit.DebugExecutor("logs"), dir="runs")
     for expected in (0, 1, 1):
-        executor.submit(int)
+        executor.map_array(int, range(size))
         assert caplog.text.count("jobs share dir=") == expected
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,11 @@ class Channel:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def ending(self) -> dict[str, Any] | None:
-        return read_json(self.folder / ENDING)
+        """The latest ending, unless that is a success which leaves another run stopped."""
+        latest = read_json(self.folder / ENDING)
+        if latest is None or latest["code"]:
+            return latest
+        return next(filter(None, map(read_json, sorted(self.folder.glob("stop-*")))), latest)
 
     # The side of a guard, or of a supervisor below another.
 
@@ -92,11 +97,18 @@ class Channel:
         return (read_json(self.folder / "end-time.json") or {}).get("at")
 
     def report(self, ending: dict[str, Any]) -> None:
-        """A wrapper may go on to another training after a stop. That one's success does not undo the stop."""
-        earlier = self.ending()
-        elsewhere = earlier and earlier["progress"]["run_dir"] not in (None, ending["progress"]["run_dir"])
-        if not (earlier and elsewhere and earlier["code"] not in (0, 1) and ending["code"] == 0):
-            self._write(ENDING, ending)
+        """A wrapper may go on to other trainings after a stop, so a run's stop is kept until it finishes."""
+        self._write(ENDING, ending)
+        if (run_dir := ending["progress"]["run_dir"]) is None:
+            return
+        name = f"stop-{zlib.crc32(os.fsencode(run_dir)):08x}"
+        # Outside a job, the ranks that torchrun starts after a lost one finish in a new folder.
+        replaced = ending["case"]["trouble"] and place.job_folder(Job.current()) is None
+        if ending["code"] not in (0, 1) and not replaced:
+            self._write(name, ending)
+        elif ending["code"] == 0:
+            with contextlib.suppress(OSError):
+                (self.folder / name).unlink()
 
     def leave(self) -> None:
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from preempt.errors import PreemptError
 from preempt.slurm.job import Job
 
 _TRAIL = ".stopped-"
+_TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 
 
 def leave_a_trail(where: Place, job: Job | None) -> None:
@@ -39,19 +41,19 @@ def refuse_to_start_over(where: Place, job: Job | None) -> None:
         others = [Path(trail["dir"]) for trail in trails if trail]
     if (other := next((each for each in others if _is_waiting(each, restart)), None)) is None:
         return
+    finding = f"this job was requeued, but its run {where.dir} is new, while {other} is unfinished."
     if where.in_job_folder:
-        fix = (
-            "Its arguments or its name probably differ on each start, and it would train from zero. "
-            f"Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run."
+        raise PreemptError(
+            f"{finding} Its arguments or its name probably differ on each start, and it would train from "
+            f"zero. Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run."
         )
-    else:
-        fix = (
-            "Its dir probably differs on each start, and it would train from zero. "
+    if any(map(_TIME_STAMP.search, set(where.dir.parts) - set(other.parts))):
+        raise PreemptError(
+            f"{finding} Its dir has the time in it, and it would train from zero. "
             "Leave dir unset, or give it a fixed one, such as that run's to go on with it."
         )
-    raise PreemptError(
-        f"this job was requeued, but its run {where.dir} is new, while {other} is unfinished. {fix}"
-    )
+    # It may only be taking its trainings in another order.
+    log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)
 
 
 def _is_waiting(folder: Path, restart: int) -> bool:

@@ -18,8 +18,8 @@ def run(sandbox, *command, options=(), env=None):
     return sandbox.start("preempt", "run", *options, "--", *command, env=env)
 
 
-def torchrun(spec):
-    return ["torchrun", "--nproc-per-node", 2, "--master-port", free_port(), TRAIN, spec]
+def torchrun(spec, size=2, *options):
+    return ["torchrun", "--nproc-per-node", size, "--master-port", free_port(), *options, TRAIN, spec]
 
 
 def signal_tree(process, signum):
@@ -184,18 +184,38 @@ def test_restart_runs_the_whole_cycle_with_no_scheduler(sandbox):
 
 @pytest.mark.parametrize(("requeue", "code", "finished"), [(False, 143, 1), (True, 0, 2)])
 def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, finished):
-    specs = json.dumps({"events": [at(3, f"guard.request_stop(requeue={requeue})")]}), "{}"
-    wrapper = ["sh", "-c", '"$1" "$2" "$3"; "$1" "$2" "$4"', "sh", sys.executable, TRAIN, *specs]
+    trainings = [at(3, f"guard.request_stop(requeue={requeue})")], [at(1, "1 / 0", attempt=None)], []
+    specs = [json.dumps({"events": events}) for events in trainings]
+    wrapper = ["sh", "-c", 'for spec; do python "$0" "$spec"; done', TRAIN, *specs]
     process = run(sandbox, *wrapper, options=["--restart"])
     assert process.wait(180) == code, process.output
     assert len(list(sandbox.folder.glob("preempt-runs/*/*/finished.json"))) == finished
 
 
 def test_torchruns_own_restarts_do_not_undo_a_stop_for_good(job):
-    launcher, *rest = torchrun(job.spec(at(3, "guard.request_stop(requeue=False)")))
-    process = run(job.sandbox, launcher, "--max-restarts", 3, *rest)
+    """The first restart follows a failure. What the worker then starts on its way out must still run."""
+    upload = "import atexit; atexit.register(subprocess.run, [sys.executable, '-c', 'print(6 * 7)'])"
+    events = at(1, "sys.exit(9)"), at(3, f"{upload}; guard.request_stop(requeue=False)", attempt=1)
+    process = run(job.sandbox, *torchrun(job.spec(*events), 1, "--max-restarts=3"))
     assert process.wait() == 143, process.output
-    assert job.checkpoints() == ["step-3"] and "Traceback" not in process.output
+    assert job.checkpoints() == ["step-3"] and "42" in process.output.splitlines()
+
+
+def test_a_job_that_torchrun_restarts_in_a_new_folder_can_still_finish(sandbox):
+    first = {"events": [at(3, "time.sleep(999)")], "options": {"hang_timeout_s": 2}}
+    spec = json.dumps({"before": f"os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and spec.update({first})"})
+    process = run(sandbox, *torchrun(spec, 1, "--max-restarts=1"))
+    assert process.wait() == 0 and "hangs" in process.output, process.output
+
+
+def test_a_dir_that_is_new_after_a_restart_draws_a_warning(job):
+    def attempt(restarts, folder, *events, code):
+        env = {"_PREEMPT_ROOT": job.dir, "_PREEMPT_RESTARTS": restarts}  # As `--restart` sets.
+        return job.run(*events, codes=[code], env=env, options={"dir": folder})
+
+    attempt(0, "de", send("USR2", 3), code=75)
+    assert "/de is unfinished. If they are one training" in attempt(1, "fr", code=0)
+    assert "is unfinished" not in attempt(1, "de", code=0)
 
 
 def test_restart_obeys_the_cap(sandbox):

@@ -15,7 +15,8 @@ def _prepare() -> None:
             if signal.getsignal(signum) == signal.SIG_DFL:
                 signal.signal(signum, signal.SIG_IGN)
         argv = getattr(sys, "orig_argv", [])
-        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        is_worker = os.environ.get("_PREEMPT_LAUNCHER") == str(os.getppid())
+        restarted = is_worker and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if restarted or any("torch" in word or "accelerate" in word for word in argv[1:4]):
             launchers = importlib.import_module("launchers")
             del sys.modules["launchers"]  # The program may have a module of that name.
@@ -23,6 +24,7 @@ def _prepare() -> None:
             if restarted:
                 launchers.stay_stopped(ending_file)
             if launchers.is_launcher(argv):
+                os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
                 launchers.quieten(ending_file)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)

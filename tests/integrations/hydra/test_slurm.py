@@ -58,7 +58,7 @@ def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):
     job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {words} {dated}\n")
     assert (job.wait(), job.restarts, app.reports()) == ("FAILED", 1, []), job.output
     assert job.output.index("has the time in it") < job.output.index("saved step 2")
-    assert "Its dir probably differs on each start" in job.output
+    assert "Its dir has the time in it" in job.output
 
 
 def test_the_plain_example_keeps_its_output_folder(slurm):

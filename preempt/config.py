@@ -74,6 +74,8 @@ def given(config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -
         raw = {str(key): config.get(key, _unset(key)) for key in config}
     elif config is None:
         raw = {}
+    elif dataclasses.is_dataclass(config):  # What `OmegaConf.to_object` makes of the Hydra group.
+        raw = {name: value for name, value in vars(config).items() if name != "defaults"}
     else:
         raise ConfigError(
             f"config={config!r} is not a Config, a mapping or a DictConfig. Options go by name, as in dir=..."

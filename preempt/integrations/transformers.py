@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -126,7 +127,7 @@ def _prepare(config: Config) -> None:
             )
         ignore_keys = args[0] if args else kw.get("ignore_keys_for_eval")
         with _guarded(self, ours[0]) as guard, _Training(self, guard, ignore_keys) as training:
-            return run(training.resume() or resume_from_checkpoint)
+            return run(training.resume(resume_from_checkpoint))
 
     vars(train)["_preempt"] = True
     Trainer.train = train  # type: ignore[method-assign]
@@ -210,8 +211,8 @@ class _Training(contextlib.ExitStack):
         self._began_at = time.time()
         self._stock_report = trainer._maybe_log_save_evaluate
 
-    def resume(self) -> str | None:
-        """Collective: take over the trainer, and return the run's newest checkpoint for it to load."""
+    def resume(self, asked_for: Any) -> Any:
+        """Collective: take over the trainer, and return what to load: the run's newest checkpoint, if any."""
         trainer, guard = self._trainer, self._guard
         guard.on_checkpoint(self._write)
         before = rng.capture()  # The loader is yet to be built, and from the same numbers as at first.
@@ -236,7 +237,15 @@ class _Training(contextlib.ExitStack):
             self.enter_context(replaced(trainer, "_get_output_dir", lambda trial: str(guard.dir / "output")))
         self.callback(self._close_loaders)
         if restored is None:
-            return None
+            return asked_for
+        later = re.search(r"checkpoint-(\d+)/?$", str(asked_for))
+        if later and int(later[1]) > guard.steps and trainer.is_world_process_zero():
+            log.warning(
+                "%s is passed over for this run's own step %d, which alone resumes exactly. To lose less "
+                "to a kill, set save_every_steps.",
+                asked_for,
+                guard.steps,
+            )
         self._resized = restored.world_size != self._life.attempt.size
         self._began_at -= self._own.saved["seconds"]
         for board, folder in zip(

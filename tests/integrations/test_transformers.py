@@ -166,6 +166,8 @@ def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(j
     jobs.run({"name": "stock", "guarded": False, **start}, {"name": "ours", "restless": True, **start})
     assert jobs.result("ours")["stops"] == [2, 3, 3, 4, 5]
     jobs.assert_same("ours", "stock")
+    output = jobs.run({"name": "first", "start_from": "first/output/checkpoint-4"})
+    assert "checkpoint-4 is passed over for this run's own step 1" in output
 
 
 def test_a_stop_in_the_second_training_and_a_finished_job_started_again(jobs):

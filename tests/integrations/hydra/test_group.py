@@ -49,6 +49,23 @@ print(json.dumps([group, list(sys.modules), origin, list(launcher.callbacks)]))
     assert callbacks == []
 
 
+def test_a_structured_config_may_be_made_an_object(tmp_path):
+    code = """
+import dataclasses, json, typing, hydra, omegaconf, preempt
+@dataclasses.dataclass
+class Own:
+    defaults: list = dataclasses.field(default_factory=lambda: ["_self_", {"preempt": "default"}])
+    preempt: typing.Any = omegaconf.MISSING
+hydra.core.config_store.ConfigStore.instance().store("own", Own)
+with hydra.initialize(version_base="1.3"):
+    own = omegaconf.OmegaConf.to_object(hydra.compose("own", ["preempt.keep=5"]))
+print(json.dumps(vars(preempt.Config(own.preempt))))
+"""
+    assert {"keep": 5, "lead_s": 7, "save_every_s": 1800}.items() <= python(
+        code, tmp_path, PREEMPT_LEAD_S=7
+    ).items()
+
+
 def test_unset_fields_leave_room_for_the_environment(app):
     env = {"PREEMPT_KEEP": 5, "PREEMPT_LEAD_S": 7, "PREEMPT_SAVE_EVERY_S": 9}
     (report,) = app.run("preempt.lead_s=8", "preempt.signal=10", "preempt.save_every_s=null", env=env)

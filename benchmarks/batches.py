@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 import preempt
 
 OVERHEAD_TARGET, RESUME_TARGET = 1.02, 1.15
-BATCHES, ROUNDS, SAMPLES = 500, 11, 1_000_000
+BATCHES, ROUNDS, SAMPLES = 500, 12, 1_000_000
 
 
 def work(value: int) -> int:
@@ -50,28 +50,29 @@ class Custom(Sampler[int]):
 
 
 def waits(batches: Iterable[Any]) -> list[float]:
-    """The seconds that each batch of an epoch took, and then its end."""
+    """The seconds that each batch of an epoch took, the first with the epoch's start, and then its end."""
     marks = [time.perf_counter(), *(time.perf_counter() for _ in batches), time.perf_counter()]
     return [b - a for a, b in itertools.pairwise(marks)]
 
 
-def overhead(make: Callable[[], Any]) -> tuple[float, float]:
-    """The ratio of whole epochs, run in turn, and the bare loader's seconds a batch.
+def overhead(make: Callable[[], Any]) -> tuple[float, float, float]:
+    """The ratio of whole epochs, run in turn; that of two bare ones, which is noise; and seconds a batch.
 
     Each batch counts with its median time, to shed noise. Loaders are made anew for each round, because
     a worker that happens to share a core with us stays slow for as long as it lives.
     """
-    rounds: tuple[list[list[float]], ...] = ([], [])
+    rounds: tuple[list[list[float]], ...] = ([], [], [])
     with tempfile.TemporaryDirectory() as folder, preempt.Guard(dir=folder) as guard:
         guard.resume()
         for turn in range(ROUNDS):
-            for side in (turn % 2, 1 - turn % 2):
-                loader, wrap = make(), guard.batches if side else iter
+            for side in ((turn + offset) % 3 for offset in range(3)):
+                loader = make()
+                batches = guard.batches(loader) if side == 1 else loader
                 if loader.persistent_workers:
-                    next(iter(wrap(loader)))
-                rounds[side].append(waits(wrap(loader)))
-    without, with_us = (sum(map(statistics.median, zip(*side, strict=True))) for side in rounds)
-    return with_us / without, without / BATCHES
+                    next(iter(batches))
+                rounds[side].append(waits(batches))
+    without, with_us, again = (sum(map(statistics.median, zip(*side, strict=True))) for side in rounds)
+    return with_us / without, again / without, without / BATCHES
 
 
 def resume_times(make: Callable[[], Any]) -> tuple[float, float]:
@@ -123,8 +124,8 @@ def main() -> int:
         "iterable dataset": lambda: DataLoader(SlowStream()),
     }
     for label, make in loaders.items():
-        ratio, bare_s = overhead(make)
-        report(label, ratio, OVERHEAD_TARGET, f"  {bare_s * 1000:.2f} ms a batch without")
+        ratio, noise, bare_s = overhead(make)
+        report(label, ratio, OVERHEAD_TARGET, f"  {bare_s * 1000:.2f} ms a batch; bare twice {noise:.3f}")
 
     print(f"Time to the first batch, resuming at 99% over resuming at 1%, {SAMPLES:,} samples")
     samples: Any = range(SAMPLES)

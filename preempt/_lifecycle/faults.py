@@ -156,7 +156,7 @@ class Faults:
     def _hurry(self, ending: Ending) -> None:
         if self._left.wait(0 if self._child_died else _HEAD_START_S):
             return
-        self._catcher.interrupt(lambda: None if self.leaving or self.own_failure() else self.error())
+        self._catcher.interrupt(lambda: None if self._is_on_its_way_out() else self.error())
         if self._left.wait(_GONE_BY_S - _HEAD_START_S):
             return
         # Nobody waits for a lone rank, so once it has left its loop its teardown may take a while.
@@ -167,6 +167,10 @@ class Faults:
         elif error := stacks.error_in_flight():
             log.error("%s was still handling an error", self._me(), exc_info=error)
         self._die(ending)
+
+    def _is_on_its_way_out(self) -> bool:
+        """On the training thread: whether raising there now would only cut the user's teardown short."""
+        return bool(self.leaving or self.own_failure()) or group.is_broken_collective(sys.exc_info()[1])
 
     def _last_resort(self, fault: Fault) -> None:
         """The way out writes to the shared disk, which may be the very thing that hangs."""

@@ -37,6 +37,16 @@ def test_the_others_leave_even_from_where_they_are_stuck(job, others):
     assert ("tears down" in ranks[0].output) == (others != STUCK)
 
 
+def test_a_teardown_that_a_broken_collective_began_is_not_cut_short(job):
+    """A second after a failure, a rank that has not left is interrupted. This one is on its way out."""
+    tell = "kill = signal.pthread_kill\nsignal.pthread_kill = lambda *a: (kill(*a), Path('told').touch())"
+    fail = "import atexit; atexit.register(os._exit, 1); 1 / 0"
+    slow = at("teardown", "sys.exc_info()[0] is RuntimeError and until(Path('told').exists); say('done')")
+    ranks = job.start(at(3, fail, rank=1), at(3, "pass", rank=0), slow, before=tell)
+    assert ranks.wait() == [1, 1], ranks.output
+    assert "done" in ranks[0].output.splitlines() and "Traceback" not in ranks[0].output
+
+
 def test_ranks_that_all_raise_keep_their_own_errors(job):
     assert job.run(at(3, "raise KeyError(rank)"), codes=[1, 1]).count("Traceback") == 2
 

@@ -158,7 +158,7 @@ class Attempt:
             )
         if self.channel is not None:
             if ending.is_a_stop or not requeue.was_promised():  # Else the supervisor has yet to do that.
-                self.channel.report(ending.to_json())
+                self.channel.report(ending.to_json(), is_a_stop=ending.is_a_stop)
             self.channel.leave()
         for observer in list(observers):
             observer(ending, hard)

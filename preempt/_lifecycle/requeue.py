@@ -38,7 +38,7 @@ def requeue() -> bool:
         marker = place.requeue_marker(job, "ranks")
         ending = settle(job, marker, lambda: conclude(job, case, Progress()), supervised=channel is not None)
         if channel is not None:
-            channel.report(ending.to_json())
+            channel.report(ending.to_json(), is_a_stop=ending.is_a_stop)
         _answers[job] = ending.comes_back or (ending.unsettled and channel is not None)
         if not _answers[job]:
             stop_absorbing()

@@ -14,7 +14,7 @@ from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.ending import Ending
 from preempt._log import log
 from preempt._peers import Peers
-from preempt._run import place
+from preempt._run import place, record
 from preempt._run.run import Plan, Run
 from preempt.errors import ConfigError, PreemptError
 from preempt.notice import Fault
@@ -52,7 +52,9 @@ class Folder:
         shared = store.of_group() if group.is_up() else None
         key = f"preempt/plan/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._attempt.ordinal}"
         if group.likely_rank() == 0:
-            self._plan = self._plan or Plan.read(self._where(), self._attempt.job)
+            if self._plan is None:
+                where = self._where()
+                self._plan = Plan.read(where, self._attempt.job, record.read(where.dir), None)
             if shared is not None:
                 shared.set(key, json.dumps(vars(self._plan)))
         elif self._plan is None:

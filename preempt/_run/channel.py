@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -96,15 +95,15 @@ class Channel:
     def end_time(self) -> float | None:
         return (read_json(self.folder / "end-time.json") or {}).get("at")
 
-    def report(self, ending: dict[str, Any]) -> None:
+    def report(self, ending: dict[str, Any], *, is_a_stop: bool) -> None:
         """A wrapper may go on to other trainings after a stop, so a run's stop is kept until it finishes."""
         self._write(ENDING, ending)
         if (run_dir := ending["progress"]["run_dir"]) is None:
             return
-        name = f"stop-{zlib.crc32(os.fsencode(run_dir)):08x}"
+        name = f"stop-{place.tag(run_dir)}"
         # Outside a job, the ranks that torchrun starts after a lost one finish in a new folder.
         replaced = ending["case"]["trouble"] and place.job_folder(Job.current()) is None
-        if ending["code"] not in (0, 1) and not replaced:
+        if is_a_stop and not replaced:
             self._write(name, ending)
         elif ending["code"] == 0:
             with contextlib.suppress(OSError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def leave_a_trail(where: Place, job: Job | None) -> None:
     if not where.in_job_folder and (root := place.job_folder(job)):
         with contextlib.suppress(OSError):
             root.mkdir(parents=True, exist_ok=True)
-            write_json(root / f"{_TRAIL}{zlib.crc32(bytes(where.dir)):08x}", {"dir": str(where.dir)})
+            write_json(root / f"{_TRAIL}{place.tag(where.dir)}", {"dir": str(where.dir)})
 
 
 def refuse_to_start_over(where: Place, job: Job | None) -> None:
@@ -71,8 +70,8 @@ def check_for_siblings(folder: Path, events: list[dict[str, Any]], job: Job | No
     last: dict[str, Any] = next((event for event in reversed(events) if event["event"] == "start"), {})
     if _are_siblings(os.environ.get(place.SWEEP_ENV), last.get("sweep"), "/"):
         raise PreemptError(
-            f"{folder} holds the run of job {last['sweep'].partition('/')[2]} of this sweep, and this job "
-            "would go on from its weights. Put the swept values in dir, or set it in the config as "
+            f"{folder} holds the run of job {place.number_in_sweep(last['sweep'])} of this sweep, and this "
+            "job would go on from its weights. Put the swept values in dir, or set it in the config as "
             "preempt.dir, which gives each job a subfolder."
         )
     # No error: a chain of array tasks is a common way to go on with one training.

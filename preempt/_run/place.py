@@ -61,8 +61,18 @@ def next_ordinal() -> str:
 
 def derived_name(ordinal: str) -> str:
     # torch.distributed.launch gives each rank an argument of its own.
-    arguments = [os.fsencode(word) for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
-    return f"{script()}-{zlib.crc32(bytes(1).join(arguments)):08x}-{ordinal}"
+    arguments = [word for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
+    return f"{script()}-{tag(*arguments)}-{ordinal}"
+
+
+def tag(*words: str | Path) -> str:
+    """Eight characters that stand for `words` in a file's name."""
+    return f"{zlib.crc32(bytes(1).join(map(os.fsencode, words))):08x}"
+
+
+def number_in_sweep(which: str) -> str:
+    """From a value of `SWEEP_ENV`."""
+    return which.partition("/")[2]
 
 
 def slurm_folder(job: Job) -> Path:
@@ -88,7 +98,7 @@ def locate(config: Config, job: Job | None, name: str) -> Place | None:
         return Place(base / part / (config.name or ""), False, str(base))
     if root := job_folder(job):
         if config.name and not part:  # A name from code, which all jobs of a sweep may have.
-            root /= os.environ.get(SWEEP_ENV, "").partition("/")[2]
+            root /= number_in_sweep(os.environ.get(SWEEP_ENV, ""))
         folder = root / part / config.name if config.name else _unfinished(root / part, name, job)
         return Place(folder, True, str(root if config.name else folder))
     return None

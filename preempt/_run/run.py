@@ -38,8 +38,7 @@ class Plan:
     """Whether this job made it, in an earlier attempt."""
 
     @classmethod
-    def read(cls, where: Place, job: Job | None, run_id: str | None = None) -> Plan:
-        events = record.read(where.dir)
+    def read(cls, where: Place, job: Job | None, events: list[dict[str, Any]], run_id: str | None) -> Plan:
         identity = read_json(where.dir / IDENTITY) or {}
         starts = [event for event in events if event["event"] == "start"]
         mine = {event["attempt"] for event in starts if event.get("key") == place.job_key(job)}
@@ -77,7 +76,7 @@ class Run:
             try:
                 events = record.read(self.dir)
                 mixups.check_for_siblings(self.dir, events, job)
-                self.plan = Plan.read(where, job, run_id)
+                self.plan = Plan.read(where, job, events, run_id)
                 if read_json(self.dir / IDENTITY) is None:
                     identity = {"format": 1, "run_id": self.plan.run_id, "script": place.script()}
                     write_json(self.dir / IDENTITY, identity, durable=True)

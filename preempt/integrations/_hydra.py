@@ -223,12 +223,12 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
         env["PREEMPT_SIGNAL"] = options.pop("signal")  # We have not asked Slurm for it, so code may differ.
     env.update(as_attached({**inherited, **options}))
     number = OmegaConf.select(config, "hydra.job.num")
-    if number is not None and _waiting_task() is None:  # The jobs share a process, or at least a Slurm job.
-        env[place.SCOPE_ENV] = f"{os.environ.get(place.SCOPE_ENV, '')}{number}."
     if number is not None:
         env[place.SWEEP_ENV] = f"{_notes(config).get('sweep', '')}/{number}"
-    if number is not None and (chosen.dir or chosen.name):
-        env[place.PART_ENV] = _part(config, number)
+        if _waiting_task() is None:  # The jobs share a process, or at least a Slurm job.
+            env[place.SCOPE_ENV] = f"{os.environ.get(place.SCOPE_ENV, '')}{number}."
+        if chosen.dir or chosen.name:
+            env[place.PART_ENV] = _part(config, number)
     if (root := _notes(config).get(f"root {number}")) and likely_rank() == 0:
         env[place.ROOT_ENV] = root
     return env

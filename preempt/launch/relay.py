@@ -104,7 +104,7 @@ class Relay:
         if ending is None or ending.code == 0:
             ending = self._from_exit_code(code) or ending
         if ending is not None and self._above is not None:
-            self._above.report(ending.to_json())
+            self._above.report(ending.to_json(), is_a_stop=ending.is_a_stop)
         elif ending is not None and ending.unsettled:
             job, first = self._job, ending
             marker = place.requeue_marker(job, "launchers") if job else None

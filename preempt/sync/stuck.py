@@ -45,7 +45,7 @@ class Stall:
     """Finds the Gloo collectives that this rank has been stuck in for `after_s`.
 
     They come from torch's flight recorder, which takes 0.1 s to read, so that is done once a stall. NCCL's
-    is left alone: reading it queries the device, which would break the capture of a CUDA graph.
+    is left alone: reading it queries the device, which could break the capture of a CUDA graph.
     """
 
     def __init__(self, after_s: float) -> None:

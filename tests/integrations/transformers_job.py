@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 
 import preempt
 from preempt.integrations.transformers import PreemptCallback
+from tests.support.events import send, until  # noqa: F401 (for events)
 
 RANK = int(os.environ.get("RANK", 0))
 CLOCKS = ("runtime", "per_second", "preparation_time")
@@ -91,17 +91,10 @@ class Story(TrainerCallback):
         self.tell("epoch", state, control)
 
 
-def send(name):
-    os.kill(os.getpid(), signal.Signals[f"SIG{name}"])
-
-
 def hold(guard):
     """Stay in this step until a stop is asked for, on whichever rank."""
     print("holding", flush=True)
-    deadline = time.monotonic() + 120
-    while not guard._life.attempt.stops:
-        assert time.monotonic() < deadline, "no stop was asked for"
-        time.sleep(0.01)
+    until(lambda: guard._life.attempt.stops)
 
 
 def make_trainer(

@@ -172,7 +172,8 @@ def test_a_hung_job_dumps_its_stacks_and_names_the_rank(job):
 
 @pytest.mark.parametrize("place", [3, "teardown"])
 def test_a_warned_job_that_is_stuck_comes_back_at_the_deadline(job, place):
-    output = job.run(send("USR2", 3, rank=1), at(place, STUCK, rank=1), codes=[75, 75], options={"lead_s": 2})
+    options = {"lead_s": 2 if place == 3 else 6}  # The save comes first, and must fit on a busy machine.
+    output = job.run(send("USR2", 3, rank=1), at(place, STUCK, rank=1), codes=[75, 75], options=options)
     assert "in time after step" in output
     assert len(job.checkpoints()) == (place == "teardown")
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.processes import ROOT, free_port
+from tests.support.processes import PACED, ROOT, free_port
 
 EXAMPLES = ROOT / "slurm_examples"
 
@@ -21,7 +21,7 @@ def weights(output):
 )
 def test_an_example_survives_preemption(slurm, sandbox, example, size):
     (slurm.folder / "slurm_examples").symlink_to(EXAMPLES)
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env = {**PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     job = slurm.sbatch(EXAMPLES / f"{example}.sbatch", "--epochs=8", env=env)
     job.wait_for_output("epoch 0:")
     job.preempt()

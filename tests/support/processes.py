@@ -1,6 +1,7 @@
 """Real processes for tests: ranks on loopback, bounded waits, and a check that none is left."""
 
 import atexit
+import collections
 import contextlib
 import functools
 import itertools
@@ -16,6 +17,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+PACED = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/pace'}"}
+"""For an example that is to be interrupted from outside."""
 _FOREIGN = ("SLURM_", "SBATCH_", "PREEMPT_", "_PREEMPT_", "PYTEST_", "TORCHELASTIC_", "PYTHONDONTWRITE")
 
 
@@ -30,15 +33,23 @@ def wait_for(condition, what, timeout=90):
 
 
 def free_port():
-    """A free loopback port below the range that the kernel hands to outgoing connections."""
+    """A free loopback port below the range that the kernel hands to outgoing connections.
+
+    A job binds it seconds later, and again after a requeue. So a name keeps other test processes off it.
+    """
     for offset in _port_offsets:
         port = 20000 + (os.getpid() * 251 + offset) % 12000
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        with socket.socket() as probe, socket.socket(socket.AF_UNIX) as claim, contextlib.suppress(OSError):
+            claim.bind(f"\0preempt-test-port-{port}")
             probe.bind(("127.0.0.1", port))
+            _port_claims.append(claim.detach())
+            if len(_port_claims) > 32:
+                os.close(_port_claims.popleft())
             return port
 
 
 _port_offsets = itertools.count()
+_port_claims = collections.deque()
 
 
 def clean_env(**extra):

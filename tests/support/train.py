@@ -2,6 +2,7 @@
 
 Each of `events` is Python code, run on `rank` (or all) in `attempt` (default 0) at `step`, which is the
 step in flight, counted from 1, or one of the places "entered", "validation", "saving", "end", "teardown".
+Ranks that have events in the same step wait for each other there, so none is still in the step before.
 """
 
 import contextlib
@@ -10,10 +11,10 @@ import json
 import multiprocessing  # noqa: F401 (for events)
 import os
 import random
-import signal
+import signal  # noqa: F401 (for events)
 import subprocess  # noqa: F401 (for events)
 import sys
-import time
+import time  # noqa: F401 (for events)
 from pathlib import Path
 
 import numpy as np
@@ -22,25 +23,11 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import preempt
+from tests.support.events import meet, say, send, until  # noqa: F401 (for events)
 
 spec = json.loads(os.environ.get("JOB_SPEC") or sys.argv[1])
 rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
 size = int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_NTASKS", 1)))
-
-
-def say(text):
-    os.write(1, f"{text}\n".encode())
-
-
-def send(name):
-    os.kill(os.getpid(), signal.Signals[f"SIG{name}"])
-
-
-def until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "the awaited event never came"
-        time.sleep(0.005)
 
 
 def hold(label="holding"):
@@ -50,13 +37,18 @@ def hold(label="holding"):
 
 
 def at(place):
-    for event in spec.get("events", []):
-        here = event["step"] == place and event.get("rank") in (rank, None)
-        if (
-            here
-            and event.get("attempt", 0) in (guard.restarts, None)
-            and event.get("training", 0) == training
-        ):
+    events = [
+        event
+        for event in spec.get("events", [])
+        if event["step"] == place
+        and event.get("attempt", 0) in (guard.restarts, None)
+        and event.get("training", 0) == training
+    ]
+    ranks = [each for each in range(size) if any(event.get("rank") in (each, None) for event in events)]
+    if isinstance(place, int) and rank in ranks and len(ranks) > 1:
+        meet(f"{guard.run_id}-{guard.restarts}-{place}", rank, ranks)
+    for event in events:
+        if event.get("rank") in (rank, None):
             exec(event["do"], globals())
 
 

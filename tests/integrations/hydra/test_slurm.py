@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.integrations.hydra.conftest import APP
-from tests.support.processes import ROOT, free_port
+from tests.support.processes import PACED, ROOT, free_port
 
 LAUNCH = ("-m", "hydra/launcher=submitit_slurm")
 
@@ -64,7 +64,7 @@ def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):
 def test_the_plain_example_keeps_its_output_folder(slurm):
     for name in ("slurm_examples", "conf"):
         (slurm.folder / name).symlink_to(ROOT / name)
-    job = slurm.sbatch("slurm_examples/hydra_app.sbatch", "steps=200", "pause=0.015")
+    job = slurm.sbatch("slurm_examples/hydra_app.sbatch", "steps=200", env=PACED)
     job.wait_for_output("training from step 0")
     job.signal("USR1")
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
@@ -87,7 +87,7 @@ def test_the_lightning_example_with_one_setting(slurm, sandbox):
             *LAUNCH,
             *settings.split(),
             f"hydra.sweep.dir={name}",
-            env={**slurm.env, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
+            env={**slurm.env, **PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
             preload=("lightning",),
         )
         for settings, name in cases

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 from preempt import Preempted, PreemptError
+from preempt._run import record
 from preempt.integrations.lightning import PreemptCallback
 from tests.integrations.lightning import train
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN
@@ -71,6 +72,12 @@ def test_a_validation_inside_accumulation_has_the_last_step_saved_first(size, in
         fit({**at("validation", die), "global_step": step}, **spec)
     fit(**spec)
     assert results(".") == calm(**spec)
+
+
+@pytest.mark.parametrize(("save_s", "saved"), [(0, [4, 8]), (999, [4])])
+def test_a_save_that_is_slower_than_the_validations_is_not_made_before_them(save_s, saved):
+    fit(at(5, f"guard._life.saver.wait(); guard._life.attempt.save_s = {save_s}"))
+    assert [event["step"] for event in record.read(Path("run")) if event.get("kind") == "periodic"] == saved
 
 
 def test_its_own_checkpoint_outranks_ckpt_path():

@@ -10,7 +10,7 @@ import pytest
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN, undisturbed
 from tests.support.docs import python_blocks
 from tests.support.jobs import at, results, send, stops
-from tests.support.processes import ROOT, free_port, wait_for
+from tests.support.processes import PACED, ROOT, free_port, wait_for
 from tests.support.terminal import Terminal
 
 EXAMPLES = ROOT / "slurm_examples"
@@ -87,7 +87,7 @@ def test_the_example_is_preempted_and_ends_with_the_same_bits(slurm, sandbox):
     script = EXAMPLES / "train_lightning.py"
     calm = sandbox.ranks(script, "--devices=2", "--epochs=6", "--pause=0", preload=PRELOAD)
     assert calm.wait() == [0, 0], calm.output
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env = {**PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     submitted = slurm.sbatch(EXAMPLES / "lightning.sbatch", "--epochs=6", env=env)
     submitted.wait_for_output("epoch 0:", timeout=200)
     submitted.preempt()

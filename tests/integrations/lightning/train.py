@@ -15,9 +15,9 @@ import json
 import logging
 import os
 import random
-import signal
+import signal  # noqa: F401 (for events)
 import sys
-import time
+import time  # noqa: F401 (for events)
 import warnings
 from pathlib import Path
 
@@ -28,24 +28,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import preempt
+from preempt.integrations._lightning import fit
 from preempt.integrations.lightning import PreemptCallback
+from tests.support.events import say, send, until  # noqa: F401 (for events)
 
 pl = importlib.import_module(os.environ.get("JOB_PACKAGE", "lightning.pytorch"))
-
-
-def say(text):
-    os.write(1, f"{text}\n".encode())
-
-
-def send(name, pid=None):
-    os.kill(pid or os.getpid(), signal.Signals[f"SIG{name}"])
-
-
-def until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "the awaited event never came"
-        time.sleep(0.005)
+fit._CHEAP_SAVE_S = 100  # Else a busy disk would decide which validations get a save first.
 
 
 def sample(index):

@@ -11,7 +11,7 @@ from preempt import PreemptError
 from preempt.integrations.submitit import attach
 from tests.integrations.submitit import work
 from tests.support.docs import python_blocks
-from tests.support.processes import ROOT
+from tests.support.processes import PACED, ROOT, free_port
 
 HELD = {"begin": "now+3600"}
 
@@ -205,7 +205,7 @@ def test_a_preemption_ahead_of_the_guard_is_kept_for_it(cluster):
 def test_the_example_and_the_manual(cluster, sandbox):
     manual = cluster.folder / "manual.py"
     manual.write_text("\n".join(python_blocks("docs/submitit.md")))
-    env = {**cluster.env, "MASTER_ADDR": "127.0.0.1"}
+    env = {**cluster.env, **PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     example = sandbox.start("python", ROOT / "slurm_examples/submitit_train.py", "--steps=400", env=env)
     example.wait_for_output("submitted job 1")
     page = sandbox.start("python", manual, env=env)

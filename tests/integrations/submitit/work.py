@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import submitit
 
 import preempt
+from tests.support.events import until
 
 
 def restarts():
@@ -18,13 +18,6 @@ def restarts():
 
 def send(name):
     signal.raise_signal(signal.Signals[f"SIG{name}"])
-
-
-def until(condition, timeout=150):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "the awaited event never came"
-        time.sleep(0.01)
 
 
 def hold(guard=None):

@@ -1,8 +1,12 @@
 """Stops with no scheduler: real ranks, real signals."""
 
+import signal
+
+import psutil
 import pytest
 
 from tests.support.jobs import at, results, send, stops, undisturbed
+from tests.support.processes import wait_for
 
 
 @pytest.mark.parametrize("sync", ["notify", "broadcast"])
@@ -80,8 +84,12 @@ def test_a_stop_during_a_save_needs_no_second_save(job):
 @pytest.mark.parametrize("sync", ["notify", "broadcast"])
 def test_periodic_saves_outlive_a_kill(job, sync):
     options = {"save_every_steps": 2, "sync": sync}
-    kill = at(7, "until((guard.dir / 'step-6').exists); send('KILL')")
-    job.run(kill, codes=[-9, -9], options=options)
+    ranks = job.start(at(7, "until((guard.dir / 'step-6').exists); send('STOP')"), options=options)
+    # Frozen first, or the one that is killed later might see the other go.
+    wait_for(lambda: all(psutil.Process(rank.pid).status() == "stopped" for rank in ranks), "both to freeze")
+    for rank in ranks:
+        rank.signal(signal.SIGKILL)
+    assert ranks.wait() == [-9, -9]
     assert "starts at step 6" in job.finishes_exactly(options=options)
     assert len(job.checkpoints()) == 2
     assert [event["attempt"] for event in job.events("died")] == [0]

@@ -26,7 +26,8 @@ accelerator = accelerate.Accelerator(cpu=True)
 accelerate.utils.set_seed(0, device_specific=True)
 model = nn.Sequential(nn.Linear(5, 9), nn.Dropout(), nn.Linear(9, 1))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
-loader = DataLoader(Augmented(), 3, shuffle=True, num_workers=workers, persistent_workers=bool(workers))
+how = dict(num_workers=workers, persistent_workers=True, multiprocessing_context="fork") if workers else {}
+loader = DataLoader(Augmented(), 3, shuffle=True, **how)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 seen = []
 try:

@@ -203,7 +203,9 @@ def test_a_loader_resumes_exactly(kind, caplog):
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", WITH_WORKERS)
 def test_a_loader_with_workers_resumes_exactly(kind, persistent, caplog):
-    script = epochs_of(lambda: WITH_WORKERS[kind](num_workers=2, persistent_workers=persistent))
+    # Forked: torch cannot send a dataset's `torch.Generator` to a fork server's workers.
+    how = {"num_workers": 2, "persistent_workers": persistent, "multiprocessing_context": "fork"}
+    script = epochs_of(lambda: WITH_WORKERS[kind](**how))
     assert_exact(script, points=[7, 4] if persistent else [0])
     assert not warnings_in(caplog)
 

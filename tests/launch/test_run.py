@@ -192,7 +192,7 @@ def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, f
     assert len(list(sandbox.folder.glob("preempt-runs/*/*/finished.json"))) == finished
 
 
-def test_nor_does_it_hide_a_stop_at_the_requeue_cap(sandbox):
+def test_a_wrappers_next_training_does_not_hide_a_stop_at_the_requeue_cap(sandbox):
     capped = json.dumps({"events": [at(3, "guard.request_stop()")], "options": {"max_requeues": 0}})
     process = run(sandbox, "sh", "-c", 'for spec; do python "$0" "$spec"; done', TRAIN, capped, "{}")
     assert process.wait() == 1, process.output

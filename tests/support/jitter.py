@@ -1,9 +1,9 @@
 """Runs tests on a copy of the project in which any statement may pause, as it would on a busy machine.
 
-    python -m tests.support.jitter -n 4 tests/lifecycle
+    python -m tests.support.jitter -n 6 tests/lifecycle
 
-A test that takes an order between ranks or threads for granted fails once in hundreds of plain runs, and
-here within a few. So does a race in the product. The arguments are pytest's.
+A race in the product, or an order between ranks that a test takes for granted, shows far more often here.
+One clean run proves little, so repeat it. The arguments are pytest's.
 """
 
 import ast

@@ -28,7 +28,7 @@ from rich.table import Table
 from preempt._log import size_text
 from preempt.checkpoint import tree
 from preempt.checkpoint.files import write_file
-from preempt.checkpoint.shelf import Shelf
+from preempt.checkpoint.manager import CheckpointManager
 from preempt.checkpoint.state import Tracked
 from preempt.sync.peers import Alone
 
@@ -99,12 +99,12 @@ class Job:
     def tensors(self):
         return list(tree.find(self.tracked.local_state(), torch.is_tensor).values())
 
-    def save(self, shelf, step=1):
-        shelf.save(self.tracked, step=step, info={}, private=None, hooks=())
+    def save(self, manager, step=1):
+        manager.save(self.tracked, step=step, info={}, private=None, hooks=())
 
-    def stall(self, shelf, step):
+    def stall(self, manager, step):
         began = time.perf_counter()
-        future = shelf.save_in_background(self.tracked, step=step, info={}, private=None, hooks=())
+        future = manager.save_in_background(self.tracked, step=step, info={}, private=None, hooks=())
         seconds = time.perf_counter() - began
         future.result()
         return seconds
@@ -125,7 +125,7 @@ def timed(function, *args, **kwargs):
 
 
 def shelf_in(folder):
-    return Shelf(folder, Alone(), keep=1)
+    return CheckpointManager(folder, Alone(), keep=1)
 
 
 @probe
@@ -199,9 +199,9 @@ def copy_in_place(job, folder):
 
 @probe
 def later_stall(job, folder):
-    shelf = shelf_in(folder)
-    job.stall(shelf, 1)
-    return job.stall(shelf, 2)
+    manager = shelf_in(folder)
+    job.stall(manager, 1)
+    return job.stall(manager, 2)
 
 
 def warm(folder):

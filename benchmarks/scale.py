@@ -47,25 +47,25 @@ class Counted:
 class Rank:
     def __init__(self, number, size, store):
         from preempt.sync.agreement import Inbox, Notify
+        from preempt.sync.event_log import EventLog
         from preempt.sync.gate import Gate
-        from preempt.sync.link import Link
         from preempt.sync.liveness import Liveness
         from preempt.sync.peers import StorePeers
 
         self.stores = Counted(store.clone()), Counted(store.clone())
-        self.gate, self.link = Gate(), Link(*self.stores, number, size, lambda _: None)
-        self.inbox, self.peers = Inbox(self.gate), StorePeers(self.link, "main")
-        self.liveness = Liveness(self.link, self.peers, self.gate, 60, time.monotonic)
-        self.agreement = Notify(self.gate, self.inbox, self.link, self.peers, lambda _: None)
+        self.gate, self.event_log = Gate(), EventLog(*self.stores, number, size, lambda _: None)
+        self.inbox, self.peers = Inbox(self.gate), StorePeers(self.event_log, "main")
+        self.liveness = Liveness(self.event_log, self.peers, self.gate, 60, time.monotonic)
+        self.agreement = Notify(self.gate, self.inbox, self.event_log, self.peers, lambda _: None)
         self.agreed_at = self.stopped_at = None
-        on_target = self.link.handlers["target"]
+        on_target = self.event_log.handlers["target"]
 
         def note_time(*args):
             on_target(*args)
             self.agreed_at = time.time()
             self.agreed.set()
 
-        self.link.handlers["target"], self.agreed = note_time, threading.Event()
+        self.event_log.handlers["target"], self.agreed = note_time, threading.Event()
         self.liveness.introduce()
 
     def hold(self, notice):
@@ -97,7 +97,7 @@ def host_ranks(numbers, size, port, together, results):
     together.wait(120)
     for rank in ranks:
         rank.liveness.start()
-        rank.link.start()
+        rank.event_log.start()
     together.wait(120)
     before, end = traffic(), time.monotonic() + IDLE_S
     while time.monotonic() < end:
@@ -110,7 +110,7 @@ def host_ranks(numbers, size, port, together, results):
         for thread in threads:
             thread.start()
         # A notice that came after its round had ended would open another, and spoil the next figure.
-        told = [rank for rank in ranks if who == "all" or rank.link.rank == size - 1]
+        told = [rank for rank in ranks if who == "all" or rank.event_log.rank == size - 1]
         wakes = [rank.hold(Notice(Cause.WARNING, "stop")) for rank in told]
         before, ready = traffic(), time.time()
         together.wait(120)

@@ -17,12 +17,12 @@ class Peers(Protocol):
 
     @property
     def any_thread(self) -> bool:
-        """Whether `decide` may run on another thread while training goes on."""
+        """Whether `gather_and_broadcast` may run on another thread while training goes on."""
 
-    def decide(self, topic: str, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
-        """Collective: rank 0 calls `judge` on all ranks' values, in rank order; all return its result.
+    def gather_and_broadcast(self, topic: str, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        """Collective: rank 0 calls `combine` on all ranks' values, in rank order; all return its result.
 
         Values and the result travel as JSON. Every rank calls this with the same topics in the same
-        order, one call at a time. `judge` reports errors in its result: if it raised, the other ranks
+        order, one call at a time. `combine` reports errors in its result: if it raised, the other ranks
         would be left waiting. If the job fails meanwhile, this raises something that is no `Exception`.
         """

@@ -48,6 +48,7 @@ class Config:
     sync: str = "notify"
     peer_timeout_s: float = 60.0
     hang_timeout_s: float | None = None
+    exact: bool = True
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         chosen = given(config, **options)
@@ -235,4 +236,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "sync": _choice("notify", "broadcast"),
     "peer_timeout_s": _seconds,
     "hang_timeout_s": _or_off(_seconds),
+    "exact": _flag,
 }

@@ -66,7 +66,7 @@ def merge(notices: Iterable[Notice | None]) -> Notice | None:
     )
 
 
-class Trouble(_Word):
+class FailureKind(_Word):
     """Why a job cannot reach an agreed stop."""
 
     FAILED = "failed"
@@ -82,10 +82,10 @@ class Trouble(_Word):
 
 
 @dataclasses.dataclass(frozen=True)
-class Fault:
+class Failure:
     """An end with no collective save. The first one of a job is the one that every rank reports."""
 
-    trouble: Trouble
+    trouble: FailureKind
     text: str
     reporter: int = 0
     notice: Notice | None = None
@@ -95,6 +95,6 @@ class Fault:
         return {**vars(self), "notice": self.notice and self.notice.to_json()}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Fault:
+    def from_json(cls, data: Mapping[str, Any]) -> Failure:
         notice = Notice.from_json(data["notice"]) if data["notice"] else None
-        return cls(Trouble(data["trouble"]), data["text"], data["reporter"], notice)
+        return cls(FailureKind(data["trouble"]), data["text"], data["reporter"], notice)

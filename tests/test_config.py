@@ -26,6 +26,7 @@ def test_the_defaults():
         "sync": "notify",
         "peer_timeout_s": 60,
         "hang_timeout_s": None,
+        "exact": True,
     }
 
 

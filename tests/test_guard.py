@@ -15,7 +15,8 @@ import pytest
 import preempt
 from preempt import Guard, Preempted, PreemptError
 from preempt._lifecycle import deadline
-from preempt.slurm.job import Job, Standing, View
+from preempt._waits import waits
+from preempt.slurm.job import Job, JobInfo, JobState
 from tests.support.processes import wait_for
 
 
@@ -205,7 +206,7 @@ def test_a_cleared_folder_keeps_no_memory_of_how_it_ended():
 
 def test_one_job_that_runs_one_command_twice_has_two_runs(monkeypatch):
     monkeypatch.setenv("_PREEMPT_ROOT", "job")
-    monkeypatch.setattr("preempt._run.place.next_ordinal", lambda: "0")
+    monkeypatch.setattr("preempt._run.run_dir.next_ordinal", lambda: "0")
     first, second = count_to(3, dir=None)[0], count_to(3, dir=None)[0]
     assert (second.dir.name, second.restarts) == (f"{first.dir.name}-run2", 0)
     monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
@@ -246,9 +247,11 @@ def test_sys_exit_0_finishes_the_run_unless_a_handler_calls_it(from_handler):
 
 
 def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
-    answers = iter([View(Standing.UNKNOWN)])
-    monkeypatch.setattr(Job, "ask", lambda *_, **__: next(answers, View(Standing.RUNNING, 1.0, batch=False)))
-    monkeypatch.setattr("preempt._lifecycle.deadline._RETRY_AFTER_S", (0.2,))
+    answers = iter([JobInfo(JobState.UNKNOWN)])
+    monkeypatch.setattr(
+        Job, "ask", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0, batch=False))
+    )
+    monkeypatch.setattr(waits, "query_retries_s", (0.2,))
     monkeypatch.setenv("SLURM_JOB_ID", "2")
     with pytest.raises(Preempted) as stop, Guard(dir="run") as guard:
         wait_for(guard.step, "the deadline", 20)
@@ -257,7 +260,9 @@ def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
 
 def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
     seen = []
-    monkeypatch.setattr(Job, "ask", lambda *_, **__: View(Standing.RUNNING, time.time() + 999, batch=False))
+    monkeypatch.setattr(
+        Job, "ask", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999, batch=False)
+    )
     monkeypatch.setattr(deadline, "margin_s", lambda _lead, _allotted, *measured: seen.append(measured) or 0)
     monkeypatch.setenv("SLURM_JOB_ID", "3")
     with Guard(dir="run") as guard:

@@ -106,9 +106,9 @@ def rank_main(rank=None):
     import torch
 
     from preempt._lifecycle import core, ending
-    from preempt.checkpoint import shelf
+    from preempt.checkpoint import manager
 
-    tripwire(shelf.Shelf, "restore", "restore")
+    tripwire(manager.CheckpointManager, "restore", "restore")
     tripwire(torch.nn.Dropout, "forward", "forward", lambda layer, *_: layer.training)
     tripwire(torch.Tensor, "backward", "collective")
     tripwire(pathlib.Path, "rename", "commit")

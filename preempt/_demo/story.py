@@ -16,8 +16,8 @@ from typing import Any
 
 from preempt._demo.corpus import SOURCE as SOURCE
 from preempt._drill.drill import UNDISTURBED, Options, drill
-from preempt._drill.orders import Stop
-from preempt._drill.report import Report
+from preempt._drill.orders import PlannedStop
+from preempt._drill.report import DrillReport
 from preempt._drill.trace import Event, by_name
 
 STEPS = 120
@@ -32,7 +32,7 @@ class Line:
     loss: float | None = None
 
 
-def play(seed: int, watch: Callable[[str, Event], None]) -> Report:
+def play(seed: int, watch: Callable[[str, Event], None]) -> DrillReport:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
     with tempfile.TemporaryDirectory(prefix="preempt-demo-") as folder:
         # TMPDIR, because torch leaves a cache folder there.
@@ -42,9 +42,9 @@ def play(seed: int, watch: Callable[[str, Event], None]) -> Report:
         return drill(command, options, watch, env)
 
 
-def _one_warning(shapes: Mapping[str, tuple[int, int]], _count: int, seed: int) -> tuple[Stop, ...]:
+def _one_warning(shapes: Mapping[str, tuple[int, int]], _count: int, seed: int) -> tuple[PlannedStop, ...]:
     step = random.Random(seed).randrange(STEPS // 4, STEPS * 2 // 3)
-    return tuple(Stop("warning", training, step, rank=1) for training in shapes)
+    return tuple(PlannedStop("warning", training, step, rank=1) for training in shapes)
 
 
 class Story:

@@ -9,9 +9,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from preempt._doctor import route
+from preempt._doctor import signal_path
 from preempt._doctor.directives import Request, appends
-from preempt._doctor.plan import LAUNCHER_WAIT_S, POLL_S, Plan
+from preempt._doctor.plan import LAUNCHER_WAIT_S, POLL_S, JobPlan
 from preempt._doctor.report import Edit, Finding, Severity
 from preempt._doctor.shell import Command
 
@@ -20,44 +20,44 @@ _INSTANT = ("echo", "printf", "date", "cd", "exit", "disown", "jobs", "true", ":
 _FROM_ENVIRONMENT = " It is set in your environment, which outranks the script."
 
 
-def check(plan: Plan) -> Iterator[Finding]:
+def check(plan: JobPlan) -> Iterator[Finding]:
     for one in (_signal, _launch, _requeue, _preemption, _container, _logs, _folder):
         yield from one(plan)
 
 
-def _mended(plan: Plan) -> Request:
+def _mended(plan: JobPlan) -> Request:
     """The `--signal` to recommend: the user's own, as far as it is sound."""
     given, launch = plan.request, plan.launch
     lead_s = given.lead_s if given else 0
     if not (plan.save_s < lead_s < (plan.limit_s or math.inf) - POLL_S):
         lead_s = plan.good_lead_s
     signal = plan.config.signal
-    to_shell = route.warning(launch, signal, batch=True).fate
+    to_shell = signal_path.warning(launch, signal, batch=True).fate
     batch = bool(given and given.batch and to_shell in ("arrives", "unsure"))
     # Otherwise the launch line gets an srun, which lets it hear of grace time as well.
     batch = batch or (not launch.has("srun") and _execs(plan))
     return Request(signal, lead_s, batch, bool(given and given.reservation))
 
 
-def _execs(plan: Plan) -> bool:
+def _execs(plan: JobPlan) -> bool:
     return plan.launch.command.words[0].text == "exec" and plan.launch.layers[0].kind != "parent"
 
 
-def _on_directive(plan: Plan, severity: Severity, code: str, message: str, name: str, new: str) -> Finding:
+def _on_directive(plan: JobPlan, severity: Severity, code: str, message: str, name: str, new: str) -> Finding:
     edits = plan.directives.change(name, new)
     return Finding(
         severity, code, message + _FROM_ENVIRONMENT * (not edits), plan.directives.line(name), edits
     )
 
 
-def _uncovered(plan: Plan) -> tuple[Severity, str]:
+def _uncovered(plan: JobPlan) -> tuple[Severity, str]:
     """How bad it is that no warning stops the job, and why."""
     if plan.no_timer and plan.limit_s != math.inf:
         return "error", f"Nothing requeues the job at the time limit: {plan.no_timer}."
     return "warning", "Only the guard's own timer then saves and requeues before the time limit."
 
 
-def _signal(plan: Plan) -> Iterator[Finding]:
+def _signal(plan: JobPlan) -> Iterator[Finding]:
     def finding(severity: Severity, code: str, message: str) -> Finding:
         return _on_directive(plan, severity, code, message, "signal", str(_mended(plan)))
 
@@ -74,7 +74,7 @@ def _signal(plan: Plan) -> Iterator[Finding]:
             f"Slurm sends {name}, but the guard waits for SIG{plan.config.signal}, so {name} {wrong.why}. "
             f"If your code chooses the signal, say so: preempt doctor --signal {request.signal}.",
         )
-    way = route.warning(plan.launch, request.signal, batch=request.batch)
+    way = signal_path.warning(plan.launch, request.signal, batch=request.batch)
     if request.batch != _mended(plan).batch and way.fate in ("kills", "unheard"):
         form = "With B:, the signal goes to the batch shell alone:" if request.batch else "Without B:,"
         fatal = way.fate == "kills"
@@ -94,11 +94,14 @@ def _signal(plan: Plan) -> Iterator[Finding]:
         yield finding(severity, "lead-too-short", f"{message} {consequence}")
 
 
-def _launch(plan: Plan) -> Iterator[Finding]:
+def _launch(plan: JobPlan) -> Iterator[Finding]:
     """The launch line, once `--signal` is mended."""
     request, launch = _mended(plan), plan.launch
     line = plan.source.line(launch.start)
-    warned, ended = route.warning(launch, request.signal, batch=request.batch), route.termination(launch)
+    warned, ended = (
+        signal_path.warning(launch, request.signal, batch=request.batch),
+        signal_path.termination(launch),
+    )
     severity: Severity = "warning"
     problems = []
     if warned.fate != "arrives":
@@ -116,13 +119,13 @@ def _launch(plan: Plan) -> Iterator[Finding]:
         edits = _under_preempt_run(plan)
         if request.batch and launch.layers[0].traps:
             # The user's own forwarding is needless once the signal goes straight to the tasks.
-            direct = route.warning(launch, request.signal, batch=False).fate == "arrives"
+            direct = signal_path.warning(launch, request.signal, batch=False).fate == "arrives"
             to_tasks = plan.directives.change("signal", str(dataclasses.replace(request, batch=False)))
             edits = to_tasks if direct else to_tasks + edits
         yield Finding(severity, code, " ".join(problems), line, edits)
 
 
-def _under_preempt_run(plan: Plan) -> tuple[Edit, ...]:
+def _under_preempt_run(plan: JobPlan) -> tuple[Edit, ...]:
     launch, words = plan.launch, plan.launch.command.words
     at, prefix = words[min(words[0].text == "exec", len(words) - 1)].start, "preempt run -- "
     if launch.task_start is not None:
@@ -135,7 +138,7 @@ def _under_preempt_run(plan: Plan) -> tuple[Edit, ...]:
     return (plan.source.replace(at, at, prefix),)
 
 
-def _requeue(plan: Plan) -> Iterator[Finding]:
+def _requeue(plan: JobPlan) -> Iterator[Finding]:
     lost = "so the job does not come back after preemption or the time limit."
     if plan.directives.get("no-requeue"):
         message = f"--no-requeue forbids requeueing, {lost}"
@@ -155,7 +158,7 @@ def _requeue(plan: Plan) -> Iterator[Finding]:
         yield Finding("error", "requeue-off", message, edits[0].line if edits else None, edits)
 
 
-def _preemption(plan: Plan) -> Iterator[Finding]:
+def _preemption(plan: JobPlan) -> Iterator[Finding]:
     site = plan.site
     if not plan.preemptible:
         return
@@ -191,7 +194,7 @@ def _preemption(plan: Plan) -> Iterator[Finding]:
         yield Finding("warning", "preemption-cancels", message, line)
 
 
-def _container(plan: Plan) -> Iterator[Finding]:
+def _container(plan: JobPlan) -> Iterator[Finding]:
     if plan.container:
         message = (
             f"Unless scontrol works inside {plan.container}, the job cannot requeue itself. "
@@ -203,7 +206,7 @@ def _container(plan: Plan) -> Iterator[Finding]:
         yield Finding("warning", "container", message, line, edits)
 
 
-def _logs(plan: Plan) -> Iterator[Finding]:
+def _logs(plan: JobPlan) -> Iterator[Finding]:
     mode = plan.directives.value("open-mode")
     srun = {option.name: option.value for option in plan.launch.srun_options}
     files = [plan.directives.value("output") or "slurm.out", plan.directives.value("error")]
@@ -220,7 +223,7 @@ def _logs(plan: Plan) -> Iterator[Finding]:
             yield Finding("error", "logs-truncated", message, line)
 
 
-def check_shell(plan: Plan, commands: list[Command]) -> Iterator[Finding]:
+def check_shell(plan: JobPlan, commands: list[Command]) -> Iterator[Finding]:
     """What the script's other `commands` do to its launch line."""
     rest = commands[next(at for at, one in enumerate(commands) if one is plan.launch.command) :]
     length = next((at + 1 for at, one in enumerate(rest) if one.then not in ("|", "|&")), len(rest))
@@ -228,7 +231,7 @@ def check_shell(plan: Plan, commands: list[Command]) -> Iterator[Finding]:
     yield from _no_wait(plan, rest[length - 1 :])
 
 
-def _no_wait(plan: Plan, rest: list[Command]) -> Iterator[Finding]:
+def _no_wait(plan: JobPlan, rest: list[Command]) -> Iterator[Finding]:
     """`rest` begins with the launch line's last command. Any later one that may block could be a wait."""
     if rest[0].then == "&" and all(one.then == "&" or one.words[0].text in _INSTANT for one in rest):
         text = plan.source.text
@@ -243,7 +246,7 @@ def _no_wait(plan: Plan, rest: list[Command]) -> Iterator[Finding]:
         )
 
 
-def _emptied_files(plan: Plan, commands: list[Command], pipeline: list[Command]) -> Iterator[Finding]:
+def _emptied_files(plan: JobPlan, commands: list[Command], pipeline: list[Command]) -> Iterator[Finding]:
     """The files that the shell, rather than Slurm, would empty on a restart."""
     whole_script = [one for one in commands if [word.text for word in one.words] == ["exec"]]
     emptied = []
@@ -259,7 +262,7 @@ def _emptied_files(plan: Plan, commands: list[Command], pipeline: list[Command])
             yield Finding("error", "logs-truncated", f"Each restart empties {name}.", edit.line, (edit,))
 
 
-def _folder(plan: Plan) -> Iterator[Finding]:
+def _folder(plan: JobPlan) -> Iterator[Finding]:
     folder = plan.launch.options().get("dir", "")
     problem = Finding("error", "folder-changes", "", plan.source.line(plan.launch.start))
     fix = "Name it after $SLURM_JOB_ID, on a file system that all nodes share, or leave it unset."

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from preempt._doctor.report import Edit, Finding
 from preempt._doctor.shell import Word
-from preempt._doctor.source import Source
+from preempt._doctor.source import ScriptText
 from preempt.config import signal_number
 from preempt.errors import ConfigError
 
@@ -145,7 +145,7 @@ def take_option(words: list[Word], is_value: Callable[[str], bool] = lambda _: T
 class Directives:
     """The options in force for a script; of a heterogeneous job, those of its first component."""
 
-    def __init__(self, source: Source, env: Mapping[str, str]) -> None:
+    def __init__(self, source: ScriptText, env: Mapping[str, str]) -> None:
         self._source = source
         self.findings: list[Finding] = []
         self._options: dict[str, Option] = {}

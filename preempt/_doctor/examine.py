@@ -11,9 +11,9 @@ from pathlib import Path
 from preempt._doctor import checks, launch, saves, shell, site, source
 from preempt._doctor.directives import Directives, exports
 from preempt._doctor.launch import Launch, Layer
-from preempt._doctor.plan import Plan
+from preempt._doctor.plan import JobPlan
 from preempt._doctor.report import Finding, Report
-from preempt._doctor.source import Source
+from preempt._doctor.source import ScriptText
 from preempt.config import Config, given, suggest
 from preempt.errors import ConfigError, PreemptError
 
@@ -57,7 +57,7 @@ def examine(
         if script and not run_dir:
             folder = options.get("dir") or str(config.dir or "")
             measured = saves.of_job(directives.value("job-name") or script.name, folder, work_dir)
-        plan = Plan(text, directives, one, config, cluster, measured)
+        plan = JobPlan(text, directives, one, config, cluster, measured)
         found = [*checks.check(plan), *(checks.check_shell(plan, program.commands) if launches else ())]
         findings += found
         plans.append((sum(finding.severity == "error" for finding in found), plan))
@@ -72,9 +72,9 @@ def examine(
     return Report(script, facts, worst.outcomes(), findings)
 
 
-def _recommended(config: Config) -> Source:
+def _recommended(config: Config) -> ScriptText:
     options = f"--signal={config.signal}@{math.ceil(config.lead_s)} --requeue --open-mode=append"
-    return Source(f"#!/bin/bash\n#SBATCH {options}\nsrun preempt run -- python train.py\n")
+    return ScriptText(f"#!/bin/bash\n#SBATCH {options}\nsrun preempt run -- python train.py\n")
 
 
 def _assumed() -> Launch:
@@ -95,7 +95,7 @@ def _config(options: dict[str, str], signal: str | None, findings: list[Finding]
     return Config(valid, signal=signal)
 
 
-def _facts(plan: Plan, script: Path | None, launches: list[Launch]) -> dict[str, str]:
+def _facts(plan: JobPlan, script: Path | None, launches: list[Launch]) -> dict[str, str]:
     cluster = plan.site
     facts = {"cluster": "cannot be asked, so Slurm's defaults are assumed"}
     if cluster.name:

@@ -80,7 +80,7 @@ class Launch:
 
 def find(program: Program, folders: list[Path]) -> list[Launch]:
     """The likeliest training lines. Scripts that they call are looked for in `folders`."""
-    launches = list(_Reader(folders).script(program, None, "the batch shell", 0))
+    launches = list(_LaunchParser(folders).script(program, None, "the batch shell", 0))
     best = max(map(_likelihood, launches), default=0)
     return [launch for launch in launches if _likelihood(launch) == best > 0]
 
@@ -110,7 +110,7 @@ def _is_program(word: str) -> bool:
 
 
 @dataclasses.dataclass
-class _Reader:
+class _LaunchParser:
     folders: list[Path]
     _files_left: int = 50
 

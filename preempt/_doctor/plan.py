@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from preempt._doctor import route
+from preempt._doctor import signal_path
 from preempt._doctor.directives import Directives, Request, parse_request, parse_time
 from preempt._doctor.launch import Launch
-from preempt._doctor.report import Outcome
-from preempt._doctor.route import Route
-from preempt._doctor.saves import Save
+from preempt._doctor.report import Prediction
+from preempt._doctor.saves import PastSave
+from preempt._doctor.signal_path import SignalPath
 from preempt._doctor.site import Site
-from preempt._doctor.source import Source
+from preempt._doctor.source import ScriptText
 from preempt.config import Config
 
 POLL_S = 30
@@ -21,17 +21,17 @@ LAUNCHER_WAIT_S = 30
 """How long torchrun gives its workers after it has passed on a SIGTERM."""
 MAX_LEAD_S = 65535
 _HARMLESS = ("URG", "CONT")
-_FINAL_STOP = Route("kills", "stops the job for good: saved, but not requeued")
+_FINAL_STOP = SignalPath("kills", "stops the job for good: saved, but not requeued")
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    source: Source
+class JobPlan:
+    source: ScriptText
     directives: Directives
     launch: Launch
     config: Config
     site: Site
-    save: Save | None
+    save: PastSave | None
 
     @property
     def request(self) -> Request | None:
@@ -85,27 +85,27 @@ class Plan:
         )
 
     @property
-    def warning(self) -> Route:
+    def warning(self) -> SignalPath:
         """The route of the signal that was asked for, and what the guard makes of it."""
         if not (request := self.request):
-            return Route("unheard")
+            return SignalPath("unheard")
         if self.mismatch and request.signal in _HARMLESS:
             return self.mismatch
-        found = route.warning(self.launch, request.signal, batch=request.batch)
+        found = signal_path.warning(self.launch, request.signal, batch=request.batch)
         return self.mismatch if self.mismatch and found.fate == "arrives" else found
 
     @property
-    def mismatch(self) -> Route | None:
+    def mismatch(self) -> SignalPath | None:
         """What Python does with a signal that is not the guard's."""
         if not self.request or self.request.signal == self.config.signal:
             return None
         if self.request.signal in _HARMLESS:
-            return Route("unheard", "is ignored")
+            return SignalPath("unheard", "is ignored")
         if self.config.mode == "managed" and self.request.signal in ("USR1", "USR2"):
-            return Route("unheard", "only saves, and training goes on")
+            return SignalPath("unheard", "only saves, and training goes on")
         if self.config.mode == "managed" and self.request.signal in ("TERM", "INT"):
             return _FINAL_STOP
-        return Route("kills", "stops Python with nothing saved")
+        return SignalPath("kills", "stops Python with nothing saved")
 
     @property
     def grace_s(self) -> int:
@@ -125,16 +125,18 @@ class Plan:
         seconds = grace_s + self.site.kill_wait_s
         return min(seconds, LAUNCHER_WAIT_S) if self.hurried else seconds
 
-    def outcomes(self) -> dict[str, Outcome]:
-        cancelled = self._ending(route.termination(self.launch), "SIGTERM", self.seconds_after_term(), False)
+    def outcomes(self) -> dict[str, Prediction]:
+        cancelled = self._ending(
+            signal_path.termination(self.launch), "SIGTERM", self.seconds_after_term(), False
+        )
         return {"preemption": self._preemption(), "time_limit": self._time_limit(), "scancel": cancelled}
 
-    def _preemption(self) -> Outcome:
+    def _preemption(self) -> Prediction:
         site = self.site
         if not self.preemptible:
             verb = "suspends jobs and resumes them" if site.preempt_mode == "SUSPEND" else "does not preempt"
-            return Outcome(f"partition {site.partition} {verb}, so nothing is lost.")
-        way, name = route.termination(self.launch), "SIGTERM"
+            return Prediction(f"partition {site.partition} {verb}, so nothing is lost.")
+        way, name = signal_path.termination(self.launch), "SIGTERM"
         if site.sends_user_signal and self.request and self.warning.fate != "unheard":
             way, name = self.warning, f"SIG{self.request.signal}"
         by_slurm = self.slurm_requeues and site.preempt_mode == "REQUEUE"
@@ -153,32 +155,32 @@ class Plan:
             detail = f"Grace time is {site.grace_s} s, and KillWait {site.kill_wait_s} s."
         return dataclasses.replace(outcome, text=f"{outcome.text} {detail}")
 
-    def _time_limit(self) -> Outcome:
+    def _time_limit(self) -> Prediction:
         if self.limit_s == math.inf:
-            return Outcome("the job has none.")
+            return Prediction("the job has none.")
         request, way = self.request, self.warning
         if request and way.fate != "unheard":
             name = f"SIG{request.signal}, due {request.lead_s} s before the limit,"
             if way is _FINAL_STOP:
-                return Outcome(f"{name} {way.why}.", request.lead_s, True, False)
+                return Prediction(f"{name} {way.why}.", request.lead_s, True, False)
             return self._ending(way, name, request.lead_s, self.requeues and way.fate != "kills")
         if self.no_timer:
             outcome = self._ending(
-                route.termination(self.launch), "SIGTERM", self.seconds_after_term(), False
+                signal_path.termination(self.launch), "SIGTERM", self.seconds_after_term(), False
             )
             return dataclasses.replace(outcome, text=f"no warning stops the job. {outcome.text}")
         # The timer scales its margin to the limit and to the saves that it has measured.
         text = "no warning stops the job, so the guard's own timer saves ahead of the limit."
-        return Outcome(f"{text} {_future(self.requeues)}", self.good_lead_s, True, self.requeues)
+        return Prediction(f"{text} {_future(self.requeues)}", self.good_lead_s, True, self.requeues)
 
-    def _ending(self, way: Route, name: str, seconds: int, comes_back: bool | None) -> Outcome:
+    def _ending(self, way: SignalPath, name: str, seconds: int, comes_back: bool | None) -> Prediction:
         if way.fate in ("kills", "unheard"):
-            return Outcome(f"{name} {way.why}. {_future(comes_back)}", 0, False, comes_back)
+            return Prediction(f"{name} {way.why}. {_future(comes_back)}", 0, False, comes_back)
         fits = self.save_s <= seconds
         text = f"{name} {way.why or 'reaches Python'}, which leaves {seconds} s to finish the step and save"
         text += "." if fits else f": too little, as that takes {self.save_s:.0f} s."
         saves = None if fits and way.fate == "unsure" else fits
-        return Outcome(f"{text} {_future(comes_back)}", seconds, saves, comes_back)
+        return Prediction(f"{text} {_future(comes_back)}", seconds, saves, comes_back)
 
 
 def _future(comes_back: bool | None) -> str:

@@ -29,7 +29,7 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Prediction:
     """What an event does to the job. None is "unknown" or "does not apply"."""
 
     text: str
@@ -42,7 +42,7 @@ class Outcome:
 class Report:
     script: Path | None
     facts: dict[str, str]
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, Prediction]
     findings: list[Finding]
 
     def count(self, severity: Severity) -> int:

@@ -8,7 +8,7 @@ import math
 import re
 from pathlib import Path
 
-from preempt._run import place, record
+from preempt._run import record, run_dir
 from preempt.errors import PreemptError
 from preempt.slurm.job import Job
 
@@ -16,12 +16,12 @@ _RECENT = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Save:
+class PastSave:
     seconds: float
     run_dir: Path
 
 
-def in_folder(folder: Path) -> Save | None:
+def in_folder(folder: Path) -> PastSave | None:
     """The slowest recent save of a run, or of the runs in a job's or a sweep's folder."""
     runs = [path.parent for depth in range(4) for path in folder.glob("*/" * depth + record.FILE)]
     if not runs:
@@ -31,7 +31,7 @@ def in_folder(folder: Path) -> Save | None:
     return _slowest(runs)
 
 
-def of_job(name: str, folder: str | None, work_dir: Path) -> Save | None:
+def of_job(name: str, folder: str | None, work_dir: Path) -> PastSave | None:
     """The same for the script's latest job: in `folder`, as the script writes it, or in the default place."""
     if folder:
         parts = re.split(r"\$\{[^}]*\}|\$\(\w*\)|\$\w+", re.sub(r"^(~|\$HOME|\$\{HOME\})/", "~/", folder))
@@ -46,7 +46,7 @@ def of_job(name: str, folder: str | None, work_dir: Path) -> Save | None:
         ]
         jobs = [[(work_dir / path).parent] for path in found]
     else:
-        stem = place.slurm_folder(Job(id="", name=name, submit_dir=Path(), restarts=0, nodes=""))
+        stem = run_dir.slurm_folder(Job(id="", name=name, submit_dir=Path(), restarts=0, nodes=""))
         ours = (
             job for job in stem.parent.glob("*") if re.fullmatch(rf"{re.escape(stem.name)}[\d_]+", job.name)
         )
@@ -55,9 +55,9 @@ def of_job(name: str, folder: str | None, work_dir: Path) -> Save | None:
     return next(filter(None, map(_slowest, jobs)), None)
 
 
-def _slowest(runs: list[Path]) -> Save | None:
+def _slowest(runs: list[Path]) -> PastSave | None:
     saves = [
-        Save(seconds, run)
+        PastSave(seconds, run)
         for run in runs
         for event in [event for event in record.read(run) if event.get("event") == "save"][-_RECENT:]
         # From the signal, where there was one: the step in flight uses up grace time too.

@@ -14,7 +14,7 @@ _MAX_BYTES = 4 << 20  # Slurm's own limit, unless the site changes it.
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class ScriptText:
     text: str
 
     def line(self, offset: int) -> int:
@@ -27,7 +27,7 @@ class Source:
         return Edit(self.line(start), self.text[first:end] + rest, self.text[first:start] + new + rest)
 
 
-def load(path: Path) -> tuple[Source, list[Finding]]:
+def load(path: Path) -> tuple[ScriptText, list[Finding]]:
     """Read a script. One that sbatch would refuse for its form is mended, so that the rest can be checked."""
     try:
         with path.open("rb") as file:
@@ -44,7 +44,7 @@ def load(path: Path) -> tuple[Source, list[Finding]]:
     name = shlex.quote(str(path.absolute() if str(path).startswith("-") else path))
 
     def refuse(code: str, why: str, offset: int = 0, *edits: Edit) -> None:
-        faults.append(Finding("error", code, f"sbatch {why}", Source(text).line(offset), edits))
+        faults.append(Finding("error", code, f"sbatch {why}", ScriptText(text).line(offset), edits))
 
     if wide:
         refuse("encoding", "refuses a file in UTF-16. Save it as UTF-8, with no byte-order mark.")
@@ -58,4 +58,4 @@ def load(path: Path) -> tuple[Source, list[Finding]]:
         text = text.replace("\r", "\n")
     if not text.startswith("#!"):
         refuse("shebang", "refuses a script that does not begin with #!.", 0, Edit(1, None, "#!/bin/bash"))
-    return Source(text), faults
+    return ScriptText(text), faults

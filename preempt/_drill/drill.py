@@ -12,9 +12,9 @@ from pathlib import Path
 from preempt._drill import diagnose
 from preempt._drill.compare import Leg, Mismatch, Reference
 from preempt._drill.diagnose import Diagnosis
-from preempt._drill.orders import Orders, Stop, place_stops
-from preempt._drill.report import Difference, Disturbance, Report
-from preempt._drill.stage import Launch, Stage, scratch_folder
+from preempt._drill.orders import Orders, PlannedStop, place_stops
+from preempt._drill.report import Difference, Disturbance, DrillReport
+from preempt._drill.stage import Execution, Stage, scratch_folder
 from preempt._drill.trace import Event, only
 from preempt._run import history, record
 from preempt.config import Config
@@ -33,13 +33,13 @@ class Options:
     ignore: Sequence[str] = ()
     scratch: Path | None = None
     keep: bool = False
-    place: Callable[[Mapping[str, tuple[int, int]], int, int], tuple[Stop, ...]] = place_stops
+    place: Callable[[Mapping[str, tuple[int, int]], int, int], tuple[PlannedStop, ...]] = place_stops
 
 
 class _Verdict(Exception):
     """Ends the drill early."""
 
-    def __init__(self, verdict: str, message: str, launch: Launch | None = None) -> None:
+    def __init__(self, verdict: str, message: str, launch: Execution | None = None) -> None:
         self.verdict, self.message, self.launch = verdict, message, launch
 
 
@@ -48,7 +48,7 @@ def drill(
     options: Options,
     watch: Callable[[str, Event], None],
     env: Mapping[str, str] = os.environ,
-) -> Report:
+) -> DrillReport:
     """`watch(run, event)` hears each event of the trace as it comes, and each launch and exit."""
     if not command:
         raise ConfigError(
@@ -59,7 +59,7 @@ def drill(
         raise ConfigError(f"{command[0]!r} is not a program that can be run. {hint}")
     Config()  # A bad PREEMPT_ variable fails here, and not as the job's error.
     with scratch_folder(options.scratch, keep=options.keep) as scratch:
-        report = Report(seed=options.seed, scratch=scratch if options.keep else None)
+        report = DrillReport(seed=options.seed, scratch=scratch if options.keep else None)
         try:
             _Drill(Stage(command, scratch, options.timeout_s, watch, env), options, report).run()
         except _Verdict as end:
@@ -74,7 +74,7 @@ def lead_for(step_s: float, save_s: float) -> int:
 
 
 class _Drill:
-    def __init__(self, stage: Stage, options: Options, report: Report) -> None:
+    def __init__(self, stage: Stage, options: Options, report: DrillReport) -> None:
         self._stage = stage
         self._options = options
         self._report = report
@@ -111,7 +111,7 @@ class _Drill:
         self._differs(alone, "not_repeatable", "two runs differ with no stop at all")
         report.cause = diagnose.of_repeat(reference, alone)
 
-    def _undisturbed(self, run: str, orders: Orders) -> Launch:
+    def _undisturbed(self, run: str, orders: Orders) -> Execution:
         launch = next(self._stage.launches(run, orders))
         self._check(launch)
         entered, steps = only("open", launch.events), only("step", launch.events)
@@ -132,7 +132,7 @@ class _Drill:
             return launch
         raise _Verdict("not_drilled", problem, launch)
 
-    def _describe(self, launch: Launch) -> None:
+    def _describe(self, launch: Execution) -> None:
         report, reference, rows = self._report, self._reference, only("step", launch.events)
         report.steps = sum(steps for steps, _ in reference.shapes.values())
         report.ranks = max(size for _, size in reference.shapes.values())
@@ -186,7 +186,7 @@ class _Drill:
         self._check_folder_stays(legs)
         return legs, None
 
-    def _disturbance(self, orders: Orders, fired: Event, launch: Launch) -> Disturbance:
+    def _disturbance(self, orders: Orders, fired: Event, launch: Execution) -> Disturbance:
         kind, run_dir = orders.stops[fired["index"]].kind, self._stage.run_dir(DISTURBED, fired["training"])
         stop = Disturbance(kind, fired["signal"], fired["training"], fired["step"], fired["rank"])
         attempts = history.summarize(run_dir, record.read(run_dir)).attempts
@@ -203,7 +203,7 @@ class _Drill:
             report.signal_to_saved_s = max(times)
             report.lead_s = lead_for(report.longest_step_s or 0.0, max(times))
 
-    def _check_resumes(self, legs: list[Leg], fired: list[Event], launch: Launch) -> None:
+    def _check_resumes(self, legs: list[Leg], fired: list[Event], launch: Execution) -> None:
         """A job that starts from zero each time ends with the right bits too, if it ever ends."""
         for stop, event in zip(self._report.stops, fired, strict=True):
             later = (leg for leg in legs if leg.training == stop.training and leg.attempt > event["attempt"])
@@ -224,7 +224,7 @@ class _Drill:
                 lost = f"stopped at step {stop.saved_step}, but went on from step {stop.resumed_at}"
                 raise _Verdict("resumes_badly", f"the job {lost}.")
 
-    def _check(self, launch: Launch) -> None:
+    def _check(self, launch: Execution) -> None:
         for event in only("refused", launch.events):
             raise _Verdict(
                 "not_drilled",
@@ -234,7 +234,7 @@ class _Drill:
         for event in only("blind", launch.events):
             raise _Verdict("not_drilled", f"the tracked state could not be read: {event['error']}", launch)
 
-    def _silence(self, launch: Launch) -> str:
+    def _silence(self, launch: Execution) -> str:
         steps, span = only("step", launch.events), f"{self._options.timeout_s:g} s"
         if only("fired", launch.events) or only("limit", launch.events):
             problem = f"the command had not ended {span} after it was told to stop"

@@ -15,7 +15,7 @@ _FILE = "orders.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Stop:
+class PlannedStop:
     kind: str
     training: str
     step: int
@@ -28,7 +28,7 @@ class Orders:
     """Where a run with no `limits` is ended."""
     limits: dict[str, int] | None = None
     """The last step of each training, by the name of its folder."""
-    stops: tuple[Stop, ...] = ()
+    stops: tuple[PlannedStop, ...] = ()
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(dataclasses.asdict(self)))
@@ -36,14 +36,14 @@ class Orders:
     @classmethod
     def read(cls, folder: Path) -> Orders:
         data = json.loads((folder / _FILE).read_text())
-        return cls(data["steps"], data["limits"], tuple(Stop(**stop) for stop in data["stops"]))
+        return cls(data["steps"], data["limits"], tuple(PlannedStop(**stop) for stop in data["stops"]))
 
 
 def fired_marker(folder: Path, index: int) -> Path:
     return folder / f"fired-{index}"
 
 
-def place_stops(shapes: Mapping[str, tuple[int, int]], count: int, seed: int) -> tuple[Stop, ...]:
+def place_stops(shapes: Mapping[str, tuple[int, int]], count: int, seed: int) -> tuple[PlannedStop, ...]:
     """Up to `count` stops, one in each equal stretch of the trainings, which have these (steps, ranks)."""
     # The ranks may agree on the step after the signal's, and one more must follow to be compared.
     places = [(name, step) for name, (steps, _) in shapes.items() for step in range(1, steps - 1)]
@@ -52,5 +52,5 @@ def place_stops(shapes: Mapping[str, tuple[int, int]], count: int, seed: int) ->
     for index in range(count):
         stretch = places[len(places) * index // count : len(places) * (index + 1) // count]
         name, step = chance.choice(stretch[1:] or stretch)
-        stops.append(Stop(KINDS[index % len(KINDS)], name, step, chance.randrange(shapes[name][1])))
+        stops.append(PlannedStop(KINDS[index % len(KINDS)], name, step, chance.randrange(shapes[name][1])))
     return tuple(stops)

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from preempt._drill import digests, orders, surroundings, trace
-from preempt._drill.fence import Fence
+from preempt._drill import digests, orders, trace, untracked_state
 from preempt._drill.trace import Part
+from preempt._drill.write_protection import WriteProtection
 from preempt._exact import rng
 from preempt._lifecycle import attempt as attempts
-from preempt._run import place
+from preempt._run import run_dir
 from preempt.config import DRILL_ENV, given, signal_number
 from preempt.notice import Cause, Notice
 
@@ -38,16 +38,16 @@ _dir_of_name: dict[str, object] = {}
 def attach(life: Lifecycle) -> None:
     folder = Path(os.environ[DRILL_ENV])
     probe = _current[os.getpid()] = Probe(life, folder)
-    life.on_step, life.progress.on_batch = probe.on_step, probe.on_batch
-    fence = _install(folder.parent)
-    fence.real_dirs.update([os.path.realpath(probe.real_dir)] if probe.real_dir else [])
-    fence.saves_itself = lambda: life.saves_itself
-    fence.is_stopping = lambda: life.stop is not None
-    fence.tell = lambda event, path: probe.tell(event, path=path)
+    life.on_step, life.tell_batch = probe.on_step, probe.on_batch
+    protection = _install(folder.parent)
+    protection.real_dirs.update([os.path.realpath(probe.real_dir)] if probe.real_dir else [])
+    protection.saves_itself = lambda: life.saves_itself
+    protection.is_stopping = lambda: life.stop is not None
+    protection.tell = lambda event, path: probe.tell(event, path=path)
 
 
 @functools.cache
-def _install(scratch: Path) -> Fence:
+def _install(scratch: Path) -> WriteProtection:
     draw: Callable[[Any], Any] = _BaseDataLoaderIter.__next__
 
     def watched(iterator: Any) -> Any:
@@ -62,7 +62,7 @@ def _install(scratch: Path) -> Fence:
 
     _BaseDataLoaderIter.__next__ = watched  # type: ignore[method-assign,assignment]
     attempts.observers.append(on_ending)
-    return Fence(scratch)
+    return WriteProtection(scratch)
 
 
 class Probe:
@@ -70,7 +70,7 @@ class Probe:
         self._life = life
         self._folder = folder
         self._orders = orders.Orders.read(folder)
-        self._trace = trace.Writer(folder)
+        self._trace = trace.TraceWriter(folder)
         self._thread = threading.current_thread()
         # Chosen before the ranks meet, so that one that outlives a stop cannot go on to the next.
         unfired = (n for n in range(len(self._orders.stops)) if not orders.fired_marker(folder, n).exists())
@@ -82,7 +82,7 @@ class Probe:
         self._save_asked = False
         config = life.attempt.config
         real = given(config).get("dir") or os.environ.get("PREEMPT_DIR")
-        self.real_dir = os.path.abspath(Path(os.environ.get(place.CWD_ENV, ""), real)) if real else None
+        self.real_dir = os.path.abspath(Path(os.environ.get(run_dir.CWD_ENV, ""), real)) if real else None
         if config.name and _dir_of_name.setdefault(config.name, self.real_dir) != self.real_dir:
             # Only the `dir` that the drill has overridden kept this training from an earlier one.
             object.__setattr__(config, "name", f"{config.name}-{life.attempt.ordinal}")
@@ -104,7 +104,7 @@ class Probe:
         """From any DataLoader. One that is drawn with gradients on, and not by the guard, is unwrapped."""
         if threading.current_thread() is not self._thread or not torch.is_grad_enabled():
             return
-        if not any(".".join(_module(frame)[:2]) == "preempt._exact" for frame in surroundings.frames()):
+        if not any(".".join(_module(frame)[:2]) == "preempt._exact" for frame in untracked_state.frames()):
             self._unwrapped = digests.brief(batch)
             if self._stepped_at is None and self._life.saver is None:
                 self._before = self._state()
@@ -171,7 +171,7 @@ class Probe:
             self.tell("blind", error=f"{type(error).__name__}: {error}")
             raise
         items = self._life.saver.tracked.items.values() if self._life.saver else ()
-        return parts + surroundings.look_around([item.obj for item in items], saved)
+        return parts + untracked_state.look_around([item.obj for item in items], saved)
 
     def _tracked(self) -> tuple[list[Part], dict[str, Any]]:
         saver, extra = self._life.saver, self._life.extra_state

@@ -36,7 +36,7 @@ class Difference:
 
 
 @dataclasses.dataclass
-class Report:
+class DrillReport:
     verdict: str = "not_drilled"
     message: str = ""
     seed: int = 0

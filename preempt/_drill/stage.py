@@ -17,13 +17,13 @@ from pathlib import Path
 
 import psutil
 
-from preempt._drill import fence, orders, trace
+from preempt._drill import orders, trace, write_protection
 from preempt._drill.trace import Event
 from preempt._lifecycle import decision
-from preempt._run import channel, place
+from preempt._run import channel, run_dir
 from preempt.config import DRILL_ENV, OVERRIDE_ENV
 from preempt.errors import PreemptError
-from preempt.launch import family
+from preempt.launch import process_tree
 
 # The digests slow each step, and the drill has a timeout of its own.
 _OVERRIDE = {"dir": None, "max_requeues": 1000, "hang_timeout_s": "off"}
@@ -32,7 +32,7 @@ _ONLY_SHOW = 'for word; do case $word in -*) ;; show|ping) exec {} "$@";; *) bre
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
+class Execution:
     events: list[Event]
     code: int | None
     """None if it fell silent, and was ended."""
@@ -63,7 +63,7 @@ def scratch_folder(parent: Path | None, *, keep: bool) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        fence.clear(folder)
+        write_protection.clear(folder)
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -83,7 +83,7 @@ class Stage:
         self._watch = watch
         self._env = {
             "PYTHONUNBUFFERED": "1",
-            **{name: value for name, value in env.items() if name not in (channel.ENV, place.SCOPE_ENV)},
+            **{name: value for name, value in env.items() if name not in (channel.ENV, run_dir.SCOPE_ENV)},
             "PATH": os.pathsep.join([str(_muzzle_slurm(scratch)), env.get("PATH", os.defpath)]),
             OVERRIDE_ENV: json.dumps(_OVERRIDE),
         }
@@ -91,25 +91,25 @@ class Stage:
     def run_dir(self, run: str, training: str) -> Path:
         return self._scratch / run / orders.JOB / training
 
-    def launches(self, run: str, given: orders.Orders) -> Iterator[Launch]:
+    def launches(self, run: str, given: orders.Orders) -> Iterator[Execution]:
         """One run from the beginning: each item starts the command again, as a requeue would."""
-        fence.clear(self._scratch)
+        write_protection.clear(self._scratch)
         folder = self._scratch / run
         folder.mkdir()
         given.write(folder)
-        reader = trace.Reader(folder)
+        reader = trace.TraceReader(folder)
         for restart in range(len(given.stops) + 1):
             env = {
                 DRILL_ENV: str(folder),
-                place.ROOT_ENV: str(folder / orders.JOB),
-                place.RESTARTS_ENV: str(restart),
+                run_dir.ROOT_ENV: str(folder / orders.JOB),
+                run_dir.RESTARTS_ENV: str(restart),
             }
             self._watch(run, {"event": "launch", "restart": restart})
             launch = self._launch(run, self._env | env, reader, folder / f"output-{restart}.log")
             self._watch(run, {"event": "exit", "code": launch.code})
             yield launch
 
-    def _launch(self, run: str, env: dict[str, str], reader: trace.Reader, log: Path) -> Launch:
+    def _launch(self, run: str, env: dict[str, str], reader: trace.TraceReader, log: Path) -> Execution:
         with log.open("wb") as out:
             child = subprocess.Popen(
                 [sys.executable, "-m", "preempt", "run", "--", *self._command],
@@ -131,12 +131,15 @@ class Stage:
                 if code is None and _is_looping(events):
                     code = decision.TERMINATED
                 if code is not None or time.monotonic() - heard_at > self._timeout_s:
-                    return Launch(events, code, log)
+                    return Execution(events, code, log)
                 time.sleep(0.05)
         finally:
             if child.poll() is None:
                 # SIGTERM first, so that srun takes its step along.
-                family.end(lambda: family.alive([supervisor]) + family.descendants(child.pid), patience_s=2.0)
+                process_tree.end(
+                    lambda: process_tree.alive([supervisor]) + process_tree.descendants(child.pid),
+                    patience_s=2.0,
+                )
                 child.wait(10)
 
 

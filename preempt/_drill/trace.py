@@ -37,7 +37,7 @@ def by_name(parts: list[Part]) -> dict[tuple[str, str], Part]:
     return {(part["role"], part["name"]): part for part in parts}
 
 
-class Writer:
+class TraceWriter:
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"trace-{os.urandom(6).hex()}.jsonl"
 
@@ -47,7 +47,7 @@ class Writer:
             file.write(json.dumps({"event": event, "at": time.time(), **fields}) + "\n")
 
 
-class Reader:
+class TraceReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._read: dict[Path, int] = {}

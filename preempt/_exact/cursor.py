@@ -8,11 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.owned import Owned
 from preempt._exact.passes import Indexed, Pass, Setting, Streamed
 from preempt._exact.rng import State
 from preempt._exact.source import END
-from preempt._exact.tap import Tap
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
 
@@ -47,7 +47,9 @@ class Cursor:
     caller also holds `tap.steady_persistent_loaders()` and `signals._workers.shielding()` while it trains.
     """
 
-    def __init__(self, loader: Any, *, name: str = "train", prefetched: bool = False) -> None:
+    def __init__(
+        self, loader: Any, *, name: str = "train", prefetched: bool = False, exact: bool = True
+    ) -> None:
         check_loader(loader)
         self.name, self._prefetched = name, prefetched
         self.position = 0  # Batches of the newest pass that were handed out or skipped.
@@ -59,7 +61,7 @@ class Cursor:
         self._loaded: State | None = None
         self._carried: Any = None
         self._said: set[str] = set()
-        self._tap: Tap | None = None
+        self._tap: LoaderAdapter | None = None
         self._origin: dict[str, int] = {}  # Digests of the loader's own state as we first saw it.
         self.rebind(loader)
 
@@ -67,7 +69,7 @@ class Cursor:
         """Go on with a loader that was built anew."""
         self.close()
         self.loader = loader
-        self._tap = tap = Tap(loader)
+        self._tap = tap = LoaderAdapter(loader)
         roots = {"loader": loader}
         if tap.core is not None:
             roots = {"generator": tap.core.generator, "sampler": tap.sampler}

@@ -53,7 +53,7 @@ class Place:
 
 
 @dataclass
-class Route:
+class ResumePoint:
     """The way back to `place`. The loops before it, counted by name, were over and are empty now."""
 
     place: Place
@@ -64,11 +64,11 @@ class Route:
         return {"place": dict(vars(self.place)), "outside": dict(self.outside), "inside": dict(self.inside)}
 
     @classmethod
-    def from_state(cls, state: State) -> Route:
+    def from_state(cls, state: State) -> ResumePoint:
         return cls(Place(**state["place"]), dict(state["outside"]), dict(state["inside"]))
 
 
-def plan(place: Place, epochs: Epochs, ended: dict[str, int], *, final: bool) -> Route:
+def plan(place: Place, epochs: Epochs, ended: dict[str, int], *, final: bool) -> ResumePoint:
     """The route to `place`, given the loops that are over outside any epoch."""
     outside = dict(ended)
     if place.name is not None and place.until_step is None and not epochs.inside:
@@ -80,4 +80,4 @@ def plan(place: Place, epochs: Epochs, ended: dict[str, int], *, final: bool) ->
             outside[place.name] = 1
     if final and not epochs.inside:
         place = Place(place.steps, place.rng, place.name, place.until_step, after=False)
-    return Route(place, outside, dict(epochs.ended))
+    return ResumePoint(place, outside, dict(epochs.ended))

@@ -170,7 +170,7 @@ class Owned:
         self.restore(mark["owned"])
 
     @contextlib.contextmanager
-    def excursion(self) -> Iterator[None]:
+    def fork_rng(self) -> Iterator[None]:
         """Undo whatever the block draws."""
         mark = self.mark()
         try:

@@ -14,10 +14,10 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from preempt._exact import plain, rng, seeds
+from preempt._exact.loader_adapter import LoaderAdapter, is_stateful, is_torchdata
 from preempt._exact.owned import Owned, is_stock
 from preempt._exact.rng import State
 from preempt._exact.source import END, Source, jump, read_past
-from preempt._exact.tap import Tap, is_stateful, is_torchdata
 
 _TORCHDATA = object()
 
@@ -27,7 +27,7 @@ class Setting:
     """What all passes over one loader share."""
 
     name: str
-    tap: Tap
+    tap: LoaderAdapter
     owned: Owned
     rank: int
     prefetched: bool
@@ -68,7 +68,7 @@ class Pass:
     @contextlib.contextmanager
     def opening(self, *, isolate: bool) -> Iterator[None]:
         """Make the source, in the random state in which this pass first began."""
-        with contextlib.nullcontext() if self.saved is None else self.owned.excursion():
+        with contextlib.nullcontext() if self.saved is None else self.owned.fork_rng():
             if self.saved:
                 self.owned.rewind(self.saved["opened"])
             self.source = Source(self.owned, isolate=isolate)
@@ -257,7 +257,7 @@ class Streamed(Pass):
         self._made = True
         if not (self._direct and self.saved):
             return self._start()
-        with self.owned.excursion():  # Under a wrapper this runs late, in the midst of the resumed pass.
+        with self.owned.fork_rng():  # Under a wrapper this runs late, in the midst of the resumed pass.
             rng.restore(self.saved["opened"]["rng"])
             iterator = self._start()
         if self.saved["ran_out"]:  # While it filled a short last batch. Asked for more, it might start over.
@@ -272,7 +272,7 @@ class Streamed(Pass):
             return tap.start(tap.twin(), self.owned)
         # Persistent workers would go on with the generators as the last pass left them.
         twin = tap.twin(worker_init_fn=seeds.WorkerInit(tap.core))
-        return tap.start(twin, self.owned, greeting=seeds.Greeting(self.salt))
+        return tap.start(twin, self.owned, greeting=seeds.ReseedMessage(self.salt))
 
     def _make_stateful(self) -> Any:
         tap, core = self.tap, self.tap.core
@@ -283,7 +283,7 @@ class Streamed(Pass):
             twin = tap.twin(**fields, snapshot_every_n_steps=1)
             twin.__class__ = _stateful_loader()
         if self._carried and not tap.persistent:
-            with self.owned.excursion():  # Making an iterator hands the dataset its state.
+            with self.owned.fork_rng():  # Making an iterator hands the dataset its state.
                 twin._get_iterator()
             tap.set_epoch(tap.epoch)
         if self._state is None or self._carried:

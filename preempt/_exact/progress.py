@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from preempt._exact import gradients, rng
 from preempt._exact.cursor import Cursor, check_loader, world
 from preempt._exact.ddp import fix_buckets
-from preempt._exact.loops import Epochs, Loop, Place, Route, plan
+from preempt._exact.loader_adapter import steady_persistent_loaders
+from preempt._exact.loops import Epochs, Loop, Place, ResumePoint, plan
 from preempt._exact.source import END
-from preempt._exact.tap import steady_persistent_loaders
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
 
@@ -34,8 +34,11 @@ class Host(Protocol):
     def ready(self) -> None:
         """Called when iteration starts: resumes, if the user has not."""
 
-    def between_epochs(self) -> None:
+    def safe_point(self) -> None:
         """The safe point between two epochs. May call `state_dict()` and raise `Preempted`."""
+
+    def on_batch(self, name: str, batch: Any) -> None:
+        """A loop is about to hand out this batch."""
 
 
 class Progress:
@@ -44,8 +47,7 @@ class Progress:
     Make it when the guard is entered, and `close()` it on the way out.
     """
 
-    def __init__(self, host: Host) -> None:
-        self.on_batch: Callable[[str, Any], None] | None = None
+    def __init__(self, host: Host, *, exact: bool = True) -> None:
         self._host = host
         self._cursors: dict[str, Cursor] = {}
         self._loaded: dict[str, rng.State] = {}  # Of loaders that this attempt has not come back to yet.
@@ -60,7 +62,7 @@ class Progress:
         self._handed_at = -1  # The step count when the newest batch was handed out.
         self._accumulating_at = -1  # The step count at which a loop ended with batches that had no step.
         self._exit: Place | None = None  # Where the newest outermost loop was left.
-        self._route: Route | None = None
+        self._route: ResumePoint | None = None
         self._resumed: rng.State = {}
         self._held = self._started = self._skipping = False
         self._empty: Counter[tuple[str, int | None]] = Counter()
@@ -85,7 +87,7 @@ class Progress:
         """Whether a running loop has handed out a batch since the last step."""
         return self._handed_at == self._host.steps and self._outermost() is not None
 
-    def hold(self) -> None:
+    def freeze(self) -> None:
         """The job is stopping (`should_stop()` said so): a `break` from now on gives up no batch or epoch."""
         self._held = True
 
@@ -151,7 +153,7 @@ class Progress:
         self._first_rng = state["first_rng"]
         rng.restore(self._first_rng if state["route"] and not self._host.finished else state["rng"])
         self._resumed, self._loaded, self._ended = state, dict(state["loaders"]), dict(state["ended"])
-        self._route = state["route"] and Route.from_state(state["route"])
+        self._route = state["route"] and ResumePoint.from_state(state["route"])
         self._epochs = Epochs(**{**state["epochs"], "ended": dict(state["epochs"]["ended"])})
         if self._route is None:
             self._restore_gradients()
@@ -171,7 +173,7 @@ class Progress:
             fix_buckets(())  # For a model that was wrapped after `resume()`.
         return not self._host.finished
 
-    def _on_route(self) -> Route | None:
+    def _on_route(self) -> ResumePoint | None:
         if self._route is not None and self._route.place.steps != self._host.steps:
             self._route = None  # The script has gone on by another way.
         return self._route
@@ -230,7 +232,7 @@ class Progress:
             if self._held:
                 return
             if self._epochs.number < n:
-                self._host.between_epochs()
+                self._host.safe_point()
 
     def _cursor(self, batches: Batches, *, load: bool = True, in_place: bool = False) -> Cursor:
         cursor = self._cursors.get(batches.name)
@@ -272,7 +274,7 @@ class Progress:
         next(running)  # Its `finally` must run even if it is dropped unused.
         return running
 
-    def _follow(self, route: Route, batches: Batches, numbered: bool) -> Iterator[Any] | None:
+    def _follow(self, route: ResumePoint, batches: Batches, numbered: bool) -> Iterator[Any] | None:
         """What to give a loop that the script meets on its way back, unless it is to run."""
         place, name, until = route.place, batches.name, batches.until_step
         early = self._loops <= self._epochs.loop  # The place is in or after an `epochs` loop still to come.
@@ -334,8 +336,7 @@ class Progress:
                         )
                     cursor.begin()
                     continue
-                if self.on_batch is not None:
-                    self.on_batch(name, batch)
+                host.on_batch(name, batch)
                 earlier_at, handed_at = handed_at, host.steps
                 self._handed_at = handed_at
                 yield (cursor.position - 1, batch) if numbered else batch

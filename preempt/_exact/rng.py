@@ -112,7 +112,7 @@ def _python_state_access() -> tuple[Callable[[], Any], Callable[[Any], None]]:
 _get_python, _put_python = _python_state_access()
 
 
-class Aside:
+class IsolatedRng:
     """A second set of the host's global generators, for code whose draws must not depend on training's.
 
     It starts as a copy, so code that seeds a generator and goes on drawing sees what it expects.

@@ -26,7 +26,7 @@ def _generators(dataset: object, collate_fn: object) -> list[Any]:
     return list(owned.find_generators({"dataset": dataset, "collate": collate_fn}).values())
 
 
-class Greeting:
+class ReseedMessage:
     """Sent to a persistent worker before a pass over a stream: unpickling it seeds that worker."""
 
     def __init__(self, salt: int) -> None:
@@ -159,7 +159,7 @@ class SeededFetcher:
         self._fetcher, self._new_from = iterator._dataset_fetcher, position + again
         self._generators = _generators(self._fetcher.dataset, self._fetcher.collate_fn)
         self._numbers, self._position = (iterator._base_seed, salt), position
-        self._aside = rng.Aside()
+        self._aside = rng.IsolatedRng()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fetcher, name)

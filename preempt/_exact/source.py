@@ -34,7 +34,7 @@ class Source:
         self.opened = owned.mark()  # Before `iter()`.
         self.first: rng.State | None = None  # Before the first `next()`, which may come much later.
         self.drawn = 0  # Calls of `next()`, the one that ended it included.
-        self.aside: rng.Aside | None = None
+        self.aside: rng.IsolatedRng | None = None
         self._owned, self._isolate = owned, isolate
         self._ahead: deque[Any] = deque()
         self._witness: int | None = None
@@ -69,7 +69,7 @@ class Source:
         self.first = self._owned.mark()
         item = next(self.items, END)
         self._witness = plain.digest(item)
-        self.aside = rng.Aside() if self._isolate else None
+        self.aside = rng.IsolatedRng() if self._isolate else None
         return item
 
     def end(self) -> None:
@@ -116,7 +116,7 @@ class Source:
         """Take over from `state`, within an excursion, where the iterator has found `position` by itself."""
         self.first, self._witness, self.drawn = state["first"], state["witness"], position
         if state["aside"]:
-            self.aside = rng.Aside()
+            self.aside = rng.IsolatedRng()
             self.aside.load_state_dict(state["aside"])
         self._draw_ahead(state)
 

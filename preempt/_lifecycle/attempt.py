@@ -15,13 +15,13 @@ from preempt import _process
 from preempt._lifecycle import requeue
 from preempt._lifecycle.decision import Case
 from preempt._lifecycle.ending import Ending, Progress, carry_out, conclude, settle
-from preempt._run import place
+from preempt._run import run_dir
 from preempt._run.channel import Channel
 from preempt._run.record import Record
 from preempt._run.requests import Mailbox
-from preempt._run.run import Plan, ending_marker
+from preempt._run.run import RunInfo, ending_marker
 from preempt.config import Config
-from preempt.notice import Cause, Fault, Notice, Trouble, merge
+from preempt.notice import Cause, Failure, FailureKind, Notice, merge
 from preempt.slurm.job import Job
 from preempt.sync import group
 from preempt.sync.agreement import Inbox
@@ -45,11 +45,11 @@ class Attempt:
         self.host = _process.host()
         self.rank = group.likely_rank()
         self.size = 1
-        self.plan: Plan | None = None
+        self.plan: RunInfo | None = None
         self.mailbox: Mailbox | None = None
         self.stops: dict[Cause, Notice] = {}
         """The stops that this rank has heard of, agreed or not: the first of each cause."""
-        self.ordinal = place.next_ordinal()
+        self.ordinal = run_dir.next_ordinal()
         self.is_first_training = not self.ordinal.strip("0.")
         self.first_step = 0
         self.saved_step = 0
@@ -99,24 +99,24 @@ class Attempt:
 
     def _how_to_resume(self) -> str:
         folder = self.plan.resume_with if self.plan else ""
-        if place.SWEEP_ENV in os.environ and place.PART_ENV not in os.environ:
+        if run_dir.SWEEP_ENV in os.environ and run_dir.PART_ENV not in os.environ:
             return f"run this job of the sweep alone, with dir={folder!r}"
         if self.is_first_training:
             return f"run it again with PREEMPT_DIR={shlex.quote(folder)}"
         return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.
 
-    def conclude(self, notice: Notice | None, fault: Fault | None = None) -> Ending:
+    def conclude(self, notice: Notice | None, fault: Failure | None = None) -> Ending:
         """Ask Slurm, and decide. One rank does this for all."""
         trouble, progress = fault.trouble if fault else None, self.progress()
-        if self.finished and trouble is not Trouble.ABORTED:
-            notice, trouble = None, Trouble.FAILED  # There is nothing to come back for.
+        if self.finished and trouble is not FailureKind.ABORTED:
+            notice, trouble = None, FailureKind.FAILED  # There is nothing to come back for.
         case = Case(
             notice,
             trouble,
             # Outside `managed`, whoever owns the signals does the requeueing.
             may_requeue=self.config.requeue and (self.managed or notice is not None),
             max_requeues=self.config.max_requeues,
-            requeues=self.plan.requeues if self.plan else place.restart_number(self.job),
+            requeues=self.plan.requeues if self.plan else run_dir.restart_number(self.job),
             stalls=0 if progress.progressed or self.plan is None else self.plan.stalls + 1,
         )
         with self._requeueing:
@@ -147,7 +147,7 @@ class Attempt:
         if self.plan is not None:
             marker: Path | None = ending_marker(Path(self.plan.dir), self.plan.attempt)
         else:
-            marker = place.requeue_marker(self.job, "ranks") if self.job and self.stops else None
+            marker = run_dir.requeue_marker(self.job, "ranks") if self.job and self.stops else None
         return settle(self.job, marker, unless_requeued, supervised=self.channel is not None)
 
     def publish(self, ending: Ending, *, hard: bool = False) -> None:

@@ -13,14 +13,13 @@ from types import FrameType
 from typing import Any
 
 from preempt._log import log
+from preempt._waits import waits
 from preempt.config import signal_number
 from preempt.notice import Cause, Notice
 from preempt.signals import _registry
 from preempt.signals._registry import registry
 
 OWNER = "preempt"
-# A launcher forwards the key press that its children have had from the terminal already.
-_SAME_PRESS_S = 0.5
 # Their handlers checkpoint and requeue, which is ours to do while we manage.
 _KEPT_OUT = ("submitit.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "preempt.")
 _NUDGE = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
@@ -63,7 +62,7 @@ class Presses:
 
     def __init__(self) -> None:
         self._direct = self._relayed = 0
-        self._last_at = -_SAME_PRESS_S
+        self._last_at = -waits.same_press_s
 
     @property
     def count(self) -> int:
@@ -72,7 +71,7 @@ class Presses:
     def add(self, *, relayed: bool) -> int:
         if relayed:  # A supervisor has told the presses apart already.
             self._relayed += 1
-        elif time.monotonic() - self._last_at >= _SAME_PRESS_S:
+        elif time.monotonic() - self._last_at >= waits.same_press_s:
             self._direct, self._last_at = self._direct + 1, time.monotonic()
         return self.count
 

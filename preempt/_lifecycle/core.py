@@ -26,21 +26,21 @@ from preempt._lifecycle.team import Folder, Team
 from preempt._lifecycle.watchdog import Watchdog
 from preempt._log import log
 from preempt._run.requests import Mailbox
-from preempt.checkpoint.shelf import Shelf
+from preempt.checkpoint.manager import CheckpointManager
 from preempt.checkpoint.state import Tracked
 from preempt.config import DRILL_ENV, Config
 from preempt.errors import CheckpointError, Preempted, PreemptError
-from preempt.notice import Notice, Trouble
+from preempt.notice import FailureKind, Notice
 from preempt.signals._registry import registry
 from preempt.signals._workers import shielding
 from preempt.sync import group
 from preempt.sync.agreement import share
+from preempt.sync.event_log import WaitAborted
 from preempt.sync.gate import NEVER, Gate
-from preempt.sync.link import LinkDown
 from preempt.sync.peers import OutOfStep
 
 if TYPE_CHECKING:
-    from preempt.checkpoint.shelf import Restored
+    from preempt.checkpoint.manager import Restored
 
 _open_in: dict[int, Lifecycle] = {}
 """By pid, since a forked child may have a guard of its own."""
@@ -53,7 +53,8 @@ class Lifecycle:
         self.attempt = attempt = Attempt(config, gate)
         self.gate = gate
         self.hooks = hooks
-        self.progress = Progress(self)
+        self.progress = Progress(self, exact=config.exact)
+        self.tell_batch: Callable[[str, Any], None] = lambda _name, _batch: None
         self.folder = Folder(attempt)
         self.on_step: Callable[[], None] | None = None
         """If set, called at every step, before its safe point."""
@@ -81,6 +82,9 @@ class Lifecycle:
         if self.saver is None:
             return self.folder.plan().finished_at is not None
         return self.attempt.finished
+
+    def on_batch(self, name: str, batch: Any) -> None:
+        self.tell_batch(name, batch)
 
     # The start.
 
@@ -120,9 +124,9 @@ class Lifecycle:
         with self._collectively():
             team = self._join()
             plan = self.folder.plan()
-            shelf = Shelf(Path(plan.dir), team.save_peers, keep=attempt.config.keep)
-            saver = Saver(attempt, shelf, tracked, self.progress.state_dict, self.hooks)
-            team.peers.decide("resume()", None, lambda _: None)
+            manager = CheckpointManager(Path(plan.dir), team.save_peers, keep=attempt.config.keep)
+            saver = Saver(attempt, manager, tracked, self.progress.state_dict, self.hooks)
+            team.peers.gather_and_broadcast("resume()", None, lambda _: None)
             restored = saver.restore()
         if implied and restored is not None and self.hooks:
             raise PreemptError(
@@ -171,7 +175,7 @@ class Lifecycle:
 
     def _too_late(self) -> None:
         what = "the ranks did not leave the guard" if self.stop else "no safe point came"
-        self._faults.report(Trouble.LATE, f"{what} in time after step {self.gate.steps}")
+        self._faults.report(FailureKind.LATE, f"{what} in time after step {self.gate.steps}")
 
     # Safe points.
 
@@ -184,7 +188,7 @@ class Lifecycle:
         due = every is not None and self.gate.steps % every == 0
         self._act(Notice(None, "save_every_steps", periodic=True) if due else None)
 
-    def between_epochs(self) -> None:
+    def safe_point(self) -> None:
         """A safe point that is no step."""
         self._check_running()
         if not self.saves_itself:  # Their loop has not been told, so it has not saved.
@@ -205,7 +209,7 @@ class Lifecycle:
         if notice is not None and notice.cause is not None:
             self._begin_stop(notice)
             self.attempt.self_saved = True
-            self.progress.hold()
+            self.progress.freeze()
         elif notice is not None and self.attempt.mailbox is not None:
             self.attempt.mailbox.answer_saves(
                 notice.requests, error="this job saves by itself, with should_stop()"
@@ -233,7 +237,9 @@ class Lifecycle:
     def anyone(self, topic: str, flag: bool) -> bool:
         """Collective: whether any rank's `flag` is set. A rank that is somewhere else gets named."""
         with self._collectively():
-            return bool(self._join().peers.decide(f"{topic} after step {self.gate.steps}", flag, any))
+            return bool(
+                self._join().peers.gather_and_broadcast(f"{topic} after step {self.gate.steps}", flag, any)
+            )
 
     @contextlib.contextmanager
     def _about_to_save(self) -> Iterator[Saver]:
@@ -242,7 +248,9 @@ class Lifecycle:
         self.ready()
         assert self.saver is not None
         with self._collectively():
-            self._join().peers.decide(f"save() after step {self.gate.steps}", None, lambda _: None)
+            self._join().peers.gather_and_broadcast(
+                f"save() after step {self.gate.steps}", None, lambda _: None
+            )
             self._watchdog.saved_point = self.gate.point
             yield self.saver
 
@@ -255,7 +263,7 @@ class Lifecycle:
                 "this run has finished, so it takes no more steps. Slurm may start a finished job again: "
                 "skip training if guard.finished is true."
             )
-        if group.place()[1] > self.attempt.size:
+        if group.rank_and_size()[1] > self.attempt.size:
             raise PreemptError(
                 "the process group was made after guard.resume(), so each rank would act by itself. "
                 "Call init_process_group first."
@@ -265,7 +273,7 @@ class Lifecycle:
         registry.reclaim()
         registry.flush()
         if self._faults.fault is not None:
-            raise LinkDown
+            raise WaitAborted
         if self.saver is not None and self.saver.error is not None:
             raise self.saver.error
         return self._join().agreement.verdict(f"the safe point after step {self.gate.steps}", scheduled)
@@ -285,8 +293,8 @@ class Lifecycle:
                 self.saver.save("stop", notice)
             except CheckpointError as error:
                 # Raising it would let an `except Exception` in the loop train on until the kill.
-                self._faults.report(Trouble.FAILED, f"the save failed: {error}")
-                raise LinkDown from None
+                self._faults.report(FailureKind.FAILED, f"the save failed: {error}")
+                raise WaitAborted from None
             self._raise(stop)
         if notice.periodic:
             self.saver.save_periodically()
@@ -337,10 +345,10 @@ class Lifecycle:
         with self._collectively():
             self._faults.check_children()
             if self._faults.fault is not None:
-                raise LinkDown
+                raise WaitAborted
             destroyed = team.group_destroyed
             if team.can_meet:
-                destroyed = team.peers.decide(
+                destroyed = team.peers.gather_and_broadcast(
                     f"the end of training, after step {self.gate.steps}", destroyed, any
                 )
             if destroyed:
@@ -370,7 +378,7 @@ class Lifecycle:
         try:
             try:
                 ending, error = self._leave(error)
-            except LinkDown:
+            except WaitAborted:
                 error = None
             except BaseException as raised:
                 error = raised
@@ -443,7 +451,7 @@ class Lifecycle:
         """Around anything that waits for other ranks: a fault ends the wait, and raises what it calls for."""
         try:
             yield
-        except LinkDown:
+        except WaitAborted:
             raise self._faults.error() from None
         except PreemptError as error:
             if isinstance(error, OutOfStep) or (self.saver is not None and error is self.saver.error):

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from preempt import _threads
 from preempt._lifecycle.attempt import Attempt
 from preempt._log import log
+from preempt._waits import waits
 from preempt.notice import Cause, Notice
 from preempt.slurm.client import kill_wait_s
-from preempt.slurm.job import BEING_KILLED, Job, Standing, View
+from preempt.slurm.job import BEING_KILLED, Job, JobInfo, JobState
 
 _TICK_S = 0.1
-_RETRY_AFTER_S = (15, 60, 300, 1800)  # The controller is at its busiest just as a large array starts.
 
 
 def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> float:
@@ -27,7 +27,7 @@ def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> 
 
 
 def give_up_at(
-    stops: dict[Cause, Notice], view: View, lead_s: float, kill_wait: Callable[[], float]
+    stops: dict[Cause, Notice], view: JobInfo, lead_s: float, kill_wait: Callable[[], float]
 ) -> float:
     """The last moment at which a job that was asked to stop can still be requeued."""
     latest = max(notice.at for notice in stops.values())
@@ -39,15 +39,15 @@ def give_up_at(
         moment = view.end_time - min(10.0, max(view.end_time - latest, 0) / 4)
     elif Cause.WARNING in stops:
         moment = stops[Cause.WARNING].at + lead_s
-    if Cause.TERMINATED in stops and view.standing is not Standing.PREEMPTED:
+    if Cause.TERMINATED in stops and view.standing is not JobState.PREEMPTED:
         moment = min(moment, stops[Cause.TERMINATED].at + lead_s)
     return moment
 
 
 @functools.cache
-def _first_look(job: Job) -> tuple[View, float]:
+def _first_look(job: Job) -> tuple[JobInfo, float]:
     """Once a process, so that a script of many short trainings does not poll Slurm."""
-    return job.ask(time.time()), time.time()
+    return job.query(time.time()), time.time()
 
 
 class Deadline:
@@ -77,28 +77,28 @@ class Deadline:
 
     def _wait_for_a_stop(self) -> bool:
         attempt, job = self._attempt, self._attempt.job
-        view, began = _first_look(job) if job else (View(Standing.NO_SLURM), 0.0)
-        retries = [began + pause_s for pause_s in _RETRY_AFTER_S]
+        view, began = _first_look(job) if job else (JobInfo(JobState.NO_SLURM), 0.0)
+        retries = [began + pause_s for pause_s in waits.query_retries_s]
         while not attempt.stops:
             end = self._end_time(view)
             if (
                 job is not None
-                and view.standing is Standing.UNKNOWN
+                and view.standing is JobState.UNKNOWN
                 and retries
                 and time.time() >= retries[0]
             ):
                 _first_look.cache_clear()
                 view, _ = _first_look(job)
                 del retries[0]
-                if view.standing is Standing.UNKNOWN and end is None and len(retries) == 2:
+                if view.standing is JobState.UNKNOWN and end is None and len(retries) == 2:
                     log.warning(
                         "Slurm cannot be asked for the time limit, so only --signal protects against it"
                     )
             if end is not None and job is not None:
                 margin = margin_s(attempt.config.lead_s, end - began, self._step_s(), attempt.save_s)
                 if time.time() >= end - margin:
-                    view = job.ask(time.time())
-                    extended = view.standing is Standing.RUNNING and (view.end_time or math.inf) > end + 1
+                    view = job.query(time.time())
+                    extended = view.standing is JobState.RUNNING and (view.end_time or math.inf) > end + 1
                     if not extended and not self._stopped.is_set():
                         attempt.notify(
                             Notice(
@@ -118,15 +118,17 @@ class Deadline:
             due = time.time() >= moment
             if due or known != self._attempt.stops.keys():
                 stops, job = dict(self._attempt.stops), self._attempt.job
-                view = job.ask(min(stop.at for stop in stops.values())) if job else View(Standing.NO_SLURM)
-                view = View(view.standing, self._end_time(view))
+                view = (
+                    job.query(min(stop.at for stop in stops.values())) if job else JobInfo(JobState.NO_SLURM)
+                )
+                view = JobInfo(view.standing, self._end_time(view))
                 known, moment = set(stops), give_up_at(stops, view, self._attempt.config.lead_s, kill_wait_s)
                 if due and time.time() >= moment:
                     return True
         return False
 
-    def _end_time(self, view: View) -> float | None:
-        if view.standing is not Standing.UNKNOWN:
+    def _end_time(self, view: JobInfo) -> float | None:
+        if view.standing is not JobState.UNKNOWN:
             return view.end_time
         # Neither follows a change of the limit, so they serve only where Slurm cannot be asked.
         told = self._attempt.channel and self._attempt.channel.end_time()

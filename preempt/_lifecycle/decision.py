@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from preempt.notice import Cause, Notice, Trouble
-from preempt.slurm.job import Standing
+from preempt.notice import Cause, FailureKind, Notice
+from preempt.slurm.job import JobState
 
 AGAIN = 75  # EX_TEMPFAIL
 INTERRUPTED = 130
@@ -24,7 +24,7 @@ class Case:
     """All that the job itself knows about why it ends."""
 
     notice: Notice | None
-    trouble: Trouble | None = None
+    trouble: FailureKind | None = None
     may_requeue: bool = True
     max_requeues: int = 1000
     requeues: int = 0
@@ -38,14 +38,14 @@ class Case:
     def from_json(cls, data: Mapping[str, Any]) -> Case:
         notice = Notice.from_json(data["notice"]) if data["notice"] else None
         return cls(
-            **{**data, "notice": notice, "trouble": Trouble(data["trouble"]) if data["trouble"] else None}
+            **{**data, "notice": notice, "trouble": FailureKind(data["trouble"]) if data["trouble"] else None}
         )
 
     @property
     def needs_slurm(self) -> bool:
         """Whether anything that Slurm might say could change the decision."""
-        return self.trouble is not Trouble.ABORTED and not (
-            self.trouble is Trouble.FAILED and self.notice is None
+        return self.trouble is not FailureKind.ABORTED and not (
+            self.trouble is FailureKind.FAILED and self.notice is None
         )
 
 
@@ -57,20 +57,20 @@ class Decision:
     requeue: bool = False
 
 
-def decide(case: Case, standing: Standing) -> Decision:
+def decide(case: Case, standing: JobState) -> Decision:
     """The first row that matches."""
     cause = case.notice and case.notice.cause
-    slurm_is_ending_it = standing not in (Standing.RUNNING, Standing.UNKNOWN, Standing.NO_SLURM)
-    if case.trouble is Trouble.ABORTED:
+    slurm_is_ending_it = standing not in (JobState.RUNNING, JobState.UNKNOWN, JobState.NO_SLURM)
+    if case.trouble is FailureKind.ABORTED:
         return Decision(INTERRUPTED, "was aborted by a second Ctrl-C")
     # A launcher answers one worker's failure with SIGTERM for the rest, which is no preemption.
-    if case.trouble is Trouble.FAILED and (
+    if case.trouble is FailureKind.FAILED and (
         cause is None or (cause is Cause.TERMINATED and not slurm_is_ending_it)
     ):
         return Decision(FAILED, PLAIN_FAILURE)
-    if standing is Standing.CANCELLED:
+    if standing is JobState.CANCELLED:
         return Decision(TERMINATED, "was cancelled")
-    if standing is Standing.REQUEUED:
+    if standing is JobState.REQUEUED:
         return Decision(AGAIN, "was preempted or requeued by Slurm")
     if cause is Cause.INTERRUPTED:
         return Decision(INTERRUPTED, "was interrupted")
@@ -83,19 +83,19 @@ def decide(case: Case, standing: Standing) -> Decision:
         return Decision(
             FAILED, f"{reason}, but has used up max_requeues={case.max_requeues}. Raise that to go on"
         )
-    if case.stalls >= MAX_STALLS and standing is not Standing.PREEMPTED:
+    if case.stalls >= MAX_STALLS and standing is not JobState.PREEMPTED:
         return Decision(FAILED, f"{reason}, but {case.stalls} attempts in a row have saved no new step")
-    return Decision(AGAIN, reason, requeue=case.may_requeue and standing is not Standing.NO_SLURM)
+    return Decision(AGAIN, reason, requeue=case.may_requeue and standing is not JobState.NO_SLURM)
 
 
-def _reason_to_come_back(case: Case, standing: Standing) -> str | None:
+def _reason_to_come_back(case: Case, standing: JobState) -> str | None:
     cause = case.notice and case.notice.cause
-    if standing is Standing.PREEMPTED:
+    if standing is JobState.PREEMPTED:
         return "was preempted"
-    if standing is Standing.TIME_LIMIT:
+    if standing is JobState.TIME_LIMIT:
         return "reached its time limit"
-    if case.trouble in (Trouble.LOST, Trouble.HUNG):
-        return "lost a rank" if case.trouble is Trouble.LOST else "hangs"
+    if case.trouble in (FailureKind.LOST, FailureKind.HUNG):
+        return "lost a rank" if case.trouble is FailureKind.LOST else "hangs"
     if cause not in _WARNINGS:
         return None
     if cause is Cause.DEADLINE:

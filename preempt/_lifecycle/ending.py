@@ -15,7 +15,7 @@ from preempt._log import log
 from preempt._run.files import once
 from preempt._run.record import Record
 from preempt.slurm import requeue
-from preempt.slurm.job import Job, Standing, View
+from preempt.slurm.job import Job, JobInfo, JobState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Ending:
     reason: str
     detail: str = ""
     """The fault, if there is one."""
-    standing: Standing = Standing.NO_SLURM
+    standing: JobState = JobState.NO_SLURM
     to_requeue: bool = False
     comes_back: bool = False
     """Slurm has confirmed that it will start the job again."""
@@ -65,14 +65,14 @@ class Ending:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Ending:
         parts = {"case": Case.from_json(data["case"]), "progress": Progress(**data["progress"])}
-        return cls(**{**data, **parts, "standing": Standing(data["standing"])})
+        return cls(**{**data, **parts, "standing": JobState(data["standing"])})
 
 
 def conclude(job: Job | None, case: Case, progress: Progress, detail: str = "") -> Ending:
     """Ask Slurm what is happening to the job, and decide. One process does this for all."""
-    view = View(Standing.NO_SLURM)
+    view = JobInfo(JobState.NO_SLURM)
     if job is not None and case.needs_slurm:
-        view = job.ask(since=case.notice.at if case.notice else time.time())
+        view = job.query(since=case.notice.at if case.notice else time.time())
     decided = decide(case, view.standing)
     refusal = requeue.refusal(view) if decided.requeue else None
     return Ending(
@@ -83,9 +83,9 @@ def conclude(job: Job | None, case: Case, progress: Progress, detail: str = "") 
         detail,
         view.standing,
         to_requeue=decided.requeue and refusal is None,
-        comes_back=view.standing is Standing.REQUEUED,
+        comes_back=view.standing is JobState.REQUEUED,
         problem=refusal or "",
-        unsettled=view.standing is Standing.UNKNOWN,
+        unsettled=view.standing is JobState.UNKNOWN,
     )
 
 
@@ -102,8 +102,8 @@ def carry_out(job: Job | None, ending: Ending) -> Ending:
         unsettled=result.unreachable,
     )
     if result.cancelled:
-        late = decide(ending.case, Standing.CANCELLED)
-        return dataclasses.replace(ending, code=late.code, reason=late.reason, standing=Standing.CANCELLED)
+        late = decide(ending.case, JobState.CANCELLED)
+        return dataclasses.replace(ending, code=late.code, reason=late.reason, standing=JobState.CANCELLED)
     return ending
 
 
@@ -133,7 +133,7 @@ def _announce(job: Job | None, ending: Ending, *, supervised: bool) -> None:
             reason=ending.reason,
             detail=ending.detail,
             comes_back=ending.comes_back,
-            preempted=ending.standing in (Standing.PREEMPTED, Standing.REQUEUED),
+            preempted=ending.standing in (JobState.PREEMPTED, JobState.REQUEUED),
             saved_step=progress.saved_step,
             progressed=progress.progressed,
             self_saved=progress.self_saved,

@@ -19,13 +19,12 @@ from preempt._lifecycle.children import Children
 from preempt._lifecycle.ending import Ending
 from preempt._lifecycle.team import Team
 from preempt._log import log
+from preempt._waits import waits
 from preempt.errors import Aborted, PreemptError
-from preempt.notice import Fault, Trouble, merge
+from preempt.notice import Failure, FailureKind, merge
 from preempt.signals._registry import registry
 from preempt.sync import group
 
-_HEAD_START_S = 1.0  # For the rank that raised, so that a launcher shows its traceback and not ours.
-_GONE_BY_S = 3.5
 _ASKING_SLURM_S = 80.0  # All its timeouts and retries together.
 
 
@@ -35,7 +34,7 @@ class Faults:
         self._catcher = catcher
         self._children = children
         self.team: Team | None = None
-        self.fault: Fault | None = None
+        self.fault: Failure | None = None
         self.leaving = False
         """The training thread is on its way out, so nothing more is raised into it."""
         self._fault_at = 0.0
@@ -47,21 +46,21 @@ class Faults:
         self._raised_here = False
         self._threads: list[threading.Thread] = []
 
-    def report(self, trouble: Trouble, text: str) -> None:
+    def report(self, trouble: FailureKind, text: str) -> None:
         """End the job over something seen on this rank. Any thread; returns once the fault is known."""
         registry.flush()
-        fault = Fault(trouble, text, self._attempt.rank, self._attempt.notice)
-        if self.team is None or self.team.link is None or self.team.liveness is None:
+        fault = Failure(trouble, text, self._attempt.rank, self._attempt.notice)
+        if self.team is None or self.team.event_log is None or self.team.liveness is None:
             self.begin(fault)
-        elif trouble in (Trouble.HUNG, Trouble.LATE):
+        elif trouble in (FailureKind.HUNG, FailureKind.LATE):
             self.team.liveness.investigate(fault)
         else:
-            self.team.link.report(fault, 0.3 if trouble is Trouble.ABORTED else 1.5)
+            self.team.event_log.report(fault, 0.3 if trouble is FailureKind.ABORTED else 1.5)
 
     def check_children(self) -> None:
         if self.fault is None and (deaths := self._children.deaths()):
             self._child_died = f"{self._me()} failed: {deaths}"
-            self.report(Trouble.FAILED, self._child_died)
+            self.report(FailureKind.FAILED, self._child_died)
 
     def own_failure(self) -> str | None:
         """The error over which this rank has left its group: a `finally` does that before we hear of it."""
@@ -73,7 +72,7 @@ class Faults:
         """A second Ctrl-C."""
         _threads.start("abort", self._abort)
 
-    def begin(self, fault: Fault) -> None:
+    def begin(self, fault: Failure) -> None:
         """The job's first fault is known. Any thread; does not block."""
         if self._first.acquire(blocking=False):
             self.fault, self._fault_at = fault, time.monotonic()
@@ -104,13 +103,15 @@ class Faults:
         broken = self.team is not None and self._attempt.size > 1 and group.is_broken_collective(error)
         self._raised_here = not ours and not broken
         if self.fault is None and error is not None:
-            trouble, text = Trouble.FAILED, f"{self._me()} failed: {stacks.summary(error)}"
+            trouble, text = FailureKind.FAILED, f"{self._me()} failed: {stacks.summary(error)}"
             if broken:
                 # With a link, a roll call tells a vanished rank from a hung one.
-                trouble = Trouble.HUNG if self.team is not None and self.team.link else Trouble.LOST
+                trouble = (
+                    FailureKind.HUNG if self.team is not None and self.team.event_log else FailureKind.LOST
+                )
                 text = f"a collective failed on {self._me()}: {stacks.summary(error)}"
             self.report(trouble, text)
-            self.begin(Fault(trouble, text))  # In case the ranks had parted already.
+            self.begin(Failure(trouble, text))  # In case the ranks had parted already.
         ending = self.ending()
         if error is not None and self._raised_here and ending.detail != self._child_died:
             if ending.code == decision.FAILED or not self._attempt.managed:
@@ -118,7 +119,7 @@ class Faults:
             if not isinstance(error, SystemExit):
                 log.error("%s failed while the job was stopping", self._me(), exc_info=error)
         elif self._attempt.size > 1:
-            time.sleep(max(self._fault_at + _HEAD_START_S - time.monotonic(), 0))
+            time.sleep(max(self._fault_at + waits.head_start_s - time.monotonic(), 0))
         return error if error is not None and ours else self.error()
 
     def close(self) -> None:
@@ -127,16 +128,16 @@ class Faults:
         for thread in self._threads:
             _threads.join(thread)
 
-    def _see_out(self, fault: Fault) -> None:
+    def _see_out(self, fault: Failure) -> None:
         attempt = self._attempt
         try:
-            if fault.trouble in (Trouble.HUNG, Trouble.LATE):
+            if fault.trouble in (FailureKind.HUNG, FailureKind.LATE):
                 log.error("%s is at:\n%s", self._me(), stacks.dump())
-            if fault.trouble is Trouble.ABORTED:
+            if fault.trouble is FailureKind.ABORTED:
                 self._abort()
             # A failure comes with what its rank knew. What a launcher sends after it is no preemption.
             notice = (
-                fault.notice if fault.trouble is Trouble.FAILED else merge([fault.notice, attempt.notice])
+                fault.notice if fault.trouble is FailureKind.FAILED else merge([fault.notice, attempt.notice])
             )
             ending = attempt.settle(lambda: attempt.conclude(notice, fault))
             # The ending of a stop may have been settled just before the fault, and names none.
@@ -154,10 +155,10 @@ class Faults:
             self._hurry(ending)
 
     def _hurry(self, ending: Ending) -> None:
-        if self._left.wait(0 if self._child_died else _HEAD_START_S):
+        if self._left.wait(0 if self._child_died else waits.head_start_s):
             return
         self._catcher.interrupt(lambda: None if self._is_on_its_way_out() else self.error())
-        if self._left.wait(_GONE_BY_S - _HEAD_START_S):
+        if self._left.wait(waits.forced_exit_s - waits.head_start_s):
             return
         # Nobody waits for a lone rank, so once it has left its loop its teardown may take a while.
         if self._attempt.size == 1 and self.leaving and self._left.wait(self._attempt.config.peer_timeout_s):
@@ -172,16 +173,16 @@ class Faults:
         """On the training thread: whether raising there now would only cut the user's teardown short."""
         return bool(self.leaving or self.own_failure()) or group.is_broken_collective(sys.exc_info()[1])
 
-    def _last_resort(self, fault: Fault) -> None:
+    def _last_resort(self, fault: Failure) -> None:
         """The way out writes to the shared disk, which may be the very thing that hangs."""
         if not self._left.wait(_ASKING_SLURM_S + self._attempt.config.peer_timeout_s):
-            _exit(decision.FAILED if fault.trouble is Trouble.FAILED else decision.AGAIN)
+            _exit(decision.FAILED if fault.trouble is FailureKind.FAILED else decision.AGAIN)
 
     def _abort(self) -> NoReturn:
         threading.Timer(1.0, os._exit, [decision.INTERRUPTED]).start()  # Should the disk hang.
         if self.fault is None:
-            self.report(Trouble.ABORTED, "a second Ctrl-C")
-        attempt, fault = self._attempt, Fault(Trouble.ABORTED, "a second Ctrl-C")
+            self.report(FailureKind.ABORTED, "a second Ctrl-C")
+        attempt, fault = self._attempt, Failure(FailureKind.ABORTED, "a second Ctrl-C")
         ending = attempt.conclude(attempt.notice, fault)
         if attempt.rank == 0 and not attempt.settling:
             attempt.settle(lambda: ending)

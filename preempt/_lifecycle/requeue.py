@@ -8,7 +8,7 @@ from preempt._lifecycle import catcher
 from preempt._lifecycle.decision import Case
 from preempt._lifecycle.ending import Progress, conclude, settle
 from preempt._log import log
-from preempt._run import place
+from preempt._run import run_dir
 from preempt._run.channel import Channel
 from preempt.config import Config
 from preempt.notice import Cause, Notice
@@ -35,7 +35,7 @@ def requeue() -> bool:
         notice = Notice(Cause.REQUESTED, "requeue()", time.time())
         case = Case(notice, None, config.requeue, config.max_requeues, job.restarts)
         channel = Channel.inherited()
-        marker = place.requeue_marker(job, "ranks")
+        marker = run_dir.requeue_marker(job, "ranks")
         ending = settle(job, marker, lambda: conclude(job, case, Progress()), supervised=channel is not None)
         if channel is not None:
             channel.report(ending.to_json(), is_a_stop=ending.is_a_stop)

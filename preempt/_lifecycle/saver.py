@@ -11,9 +11,9 @@ from typing import Any
 
 from preempt._lifecycle.attempt import Attempt
 from preempt._log import log, size_text
-from preempt._run import mark, place
+from preempt._run import finished_marker, run_dir
 from preempt._run.run import Run
-from preempt.checkpoint.shelf import Restored, Saved, Shelf
+from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 from preempt.notice import Notice
@@ -27,14 +27,14 @@ class Saver:
     def __init__(
         self,
         attempt: Attempt,
-        shelf: Shelf,
+        manager: CheckpointManager,
         tracked: Tracked,
         private: Callable[..., Any],
         hooks: list[Callable[[Path], Any]],
     ) -> None:
         self._attempt = attempt
-        self._start = place.this_start(attempt.job)
-        self._shelf = shelf
+        self._start = run_dir.this_start(attempt.job)
+        self._manager = manager
         self.tracked = tracked
         self._private = private
         self._hooks = hooks
@@ -49,7 +49,7 @@ class Saver:
 
     def restore(self) -> Restored | None:
         with self._busy():
-            restored = self._shelf.restore(self.tracked)
+            restored = self._manager.restore(self.tracked)
         plan = self._attempt.plan
         if restored is None and plan is not None and plan.last_save is not None and plan.finished_at is None:
             gone = f"step {plan.last_save} was saved in {plan.dir}, but no checkpoint is there now"
@@ -69,7 +69,7 @@ class Saver:
         # A final checkpoint stands in for the mark if the last attempt was killed between the two.
         final = restored.info.get("final", {}) if restored else {}
         unmarked = final.get("attempt") == plan.attempt - 1 and self._start.follows(
-            mark.Start(**final["start"])
+            finished_marker.Start(**final["start"])
         )
         attempt.finished = plan.finished_at is not None or unmarked
         if restored is not None:
@@ -82,7 +82,7 @@ class Saver:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
             run.mark_finished(step)
         elif run is not None:
-            mark.remove(run.dir)
+            finished_marker.remove(run.dir)
             if restored is not None:
                 log.info("resumed at step %d from %s", restored.step, restored.path)
 
@@ -98,7 +98,7 @@ class Saver:
         """Save now. `kind` is stop, final or asked."""
         with self._busy():
             self._wait()
-            saved = self._shelf.save(self.tracked, **self._contents(final=kind == "final"))
+            saved = self._manager.save(self.tracked, **self._contents(final=kind == "final"))
         self._committed(saved, kind, notice)
         return saved
 
@@ -121,7 +121,7 @@ class Saver:
             if self.error is not None:
                 raise self.error
             done: Future[None] = Future()
-            future = self._shelf.save_in_background(self.tracked, **self._contents(final=False))
+            future = self._manager.save_in_background(self.tracked, **self._contents(final=False))
         self._pending = done
         future.add_done_callback(lambda _: self._collect(future, done))
 
@@ -133,7 +133,7 @@ class Saver:
     def close(self, patience_s: float) -> None:
         with contextlib.suppress(Exception):
             self._wait(patience_s)
-            self._shelf.close()
+            self._manager.close()
 
     def _wait(self, timeout_s: float | None = None) -> None:
         if self._pending is not None:

@@ -40,7 +40,9 @@ class Stop:
             mine = (self._attempt.notice or self._notice).to_json()
             team = self._team
             ruling = (
-                team.peers.decide("the stop", mine, self._judge) if team.can_meet else self._judge([mine])
+                team.peers.gather_and_broadcast("the stop", mine, self._judge)
+                if team.can_meet
+                else self._judge([mine])
             )
             self.decided = Ending.from_json(ruling)
         return self.decided

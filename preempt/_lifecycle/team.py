@@ -14,13 +14,13 @@ from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.ending import Ending
 from preempt._log import log
 from preempt._peers import Peers
-from preempt._run import place, record
-from preempt._run.run import Plan, Run
+from preempt._run import record, run_dir
+from preempt._run.run import Run, RunInfo
 from preempt.errors import ConfigError, PreemptError
-from preempt.notice import Fault
+from preempt.notice import Failure
 from preempt.sync import group, store
 from preempt.sync.agreement import Broadcast, Notify
-from preempt.sync.link import Link
+from preempt.sync.event_log import EventLog
 from preempt.sync.liveness import Liveness
 from preempt.sync.peers import Alone, GroupPeers, StorePeers
 
@@ -32,21 +32,23 @@ class Folder:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._name = place.derived_name(attempt.ordinal)
-        self._located = place.locate(attempt.config, attempt.job, self._name) if attempt.config.dir else None
-        self._plan: Plan | None = None
+        self._name = run_dir.derived_name(attempt.ordinal)
+        self._located = (
+            run_dir.locate(attempt.config, attempt.job, self._name) if attempt.config.dir else None
+        )
+        self._plan: RunInfo | None = None
 
     def path(self) -> Path:
         attempt = self._attempt
         where = (
-            None if attempt.plan else self._located or place.locate(attempt.config, attempt.job, self._name)
+            None if attempt.plan else self._located or run_dir.locate(attempt.config, attempt.job, self._name)
         )
         folder = where.dir if where else Path(self.plan().dir)
         if attempt.plan is None:
             folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def plan(self) -> Plan:
+    def plan(self) -> RunInfo:
         if self._attempt.plan is not None:
             return self._attempt.plan
         shared = store.of_group() if group.is_up() else None
@@ -54,7 +56,7 @@ class Folder:
         if group.likely_rank() == 0:
             if self._plan is None:
                 where = self._where()
-                self._plan = Plan.read(where, self._attempt.job, record.read(where.dir), None)
+                self._plan = RunInfo.read(where, self._attempt.job, record.read(where.dir), None)
             if shared is not None:
                 shared.set(key, json.dumps(vars(self._plan)))
         elif self._plan is None:
@@ -67,7 +69,7 @@ class Folder:
                     "rank 0 picks the run's folder and id, and has not told this rank yet. "
                     "Call guard.resume() first, or enter the guard after init_process_group."
                 ) from None
-            self._plan = Plan(**json.loads(shared.get(key)))
+            self._plan = RunInfo(**json.loads(shared.get(key)))
         return self._plan
 
     def open(self) -> Run:
@@ -79,10 +81,10 @@ class Folder:
             self._where(), attempt.job, attempt.size, attempt.host, self._plan.run_id if self._plan else None
         )
 
-    def _where(self) -> place.Place:
+    def _where(self) -> run_dir.RunDir:
         config = self._attempt.config
         self._located = (
-            self._located or place.locate(config, self._attempt.job, self._name) or place.invent(config)
+            self._located or run_dir.locate(config, self._attempt.job, self._name) or run_dir.invent(config)
         )
         return self._located
 
@@ -91,13 +93,17 @@ class Team:
     """Creating one is collective."""
 
     def __init__(
-        self, attempt: Attempt, folder: Folder, on_fault: Callable[[Fault], None], clock: Callable[[], float]
+        self,
+        attempt: Attempt,
+        folder: Folder,
+        on_fault: Callable[[Failure], None],
+        clock: Callable[[], float],
     ) -> None:
         self._attempt = attempt
         self.had_group = group.is_up()
-        attempt.rank, attempt.size = group.place()
+        attempt.rank, attempt.size = group.rank_and_size()
         self.run: Run | None = None
-        self.link: Link | None = None
+        self.event_log: EventLog | None = None
         self.liveness: Liveness | None = None
         self.peers: Peers = GroupPeers() if attempt.size > 1 else Alone()
         self.save_peers: Peers = self.peers
@@ -109,14 +115,14 @@ class Team:
             self.close()
             raise
         self.agreement: Notify | Broadcast
-        if self.link is not None and attempt.config.sync == "notify":
-            self.agreement = Notify(attempt.gate, attempt.inbox, self.link, self.peers, attempt.hear)
+        if self.event_log is not None and attempt.config.sync == "notify":
+            self.agreement = Notify(attempt.gate, attempt.inbox, self.event_log, self.peers, attempt.hear)
         else:
             self.agreement = Broadcast(attempt.inbox, GroupPeers() if attempt.size > 1 else Alone())
             if attempt.rank == 0 and attempt.size > 1 and attempt.config.sync == "notify":
                 log.warning("this process group has no usable store, so the ranks agree with sync=broadcast")
-        if self.link is not None:
-            self.link.start()
+        if self.event_log is not None:
+            self.event_log.start()
 
     @property
     def group_destroyed(self) -> bool:
@@ -135,17 +141,17 @@ class Team:
             return settle().to_json()
 
         if isinstance(self.peers, StorePeers):
-            return Ending.from_json(self.peers.decide(topic, None, judge, last=True))
-        return Ending.from_json(self.peers.decide(topic, None, judge))
+            return Ending.from_json(self.peers.gather_and_broadcast(topic, None, judge, last=True))
+        return Ending.from_json(self.peers.gather_and_broadcast(topic, None, judge))
 
     def close(self) -> None:
-        if self.link is not None and self.link.ended.is_set():
-            self.link.close(patience_s=1.0 if self.link.fault else 10.0)
+        if self.event_log is not None and self.event_log.ended.is_set():
+            self.event_log.close(patience_s=1.0 if self.event_log.fault else 10.0)
         if self.run is not None:
             self.run.close(self._attempt.gate.steps)
         self._store = None
 
-    def _meet(self, folder: Folder, on_fault: Callable[[Fault], None], clock: Callable[[], float]) -> None:
+    def _meet(self, folder: Folder, on_fault: Callable[[Failure], None], clock: Callable[[], float]) -> None:
         attempt = self._attempt
 
         def judge(values: list[Any]) -> dict[str, Any]:
@@ -160,26 +166,26 @@ class Team:
 
         config = dataclasses.asdict(attempt.config)
         mine = {"store": self._store is not None, "config": {name: config[name] for name in _MUST_MATCH}}
-        welcome = self.peers.decide("the start", mine, judge)
+        welcome = self.peers.gather_and_broadcast("the start", mine, judge)
         if "error" in welcome:
             raise PreemptError(welcome["error"])
-        attempt.plan = Plan(**welcome["plan"])
+        attempt.plan = RunInfo(**welcome["plan"])
         if welcome["prefix"] is None or self._store is None:
             return
         # Now rather than after a notice: opening a connection can stall for seconds on a name look-up.
         sender, reader = (store.connect(self._store, welcome["prefix"]) for _ in range(2))
-        link = Link(sender, reader, attempt.rank, attempt.size, on_fault)
-        link.store_holder = f"rank 0 ({welcome['host']})"
-        peers = StorePeers(link, "main")
-        liveness = Liveness(link, peers, attempt.gate, attempt.config.peer_timeout_s, clock)
+        event_log = EventLog(sender, reader, attempt.rank, attempt.size, on_fault)
+        event_log.store_holder = f"rank 0 ({welcome['host']})"
+        peers = StorePeers(event_log, "main")
+        liveness = Liveness(event_log, peers, attempt.gate, attempt.config.peer_timeout_s, clock)
         liveness.introduce()
         group.anyone(False)  # A collective, unlike the store, notices a rank that died before it was watched.
         liveness.start()
-        self.link, self.liveness, self.peers, self.save_peers = (
-            link,
+        self.event_log, self.liveness, self.peers, self.save_peers = (
+            event_log,
             liveness,
             peers,
-            StorePeers(link, "save"),
+            StorePeers(event_log, "save"),
         )
 
 

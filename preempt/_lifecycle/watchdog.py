@@ -8,9 +8,9 @@ from collections.abc import Callable
 from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.catcher import Catcher
 from preempt._lifecycle.faults import Faults
-from preempt._run import lock
 from preempt._threads import Ticker
-from preempt.notice import Cause, Notice, Trouble
+from preempt._waits import waits
+from preempt.notice import Cause, FailureKind, Notice
 
 _TICK_S = 0.1
 _MAILBOX_S = 0.5
@@ -53,7 +53,7 @@ class Watchdog:
         self._awake_s += min(now - self._ticked_at, 5 * _TICK_S)
         self._ticked_at = now
         faults, team = self._faults, self._faults.team
-        if faults.fault is not None or (team and team.link and team.link.ended.is_set()):
+        if faults.fault is not None or (team and team.event_log and team.event_log.ended.is_set()):
             return
         if not self._attempt.finished:
             faults.check_children()
@@ -63,7 +63,8 @@ class Watchdog:
         if self._time_since_safe_point() > (timeout_s or float("inf")) and self._attempt.managed:
             steps = self._attempt.gate.steps
             faults.report(
-                Trouble.HUNG, f"no safe point has come for hang_timeout_s={timeout_s:g} after step {steps}"
+                FailureKind.HUNG,
+                f"no safe point has come for hang_timeout_s={timeout_s:g} after step {steps}",
             )
 
     def _time_since_safe_point(self) -> float:
@@ -84,7 +85,7 @@ class Watchdog:
             self._relay()
         if team is None or team.run is None:
             return
-        if self._every("beat", lock.BEAT_S):
+        if self._every("beat", waits.lock_beat_s):
             team.run.beat(attempt.gate.steps)
         if self.training and self.save_is_due():
             attempt.notify(Notice(None, "save_every_s", periodic=True))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from preempt import _process
-from preempt._run import place
+from preempt._run import run_dir
 from preempt._run.files import read_json, write_json
 from preempt.errors import PreemptError
 from preempt.slurm.job import Job
@@ -26,7 +26,7 @@ def make_folder() -> Path:
     name = f".launch-{os.urandom(6).hex()}"
     job = Job.current()
     for parent in (
-        *([place.slurm_folder(job)] if job else []),
+        *([run_dir.slurm_folder(job)] if job else []),
         Path(os.environ.get("TMPDIR") or "/tmp"),
         Path.cwd(),
     ):
@@ -98,11 +98,11 @@ class Channel:
     def report(self, ending: dict[str, Any], *, is_a_stop: bool) -> None:
         """A wrapper may go on to other trainings after a stop, so a run's stop is kept until it finishes."""
         self._write(ENDING, ending)
-        if (run_dir := ending["progress"]["run_dir"]) is None:
+        if (folder := ending["progress"]["run_dir"]) is None:
             return
-        name = f"stop-{place.tag(run_dir)}"
+        name = f"stop-{run_dir.tag(folder)}"
         # Outside a job, the ranks that torchrun starts after a lost one finish in a new folder.
-        replaced = ending["case"]["trouble"] and place.job_folder(Job.current()) is None
+        replaced = ending["case"]["trouble"] and run_dir.job_folder(Job.current()) is None
         if is_a_stop and not replaced:
             self._write(name, ending)
         elif ending["code"] == 0:

@@ -10,6 +10,7 @@ from typing import Any
 
 from preempt._run import history, lock, requests
 from preempt._run.files import read_json
+from preempt._waits import waits
 from preempt.errors import PreemptError
 
 
@@ -68,7 +69,7 @@ def _wait(run_dir: Path, attempt: int, request: str, timeout_s: float) -> tuple[
         now = time.monotonic()
         if now - began > timeout_s:
             break
-        if now - looked > lock.BEAT_S:
+        if now - looked > waits.lock_beat_s:
             holder = (read_json(run_dir / lock.FILE) or {}).get("attempt", attempt)
             alive, looked = holder == attempt and history.is_alive(run_dir), time.monotonic()
         time.sleep(0.05)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from preempt import _threads
+from preempt._waits import waits
 
 _STALE_S = 3600
-_SILENCE_S = 4.0
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -51,14 +51,14 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, A
     claimed: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
     _threads.start("claim", lambda: claimed.put(_claim(marker)))  # On a thread: the disk may hang.
     try:
-        ours = claimed.get(timeout=_SILENCE_S)
+        ours = claimed.get(timeout=waits.marker_silence_s)
     except queue.Empty:
         ours = None
     if ours is None:
         return work()
     if not ours:
         return _await_result(marker) or once(marker.with_name(f"{marker.name}+"), work)
-    pulse = _threads.Ticker("once", _SILENCE_S / 10, lambda: _pulse(marker))
+    pulse = _threads.Ticker("once", waits.marker_silence_s / 10, lambda: _pulse(marker))
     try:
         result = work()
     finally:
@@ -89,7 +89,7 @@ def _pulse(marker: Path) -> None:
 def _await_result(marker: Path) -> dict[str, Any] | None:
     began = changed_at = time.monotonic()
     seen = b""
-    while time.monotonic() - changed_at < _SILENCE_S:
+    while time.monotonic() - changed_at < waits.marker_silence_s:
         if (result := read_json(marker)) is not None:
             return result
         with contextlib.suppress(OSError):

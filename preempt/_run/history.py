@@ -18,13 +18,14 @@ import psutil
 
 from preempt._run import lock, record
 from preempt._run.files import read_json
+from preempt._waits import waits
 from preempt.errors import PreemptError
 
 _DEPTH = 6  # A Hydra sweep has runs at multirun/DATE/TIME/NUMBER/preempt/NAME.
 
 
 @dataclasses.dataclass
-class Attempt:
+class AttemptSummary:
     number: int
     started_at: float
     ended_at: float
@@ -65,7 +66,7 @@ class History:
     queue_s: float
     kept_s: float
     kept_share: float | None
-    attempts: list[Attempt]
+    attempts: list[AttemptSummary]
 
 
 def find(folder: Path) -> list[Path]:
@@ -119,7 +120,7 @@ def is_alive(run_dir: Path) -> bool:
         if process.create_time() <= at + 1 and process.status() != psutil.STATUS_ZOMBIE:
             return True
     # A container may share our host's name, but not its pids.
-    time.sleep(min(max(at + 1.25 * lock.BEAT_S - time.time(), 0), 2 * lock.BEAT_S))
+    time.sleep(min(max(at + 1.25 * waits.lock_beat_s - time.time(), 0), 2 * waits.lock_beat_s))
     later = read_json(run_dir / lock.FILE) or beat
     return later != beat and not later.get("released")
 
@@ -143,7 +144,7 @@ def summarize(
     last = attempts[-1]
     if running_at is not None and last.outcome == "killed":
         last.outcome, last.reason = "running", "is running"
-    _settle(attempts)
+    _count_kept_steps(attempts)
     trained = next((each for each in reversed(attempts) if each.last_step is not None), last)
     wall_s = max(last.ended_at - attempts[0].started_at, 0.0)
     kept_s = sum(each.kept_s for each in attempts)
@@ -162,11 +163,11 @@ def summarize(
     )
 
 
-def _attempt(number: int, events: list[Mapping[str, Any]]) -> Attempt:
+def _attempt(number: int, events: list[Mapping[str, Any]]) -> AttemptSummary:
     latest = {str(event.get("event")): event for event in events}
     start, resume, stop, end = (latest.get(kind, {}) for kind in ("start", "resume", "stop", "end"))
     saves = [event for event in events if event.get("event") == "save"]
-    attempt = Attempt(
+    attempt = AttemptSummary(
         number,
         started_at=start.get("at", events[0]["at"]),
         ended_at=end.get("at", max(event["at"] for event in events)),
@@ -192,7 +193,7 @@ def _attempt(number: int, events: list[Mapping[str, Any]]) -> Attempt:
     return attempt
 
 
-def _settle(attempts: list[Attempt]) -> None:
+def _count_kept_steps(attempts: list[AttemptSummary]) -> None:
     """What an attempt kept depends on where later ones began, which a damaged checkpoint moves back."""
     floor: int | None = None
     for index, attempt in reversed(list(enumerate(attempts))):

@@ -13,10 +13,10 @@ from typing import Any
 
 from preempt import _process
 from preempt._run.files import read_json
+from preempt._waits import waits
 from preempt.errors import PreemptError
 
 FILE = "lock"
-BEAT_S = 2.0
 _SIZE = 1024  # Padded, so that one write in place replaces all of it.
 _open_fds: set[int] = set()
 
@@ -98,7 +98,7 @@ def is_beating(run_dir: Path) -> bool:
         return False
     if "namespace" in first and _process.state(first) in _process.GONE:
         return False
-    deadline = time.monotonic() + 3 * BEAT_S
+    deadline = time.monotonic() + 3 * waits.lock_beat_s
     while time.monotonic() < deadline:
         time.sleep(0.1)
         if (later := read_json(run_dir / FILE)) and later != first:

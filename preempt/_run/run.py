@@ -8,16 +8,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from preempt._run import mark, mixups, place, record
+from preempt._run import finished_marker, record, run_dir, run_dir_checks
 from preempt._run.files import read_json, write_json
 from preempt._run.lock import Lock
-from preempt._run.place import IDENTITY, Place
+from preempt._run.run_dir import IDENTITY, RunDir
 from preempt.errors import PreemptError
 from preempt.slurm.job import Job
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RunInfo:
     """What rank 0 finds in the folder, and tells the other ranks."""
 
     dir: str
@@ -38,47 +38,51 @@ class Plan:
     """Whether this job made it, in an earlier attempt."""
 
     @classmethod
-    def read(cls, where: Place, job: Job | None, events: list[dict[str, Any]], run_id: str | None) -> Plan:
+    def read(
+        cls, where: RunDir, job: Job | None, events: list[dict[str, Any]], run_id: str | None
+    ) -> RunInfo:
         identity = read_json(where.dir / IDENTITY) or {}
         starts = [event for event in events if event["event"] == "start"]
-        mine = {event["attempt"] for event in starts if event.get("key") == place.job_key(job)}
+        mine = {event["attempt"] for event in starts if event.get("key") == run_dir.job_key(job)}
         ends = {event["attempt"]: event for event in events if event["event"] == "end"}
         saves = [event for event in events if event["event"] == "save"]
-        marked = mark.read(where.dir)
+        marked = finished_marker.read(where.dir)
         return cls(
             dir=str(where.dir),
             resume_with=where.resume_with,
             run_id=identity.get("run_id") or run_id or os.urandom(6).hex(),
             attempt=max((event["attempt"] + 1 for event in events), default=0),
-            finished_at=marked[1] if marked and place.this_start(job).follows(marked[0]) else None,
-            requeues=max(place.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
+            finished_at=marked[1] if marked and run_dir.this_start(job).follows(marked[0]) else None,
+            requeues=max(run_dir.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
             stalls=_stalls(sorted(mine), ends, {event["attempt"] for event in saves}),
             self_saved_step=max(
                 (end["saved_step"] for end in ends.values() if end.get("self_saved")), default=0
             ),
             save_s=max((event["seconds"] for event in saves[-3:]), default=0.0),
             last_save=saves[-1]["step"] if saves else None,
-            last_save_is_ours=bool(saves and place.job_key(job)) and saves[-1]["attempt"] in mine,
+            last_save_is_ours=bool(saves and run_dir.job_key(job)) and saves[-1]["attempt"] in mine,
         )
 
 
 class Run:
     """Held by rank 0 from the start of an attempt to its end."""
 
-    def __init__(self, where: Place, job: Job | None, world_size: int, host: str, run_id: str | None) -> None:
+    def __init__(
+        self, where: RunDir, job: Job | None, world_size: int, host: str, run_id: str | None
+    ) -> None:
         self.dir = where.dir
         self._where, self._job = where, job
-        key, restart = place.job_key(job), place.restart_number(job)
-        mixups.refuse_to_start_over(where, job)
+        key, restart = run_dir.job_key(job), run_dir.restart_number(job)
+        run_dir_checks.refuse_to_start_over(where, job)
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self._lock = Lock(self.dir, key, restart)
             try:
                 events = record.read(self.dir)
-                mixups.check_for_siblings(self.dir, events, job)
-                self.plan = Plan.read(where, job, events, run_id)
+                run_dir_checks.check_for_siblings(self.dir, events, job)
+                self.plan = RunInfo.read(where, job, events, run_id)
                 if read_json(self.dir / IDENTITY) is None:
-                    identity = {"format": 1, "run_id": self.plan.run_id, "script": place.script()}
+                    identity = {"format": 1, "run_id": self.plan.run_id, "script": run_dir.script()}
                     write_json(self.dir / IDENTITY, identity, durable=True)
             except BaseException:
                 self._lock.release()
@@ -98,18 +102,18 @@ class Run:
             host=host,
             world_size=world_size,
             run_id=self.plan.run_id,
-            sweep=os.environ.get(place.SWEEP_ENV),
+            sweep=os.environ.get(run_dir.SWEEP_ENV),
         )
 
     def beat(self, step: int) -> None:
         self._lock.beat(attempt=self.plan.attempt, step=step)
 
     def mark_finished(self, step: int) -> None:
-        mark.write(self.dir, place.this_start(self._job), step)
+        finished_marker.write(self.dir, run_dir.this_start(self._job), step)
 
     def expect_return(self) -> None:
         """The job may be started again, and must then come to this folder."""
-        mixups.leave_a_trail(self._where, self._job)
+        run_dir_checks.leave_a_trail(self._where, self._job)
 
     def close(self, step: int) -> None:
         self._lock.release(attempt=self.plan.attempt, step=step)
@@ -124,9 +128,9 @@ class Run:
             record.Record(self.dir, attempt).add("died", step=last["step"], at=last["at"])
 
 
-def ending_marker(run_dir: Path, attempt: int) -> Path:
+def ending_marker(folder: Path, attempt: int) -> Path:
     """For `once`: the one rank that makes this file ends the attempt for all."""
-    return run_dir / f".ending-{attempt}"
+    return folder / f".ending-{attempt}"
 
 
 def _stalls(attempts: list[int], ends: dict[int, dict[str, Any]], saved: set[int]) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from preempt._peers import Peers
+from preempt._waits import waits
 from preempt.checkpoint import folders
 from preempt.checkpoint.codec import decode, expose
 from preempt.checkpoint.files import naming, without_crc
@@ -19,8 +20,6 @@ from preempt.checkpoint.saving import check_same_objects
 from preempt.checkpoint.state import Capture, Tracked
 from preempt.checkpoint.verdict import agree
 from preempt.errors import CheckpointError
-
-PATIENCE_S = 10.0  # For another node's new folder to show.
 
 
 class _Nowhere(io.RawIOBase):
@@ -59,7 +58,7 @@ def check_folder(folder: Path, peers: Peers) -> None:
     probe = folder / name
 
     def look() -> None:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + waits.shared_folder_s
         while not (probe / "first").exists():
             if time.monotonic() > deadline:
                 raise CheckpointError(

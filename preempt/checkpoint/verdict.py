@@ -32,7 +32,7 @@ def agree(
     except Exception as error:
         cause, report = error, {"error": describe(error)}
 
-    def decide(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    def combine(reports: list[dict[str, Any]]) -> dict[str, Any]:
         nonlocal cause
         if failed := [rank for rank, report in enumerate(reports) if "error" in report]:
             problem = reports[failed[0]]["error"]
@@ -47,7 +47,7 @@ def agree(
         undo()
         return {"error": problem}
 
-    verdict = peers.decide(f"checkpoint/{topic}", report, decide)
+    verdict = peers.gather_and_broadcast(f"checkpoint/{topic}", report, combine)
     if "error" in verdict:
         raise CheckpointError(f"{context}: {verdict['error']}") from cause
     return verdict["value"]

@@ -22,7 +22,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 
 from preempt._drill.drill import MIN_STEPS, Options, drill
-from preempt._drill.report import EXIT_CODES, Report
+from preempt._drill.report import EXIT_CODES, DrillReport
 from preempt._drill.trace import Event
 from preempt.cli._figures import counted, duration, show_table, table
 from preempt.cli._output import add_json_option, console, print_json, progress, text
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_CODES[report.verdict]
 
 
-def show(out: Console, report: Report) -> None:
+def show(out: Console, report: DrillReport) -> None:
     if report.stops:
         scope = f"{counted(report.steps, 'step')} on {counted(report.ranks, 'rank')}, seed {report.seed}"
         out.print(text(f"Drilled {scope}. Compared: {', '.join(report.compared)}."))
@@ -100,7 +100,7 @@ def show(out: Console, report: Report) -> None:
     show_verdict(out, report)
 
 
-def show_verdict(out: Console, report: Report) -> None:
+def show_verdict(out: Console, report: DrillReport) -> None:
     if report.output:
         out.print(text("The command's last output:", "dim"))
         for line in report.output.splitlines():
@@ -129,7 +129,7 @@ def show_verdict(out: Console, report: Report) -> None:
         show_table(out, Padding(grid, (0, 0, 0, 2), expand=False))
 
 
-def _stops(report: Report) -> Table:
+def _stops(report: DrillReport) -> Table:
     several = len({stop.training for stop in report.stops}) > 1
     rows = table(
         "stop",

@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from preempt._run import history, place
-from preempt._run.history import Attempt, History
+from preempt._run import history, run_dir
+from preempt._run.history import AttemptSummary, History
 from preempt.cli._figures import duration, glyphs, show_table, table
 from preempt.cli._output import add_json_option, console, print_json, progress, text
 
@@ -33,9 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "folders",
         nargs="*",
         type=Path,
-        default=[Path(place.RUNS)],
+        default=[Path(run_dir.RUNS)],
         metavar="RUN_DIR",
-        help=f"the folder of a run, a job or a sweep (default: {place.RUNS})",
+        help=f"the folder of a run, a job or a sweep (default: {run_dir.RUNS})",
     )
     parser.add_argument("--check", action="store_true", help="exit 1 if a run failed or was killed")
     add_json_option(parser)
@@ -103,12 +103,12 @@ def _state(run: History) -> Text:
     return text(run.state, f"bold {_HEALTHY.get(run.state, 'red')}")
 
 
-def _why(attempt: Attempt) -> str:
+def _why(attempt: AttemptSummary) -> str:
     why = attempt.reason.removeprefix("was ").removeprefix("is ").removeprefix("got the ")
     return why + ", requeued" * (attempt.requeued and "requeued" not in why)
 
 
-def _timeline(attempts: Sequence[Attempt], width: int) -> list[str]:
+def _timeline(attempts: Sequence[AttemptSummary], width: int) -> list[str]:
     """The phase that each of `width` equal stretches of the run's time was in."""
     ends = []
     for each in attempts:

@@ -22,7 +22,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from hydra_plugins.preempt_plugin._schema import Options
 from preempt._log import log
-from preempt._run import place
+from preempt._run import run_dir
 from preempt.config import ATTACHED_ENV, Config, given
 from preempt.errors import ConfigError
 from preempt.integrations._modes import apply_mode
@@ -218,19 +218,19 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
     options = _options(config)
     chosen = Config(options)
     inherited = json.loads(os.environ.get(ATTACHED_ENV, "{}"))
-    env = {place.CWD_ENV: config.hydra.runtime.cwd}
+    env = {run_dir.CWD_ENV: config.hydra.runtime.cwd}
     if "signal" in options and "signal" not in inherited:
         env["PREEMPT_SIGNAL"] = options.pop("signal")  # We have not asked Slurm for it, so code may differ.
     env.update(as_attached({**inherited, **options}))
     number = OmegaConf.select(config, "hydra.job.num")
     if number is not None:
-        env[place.SWEEP_ENV] = f"{_notes(config).get('sweep', '')}/{number}"
+        env[run_dir.SWEEP_ENV] = f"{_notes(config).get('sweep', '')}/{number}"
         if _waiting_task() is None:  # The jobs share a process, or at least a Slurm job.
-            env[place.SCOPE_ENV] = f"{os.environ.get(place.SCOPE_ENV, '')}{number}."
+            env[run_dir.SCOPE_ENV] = f"{os.environ.get(run_dir.SCOPE_ENV, '')}{number}."
         if chosen.dir or chosen.name:
-            env[place.PART_ENV] = _part(config, number)
+            env[run_dir.PART_ENV] = _part(config, number)
     if (root := _notes(config).get(f"root {number}")) and likely_rank() == 0:
-        env[place.ROOT_ENV] = root
+        env[run_dir.ROOT_ENV] = root
     return env
 
 
@@ -245,7 +245,7 @@ def _part(config: DictConfig, number: int) -> str:
     swept = [each for each in overrides if each.key_or_group not in told]
     words = sorted(f"{each.key_or_group}={each.get_value_element_as_str()}" for each in swept)
     text = "-".join([str(number), *words] if notes.get("may_repeat") else words)
-    part = place.tidy(text)
+    part = run_dir.tidy(text)
     return part if part == text else f"{part}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 
@@ -264,8 +264,8 @@ def _sources(config: DictConfig, *keys: str) -> set[str]:
 def _warn_of_a_dated_dir(config: DictConfig) -> None:
     sources = _sources(config, f"{_group(config)[0]}.dir")
     if "hydra.runtime.output_dir" in sources:
-        sources |= _sources(config, "hydra.sweep.dir" if place.SWEEP_ENV in os.environ else "hydra.run.dir")
-    if "now" in sources and likely_rank() == 0 and place.job_folder(Job.current()):
+        sources |= _sources(config, "hydra.sweep.dir" if run_dir.SWEEP_ENV in os.environ else "hydra.run.dir")
+    if "now" in sources and likely_rank() == 0 and run_dir.job_folder(Job.current()):
         log.warning(
             "dir=%s has the time in it, so a requeued job would not find its checkpoints. Leave dir unset, "
             "and set hydra.run.dir=${preempt:run_dir} to keep them beside Hydra's output.",
@@ -280,8 +280,8 @@ def resolve(what: str, node: Any, root: DictConfig) -> str:
         return _run_dir(root if "hydra" in root or Hooks.running is None else Hooks.running)
     notes = _notes(root)
     if "sweep_dir" not in notes:
-        folder = Config(_options(root)).dir or place.job_folder(Job.current())
-        notes["sweep_dir"] = str((folder or place.new_folder(root.hydra.job.name)).absolute())
+        folder = Config(_options(root)).dir or run_dir.job_folder(Job.current())
+        notes["sweep_dir"] = str((folder or run_dir.new_folder(root.hydra.job.name)).absolute())
     return str(notes["sweep_dir"])
 
 
@@ -294,12 +294,12 @@ def _run_dir(config: DictConfig) -> str:
     if key not in notes:
         with environment(_job_environment(config) if "hydra" in config else {}):
             options, job = Config(_options(config)), Job.current()
-            name = place.derived_name(f"{os.environ.get(place.SCOPE_ENV, '')}0")
-            where = place.locate(options, job, name)
+            name = run_dir.derived_name(f"{os.environ.get(run_dir.SCOPE_ENV, '')}0")
+            where = run_dir.locate(options, job, name)
             if where is None:
-                root = notes[f"root {number}"] = str(place.new_folder(place.script()))
-                with environment({place.ROOT_ENV: root}):
-                    where = place.locate(options, job, name)
+                root = notes[f"root {number}"] = str(run_dir.new_folder(run_dir.script()))
+                with environment({run_dir.ROOT_ENV: root}):
+                    where = run_dir.locate(options, job, name)
         assert where is not None
         notes[key] = str(where.dir)
     return str(notes[key])

@@ -52,7 +52,7 @@ class PreemptCallback(_Callback):
             )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._in_charge and (tell_drill := self.guard._open("fit()").progress.on_batch) is not None:
+        if self._in_charge and (tell_drill := self.guard._open("fit()").tell_batch) is not None:
             tell_drill("train", batch)
 
     def __getstate__(self) -> dict[str, Any]:

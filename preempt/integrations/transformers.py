@@ -31,6 +31,7 @@ from preempt._exact import rng
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import fix_buckets
 from preempt._log import log
+from preempt._waits import waits
 from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import DRILL_ENV, Config
 from preempt.errors import ConfigError, PreemptError
@@ -65,7 +66,6 @@ _SEAMS = {
 }
 # What its logged figures depend on, and its checkpoint leaves out.
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
-_QUICK_EVALUATION_S = 1.0
 
 
 class PreemptCallback(TrainerCallback):
@@ -342,7 +342,7 @@ class _Training(contextlib.ExitStack):
         run(epoch=epoch, train_dataloader=map(self._tell_drill, batches), **kw)
 
     def _tell_drill(self, batch: Any) -> Any:
-        if (tell := self._life.progress.on_batch) is not None:
+        if (tell := self._life.tell_batch) is not None:
             tell("train", batch)
         return batch
 
@@ -382,13 +382,13 @@ class _Training(contextlib.ExitStack):
             self._uncounted = False
             self._guard.step()
         else:
-            self._life.between_epochs()
+            self._life.safe_point()
 
     def _save_ahead(self) -> None:
         """Make the coming evaluation free to drop, unless it is known to be quick or quicker than a save."""
         attempt, seconds = self._life.attempt, self._place.evaluation_s
         if attempt.managed:
-            wanted = seconds is None or seconds > max(attempt.save_s, _QUICK_EVALUATION_S)
+            wanted = seconds is None or seconds > max(attempt.save_s, waits.cheap_s)
             votes = torch.tensor(int(wanted), device=self._trainer.args.device)
             if self._trainer.accelerator.reduce(votes, "sum"):
                 self._life.save_ahead()

@@ -25,7 +25,7 @@ class ChildTraceback(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Failure:
+class ChildError:
     rank: int
     at: float
     text: str
@@ -70,7 +70,7 @@ def run_child(
         except Exception:
             pickled = b""
         text = traceback.format_exc().rstrip()
-        errors.send(Failure(rank, time.time(), text, pickled, group.is_broken_collective(error)))
+        errors.send(ChildError(rank, time.time(), text, pickled, group.is_broken_collective(error)))
         sys.exit(1)
 
 

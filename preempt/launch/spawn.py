@@ -15,16 +15,16 @@ import psutil
 
 from preempt._lifecycle import catcher
 from preempt._lifecycle.ending import Ending
-from preempt._run import channel, place
+from preempt._run import channel, run_dir
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, ConfigError, Preempted, PreemptError
-from preempt.launch import family
-from preempt.launch.child import Failure, run_child
-from preempt.launch.relay import Relay
+from preempt.launch import process_tree
+from preempt.launch.child import ChildError, run_child
+from preempt.launch.forwarder import SignalForwarder
 from preempt.notice import Cause
 from preempt.signals import _registry
 from preempt.signals._registry import registry
-from preempt.slurm.job import Standing
+from preempt.slurm.job import JobState
 
 _TERM_TO_KILL_S = 3.0
 
@@ -54,22 +54,22 @@ def run_ranks(
 ) -> None:
     """`spawn`, for adapters, which know the start method and the guards' options."""
     config, children = Config(config), _Children()
-    relay = Relay(config, channel.make_folder(), children.family)
+    forwarder = SignalForwarder(config, channel.make_folder(), children.processes_below)
     arrived: collections.deque[int] = collections.deque(catcher.take_carried())
-    env = {channel.ENV: str(relay.channel.folder), place.SCOPE_ENV: f"{place.next_ordinal()}."}
+    env = {channel.ENV: str(forwarder.channel.folder), run_dir.SCOPE_ENV: f"{run_dir.next_ordinal()}."}
     try:
         with _taking_signals(config, arrived.append):
             try:
                 children.start(fn, args, nprocs, start_method, env, signal_number(config.signal))
-                _wait(children, relay, arrived)
+                _wait(children, forwarder, arrived)
             finally:
                 children.end()
-            ending = relay.conclude(children.first_code)
-            if ending is not None and ending.standing not in (Standing.NO_SLURM, Standing.UNKNOWN):
+            ending = forwarder.conclude(children.first_code)
+            if ending is not None and ending.standing not in (JobState.NO_SLURM, JobState.UNKNOWN):
                 catcher.absorb_sigterm()
-            error = _error(children, ending, relay.ending())
+            error = _error(children, ending, forwarder.ending())
     finally:
-        relay.close()
+        forwarder.close()
     if error is not None:
         raise error
 
@@ -77,7 +77,7 @@ def run_ranks(
 class _Children:
     def __init__(self) -> None:
         self.processes: list[Any] = []
-        self.failures: list[Failure] = []
+        self.failures: list[ChildError] = []
         self.first_bad: int | None = None
         """The rank that was first seen to end abnormally."""
         self._pipes: list[multiprocessing.connection.Connection] = []
@@ -130,15 +130,15 @@ class _Children:
             self.first_bad = min(bad, key=lambda rank: any(each.rank == rank for each in self.failures))
         return None in codes
 
-    def family(self) -> list[psutil.Process]:
+    def processes_below(self) -> list[psutil.Process]:
         """The children and their descendants, even those that have been orphaned since the last look."""
-        self._known = set(family.alive(self._known))
-        self._known.update(family.descendants(*(process.pid for process in self._known)))
+        self._known = set(process_tree.alive(self._known))
+        self._known.update(process_tree.descendants(*(process.pid for process in self._known)))
         return list(self._known)
 
     def end(self) -> None:
         if self.first_bad is not None or any(process.exitcode is None for process in self.processes):
-            family.end(self.family, _TERM_TO_KILL_S)
+            process_tree.end(self.processes_below, _TERM_TO_KILL_S)
         for process in self.processes:
             process.join(10)
         self.poll(0)
@@ -146,31 +146,31 @@ class _Children:
             pipe.close()
 
 
-def _wait(children: _Children, relay: Relay, arrived: collections.deque[int]) -> None:
+def _wait(children: _Children, forwarder: SignalForwarder, arrived: collections.deque[int]) -> None:
     """Return once all children have ended, or the rest must be ended."""
     failed_at = looked_at = None
     while children.poll(0.05):
         while arrived:
-            relay.hear(arrived.popleft())
-        relay.tick()
+            forwarder.hear(arrived.popleft())
+        forwarder.tick()
         now = time.monotonic()
         if looked_at is None or now - looked_at > 2:
             looked_at = now
-            children.family()
+            children.processes_below()
         if children.first_bad is None and not children.failures:
             continue
-        failed_at, ending = failed_at or now, relay.ending()
+        failed_at, ending = failed_at or now, forwarder.ending()
         if ending is not None and ending.is_a_stop and ending.case.trouble is None:
             continue  # An agreed stop: each ends in its own time.
         # Guards end their ranks by themselves, and one of them may have to ask Slurm first.
         patience_s = (
-            5.0 if ending is not None and ending.code else 60.0 if relay.channel.has_listener() else 1.0
+            5.0 if ending is not None and ending.code else 60.0 if forwarder.channel.has_listener() else 1.0
         )
         if now - failed_at > patience_s:
             return
     registry.flush()
     while arrived:
-        relay.hear(arrived.popleft())
+        forwarder.hear(arrived.popleft())
 
 
 def _error(children: _Children, ending: Ending | None, reported: Ending | None) -> BaseException | None:

@@ -9,19 +9,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from preempt._run import channel, place
+from preempt._run import channel, run_dir
+from preempt._waits import waits
 from preempt.config import Config, signal_number
-from preempt.launch.keeper import Keeper
 from preempt.launch.srun import supervise_tasks
-from preempt.slurm.job import Job, Standing
+from preempt.launch.subreaper import Subreaper
+from preempt.slurm.job import Job, JobState
 
 if TYPE_CHECKING:
     from preempt._lifecycle.ending import Ending
-    from preempt.launch.relay import Relay
+    from preempt.launch.forwarder import SignalForwarder
 
 _TICK_S = 0.1
-_LINGER_S = 30.0
-"""How long what the command has left running in the background is waited for, after a success."""
 _SI_KERNEL = 0x80
 
 
@@ -32,18 +31,20 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, children would leave no exit status.
     job = Job.current()
-    if restart and place.job_folder(job) is None:
-        os.environ[place.ROOT_ENV] = str(place.new_folder("restart"))
+    if restart and run_dir.job_folder(job) is None:
+        os.environ[run_dir.ROOT_ENV] = str(run_dir.new_folder("restart"))
     while True:
         folder = channel.make_folder()
-        keeper = Keeper(supervise_tasks(command), _environment(folder), spared - {signal.SIGCHLD}, folder)
-        code, ending = _see_through(keeper, config, folder, awaited)
+        subreaper = Subreaper(
+            supervise_tasks(command), _environment(folder), spared - {signal.SIGCHLD}, folder
+        )
+        code, ending = _run_to_end(subreaper, config, folder, awaited)
         if not (restart and ending is not None and _may_run_again(ending)):
             return code
         from preempt._log import log
 
-        restarts = int(os.environ.get(place.RESTARTS_ENV, 0)) + 1
-        os.environ[place.RESTARTS_ENV] = str(restarts)
+        restarts = int(os.environ.get(run_dir.RESTARTS_ENV, 0)) + 1
+        os.environ[run_dir.RESTARTS_ENV] = str(restarts)
         log.info("running the command again (restart %d)", restarts)
 
 
@@ -59,59 +60,63 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _see_through(
-    keeper: Keeper, config: Config, folder: Path, awaited: set[signal.Signals]
+def _run_to_end(
+    subreaper: Subreaper, config: Config, folder: Path, awaited: set[signal.Signals]
 ) -> tuple[int, Ending | None]:
     # Only now that the command is running, since these imports take longer than all before them.
     from preempt._log import log
-    from preempt.launch import family
-    from preempt.launch.relay import Relay
+    from preempt.launch import process_tree
+    from preempt.launch.forwarder import SignalForwarder
 
-    relay = Relay(
-        config, folder, lambda: [each for each in family.descendants(os.getpid()) if each.pid != keeper.pid]
+    forwarder = SignalForwarder(
+        config,
+        folder,
+        lambda: [each for each in process_tree.descendants(os.getpid()) if each.pid != subreaper.pid],
     )
     try:
-        _tell_end_time(relay)
+        _tell_end_time(forwarder)
         exited_at = guarded_at = time.monotonic()
         while True:
             arrived = signal.sigtimedwait(awaited, _TICK_S)
             if arrived is not None and arrived.si_signo != signal.SIGCHLD:
-                relay.hear(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
+                forwarder.hear(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
                 continue
-            keeper.poll()
-            if keeper.done:
+            subreaper.poll()
+            if subreaper.done:
                 break
-            relay.tick()
-            now, ending = time.monotonic(), relay.ending()
+            forwarder.tick()
+            now, ending = time.monotonic(), forwarder.ending()
             if ending is not None and ending.case.trouble is not None and ending.is_a_stop:
                 # The launcher would wait for ever on the frozen rank that the others have given up on.
-                family.send(family.where(relay.below(), family.is_frozen), signal.SIGKILL)
-            if keeper.code is None:
+                process_tree.send(
+                    process_tree.where(forwarder.below(), process_tree.is_frozen), signal.SIGKILL
+                )
+            if subreaper.code is None:
                 exited_at = guarded_at = now
-            elif relay.channel.has_listener(trust_remote=now - exited_at < config.lead_s):
+            elif forwarder.channel.has_listener(trust_remote=now - exited_at < config.lead_s):
                 guarded_at = now  # Slurm's SIGTERM has killed a shell, and the ranks below it are saving.
-            elif now - guarded_at > (_LINGER_S if keeper.code == 0 or ending is not None else 2.0):
-                if names := family.names(relay.below()):
+            elif now - guarded_at > (waits.linger_s if subreaper.code == 0 or ending is not None else 2.0):
+                if names := process_tree.names(forwarder.below()):
                     log.warning("the command has ended, so what it left running is ended too: %s", names)
                 break
-        family.end(relay.below, patience_s=2.0)
-        assert keeper.code is not None
-        ending = relay.conclude(keeper.code)
-        return (keeper.code if ending is None else ending.code), ending
+        process_tree.end(forwarder.below, patience_s=2.0)
+        assert subreaper.code is not None
+        ending = forwarder.conclude(subreaper.code)
+        return (subreaper.code if ending is None else ending.code), ending
     finally:
-        relay.close()
+        forwarder.close()
 
 
-def _tell_end_time(relay: Relay) -> None:
+def _tell_end_time(forwarder: SignalForwarder) -> None:
     """For guards that cannot ask Slurm. One supervisor does this, on a thread, as Slurm may be slow."""
     from preempt import _threads
 
     job = Job.current()
-    if job is not None and relay.is_outermost and os.environ.get("SLURM_PROCID", "0") == "0":
+    if job is not None and forwarder.is_outermost and os.environ.get("SLURM_PROCID", "0") == "0":
 
         def ask() -> None:
-            if (end_time := job.ask().end_time) is not None:
-                relay.channel.set_end_time(end_time)
+            if (end_time := job.query().end_time) is not None:
+                forwarder.channel.set_end_time(end_time)
 
         _threads.start("end-time", ask)
 
@@ -121,5 +126,5 @@ def _may_run_again(ending: Ending) -> bool:
 
     notice = ending.case.notice
     out_of_time = notice is not None and notice.cause is Cause.DEADLINE
-    allocation_stands = ending.standing in (Standing.NO_SLURM, Standing.RUNNING, Standing.UNKNOWN)
+    allocation_stands = ending.standing in (JobState.NO_SLURM, JobState.RUNNING, JobState.UNKNOWN)
     return ending.code == os.EX_TEMPFAIL and allocation_stands and not ending.comes_back and not out_of_time

@@ -18,7 +18,7 @@ _ALIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "RESIZING", "CONFIGURI
 _QUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED")
 
 
-class Standing(str, enum.Enum):
+class JobState(str, enum.Enum):
     """What is happening to the job. Of a heterogeneous job's components, the first one here counts."""
 
     REQUEUED = "requeued"
@@ -32,13 +32,13 @@ class Standing(str, enum.Enum):
     NO_SLURM = "no slurm"
 
 
-BEING_KILLED = (Standing.REQUEUED, Standing.TIME_LIMIT, Standing.CANCELLED)
+BEING_KILLED = (JobState.REQUEUED, JobState.TIME_LIMIT, JobState.CANCELLED)
 """Slurm has sent its SIGTERM, and SIGKILL follows after KillWait."""
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
-    standing: Standing
+class JobInfo:
+    standing: JobState
     end_time: float | None = None
     batch: bool | None = None
     requeueable: bool | None = None
@@ -74,41 +74,41 @@ class Job:
         """Whether sbatch started this job, rather than salloc or a bare srun. May ask Slurm."""
         if os.environ.get("ENVIRONMENT") == "BATCH" or self.restarts:
             return True
-        batch = self.ask().batch
+        batch = self.query().batch
         return self.name not in ("interactive", "bash") if batch is None else batch
 
-    def ask(self, since: float = 0.0) -> View:
+    def query(self, since: float = 0.0) -> JobInfo:
         """Query Slurm. A preemption well before `since`, a time, is history and not counted."""
         for pause_s in (0.5, 0.0):
             reply = run_command(["squeue", "-h", "-t", "all", "-j", self.id, "-O", _FIELDS], timeout_s=5)
             if reply.ok or reply.missing or "Invalid job id" in reply.err:
                 break
             time.sleep(pause_s)
-        return parse_view(reply.out if reply.ok else "", self.restarts, since)
+        return parse_squeue(reply.out if reply.ok else "", self.restarts, since)
 
 
-def parse_view(text: str, restarts: int, since: float = 0.0) -> View:
+def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
     """Read squeue's rows, one for each component of the job, as seen by attempt number `restarts`."""
     rows = [
         [field.strip() for field in line.split("|")] for line in text.splitlines() if line.count("|") >= 8
     ]
     if not rows:
-        return View(Standing.UNKNOWN)
+        return JobInfo(JobState.UNKNOWN)
     standings = {_standing(row, restarts, since) for row in rows}
-    return View(
-        standing=next(standing for standing in Standing if standing in standings),
+    return JobInfo(
+        standing=next(standing for standing in JobState if standing in standings),
         end_time=min((float(row[2]) for row in rows if row[2].isdigit()), default=None),
         batch=any(row[6] != "0" for row in rows),
         requeueable=all(row[5] != "0" for row in rows),
     )
 
 
-def _standing(row: list[str], restarts: int, since: float) -> Standing:
+def _standing(row: list[str], restarts: int, since: float) -> JobState:
     _, state, _, preempt_time, restart_count, _, _, reason = row[:8]
     if state in _QUEUED or (restart_count.isdigit() and int(restart_count) > restarts):
-        return Standing.REQUEUED
+        return JobState.REQUEUED
     if state in _ALIVE:
         # Gang scheduling leaves PreemptTime set for good. Grace begins with its signal, give or take clocks.
         preempted = preempt_time.isdigit() and int(preempt_time) >= since - 120
-        return Standing.PREEMPTED if preempted else Standing.RUNNING
-    return Standing.TIME_LIMIT if state == "TIMEOUT" or reason == "TimeLimit" else Standing.CANCELLED
+        return JobState.PREEMPTED if preempted else JobState.RUNNING
+    return JobState.TIME_LIMIT if state == "TIMEOUT" or reason == "TimeLimit" else JobState.CANCELLED

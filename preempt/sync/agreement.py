@@ -13,7 +13,7 @@ from preempt.sync import group
 from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
-    from preempt.sync.link import Event, Link
+    from preempt.sync.event_log import Event, EventLog
     from preempt.sync.store import Store
 
 
@@ -67,21 +67,21 @@ class Notify:
     """
 
     def __init__(
-        self, gate: Gate, inbox: Inbox, link: Link, peers: Peers, heard: Callable[[Notice], None]
+        self, gate: Gate, inbox: Inbox, event_log: EventLog, peers: Peers, heard: Callable[[Notice], None]
     ) -> None:
         self._gate = gate
         self._inbox = inbox
-        self._link = link
+        self._event_log = event_log
         self._peers = peers
         self._heard = heard
-        self._changed = link.changed
+        self._changed = event_log.changed
         self._round_open = False
         self._passed = 0
         """The last safe point that found the gate closed and was let through."""
         self._waiting_at: int | None = None
         self._agreed: list[tuple[int, Notice]] = []
-        link.handlers.update(open=self._on_open, target=self._on_target)
-        inbox.on_put = lambda: link.soon(self.propose)
+        event_log.handlers.update(open=self._on_open, target=self._on_target)
+        inbox.on_put = lambda: event_log.soon(self.propose)
         inbox.on_put()
 
     @property
@@ -92,13 +92,13 @@ class Notify:
 
     def verdict(self, topic: str, scheduled: Notice | None) -> Notice | None:
         """Collective, at a safe point. `scheduled` is a notice that all ranks have without being told."""
-        due = self._link.wait_for(self.try_pass)
+        due = self._event_log.wait_for(self.try_pass)
         if not due and scheduled is None:
             return None
         # A rank that had miscounted its steps would answer a broadcast with some other collective, which
         # hangs or aborts. So the ranks first meet in the store, which can name it.
         verdict = merge([*due, scheduled])
-        self._peers.decide(topic, None, lambda _: None)
+        self._peers.gather_and_broadcast(topic, None, lambda _: None)
         assert verdict is not None
         return Notice.from_json(group.broadcast(verdict.to_json())) if group.is_up() else verdict
 
@@ -117,11 +117,11 @@ class Notify:
     def propose(self) -> None:
         """Open a round for this rank's notices. If another event gets in first, its handler calls again."""
         # The cursor first: read later, it could have passed an "open" that came after our look at the flag.
-        index = self._link.cursor
+        index = self._event_log.cursor
         if self._inbox and not self._round_open:
-            found = self._link.offer(index, {"kind": "open"})
-            if found["kind"] != "open" and not self._link.ended.is_set():
-                self._link.soon(self.propose)
+            found = self._event_log.offer(index, {"kind": "open"})
+            if found["kind"] != "open" and not self._event_log.ended.is_set():
+                self._event_log.soon(self.propose)
 
     def _on_open(self, _event: Event, index: int, store: Store) -> None:
         with self._changed:
@@ -133,11 +133,11 @@ class Notify:
         if notice is not None:
             self._heard(notice)
         store.append(f"round/{index}/points", json.dumps([point, notice and notice.to_json()]) + "\n")
-        if store.add(f"round/{index}/count", 1) == self._link.size:
+        if store.add(f"round/{index}/count", 1) == self._event_log.size:
             points, notices = zip(
                 *map(json.loads, store.get(f"round/{index}/points").splitlines()), strict=True
             )
-            self._link.post({"kind": "target", "point": max(points), "notice": _merged(notices)}, store)
+            self._event_log.post({"kind": "target", "point": max(points), "notice": _merged(notices)}, store)
 
     def _on_target(self, event: Event, _index: int, _store: Store) -> None:
         notice = Notice.from_json(event["notice"]) if event["notice"] else None
@@ -149,12 +149,12 @@ class Notify:
         if notice is not None:
             self._heard(notice)
         if self._inbox:
-            self._link.soon(self.propose)
+            self._event_log.soon(self.propose)
 
 
 def share(peers: Peers, topic: str, notice: Notice | None) -> Notice | None:
     """Collective: all ranks' notices, merged."""
-    merged = peers.decide(topic, notice and notice.to_json(), _merged)
+    merged = peers.gather_and_broadcast(topic, notice and notice.to_json(), _merged)
     return Notice.from_json(merged) if merged else None
 
 

@@ -23,7 +23,7 @@ def is_up() -> bool:
     return dist is not None and bool(dist.is_available() and dist.is_initialized())
 
 
-def place() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """This process's rank, and the number of ranks: (0, 1) with no group."""
     if not is_up():
         return 0, 1
@@ -35,7 +35,7 @@ def place() -> tuple[int, int]:
 def likely_rank() -> int:
     """The rank, or before the group is up, the one that the launcher has promised."""
     if is_up():
-        return place()[0]
+        return rank_and_size()[0]
     if os.environ.get("RANK", "").isdigit():
         return int(os.environ["RANK"])
     # Workers share their task's number, and Lightning's own launcher sets no RANK. Only 0 has to be right.

@@ -12,32 +12,36 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from preempt import _process
-from preempt.notice import Fault, Trouble
+from preempt._waits import waits
+from preempt.notice import Failure, FailureKind
 from preempt.sync import stuck
 from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep, StorePeers
 
 if TYPE_CHECKING:
-    from preempt.sync.link import Event, Link
+    from preempt.sync.event_log import Event, EventLog
     from preempt.sync.store import Store
-
-_ROLL_CALL_S = 2.5
 
 
 class Liveness:
     """Call `introduce` on all ranks, let them meet, call `start`, and then `check` several times a second."""
 
     def __init__(
-        self, link: Link, meetings: StorePeers, gate: Gate, timeout_s: float, clock: Callable[[], float]
+        self,
+        event_log: EventLog,
+        meetings: StorePeers,
+        gate: Gate,
+        timeout_s: float,
+        clock: Callable[[], float],
     ) -> None:
-        self._link = link
+        self._event_log = event_log
         self._meetings = meetings
         self._gate = gate
         self._clock = clock
         self._interval_s = min(2.0, timeout_s / 10)
         # Short of the timeout, since the job has to be gone by then.
         self._patience_s = max(timeout_s - 8, 0.6 * timeout_s)
-        self._next = (link.rank + 1) % link.size
+        self._next = (event_log.rank + 1) % event_log.size
         self._neighbours: dict[int, dict[str, Any]] = {}
         self._beats = 0
         self._beating = False
@@ -49,32 +53,32 @@ class Liveness:
         self._called = False
         self.own_failure: Callable[[], str | None] = lambda: None
         """For a roll call: the error that this rank has had, and has not been able to report yet."""
-        link.handlers["call"] = self._answer_call
+        event_log.handlers["call"] = self._answer_call
 
     def introduce(self) -> None:
-        self._link.store.set(f"who/{self._link.rank}", json.dumps(_process.identity()))
-        self._link.store.set(f"beat/{self._link.rank}", "{}")
+        self._event_log.store.set(f"who/{self._event_log.rank}", json.dumps(_process.identity()))
+        self._event_log.store.set(f"beat/{self._event_log.rank}", "{}")
 
     def start(self) -> None:
-        for rank in (self._next, (self._link.rank - 1) % self._link.size):
-            self._neighbours[rank] = json.loads(self._link.store.get(f"who/{rank}"))
+        for rank in (self._next, (self._event_log.rank - 1) % self._event_log.size):
+            self._neighbours[rank] = json.loads(self._event_log.store.get(f"who/{rank}"))
         self._heard_at = self._store_answered_at = self._clock()
 
-    def check(self) -> Fault | None:
+    def check(self) -> Failure | None:
         """Send a heartbeat if one is due, and return what is wrong, if anything. Never blocks."""
         now = self._clock()
         if not self._beating and now - self._beat_at >= self._interval_s:
             self._beating, self._beat_at = True, now
-            self._link.soon(self._beat)
+            self._event_log.soon(self._beat)
         for rank, neighbour in self._neighbours.items():
             # A launcher kills the survivors of a dead worker long before its silence would show.
             state = _process.state(neighbour)
             if state in _process.GONE:
-                return self._fault(Trouble.LOST, f"{self._name(rank)} vanished")
+                return self._fault(FailureKind.LOST, f"{self._name(rank)} vanished")
             if state == "R" and rank == self._next:
                 self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
         if now - self._store_answered_at > self._patience_s:
-            return self._silent(self._link.store_holder)
+            return self._silent(self._event_log.store_holder)
         if (
             now - self._heard_at > self._patience_s
             and self._store_answered_at - self._heard_at > self._patience_s / 2
@@ -82,12 +86,12 @@ class Liveness:
             return self._silent(self._name(self._next))
         return self._out_of_step(now) or self._at_cross_purposes()
 
-    def investigate(self, symptom: Fault) -> None:
+    def investigate(self, symptom: Failure) -> None:
         """Find the rank behind a failed collective or a stuck job, and report it. Returns once reported."""
-        self._link.soon(lambda: self._call_roll(symptom))
-        if not self._link.ended.wait(_ROLL_CALL_S + 1):
-            frozen = self._clock() - self._store_answered_at > _ROLL_CALL_S + self._interval_s
-            self._link.report(self._silent(self._link.store_holder) if frozen else symptom, 0.5)
+        self._event_log.soon(lambda: self._call_roll(symptom))
+        if not self._event_log.ended.wait(waits.roll_call_s + 1):
+            frozen = self._clock() - self._store_answered_at > waits.roll_call_s + self._interval_s
+            self._event_log.report(self._silent(self._event_log.store_holder) if frozen else symptom, 0.5)
 
     def _beat(self) -> None:
         self._beats += 1
@@ -100,14 +104,14 @@ class Liveness:
         self._unfinished = self._stall.look(self._clock())
         if self._unfinished:
             beat.update(unfinished=self._unfinished, steps=self._gate.steps)
-        self._link.store.set(f"beat/{self._link.rank}", json.dumps(beat))
-        theirs = json.loads(self._link.store.get(f"beat/{self._next}"))
+        self._event_log.store.set(f"beat/{self._event_log.rank}", json.dumps(beat))
+        theirs = json.loads(self._event_log.store.get(f"beat/{self._next}"))
         self._store_answered_at = self._clock()
         if theirs != self._their_beat:
             self._their_beat, self._heard_at = theirs, self._clock()
         self._beating = False
 
-    def _out_of_step(self, now: float) -> Fault | None:
+    def _out_of_step(self, now: float) -> Failure | None:
         """The next rank waits at a meeting. Has this one gone past it, or into a collective without it?"""
         theirs = self._their_beat
         ahead = theirs.get("meeting", 0) > self._meetings.meetings and (
@@ -117,63 +121,70 @@ class Liveness:
         if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
             return None
         return self._fault(
-            Trouble.FAILED,
+            FailureKind.FAILED,
             f"the ranks are out of step: {self._name(self._next)} waits at {theirs['topic']}, but "
-            f"rank {self._link.rank} ({_process.host()}) has gone on after step {self._gate.steps}. "
+            f"{self._me()} has gone on after step {self._gate.steps}. "
             f"{OutOfStep.ADVICE}",
         )
 
-    def _at_cross_purposes(self) -> Fault | None:
+    def _at_cross_purposes(self) -> Failure | None:
         """Does the next rank answer this one's collective with another kind? Both would wait for good."""
         theirs = self._their_beat
         for name, (number, kind) in self._unfinished.items():
             their_number, their_kind = theirs.get("unfinished", {}).get(name, (None, None))
             if their_number == number and their_kind != kind:
                 return self._fault(
-                    Trouble.FAILED,
+                    FailureKind.FAILED,
                     f"the ranks are out of step: {self._name(self._next)} waits in {their_kind} after step "
-                    f"{theirs['steps']}, but rank {self._link.rank} ({_process.host()}) in {kind} after step "
+                    f"{theirs['steps']}, but {self._me()} in {kind} after step "
                     f"{self._gate.steps}. Give every rank as many batches, and the same collectives",
                 )
         return None
 
-    def _call_roll(self, symptom: Fault) -> None:
-        link = self._link
-        if self._called or not link.post({"kind": "call", "by": link.rank}, unless=("call",)):
+    def _call_roll(self, symptom: Failure) -> None:
+        event_log = self._event_log
+        if self._called or not event_log.post({"kind": "call", "by": event_log.rank}, unless=("call",)):
             return
-        deadline = time.monotonic() + _ROLL_CALL_S
-        while link.store.add("call/count", 0) < link.size and time.monotonic() < deadline:
-            if link.ended.wait(0.02):
+        deadline = time.monotonic() + waits.roll_call_s
+        while event_log.store.add("call/count", 0) < event_log.size and time.monotonic() < deadline:
+            if event_log.ended.wait(0.02):
                 return
-        lines = link.store.get("call/answers").splitlines() if link.store.check(["call/answers"]) else []
+        lines = (
+            event_log.store.get("call/answers").splitlines()
+            if event_log.store.check(["call/answers"])
+            else []
+        )
         answers = [json.loads(line) for line in lines]
         issued = {rank: count for rank, count, _ in answers}
         if failures := [failure for _, _, failure in answers if failure]:
-            trouble, text = Trouble.FAILED, failures[0]
-        elif missing := [rank for rank in range(link.size) if rank not in issued]:
-            trouble, text = Trouble.LOST, f"{self._names(missing)} vanished or froze"
+            trouble, text = FailureKind.FAILED, failures[0]
+        elif missing := [rank for rank in range(event_log.size) if rank not in issued]:
+            trouble, text = FailureKind.LOST, f"{self._names(missing)} vanished or froze"
         elif behind := [rank for rank in sorted(issued) if issued[rank] < max(issued.values())]:
             trouble, text = symptom.trouble, f"{symptom.text}; the others wait for {self._names(behind)}"
         else:
             trouble, text = symptom.trouble, symptom.text
-        link.post_fault(Fault(trouble, text, link.rank, symptom.notice))
+        event_log.post_fault(Failure(trouble, text, event_log.rank, symptom.notice))
 
     def _answer_call(self, _event: Event, _index: int, store: Store) -> None:
         self._called = True
         # Waiting at a meeting of ours counts as one collective more.
         issued = sum(stuck.collectives_issued().values()) + self._meetings.meetings
-        store.append("call/answers", json.dumps([self._link.rank, issued, self.own_failure()]) + "\n")
+        store.append("call/answers", json.dumps([self._event_log.rank, issued, self.own_failure()]) + "\n")
         store.add("call/count", 1)
+
+    def _me(self) -> str:
+        return f"rank {self._event_log.rank} ({_process.host()})"
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} ({self._neighbours[rank]['host']})"
 
     def _names(self, ranks: list[int]) -> str:
         more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
-        return ", ".join(map(self._link.who, ranks[:4])) + more
+        return ", ".join(map(self._event_log.who, ranks[:4])) + more
 
-    def _silent(self, who: str) -> Fault:
-        return self._fault(Trouble.LOST, f"{who} has fallen silent: it is frozen, or its node is lost")
+    def _silent(self, who: str) -> Failure:
+        return self._fault(FailureKind.LOST, f"{who} has fallen silent: it is frozen, or its node is lost")
 
-    def _fault(self, trouble: Trouble, text: str) -> Fault:
-        return Fault(trouble, text, self._link.rank)
+    def _fault(self, trouble: FailureKind, text: str) -> Failure:
+        return Failure(trouble, text, self._event_log.rank)

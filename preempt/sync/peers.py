@@ -11,10 +11,10 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 if TYPE_CHECKING:
-    from preempt.sync.link import Event, Link
+    from preempt.sync.event_log import Event, EventLog
     from preempt.sync.store import Store
 
-Judge = Callable[[list[Any]], Any]
+Combine = Callable[[list[Any]], Any]
 
 _INLINE_BYTES = 2048
 
@@ -32,8 +32,8 @@ class Alone:
     size = 1
     any_thread = True
 
-    def decide(self, topic: str, value: Any, judge: Judge) -> Any:
-        return _copy(judge([_copy(value)]))
+    def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:
+        return _copy(combine([_copy(value)]))
 
 
 class GroupPeers:
@@ -42,11 +42,11 @@ class GroupPeers:
     any_thread = False
 
     def __init__(self) -> None:
-        self.rank, self.size = group.place()
+        self.rank, self.size = group.rank_and_size()
 
-    def decide(self, topic: str, value: Any, judge: Judge) -> Any:
+    def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:
         entries = group.gather([topic, value])
-        return _unwrap(group.broadcast(_rule(entries, judge, "rank {}".format) if entries else None))
+        return _unwrap(group.broadcast(_reply(entries, combine, "rank {}".format) if entries else None))
 
 
 class StorePeers:
@@ -58,68 +58,68 @@ class StorePeers:
 
     any_thread = True
 
-    def __init__(self, link: Link, channel: str) -> None:
-        self.rank, self.size = link.rank, link.size
-        self._link = link
+    def __init__(self, event_log: EventLog, channel: str) -> None:
+        self.rank, self.size = event_log.rank, event_log.size
+        self._event_log = event_log
         self._channel = channel
         self._results: dict[int, Event] = {}
         self.meetings = 0
         """The meetings that this rank has come to."""
         self.waiting_for: str | None = None
-        link.handlers[channel] = self._on_result
+        event_log.handlers[channel] = self._on_result
 
-    def decide(self, topic: str, value: Any, judge: Judge, *, last: bool = False) -> Any:
-        """As `Peers.decide`. The `last` meeting ends the link's log."""
-        link = self._link
+    def gather_and_broadcast(self, topic: str, value: Any, combine: Combine, *, last: bool = False) -> Any:
+        """As `Peers.gather_and_broadcast`. The `last` meeting ends the link's log."""
+        event_log = self._event_log
         self.meetings += 1
         self.waiting_for = topic
         key = f"{self._channel}/{self.meetings}"
         try:
-            with link.using_store():
-                link.store.append(f"{key}/values", json.dumps([self.rank, topic, value]) + "\n")
-                link.store.add(f"{key}/count", 1)
+            with event_log.using_store():
+                event_log.store.append(f"{key}/values", json.dumps([self.rank, topic, value]) + "\n")
+                event_log.store.add(f"{key}/count", 1)
                 if self.rank == 0:
-                    self._preside(key, judge, last)
-                ruling = link.wait_for(lambda: self._results.pop(self.meetings, None)).get("ruling")
-                return _unwrap(ruling or json.loads(link.store.get(f"{key}/ruling")))
+                    self._combine_on_rank_0(key, combine, last)
+                reply = event_log.wait_for(lambda: self._results.pop(self.meetings, None)).get("reply")
+                return _unwrap(reply or json.loads(event_log.store.get(f"{key}/reply")))
         finally:
             self.waiting_for = None
 
-    def _preside(self, key: str, judge: Judge, last: bool) -> None:
-        link, store, began = self._link, self._link.store, time.monotonic()
+    def _combine_on_rank_0(self, key: str, combine: Combine, last: bool) -> None:
+        event_log, store, began = self._event_log, self._event_log.store, time.monotonic()
         while store.add(f"{key}/count", 0) < self.size:
-            link.raise_if_faulted()
+            event_log.raise_if_faulted()
             time.sleep(min(0.0005 + (time.monotonic() - began) / 50, 0.1))
         entries = sorted(map(json.loads, store.get(f"{key}/values").splitlines()), key=lambda each: each[0])
         # Everyone has come here, so everyone has read the meeting before.
-        for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/ruling"):
+        for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/reply"):
             store.delete_key(old)
-        ruling = _rule([each[1:] for each in entries], judge, link.who)
-        event: Event = {"kind": self._channel, "meeting": self.meetings, "last": last and "result" in ruling}
-        if len(text := json.dumps(ruling)) > _INLINE_BYTES and not last:
-            store.set(f"{key}/ruling", text)  # The log is kept for good, so it takes only small values.
+        reply = _reply([each[1:] for each in entries], combine, event_log.who)
+        event: Event = {"kind": self._channel, "meeting": self.meetings, "last": last and "result" in reply}
+        if len(text := json.dumps(reply)) > _INLINE_BYTES and not last:
+            store.set(f"{key}/reply", text)  # The log is kept for good, so it takes only small values.
         else:
-            event["ruling"] = ruling
-        link.post(event)
+            event["reply"] = reply
+        event_log.post(event)
 
     def _on_result(self, event: Event, _index: int, _store: Store) -> None:
-        with self._link.changed:
+        with self._event_log.changed:
             self._results[event["meeting"]] = event
-            self._link.changed.notify_all()
+            self._event_log.changed.notify_all()
 
 
-def _rule(entries: list[list[Any]], judge: Judge, who: Callable[[int], str]) -> dict[str, Any]:
+def _reply(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]) -> dict[str, Any]:
     topic = entries[0][0]
     for rank, (other, _) in enumerate(entries):
         if other != topic:
             return {"mismatch": f"{who(rank)} is at {other}, but {who(0)} is at {topic}"}
-    return {"result": judge([value for _, value in entries])}
+    return {"result": combine([value for _, value in entries])}
 
 
-def _unwrap(ruling: dict[str, Any]) -> Any:
-    if "mismatch" in ruling:
-        raise OutOfStep(f"the ranks are out of step: {ruling['mismatch']}. {OutOfStep.ADVICE}.")
-    return ruling["result"]
+def _unwrap(reply: dict[str, Any]) -> Any:
+    if "mismatch" in reply:
+        raise OutOfStep(f"the ranks are out of step: {reply['mismatch']}. {OutOfStep.ADVICE}.")
+    return reply["result"]
 
 
 def _copy(value: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import nn
 
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import is_dtensor
-from preempt.checkpoint.shelf import Shelf
+from preempt.checkpoint.manager import CheckpointManager
 from preempt.checkpoint.state import Tracked
 from preempt.sync.peers import Alone
 
@@ -15,21 +15,23 @@ JOBS = Path(__file__).with_name("jobs")
 
 
 class Run:
-    """A shelf that takes objects by keyword, as the guard does."""
+    """A manager that takes objects by keyword, as the guard does."""
 
     def __init__(self, folder, peers=None, keep=2):
         self.folder = Path(folder).resolve()
         self.folder.mkdir(exist_ok=True)
-        self.shelf = Shelf(self.folder, peers or Alone(), keep=keep)
+        self.manager = CheckpointManager(self.folder, peers or Alone(), keep=keep)
 
     def save(self, step, hooks=(), private=None, **objects):
-        return self.shelf.save(Tracked(objects), step=step, info={"at": step}, private=private, hooks=hooks)
+        return self.manager.save(Tracked(objects), step=step, info={"at": step}, private=private, hooks=hooks)
 
     def start(self, step, hooks=(), **objects):
-        return self.shelf.save_in_background(Tracked(objects), step=step, info={}, private=None, hooks=hooks)
+        return self.manager.save_in_background(
+            Tracked(objects), step=step, info={}, private=None, hooks=hooks
+        )
 
     def restore(self, **objects):
-        return self.shelf.restore(Tracked(objects))
+        return self.manager.restore(Tracked(objects))
 
     def value(self):
         """The one value that most tests save, as `state={"value": ...}`."""

@@ -45,7 +45,7 @@ def test_training_may_change_everything_once_the_call_returns(run, disk, monkeyp
             assert torch.equal(tensor, torch.arange(1e6) * step)
             assert numbers == [step]
         assert threads == [threading.main_thread()]
-    run.shelf.close()
+    run.manager.close()
 
 
 @pytest.mark.parametrize("through_hook", [False, True])

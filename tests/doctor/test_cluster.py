@@ -8,7 +8,7 @@ import pytest
 
 from preempt._doctor import site
 from preempt._doctor.directives import Directives, parse_request, parse_time
-from preempt._doctor.source import Source
+from preempt._doctor.source import ScriptText
 from preempt._run.record import Record
 from tests.doctor.conftest import script
 
@@ -60,7 +60,7 @@ def test_directives_are_read_as_sbatch_reads_them(slurm):
     ours, theirs = {}, {}
     for header in HEADERS:
         text = f"#!/bin/bash\n{header}\ntrue\n"
-        directives = Directives(Source(text), {})
+        directives = Directives(ScriptText(text), {})
         ours[header] = "refused" if directives.findings else meaning(directives.value)
         command = ["sbatch", "--verbose", "--test-only"]
         done = subprocess.run(command, input=text, env=slurm.env, capture_output=True, text=True, timeout=60)
@@ -73,7 +73,7 @@ def test_no_option_of_sbatch_is_taken_for_a_slip(slurm):
     names = set(re.findall(r"--([a-z][\w-]+)", slurm.run("sbatch", "--help"))) - {"signal", "open-mode"}
     assert len(names) > 80
     text = "".join(f"#SBATCH --{name}{'=1' * ('requeue' not in name)}\n" for name in names)
-    assert Directives(Source(text), {}).findings == []
+    assert Directives(ScriptText(text), {}).findings == []
 
 
 @pytest.mark.slurm(

@@ -51,6 +51,9 @@ class Attempt:
 
     finished = False
 
+    def on_batch(self, name, batch):
+        pass
+
     def __init__(self, saved=None, stop_at=None):
         """`stop_at` numbers a safe point. With "all" or "first" it saves at those, and goes on."""
         self.progress = Progress(self)
@@ -85,7 +88,7 @@ class Attempt:
         if self.points == self.stop_at:
             raise Stop
 
-    between_epochs = save
+    safe_point = save
 
     def checkpoint(self, **how):
         return self.steps, list(self.trace), through_a_file(self.progress.state_dict(**how))

@@ -333,7 +333,7 @@ def test_a_break_after_should_stop_gives_up_nothing():
                 run.note(batch)
                 run.step()
                 if run.steps == stop:
-                    run.progress.hold()
+                    run.progress.freeze()
                     break
             if run.steps == stop:
                 break
@@ -375,7 +375,7 @@ def test_a_finished_run_is_empty_and_does_not_spin():
 
 def test_on_batch_sees_each_batch_that_is_handed_out():
     def script(run):
-        run.progress.on_batch = lambda name, batch: seen.append((name, batch))
+        run.on_batch = lambda name, batch: seen.append((name, batch))
         train(run, run.batches([5, 6, 7], name="numbers"))
 
     seen = []

@@ -89,14 +89,16 @@ def test_what_a_failed_command_leaves_is_ended(sandbox):
     assert "sleep (pid" in process.output and not sandbox.survivors()
 
 
-@pytest.mark.parametrize("victim", ["supervisor", "group", "keeper"])
+@pytest.mark.parametrize("victim", ["supervisor", "group", "subreaper"])
 def test_nothing_is_left_when_it_is_killed(sandbox, victim):
     process = run(
         sandbox, "sh", "-c", "setsid sh -c 'echo up; sleep 999' & sleep 999", env={"TMPDIR": sandbox.folder}
     )
     process.wait_for_output("up")
-    keeper = psutil.Process(process.pid).children()[0].pid
-    os.kill({"supervisor": process.pid, "group": -process.pid, "keeper": keeper}[victim], signal.SIGKILL)
+    subreaper = psutil.Process(process.pid).children()[0].pid
+    os.kill(
+        {"supervisor": process.pid, "group": -process.pid, "subreaper": subreaper}[victim], signal.SIGKILL
+    )
     assert process.wait() in (-9, 137)
     sandbox.close()
     assert not list(sandbox.folder.glob(".launch-*"))

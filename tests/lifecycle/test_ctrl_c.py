@@ -58,7 +58,7 @@ def test_a_second_ctrl_c_on_one_rank_frees_the_other_from_a_collective(job, rank
 
 
 def test_a_press_that_a_launcher_also_forwards_counts_once(job):
-    unhurried = "from preempt._lifecycle import catcher; catcher._SAME_PRESS_S = 20"
+    unhurried = "from preempt._waits import waits; waits.same_press_s = 20"
     job.run(at(3, "send('INT'); hold(); send('INT')"), codes=[130, 130], before=unhurried)
     assert job.checkpoints() == ["step-3"]
 

@@ -7,12 +7,12 @@ import pytest
 
 from preempt._lifecycle.deadline import give_up_at, margin_s
 from preempt._lifecycle.decision import Case, decide
-from preempt.notice import Cause, Notice, Trouble, merge
-from preempt.slurm.job import Standing, View
+from preempt.notice import Cause, FailureKind, Notice, merge
+from preempt.slurm.job import JobInfo, JobState
 
 
 def case(cause=None, trouble=None, requeue=True, **rest):
-    return Case(cause and Notice(Cause(cause), "", requeue=requeue), trouble and Trouble(trouble), **rest)
+    return Case(cause and Notice(Cause(cause), "", requeue=requeue), trouble and FailureKind(trouble), **rest)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def case(cause=None, trouble=None, requeue=True, **rest):
     ],
 )
 def test_the_first_row_that_matches_wins(given, standing, code, requeue):
-    decided = decide(given, Standing(standing))
+    decided = decide(given, JobState(standing))
     assert (decided.code, decided.requeue) == (code, requeue)
 
 
@@ -85,4 +85,4 @@ def test_the_margin_leaves_room_for_steps_and_saves_and_scales_down(allotted_s, 
 )
 def test_how_long_a_stop_is_waited_for(cause, standing, end_time, expected):
     stops = {Cause(cause): Notice(Cause(cause), "", at=1000)}
-    assert give_up_at(stops, View(Standing(standing), end_time), 120, lambda: 30) == expected
+    assert give_up_at(stops, JobInfo(JobState(standing), end_time), 120, lambda: 30) == expected

@@ -200,9 +200,9 @@ dist.barrier()
 
 def test_a_stop_during_a_background_save_commits_the_newest_step(job):
     stall = """
-from preempt.checkpoint.shelf import Shelf
-commit = Shelf._commit
-Shelf._commit = lambda *args: until(lambda: guard._life.stop) or commit(*args)
+from preempt.checkpoint.manager import CheckpointManager
+commit = CheckpointManager._commit
+CheckpointManager._commit = lambda *args: until(lambda: guard._life.stop) or commit(*args)
 """
     job.run(at(1, stall), at(7, "send('USR2')"), codes=[75, 75], options={"save_every_steps": 5})
     assert [(save["kind"], save["step"]) for save in job.events("save")] == [("periodic", 5), ("stop", 7)]

@@ -13,6 +13,7 @@ from preempt import PreemptError
 from preempt._run import files, lock, record
 from preempt._run.files import once
 from preempt._threads import Ticker
+from preempt._waits import waits
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def other_node(tmp_path, monkeypatch):
         raise OSError(errno.ENOSYS, "no flock")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(lock, "BEAT_S", 0.3)
+    monkeypatch.setattr(waits, "lock_beat_s", 0.3)
 
     def beat():
         with (tmp_path / "lock").open("r+") as file:
@@ -87,7 +88,7 @@ def test_of_many_callers_one_works_and_all_get_its_result(tmp_path):
 
 
 def test_work_whose_owner_died_is_taken_over_but_slow_work_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_SILENCE_S", 1.0)
+    monkeypatch.setattr(waits, "marker_silence_s", 1.0)
     (tmp_path / "marker").touch()
     done = []
 
@@ -101,7 +102,7 @@ def test_work_whose_owner_died_is_taken_over_but_slow_work_is_not(tmp_path, monk
 
 def test_work_is_done_although_the_disk_hangs(tmp_path, monkeypatch):
     freed = threading.Event()
-    monkeypatch.setattr(files, "_SILENCE_S", 0.1)
+    monkeypatch.setattr(waits, "marker_silence_s", 0.1)
     monkeypatch.setattr(files, "_claim", lambda _: freed.wait(30))
     assert once(tmp_path / "marker", lambda: {"hung": not freed.is_set()}) == {"hung": True}
     freed.set()

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from preempt._waits import waits
 from preempt.slurm import client, requeue
-from preempt.slurm.job import Job, Standing, parse_view
+from preempt.slurm.job import Job, JobState, parse_squeue
 
 JOB = Job("7", "job", Path(), restarts=0, nodes="")
 RUNNING = "7|RUNNING|2000|N/A|0|1|1|None|"
@@ -26,14 +27,14 @@ RUNNING = "7|RUNNING|2000|N/A|0|1|1|None|"
     ],
 )
 def test_reading_squeue(rows, standing, end_time):
-    view = parse_view(rows, restarts=0, since=1000)
+    view = parse_squeue(rows, restarts=0, since=1000)
     assert (view.standing.value, view.end_time) == (standing, end_time)
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(requeue, "_PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(waits, "requeue_pauses_s", (0, 0, 0))
 
     def install(name, body):
         (tmp_path / name).write_text(
@@ -46,29 +47,29 @@ def command(tmp_path, monkeypatch):
 
 
 def test_a_missing_scontrol_leaves_the_command_to_run_by_hand(command):
-    assert JOB.ask().standing is Standing.UNKNOWN
-    result = requeue.requeue_job(JOB, Standing.UNKNOWN)
+    assert JOB.ask().standing is JobState.UNKNOWN
+    result = requeue.requeue_job(JOB, JobState.UNKNOWN)
     assert not result.comes_back and result.problem.endswith("run: scontrol requeue 7")
 
 
 def test_a_failing_scontrol_is_tried_three_times(command):
     command("squeue", f"echo '{RUNNING}'")
     calls = command("scontrol", "echo 'Socket timed out' >&2; exit 1")
-    assert requeue.requeue_job(JOB, Standing.RUNNING).problem.startswith("Socket timed out. To go on")
+    assert requeue.requeue_job(JOB, JobState.RUNNING).problem.startswith("Socket timed out. To go on")
     assert calls() == ["requeue Incomplete 7"] * 3
 
 
 def test_a_requeue_that_worked_despite_its_error_is_not_repeated(command):
     command("squeue", "echo '7|COMPLETING|2000|N/A|1|1|1|None|'")
     calls = command("scontrol", "exit 1")
-    assert requeue.requeue_job(JOB, Standing.RUNNING).comes_back
+    assert requeue.requeue_job(JOB, JobState.RUNNING).comes_back
     assert len(calls()) == 1
 
 
 def test_a_limit_that_passes_between_query_and_requeue_takes_the_plain_form(command):
     command("squeue", 'echo "7|COMPLETING|2000|N/A|$(($(wc -l <scontrol.calls) - 1))|1|1|TimeLimit|"')
     calls = command("scontrol", "")
-    assert requeue.requeue_job(JOB, Standing.RUNNING).comes_back
+    assert requeue.requeue_job(JOB, JobState.RUNNING).comes_back
     assert calls() == ["requeue Incomplete 7", "requeue 7"]
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from preempt import Guard
-from preempt.notice import Cause, Fault, Notice, Trouble
-from preempt.sync import agreement, gate, link, peers
+from preempt.notice import Cause, Failure, FailureKind, Notice
+from preempt.sync import agreement, event_log, gate, peers
 from tests.sync.interleave import Condition, Scheduler
 
 STEPS = 5
@@ -55,12 +55,14 @@ class Rank:
         self.number, self.world, self.scheduler = number, world, world.scheduler
         self._gate = modules["gate"].Gate()
         self.inbox = modules["agreement"].Inbox(self._gate)
-        self.link = link.Link(world.store, world.store, number, world.scenario.size, lambda _: None)
-        self.link.changed = Condition(self.scheduler)
-        self.link.who = "rank {}".format
-        self.peers = peers.StorePeers(self.link, "main")
+        self.event_log = event_log.EventLog(
+            world.store, world.store, number, world.scenario.size, lambda _: None
+        )
+        self.event_log.changed = Condition(self.scheduler)
+        self.event_log.who = "rank {}".format
+        self.peers = peers.StorePeers(self.event_log, "main")
         self.agreement = modules["agreement"].Notify(
-            self._gate, self.inbox, self.link, self.peers, lambda _: None
+            self._gate, self.inbox, self.event_log, self.peers, lambda _: None
         )
         self.in_step, self.verdicts, self.outcome, self.stop_due_by = 0, [], None, None
         for work in (self.train, self.listen, self.send):
@@ -85,23 +87,25 @@ class Rank:
             for self.in_step in range(1, STEPS + 1):
                 self.give("step")
                 if scenario.leaver == (self.number, self.in_step):
-                    self.link.post_fault(Fault(Trouble.FAILED, "left"))
-                    raise link.LinkDown
+                    self.event_log.post_fault(Failure(FailureKind.FAILED, "left"))
+                    raise event_log.WaitAborted
                 if scenario.coupled:
                     self.scheduler.wait_until(
-                        lambda: self.link.fault or all(r.in_step >= self.in_step for r in ranks)
+                        lambda: self.event_log.fault or all(r.in_step >= self.in_step for r in ranks)
                     )
-                    self.link.raise_if_faulted()
+                    self.event_log.raise_if_faulted()
                 Guard.step(self)
             self.outcome = "finished"
         except Stopped:
             self.outcome = "stopped"
-        except link.LinkDown:
+        except event_log.WaitAborted:
             self.outcome = "fault"
             return
         try:
-            self.peers.decide(f"{self.outcome} at {self._gate.steps}", None, lambda _: None, last=True)
-        except link.LinkDown:
+            self.peers.gather_and_broadcast(
+                f"{self.outcome} at {self._gate.steps}", None, lambda _: None, last=True
+            )
+        except event_log.WaitAborted:
             self.outcome = "fault"
 
     def stepped(self):
@@ -111,26 +115,36 @@ class Rank:
             if verdict.cause:
                 raise Stopped
             self.give("save")
-            self.peers.decide("commit", None, lambda _: None)
+            self.peers.gather_and_broadcast("commit", None, lambda _: None)
         self._gate.reopen(gate.NEVER, lambda: self.agreement.busy)
 
     def listen(self):
         while True:
-            self.scheduler.wait_until(lambda: self.world.store.check([f"log/{self.link.cursor}"]))
-            if not self.link.read_one():
+            self.scheduler.wait_until(lambda: self.world.store.check([f"log/{self.event_log.cursor}"]))
+            if not self.event_log.read_one():
                 return
 
     def send(self):
         while True:
-            self.scheduler.wait_until(lambda: not self.link._jobs.empty() or self.link.ended.is_set())
-            if self.link.ended.is_set():
+            self.scheduler.wait_until(
+                lambda: not self.event_log._jobs.empty() or self.event_log.ended.is_set()
+            )
+            if self.event_log.ended.is_set():
                 return
-            self.link._jobs.get()()
+            self.event_log._jobs.get()()
 
 
 def check(scenario, modules):
     files = {agreement.__file__, gate.__file__, peers.__file__}
-    functions = {f.__code__ for f in (Guard.step, link.Link.post, link.Link.read_one, link.Link.wait_for)}
+    functions = {
+        f.__code__
+        for f in (
+            Guard.step,
+            event_log.EventLog.post,
+            event_log.EventLog.read_one,
+            event_log.EventLog.wait_for,
+        )
+    }
     scheduler = Scheduler(scenario.seed, lambda code: code.co_filename in files or code in functions)
     world = types.SimpleNamespace(scenario=scenario, scheduler=scheduler, store=HashStore())
     world.ranks = ranks = [Rank(number, world, modules) for number in range(scenario.size)]
@@ -145,7 +159,7 @@ def check(scenario, modules):
 
     def poll(_seconds):
         key = f"main/{ranks[0].peers.meetings}/count"
-        scheduler.wait_until(lambda: ranks[0].link.fault or world.store.add(key, 0) == scenario.size)
+        scheduler.wait_until(lambda: ranks[0].event_log.fault or world.store.add(key, 0) == scenario.size)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(peers, "time", types.SimpleNamespace(sleep=poll, monotonic=lambda: 0))

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from preempt._run import history, lock, record
+from preempt._waits import waits
 from preempt.cli import main
 from tests.support.docs import blocks
 from tests.support.jobs import at, send
@@ -104,7 +105,7 @@ def test_running_is_told_from_killed_and_the_manual_has_every_field(cli, job):
 def test_on_another_node_only_the_heartbeat_tells(tmp_path, monkeypatch, age_s, beats, alive):
     beat = {"host": f"not-{socket.gethostname()}", "pid": 1, "at": time.time() - age_s}
     (tmp_path / lock.FILE).write_text(json.dumps(beat))
-    monkeypatch.setattr(lock, "BEAT_S", 0.1)
+    monkeypatch.setattr(waits, "lock_beat_s", 0.1)
     if beats:
         later = json.dumps({**beat, "at": time.time()})
         monkeypatch.setattr(time, "sleep", lambda _: (tmp_path / lock.FILE).write_text(later))

@@ -16,6 +16,7 @@ from typing import Any
 
 from preempt._exact import rng
 from preempt._exact.ddp import fix_buckets
+from preempt._waits import waits
 from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import Config
 from preempt.errors import PreemptError
@@ -28,7 +29,6 @@ from preempt.integrations._patches import nothing
 # What comes next at a safe point.
 _BATCH, _VALIDATION, _EPOCH, _END = "batch", "validation", "epoch", "end"
 _INSIDE = (_BATCH, _VALIDATION)
-_CHEAP_SAVE_S = 1.0
 
 
 class Fit(contextlib.ExitStack):
@@ -199,7 +199,7 @@ class Fit(contextlib.ExitStack):
     def _safe_point(self, place: str) -> None:
         """A step is counted only here, once it is known what follows. If nothing does, the run finishes."""
         if self._unvisited:
-            visit = self._guard.step if self._uncounted else self._life.between_epochs
+            visit = self._guard.step if self._uncounted else self._life.safe_point
             self._unvisited = self._uncounted = False
             self._stand_before(place, visit)
 
@@ -213,7 +213,7 @@ class Fit(contextlib.ExitStack):
         if not self._managed:
             return
         save_s = self._life.attempt.save_s
-        wanted = self._validation_s is None or save_s < max(self._validation_s, _CHEAP_SAVE_S)
+        wanted = self._validation_s is None or save_s < max(self._validation_s, waits.cheap_s)
         if self._life.anyone("a validation", wanted):
             self._stand_before(place, self._life.save_ahead)
 

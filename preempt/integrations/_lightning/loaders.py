@@ -9,8 +9,8 @@ from typing import Any
 
 from preempt._exact import rng
 from preempt._exact.cursor import Cursor
+from preempt._exact.loader_adapter import is_stateful
 from preempt._exact.source import END
-from preempt._exact.tap import is_stateful
 from preempt.integrations._lightning import private
 
 

@@ -17,7 +17,7 @@ from preempt._lifecycle import attempt, catcher
 from preempt._lifecycle.decision import AGAIN, FAILED, Case
 from preempt._lifecycle.ending import Ending, Progress, conclude, describe, settle
 from preempt._log import log
-from preempt._run import channel, place
+from preempt._run import channel, run_dir
 from preempt._run.files import read_json, write_json
 from preempt.config import Config
 from preempt.errors import Aborted, Preempted
@@ -25,7 +25,7 @@ from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit.order import Order, as_attached
 from preempt.integrations._submitit.window import Window
 from preempt.notice import Cause, Notice
-from preempt.slurm.job import Job, Standing
+from preempt.slurm.job import Job, JobState
 
 _STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
 
@@ -85,7 +85,7 @@ class Task:
         for signum in catcher.meanings(config.signal):
             if signal.getsignal(signum) is self._hold:
                 signal.signal(signum, signal.SIG_DFL)
-        memo = read_json(self._memo) if place.restart_number(self._job) else None
+        memo = read_json(self._memo) if run_dir.restart_number(self._job) else None
         self._idle = memo["idle"] if memo else 0
         if config.mode == "managed":
             self._window = Window(config, self._delayed, leads=self._leads, come_back=self._come_back)
@@ -128,7 +128,9 @@ class Task:
         self._remember()
         notice = catcher.notice_for(signum, catcher.meanings(config.signal)[signum])
         notice = dataclasses.replace(notice, requeue=config.mode != "managed" or self._checkpoint())
-        case = Case(notice, None, config.requeue, config.max_requeues, place.restart_number(job), self._idle)
+        case = Case(
+            notice, None, config.requeue, config.max_requeues, run_dir.restart_number(job), self._idle
+        )
         self._ending = settle(job, None, lambda: conclude(job, case, Progress()), supervised=False)
         raise Aborted(self._ending.code, f"{notice.what} came outside a guard")
 
@@ -202,13 +204,13 @@ class Task:
             return code == AGAIN and self._config.requeue and (ending is None or ending.case.may_requeue)
         if ending is not None and (ending.comes_back or self._config.mode == "managed"):
             return ending.comes_back
-        return ask and self._job.ask().standing is Standing.REQUEUED
+        return ask and self._job.query().standing is JobState.REQUEUED
 
     def _report_stop(self, error: BaseException | None) -> None:
         ending = self._ending
         if self._is_copy:
             return
-        if ending is not None and ending.unsettled and ending.standing is Standing.UNKNOWN:
+        if ending is not None and ending.unsettled and ending.standing is JobState.UNKNOWN:
             return  # Slurm may yet requeue it. The caller can ask, and we cannot.
         lines = [describe(self._job, ending), ending.detail] if ending and ending.code else [str(error)]
         _dump(("error", "\n".join(f"preempt: {line}" for line in lines if line)), self._paths.result_pickle)
@@ -220,14 +222,14 @@ class Task:
 
 def _set_environment(order: Order, *, on_slurm: bool) -> None:
     # These describe the process that submitted us. The local controller has set the last two anew.
-    inherited = [channel.ENV, place.SCOPE_ENV, place.PART_ENV, place.SWEEP_ENV, place.CWD_ENV]
-    for name in [*inherited, place.ROOT_ENV, place.RESTARTS_ENV] if on_slurm else inherited:
+    inherited = [channel.ENV, run_dir.SCOPE_ENV, run_dir.PART_ENV, run_dir.SWEEP_ENV, run_dir.CWD_ENV]
+    for name in [*inherited, run_dir.ROOT_ENV, run_dir.RESTARTS_ENV] if on_slurm else inherited:
         os.environ.pop(name, None)
     options = dict(order.options)
     if order.array:
         options["dir"] = os.path.join(options["dir"], os.environ["SLURM_ARRAY_TASK_ID"])
     os.environ.update(as_attached(options))
-    os.environ[place.LABEL_ENV] = order.label
+    os.environ[run_dir.LABEL_ENV] = order.label
 
 
 def _dump(value: object, path: Path) -> None:

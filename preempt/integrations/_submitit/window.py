@@ -13,9 +13,8 @@ from submitit.helpers import DelayedSubmission
 
 from preempt._lifecycle import catcher
 from preempt._log import log
+from preempt._waits import waits
 from preempt.config import Config, signal_number
-
-_FIRST_GUARD_S = 15.0
 
 
 class Window:
@@ -60,7 +59,7 @@ class Window:
         elif self._due:
             self._come_back(signum)
         elif self._timer is None:
-            patience_s = self._lead_s / 2 if self.guarded else min(self._lead_s / 2, _FIRST_GUARD_S)
+            patience_s = self._lead_s / 2 if self.guarded else min(self._lead_s / 2, waits.first_guard_s)
             self._timer = threading.Timer(patience_s, self._expire)
             self._timer.daemon = True
             self._timer.start()

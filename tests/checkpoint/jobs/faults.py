@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from preempt.checkpoint import memory, preflight
+from preempt._waits import waits
+from preempt.checkpoint import memory
 from preempt.checkpoint.files import write_file
 from preempt.checkpoint.marks import per_rank
 from preempt.errors import CheckpointError
@@ -60,7 +61,7 @@ def ranks_must_track_alike():
 
 
 def a_folder_on_a_local_disk_is_caught_at_the_start():
-    preflight.PATIENCE_S = 0.1
+    waits.shared_folder_s = 0.1
     run = run_in(f"disk-of-node-{RANK}")
     # Each rank's error starts with its own path here. On real nodes the paths are the same.
     with pytest.raises(

@@ -28,12 +28,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import preempt
-from preempt.integrations._lightning import fit
+from preempt._waits import waits
 from preempt.integrations.lightning import PreemptCallback
 from tests.support.events import say, send, until  # noqa: F401 (for events)
 
 pl = importlib.import_module(os.environ.get("JOB_PACKAGE", "lightning.pytorch"))
-fit._CHEAP_SAVE_S = 100  # Else a busy disk would decide which validations get a save first.
+waits.cheap_s = 100  # Else a busy disk would decide which validations get a save first.
 
 
 def sample(index):

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from preempt._run import mark
+from preempt._run import finished_marker
 from preempt.config import Config
 from preempt.slurm.job import Job
 
@@ -39,7 +39,7 @@ _ordinals: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class RunDir:
     dir: Path
     in_job_folder: bool
     """The folder's name was derived, so a requeued job must derive the same one."""
@@ -90,32 +90,32 @@ def new_folder(label: str) -> Path:
     return Path.cwd() / RUNS / f"{tidy(label)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
-def locate(config: Config, job: Job | None, name: str) -> Place | None:
+def locate(config: Config, job: Job | None, name: str) -> RunDir | None:
     """The run's folder, if every rank can work it out alone. `name` is used unless the user set one."""
     part = os.environ.get(PART_ENV, "")
     if config.dir is not None:
         base = Path(os.environ.get(CWD_ENV, ""), config.dir).absolute()
-        return Place(base / part / (config.name or ""), False, str(base))
+        return RunDir(base / part / (config.name or ""), False, str(base))
     if root := job_folder(job):
         if config.name and not part:  # A name from code, which all jobs of a sweep may have.
             root /= number_in_sweep(os.environ.get(SWEEP_ENV, ""))
         folder = root / part / config.name if config.name else _unfinished(root / part, name, job)
-        return Place(folder, True, str(root if config.name else folder))
+        return RunDir(folder, True, str(root if config.name else folder))
     return None
 
 
 def _unfinished(parent: Path, name: str, job: Job | None) -> Path:
     """A job may run one script twice with the same arguments, as in `for SEED in 1 2`. That is two runs."""
     folder, number = parent / name, 1
-    while (marked := mark.read(folder)) and marked[0] == this_start(job):
+    while (marked := finished_marker.read(folder)) and marked[0] == this_start(job):
         number += 1
         folder = parent / f"{name}-run{number}"
     return folder
 
 
-def invent(config: Config) -> Place:
+def invent(config: Config) -> RunDir:
     root = new_folder(script())
-    return Place(root / (config.name or ""), False, str(root))
+    return RunDir(root / (config.name or ""), False, str(root))
 
 
 def job_key(job: Job | None) -> str | None:
@@ -128,12 +128,12 @@ def restart_number(job: Job | None) -> int:
     return (job.restarts if job else 0) + int(os.environ.get(RESTARTS_ENV, 0))
 
 
-def this_start(job: Job | None) -> mark.Start:
+def this_start(job: Job | None) -> finished_marker.Start:
     counts = (
         job.restarts if job else 0,
         *(os.environ.get(name, 0) for name in (RESTARTS_ENV, _TORCHRUN_RESTARTS)),
     )
-    return mark.Start(job_key(job), ".".join(map(str, counts)))
+    return finished_marker.Start(job_key(job), ".".join(map(str, counts)))
 
 
 def requeue_marker(job: Job, among: str) -> Path:

@@ -40,7 +40,7 @@ class Restored:
     objects: tuple[str, ...]
 
 
-class Shelf:
+class CheckpointManager:
     """Saves to, and restores from, a folder that the caller has locked.
 
     All methods but `close` are collectives, and fail with the same `CheckpointError` on every rank.
@@ -135,7 +135,7 @@ class Shelf:
     ) -> Future[Saved]:
         """Copy the state, and write it on a thread; or write it now, where that cannot be.
 
-        Until the future is done, the shelf and its peers are the thread's.
+        Until the future is done, the manager and its peers are the thread's.
         """
         future: Future[Saved] = Future()
         future.set_running_or_notify_cancel()

@@ -1,6 +1,6 @@
 """A small process between `preempt run` and its command, so that no descendant outlives either.
 
-It adopts orphans and reaps them. A SIGKILL gives the supervisor no chance to clean up, so the keeper does.
+It adopts orphans and reaps them. A SIGKILL gives the supervisor no chance to clean up, so it does.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Keeper:
+class Subreaper:
     """Starts `command` with the signals in `ignored` ignored, and all others as a shell would leave them."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], ignored: Iterable[int], channel: Path
     ) -> None:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case it is the keeper that is killed.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case it is the subreaper that is killed.
         self._news, write = os.pipe()
         supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _keep(command, env, ignored, supervisor, write, channel)
+                _reap(command, env, ignored, supervisor, write, channel)
             finally:
                 os._exit(1)
         os.close(write)
@@ -49,7 +49,7 @@ class Keeper:
                 os.close(self._news)
 
 
-def _keep(
+def _reap(
     command: Sequence[str],
     env: Mapping[str, str],
     ignored: Iterable[int],
@@ -78,9 +78,9 @@ def _keep(
             with contextlib.suppress(ProcessLookupError):
                 os.kill(supervisor, signal.SIGCHLD)
     from preempt._run.channel import Channel
-    from preempt.launch import family
+    from preempt.launch import process_tree
 
-    family.end(lambda: family.descendants(os.getpid()), patience_s=0)
+    process_tree.end(lambda: process_tree.descendants(os.getpid()), patience_s=0)
     Channel(channel).remove()
     os._exit(0)
 

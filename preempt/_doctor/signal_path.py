@@ -11,13 +11,13 @@ _FORWARDED = {"srun": ("USR1", "USR2"), "launcher": ("TERM", "INT", "HUP", "QUIT
 
 
 @dataclasses.dataclass(frozen=True)
-class Route:
+class SignalPath:
     fate: Literal["arrives", "unheard", "kills", "unsure"]
     why: str = ""
     """Completes a sentence that begins with the signal's name."""
 
 
-def warning(launch: Launch, signal: str, *, batch: bool) -> Route:
+def warning(launch: Launch, signal: str, *, batch: bool) -> SignalPath:
     """The route of a signal sent to the batch shell, or else to the tasks of job steps."""
     layers = list(launch.layers)
     if not batch:
@@ -25,9 +25,9 @@ def warning(launch: Launch, signal: str, *, batch: bool) -> Route:
         if "srun" not in kinds:
             if "opaque" in kinds:
                 return _unsure(layers[kinds.index("opaque")])
-            return Route("unheard", "goes only to what srun starts, and this line has no srun")
+            return SignalPath("unheard", "goes only to what srun starts, and this line has no srun")
         if "run" in kinds[: kinds.index("srun")]:
-            return Route("arrives")
+            return SignalPath("arrives")
         layers = layers[kinds.index("srun") + 1 :]
     for layer in layers:
         if layer.kind in ("run", "python", "program"):
@@ -36,19 +36,19 @@ def warning(launch: Launch, signal: str, *, batch: bool) -> Route:
             return _unsure(layer)
         if layer.kind == "parent" and signal in layer.traps:
             if layer.background:
-                return Route("unsure", f"reaches Python only if the trap in {layer.name} passes it on")
-            return Route(
+                return SignalPath("unsure", f"reaches Python only if the trap in {layer.name} passes it on")
+            return SignalPath(
                 "unheard", f"is held by {layer.name}, which runs a trap only once its command has ended"
             )
         if layer.kind != "container" and signal not in _FORWARDED.get(layer.kind, ()):
-            return Route("kills", f"kills {layer.name}, and the job with it, before Python can save")
-    return Route("arrives")
+            return SignalPath("kills", f"kills {layer.name}, and the job with it, before Python can save")
+    return SignalPath("arrives")
 
 
-def termination(launch: Launch) -> Route:
+def termination(launch: Launch) -> SignalPath:
     """The route of the SIGTERM that ends a job, which goes to the steps and to the batch shell."""
     return warning(launch, "TERM", batch=not launch.has("srun"))
 
 
-def _unsure(layer: Layer) -> Route:
-    return Route("unsure", f"reaches Python only if {layer.name}, which cannot be checked, passes it on")
+def _unsure(layer: Layer) -> SignalPath:
+    return SignalPath("unsure", f"reaches Python only if {layer.name}, which cannot be checked, passes it on")

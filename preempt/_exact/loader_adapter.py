@@ -33,7 +33,7 @@ def is_stateful(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-class Tap:
+class LoaderAdapter:
     """The `DataLoader` inside a loader, and the iterator that we made for it.
 
     Attributes:
@@ -156,7 +156,7 @@ class Tap:
             self.iterator = twin._get_iterator()
             return self.iterator
         if self.iterator is None:
-            with state.excursion(), rest(), self.in_first_epoch():
+            with state.fork_rng(), rest(), self.in_first_epoch():
                 state.rewind(self.birth)
                 self.iterator = twin._get_iterator()
         self.iterator._index_sampler = twin._index_sampler

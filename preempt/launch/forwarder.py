@@ -15,19 +15,17 @@ from preempt._lifecycle import decision
 from preempt._lifecycle.catcher import Presses, meanings, notice_for
 from preempt._lifecycle.decision import Case
 from preempt._lifecycle.ending import Ending, Progress, conclude, settle
-from preempt._run import place
+from preempt._run import run_dir
 from preempt._run.channel import Channel
+from preempt._waits import waits
 from preempt.config import Config
-from preempt.launch import family
-from preempt.notice import Cause, Notice, Trouble, merge
+from preempt.launch import process_tree
+from preempt.notice import Cause, FailureKind, Notice, merge
 from preempt.slurm.client import kill_wait_s
 from preempt.slurm.job import Job
 
-_WAIT_FOR_GUARD_S = 20.0
-_TERM_TO_KILL_S = 5.0
 
-
-class Relay:
+class SignalForwarder:
     """Call `hear` for each signal, and `tick` several times a second, from one thread."""
 
     def __init__(self, config: Config, folder: Path, below: Callable[[], list[psutil.Process]]) -> None:
@@ -71,9 +69,13 @@ class Relay:
         if cause is not Cause.INTERRUPTED:
             self._unheard.setdefault(signum, set())
         elif not from_terminal and not relayed:
-            family.send(self.below(), signum)
+            process_tree.send(self.below(), signum)
         if signum == signal.SIGTERM and self._terminate_at is None:
-            patience_s = min(_WAIT_FOR_GUARD_S, kill_wait_s() / 2) if self._job else _WAIT_FOR_GUARD_S
+            patience_s = (
+                min(waits.guard_after_sigterm_s, kill_wait_s() / 2)
+                if self._job
+                else waits.guard_after_sigterm_s
+            )
             self._terminate_at = time.monotonic() + patience_s
 
     def tick(self) -> None:
@@ -88,7 +90,7 @@ class Relay:
         if self._unheard:
             self._do_without_a_guard()
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
-            family.send(self.below(), signal.SIGKILL)
+            process_tree.send(self.below(), signal.SIGKILL)
 
     def ending(self) -> Ending | None:
         """What the guards have reported."""
@@ -107,7 +109,7 @@ class Relay:
             self._above.report(ending.to_json(), is_a_stop=ending.is_a_stop)
         elif ending is not None and ending.unsettled:
             job, first = self._job, ending
-            marker = place.requeue_marker(job, "launchers") if job else None
+            marker = run_dir.requeue_marker(job, "launchers") if job else None
             ending = settle(
                 job, marker, lambda: conclude(job, first.case, first.progress, first.detail), supervised=False
             )
@@ -128,23 +130,27 @@ class Relay:
         obeyed = code == decision.AGAIN or code - 128 in (*self._notices, signal.SIGKILL)
         if not obeyed and self._job is None:
             return None
-        config, trouble = self._config, None if obeyed else Trouble.FAILED
-        case = Case(notice, trouble, config.requeue, config.max_requeues, place.restart_number(self._job))
+        config, trouble = self._config, None if obeyed else FailureKind.FAILED
+        case = Case(notice, trouble, config.requeue, config.max_requeues, run_dir.restart_number(self._job))
         return dataclasses.replace(conclude(None, case, Progress()), unsettled=True)
 
     def _do_without_a_guard(self) -> None:
         """Give each signal to programs that handle it themselves, and in the end let SIGTERM through."""
         below = self.below()
         for signum, given in list(self._unheard.items()):
-            willing = family.where(set(below) - given, functools.partial(family.handles, signum=signum))
-            family.send(willing, signum)
+            willing = process_tree.where(
+                set(below) - given, functools.partial(process_tree.handles, signum=signum)
+            )
+            process_tree.send(willing, signum)
             given.update(willing)
             if signum != signal.SIGTERM and time.time() - self._notices[signum].at > self._config.lead_s:
                 del self._unheard[signum]
         if self._terminate_at is None:
             return
-        if time.monotonic() >= self._terminate_at or not family.where(below, family.may_enter_a_guard):
+        if time.monotonic() >= self._terminate_at or not process_tree.where(
+            below, process_tree.may_enter_a_guard
+        ):
             handling = self._unheard.pop(signal.SIGTERM)
-            family.send(set(below) - handling, signal.SIGTERM)
+            process_tree.send(set(below) - handling, signal.SIGTERM)
             self._terminate_at = None
-            self._kill_at = time.monotonic() + (self._config.lead_s if handling else _TERM_TO_KILL_S)
+            self._kill_at = time.monotonic() + (self._config.lead_s if handling else waits.term_to_kill_s)

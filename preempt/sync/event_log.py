@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from preempt import _threads
-from preempt.notice import Fault, Trouble
+from preempt.notice import Failure, FailureKind
 
 if TYPE_CHECKING:
     from preempt.sync.store import Store
@@ -29,18 +29,18 @@ _T = TypeVar("_T")
 _LONG_WAIT = datetime.timedelta(days=20)
 
 
-class LinkDown(BaseException):
+class WaitAborted(BaseException):
     """Ends a wait for other ranks, because the job has a fault. No `except Exception` may hold it up."""
 
 
-class Link:
+class EventLog:
     """Two connections and two threads: one blocks on the next event, the other sends.
 
     Nothing else may block on the store for long: its host can be frozen, and then so is the caller.
     """
 
     def __init__(
-        self, store: Store, reader: Store, rank: int, size: int, on_fault: Callable[[Fault], None]
+        self, store: Store, reader: Store, rank: int, size: int, on_fault: Callable[[Failure], None]
     ) -> None:
         self.store = store
         self.rank = rank
@@ -50,7 +50,7 @@ class Link:
         """By kind of event. Called on the reading thread with the event, its index and that connection."""
         self.cursor = 0
         """The index of the first event that has not been handled in full."""
-        self.fault: Fault | None = None
+        self.fault: Failure | None = None
         self.ended = threading.Event()
         """Set once there is a fault, or the ranks have closed the link."""
         self.changed = threading.Condition()
@@ -58,7 +58,7 @@ class Link:
         self._reader = reader
         reader.set_timeout(_LONG_WAIT)
         self._on_fault = on_fault
-        self._own_fault: Fault | None = None
+        self._own_fault: Failure | None = None
         self._signed_off = False
         self._lock = threading.Lock()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -90,7 +90,7 @@ class Link:
         if event["kind"] != "fault":
             self.handlers[event["kind"]](event, self.cursor, self._reader)
         if event.get("last"):
-            self._settle(Fault.from_json(event["fault"]) if "fault" in event else None)
+            self._settle(Failure.from_json(event["fault"]) if "fault" in event else None)
             return False
         self.cursor += 1
         return True
@@ -99,18 +99,18 @@ class Link:
         """A rank as messages name it: "rank 3 (n2)". Reads the store."""
         return f"rank {rank} ({json.loads(self.store.get(f'who/{rank}'))['host']})"
 
-    def report(self, fault: Fault, patience_s: float = 1.5) -> None:
+    def report(self, fault: Failure, patience_s: float = 1.5) -> None:
         """Tell all ranks of a fault, and return once this one knows which fault came first."""
         self._own_fault = self._own_fault or fault
         self.soon(lambda: self.post_fault(fault))
         if not self.ended.wait(patience_s):
             self._settle(fault)
 
-    def post_fault(self, fault: Fault) -> None:
+    def post_fault(self, fault: Failure) -> None:
         self.post({"kind": "fault", "last": True, "fault": fault.to_json()})
 
     def wait_for(self, look: Callable[[], _T | None]) -> _T:
-        """What `look` returns once that is not None. Raises `LinkDown` on a fault."""
+        """What `look` returns once that is not None. Raises `WaitAborted` on a fault."""
         with self.changed:
             while (found := look()) is None:
                 self.raise_if_faulted()
@@ -119,7 +119,7 @@ class Link:
 
     def raise_if_faulted(self) -> None:
         if self.fault is not None:
-            raise LinkDown
+            raise WaitAborted
 
     @contextlib.contextmanager
     def using_store(self) -> Iterator[None]:
@@ -131,7 +131,7 @@ class Link:
             yield
         except dist.DistError:
             self._lose_store()
-            raise LinkDown from None
+            raise WaitAborted from None
 
     def close(self, patience_s: float) -> None:
         """After the log has ended: end the threads. Rank 0 may hold the store, so it goes last."""
@@ -176,9 +176,9 @@ class Link:
 
     def _lose_store(self) -> None:
         text = f"{self.store_holder} vanished, and took the store with it"
-        self._settle(self._own_fault or Fault(Trouble.LOST, text, self.rank))
+        self._settle(self._own_fault or Failure(FailureKind.LOST, text, self.rank))
 
-    def _settle(self, fault: Fault | None) -> None:
+    def _settle(self, fault: Failure | None) -> None:
         with self._lock:
             if self.ended.is_set():
                 return

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from preempt._log import log
-from preempt._run import mark, place, record
+from preempt._run import finished_marker, record, run_dir
 from preempt._run.files import read_json, write_json
-from preempt._run.place import IDENTITY, Place
+from preempt._run.run_dir import IDENTITY, RunDir
 from preempt.errors import PreemptError
 from preempt.slurm.job import Job
 
@@ -19,23 +19,23 @@ _TRAIL = ".stopped-"
 _TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 
 
-def leave_a_trail(where: Place, job: Job | None) -> None:
+def leave_a_trail(where: RunDir, job: Job | None) -> None:
     """Note a folder of the user's choosing in the job's own, where the next attempt will look."""
-    if not where.in_job_folder and (root := place.job_folder(job)):
+    if not where.in_job_folder and (root := run_dir.job_folder(job)):
         with contextlib.suppress(OSError):
             root.mkdir(parents=True, exist_ok=True)
-            write_json(root / f"{_TRAIL}{place.tag(where.dir)}", {"dir": str(where.dir)})
+            write_json(root / f"{_TRAIL}{run_dir.tag(where.dir)}", {"dir": str(where.dir)})
 
 
-def refuse_to_start_over(where: Place, job: Job | None) -> None:
+def refuse_to_start_over(where: RunDir, job: Job | None) -> None:
     """A requeued job whose folder is new may not leave an unfinished run of the same script behind."""
-    restart = place.restart_number(job)
+    restart = run_dir.restart_number(job)
     if not restart or os.path.exists(where.dir / IDENTITY):
         return
     if where.in_job_folder:
         others = [identity.parent for identity in sorted(where.dir.parent.glob(f"*/{IDENTITY}"))]
     else:
-        root = place.job_folder(job)
+        root = run_dir.job_folder(job)
         trails = map(read_json, sorted(root.glob(f"{_TRAIL}*")) if root else ())
         others = [Path(trail["dir"]) for trail in trails if trail]
     if (other := next((each for each in others if _is_waiting(each, restart)), None)) is None:
@@ -56,7 +56,7 @@ def refuse_to_start_over(where: Place, job: Job | None) -> None:
 
 
 def _is_waiting(folder: Path, restart: int) -> bool:
-    if (read_json(folder / IDENTITY) or {}).get("script") != place.script() or mark.read(folder):
+    if (read_json(folder / IDENTITY) or {}).get("script") != run_dir.script() or finished_marker.read(folder):
         return False
     events = record.read(folder)
     starts = [event for event in events if event["event"] == "start"]
@@ -68,9 +68,9 @@ def _is_waiting(folder: Path, restart: int) -> bool:
 def check_for_siblings(folder: Path, events: list[dict[str, Any]], job: Job | None) -> None:
     """Was the folder's last attempt another job of the same sweep or array?"""
     last: dict[str, Any] = next((event for event in reversed(events) if event["event"] == "start"), {})
-    if _are_siblings(os.environ.get(place.SWEEP_ENV), last.get("sweep"), "/"):
+    if _are_siblings(os.environ.get(run_dir.SWEEP_ENV), last.get("sweep"), "/"):
         raise PreemptError(
-            f"{folder} holds the run of job {place.number_in_sweep(last['sweep'])} of this sweep, and this "
+            f"{folder} holds the run of job {run_dir.number_in_sweep(last['sweep'])} of this sweep, and this "
             "job would go on from its weights. Put the swept values in dir, or set it in the config as "
             "preempt.dir, which gives each job a subfolder."
         )

@@ -36,7 +36,7 @@ def clear(scratch: Path) -> None:
     (scratch / _LIST).unlink(missing_ok=True)
 
 
-class Fence:
+class WriteProtection:
     """One for the life of a process, as an audit hook cannot be removed."""
 
     def __init__(self, scratch: Path) -> None:

@@ -1,0 +1,49 @@
+"""The fixed waits that shape how a job ends. They are no options: only tests change them.
+
+A test sets an attribute of `waits`, or, for other processes, `_PREEMPT_WAITS` to a JSON object of names
+and values. Read a wait where it is used, not at import.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+
+ENV = "_PREEMPT_WAITS"
+
+
+@dataclasses.dataclass
+class Waits:
+    same_press_s: float = 0.5
+    """Two SIGINTs this close are one Ctrl-C: a launcher forwards the press that its children have had."""
+    head_start_s: float = 1.0
+    """The rank that raised exits this much ahead of the others, so that a launcher shows its traceback."""
+    forced_exit_s: float = 3.5
+    """A rank that has not left its guard this long after a failure is ended by force."""
+    roll_call_s: float = 2.5
+    """A rank that does not answer a roll call in this time counts as lost."""
+    lock_beat_s: float = 2.0
+    """Between two heartbeats in a run's lock file."""
+    marker_silence_s: float = 4.0
+    """A process that is finalizing for all, and is silent for this long, counts as dead."""
+    shared_folder_s: float = 10.0
+    """For a folder that one node has made to show on the others."""
+    requeue_pauses_s: Sequence[float] = (0.0, 1.0, 3.0)
+    """Before each try of `scontrol requeue`."""
+    query_retries_s: Sequence[float] = (15, 60, 300, 1800)
+    """When to ask for the time limit again. The controller is at its busiest just as a large array starts."""
+    guard_after_sigterm_s: float = 20.0
+    """A supervisor keeps a SIGTERM this long for a guard that is not open yet."""
+    first_guard_s: float = 15.0
+    """A submitit job that has never had a guard keeps the warning this long for one."""
+    term_to_kill_s: float = 5.0
+    """Between a supervisor's SIGTERM and its SIGKILL."""
+    linger_s: float = 30.0
+    """For what a successful command has left running in the background."""
+    cheap_s: float = 1.0
+    """A save or a validation that is quicker than this is not worth avoiding."""
+
+
+waits = Waits(**json.loads(os.environ.get(ENV, "{}")))

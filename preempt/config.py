@@ -11,15 +11,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from preempt._context import RunContext
 from preempt.errors import ConfigError
 
 ATTACHED_ENV = "_PREEMPT_ATTACHED"
 """JSON: the options given to `attach`, set inside the job."""
-OVERRIDE_ENV = "_PREEMPT_OVERRIDE"
-"""JSON: the drill's options, which outrank all others."""
-
-DRILL_ENV = "_PREEMPT_DRILL"
-"""Set while a drill runs the script."""
 
 MODES = ("managed", "hands_off", "lightning", "submitit")
 UNSET = "default"
@@ -58,9 +54,9 @@ class Config:
                 f"signal={chosen['signal']} contradicts this job, for which attach() asked Slurm to send "
                 f"{attached['signal']}. Set the signal in attach() alone."
             )
-        override = json.loads(os.environ.get(OVERRIDE_ENV, "{}"))
+        overrides = RunContext.current().overrides
         values = {**_from_environment(), **attached, **chosen}
-        values.update({name: _parse(name, value, name) for name, value in override.items()})
+        values.update({name: _parse(name, value, name) for name, value in overrides.items()})
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, values.get(field.name, field.default))
         object.__setattr__(self, "_given", chosen)

@@ -19,6 +19,10 @@ class CheckpointError(PreemptError):
     """A checkpoint could not be written, read, or fitted to the tracked objects."""
 
 
+class ChildFailed(PreemptError):
+    """A child process that the guard watches has died."""
+
+
 class Preempted(SystemExit):
     """Raised on every rank at the agreed safe point, once the checkpoint is committed.
 
@@ -45,7 +49,7 @@ class Preempted(SystemExit):
 
 
 class Aborted(SystemExit):
-    """Ends a rank, without a traceback, over a fault that lies elsewhere and was logged already."""
+    """Ends a rank, without a traceback, over a failure that lies elsewhere and was logged already."""
 
     def __init__(self, code: int, reason: str) -> None:
         super().__init__(code)

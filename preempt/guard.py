@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from preempt._lifecycle.core import Lifecycle
+from preempt._context import RunContext
+from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.phases import Phase
 from preempt.config import Config
 from preempt.errors import ConfigError, PreemptError
 from preempt.notice import Cause, Notice
@@ -30,29 +33,26 @@ class Guard:
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         self._config = Config(config, **options)
         self._gate = Gate()
-        self._life: Lifecycle | None = None
-        self._inside = False
+        self._attempt: Attempt | None = None
         self._hooks: list[Callable[[Path], Any]] = []
 
     def __enter__(self) -> Guard:
-        if self._life is not None:
+        if self._attempt is not None:
             raise PreemptError("a guard is entered only once, and guards do not nest. Make a new Guard.")
-        life = Lifecycle(self._config, self._gate, self._hooks)
-        self._life, self._inside = life, True
+        factory = RunContext.current().attempt_factory
+        make = pkgutil.resolve_name(factory) if factory else Attempt
+        attempt = self._attempt = make(self._config, self._gate, self._hooks)
         try:
-            life.open()
+            attempt.open()
         except BaseException:
-            self._life, self._inside = None, False
+            self._attempt = None
             raise
         return self
 
     def __exit__(
         self, _kind: type[BaseException] | None, error: BaseException | None, _traceback: TracebackType | None
     ) -> None:
-        try:
-            leaving = self._open("__exit__").close(error)
-        finally:
-            self._inside = False
+        leaving = self._open("__exit__").close(error)
         if leaving is not None and leaving is not error:
             raise leaving
 
@@ -68,17 +68,17 @@ class Guard:
     @property
     def dir(self) -> Path:
         """The run's folder."""
-        return self._entered("dir").folder.path()
+        return self._entered("dir").dir
 
     @property
     def run_id(self) -> str:
         """An id that is the same on all ranks and survives requeues, for trackers."""
-        return self._entered("run_id").folder.plan().run_id
+        return self._entered("run_id").run.run_id
 
     @property
     def restarts(self) -> int:
         """How many attempts came before this one."""
-        return self._entered("restarts").folder.plan().attempt
+        return self._entered("restarts").run.attempt
 
     @property
     def finished(self) -> bool:
@@ -96,7 +96,7 @@ class Guard:
 
     def epochs(self, n: int) -> Iterator[int]:
         """Epoch numbers from where the run stopped up to `n`, with a safe point between epochs."""
-        return self._open("epochs()").progress.epochs(n)
+        return self._open("epochs()").loops.epochs(n)
 
     def batches(
         self, loader: Iterable[Any], *, name: str = "train", until_step: int | None = None
@@ -106,7 +106,7 @@ class Guard:
         Calls the sampler's `set_epoch`. With `until_step` it cycles through epochs until that many steps
         are done. Each training loader has its own `name`; validation loaders are not wrapped.
         """
-        return self._open("batches()").progress.batches(loader, name=name, until_step=until_step)
+        return self._open("batches()").loops.batches(loader, name=name, until_step=until_step)
 
     def step(self) -> None:
         """Count a finished step, and save or stop here if the ranks have agreed to.
@@ -116,7 +116,7 @@ class Guard:
         gate = self._gate
         gate.steps += 1
         if gate.steps >= gate.limit:
-            self._open("step()").stepped()
+            self._open("step()").after_step()
 
     def should_stop(self) -> bool:
         """In place of `step()`, for those who save by themselves: count the step, and say whether to stop.
@@ -135,7 +135,7 @@ class Guard:
         return self._open("save()").save()
 
     def finish(self) -> None:
-        """Collective: the final save and the finished mark. Leaving the block normally calls it."""
+        """Collective: the final save and the finished marker. Leaving the block normally calls it."""
         self._open("finish()").finish()
 
     def on_checkpoint(self, fn: _Hook) -> _Hook:
@@ -151,24 +151,29 @@ class Guard:
     def request_stop(self, reason: str = "", *, requeue: bool = True) -> None:
         """Ask all ranks to save and stop. Safe on any rank, on any thread, and in a signal handler."""
         what = f"request_stop({str(reason)[:200]!r})" if reason else "request_stop()"
-        self._entered("request_stop()").attempt.notify(Notice(Cause.REQUESTED, what, requeue=bool(requeue)))
+        self._entered("request_stop()").notify(Notice(Cause.REQUESTED, what, requeue=bool(requeue)))
 
     def watch(self, *processes: Any) -> None:
         """Fail the job at once, by name, if one of these children dies abnormally before training ends.
 
         Each is a started `subprocess.Popen` or `multiprocessing.Process`, or a child's pid.
         """
-        self._open("watch()").children.add(processes)
+        self._open("watch()").watch(processes)
 
-    def _entered(self, what: str) -> Lifecycle:
-        if self._life is None:
+    def _entered(self, what: str) -> Attempt:
+        if self._attempt is None:
             raise PreemptError(
                 f"guard.{what} needs a guard that is entered: `with preempt.Guard() as guard:`."
             )
-        return self._life
+        return self._attempt
 
-    def _open(self, what: str) -> Lifecycle:
-        life = self._entered(what)
-        if not self._inside:
+    def _open(self, what: str) -> Attempt:
+        attempt = self._entered(what)
+        if attempt.phase is Phase.CLOSED:
             raise PreemptError(f"guard.{what} was called after the guard's block. Move it inside.")
-        return life
+        return attempt
+
+
+def attempt_of(guard: Guard) -> Attempt:
+    """For adapters: the interface behind an open guard."""
+    return guard._open("resume()")

@@ -1,4 +1,4 @@
-"""The plain values that travel between ranks: a notice to save or stop, and a fault."""
+"""The plain values that travel between ranks: a notice to save or stop, and a failure."""
 
 from __future__ import annotations
 
@@ -81,15 +81,28 @@ class FailureKind(_Word):
     """A second Ctrl-C."""
 
 
+class Origin(_Word):
+    """How a rank came to know of a failure."""
+
+    RAISED = "raised"
+    """Its own code raised an exception."""
+    CHILD = "child"
+    """A child that it watches died."""
+    NOTICED = "noticed"
+    """The library saw it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Failure:
     """An end with no collective save. The first one of a job is the one that every rank reports."""
 
-    trouble: FailureKind
+    kind: FailureKind
     text: str
-    reporter: int = 0
+    rank: int = 0
+    """The rank that failed, or else the one that noticed."""
     notice: Notice | None = None
-    """The stop that the reporter knew of before the fault."""
+    """The stop that this rank knew of before the failure."""
+    origin: Origin = Origin.NOTICED
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notice": self.notice and self.notice.to_json()}
@@ -97,4 +110,4 @@ class Failure:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Failure:
         notice = Notice.from_json(data["notice"]) if data["notice"] else None
-        return cls(FailureKind(data["trouble"]), data["text"], data["reporter"], notice)
+        return cls(FailureKind(data["kind"]), data["text"], data["rank"], notice, Origin(data["origin"]))

@@ -1,5 +1,8 @@
 """Registers the group and its resolver. Every Hydra app imports this, so it loads next to nothing."""
 
+import inspect
+from typing import Any
+
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
@@ -13,4 +16,7 @@ _store.store(
     node={"hydra": {"callbacks": {"preempt": {"_target_": "preempt.integrations._hydra.Hooks"}}}},
     provider="preempt",
 )
-OmegaConf.register_new_resolver("preempt", _schema.resolve, replace=True)
+# OmegaConf 2.4 warns of `register_new_resolver`. In 2.3, `register_resolver` is another, older function.
+_is_current = "replace" in inspect.signature(OmegaConf.register_resolver).parameters
+_register: Any = OmegaConf.register_resolver if _is_current else OmegaConf.register_new_resolver
+_register("preempt", _schema.resolve, replace=True)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from preempt._run import record, run_dir
 from preempt.errors import PreemptError
-from preempt.slurm.job import Job
 
 _RECENT = 10
 
@@ -46,10 +45,8 @@ def of_job(name: str, folder: str | None, work_dir: Path) -> PastSave | None:
         ]
         jobs = [[(work_dir / path).parent] for path in found]
     else:
-        stem = run_dir.slurm_folder(Job(id="", name=name, submit_dir=Path(), restarts=0, nodes=""))
-        ours = (
-            job for job in stem.parent.glob("*") if re.fullmatch(rf"{re.escape(stem.name)}[\d_]+", job.name)
-        )
+        pattern = re.escape(run_dir.folder_prefix(name)) + r"[\d_]+"
+        ours = (job for job in Path(run_dir.RUNS).glob("*") if re.fullmatch(pattern, job.name))
         jobs = [runs for job in ours if (runs := [path.parent for path in job.glob(f"*/{record.FILE}")])]
     jobs.sort(key=lambda runs: max((run / record.FILE).stat().st_mtime for run in runs), reverse=True)
     return next(filter(None, map(_slowest, jobs)), None)

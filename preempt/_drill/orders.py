@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 KINDS = ("warning", "SIGTERM", "SIGKILL")
+ENV = "_PREEMPT_DRILL"
+"""Names the folder of the run under way, which holds its orders."""
 JOB = "job"
 """In a run's folder: stands in for the batch job's."""
 _FILE = "orders.json"

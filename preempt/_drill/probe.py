@@ -3,52 +3,61 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.data import DataLoader, dataloader
 
+from preempt._context import RunContext
 from preempt._drill import digests, orders, trace, untracked_state
 from preempt._drill.trace import Part
 from preempt._drill.write_protection import WriteProtection
 from preempt._exact import rng
-from preempt._lifecycle import attempt as attempts
-from preempt._run import run_dir
-from preempt.config import DRILL_ENV, given, signal_number
+from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.observers import Observer
+from preempt._lifecycle.phases import Phase
+from preempt._outcome import Outcome
+from preempt.config import Config, given, signal_number
 from preempt.notice import Cause, Notice
-
-if TYPE_CHECKING:
-    from preempt._lifecycle.core import Lifecycle
-    from preempt._lifecycle.ending import Ending
 
 _current: dict[int, Probe] = {}
 """By pid, as DataLoader workers inherit it."""
-_steps_taken = itertools.count(1)
+_protection: WriteProtection | None = None
+_steps_taken, _guards_made = itertools.count(1), itertools.count()
 _dir_of_name: dict[str, object] = {}
 
 
-def attach(life: Lifecycle) -> None:
-    folder = Path(os.environ[DRILL_ENV])
-    probe = _current[os.getpid()] = Probe(life, folder)
-    life.on_step, life.tell_batch = probe.on_step, probe.on_batch
-    protection = _install(folder.parent)
-    protection.real_dirs.update([os.path.realpath(probe.real_dir)] if probe.real_dir else [])
-    protection.saves_itself = lambda: life.saves_itself
-    protection.is_stopping = lambda: life.stop is not None
-    protection.tell = lambda event, path: probe.tell(event, path=path)
+def make_attempt(config: Config, *rest: Any) -> Attempt:
+    """Each guard of a drilled script calls this in place of `Attempt`."""
+    global _protection
+    folder, context = Path(os.environ[orders.ENV]), RunContext.current()
+    chosen, number = given(config).get("dir") or os.environ.get("PREEMPT_DIR"), next(_guards_made)
+    real_dir = os.path.abspath(Path(context.cwd, chosen)) if chosen else None
+    if config.name and _dir_of_name.setdefault(config.name, real_dir) != real_dir:
+        # Only the `dir` that the drill has overridden kept this training from an earlier one.
+        config = Config(config, name=f"{config.name}-{context.scope}{number}")
+    attempt = Attempt(config, *rest)
+    probe = _current[os.getpid()] = Probe(attempt, folder, real_dir)
+    attempt.observe(probe)
+    if _protection is None:
+        _protection = WriteProtection(folder.parent, attempt, real_dir, probe.tell)
+        _watch_all_loaders()
+    _protection.follow(attempt, real_dir, probe.tell)
+    return attempt
 
 
-@functools.cache
-def _install(scratch: Path) -> WriteProtection:
-    draw: Callable[[Any], Any] = _BaseDataLoaderIter.__next__
+def _watch_all_loaders() -> None:
+    """Only for the diagnosis of a loader that the guard does not wrap, so it may go without."""
+    iterator_type: Any = getattr(dataloader, "_BaseDataLoaderIter", None)
+    if iterator_type is None:
+        return
+    draw = iterator_type.__next__
 
     def watched(iterator: Any) -> Any:
         batch = draw(iterator)
@@ -56,19 +65,14 @@ def _install(scratch: Path) -> WriteProtection:
             probe.on_any_batch(batch)
         return batch
 
-    def on_ending(ending: Ending, hard: bool) -> None:
-        if (probe := _current.pop(os.getpid(), None)) is not None and not hard and ending.code == 0:
-            probe.on_finish()
-
-    _BaseDataLoaderIter.__next__ = watched  # type: ignore[method-assign,assignment]
-    attempts.observers.append(on_ending)
-    return WriteProtection(scratch)
+    iterator_type.__next__ = watched
 
 
-class Probe:
-    def __init__(self, life: Lifecycle, folder: Path) -> None:
-        self._life = life
-        self._folder = folder
+class Probe(Observer):
+    every_step = True
+
+    def __init__(self, attempt: Attempt, folder: Path, real_dir: str | None) -> None:
+        self._attempt, self._folder, self._real_dir = attempt, folder, real_dir
         self._orders = orders.Orders.read(folder)
         self._trace = trace.TraceWriter(folder)
         self._thread = threading.current_thread()
@@ -80,23 +84,17 @@ class Probe:
         self._before: list[Part] | None = None
         self._stepped_at: float | None = None
         self._save_asked = False
-        config = life.attempt.config
-        real = given(config).get("dir") or os.environ.get("PREEMPT_DIR")
-        self.real_dir = os.path.abspath(Path(os.environ.get(run_dir.CWD_ENV, ""), real)) if real else None
-        if config.name and _dir_of_name.setdefault(config.name, self.real_dir) != self.real_dir:
-            # Only the `dir` that the drill has overridden kept this training from an earlier one.
-            object.__setattr__(config, "name", f"{config.name}-{life.attempt.ordinal}")
         self._trace.add("open")
 
     def tell(self, event: str, **fields: Any) -> None:
-        attempt = self._life.attempt
-        number = attempt.plan.attempt if attempt.plan else 0
+        attempt = self._attempt
+        number = attempt.run.attempt if self._training else 0
         self._trace.add(
             event, training=self._training, attempt=number, rank=attempt.rank, size=attempt.size, **fields
         )
 
     def on_batch(self, name: str, batch: Any) -> None:
-        if self._stepped_at is None and self._before is None and self._life.steps:
+        if self._stepped_at is None and self._before is None and self._attempt.steps:
             self._before = self._state()
         self._batches.setdefault(name, []).append(digests.brief(batch))
 
@@ -106,12 +104,12 @@ class Probe:
             return
         if not any(".".join(_module(frame)[:2]) == "preempt._exact" for frame in untracked_state.frames()):
             self._unwrapped = digests.brief(batch)
-            if self._stepped_at is None and self._life.saver is None:
+            if self._stepped_at is None and self._attempt.tracked is None:
                 self._before = self._state()
 
     def on_step(self) -> None:
-        life, began, limits = self._life, time.monotonic(), self._orders.limits
-        step, taken = life.steps, next(_steps_taken)
+        attempt, began, limits = self._attempt, time.monotonic(), self._orders.limits
+        step, taken = attempt.steps, next(_steps_taken)
         limit = self._orders.steps if limits is None else limits.get(self._training, 1)
         if self._stepped_at is None and self._end_marker(-1).exists():
             limit = 0
@@ -120,28 +118,28 @@ class Probe:
         if step >= limit or (limits is None and taken >= limit):
             self._end_marker(0).touch()
             self.tell("limit" if step <= limit else "beyond")
-            life.attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
+            attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
         elif self._due is not None and step < limit - 1:
             self._disturb(self._due, step)
         self._stepped_at = time.monotonic()
 
-    def on_finish(self) -> None:
-        if self._stepped_at is not None:
+    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
+        _current.pop(os.getpid(), None)
+        if self._stepped_at is not None and outcome.code == 0 and not forced:
             with contextlib.suppress(Exception):  # The process group may be gone.
-                self.tell("final", step=self._life.steps, parts=self._tracked()[0])
+                self.tell("final", step=self._attempt.steps, parts=self._tracked()[0])
 
     @property
     def _training(self) -> str:
-        plan = self._life.attempt.plan
-        return os.path.relpath(plan.dir, self._folder / orders.JOB) if plan else ""
+        joined = self._attempt.phase is not Phase.ENTERED
+        return os.path.relpath(self._attempt.dir, self._folder / orders.JOB) if joined else ""
 
     def _end_marker(self, offset: int) -> Path:
         """Says that the drill has ended this attempt, or the one that is `offset` from it."""
-        plan = self._life.folder.plan()
-        return Path(plan.dir, f".drill-ended-{plan.attempt + offset}")
+        return self._attempt.dir / f".drill-ended-{self._attempt.run.attempt + offset}"
 
     def _tell_step(self, seconds: float | None) -> None:
-        life, config, parts = self._life, self._life.attempt.config, self._state()
+        attempt, config, parts = self._attempt, self._attempt.config, self._state()
         for name, batches in self._batches.items():
             key = f"batches[{name!r}]"
             parts.append(
@@ -153,15 +151,17 @@ class Probe:
             parts.append(
                 Part(name=f"{name} RNG", role="hint", kind="rng", values={name: digests.brief(state)})
             )
-        style = "self" if life.saves_itself else "adapter" if life.extra_state else "guard"
+        style = "self" if attempt.saves_itself else "adapter" if attempt.framework_state else "guard"
         first = {
             "before": self._before,
-            "style": "hooks" if style == "guard" and life.hooks else style,
+            "style": "hooks" if style == "guard" and attempt.hooks else style,
             "mode": config.mode,
             "lead_s": config.lead_s,
-            "real_dir": self.real_dir,
+            "real_dir": self._real_dir,
         }
-        self.tell("step", step=life.steps, parts=parts, seconds=seconds, **(first if seconds is None else {}))
+        self.tell(
+            "step", step=attempt.steps, parts=parts, seconds=seconds, **(first if seconds is None else {})
+        )
         self._batches, self._unwrapped, self._before = {}, None, None
 
     def _state(self) -> list[Part]:
@@ -170,15 +170,15 @@ class Probe:
         except Exception as error:
             self.tell("blind", error=f"{type(error).__name__}: {error}")
             raise
-        items = self._life.saver.tracked.items.values() if self._life.saver else ()
+        items = tracked.items.values() if (tracked := self._attempt.tracked) else ()
         return parts + untracked_state.look_around([item.obj for item in items], saved)
 
     def _tracked(self) -> tuple[list[Part], dict[str, Any]]:
-        saver, extra = self._life.saver, self._life.extra_state
-        items = saver.tracked.items if saver else {}
+        tracked, extra = self._attempt.tracked, self._attempt.framework_state
+        items = tracked.items if tracked else {}
         # A loader's state tells how far it has prefetched. Its batches are compared instead.
         saved = {name: item.get() for name, item in items.items() if not isinstance(item.obj, DataLoader)}
-        saved.update(extra() if extra and saver else {})
+        saved.update(extra() if extra and tracked else {})
         parts = [
             Part(name=str(name), role="tracked", kind="state", values=digests.values(name, state))
             for name, state in saved.items()
@@ -186,7 +186,7 @@ class Probe:
         return parts, saved
 
     def _disturb(self, index: int, step: int) -> None:
-        stop, attempt = self._orders.stops[index], self._life.attempt
+        stop, attempt = self._orders.stops[index], self._attempt
         if stop.training != self._training or stop.rank != attempt.rank:
             return
         if step < stop.step:
@@ -198,7 +198,7 @@ class Probe:
         self._due = None
         orders.fired_marker(self._folder, index).touch()
         signum = signal_number(attempt.config.signal) if stop.kind == "warning" else signal.Signals[stop.kind]
-        if attempt.managed or signum is signal.SIGKILL:
+        if attempt.config.mode == "managed" or signum is signal.SIGKILL:
             self.tell("fired", index=index, step=step, signal=signum.name)
             os.kill(os.getpid(), signum)
         else:  # The signals belong to someone else, who would ask the real Slurm for a requeue.

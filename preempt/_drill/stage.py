@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
 import shlex
 import shutil
@@ -17,11 +16,11 @@ from pathlib import Path
 
 import psutil
 
+from preempt._context import RunContext
 from preempt._drill import orders, trace, write_protection
 from preempt._drill.trace import Event
-from preempt._lifecycle import decision
-from preempt._run import channel, run_dir
-from preempt.config import DRILL_ENV, OVERRIDE_ENV
+from preempt._outcome import TERMINATED
+from preempt._run import channel
 from preempt.errors import PreemptError
 from preempt.launch import process_tree
 
@@ -83,10 +82,12 @@ class Stage:
         self._watch = watch
         self._env = {
             "PYTHONUNBUFFERED": "1",
-            **{name: value for name, value in env.items() if name not in (channel.ENV, run_dir.SCOPE_ENV)},
-            "PATH": os.pathsep.join([str(_muzzle_slurm(scratch)), env.get("PATH", os.defpath)]),
-            OVERRIDE_ENV: json.dumps(_OVERRIDE),
+            **{name: value for name, value in env.items() if name != channel.ENV},
+            "PATH": os.pathsep.join([str(_block_slurm_commands(scratch)), env.get("PATH", os.defpath)]),
         }
+        self._context = RunContext(
+            overrides=_OVERRIDE, dry_run=True, attempt_factory="preempt._drill.probe:make_attempt"
+        )
 
     def run_dir(self, run: str, training: str) -> Path:
         return self._scratch / run / orders.JOB / training
@@ -100,9 +101,8 @@ class Stage:
         reader = trace.TraceReader(folder)
         for restart in range(len(given.stops) + 1):
             env = {
-                DRILL_ENV: str(folder),
-                run_dir.ROOT_ENV: str(folder / orders.JOB),
-                run_dir.RESTARTS_ENV: str(restart),
+                orders.ENV: str(folder),
+                **self._context.to_env(root=str(folder / orders.JOB), restarts=restart),
             }
             self._watch(run, {"event": "launch", "restart": restart})
             launch = self._launch(run, self._env | env, reader, folder / f"output-{restart}.log")
@@ -129,7 +129,7 @@ class Stage:
                     if event["event"] in ("step", "final") or len(events) == 1:
                         heard_at = time.monotonic()
                 if code is None and _is_looping(events):
-                    code = decision.TERMINATED
+                    code = TERMINATED
                 if code is not None or time.monotonic() - heard_at > self._timeout_s:
                     return Execution(events, code, log)
                 time.sleep(0.05)
@@ -149,7 +149,7 @@ def _is_looping(events: list[Event]) -> bool:
     return bool(ended & again)
 
 
-def _muzzle_slurm(scratch: Path) -> Path:
+def _block_slurm_commands(scratch: Path) -> Path:
     """Commands that come first on PATH, so that a script's own `scontrol requeue` reaches no real job."""
     folder = scratch / "bin"
     folder.mkdir()

@@ -18,9 +18,12 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from preempt.errors import PreemptError
+
+if TYPE_CHECKING:
+    from preempt._lifecycle.attempt import Attempt
 
 _LIST = "to-remove.jsonl"
 _KEPT = "created.jsonl"
@@ -39,26 +42,31 @@ def clear(scratch: Path) -> None:
 class WriteProtection:
     """One for the life of a process, as an audit hook cannot be removed."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(
+        self, scratch: Path, attempt: Attempt, real_dir: str | None, report: Callable[..., None]
+    ) -> None:
         import torch
 
         self._scratch = scratch
         self._began = (scratch / "bin").stat().st_mtime
         self._checking = threading.local()
-        self.real_dirs: set[str] = set()
-        self.saves_itself: Callable[[], bool] = lambda: False
-        self.is_stopping: Callable[[], bool] = lambda: False
-        self.tell: Callable[[str, str], None] = lambda _event, _path: None
+        self._real_dirs: set[str] = set()
+        self.follow(attempt, real_dir, report)
         sys.addaudithook(self._audit)
         save = torch.save
 
         # torch opens its files in C++, where no audit hook sees it.
         @functools.wraps(save)
-        def fenced(obj: Any, f: Any, *args: Any, **options: Any) -> None:
+        def protected_save(obj: Any, f: Any, *args: Any, **options: Any) -> None:
             if self._may_write(f):
                 save(obj, f, *args, **options)
 
-        vars(torch)["save"] = fenced
+        vars(torch)["save"] = protected_save
+
+    def follow(self, attempt: Attempt, real_dir: str | None, report: Callable[..., None]) -> None:
+        """Go by this guard from now on, and protect the folder that it has outside the drill."""
+        self._attempt, self._report = attempt, report
+        self._real_dirs.update([os.path.realpath(real_dir)] if real_dir else [])
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in ("open", "os.rename", "os.remove", "os.mkdir", "shutil.rmtree"):
@@ -68,7 +76,7 @@ class WriteProtection:
         for target in _destroyed(event, args):
             if (path := self._outside(target)) and self._must_stay(path, event):
                 self._refuse(path)
-        if not self.saves_itself():
+        if not self._attempt.saves_itself:
             return
         if event == "os.rename":
             self._may_write(args[1])
@@ -76,11 +84,16 @@ class WriteProtection:
             if (path := self._outside(args[0])) and not os.path.lexists(path):
                 self._may_write(path)
         # At other times, what is opened is a log or a cache.
-        elif event == "open" and self.is_stopping() and args[2] & os.O_CREAT and not args[2] & os.O_APPEND:
+        elif (
+            event == "open"
+            and self._attempt.has_stopped
+            and args[2] & os.O_CREAT
+            and not args[2] & os.O_APPEND
+        ):
             self._may_write(args[0])
 
     def _must_stay(self, path: str, event: str) -> bool:
-        if not (self.saves_itself() and event in ("os.remove", "shutil.rmtree")):
+        if not (self._attempt.saves_itself and event in ("os.remove", "shutil.rmtree")):
             return self._is_precious(path) and self._is_older(path)
         with contextlib.suppress(OSError):  # Even an empty one, which may be the script's own mark.
             if os.lstat(path).st_mtime < self._began:
@@ -89,7 +102,7 @@ class WriteProtection:
 
     def _is_precious(self, path: str) -> bool:
         return path.endswith(_CHECKPOINTS) or any(
-            Path(path).is_relative_to(real) or Path(real).is_relative_to(path) for real in self.real_dirs
+            Path(path).is_relative_to(real) or Path(real).is_relative_to(path) for real in self._real_dirs
         )
 
     def _is_older(self, path: str) -> bool:
@@ -108,14 +121,14 @@ class WriteProtection:
         self._checking.on = True
         try:
             if not os.path.exists(path):
-                with (self._scratch / (_LIST if self.saves_itself() else _KEPT)).open("a") as file:
+                with (self._scratch / (_LIST if self._attempt.saves_itself else _KEPT)).open("a") as file:
                     file.write(json.dumps(path) + "\n")
             elif os.path.isfile(path) and os.path.getsize(path):
                 if path in (*_listed(self._scratch / _LIST), *_listed(self._scratch / _KEPT)):
                     return True
-                if self.saves_itself():
+                if self._attempt.saves_itself:
                     self._refuse(path)
-                self.tell("spared", path)
+                self._report("spared", path=path)
                 return False
             return True
         finally:
@@ -131,7 +144,7 @@ class WriteProtection:
         return None if ours else str(path)
 
     def _refuse(self, path: str) -> None:
-        self.tell("refused", path)
+        self._report("refused", path=path)
         raise PreemptError(f"the drill does not let the script replace or remove {path}")
 
 

@@ -1,164 +1,537 @@
-"""What the parts of the lifecycle know, on one rank, about the attempt under way."""
+"""One guard's work on one rank. `Guard`, the adapters and the drill use this class, and nothing below it.
+
+The training thread calls these methods in order: `open`, `resume`, a safe point after each step, and
+`close`. A signal, a timer or a command only puts a notice in the `Lifecycle`, which closes the gate. The
+next safe point then has the ranks agree, saves, and raises `Preempted`. The job is requeued in `close`,
+so that the script's `finally` clauses have run by then.
+
+A failure cannot wait for a safe point, so it takes another way, on a thread: see `failures`.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import os
-import shlex
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from preempt import _process
-from preempt._lifecycle import requeue
-from preempt._lifecycle.decision import Case
-from preempt._lifecycle.ending import Ending, Progress, carry_out, conclude, settle
-from preempt._run import run_dir
-from preempt._run.channel import Channel
-from preempt._run.record import Record
-from preempt._run.requests import Mailbox
-from preempt._run.run import RunInfo, ending_marker
+from preempt._exact.cursor import Cursor
+from preempt._exact.ddp import fix_buckets
+from preempt._exact.progress import Progress
+from preempt._lifecycle import observers
+from preempt._lifecycle.children import Children
+from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.deadline import Deadline
+from preempt._lifecycle.failures import FailureHandler
+from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.folder import RunFolder
+from preempt._lifecycle.handlers import SignalHandlers, describe_owners
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.monitor import Monitor
+from preempt._lifecycle.phases import (
+    Closed,
+    Event,
+    Finalized,
+    FinishBegun,
+    Finished,
+    Joined,
+    Phase,
+    Resumed,
+    StopAgreed,
+)
+from preempt._lifecycle.saver import Saver
+from preempt._log import log
+from preempt._outcome import AGAIN, Outcome
+from preempt._run.run import RunInfo
+from preempt._scheduler import BEING_KILLED
+from preempt._waits import waits
+from preempt.checkpoint.manager import Restored
+from preempt.checkpoint.state import Tracked
 from preempt.config import Config
+from preempt.errors import CheckpointError, Preempted, PreemptError
 from preempt.notice import Cause, Failure, FailureKind, Notice, merge
-from preempt.slurm.job import Job
+from preempt.signals._registry import registry
+from preempt.signals._workers import shielding
 from preempt.sync import group
-from preempt.sync.agreement import Inbox
-from preempt.sync.gate import Gate
+from preempt.sync.agreement import share
+from preempt.sync.event_log import WaitAborted
+from preempt.sync.gate import NEVER, Gate
+from preempt.sync.peers import OutOfStep
 
-observers: list[Callable[[Ending, bool], None]] = []
-"""For adapters: told on every rank how each guard ends, and whether os._exit() follows."""
-on_open: list[Callable[[Attempt], None]] = []
-"""For adapters: a guard has opened in this process."""
-on_stop: list[Callable[[Attempt], None]] = []
-"""For adapters: called at an agreed stop, after the save and before the requeue."""
+_guarded_pids: set[int] = set()  # Not a flag: a forked child may have a guard of its own.
 
 
 class Attempt:
-    def __init__(self, config: Config, gate: Gate) -> None:
-        self.config = config
-        self.gate = gate
-        self.inbox = Inbox(gate)
-        self.job = Job.current()
-        self.channel = Channel.inherited()
-        self.host = _process.host()
-        self.rank = group.likely_rank()
-        self.size = 1
-        self.plan: RunInfo | None = None
-        self.mailbox: Mailbox | None = None
-        self.stops: dict[Cause, Notice] = {}
-        """The stops that this rank has heard of, agreed or not: the first of each cause."""
-        self.ordinal = run_dir.next_ordinal()
-        self.is_first_training = not self.ordinal.strip("0.")
-        self.first_step = 0
-        self.saved_step = 0
-        self.checkpoint: Path | None = None
-        self.self_saved = False
-        self.saving = False
-        self.save_s = 0.0
-        self.finished = False
-        self.settling = False
-        self._early: Ending | None = None
-        self._requeueing = threading.Lock()
+    """Methods are for the training thread, except `notify`. Every rank calls the collective ones alike."""
+
+    def __init__(self, config: Config, gate: Gate, hooks: list[Callable[[Path], Any]]) -> None:
+        self._pid = os.getpid()
+        if self._pid in _guarded_pids:
+            raise PreemptError("a guard is open already, and guards do not nest. Leave that one first.")
+        self.config, self.hooks, self._gate = config, hooks, gate
+        self._observers = list(observers.of_every_attempt)
+        self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
+        life = self._lifecycle
+        self._folder = RunFolder(life)
+        self._saver = Saver(life, self._folder, hooks)
+        self._handlers = SignalHandlers(life, lambda: self._failures.abort())
+        self._children = Children(self._handlers.meanings, self._handlers.last_seen)
+        self._coordinator = Coordinator(life, self._children)
+        self._finalizer = Finalizer(life, self._folder, self._saver, self._observers)
+        self._failures: FailureHandler = FailureHandler(
+            life, self._coordinator, self._finalizer, self._handlers, self._children
+        )
+        self._monitor = Monitor(life, self._coordinator, self._folder, self._saver, self._handlers)
+        self.loops = Progress(self, exact=config.exact)
+        self.framework_state: Callable[[], dict[str, Any]] | None = None
+        """The model and optimizers that an adapter saves in its framework's own files."""
+        self.saves_itself = self._warned_of_save = False
+        self._undo = contextlib.ExitStack()
+        self._decided: Outcome | None = None
+        """The outcome of an agreed stop, before the requeue."""
+        self._error: PreemptError | None = None
+        """Raised at a safe point. Training that it cut short has not finished, even if it was caught."""
 
     @property
-    def managed(self) -> bool:
-        return self.config.mode == "managed"
+    def phase(self) -> Phase:
+        return self._lifecycle.phase
 
     @property
-    def notice(self) -> Notice | None:
-        return merge(list(self.stops.values()))
+    def steps(self) -> int:
+        return self._gate.steps
+
+    @property
+    def rank(self) -> int:
+        return self._lifecycle.rank
+
+    @property
+    def size(self) -> int:
+        return self._lifecycle.size
+
+    @property
+    def dir(self) -> Path:
+        return self._folder.path()
+
+    @property
+    def run(self) -> RunInfo:
+        return self._folder.info()
+
+    @property
+    def tracked(self) -> Tracked | None:
+        return self._saver.tracked if self._lifecycle.event(Resumed) else None
+
+    @property
+    def finished(self) -> bool:
+        if self._lifecycle.event(Resumed) is None:
+            return self.run.finished_at is not None
+        return self._lifecycle.event(Finished) is not None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._lifecycle.event(StopAgreed) is not None
 
     def notify(self, notice: Notice) -> None:
-        """A notice from this rank. Safe on any thread, and in a signal handler."""
-        notice = dataclasses.replace(notice, at=notice.at or time.time(), rank=self.rank, host=self.host)
-        self.hear(notice)
-        self.inbox.put(notice)
+        self._lifecycle.notify(notice)
 
-    def hear(self, notice: Notice) -> None:
-        if notice.cause is not None:
-            self.stops[notice.cause] = merge([self.stops.get(notice.cause), notice]) or notice
+    def observe(self, observer: observers.Observer) -> None:
+        self._observers.append(observer)
 
-    def record(self, event: str, **fields: Any) -> None:
-        if self.rank == 0 and self.plan is not None:
-            Record(Path(self.plan.dir), self.plan.attempt).add(event, **fields)
+    def watch(self, processes: Iterable[Any]) -> None:
+        self._children.add(processes)
 
-    def progress(self) -> Progress:
-        saved_step = self.gate.steps if self.self_saved else self.saved_step
-        return Progress(
-            step=self.gate.steps,
-            checkpoint=str(self.checkpoint) if self.checkpoint else None,
-            saved_step=saved_step,
-            progressed=saved_step > self.first_step,
-            self_saved=self.self_saved,
-            run_dir=self.plan.dir if self.plan else None,
-            attempt=self.plan.attempt if self.plan else 0,
-            resume_with=self._how_to_resume(),
-        )
+    # The start.
 
-    def _how_to_resume(self) -> str:
-        folder = self.plan.resume_with if self.plan else ""
-        if run_dir.SWEEP_ENV in os.environ and run_dir.PART_ENV not in os.environ:
-            return f"run this job of the sweep alone, with dir={folder!r}"
-        if self.is_first_training:
-            return f"run it again with PREEMPT_DIR={shlex.quote(folder)}"
-        return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.
-
-    def conclude(self, notice: Notice | None, fault: Failure | None = None) -> Ending:
-        """Ask Slurm, and decide. One rank does this for all."""
-        trouble, progress = fault.trouble if fault else None, self.progress()
-        if self.finished and trouble is not FailureKind.ABORTED:
-            notice, trouble = None, FailureKind.FAILED  # There is nothing to come back for.
-        case = Case(
-            notice,
-            trouble,
-            # Outside `managed`, whoever owns the signals does the requeueing.
-            may_requeue=self.config.requeue and (self.managed or notice is not None),
-            max_requeues=self.config.max_requeues,
-            requeues=self.plan.requeues if self.plan else run_dir.restart_number(self.job),
-            stalls=0 if progress.progressed or self.plan is None else self.plan.stalls + 1,
-        )
-        with self._requeueing:
-            if self._early is not None and self._early.comes_back:
-                return dataclasses.replace(
-                    self._early, case=case, progress=progress, detail=fault.text if fault else ""
+    def open(self) -> None:
+        """Take the signals and start the threads. Collective if the process group is up."""
+        life, undo = self._lifecycle, self._undo
+        _guarded_pids.add(self._pid)
+        try:
+            undo.callback(self.loops.close)
+            if life.managed:
+                self._handlers.install()
+                undo.enter_context(shielding(self._handlers.meanings))
+                undo.callback(
+                    Deadline(life, self._coordinator, self._finalizer, self._saver, self._monitor).stop
                 )
-        return conclude(self.job, case, progress, fault.text if fault else "")
+            if life.managed and life.channel is not None:
+                life.channel.arrive()
+            for observer in self._observers:
+                observer.on_open()
+            undo.enter_context(self._monitor.running())
+            if group.is_up():
+                self._join()
+        except BaseException:
+            self._release()
+            raise
 
-    def requeue_early(self) -> None:
-        """Requeue in the middle of a save, because the job may be killed before it ends."""
-        ending = self.conclude(self.notice)
-        with self._requeueing:
-            if self._early is None and not self.settling:
-                self._early = carry_out(self.job, ending)
+    def _join(self) -> None:
+        if self._lifecycle.event(Joined) is None:
+            self._coordinator.join(self._folder, self._monitor.clock)
+            if self.rank == 0 and self._lifecycle.managed:
+                log.info("signals: %s; run folder: %s", describe_owners(self.config.signal), self.dir)
 
-    def settle(self, decided: Callable[[], Ending]) -> Ending:
-        """Requeue and announce, once among all the ranks and threads that call this."""
-
-        def unless_requeued() -> Ending:
-            ending = decided()
-            with self._requeueing:
-                self.settling = True
-                if self._early is not None and self._early.comes_back:
-                    return dataclasses.replace(ending, to_requeue=False, comes_back=True)
-            return ending
-
-        if self.plan is not None:
-            marker: Path | None = ending_marker(Path(self.plan.dir), self.plan.attempt)
-        else:
-            marker = run_dir.requeue_marker(self.job, "ranks") if self.job and self.stops else None
-        return settle(self.job, marker, unless_requeued, supervised=self.channel is not None)
-
-    def publish(self, ending: Ending, *, hard: bool = False) -> None:
-        """Tell those who wait for this rank's end: commands, the supervisor and adapters."""
-        if self.mailbox is not None:
-            self.mailbox.answer_all(
-                step=ending.progress.step, checkpoint=ending.progress.checkpoint, ending=ending.to_json()
+    def resume(
+        self, objects: Mapping[str, object], framework_state: Callable[[], dict[str, Any]] | None = None
+    ) -> Restored | None:
+        """Collective: track `objects`, and load the newest checkpoint into them."""
+        if self._lifecycle.event(Resumed):
+            raise PreemptError(
+                "guard.resume() comes once, with all the objects, before the first step, batch or save."
             )
-        if self.channel is not None:
-            if ending.is_a_stop or not requeue.was_promised():  # Else the supervisor has yet to do that.
-                self.channel.report(ending.to_json(), is_a_stop=ending.is_a_stop)
-            self.channel.leave()
-        for observer in list(observers):
-            observer(ending, hard)
+        self.framework_state = framework_state
+        return self._resume(Tracked(objects), implied=False)
+
+    def ready(self) -> None:
+        """Collective the first time: resume, with no objects, if the script has not."""
+        if self._lifecycle.event(Resumed) is None:
+            self._resume(Tracked({}), implied=True)
+
+    def _resume(self, tracked: Tracked, *, implied: bool) -> Restored | None:
+        with self._collectively():
+            self._raise_if_failed()
+            self._join()
+            self._coordinator.barrier("resume()")
+            restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
+            if implied and restored is not None and self.hooks:
+                raise PreemptError(
+                    f"{restored.path} holds this run's earlier work, which nothing has loaded. "
+                    "Call guard.resume() first, and load your files from the folder that it returns."
+                )
+            objects = [item.obj for item in tracked.items.values()]
+            self.fix_buckets(objects)
+            self.loops.begin(objects)
+            if restored is not None:
+                self.loops.load_state_dict(restored.private, resized=restored.world_size != self.size)
+            finished = self._saver.continue_from(restored)
+            self._undo.callback(self._saver.close)
+            self._advance(Resumed())
+            if finished:
+                self._advance(Finished())
+        return restored
+
+    # For adapters, whose frameworks run the loops.
+
+    def cursor(self, loader: Any, name: str, *, prefetched: bool = False) -> Cursor:
+        return Cursor(loader, name=name, prefetched=prefetched, exact=self.config.exact)
+
+    def fix_buckets(self, objects: Iterable[object]) -> None:
+        if self.config.exact:
+            fix_buckets(objects)
+
+    def advance_to(self, steps: int) -> None:
+        """Count steps that have no safe point after them."""
+        self._gate.set_steps(max(self.steps, steps))
+
+    def on_batch(self, name: str, batch: Any) -> None:
+        for observer in self._observers:
+            observer.on_batch(name, batch)
+
+    def save_before(self, work_s: float | None, *, even_if_quick: bool) -> None:
+        """Collective: save, so that long work after this safe point, such as a validation, is free to drop.
+
+        `work_s` is how long that has taken so far. There is no save if waiting for the work is quicker.
+        """
+        if not self._lifecycle.managed:
+            return
+        save_s, cheap_s = self._saver.save_s, waits.cheap_s
+        wanted = work_s is None or (
+            save_s < max(work_s, cheap_s) if even_if_quick else work_s > max(save_s, cheap_s)
+        )
+        with self._collectively():
+            if self._coordinator.exchange(f"a validation after step {self.steps}", wanted, any):
+                self._meet_to_save()
+                self._saver.save_in_background()
+
+    # Safe points. All are collective.
+
+    def step(self) -> None:
+        """As `Guard.step`."""
+        self.advance_to(self.steps + 1)
+        if self._gate.steps >= self._gate.limit:
+            self.after_step()
+
+    def after_step(self) -> None:
+        """The safe point of a step that has been counted, and has found the gate closed."""
+        self._check_running(is_step=True)
+        every = self.config.save_every_steps
+        due = every is not None and self.steps % every == 0
+        self._visit(Notice(None, "save_every_steps", periodic=True) if due else None)
+
+    def safe_point(self) -> None:
+        """A safe point that is no step, as between two epochs."""
+        self._check_running(is_step=False)
+        if not self.saves_itself:  # Its loop has not been told of a stop, so it has not saved.
+            self._gate.count_extra()
+            if self._gate.steps >= self._gate.limit:
+                self._visit(None)
+
+    def should_stop(self) -> bool:
+        """Like `after_step`, but leaves the saving and the leaving to the script."""
+        if self.has_stopped and self._decided is None:
+            return True
+        self.saves_itself = True
+        self._check_running(is_step=True)
+        with self._collectively():
+            notice = self._agree(None)
+            if notice is not None and notice.cause is not None:
+                self._begin_stop(notice, self_saved=True)
+                self.loops.freeze()
+                return True
+        if notice is not None:
+            self._folder.answer_saves(notice, error="this job saves by itself, with should_stop()")
+        self._reopen_gate()
+        return False
+
+    def save(self) -> Path:
+        if self.loops.in_a_step and self.rank == 0 and not self._warned_of_save:
+            self._warned_of_save = True
+            log.warning(
+                "guard.save() came between a batch and its guard.step(), so a run that resumes from it "
+                "misses that step and is not exact. Call save() after step()."
+            )
+        with self._collectively():
+            self._meet_to_save()
+            return self._saver.save("asked").path
+
+    def _meet_to_save(self) -> None:
+        if self._decided is not None:
+            self._raise_stop()
+        self.ready()
+        self._coordinator.barrier(f"save() after step {self.steps}")
+        self._monitor.ignore_this_stretch()
+
+    def _check_running(self, *, is_step: bool) -> None:
+        if self.has_stopped:
+            self._raise_stop()
+        self.ready()
+        if self.finished:
+            raise PreemptError(
+                "this run has finished, so it takes no more steps. Slurm may start a finished job again: "
+                "skip training if guard.finished is true."
+            )
+        if group.rank_and_size()[1] > self.size:
+            raise PreemptError(
+                "the process group was made after guard.resume(), so each rank would act by itself. "
+                "Call init_process_group first."
+            )
+        for observer in self._observers:
+            if is_step and observer.every_step:
+                observer.on_step()
+
+    def _agree(self, scheduled: Notice | None) -> Notice | None:
+        """The notice that all ranks obey at this safe point, if any. All of them have `scheduled`."""
+        registry.reclaim()
+        registry.flush()
+        self._raise_if_failed()
+        if self._saver.error is not None:
+            raise self._saver.error
+        return self._coordinator.agreement.verdict(f"the safe point after step {self.steps}", scheduled)
+
+    def _visit(self, scheduled: Notice | None) -> None:
+        with self._collectively():
+            notice = self._agree(scheduled)
+            if notice is None:
+                pass
+            elif notice.cause is not None:
+                self._save_and_stop(notice)
+            elif notice.periodic:
+                self._saver.save_in_background()
+            # A stop that comes during this save need not wait for another step and another save.
+            elif self._saver.save_on_request(notice) and (
+                late := share(self._coordinator.peers, "the end of a save", self._lifecycle.notice)
+            ):
+                self._begin_stop(late)
+                self._raise_stop()
+        self._reopen_gate()
+
+    def _reopen_gate(self) -> None:
+        def is_busy() -> bool:
+            registry.flush()
+            observed = any(observer.every_step for observer in self._observers)
+            running = self.phase is Phase.RUNNING and self._saver.error is None
+            return observed or not running or self._coordinator.agreement.busy
+
+        every = None if self.saves_itself else self.config.save_every_steps
+        self._gate.reopen((self.steps // every + 1) * every if every else NEVER, is_busy)
+
+    # A stop.
+
+    def _save_and_stop(self, notice: Notice) -> NoReturn:
+        self._begin_stop(notice)
+        try:
+            self._saver.save("stop", notice)
+        except CheckpointError as error:
+            # Raising the error would let an `except Exception` in the loop train on until the kill.
+            self._coordinator.report(FailureKind.FAILED, f"the save failed: {error}")
+            raise WaitAborted from None
+        self._raise_stop()
+
+    def _begin_stop(self, notice: Notice, *, self_saved: bool = False) -> None:
+        self._lifecycle.remember(notice)
+        self._advance(StopAgreed(notice, self.steps, self_saved))
+        facts = {"cause": notice.cause, "what": notice.what, "rank": notice.rank, "host": notice.host}
+        self._folder.record("stop", step=self.steps, notice_at=notice.at, **facts)
+        if self.size == 1:
+            log.info("%s; stopping after step %d", notice.what, self.steps)
+        elif self.rank == 0:
+            source = f"{notice.what} on rank {notice.rank} ({notice.host})"
+            log.info("%s; all %d ranks stop after step %d", source, self.size, self.steps)
+
+    def _raise_stop(self) -> NoReturn:
+        stop = self._lifecycle.event(StopAgreed)
+        assert stop is not None
+        self._gate.set_steps(stop.step)  # A step after a swallowed stop does not count.
+        with self._collectively():
+            raise self._preempted(stop, self._decide_stop(stop))
+
+    def _decide_stop(self, stop: StopAgreed) -> Outcome:
+        """Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""
+
+        def decide(notices: list[Any]) -> dict[str, Any]:
+            # Stops that came during the save count too: a Ctrl-C, say, after a warning.
+            return self._finalizer.decide(merge(map(Notice.from_json, notices))).to_json()
+
+        if self._decided is None:
+            for observer in self._observers:
+                if not observer.on_stop():
+                    self._lifecycle.remember(Notice(Cause.REQUESTED, "the launcher", requeue=False))
+            mine = (self._lifecycle.notice or stop.notice).to_json()
+            self._decided = Outcome.from_json(self._coordinator.exchange("the stop", mine, decide))
+        return self._decided
+
+    def _preempted(self, stop: StopAgreed, outcome: Outcome) -> Preempted:
+        cause = (outcome.context.notice or stop.notice).cause
+        assert cause is not None
+        # With signal=TERM, the signal was a warning only if the job is still running.
+        if cause is Cause.WARNING and self.config.signal == "TERM" and outcome.state in BEING_KILLED:
+            cause = Cause.TERMINATED
+        return Preempted(outcome.code, stop.step, self._saver.checkpoint, cause)
+
+    # The end.
+
+    def finish(self) -> None:
+        """Collective: the final save and the finished marker."""
+        life, coordinator = self._lifecycle, self._coordinator
+        if self.has_stopped:
+            self._raise_stop()
+        if self._error is not None:
+            raise self._error
+        with self._collectively():
+            if self.phase is Phase.JOINED and coordinator.group_destroyed:
+                self._advance(Finished())
+            if life.event(Finished) is None:
+                self.ready()
+            if life.event(Finished):
+                return
+            coordinator.check_children()
+            self._advance(FinishBegun())
+            topic = f"the end of training, after step {self.steps}"
+            if unsaved := coordinator.exchange(topic, coordinator.group_destroyed, any):
+                self._saver.wait()
+            else:
+                self._saver.save("final")
+            self._advance(Finished())
+        self._folder.mark_finished()
+        if self.rank == 0 and life.notice:
+            log.info("training has finished, so %s stops nothing here", life.notice.what)
+        if self.rank == 0 and unsaved:
+            log.warning(
+                "the process group was destroyed before the guard ended, so step %d is marked finished "
+                "but not saved. To save it, call guard.finish() first.",
+                self.steps,
+            )
+
+    def close(self, error: BaseException | None) -> BaseException | None:
+        """Collective: leave the guard's block, over `error` if there is one. Returns what to raise."""
+        if os.getpid() != self._pid:
+            return error
+        self._failures.spare_training_thread()
+        try:
+            try:
+                if self._is_orderly(error):
+                    return self._exit_in_order(error)
+            except WaitAborted:
+                error = None
+            except BaseException as raised:
+                error = raised
+            if self.phase is Phase.ENTERED and not self._lifecycle.stops:
+                return error  # No attempt is on record, and nobody waits for one.
+            return self._failures.exit_over(error)
+        finally:
+            self._release()
+
+    def _is_orderly(self, error: BaseException | None) -> bool:
+        """Whether the block is left after a stop or at the end of training, and not over a failure."""
+        registry.flush()
+        if self._lifecycle.event(Failure):
+            return False
+        if error is None or not isinstance(error, SystemExit):
+            return error is None
+        if self.phase is Phase.STOPPING:
+            return True
+        # sys.exit(0) ends training, unless a signal handler may have called it in the middle of a step.
+        if error.code or not self._lifecycle.managed:
+            return False
+        if (name := self._handlers.foreign_signal()) and self.phase is not Phase.FINISHED:
+            log.warning(
+                "sys.exit(0) came after %s, perhaps from its handler, so the run is not marked finished. "
+                "To save and stop, call guard.request_stop(); to end the run, call guard.finish() first.",
+                name,
+            )
+            return False
+        return True
+
+    def _exit_in_order(self, error: BaseException | None) -> BaseException | None:
+        if stop := self._lifecycle.event(StopAgreed):
+            topic, decided = "the exit after a stop", self._decide_stop(stop)
+        else:
+            self.finish()
+            topic, decided = "the exit", self._finalizer.success()
+        outcome = self._coordinator.final_barrier(topic, lambda: self._finalizer.finalize(lambda: decided))
+        self._handlers.run_displaced()  # Before `Finalized`, so that the deadline still bounds them.
+        self._lifecycle.post(Finalized(outcome))
+        # A scancel may have changed the exit code since the stop was raised.
+        if stop and not (isinstance(error, Preempted) and error.code == outcome.code):
+            return self._preempted(stop, outcome)
+        return error
+
+    def _release(self) -> None:
+        finalized = self._lifecycle.event(Finalized)
+        outcome = finalized.outcome if finalized else None
+        try:
+            self._undo.close()
+            if outcome is not None:
+                self._finalizer.publish(outcome, forced=False)
+            if outcome is not None and outcome.code:
+                self._children.end_at_exit()
+            self._coordinator.close()
+            self._folder.close(comes_back=outcome is not None and outcome.code == AGAIN)
+        finally:
+            if self._lifecycle.channel is not None:
+                self._lifecycle.channel.leave()
+            self._handlers.uninstall(outcome)
+            self._lifecycle.post(Closed())
+            self._failures.join()
+            _guarded_pids.discard(self._pid)
+
+    def _raise_if_failed(self) -> None:
+        if self._lifecycle.event(Failure):
+            raise WaitAborted
+
+    def _advance(self, event: Event) -> None:
+        """Only a failure can get in before an event of the training thread's."""
+        if not self._lifecycle.post(event):
+            raise WaitAborted
+
+    @contextlib.contextmanager
+    def _collectively(self) -> Iterator[None]:
+        """Around anything that waits for other ranks: a failure ends the wait, and raises its error."""
+        try:
+            yield
+        except WaitAborted:
+            raise self._failures.error() from None
+        except PreemptError as error:
+            if isinstance(error, OutOfStep) or error is self._saver.error:
+                self._error = error
+            raise

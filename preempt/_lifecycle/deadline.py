@@ -1,21 +1,28 @@
-"""Rank 0's timers: when to stop for the time limit, and when to stop waiting for a stop."""
+"""Rank 0's timers: when to stop for the time limit, and when to stop waiting for a stop.
+
+One thread waits for both in turn. It asks Slurm at the start, when a timer is about to fire, and when a
+stop is slow. It never polls.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
 
 from preempt import _threads
-from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.monitor import Monitor
+from preempt._lifecycle.phases import Finalized, Finished, Joined, StopAgreed
+from preempt._lifecycle.saver import Saver
 from preempt._log import log
+from preempt._scheduler import BEING_KILLED, Job, JobInfo, JobState
 from preempt._waits import waits
-from preempt.notice import Cause, Notice
-from preempt.slurm.client import kill_wait_s
-from preempt.slurm.job import BEING_KILLED, Job, JobInfo, JobState
+from preempt.notice import Cause, FailureKind, Notice
 
 _TICK_S = 0.1
 
@@ -27,36 +34,40 @@ def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> 
 
 
 def give_up_at(
-    stops: dict[Cause, Notice], view: JobInfo, lead_s: float, kill_wait: Callable[[], float]
+    stops: dict[Cause, Notice], info: JobInfo, lead_s: float, kill_wait: Callable[[], float]
 ) -> float:
     """The last moment at which a job that was asked to stop can still be requeued."""
     latest = max(notice.at for notice in stops.values())
-    if view.standing in BEING_KILLED:
+    if info.state in BEING_KILLED:
         wait_s = kill_wait()
         return latest + wait_s - min(5.0, wait_s / 3)
     moment = math.inf
-    if view.end_time is not None:
-        moment = view.end_time - min(10.0, max(view.end_time - latest, 0) / 4)
+    if info.end_time is not None:
+        moment = info.end_time - min(10.0, max(info.end_time - latest, 0) / 4)
     elif Cause.WARNING in stops:
         moment = stops[Cause.WARNING].at + lead_s
-    if Cause.TERMINATED in stops and view.standing is not JobState.PREEMPTED:
+    if Cause.TERMINATED in stops and info.state is not JobState.PREEMPTED:
         moment = min(moment, stops[Cause.TERMINATED].at + lead_s)
     return moment
 
 
 @functools.cache
-def _first_look(job: Job) -> tuple[JobInfo, float]:
+def _first_query(job: Job) -> tuple[JobInfo, float]:
     """Once a process, so that a script of many short trainings does not poll Slurm."""
     return job.query(time.time()), time.time()
 
 
 class Deadline:
-    """Asks Slurm at the start, when a timer is about to fire, and when a stop is slow. It never polls."""
-
-    def __init__(self, attempt: Attempt, step_s: Callable[[], float], too_late: Callable[[], None]) -> None:
-        self._attempt = attempt
-        self._step_s = step_s
-        self._too_late = too_late
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        coordinator: Coordinator,
+        finalizer: Finalizer,
+        saver: Saver,
+        monitor: Monitor,
+    ) -> None:
+        self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
+        self._saver, self._monitor = saver, monitor
         self._stopped = threading.Event()
         self._thread = _threads.start("deadline", self._run)
 
@@ -64,73 +75,75 @@ class Deadline:
         self._stopped.set()
         _threads.join(self._thread, 0.5)
 
+    def _sleep(self, seconds: float = _TICK_S) -> bool:
+        """Returns whether this rank still needs the timers."""
+        life, stopped = self._lifecycle, self._stopped.wait(seconds)
+        return not (
+            stopped or life.event(Finished) or life.event(Finalized) or (life.event(Joined) and life.rank)
+        )
+
     def _run(self) -> None:
-        if self._wait_for_a_stop() and self._wait_until_too_late():
-            # A save may still make it: the kill comes some time after the requeue's SIGTERM.
-            while self._attempt.saving:
-                self._attempt.requeue_early()
-                while self._attempt.saving and not self._stopped.wait(_TICK_S):
-                    pass
-                if self._stopped.wait(5):
-                    return
-            self._too_late()
+        life = self._lifecycle
+        while life.rank != 0:  # Until the ranks have joined, that is a guess.
+            if not self._sleep():
+                return
+        if not (self._wait_for_a_stop() and self._wait_until_too_late()):
+            return
+        while self._saver.is_busy:  # The save may still make it: the kill comes some time after the requeue.
+            self._finalizer.requeue_early()
+            while self._saver.is_busy and self._sleep():
+                pass
+            if not self._sleep(5):
+                return
+        what = "the ranks did not leave the guard" if life.event(StopAgreed) else "no safe point came"
+        self._coordinator.report(FailureKind.LATE, f"{what} in time after step {life.gate.steps}")
 
     def _wait_for_a_stop(self) -> bool:
-        attempt, job = self._attempt, self._attempt.job
-        view, began = _first_look(job) if job else (JobInfo(JobState.NO_SLURM), 0.0)
+        life, job = self._lifecycle, self._lifecycle.job
+        info, began = _first_query(job) if job else (JobInfo(JobState.NO_SLURM), 0.0)
         retries = [began + pause_s for pause_s in waits.query_retries_s]
-        while not attempt.stops:
-            end = self._end_time(view)
-            if (
-                job is not None
-                and view.standing is JobState.UNKNOWN
-                and retries
-                and time.time() >= retries[0]
-            ):
-                _first_look.cache_clear()
-                view, _ = _first_look(job)
+        while not life.stops:
+            end = self._end_time(info)
+            if job and info.state is JobState.UNKNOWN and retries and time.time() >= retries[0]:
+                _first_query.cache_clear()
+                info, _ = _first_query(job)
                 del retries[0]
-                if view.standing is JobState.UNKNOWN and end is None and len(retries) == 2:
+                if info.state is JobState.UNKNOWN and end is None and len(retries) == 2:
                     log.warning(
                         "Slurm cannot be asked for the time limit, so only --signal protects against it"
                     )
-            if end is not None and job is not None:
-                margin = margin_s(attempt.config.lead_s, end - began, self._step_s(), attempt.save_s)
+            if job and end is not None:
+                margin = margin_s(life.config.lead_s, end - began, self._monitor.step_s, self._saver.save_s)
                 if time.time() >= end - margin:
-                    view = job.query(time.time())
-                    extended = view.standing is JobState.RUNNING and (view.end_time or math.inf) > end + 1
-                    if not extended and not self._stopped.is_set():
-                        attempt.notify(
-                            Notice(
-                                Cause.DEADLINE, f"{max(end - time.time(), 0):.0f} s left of the time limit"
-                            )
-                        )
-            if self._stopped.wait(_TICK_S):
+                    info = job.query(time.time())
+                    extended = info.state is JobState.RUNNING and (info.end_time or math.inf) > end + 1
+                    if not extended and self._sleep(0):
+                        left_s = max(end - time.time(), 0)
+                        life.notify(Notice(Cause.DEADLINE, f"{left_s:.0f} s left of the time limit"))
+            if not self._sleep():
                 return False
         return True
 
     def _wait_until_too_late(self) -> bool:
-        known: set[Cause] = set()
-        moment = math.inf
-        if self._stopped.wait(1.0):  # Most stops are over by now, and need no further query.
-            return False
-        while not self._stopped.wait(_TICK_S):
+        life, job, moment = self._lifecycle, self._lifecycle.job, math.inf
+        stops: dict[Cause, Notice] = {}
+        self._sleep(1.0)  # Most stops are over by then, and need no further query.
+        while self._sleep():
             due = time.time() >= moment
-            if due or known != self._attempt.stops.keys():
-                stops, job = dict(self._attempt.stops), self._attempt.job
-                view = (
+            if due or stops.keys() != life.stops.keys():
+                stops = dict(life.stops)
+                info = (
                     job.query(min(stop.at for stop in stops.values())) if job else JobInfo(JobState.NO_SLURM)
                 )
-                view = JobInfo(view.standing, self._end_time(view))
-                known, moment = set(stops), give_up_at(stops, view, self._attempt.config.lead_s, kill_wait_s)
+                info = JobInfo(info.state, self._end_time(info))
+                moment = give_up_at(stops, info, life.config.lead_s, job.kill_wait_s if job else float)
                 if due and time.time() >= moment:
                     return True
         return False
 
-    def _end_time(self, view: JobInfo) -> float | None:
-        if view.standing is not JobState.UNKNOWN:
-            return view.end_time
+    def _end_time(self, info: JobInfo) -> float | None:
+        job, channel = self._lifecycle.job, self._lifecycle.channel
+        if job is None or info.state is not JobState.UNKNOWN:
+            return info.end_time
         # Neither follows a change of the limit, so they serve only where Slurm cannot be asked.
-        told = self._attempt.channel and self._attempt.channel.end_time()
-        inherited = os.environ.get("SLURM_JOB_END_TIME", "")
-        return told or (float(inherited) if inherited.isdigit() else None)
+        return (channel.end_time() if channel else None) or job.first_end_time

@@ -3,50 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
-from preempt.notice import Cause, FailureKind, Notice
-from preempt.slurm.job import JobState
+from preempt._outcome import AGAIN, FAILED, INTERRUPTED, TERMINATED, ExitContext
+from preempt._scheduler import JobState
+from preempt.notice import Cause, FailureKind
 
-AGAIN = 75  # EX_TEMPFAIL
-INTERRUPTED = 130
-TERMINATED = 143
-FAILED = 1
-
-PLAIN_FAILURE = "failed"
 MAX_STALLS = 3
 _WARNINGS = (Cause.WARNING, Cause.DEADLINE, Cause.REQUESTED)
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """All that the job itself knows about why it ends."""
-
-    notice: Notice | None
-    trouble: FailureKind | None = None
-    may_requeue: bool = True
-    max_requeues: int = 1000
-    requeues: int = 0
-    stalls: int = 0
-    """Attempts in a row that saved no new step, this one included."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "notice": self.notice and self.notice.to_json()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Case:
-        notice = Notice.from_json(data["notice"]) if data["notice"] else None
-        return cls(
-            **{**data, "notice": notice, "trouble": FailureKind(data["trouble"]) if data["trouble"] else None}
-        )
-
-    @property
-    def needs_slurm(self) -> bool:
-        """Whether anything that Slurm might say could change the decision."""
-        return self.trouble is not FailureKind.ABORTED and not (
-            self.trouble is FailureKind.FAILED and self.notice is None
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,45 +20,41 @@ class Decision:
     requeue: bool = False
 
 
-def decide(case: Case, standing: JobState) -> Decision:
+def decide(context: ExitContext, state: JobState) -> Decision:
     """The first row that matches."""
-    cause = case.notice and case.notice.cause
-    slurm_is_ending_it = standing not in (JobState.RUNNING, JobState.UNKNOWN, JobState.NO_SLURM)
-    if case.trouble is FailureKind.ABORTED:
+    cause = context.notice and context.notice.cause
+    if context.failure is FailureKind.ABORTED:
         return Decision(INTERRUPTED, "was aborted by a second Ctrl-C")
-    # A launcher answers one worker's failure with SIGTERM for the rest, which is no preemption.
-    if case.trouble is FailureKind.FAILED and (
-        cause is None or (cause is Cause.TERMINATED and not slurm_is_ending_it)
-    ):
-        return Decision(FAILED, PLAIN_FAILURE)
-    if standing is JobState.CANCELLED:
+    if context.is_plain_failure(state):
+        return Decision(FAILED, "failed")
+    if state is JobState.CANCELLED:
         return Decision(TERMINATED, "was cancelled")
-    if standing is JobState.REQUEUED:
+    if state is JobState.REQUEUED:
         return Decision(AGAIN, "was preempted or requeued by Slurm")
     if cause is Cause.INTERRUPTED:
         return Decision(INTERRUPTED, "was interrupted")
-    if case.notice is not None and not case.notice.requeue:
+    if context.notice is not None and not context.notice.requeue:
         return Decision(TERMINATED, "was asked to stop for good")
-    reason = _reason_to_come_back(case, standing)
+    reason = _reason_to_come_back(context, state)
     if reason is None:
         return Decision(TERMINATED, "was terminated")
-    if case.requeues >= case.max_requeues:
+    if context.requeues >= context.max_requeues:
         return Decision(
-            FAILED, f"{reason}, but has used up max_requeues={case.max_requeues}. Raise that to go on"
+            FAILED, f"{reason}, but has used up max_requeues={context.max_requeues}. Raise that to go on"
         )
-    if case.stalls >= MAX_STALLS and standing is not JobState.PREEMPTED:
-        return Decision(FAILED, f"{reason}, but {case.stalls} attempts in a row have saved no new step")
-    return Decision(AGAIN, reason, requeue=case.may_requeue and standing is not JobState.NO_SLURM)
+    if context.stalls >= MAX_STALLS and state is not JobState.PREEMPTED:
+        return Decision(FAILED, f"{reason}, but {context.stalls} attempts in a row have saved no new step")
+    return Decision(AGAIN, reason, requeue=context.may_requeue and state is not JobState.NO_SLURM)
 
 
-def _reason_to_come_back(case: Case, standing: JobState) -> str | None:
-    cause = case.notice and case.notice.cause
-    if standing is JobState.PREEMPTED:
+def _reason_to_come_back(context: ExitContext, state: JobState) -> str | None:
+    cause = context.notice and context.notice.cause
+    if state is JobState.PREEMPTED:
         return "was preempted"
-    if standing is JobState.TIME_LIMIT:
+    if state is JobState.TIME_LIMIT:
         return "reached its time limit"
-    if case.trouble in (FailureKind.LOST, FailureKind.HUNG):
-        return "lost a rank" if case.trouble is FailureKind.LOST else "hangs"
+    if context.failure in (FailureKind.LOST, FailureKind.HUNG):
+        return "lost a rank" if context.failure is FailureKind.LOST else "hangs"
     if cause not in _WARNINGS:
         return None
     if cause is Cause.DEADLINE:

@@ -1,4 +1,4 @@
-"""When and how the lifecycle saves: in the foreground or behind training, and what a failure means."""
+"""When and how an attempt saves, in the foreground or behind training, and how far its saves have got."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.folder import RunFolder
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.phases import StopAgreed
 from preempt._log import log, size_text
+from preempt._outcome import AttemptProgress
+from preempt._peers import Peers
 from preempt._run import finished_marker, run_dir
-from preempt._run.run import Run
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -22,123 +25,126 @@ _MAX_FAILURES = 3
 
 
 class Saver:
-    """Saving and restoring are collective, and for the training thread."""
+    """`restore` comes first. It and the saves are collective, and for the training thread."""
 
-    def __init__(
-        self,
-        attempt: Attempt,
-        manager: CheckpointManager,
-        tracked: Tracked,
-        private: Callable[..., Any],
-        hooks: list[Callable[[Path], Any]],
-    ) -> None:
-        self._attempt = attempt
-        self._start = run_dir.this_start(attempt.job)
-        self._manager = manager
-        self.tracked = tracked
-        self._private = private
-        self._hooks = hooks
-        self._pending: Future[None] | None = None
-        self._failures = 0
-        self._saved_at: float | None = None
-        self._warned = False
-        self.point: int | None = None
-        """The safe point at which the latest save began."""
+    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: list[Callable[[Path], Any]]) -> None:
+        self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks
+        self._start = run_dir.this_start(lifecycle.job)
+        self.first_step = self.saved_step = self._failures = 0
+        self.checkpoint: Path | None = None
+        self.save_s = 0.0
+        self.is_busy = self._warned = False
         self.error: CheckpointError | None = None
         """Set once periodic saves have failed too often to go on."""
+        self._pending: Future[None] | None = None
+        self._saved_at: float | None = None
+        self._saved_point: int | None = None
 
-    def restore(self) -> Restored | None:
+    def progress(self) -> AttemptProgress:
+        run, steps = self._folder.agreed, self._lifecycle.gate.steps
+        self_saved = bool((stop := self._lifecycle.event(StopAgreed)) and stop.self_saved)
+        saved_step = steps if self_saved else self.saved_step
+        return AttemptProgress(
+            step=steps,
+            checkpoint=str(self.checkpoint) if self.checkpoint else None,
+            saved_step=saved_step,
+            progressed=saved_step > self.first_step,
+            self_saved=self_saved,
+            run_dir=run.dir if run else None,
+            attempt=run.attempt if run else 0,
+            resume_with=self._folder.how_to_resume(),
+        )
+
+    def restore(self, tracked: Tracked, peers: Peers, loop_state: Callable[..., Any]) -> Restored | None:
+        run, self._restoring_since = self._folder.info(), time.monotonic()
+        self.tracked, self._loop_state, self.save_s = tracked, loop_state, run.save_s
+        self._manager = CheckpointManager(Path(run.dir), peers, keep=self._lifecycle.config.keep)
         with self._busy():
-            restored = self._manager.restore(self.tracked)
-        plan = self._attempt.plan
-        if restored is None and plan is not None and plan.last_save is not None and plan.finished_at is None:
-            gone = f"step {plan.last_save} was saved in {plan.dir}, but no checkpoint is there now"
-            if plan.last_save_is_ours:
+            restored = self._manager.restore(tracked)
+        if restored is None and run.last_save is not None and run.finished_at is None:
+            gone = f"step {run.last_save} was saved in {run.dir}, but no checkpoint is there now"
+            if run.last_save_is_ours:
                 raise CheckpointError(
                     f"{gone}, and this job would train from zero again. See that its script removes no "
                     "step-* folder when it starts. To start over, submit a new job."
                 )
-            if self._attempt.rank == 0:
+            if peers.rank == 0:
                 log.warning("%s, so training starts from zero", gone)
         return restored
 
-    def take_up(self, restored: Restored | None, run: Run | None, *, seconds: float) -> None:
-        """Go on from what was restored. `run` is given on rank 0. Not collective."""
-        attempt, plan = self._attempt, self._attempt.plan
-        assert plan is not None
-        # A final checkpoint stands in for the mark if the last attempt was killed between the two.
+    def continue_from(self, restored: Restored | None) -> bool:
+        """Set the step count, and return whether this job had finished already. Not collective."""
+        run, gate = self._folder.info(), self._lifecycle.gate
+        # A final checkpoint stands in for the marker if the last attempt was killed between the two.
         final = restored.info.get("final", {}) if restored else {}
-        unmarked = final.get("attempt") == plan.attempt - 1 and self._start.follows(
-            finished_marker.Start(**final["start"])
+        finished = run.finished_at is not None or (
+            final.get("attempt") == run.attempt - 1
+            and self._start.follows(finished_marker.Start(**final["start"]))
         )
-        attempt.finished = plan.finished_at is not None or unmarked
         if restored is not None:
-            attempt.checkpoint, attempt.saved_step = restored.path, restored.step
-        self_saved_step = 0 if self.tracked.items else plan.self_saved_step
-        step = attempt.first_step = max(attempt.saved_step, plan.finished_at or 0, self_saved_step)
-        attempt.gate.steps += step
-        attempt.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
-        if run is not None and attempt.finished:
+            self.checkpoint, self.saved_step = restored.path, restored.step
+        self_saved_step = 0 if self.tracked.items else run.self_saved_step
+        step = self.first_step = max(self.saved_step, run.finished_at or 0, self_saved_step)
+        gate.set_steps(gate.steps + step)
+        seconds = time.monotonic() - self._restoring_since
+        self._folder.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
+        if self._lifecycle.rank == 0 and finished:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
-            run.mark_finished(step)
-        elif run is not None:
-            finished_marker.remove(run.dir)
+            self._folder.mark_finished()
+        elif self._lifecycle.rank == 0:
+            finished_marker.remove(Path(run.dir))
             if restored is not None:
                 log.info("resumed at step %d from %s", restored.step, restored.path)
+        return finished
 
-    def is_due(self) -> bool:
+    def take_due_save(self) -> bool:
         """Whether `save_every_s` has passed since the last save. True once for each."""
-        interval_s = self._attempt.config.save_every_s
-        if interval_s is None or self._saved_at is None or time.monotonic() - self._saved_at < interval_s:
+        interval_s, saved_at = self._lifecycle.config.save_every_s, self._saved_at
+        if interval_s is None or saved_at is None or time.monotonic() - saved_at < interval_s:
             return False
         self._saved_at = None
         return True
 
     def save(self, kind: str, notice: Notice | None = None) -> Saved:
-        """Save now. `kind` is stop, final or asked."""
+        """Save now. `kind` goes in the record: stop, final or asked."""
         with self._busy():
-            self._wait()
             saved = self._manager.save(self.tracked, **self._contents(final=kind == "final"))
         self._committed(saved, kind, notice)
         return saved
 
     def save_on_request(self, notice: Notice) -> bool:
         """Save for a signal or a command, and return whether it worked. Training goes on either way."""
-        attempt = self._attempt
         try:
             answer = {"checkpoint": str(self.save("asked").path)}
         except CheckpointError as error:
             answer = {"error": str(error)}
-            if attempt.rank == 0:
+            if self._lifecycle.rank == 0:
                 log.warning("the save for %s failed, and training goes on: %s", notice.what, error)
-        if attempt.mailbox is not None:
-            attempt.mailbox.answer_saves(notice.requests, step=attempt.gate.steps, **answer)
+        self._folder.answer_saves(notice, step=self._lifecycle.gate.steps, **answer)
         return "checkpoint" in answer
 
-    def save_periodically(self) -> None:
+    def save_in_background(self) -> None:
+        """A periodic save, unless one has begun at this safe point already."""
+        if self._saved_point == self._lifecycle.gate.point:
+            return
         with self._busy():
-            self._wait()
             if self.error is not None:
                 raise self.error
-            done: Future[None] = Future()
             future = self._manager.save_in_background(self.tracked, **self._contents(final=False))
-        self._pending = done
+        done = self._pending = Future()
         future.add_done_callback(lambda _: self._collect(future, done))
 
     def wait(self) -> None:
         """Let a background save end."""
         with self._busy():
-            self._wait()
+            pass
 
-    def close(self, patience_s: float) -> None:
+    def close(self) -> None:
+        life = self._lifecycle
         with contextlib.suppress(Exception):
-            self._wait(patience_s)
+            if self._pending is not None:
+                self._pending.result(1.0 if life.size > 1 else life.config.peer_timeout_s)
             self._manager.close()
-
-    def _wait(self, timeout_s: float | None = None) -> None:
-        if self._pending is not None:
-            self._pending.result(timeout_s)
-            self._pending = None
 
     def _collect(self, future: Future[Saved], done: Future[None]) -> None:
         try:
@@ -148,59 +154,53 @@ class Saver:
             elif isinstance(error, Exception):
                 self._failures += 1
                 if self._failures >= _MAX_FAILURES:
-                    self.error = CheckpointError(
-                        f"{self._failures} periodic saves in a row have failed: {error}"
-                    )
-                    self._attempt.gate.close()
-                elif self._attempt.rank == 0:
+                    text = f"{self._failures} periodic saves in a row have failed: {error}"
+                    self.error = CheckpointError(text)
+                    self._lifecycle.gate.close()
+                elif self._lifecycle.rank == 0:
                     log.warning("a periodic save failed, and training goes on: %s", error)
         finally:
             self._saved_at = time.monotonic()
             done.set_result(None)
 
     def _contents(self, *, final: bool) -> dict[str, Any]:
-        steps, self.point = self._attempt.gate.steps, self._attempt.gate.point
-        plan = self._attempt.plan
-        info = {"final": {"attempt": plan.attempt, "start": vars(self._start)}} if final and plan else {}
+        gate, attempt = self._lifecycle.gate, self._folder.info().attempt
+        self._saved_point = gate.point
         return {
-            "step": steps,
-            "info": info,
-            "private": self._private(final=final),
+            "step": gate.steps,
+            "info": {"final": {"attempt": attempt, "start": vars(self._start)}} if final else {},
+            "private": self._loop_state(final=final),
             "hooks": list(self._hooks),
         }
 
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
-        attempt, lead_s = self._attempt, self._attempt.config.lead_s
-        attempt.checkpoint, attempt.saved_step, attempt.save_s = saved.path, saved.step, saved.seconds
-        self._failures = 0
-        if attempt.rank != 0:
+        path, step, seconds, lead_s = saved.path, saved.step, saved.seconds, self._lifecycle.config.lead_s
+        self.checkpoint, self.saved_step, self.save_s, self._failures = path, step, seconds, 0
+        if self._lifecycle.rank != 0:
             return
-        timing = {"signal_to_saved_s": max(time.time() - notice.at, saved.seconds)} if notice else {}
-        facts = {
-            "step": saved.step,
-            "checkpoint": saved.path.name,
-            "bytes": saved.bytes,
-            "seconds": saved.seconds,
-        }
-        attempt.record("save", kind=kind, **facts, **timing)
-        log.info(
-            "saved step %d (%s, %.1f s) to %s", saved.step, size_text(saved.bytes), saved.seconds, saved.path
-        )
-        if saved.seconds > lead_s and not self._warned:
+        timing = {"signal_to_saved_s": max(time.time() - notice.at, seconds)} if notice else {}
+        facts = {"step": step, "checkpoint": path.name, "bytes": saved.bytes, "seconds": seconds}
+        self._folder.record("save", kind=kind, **facts, **timing)
+        log.info("saved step %d (%s, %.1f s) to %s", step, size_text(saved.bytes), seconds, path)
+        if seconds > lead_s and not self._warned:
             self._warned = True
             log.warning(
                 "saving takes %.0f s but the warning comes %g s ahead, so the job may die mid-save. "
                 "Set lead_s=%d.",
-                saved.seconds,
+                seconds,
                 lead_s,
-                60 * (2 * saved.seconds // 60 + 1),
+                60 * (2 * seconds // 60 + 1),
             )
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
-        self._attempt.saving = True
+        """Around each use of the manager, which a background save keeps until it has ended."""
+        self.is_busy = True
         try:
+            if self._pending is not None:
+                self._pending.result()
+                self._pending = None
             yield
         finally:
-            self._attempt.saving = False
+            self.is_busy = False
             self._saved_at = time.monotonic() if self._pending is None else None

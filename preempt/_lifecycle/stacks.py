@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 import threading
 import traceback
-from types import FrameType
 from typing import Any
 
 from preempt.sync import group
@@ -37,13 +35,3 @@ def error_in_flight() -> Exception | None:
     held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
     return error if isinstance(error, Exception) and not group.is_broken_collective(error) else None
-
-
-def came_from_a_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised it, and so at no particular place. Only a handler is given a frame."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        names, rest, _, values = inspect.getargvalues(frame)
-        arguments = [*(values.get(name) for name in names), *(values.get(rest, ()) if rest else ())]
-        if any(isinstance(argument, FrameType) for argument in arguments):
-            return True
-    return False

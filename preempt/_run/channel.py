@@ -12,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from preempt import _process
+from preempt._outcome import Outcome
 from preempt._run import run_dir
 from preempt._run.files import read_json, write_json
+from preempt._run.job import current_job
 from preempt.errors import PreemptError
-from preempt.slurm.job import Job
 
 ENV = "_PREEMPT_CHANNEL"
-ENDING = "ending.json"
+_OUTCOME = "ending.json"
+_bound: set[Path] = set()
 
 
 def make_folder() -> Path:
     """A new channel: in a Slurm job on the shared disk, which containers and other nodes see too."""
     name = f".launch-{os.urandom(6).hex()}"
-    job = Job.current()
+    job = current_job()
     for parent in (
         *([run_dir.slurm_folder(job)] if job else []),
         Path(os.environ.get("TMPDIR") or "/tmp"),
@@ -71,12 +73,12 @@ class Channel:
 
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def ending(self) -> dict[str, Any] | None:
-        """The latest ending, unless that is a success which leaves another run stopped."""
-        latest = read_json(self.folder / ENDING)
-        if latest is None or latest["code"]:
-            return latest
-        return next(filter(None, map(read_json, sorted(self.folder.glob("stop-*")))), latest)
+    def outcome(self) -> Outcome | None:
+        """The latest outcome, unless that is a success which leaves another run stopped."""
+        found = read_json(self.folder / _OUTCOME)
+        if found is not None and not found["code"]:
+            found = next(filter(None, map(read_json, sorted(self.folder.glob("stop-*")))), found)
+        return Outcome.from_json(found) if found else None
 
     # The side of a guard, or of a supervisor below another.
 
@@ -95,17 +97,26 @@ class Channel:
     def end_time(self) -> float | None:
         return (read_json(self.folder / "end-time.json") or {}).get("at")
 
-    def report(self, ending: dict[str, Any], *, is_a_stop: bool) -> None:
-        """A wrapper may go on to other trainings after a stop, so a run's stop is kept until it finishes."""
-        self._write(ENDING, ending)
-        if (folder := ending["progress"]["run_dir"]) is None:
+    def report(self, outcome: Outcome, *, binding: bool = False) -> None:
+        """Tell the supervisor how an attempt has ended.
+
+        After a `binding` report, this process has been told that the job will come back. The supervisor
+        may have yet to requeue it, so only another stop replaces that report.
+        """
+        if self.folder in _bound and not outcome.is_a_stop:
             return
-        name = f"stop-{run_dir.tag(folder)}"
+        if binding:
+            _bound.add(self.folder)
+        self._write(_OUTCOME, outcome.to_json())
+        if outcome.progress.run_dir is None:
+            return
+        # A wrapper may go on to other trainings after a stop, so each run's stop is kept until it finishes.
+        name = f"stop-{run_dir.tag(outcome.progress.run_dir)}"
         # Outside a job, the ranks that torchrun starts after a lost one finish in a new folder.
-        replaced = ending["case"]["trouble"] and run_dir.job_folder(Job.current()) is None
-        if is_a_stop and not replaced:
-            self._write(name, ending)
-        elif ending["code"] == 0:
+        replaced = outcome.context.failure and run_dir.job_folder(current_job()) is None
+        if outcome.is_a_stop and not replaced:
+            self._write(name, outcome.to_json())
+        elif outcome.code == 0:
             with contextlib.suppress(OSError):
                 (self.folder / name).unlink()
 

@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from preempt._outcome import AGAIN, Outcome
 from preempt._run import history, lock, requests
 from preempt._run.files import read_json
+from preempt._scheduler import JobState
 from preempt._waits import waits
 from preempt.errors import PreemptError
 
@@ -96,25 +98,26 @@ def _read(run_dir: Path, job: str, reply: dict[str, Any], *, stop: bool, requeue
     saved = f"saved step {step} to {checkpoint}"
     if ending is None:
         return Answer(run_dir, "done", f"{job} {saved}, and goes on", step, checkpoint)
-    progress, back = ending["progress"], ending["comes_back"]
-    ok = progress["saved_step"] == step and not ending["case"]["trouble"]
+    outcome = Outcome.from_json(ending)
+    failed, back = outcome.context.failure is not None, outcome.comes_back
+    ok = outcome.progress.saved_step == step and not failed
     if not ok:
-        saved = f"did not save step {step}" + (f" ({ending['detail']})" if ending["detail"] else "")
-    elif progress["self_saved"]:
+        saved = f"did not save step {step}" + (f" ({outcome.detail})" if outcome.detail else "")
+    elif outcome.progress.self_saved:
         saved = f"was told to save step {step} by itself"
-    if ending["reason"] == "finished":
-        ok, fate = ok or (stop and not ending["case"]["trouble"]), "has finished"
+    if outcome.code == 0:
+        ok, fate = ok or (stop and not failed), "has finished"
     elif back:
         fate = "is requeued"
         if stop and not requeue:
             ok, fate = False, "was requeued by Slurm meanwhile. To end it, use scancel"
     elif not requeue:
         fate = "has stopped"
-    elif ending["unsettled"]:
+    elif outcome.unreachable:
         fate = "has stopped. It cannot reach Slurm, so check squeue for the requeue"
-    elif ending["standing"] == "no slurm" and ending["code"] == 75:
+    elif outcome.state is JobState.NO_SLURM and outcome.code == AGAIN:
         fate = "has stopped with exit code 75. It is no Slurm job, so only its launcher can start it again"
     else:
-        why = ending["problem"] or ("its option requeue is off" if ending["code"] == 75 else "")
-        ok, fate = False, f"has stopped, but is not requeued: {why or 'it ' + ending['reason']}"
+        why = outcome.problem or ("its option requeue is off" if outcome.code == AGAIN else "")
+        ok, fate = False, f"has stopped, but is not requeued: {why or 'it ' + outcome.reason}"
     return Answer(run_dir, "done" if ok else "failed", f"{job} {saved}, and {fate}", step, checkpoint, back)

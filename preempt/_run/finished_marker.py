@@ -1,4 +1,4 @@
-"""The finished mark, which tells a job that Slurm has started once more from one that has more to do."""
+"""The finished marker, which tells a job that Slurm has started once more from one that has more to do."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from preempt._run.files import read_json, write_json
+from preempt.notice import Cause, Notice
 
 FOLDER = "requests"
 
@@ -27,7 +28,7 @@ def send(run_dir: Path, attempt: int, action: str, *, requeue: bool = False) -> 
 
 
 def reply(run_dir: Path, request: str) -> dict[str, Any] | None:
-    """The answer, once there is one: `step` and `checkpoint`, or `error`; for a stop, the ending too."""
+    """The answer, once there is one: `step` and `checkpoint`, or `error`. For a stop also `ending`."""
     return read_json(_path(run_dir, request, "answer"))
 
 
@@ -47,14 +48,18 @@ class Mailbox:
         with contextlib.suppress(OSError):
             (run_dir / FOLDER).mkdir(exist_ok=True)  # Now, because NFS remembers that a name was missing.
 
-    def collect(self) -> dict[str, dict[str, Any]]:
-        """The new requests for this attempt, by id."""
-        new = {}
+    def collect(self) -> list[Notice]:
+        """The new requests for this attempt."""
+        new = []
         for path in (self._run_dir / FOLDER).glob("*.ask"):
             if path.stem not in self._seen and (request := read_json(path)):
                 self._seen.add(path.stem)
-                if request.get("attempt") == self._attempt and request.get("action") in ("save", "stop"):
-                    new[path.stem], self._open[path.stem] = request, request["action"]
+                action = request.get("action")
+                if request.get("attempt") == self._attempt and action in ("save", "stop"):
+                    self._open[path.stem] = action
+                    cause = Cause.REQUESTED if action == "stop" else None
+                    requeue = cause is None or bool(request.get("requeue"))
+                    new.append(Notice(cause, f"preempt {action}", requeue=requeue, requests=(path.stem,)))
         return new
 
     def answer_saves(self, requests: tuple[str, ...], **answer: Any) -> None:

@@ -1,4 +1,4 @@
-"""One attempt's hold on a run's folder: its identity, its history, its lock and the finished mark."""
+"""One attempt's hold on a run's folder: its identity, its history, its lock and the finished marker."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from preempt._context import RunContext
 from preempt._run import finished_marker, record, run_dir, run_dir_checks
 from preempt._run.files import read_json, write_json
 from preempt._run.lock import Lock
+from preempt._run.requests import Mailbox
 from preempt._run.run_dir import IDENTITY, RunDir
+from preempt._scheduler import Job
 from preempt.errors import PreemptError
-from preempt.slurm.job import Job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +82,9 @@ class Run:
             try:
                 events = record.read(self.dir)
                 run_dir_checks.check_for_siblings(self.dir, events, job)
-                self.plan = RunInfo.read(where, job, events, run_id)
+                self.info = RunInfo.read(where, job, events, run_id)
                 if read_json(self.dir / IDENTITY) is None:
-                    identity = {"format": 1, "run_id": self.plan.run_id, "script": run_dir.script()}
+                    identity = {"format": 1, "run_id": self.info.run_id, "script": run_dir.script()}
                     write_json(self.dir / IDENTITY, identity, durable=True)
             except BaseException:
                 self._lock.release()
@@ -93,7 +95,9 @@ class Run:
             ) from None
         self._note_death(events)
         self.beat(0)
-        record.Record(self.dir, self.plan.attempt).add(
+        self.mailbox = Mailbox(self.dir, self.info.attempt)
+        self.record = record.Record(self.dir, self.info.attempt)
+        self.record.add(
             "start",
             job=job and job.id,
             key=key,
@@ -101,25 +105,24 @@ class Run:
             nodes=(job and job.nodes) or host,
             host=host,
             world_size=world_size,
-            run_id=self.plan.run_id,
-            sweep=os.environ.get(run_dir.SWEEP_ENV),
+            run_id=self.info.run_id,
+            sweep=RunContext.current().sweep or None,
         )
 
     def beat(self, step: int) -> None:
-        self._lock.beat(attempt=self.plan.attempt, step=step)
+        self._lock.beat(attempt=self.info.attempt, step=step)
 
     def mark_finished(self, step: int) -> None:
         finished_marker.write(self.dir, run_dir.this_start(self._job), step)
 
-    def expect_return(self) -> None:
-        """The job may be started again, and must then come to this folder."""
-        run_dir_checks.leave_a_trail(self._where, self._job)
-
-    def close(self, step: int) -> None:
-        self._lock.release(attempt=self.plan.attempt, step=step)
+    def close(self, step: int, *, comes_back: bool) -> None:
+        """`comes_back` if the job may be started again, and must then come to this folder."""
+        if comes_back:
+            run_dir_checks.note_stopped_run(self._where, self._job)
+        self._lock.release(attempt=self.info.attempt, step=step)
 
     def _note_death(self, events: list[dict[str, Any]]) -> None:
-        last, attempt = self._lock.predecessor, self.plan.attempt - 1
+        last, attempt = self._lock.predecessor, self.info.attempt - 1
         for path in self.dir.glob(".ending-*"):  # All of them: the record may have been cleared by hand.
             if re.fullmatch(r"\.ending-\d+\+*", path.name):
                 path.unlink(missing_ok=True)

@@ -13,25 +13,10 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from preempt._context import RunContext
 from preempt._run import finished_marker
+from preempt._scheduler import Job
 from preempt.config import Config
-from preempt.slurm.job import Job
-
-ROOT_ENV = "_PREEMPT_ROOT"
-"""A folder that stands in for the batch job's, set by `preempt run --restart` and by the drill."""
-RESTARTS_ENV = "_PREEMPT_RESTARTS"
-"""How often that launcher has run the command before."""
-SCOPE_ENV = "_PREEMPT_SCOPE"
-"""Keeps apart the guards of processes that one parent starts in turn, whose ordinals all begin at 0."""
-LABEL_ENV = "_PREEMPT_LABEL"
-"""Stands in for the script's name where `sys.argv` is a framework's."""
-PART_ENV = "_PREEMPT_PART"
-"""A subfolder that keeps apart the jobs of a sweep, which share `dir` and `name`."""
-SWEEP_ENV = "_PREEMPT_SWEEP"
-"""Which job of which sweep this is, as "<the sweep's id>/<the job's number>"."""
-CWD_ENV = "_PREEMPT_CWD"
-"""Where a relative `dir` starts, since Hydra may move into a folder that is new on each requeue."""
-_TORCHRUN_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 RUNS = "preempt-runs"
 IDENTITY = "run.json"
@@ -50,12 +35,12 @@ class RunDir:
 def script() -> str:
     path = Path(sys.argv[0] if sys.argv else "")
     stem = path.parent.name if path.stem == "__main__" else path.stem
-    return tidy(os.environ.get(LABEL_ENV) or stem) or "python"
+    return tidy(RunContext.current().label or stem) or "python"
 
 
 def next_ordinal() -> str:
     """Numbers the trainings of this process, within those of the parent that spawned it."""
-    scope = os.environ.get(SCOPE_ENV, "")
+    scope = RunContext.current().scope
     return f"{scope}{next(_ordinals[scope])}"
 
 
@@ -71,17 +56,21 @@ def tag(*words: str | Path) -> str:
 
 
 def number_in_sweep(which: str) -> str:
-    """From a value of `SWEEP_ENV`."""
+    """From a value of `RunContext.sweep`."""
     return which.partition("/")[2]
 
 
+def folder_prefix(job_name: str) -> str:
+    return f"{tidy(job_name) or 'job'}-"
+
+
 def slurm_folder(job: Job) -> Path:
-    return job.submit_dir / RUNS / f"{tidy(job.name) or 'job'}-{job.id}"
+    return job.submit_dir / RUNS / f"{folder_prefix(job.name)}{job.id}"
 
 
 def job_folder(job: Job | None) -> Path | None:
     """The folder that all attempts of this job share, or None if nothing will start it again."""
-    if root := os.environ.get(ROOT_ENV):
+    if root := RunContext.current().root:
         return Path(root)
     return slurm_folder(job) if job and job.is_batch() else None
 
@@ -92,13 +81,14 @@ def new_folder(label: str) -> Path:
 
 def locate(config: Config, job: Job | None, name: str) -> RunDir | None:
     """The run's folder, if every rank can work it out alone. `name` is used unless the user set one."""
-    part = os.environ.get(PART_ENV, "")
+    context = RunContext.current()
+    part = context.subfolder
     if config.dir is not None:
-        base = Path(os.environ.get(CWD_ENV, ""), config.dir).absolute()
+        base = Path(context.cwd, config.dir).absolute()
         return RunDir(base / part / (config.name or ""), False, str(base))
     if root := job_folder(job):
         if config.name and not part:  # A name from code, which all jobs of a sweep may have.
-            root /= number_in_sweep(os.environ.get(SWEEP_ENV, ""))
+            root /= number_in_sweep(context.sweep)
         folder = root / part / config.name if config.name else _unfinished(root / part, name, job)
         return RunDir(folder, True, str(root if config.name else folder))
     return None
@@ -120,18 +110,19 @@ def invent(config: Config) -> RunDir:
 
 def job_key(job: Job | None) -> str | None:
     """The same for all attempts that one submission leads to."""
-    return os.environ.get(ROOT_ENV) or (job.id if job else None)
+    return RunContext.current().root or (job.id if job else None)
 
 
 def restart_number(job: Job | None) -> int:
     """How often Slurm, or the launcher, has started this submission before."""
-    return (job.restarts if job else 0) + int(os.environ.get(RESTARTS_ENV, 0))
+    return (job.restarts if job else 0) + RunContext.current().restarts
 
 
 def this_start(job: Job | None) -> finished_marker.Start:
     counts = (
         job.restarts if job else 0,
-        *(os.environ.get(name, 0) for name in (RESTARTS_ENV, _TORCHRUN_RESTARTS)),
+        RunContext.current().restarts,
+        os.environ.get("TORCHELASTIC_RESTART_COUNT", 0),
     )
     return finished_marker.Start(job_key(job), ".".join(map(str, counts)))
 

@@ -8,23 +8,24 @@ import re
 from pathlib import Path
 from typing import Any
 
+from preempt._context import RunContext
 from preempt._log import log
 from preempt._run import finished_marker, record, run_dir
 from preempt._run.files import read_json, write_json
 from preempt._run.run_dir import IDENTITY, RunDir
+from preempt._scheduler import Job
 from preempt.errors import PreemptError
-from preempt.slurm.job import Job
 
-_TRAIL = ".stopped-"
+_NOTE = ".stopped-"
 _TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 
 
-def leave_a_trail(where: RunDir, job: Job | None) -> None:
+def note_stopped_run(where: RunDir, job: Job | None) -> None:
     """Note a folder of the user's choosing in the job's own, where the next attempt will look."""
     if not where.in_job_folder and (root := run_dir.job_folder(job)):
         with contextlib.suppress(OSError):
             root.mkdir(parents=True, exist_ok=True)
-            write_json(root / f"{_TRAIL}{run_dir.tag(where.dir)}", {"dir": str(where.dir)})
+            write_json(root / f"{_NOTE}{run_dir.tag(where.dir)}", {"dir": str(where.dir)})
 
 
 def refuse_to_start_over(where: RunDir, job: Job | None) -> None:
@@ -36,8 +37,8 @@ def refuse_to_start_over(where: RunDir, job: Job | None) -> None:
         others = [identity.parent for identity in sorted(where.dir.parent.glob(f"*/{IDENTITY}"))]
     else:
         root = run_dir.job_folder(job)
-        trails = map(read_json, sorted(root.glob(f"{_TRAIL}*")) if root else ())
-        others = [Path(trail["dir"]) for trail in trails if trail]
+        notes = map(read_json, sorted(root.glob(f"{_NOTE}*")) if root else ())
+        others = [Path(note["dir"]) for note in notes if note]
     if (other := next((each for each in others if _is_waiting(each, restart)), None)) is None:
         return
     finding = f"this job was requeued, but its run {where.dir} is new, while {other} is unfinished."
@@ -68,7 +69,7 @@ def _is_waiting(folder: Path, restart: int) -> bool:
 def check_for_siblings(folder: Path, events: list[dict[str, Any]], job: Job | None) -> None:
     """Was the folder's last attempt another job of the same sweep or array?"""
     last: dict[str, Any] = next((event for event in reversed(events) if event["event"] == "start"), {})
-    if _are_siblings(os.environ.get(run_dir.SWEEP_ENV), last.get("sweep"), "/"):
+    if _are_siblings(RunContext.current().sweep, last.get("sweep"), "/"):
         raise PreemptError(
             f"{folder} holds the run of job {run_dir.number_in_sweep(last['sweep'])} of this sweep, and this "
             "job would go on from its weights. Put the swept values in dir, or set it in the config as "

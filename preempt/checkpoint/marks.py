@@ -30,6 +30,12 @@ class Deferred:
         self.ready: dict[Any, Any] = {}
         self.saved: dict[Any, Any] = {}
 
+    def provide(self, value: dict[Any, Any]) -> None:
+        self.ready = value
+
+    def clear(self) -> None:
+        self.saved = {}
+
     def state_dict(self) -> dict[Any, Any]:
         """Empty outside a save: the start-up checks come too early, and the drill would compare clocks."""
         ready, self.ready = self.ready, {}

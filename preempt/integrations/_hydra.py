@@ -1,15 +1,17 @@
-"""What the Hydra group does: check early, attach the launcher's executor, and set up each job."""
+"""What the Hydra group does: check early, attach the launcher's executor, and set up each job.
+
+The group adds `Hooks` to Hydra's callbacks. Before each job they put the group's options and the job's
+place in its sweep into the environment, where every guard of that job finds them.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -20,22 +22,19 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from hydra_plugins.preempt_plugin._schema import Options
+from preempt._context import RunContext
 from preempt._log import log
 from preempt._run import run_dir
+from preempt._run.job import current_job
 from preempt.config import ATTACHED_ENV, Config, given
 from preempt.errors import ConfigError
+from preempt.integrations._hydra_schema import ONE_SIGNAL, Options
 from preempt.integrations._modes import apply_mode
-from preempt.integrations._submitit.order import as_attached, environment, resolved
-from preempt.slurm.job import Job
+from preempt.integrations._submitit.order import as_attached, environment, resolved, waiting
 from preempt.sync.group import likely_rank
 
 __all__: list[str] = []
 
-_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher"
-_LAUNCHERS_DELAY_S = 120
-_SUBMITITS_TIMEOUTS = 3
-_ONE_SIGNAL = "one job array has one --signal line. Launch once for each signal."
 _PER_JOB = {"hydra.job.num", "hydra.job.id", "hydra.job.override_dirname", "hydra.runtime.output_dir"}
 
 
@@ -55,9 +54,14 @@ class Hooks(Callback):
             resolved(_options(config))
             _survey_sweep(config)
         OmegaConf.select(config, "hydra.sweep.dir")  # Resolved once, here, for all of the jobs.
-        launcher = getattr(sys.modules.get(_LAUNCHER), "BaseSubmititLauncher", None)
-        if launcher is not None and not hasattr(launcher.launch, "__wrapped__"):
-            launcher.launch = _attaching(launcher.launch)
+        if "submitit" in config.hydra.launcher["_target_"].lower():
+            from preempt.integrations import _hydra_launcher  # It imports submitit.
+
+            with _fatal():
+                Hooks._undo.enter_context(_hydra_launcher.attach(config, _options))
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        Hooks._undo.close()
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         Hooks._undo.close()
@@ -66,13 +70,11 @@ class Hooks(Callback):
                 _run_dir(config)
             Hooks._undo.enter_context(environment(_job_environment(config)))
             Hooks.running, options = config, Config()
-            if (task := _waiting_task()) is None:
+            if waiting:
+                waiting.pop()(options, is_failure=lambda returned: returned.status is JobStatus.FAILED)
+            else:
                 _warn_of_a_dated_dir(config)
                 apply_mode(options)
-                return
-            # The launcher's checkpoint() would only pickle the launcher again, and `run_job` returns errors.
-            task.has_state, task.is_failure = False, lambda returned: returned.status is JobStatus.FAILED
-            task.begin(options)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         Hooks.running = None
@@ -86,11 +88,6 @@ def _fatal() -> Iterator[None]:
         yield
     except Exception as error:
         raise SystemExit(f"preempt: {error}") from error
-
-
-def _waiting_task() -> Any:
-    module = sys.modules.get("preempt.integrations._submitit.task")
-    return module and module.Task.deferred
 
 
 def _group(config: DictConfig) -> tuple[str, DictConfig]:
@@ -137,7 +134,7 @@ def _survey_sweep(config: DictConfig) -> None:
     latest = {override.key_or_group: override for override in overrides}
     signal = latest.get(f"{_group(config)[0]}.signal")
     if signal is not None and signal.is_sweep_override():
-        raise ConfigError(f"{signal.input_line} sweeps over the signal, but {_ONE_SIGNAL}")
+        raise ConfigError(f"{signal.input_line} sweeps over the signal, but {ONE_SIGNAL}")
     choices = [value.list for each in overrides if isinstance(value := each.value(), ChoiceSweep)]
     _notes(config).update(
         sweep=os.urandom(6).hex(),
@@ -155,61 +152,6 @@ def _parse(lines: Sequence[str]) -> list[Override]:
     return overrides
 
 
-def _attaching(launch: Callable[..., Any]) -> Callable[..., Any]:
-    """The stock launcher makes its executor inside `launch`, and offers no other way to reach it."""
-
-    @functools.wraps(launch)
-    def attached_launch(self: Any, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Any:
-        if not any(isinstance(each, Hooks) for each in self.hydra_context.callbacks.callbacks):
-            return launch(self, job_overrides, initial_job_idx)
-        import submitit
-
-        from preempt.integrations._submitit.submitter import Submitter
-
-        with _fatal():
-            load = self.hydra_context.config_loader.load_sweep_config
-            jobs = [_options(load(self.config, list(overrides))) for overrides in job_overrides]
-            shared, configs = _shared_options(jobs), [resolved(options) for options in jobs]
-        if self.params.get("signal_delay_s") == _LAUNCHERS_DELAY_S:
-            del self.params["signal_delay_s"]
-        if not self.params.get("max_num_timeout"):
-            self.params["max_num_timeout"] = max(map(_timeouts, configs))
-        stock = submitit.AutoExecutor
-
-        def make(**arguments: Any) -> Any:
-            vars(submitit)["AutoExecutor"] = stock
-            executor = stock(**arguments)
-            Submitter(executor, shared, hydra_job=self.config.hydra.job.name).install()
-            return executor
-
-        vars(submitit)["AutoExecutor"] = make
-        try:
-            return launch(self, job_overrides, initial_job_idx)
-        except ConfigError as error:
-            raise SystemExit(f"preempt: {error}") from error
-        finally:
-            vars(submitit)["AutoExecutor"] = stock
-
-    return attached_launch
-
-
-def _shared_options(jobs: list[dict[str, Any]]) -> dict[str, Any]:
-    """What the one submission must know. Each job's own options outrank these."""
-    configs = [resolved(options) for options in jobs]
-    if len(signals := sorted({config.signal for config in configs})) > 1:
-        raise ConfigError(f"this sweep has the signals {' and '.join(signals)}, but {_ONE_SIGNAL}")
-    names = {"signal", "lead_s", "requeue", "max_requeues"} & {name for options in jobs for name in options}
-    return {name: max(getattr(config, name) for config in configs) for name in names}
-
-
-def _timeouts(config: Config) -> int:
-    """The time limits that submitit's own handler survives. A guard has its own count."""
-    if not config.requeue:
-        return 0
-    # A job with no guard may be starting from zero each time.
-    return config.max_requeues if config.mode == "submitit" else min(_SUBMITITS_TIMEOUTS, config.max_requeues)
-
-
 # One job.
 
 
@@ -218,23 +160,23 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
     options = _options(config)
     chosen = Config(options)
     inherited = json.loads(os.environ.get(ATTACHED_ENV, "{}"))
-    env = {run_dir.CWD_ENV: config.hydra.runtime.cwd}
+    context, env = RunContext.current(), {}
+    changes = {"cwd": config.hydra.runtime.cwd}
     if "signal" in options and "signal" not in inherited:
         env["PREEMPT_SIGNAL"] = options.pop("signal")  # We have not asked Slurm for it, so code may differ.
-    env.update(as_attached({**inherited, **options}))
     number = OmegaConf.select(config, "hydra.job.num")
     if number is not None:
-        env[run_dir.SWEEP_ENV] = f"{_notes(config).get('sweep', '')}/{number}"
-        if _waiting_task() is None:  # The jobs share a process, or at least a Slurm job.
-            env[run_dir.SCOPE_ENV] = f"{os.environ.get(run_dir.SCOPE_ENV, '')}{number}."
+        changes["sweep"] = f"{_notes(config).get('sweep', '')}/{number}"
+        if not waiting:  # The jobs share a process, or at least a Slurm job.
+            changes["scope"] = f"{context.scope}{number}."
         if chosen.dir or chosen.name:
-            env[run_dir.PART_ENV] = _part(config, number)
+            changes["subfolder"] = _subfolder(config, number)
     if (root := _notes(config).get(f"root {number}")) and likely_rank() == 0:
-        env[run_dir.ROOT_ENV] = root
-    return env
+        changes["root"] = root
+    return {**env, **as_attached({**inherited, **options}), **context.to_env(**changes)}
 
 
-def _part(config: DictConfig, number: int) -> str:
+def _subfolder(config: DictConfig, number: int) -> str:
     """The swept values that `dir` and `name` leave out. The job's number would change with the sweep."""
     notes, key = _notes(config), _group(config)[0]
     sources = _sources(config, f"{key}.dir", f"{key}.name")
@@ -264,8 +206,8 @@ def _sources(config: DictConfig, *keys: str) -> set[str]:
 def _warn_of_a_dated_dir(config: DictConfig) -> None:
     sources = _sources(config, f"{_group(config)[0]}.dir")
     if "hydra.runtime.output_dir" in sources:
-        sources |= _sources(config, "hydra.sweep.dir" if run_dir.SWEEP_ENV in os.environ else "hydra.run.dir")
-    if "now" in sources and likely_rank() == 0 and run_dir.job_folder(Job.current()):
+        sources |= _sources(config, "hydra.sweep.dir" if RunContext.current().sweep else "hydra.run.dir")
+    if "now" in sources and likely_rank() == 0 and run_dir.job_folder(current_job()):
         log.warning(
             "dir=%s has the time in it, so a requeued job would not find its checkpoints. Leave dir unset, "
             "and set hydra.run.dir=${preempt:run_dir} to keep them beside Hydra's output.",
@@ -273,14 +215,14 @@ def _warn_of_a_dated_dir(config: DictConfig) -> None:
         )
 
 
-def resolve(what: str, node: Any, root: DictConfig) -> str:
+def resolve(what: str, parent: Any, root: DictConfig) -> str:
     if what != "run_dir":
         raise ConfigError(f"${{preempt:{what}}} is not known. Did you mean ${{preempt:run_dir}}?")
-    if node._get_full_key("") != "hydra.sweep.dir":
+    if "hydra" not in root or parent is not root.hydra.sweep:
         return _run_dir(root if "hydra" in root or Hooks.running is None else Hooks.running)
     notes = _notes(root)
     if "sweep_dir" not in notes:
-        folder = Config(_options(root)).dir or run_dir.job_folder(Job.current())
+        folder = Config(_options(root)).dir or run_dir.job_folder(current_job())
         notes["sweep_dir"] = str((folder or run_dir.new_folder(root.hydra.job.name)).absolute())
     return str(notes["sweep_dir"])
 
@@ -293,12 +235,12 @@ def _run_dir(config: DictConfig) -> str:
     key = f"run_dir {number}"
     if key not in notes:
         with environment(_job_environment(config) if "hydra" in config else {}):
-            options, job = Config(_options(config)), Job.current()
-            name = run_dir.derived_name(f"{os.environ.get(run_dir.SCOPE_ENV, '')}0")
+            options, job = Config(_options(config)), current_job()
+            name = run_dir.derived_name(f"{RunContext.current().scope}0")
             where = run_dir.locate(options, job, name)
             if where is None:
                 root = notes[f"root {number}"] = str(run_dir.new_folder(run_dir.script()))
-                with environment({run_dir.ROOT_ENV: root}):
+                with environment(RunContext.current().to_env(root=root)):
                     where = run_dir.locate(options, job, name)
         assert where is not None
         notes[key] = str(where.dir)

@@ -8,15 +8,15 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from preempt._lifecycle import catcher
+from preempt._lifecycle import handlers
 from preempt._log import log
+from preempt._run.job import current_job
 from preempt.config import Config, signal_number
-from preempt.errors import PreemptError
+from preempt.integrations import _probes
 from preempt.signals._registry import describe, is_custom, on_main_thread, registry
-from preempt.slurm.job import Job
 from preempt.sync.group import likely_rank
 
 __all__: list[str] = []
@@ -35,14 +35,14 @@ def apply_mode(config: Config) -> None:
     """
     global _mode, _warning, _applied
     wanted = config.mode, signal_number(config.signal)
-    news = not _applied or wanted != (_mode, _warning)
+    changed = not _applied or wanted != (_mode, _warning)
     (_mode, _warning), _applied = wanted, True
     if on_main_thread():
         _set_handlers()
     if _mode == "managed":
         return
     _LightningHook.install()
-    if news and likely_rank() == 0:
+    if changed and likely_rank() == 0:
         log.info("signals: %s; mode=%s", _owners(), _mode)
         if _mode == "submitit" and not _is_submitits(signal.getsignal(_warning)):
             log.warning(
@@ -56,23 +56,23 @@ def apply_for_callback(config: Config) -> None:
     """As `apply_mode`, but `managed` sets no handler outside Slurm, where no warning comes unasked."""
     if config.mode != "managed":
         apply_mode(config)
-    elif on_main_thread() and Job.current() is not None:
-        _outlive(signal_number(config.signal))
+    elif on_main_thread() and current_job() is not None:
+        _defer_warning(signal_number(config.signal))
 
 
-def _outlive(warning: signal.Signals) -> None:
+def _defer_warning(warning: signal.Signals) -> None:
     if signal.getsignal(warning) is signal.SIG_DFL and warning != signal.SIGTERM:
-        signal.signal(warning, _keep_for_guard)
+        signal.signal(warning, handlers.defer)
 
 
 def _set_handlers() -> None:
     if _mode == "managed":
-        _outlive(_warning)
+        _defer_warning(_warning)
         return
     usual = (signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGCONT, _warning)
     for signum in usual:
         handler = signal.getsignal(signum)
-        if handler is _keep_for_guard or (_mode in _TO_LIGHTNING and _is_submitits(handler)):
+        if handler is handlers.defer or (_mode in _TO_LIGHTNING and _is_submitits(handler)):
             signal.signal(signum, signal.SIG_DFL)
     if _mode == "submitit":
         for handler in map(signal.getsignal, usual):
@@ -81,21 +81,14 @@ def _set_handlers() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [_warning])  # A launcher may have blocked it for a guard.
 
 
-def _keep_for_guard(signum: int, _frame: FrameType | None) -> None:
-    catcher.carry(signum)
-
-
 def _is_submitits(handler: object) -> bool:
     return is_custom(handler) and describe(handler).startswith("submitit.")
 
 
 def _owners() -> str:
     """Lightning sets its handlers only when a Trainer runs, so the line names it in advance."""
-    line = catcher.describe_owners(_warning.name)
-    heir = {"lightning": "Lightning", "hands_off": "your handler or else Lightning"}.get(_mode, "nobody")
-    for signum in (_warning, signal.SIGTERM):
-        line = line.replace(f"{signum.name} nobody", f"{signum.name} {heir}")
-    return line
+    later = {"lightning": "Lightning", "hands_off": "your handler or else Lightning"}.get(_mode, "nobody")
+    return handlers.describe_owners(_warning.name, later)
 
 
 def _patch_environment(module: ModuleType) -> None:
@@ -112,26 +105,31 @@ def _patch_environment(module: ModuleType) -> None:
 
 def _patch_connector(module: ModuleType) -> None:
     """Step in where a Trainer sets its handlers."""
-    connector: Any = getattr(module, "_SignalConnector", None)
-    if not hasattr(connector, "register_signal_handlers"):
-        raise PreemptError(
-            f"mode={_mode} needs {module.__name__}._SignalConnector.register_signal_handlers, which this "
-            "version of Lightning lacks. Install a supported version, or use mode=managed."
+    from preempt.integrations._lightning import private
+
+    if missing := private.wrap_signal_setup(module, _register_handlers):
+        loss = (
+            f"a Trainer sets its signal handlers by its own rules, whatever mode={_mode} says: it takes "
+            f"SIGTERM, and {_warning.name} only if that has no handler"
         )
-    original = connector.register_signal_handlers
-
-    @functools.wraps(original)
-    def register(self: Any) -> None:
-        if _mode in _TO_LIGHTNING and on_main_thread():
-            _hand_over(self, original)
-        elif _mode != "submitit":
-            original(self)
-
-    connector.register_signal_handlers = register
+        _probes.warn_of_fallback("Lightning", missing, loss, f"Lightning {private.TESTED}")
+        if _mode in _TO_LIGHTNING and on_main_thread() and signal.getsignal(_warning) is signal.SIG_IGN:
+            signal.signal(
+                _warning, signal.SIG_DFL
+            )  # Lightning would take a launcher's SIG_IGN for a handler.
 
 
-def _hand_over(connector: Any, register: Callable[[Any], None]) -> None:
-    environment = connector.trainer._accelerator_connector.cluster_environment
+def _register_handlers(register: Callable[[Any], None], connector: Any) -> None:
+    if _mode in _TO_LIGHTNING and on_main_thread():
+        _give_warning_to_lightning(connector, register)
+    elif _mode != "submitit":
+        register(connector)
+
+
+def _give_warning_to_lightning(connector: Any, register: Callable[[Any], None]) -> None:
+    from preempt.integrations._lightning import private
+
+    environment = private.cluster_environment(connector)
     made_earlier = not hasattr(environment, "_preempt_seen")
     if made_earlier and getattr(environment, "requeue_signal", None) == signal.SIGUSR1:
         environment.requeue_signal = _warning
@@ -143,7 +141,7 @@ def _hand_over(connector: Any, register: Callable[[Any], None]) -> None:
     signal.signal(_warning, signal.SIG_DFL)
     register(connector)
     if signal.getsignal(_warning) is not signal.SIG_DFL:
-        getattr(connector, "_original_handlers", {})[_warning] = before  # What its teardown puts back.
+        private.restore_at_teardown(connector, _warning, before)
         if is_custom(before) and likely_rank() == 0:
             log.warning(
                 "mode=lightning gives %s to Lightning, so %s will not run. To keep it, use mode=hands_off.",

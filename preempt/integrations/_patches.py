@@ -1,8 +1,9 @@
-"""Changes to other people's objects that last for one block."""
+"""Changes to other people's objects. All but `wrap_for_good` last for one block."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,3 +42,16 @@ def subclassed(owner: Any, **members: Any) -> Iterator[None]:
         yield
     finally:
         owner.__class__ = kind
+
+
+def wrap_for_good(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Send all calls of a class's method or a module's function to `wrapper(stock, *args)`. Once only."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    if not hasattr(stock, "preempt_stock"):
+        vars(call)["preempt_stock"] = stock
+        setattr(owner, name, call)

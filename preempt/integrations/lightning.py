@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from preempt.config import Config
-from preempt.errors import ConfigError, PreemptError
-from preempt.guard import Guard
-from preempt.integrations import _modes
-from preempt.integrations._lightning import launch, private
+from preempt.errors import ConfigError
+from preempt.guard import attempt_of
+from preempt.integrations._lightning import private
+from preempt.integrations._patches import wrap_for_good
+from preempt.integrations._trainers import GuardedCallback
 
 __all__ = ["PreemptCallback"]
 
@@ -19,30 +21,22 @@ else:
     # `lightning.pytorch` and `pytorch_lightning` each have a Callback class of their own.
     _Callback = type("_Callback", tuple(package.Callback for package in private.installed()), {})
 
+# Only now: without Lightning, `installed` says what to install, and these would miss one of its dependencies.
+from preempt.integrations._lightning import launch, public
 
-class PreemptCallback(_Callback):
+
+class PreemptCallback(GuardedCallback, _Callback):
     """Makes `trainer.fit()` stop on all ranks at one step, save, requeue, and resume to the same bits.
 
     `config` is a `Config`, a mapping or a `DictConfig`, and `options` override it. Each `fit` runs inside
     a guard of its own, and a stop leaves it as `Preempted`. `validate`, `test` and `predict` have none.
     """
 
+    _METHOD = "fit"
+
     # `config` is not positional-only here: LightningCLI and Hydra's `instantiate` pass it by name.
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, **options: Any) -> None:
-        self._config = Config(config, **options)
-        self._guard: Guard | None = None
-        self._in_charge = False
-        self._prepare()
-
-    @property
-    def guard(self) -> Guard:
-        """The guard of the latest `fit` in this process: for `request_stop()`, `dir`, `run_id` and so on."""
-        if self._guard is None:
-            raise PreemptError(
-                "callback.guard exists once trainer.fit() has begun, and under ddp_spawn only in the ranks. "
-                "Use it from a hook."
-            )
-        return self._guard
+        self._configure(config, options)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not self._in_charge and not private.is_trial(trainer):
@@ -52,31 +46,32 @@ class PreemptCallback(_Callback):
             )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._in_charge and (tell_drill := self.guard._open("fit()").tell_batch) is not None:
-            tell_drill("train", batch)
+        if self._in_charge:
+            attempt_of(self.guard).on_batch("train", batch)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_guard": None, "_in_charge": False}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._prepare()
-
-    def _prepare(self) -> None:
-        # No hook of a callback runs before the launcher, or around Lightning's handling of an exception.
-        private.intercept_calls(_call)
-        _modes.apply_for_callback(self._config)
+    def _patch_trainer(self) -> None:
+        for package in private.installed():
+            wrap_for_good(package.Trainer, "fit", _fit)
+            private.intercept_calls(package, _call)
 
 
-def _call(stock: launch.Call, trainer: Any, work: launch.Work) -> Any:
-    ours = [callback for callback in trainer.callbacks if isinstance(callback, PreemptCallback)]
-    if not ours:
-        return stock(trainer, work)
-    if trainer.state.fn != "fit" or private.is_trial(trainer):
-        managed = ours[0]._config.mode == "managed"
-        return launch.unguarded(stock, trainer, work) if managed else stock(trainer, work)
-    if len(ours) > 1:
-        raise ConfigError(
-            f"this Trainer has {len(ours)} PreemptCallbacks. Give it one, with all the options."
-        )
-    return launch.fit(stock, trainer, work, ours[0])
+def _fit(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Every `Trainer.fit` comes here. It goes on to `_call` unless Lightning lacks a private name."""
+    callback = PreemptCallback._among(trainer.callbacks)
+    if callback is None or private.is_trial(trainer) or not (missing := private.missing(trainer)):
+        return stock(trainer, *args, **kwargs)
+    public.warn(trainer, missing)
+    with callback._next_training() as config:
+        return public.fit(inspect.signature(stock).bind(trainer, *args, **kwargs), callback, config)
+
+
+def _call(stock: Any, trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Every `fit`, `validate`, `test` and `predict` comes here, on its way to the launcher."""
+    callback, work = PreemptCallback._among(trainer.callbacks), (function, args, kwargs)
+    if callback is not None and not private.missing(trainer):
+        if trainer.state.fn == "fit" and not private.is_trial(trainer):
+            with callback._next_training() as config:
+                return launch.fit(trainer, work, callback, config)
+        if callback._config.mode == "managed":
+            return launch.unguarded(trainer, work)
+    return stock(trainer, function, *args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import submitit
 
 from preempt.config import Config, given
+from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.submitter import Submitter
 
 __all__ = ["attach"]
@@ -23,5 +24,12 @@ def attach(
     `executor` is an Auto, Slurm or local one; no other is affected. A `Guard()` inside the job inherits
     the options. Its parameters may be updated before or after this, and attaching again replaces them.
     """
-    Submitter(executor, given(config, **options)).install()
+    chosen = given(config, **options)
+    if chosen.get("dir") is not None:
+        chosen["dir"] = chosen["dir"].absolute()
+    if missing := private.missing():
+        public.warn(f"submitit {submitit.__version__}", missing, f"submitit {private.TESTED}")
+        public.attach(executor, chosen)
+    else:
+        Submitter(executor, chosen).install()
     return executor

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from preempt import _threads
+from preempt._lifecycle import observers
 from preempt._run.channel import Channel
 from preempt.errors import PreemptError
 from preempt.sync import group
@@ -32,15 +33,24 @@ class ChildError:
     pickled: bytes
     secondary: bool
     """It only says that another rank has gone."""
+    first: bool
+    """The guards have found that this rank failed first."""
 
     def error(self) -> BaseException:
-        """The child's own exception, if it has survived the journey."""
+        """The child's own exception, if it can be unpickled."""
         try:
             error: BaseException = pickle.loads(self.pickled)
         except Exception:
             error = PreemptError(f"rank {self.rank} failed: {self.text.splitlines()[-1]}")
         error.__cause__ = ChildTraceback(f"on rank {self.rank}:\n{self.text}")
         return error
+
+
+class _Blame(observers.Observer):
+    first = False
+
+    def on_own_failure(self) -> None:
+        self.first = True
 
 
 def run_child(
@@ -60,6 +70,7 @@ def run_child(
         if not callable(signal.getsignal(signum)):
             signal.signal(signum, signal.SIG_IGN)  # Until a guard is up; the parent keeps it for that.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, spared)
+    observers.of_every_attempt.append(blame := _Blame())
     try:
         fn(rank, *args)
     except KeyboardInterrupt:
@@ -70,7 +81,9 @@ def run_child(
         except Exception:
             pickled = b""
         text = traceback.format_exc().rstrip()
-        errors.send(ChildError(rank, time.time(), text, pickled, group.is_broken_collective(error)))
+        errors.send(
+            ChildError(rank, time.time(), text, pickled, group.is_broken_collective(error), blame.first)
+        )
         sys.exit(1)
 
 

@@ -13,9 +13,11 @@ from typing import Any
 
 import psutil
 
-from preempt._lifecycle import catcher
-from preempt._lifecycle.ending import Ending
+from preempt._context import RunContext
+from preempt._lifecycle import handlers
+from preempt._outcome import Outcome
 from preempt._run import channel, run_dir
+from preempt._scheduler import JobState
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, ConfigError, Preempted, PreemptError
 from preempt.launch import process_tree
@@ -24,7 +26,6 @@ from preempt.launch.forwarder import SignalForwarder
 from preempt.notice import Cause
 from preempt.signals import _registry
 from preempt.signals._registry import registry
-from preempt.slurm.job import JobState
 
 _TERM_TO_KILL_S = 3.0
 
@@ -55,8 +56,11 @@ def run_ranks(
     """`spawn`, for adapters, which know the start method and the guards' options."""
     config, children = Config(config), _Children()
     forwarder = SignalForwarder(config, channel.make_folder(), children.processes_below)
-    arrived: collections.deque[int] = collections.deque(catcher.take_carried())
-    env = {channel.ENV: str(forwarder.channel.folder), run_dir.SCOPE_ENV: f"{run_dir.next_ordinal()}."}
+    arrived: collections.deque[int] = collections.deque(handlers.take_deferred())
+    env = {
+        channel.ENV: str(forwarder.channel.folder),
+        **RunContext.current().to_env(scope=f"{run_dir.next_ordinal()}."),
+    }
     try:
         with _taking_signals(config, arrived.append):
             try:
@@ -64,10 +68,10 @@ def run_ranks(
                 _wait(children, forwarder, arrived)
             finally:
                 children.end()
-            ending = forwarder.conclude(children.first_code)
-            if ending is not None and ending.standing not in (JobState.NO_SLURM, JobState.UNKNOWN):
-                catcher.absorb_sigterm()
-            error = _error(children, ending, forwarder.ending())
+            outcome = forwarder.finalize(children.first_code)
+            if outcome is not None and outcome.state not in (JobState.NO_SLURM, JobState.UNKNOWN):
+                handlers.absorb_sigterm()
+            error = _error(children, outcome, forwarder.channel.outcome())
     finally:
         forwarder.close()
     if error is not None:
@@ -126,7 +130,7 @@ class _Children:
                 self.failures.append(pipe.recv())
         bad = [rank for rank, code in enumerate(codes) if code]
         if self.first_bad is None and bad:
-            # One that said nothing is the cause, and those that did may only have lost it.
+            # A child that died without an error is the cause: the errors of others may only report its death.
             self.first_bad = min(bad, key=lambda rank: any(each.rank == rank for each in self.failures))
         return None in codes
 
@@ -151,7 +155,7 @@ def _wait(children: _Children, forwarder: SignalForwarder, arrived: collections.
     failed_at = looked_at = None
     while children.poll(0.05):
         while arrived:
-            forwarder.hear(arrived.popleft())
+            forwarder.on_signal(arrived.popleft())
         forwarder.tick()
         now = time.monotonic()
         if looked_at is None or now - looked_at > 2:
@@ -159,56 +163,53 @@ def _wait(children: _Children, forwarder: SignalForwarder, arrived: collections.
             children.processes_below()
         if children.first_bad is None and not children.failures:
             continue
-        failed_at, ending = failed_at or now, forwarder.ending()
-        if ending is not None and ending.is_a_stop and ending.case.trouble is None:
+        failed_at, outcome = failed_at or now, forwarder.channel.outcome()
+        if outcome is not None and outcome.is_a_stop and outcome.context.failure is None:
             continue  # An agreed stop: each ends in its own time.
         # Guards end their ranks by themselves, and one of them may have to ask Slurm first.
         patience_s = (
-            5.0 if ending is not None and ending.code else 60.0 if forwarder.channel.has_listener() else 1.0
+            5.0 if outcome is not None and outcome.code else 60.0 if forwarder.channel.has_listener() else 1.0
         )
         if now - failed_at > patience_s:
             return
     registry.flush()
     while arrived:
-        forwarder.hear(arrived.popleft())
+        forwarder.on_signal(arrived.popleft())
 
 
-def _error(children: _Children, ending: Ending | None, reported: Ending | None) -> BaseException | None:
-    if ending is not None:
-        notice, progress = ending.case.notice, ending.progress
+def _error(children: _Children, outcome: Outcome | None, reported: Outcome | None) -> BaseException | None:
+    if outcome is not None:
+        notice, progress = outcome.context.notice, outcome.progress
         if (
             notice is None
             or notice.cause is None
-            or (ending.case.trouble and notice.cause is not Cause.INTERRUPTED)
+            or (outcome.context.failure and notice.cause is not Cause.INTERRUPTED)
         ):
-            return Aborted(ending.code, ending.detail or ending.reason)
+            return Aborted(outcome.code, outcome.detail or outcome.reason)
         return Preempted(
-            ending.code,
+            outcome.code,
             progress.step,
             Path(progress.checkpoint) if progress.checkpoint else None,
             notice.cause,
         )
-    blamed = reported.detail if reported else ""
     real = [failure for failure in children.failures if not failure.secondary]
     silent = children.first_bad is not None and all(
         each.rank != children.first_bad for each in children.failures
     )
     if real or (children.failures and not silent):
-        return min(
-            real or children.failures, key=lambda each: (not blamed.startswith(f"rank {each.rank} "), each.at)
-        ).error()
+        return min(real or children.failures, key=lambda each: (not each.first, each.at)).error()
     if children.first_bad is None:
         return None
     code = children.processes[children.first_bad].exitcode
     how = f"exited with code {code}" if code > 0 else f"was killed by {_registry.name(-code)}"
-    return PreemptError(blamed or f"rank {children.first_bad} {how}")
+    return PreemptError((reported and reported.detail) or f"rank {children.first_bad} {how}")
 
 
 @contextlib.contextmanager
-def _taking_signals(config: Config, hear: Callable[[int], None]) -> Iterator[None]:
+def _taking_signals(config: Config, on_signal: Callable[[int], None]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for signum in catcher.meanings(config.signal) if _registry.on_main_thread() else ():
-            undo.enter_context(registry.subscribe(signum, hear, urgent=True))
+        for signum in handlers.meanings(config.signal) if _registry.on_main_thread() else ():
+            undo.enter_context(registry.subscribe(signum, on_signal, urgent=True))
             if config.mode == "managed" and not registry.is_claimed(signum):
                 undo.enter_context(registry.claim(signum, lambda *_: None, owner="preempt.spawn"))
         yield

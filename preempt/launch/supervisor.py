@@ -1,4 +1,8 @@
-"""`preempt run`: one command, kept safe from signals, and perhaps run again."""
+"""`preempt run`: one command, kept safe from signals, and perhaps run again.
+
+The supervisor blocks the signals and takes them in a loop, so it has no handlers. Its child is the
+`Subreaper`, whose child is the command. It ends once no descendant is left, with the job's true exit code.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from preempt._context import RunContext
 from preempt._run import channel, run_dir
+from preempt._run.job import current_job
+from preempt._scheduler import JobState
 from preempt._waits import waits
 from preempt.config import Config, signal_number
 from preempt.launch.srun import supervise_tasks
 from preempt.launch.subreaper import Subreaper
-from preempt.slurm.job import Job, JobState
+from preempt.notice import Cause
 
 if TYPE_CHECKING:
-    from preempt._lifecycle.ending import Ending
+    from preempt._outcome import Outcome
     from preempt.launch.forwarder import SignalForwarder
 
 _TICK_S = 0.1
@@ -30,22 +37,22 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
     awaited = {*spared, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, children would leave no exit status.
-    job = Job.current()
+    job = current_job()
     if restart and run_dir.job_folder(job) is None:
-        os.environ[run_dir.ROOT_ENV] = str(run_dir.new_folder("restart"))
+        os.environ.update(RunContext.current().to_env(root=str(run_dir.new_folder("restart"))))
     while True:
         folder = channel.make_folder()
         subreaper = Subreaper(
             supervise_tasks(command), _environment(folder), spared - {signal.SIGCHLD}, folder
         )
-        code, ending = _run_to_end(subreaper, config, folder, awaited)
-        if not (restart and ending is not None and _may_run_again(ending)):
+        code, outcome = _run_to_end(subreaper, config, folder, awaited)
+        if not (restart and outcome is not None and _may_run_again(outcome)):
             return code
         from preempt._log import log
 
-        restarts = int(os.environ.get(run_dir.RESTARTS_ENV, 0)) + 1
-        os.environ[run_dir.RESTARTS_ENV] = str(restarts)
-        log.info("running the command again (restart %d)", restarts)
+        context = RunContext.current()
+        os.environ.update(context.to_env(restarts=context.restarts + 1))
+        log.info("running the command again (restart %d)", context.restarts + 1)
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -62,7 +69,7 @@ def _environment(folder: Path) -> dict[str, str]:
 
 def _run_to_end(
     subreaper: Subreaper, config: Config, folder: Path, awaited: set[signal.Signals]
-) -> tuple[int, Ending | None]:
+) -> tuple[int, Outcome | None]:
     # Only now that the command is running, since these imports take longer than all before them.
     from preempt._log import log
     from preempt.launch import process_tree
@@ -79,14 +86,14 @@ def _run_to_end(
         while True:
             arrived = signal.sigtimedwait(awaited, _TICK_S)
             if arrived is not None and arrived.si_signo != signal.SIGCHLD:
-                forwarder.hear(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
+                forwarder.on_signal(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
                 continue
             subreaper.poll()
             if subreaper.done:
                 break
             forwarder.tick()
-            now, ending = time.monotonic(), forwarder.ending()
-            if ending is not None and ending.case.trouble is not None and ending.is_a_stop:
+            now, outcome = time.monotonic(), forwarder.channel.outcome()
+            if outcome is not None and outcome.context.failure is not None and outcome.is_a_stop:
                 # The launcher would wait for ever on the frozen rank that the others have given up on.
                 process_tree.send(
                     process_tree.where(forwarder.below(), process_tree.is_frozen), signal.SIGKILL
@@ -95,14 +102,14 @@ def _run_to_end(
                 exited_at = guarded_at = now
             elif forwarder.channel.has_listener(trust_remote=now - exited_at < config.lead_s):
                 guarded_at = now  # Slurm's SIGTERM has killed a shell, and the ranks below it are saving.
-            elif now - guarded_at > (waits.linger_s if subreaper.code == 0 or ending is not None else 2.0):
+            elif now - guarded_at > (waits.linger_s if subreaper.code == 0 or outcome is not None else 2.0):
                 if names := process_tree.names(forwarder.below()):
                     log.warning("the command has ended, so what it left running is ended too: %s", names)
                 break
         process_tree.end(forwarder.below, patience_s=2.0)
         assert subreaper.code is not None
-        ending = forwarder.conclude(subreaper.code)
-        return (subreaper.code if ending is None else ending.code), ending
+        outcome = forwarder.finalize(subreaper.code)
+        return (subreaper.code if outcome is None else outcome.code), outcome
     finally:
         forwarder.close()
 
@@ -111,7 +118,7 @@ def _tell_end_time(forwarder: SignalForwarder) -> None:
     """For guards that cannot ask Slurm. One supervisor does this, on a thread, as Slurm may be slow."""
     from preempt import _threads
 
-    job = Job.current()
+    job = current_job()
     if job is not None and forwarder.is_outermost and os.environ.get("SLURM_PROCID", "0") == "0":
 
         def ask() -> None:
@@ -121,10 +128,8 @@ def _tell_end_time(forwarder: SignalForwarder) -> None:
         _threads.start("end-time", ask)
 
 
-def _may_run_again(ending: Ending) -> bool:
-    from preempt.notice import Cause
-
-    notice = ending.case.notice
+def _may_run_again(outcome: Outcome) -> bool:
+    notice = outcome.context.notice
     out_of_time = notice is not None and notice.cause is Cause.DEADLINE
-    allocation_stands = ending.standing in (JobState.NO_SLURM, JobState.RUNNING, JobState.UNKNOWN)
-    return ending.code == os.EX_TEMPFAIL and allocation_stands and not ending.comes_back and not out_of_time
+    allocation_stands = outcome.state in (JobState.NO_SLURM, JobState.RUNNING, JobState.UNKNOWN)
+    return outcome.code == os.EX_TEMPFAIL and allocation_stands and not outcome.comes_back and not out_of_time

@@ -1,4 +1,9 @@
-"""Who owns each signal, who listens, and what was there before."""
+"""Who owns each signal, who listens, and what was there before.
+
+Each signal that someone has claimed or subscribed to has a slot, and its Python handler is the registry's.
+That handler runs on the main thread, and calls the owner's. Listeners do not wait for the main thread:
+Python's C handler writes each signal's number to a pipe, and the thread of `Wakeup` delivers it from there.
+"""
 
 from __future__ import annotations
 
@@ -73,8 +78,8 @@ class Registry:
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._caller: threading.Thread | None = None
         self._forking = threading.local()
-        self.on_theft: Callable[[], object] | None = None
-        """Called on a thread while a claimed signal has someone else's handler: time to `reclaim`."""
+        self._on_any: Listener | None = None
+        self._on_overwritten: Callable[[], object] | None = None
 
     def owners(self) -> dict[signal.Signals, str]:
         found = {}
@@ -113,6 +118,18 @@ class Registry:
         slot.subscriptions.append(subscription)
         return Undo(lambda: self._release(signum, slot, slot.subscriptions, subscription))
 
+    def monitor(self, on_any: Listener, on_overwritten: Callable[[], object]) -> Undo:
+        """For the one guard. Both run on a thread, and only while some signal is claimed or subscribed to.
+
+        `on_any` is told of every signal that has a Python handler, whoever set it. `on_overwritten` is
+        called while someone else's handler has replaced that of a claimed signal: time to `reclaim`.
+        """
+        self._on_any, self._on_overwritten = on_any, on_overwritten
+        return Undo(self._end_monitor)
+
+    def _end_monitor(self) -> None:
+        self._on_any = self._on_overwritten = None
+
     def holds(self, signum: int, handler: Handler) -> bool:
         """Whether `handler` is the one that `signum` runs now."""
         slot = self._slots.get(signum)
@@ -139,21 +156,21 @@ class Registry:
         if wakeup := self._wakeup:
             wakeup.drain()
 
-    def reclaim(self) -> None:
+    def reclaim(self, *, warn: bool = True) -> None:
         """Take back each claimed signal whose handler was replaced. Does nothing off the main thread."""
         if self._wakeup is None or not on_main_thread():
             return
         self._wakeup.retake()
-        for signum, slot in self._stolen():
-            thief = signal.signal(signum, self._handle)
-            if thief not in slot.displaced and thief != slot.previous:
-                slot.displaced.append(thief)
-            if not slot.warned:
+        for signum, slot in self._overwritten():
+            other = signal.signal(signum, self._handle)
+            if other not in slot.displaced and other != slot.previous:
+                slot.displaced.append(other)
+            if warn and not slot.warned:
                 slot.warned = True
                 log.warning(
                     "%s replaced the handler of %s, which %s owns and has taken back. "
                     "To listen as well, use preempt.signals.subscribe.",
-                    describe(thief),
+                    describe(other),
                     name(signum),
                     slot.claims[-1].owner,
                 )
@@ -176,7 +193,8 @@ class Registry:
                 signal.signal(signum, signal.SIG_DFL if kept_out else slot.previous)
         if self._wakeup is not None:
             self._wakeup.forget()
-        self._slots, self._wakeup, self._caller, self.on_theft = {}, None, None, None
+        self._slots, self._wakeup, self._caller = {}, None, None
+        self._end_monitor()
         self.after_fork()
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
@@ -190,6 +208,8 @@ class Registry:
             handler(signum, frame)
 
     def _deliver(self, signum: int) -> None:
+        if signum and (on_any := self._on_any):
+            on_any(signum)
         slot = self._slots.get(signum)
         for subscription in list(slot.subscriptions) if slot else ():
             call = functools.partial(subscription.listener, signum)
@@ -198,20 +218,20 @@ class Registry:
             else:
                 self._calls.put(call)
 
-    def _stolen(self) -> list[tuple[int, _Slot]]:
+    def _overwritten(self) -> list[tuple[int, _Slot]]:
         return [
             (signum, slot)
             for signum, slot in list(self._slots.items())
             if any(not claim.weak for claim in slot.claims) and signal.getsignal(signum) != self._handle
         ]
 
-    def _look_for_theft(self) -> None:
-        if (on_theft := self.on_theft) and self._stolen():
-            on_theft()
+    def _check_for_overwrites(self) -> None:
+        if (on_overwritten := self._on_overwritten) and self._overwritten():
+            on_overwritten()
 
     def _slot(self, signum: int) -> _Slot:
         if signum not in self._slots:
-            self._wakeup = self._wakeup or Wakeup(self._deliver, self._look_for_theft)
+            self._wakeup = self._wakeup or Wakeup(self._deliver, self._check_for_overwrites)
             # None is a handler set from C, which Python cannot put back.
             slot = self._slots[signum] = _Slot(signal.getsignal(signum) or signal.SIG_DFL)
             signal.signal(signum, self._handle)

@@ -60,9 +60,3 @@ def cluster_settings() -> dict[str, str]:
     """`scontrol show config`, or nothing if it cannot be asked."""
     reply = run_command(["scontrol", "show", "config"])
     return dict(re.findall(r"^(\w+) *= *(.*?) *$", reply.out, re.MULTILINE)) if reply.ok else {}
-
-
-def kill_wait_s() -> float:
-    """The time between Slurm's SIGTERM and its SIGKILL."""
-    seconds = re.match(r"\d+", cluster_settings().get("KillWait", ""))
-    return float(seconds[0]) if seconds else 30.0

@@ -1,16 +1,16 @@
-"""The job that this process belongs to, and Slurm's view of it."""
+"""The job that this process belongs to, and what Slurm says of it."""
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from preempt.config import DRILL_ENV
-from preempt.slurm.client import run_command
+from preempt._scheduler import Job, JobInfo, JobState, RequeueResult
+from preempt.slurm.client import cluster_settings, run_command
+from preempt.slurm.requeue import NO_REQUEUE, NOT_BATCH, requeue_job
 
 # `scontrol show job` would do, except that it prints job names and comments unescaped.
 _FIELDS = "JobId:|,State:|,EndTime:|,PreemptTime:|,RestartCnt:|,Requeue:|,BatchFlag:|,Reason:|"
@@ -18,56 +18,25 @@ _ALIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "RESIZING", "CONFIGURI
 _QUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED")
 
 
-class JobState(str, enum.Enum):
-    """What is happening to the job. Of a heterogeneous job's components, the first one here counts."""
-
-    REQUEUED = "requeued"
-    TIME_LIMIT = "time limit"
-    CANCELLED = "cancelled"
-    PREEMPTED = "preempted"
-    """In grace time."""
-    RUNNING = "running"
-    UNKNOWN = "unknown"
-    """Slurm cannot be asked."""
-    NO_SLURM = "no slurm"
-
-
-BEING_KILLED = (JobState.REQUEUED, JobState.TIME_LIMIT, JobState.CANCELLED)
-"""Slurm has sent its SIGTERM, and SIGKILL follows after KillWait."""
-
-
-@dataclasses.dataclass(frozen=True)
-class JobInfo:
-    standing: JobState
-    end_time: float | None = None
-    batch: bool | None = None
-    requeueable: bool | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    id: str
-    """The id under which this job, and nothing else, is queried and requeued."""
-    name: str
-    submit_dir: Path
-    restarts: int
-    nodes: str
+class Allocation(Job):
+    """A Slurm job."""
 
     @classmethod
-    def current(cls, env: Mapping[str, str] = os.environ) -> Job | None:
+    def from_environment(cls, env: Mapping[str, str] = os.environ) -> Allocation | None:
         job_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
-        if not job_id or env.get(DRILL_ENV):  # A drill must never requeue the job that it runs in.
+        if not job_id:
             return None
         if env.get("SLURM_ARRAY_JOB_ID") and env.get("SLURM_ARRAY_TASK_ID"):
             # The bare job id would do, except that one task shares it with the whole array.
             job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-        restarts = env.get("SLURM_RESTART_COUNT", "")
+        restarts, end_time = env.get("SLURM_RESTART_COUNT", ""), env.get("SLURM_JOB_END_TIME", "")
         return cls(
             id=env.get("SLURM_JOB_ID_HET_GROUP_0") or env.get("SLURM_HET_JOB_ID") or job_id,
             name=env.get("SLURM_JOB_NAME_HET_GROUP_0") or env.get("SLURM_JOB_NAME") or "job",
             submit_dir=Path(env.get("SLURM_SUBMIT_DIR") or Path.cwd()),
             restarts=int(restarts) if restarts.isdigit() else 0,
             nodes=env.get("SLURM_JOB_NODELIST", ""),
+            first_end_time=float(end_time) if end_time.isdigit() else None,
         )
 
     def is_batch(self) -> bool:
@@ -78,13 +47,19 @@ class Job:
         return self.name not in ("interactive", "bash") if batch is None else batch
 
     def query(self, since: float = 0.0) -> JobInfo:
-        """Query Slurm. A preemption well before `since`, a time, is history and not counted."""
         for pause_s in (0.5, 0.0):
             reply = run_command(["squeue", "-h", "-t", "all", "-j", self.id, "-O", _FIELDS], timeout_s=5)
             if reply.ok or reply.missing or "Invalid job id" in reply.err:
                 break
             time.sleep(pause_s)
         return parse_squeue(reply.out if reply.ok else "", self.restarts, since)
+
+    def requeue(self, state: JobState) -> RequeueResult:
+        return requeue_job(self, state)
+
+    def kill_wait_s(self) -> float:
+        seconds = re.match(r"\d+", cluster_settings().get("KillWait", ""))
+        return float(seconds[0]) if seconds else 30.0
 
 
 def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
@@ -94,16 +69,17 @@ def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
     ]
     if not rows:
         return JobInfo(JobState.UNKNOWN)
-    standings = {_standing(row, restarts, since) for row in rows}
+    states = {_state(row, restarts, since) for row in rows}
+    batch, requeueable = any(row[6] != "0" for row in rows), all(row[5] != "0" for row in rows)
     return JobInfo(
-        standing=next(standing for standing in JobState if standing in standings),
+        state=next(state for state in JobState if state in states),
         end_time=min((float(row[2]) for row in rows if row[2].isdigit()), default=None),
-        batch=any(row[6] != "0" for row in rows),
-        requeueable=all(row[5] != "0" for row in rows),
+        batch=batch,
+        refusal=NOT_BATCH if not batch else "" if requeueable else NO_REQUEUE,
     )
 
 
-def _standing(row: list[str], restarts: int, since: float) -> JobState:
+def _state(row: list[str], restarts: int, since: float) -> JobState:
     _, state, _, preempt_time, restart_count, _, _, reason = row[:8]
     if state in _QUEUED or (restart_count.isdigit() and int(restart_count) > restarts):
         return JobState.REQUEUED

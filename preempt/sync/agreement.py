@@ -13,7 +13,7 @@ from preempt.sync import group
 from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
-    from preempt.sync.event_log import Event, EventLog
+    from preempt.sync.event_log import EventLog, LogEvent
     from preempt.sync.store import Store
 
 
@@ -23,7 +23,7 @@ class Inbox:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._notices: collections.deque[Notice] = collections.deque()  # A Queue would take a lock.
-        self.on_put: Callable[[], None] = lambda: None
+        self._on_put: Callable[[], None] = lambda: None
 
     def __bool__(self) -> bool:
         return bool(self._notices)
@@ -31,7 +31,12 @@ class Inbox:
     def put(self, notice: Notice) -> None:
         self._notices.append(notice)
         self._gate.close()
-        self.on_put()
+        self._on_put()
+
+    def on_put(self, callback: Callable[[], None]) -> None:
+        """Call `callback` after each `put`, and now, for the notices so far."""
+        self._on_put = callback
+        callback()
 
     def take(self) -> Notice | None:
         return merge([self._notices.popleft() for _ in range(len(self._notices))])
@@ -60,29 +65,29 @@ class Broadcast:
 class Notify:
     """`sync=notify`: nothing is sent until some rank has a notice.
 
-    That rank opens a round in the link's log. On reading this, each rank's thread closes its gate, and
+    That rank opens a round in the event log. On reading this, each rank's thread closes its gate, and
     then publishes the first safe point that the rank has not passed. The last to publish logs the
     highest. A rank that comes to a closed gate waits only for those threads, never for a training
     thread, which could itself be waiting for this rank in a collective.
     """
 
     def __init__(
-        self, gate: Gate, inbox: Inbox, event_log: EventLog, peers: Peers, heard: Callable[[Notice], None]
+        self, gate: Gate, inbox: Inbox, event_log: EventLog, peers: Peers, on_notice: Callable[[Notice], None]
     ) -> None:
         self._gate = gate
         self._inbox = inbox
         self._event_log = event_log
         self._peers = peers
-        self._heard = heard
+        self._on_notice = on_notice
         self._changed = event_log.changed
         self._round_open = False
         self._passed = 0
         """The last safe point that found the gate closed and was let through."""
         self._waiting_at: int | None = None
         self._agreed: list[tuple[int, Notice]] = []
-        event_log.handlers.update(open=self._on_open, target=self._on_target)
-        inbox.on_put = lambda: event_log.soon(self.propose)
-        inbox.on_put()
+        event_log.subscribe("open", self._on_open)
+        event_log.subscribe("target", self._on_target)
+        inbox.on_put(lambda: event_log.soon(self.propose))
 
     @property
     def busy(self) -> bool:
@@ -123,7 +128,7 @@ class Notify:
             if found["kind"] != "open" and not self._event_log.ended.is_set():
                 self._event_log.soon(self.propose)
 
-    def _on_open(self, _event: Event, index: int, store: Store) -> None:
+    def _on_open(self, _event: LogEvent, index: int, store: Store) -> None:
         with self._changed:
             self._round_open = True
             # Not the gate's count: a step that was counted behind a closed gate has yet to be passed.
@@ -131,7 +136,7 @@ class Notify:
             point = passed + 1 if self._waiting_at is None else self._waiting_at
             notice = self._inbox.take()
         if notice is not None:
-            self._heard(notice)
+            self._on_notice(notice)
         store.append(f"round/{index}/points", json.dumps([point, notice and notice.to_json()]) + "\n")
         if store.add(f"round/{index}/count", 1) == self._event_log.size:
             points, notices = zip(
@@ -139,7 +144,7 @@ class Notify:
             )
             self._event_log.post({"kind": "target", "point": max(points), "notice": _merged(notices)}, store)
 
-    def _on_target(self, event: Event, _index: int, _store: Store) -> None:
+    def _on_target(self, event: LogEvent, _index: int, _store: Store) -> None:
         notice = Notice.from_json(event["notice"]) if event["notice"] else None
         with self._changed:
             if notice is not None:
@@ -147,7 +152,7 @@ class Notify:
             self._round_open = False
             self._changed.notify_all()
         if notice is not None:
-            self._heard(notice)
+            self._on_notice(notice)
         if self._inbox:
             self._event_log.soon(self.propose)
 

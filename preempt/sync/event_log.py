@@ -1,6 +1,6 @@
-"""A rank's line to the others: one ordered log of events in the process group's store.
+"""One ordered log of events, in the process group's store, that all ranks write to and read.
 
-Every rank reads the same events in the same order, so "the first fault" means the same one to all.
+Every rank reads the same events in the same order, so "the first failure" means the same one to all.
 An event costs each rank a constant number of messages, and between events the reader only waits.
 """
 
@@ -21,7 +21,7 @@ from preempt.notice import Failure, FailureKind
 if TYPE_CHECKING:
     from preempt.sync.store import Store
 
-Event = dict[str, Any]
+LogEvent = dict[str, Any]
 """Has a `kind`. The log ends with one whose `last` is true."""
 _T = TypeVar("_T")
 
@@ -30,7 +30,7 @@ _LONG_WAIT = datetime.timedelta(days=20)
 
 
 class WaitAborted(BaseException):
-    """Ends a wait for other ranks, because the job has a fault. No `except Exception` may hold it up."""
+    """Ends a wait for other ranks, because the job has a failure. No `except Exception` may hold it up."""
 
 
 class EventLog:
@@ -40,29 +40,38 @@ class EventLog:
     """
 
     def __init__(
-        self, store: Store, reader: Store, rank: int, size: int, on_fault: Callable[[Failure], None]
+        self,
+        store: Store,
+        reader: Store,
+        rank: int,
+        size: int,
+        on_failure: Callable[[Failure], object],
+        store_holder: str = "rank 0",
     ) -> None:
         self.store = store
         self.rank = rank
         self.size = size
-        self.store_holder = "rank 0"
-        self.handlers: dict[str, Callable[[Event, int, Store], None]] = {}
-        """By kind of event. Called on the reading thread with the event, its index and that connection."""
+        self.store_holder = store_holder
+        self._handlers: dict[str, Callable[[LogEvent, int, Store], None]] = {}
         self.cursor = 0
         """The index of the first event that has not been handled in full."""
-        self.fault: Failure | None = None
+        self.failure: Failure | None = None
         self.ended = threading.Event()
-        """Set once there is a fault, or the ranks have closed the link."""
+        """Set once there is a failure, or the ranks have closed the log."""
         self.changed = threading.Condition()
         """Held to change what a `wait_for` looks at, and notified then."""
         self._reader = reader
         reader.set_timeout(_LONG_WAIT)
-        self._on_fault = on_fault
-        self._own_fault: Failure | None = None
+        self._on_failure = on_failure
+        self._own_failure: Failure | None = None
         self._signed_off = False
         self._lock = threading.Lock()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+
+    def subscribe(self, kind: str, handler: Callable[[LogEvent, int, Store], None]) -> None:
+        """Call `handler` on the reading thread, with each event of a kind, its index and that connection."""
+        self._handlers[kind] = handler
 
     def start(self) -> None:
         self._threads = [_threads.start("listen", self._listen), _threads.start("send", self._send)]
@@ -71,11 +80,11 @@ class EventLog:
         """Run `job` on the sending thread. Safe in a signal handler."""
         self._jobs.put(job)
 
-    def offer(self, index: int, event: Event, store: Store | None = None) -> Event:
+    def offer(self, index: int, event: LogEvent, store: Store | None = None) -> LogEvent:
         """Put `event` at `index` unless another is there, and return the one that stands."""
         return dict(json.loads((store or self.store).compare_set(f"log/{index}", "", json.dumps(event))))
 
-    def post(self, event: Event, store: Store | None = None, *, unless: tuple[str, ...] = ()) -> bool:
+    def post(self, event: LogEvent, store: Store | None = None, *, unless: tuple[str, ...] = ()) -> bool:
         """Append `event`, unless the log has ended or has an unread event of a kind in `unless`."""
         index, event = self.cursor, json.loads(json.dumps(event))
         while (found := self.offer(index, event, store)) != event:
@@ -87,10 +96,10 @@ class EventLog:
     def read_one(self) -> bool:
         """Wait for the next event and handle it. Returns whether the log goes on."""
         event = json.loads(self._reader.get(f"log/{self.cursor}"))
-        if event["kind"] != "fault":
-            self.handlers[event["kind"]](event, self.cursor, self._reader)
+        if event["kind"] != "failure":
+            self._handlers[event["kind"]](event, self.cursor, self._reader)
         if event.get("last"):
-            self._settle(Failure.from_json(event["fault"]) if "fault" in event else None)
+            self._end(Failure.from_json(event["failure"]) if "failure" in event else None)
             return False
         self.cursor += 1
         return True
@@ -99,34 +108,34 @@ class EventLog:
         """A rank as messages name it: "rank 3 (n2)". Reads the store."""
         return f"rank {rank} ({json.loads(self.store.get(f'who/{rank}'))['host']})"
 
-    def report(self, fault: Failure, patience_s: float = 1.5) -> None:
-        """Tell all ranks of a fault, and return once this one knows which fault came first."""
-        self._own_fault = self._own_fault or fault
-        self.soon(lambda: self.post_fault(fault))
+    def report(self, failure: Failure, patience_s: float = 1.5) -> None:
+        """Tell all ranks of a failure, and return once this one knows which failure came first."""
+        self._own_failure = self._own_failure or failure
+        self.soon(lambda: self.post_failure(failure))
         if not self.ended.wait(patience_s):
-            self._settle(fault)
+            self._end(failure)
 
-    def post_fault(self, fault: Failure) -> None:
-        self.post({"kind": "fault", "last": True, "fault": fault.to_json()})
+    def post_failure(self, failure: Failure) -> None:
+        self.post({"kind": "failure", "last": True, "failure": failure.to_json()})
 
     def wait_for(self, look: Callable[[], _T | None]) -> _T:
-        """What `look` returns once that is not None. Raises `WaitAborted` on a fault."""
+        """What `look` returns once that is not None. Raises `WaitAborted` on a failure."""
         with self.changed:
             while (found := look()) is None:
-                self.raise_if_faulted()
+                self.raise_if_failed()
                 self.changed.wait(1.0)
             return found
 
-    def raise_if_faulted(self) -> None:
-        if self.fault is not None:
+    def raise_if_failed(self) -> None:
+        if self.failure is not None:
             raise WaitAborted
 
     @contextlib.contextmanager
     def using_store(self) -> Iterator[None]:
-        """Turns a lost store into the job's fault."""
+        """Turns a lost store into the job's failure."""
         import torch.distributed as dist
 
-        self.raise_if_faulted()
+        self.raise_if_failed()
         try:
             yield
         except dist.DistError:
@@ -161,7 +170,7 @@ class EventLog:
         self.soon(self._sign_off)
 
     def _sign_off(self) -> None:
-        """This rank's last word. Any later one might find the store gone, which C++ reports at length."""
+        """This rank's last use of the store. A later one might find it gone, which torch logs at length."""
         self.store.add("left", 1)
         self._signed_off = True
 
@@ -176,15 +185,15 @@ class EventLog:
 
     def _lose_store(self) -> None:
         text = f"{self.store_holder} vanished, and took the store with it"
-        self._settle(self._own_fault or Failure(FailureKind.LOST, text, self.rank))
+        self._end(self._own_failure or Failure(FailureKind.LOST, text, self.rank))
 
-    def _settle(self, fault: Failure | None) -> None:
+    def _end(self, failure: Failure | None) -> None:
         with self._lock:
             if self.ended.is_set():
                 return
-            self.fault = fault
-            if fault is not None:
-                self._on_fault(fault)
+            self.failure = failure
+            if failure is not None:
+                self._on_failure(failure)
             self.ended.set()
         with self.changed:
             self.changed.notify_all()

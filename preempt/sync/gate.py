@@ -11,7 +11,8 @@ NEVER = 2**30 - 1
 class Gate:
     """All that an idle `step()` touches: it adds one to `steps`, and looks further only from `limit` on.
 
-    Only the training thread counts. Any thread or signal handler may `close`, which takes no lock.
+    Only the training thread counts. `Guard.step` writes `steps` directly, as a call would double its cost.
+    Any thread or signal handler may `close`, which takes no lock.
     """
 
     __slots__ = ("_closed_at", "extra", "limit", "steps")
@@ -28,6 +29,12 @@ class Gate:
     def point(self) -> int:
         """The number of the latest safe point. It means the same place on every rank."""
         return self.steps + self.extra
+
+    def set_steps(self, steps: int) -> None:
+        self.steps = steps
+
+    def count_extra(self) -> None:
+        self.extra += 1
 
     def close(self) -> int:
         """Returns the last safe point that may have found the gate open."""

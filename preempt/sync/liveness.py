@@ -1,7 +1,11 @@
 """Noticing a rank that has died, frozen or lost count.
 
 The ranks form a ring. Each writes one heartbeat and reads the next rank's, so the cost to a rank does
-not grow with the job.
+not grow with the job. A heartbeat also says where its rank waits, which shows a rank that has gone on alone.
+
+A failed collective or a hang does not say which rank is to blame. So the rank that sees one calls the roll:
+every rank's thread answers with how many collectives it has begun. A rank that does not answer is lost, and
+one that has begun fewer than the others is the one that they wait for.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep, StorePeers
 
 if TYPE_CHECKING:
-    from preempt.sync.event_log import Event, EventLog
+    from preempt.sync.event_log import EventLog, LogEvent
     from preempt.sync.store import Store
 
 
@@ -33,6 +37,7 @@ class Liveness:
         gate: Gate,
         timeout_s: float,
         clock: Callable[[], float],
+        own_failure: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._event_log = event_log
         self._meetings = meetings
@@ -51,9 +56,9 @@ class Liveness:
         self._stall = stuck.Stall(self._patience_s / 4)
         self._unfinished: stuck.Unfinished = {}
         self._called = False
-        self.own_failure: Callable[[], str | None] = lambda: None
+        self._own_failure = own_failure
         """For a roll call: the error that this rank has had, and has not been able to report yet."""
-        event_log.handlers["call"] = self._answer_call
+        event_log.subscribe("call", self._answer_call)
 
     def introduce(self) -> None:
         self._event_log.store.set(f"who/{self._event_log.rank}", json.dumps(_process.identity()))
@@ -74,7 +79,7 @@ class Liveness:
             # A launcher kills the survivors of a dead worker long before its silence would show.
             state = _process.state(neighbour)
             if state in _process.GONE:
-                return self._fault(FailureKind.LOST, f"{self._name(rank)} vanished")
+                return self._failure(FailureKind.LOST, f"{self._name(rank)} vanished")
             if state == "R" and rank == self._next:
                 self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
         if now - self._store_answered_at > self._patience_s:
@@ -84,7 +89,7 @@ class Liveness:
             and self._store_answered_at - self._heard_at > self._patience_s / 2
         ):
             return self._silent(self._name(self._next))
-        return self._out_of_step(now) or self._at_cross_purposes()
+        return self._out_of_step(now) or self._mismatched_collectives()
 
     def investigate(self, symptom: Failure) -> None:
         """Find the rank behind a failed collective or a stuck job, and report it. Returns once reported."""
@@ -120,20 +125,20 @@ class Liveness:
         self._ahead_since = (self._ahead_since or now) if ahead else None
         if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
             return None
-        return self._fault(
+        return self._failure(
             FailureKind.FAILED,
             f"the ranks are out of step: {self._name(self._next)} waits at {theirs['topic']}, but "
             f"{self._me()} has gone on after step {self._gate.steps}. "
             f"{OutOfStep.ADVICE}",
         )
 
-    def _at_cross_purposes(self) -> Failure | None:
+    def _mismatched_collectives(self) -> Failure | None:
         """Does the next rank answer this one's collective with another kind? Both would wait for good."""
         theirs = self._their_beat
         for name, (number, kind) in self._unfinished.items():
             their_number, their_kind = theirs.get("unfinished", {}).get(name, (None, None))
             if their_number == number and their_kind != kind:
-                return self._fault(
+                return self._failure(
                     FailureKind.FAILED,
                     f"the ranks are out of step: {self._name(self._next)} waits in {their_kind} after step "
                     f"{theirs['steps']}, but {self._me()} in {kind} after step "
@@ -156,21 +161,22 @@ class Liveness:
         )
         answers = [json.loads(line) for line in lines]
         issued = {rank: count for rank, count, _ in answers}
-        if failures := [failure for _, _, failure in answers if failure]:
-            trouble, text = FailureKind.FAILED, failures[0]
+        blamed = event_log.rank
+        if failed := [(rank, text) for rank, _, text in answers if text]:
+            kind, (blamed, text) = FailureKind.FAILED, failed[0]
         elif missing := [rank for rank in range(event_log.size) if rank not in issued]:
-            trouble, text = FailureKind.LOST, f"{self._names(missing)} vanished or froze"
+            kind, text = FailureKind.LOST, f"{self._names(missing)} vanished or froze"
         elif behind := [rank for rank in sorted(issued) if issued[rank] < max(issued.values())]:
-            trouble, text = symptom.trouble, f"{symptom.text}; the others wait for {self._names(behind)}"
+            kind, text = symptom.kind, f"{symptom.text}; the others wait for {self._names(behind)}"
         else:
-            trouble, text = symptom.trouble, symptom.text
-        event_log.post_fault(Failure(trouble, text, event_log.rank, symptom.notice))
+            kind, text = symptom.kind, symptom.text
+        event_log.post_failure(Failure(kind, text, blamed, symptom.notice))
 
-    def _answer_call(self, _event: Event, _index: int, store: Store) -> None:
+    def _answer_call(self, _event: LogEvent, _index: int, store: Store) -> None:
         self._called = True
         # Waiting at a meeting of ours counts as one collective more.
         issued = sum(stuck.collectives_issued().values()) + self._meetings.meetings
-        store.append("call/answers", json.dumps([self._event_log.rank, issued, self.own_failure()]) + "\n")
+        store.append("call/answers", json.dumps([self._event_log.rank, issued, self._own_failure()]) + "\n")
         store.add("call/count", 1)
 
     def _me(self) -> str:
@@ -184,7 +190,7 @@ class Liveness:
         return ", ".join(map(self._event_log.who, ranks[:4])) + more
 
     def _silent(self, who: str) -> Failure:
-        return self._fault(FailureKind.LOST, f"{who} has fallen silent: it is frozen, or its node is lost")
+        return self._failure(FailureKind.LOST, f"{who} has fallen silent: it is frozen, or its node is lost")
 
-    def _fault(self, trouble: FailureKind, text: str) -> Failure:
-        return Failure(trouble, text, self._event_log.rank)
+    def _failure(self, kind: FailureKind, text: str) -> Failure:
+        return Failure(kind, text, self._event_log.rank)

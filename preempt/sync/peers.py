@@ -11,7 +11,7 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 if TYPE_CHECKING:
-    from preempt.sync.event_log import Event, EventLog
+    from preempt.sync.event_log import EventLog, LogEvent
     from preempt.sync.store import Store
 
 Combine = Callable[[list[Any]], Any]
@@ -52,7 +52,7 @@ class GroupPeers:
 class StorePeers:
     """Meets through the store. Unlike a collective, this has no time limit, and ends if a rank fails.
 
-    The result comes as an event in the link's log: a thread that blocked in the store itself could not
+    The result comes as an event in the event log: a thread that blocked in the store itself could not
     be woken once a peer has died, and thousands of ranks must not poll. Rank 0 alone does.
     """
 
@@ -62,14 +62,14 @@ class StorePeers:
         self.rank, self.size = event_log.rank, event_log.size
         self._event_log = event_log
         self._channel = channel
-        self._results: dict[int, Event] = {}
+        self._results: dict[int, LogEvent] = {}
         self.meetings = 0
         """The meetings that this rank has come to."""
         self.waiting_for: str | None = None
-        event_log.handlers[channel] = self._on_result
+        event_log.subscribe(channel, self._on_result)
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine, *, last: bool = False) -> Any:
-        """As `Peers.gather_and_broadcast`. The `last` meeting ends the link's log."""
+        """As `Peers.gather_and_broadcast`. The `last` meeting ends the event log."""
         event_log = self._event_log
         self.meetings += 1
         self.waiting_for = topic
@@ -88,21 +88,25 @@ class StorePeers:
     def _combine_on_rank_0(self, key: str, combine: Combine, last: bool) -> None:
         event_log, store, began = self._event_log, self._event_log.store, time.monotonic()
         while store.add(f"{key}/count", 0) < self.size:
-            event_log.raise_if_faulted()
+            event_log.raise_if_failed()
             time.sleep(min(0.0005 + (time.monotonic() - began) / 50, 0.1))
         entries = sorted(map(json.loads, store.get(f"{key}/values").splitlines()), key=lambda each: each[0])
         # Everyone has come here, so everyone has read the meeting before.
         for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/reply"):
             store.delete_key(old)
         reply = _reply([each[1:] for each in entries], combine, event_log.who)
-        event: Event = {"kind": self._channel, "meeting": self.meetings, "last": last and "result" in reply}
+        event: LogEvent = {
+            "kind": self._channel,
+            "meeting": self.meetings,
+            "last": last and "result" in reply,
+        }
         if len(text := json.dumps(reply)) > _INLINE_BYTES and not last:
             store.set(f"{key}/reply", text)  # The log is kept for good, so it takes only small values.
         else:
             event["reply"] = reply
         event_log.post(event)
 
-    def _on_result(self, event: Event, _index: int, _store: Store) -> None:
+    def _on_result(self, event: LogEvent, _index: int, _store: Store) -> None:
         with self._event_log.changed:
             self._results[event["meeting"]] = event
             self._event_log.changed.notify_all()

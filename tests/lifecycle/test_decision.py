@@ -6,48 +6,51 @@ import math
 import pytest
 
 from preempt._lifecycle.deadline import give_up_at, margin_s
-from preempt._lifecycle.decision import Case, decide
+from preempt._lifecycle.decision import decide
+from preempt._outcome import ExitContext
+from preempt._scheduler import JobInfo, JobState
 from preempt.notice import Cause, FailureKind, Notice, merge
-from preempt.slurm.job import JobInfo, JobState
 
 
-def case(cause=None, trouble=None, requeue=True, **rest):
-    return Case(cause and Notice(Cause(cause), "", requeue=requeue), trouble and FailureKind(trouble), **rest)
+def context(cause=None, failure=None, requeue=True, **rest):
+    return ExitContext(
+        cause and Notice(Cause(cause), "", requeue=requeue), failure and FailureKind(failure), **rest
+    )
 
 
 @pytest.mark.parametrize(
-    ("given", "standing", "code", "requeue"),
+    ("given", "state", "code", "requeue"),
     [
-        (case("warning", "aborted"), "preempted", 130, False),
-        (case(None, "failed"), "running", 1, False),
-        (case("terminated", "failed"), "running", 1, False),
-        (case("terminated", "failed"), "preempted", 75, True),
-        (case("warning", "failed"), "running", 75, True),
-        (case("warning"), "cancelled", 143, False),
-        (case(None, "lost"), "cancelled", 143, False),
-        (case("interrupted"), "requeued", 75, False),
-        (case("interrupted"), "preempted", 130, False),
-        (case("interrupted", "lost"), "running", 130, False),
-        (case("requested", requeue=False), "preempted", 143, False),
-        (case("warning", requeues=2, max_requeues=2), "running", 1, False),
-        (case("warning", requeues=1, max_requeues=2), "running", 75, True),
-        (case("warning", stalls=3), "running", 1, False),
-        (case("warning", stalls=2), "running", 75, True),
-        (case("terminated", stalls=3), "preempted", 75, True),
-        (case("terminated", "lost"), "running", 75, True),
-        (case(None, "hung"), "no slurm", 75, False),
-        (case("terminated"), "time limit", 75, True),
-        (case("deadline", "late"), "running", 75, True),
-        (case("requested"), "running", 75, True),
-        (case("warning", may_requeue=False), "running", 75, False),
-        (case("warning"), "unknown", 75, True),
-        (case("terminated"), "unknown", 143, False),
-        (case("terminated"), "running", 143, False),
-        (case("terminated", "late", stalls=3), "no slurm", 143, False),
+        (context("warning", "aborted"), "preempted", 130, False),
+        (context(None, "failed"), "running", 1, False),
+        (context("terminated", "failed"), "running", 1, False),
+        (context("terminated", "failed"), "preempted", 75, True),
+        (context("warning", "failed"), "running", 75, True),
+        (context("warning"), "cancelled", 143, False),
+        (context(None, "lost"), "cancelled", 143, False),
+        (context("interrupted"), "requeued", 75, False),
+        (context("interrupted"), "preempted", 130, False),
+        (context("interrupted", "lost"), "running", 130, False),
+        (context("requested", requeue=False), "preempted", 143, False),
+        (context("warning", requeues=2, max_requeues=2), "running", 1, False),
+        (context("warning", requeues=1, max_requeues=2), "running", 75, True),
+        (context("warning", stalls=3), "running", 1, False),
+        (context("warning", stalls=2), "running", 75, True),
+        (context("terminated", stalls=3), "preempted", 75, True),
+        (context("terminated", "lost"), "running", 75, True),
+        (context(None, "hung"), "no slurm", 75, False),
+        (context("terminated"), "time limit", 75, True),
+        (context("deadline", "late"), "running", 75, True),
+        (context("requested"), "running", 75, True),
+        (context("warning", may_requeue=False), "running", 75, False),
+        (context("warning"), "unknown", 75, True),
+        (context("terminated"), "unknown", 143, False),
+        (context("terminated"), "running", 143, False),
+        (context("terminated", "late", stalls=3), "no slurm", 143, False),
     ],
 )
-def test_the_first_row_that_matches_wins(given, standing, code, requeue):
-    decided = decide(given, JobState(standing))
+def test_the_first_row_that_matches_wins(given, state, code, requeue):
+    decided = decide(given, JobState(state))
     assert (decided.code, decided.requeue) == (code, requeue)
 
 
@@ -73,7 +76,7 @@ def test_the_margin_leaves_room_for_steps_and_saves_and_scales_down(allotted_s, 
 
 
 @pytest.mark.parametrize(
-    ("cause", "standing", "end_time", "expected"),
+    ("cause", "state", "end_time", "expected"),
     [
         ("warning", "running", 1300, 1290),
         ("warning", "no slurm", None, 1120),
@@ -83,6 +86,6 @@ def test_the_margin_leaves_room_for_steps_and_saves_and_scales_down(allotted_s, 
         ("interrupted", "no slurm", None, math.inf),
     ],
 )
-def test_how_long_a_stop_is_waited_for(cause, standing, end_time, expected):
+def test_how_long_a_stop_is_waited_for(cause, state, end_time, expected):
     stops = {Cause(cause): Notice(Cause(cause), "", at=1000)}
-    assert give_up_at(stops, JobInfo(JobState(standing), end_time), 120, lambda: 30) == expected
+    assert give_up_at(stops, JobInfo(JobState(state), end_time), 120, lambda: 30) == expected

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from preempt._scheduler import JobState
 from preempt._waits import waits
 from preempt.slurm import client, requeue
-from preempt.slurm.job import Job, JobState, parse_squeue
+from preempt.slurm.job import Allocation, parse_squeue
 
-JOB = Job("7", "job", Path(), restarts=0, nodes="")
+JOB = Allocation("7", "job", Path(), restarts=0, nodes="")
 RUNNING = "7|RUNNING|2000|N/A|0|1|1|None|"
 
 
 @pytest.mark.parametrize(
-    ("rows", "standing", "end_time"),
+    ("rows", "state", "end_time"),
     [
         (RUNNING, "running", 2000),
         ("7|SIGNALING|NONE|995|0|1|1|None|", "preempted", None),
@@ -26,9 +27,9 @@ RUNNING = "7|RUNNING|2000|N/A|0|1|1|None|"
         ("a site's banner", "unknown", None),
     ],
 )
-def test_reading_squeue(rows, standing, end_time):
+def test_reading_squeue(rows, state, end_time):
     view = parse_squeue(rows, restarts=0, since=1000)
-    assert (view.standing.value, view.end_time) == (standing, end_time)
+    assert (view.state.value, view.end_time) == (state, end_time)
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def command(tmp_path, monkeypatch):
 
 
 def test_a_missing_scontrol_leaves_the_command_to_run_by_hand(command):
-    assert JOB.ask().standing is JobState.UNKNOWN
+    assert JOB.ask().state is JobState.UNKNOWN
     result = requeue.requeue_job(JOB, JobState.UNKNOWN)
     assert not result.comes_back and result.problem.endswith("run: scontrol requeue 7")
 

@@ -24,25 +24,37 @@ NAME = "lightning.ckpt"
 
 
 def write(trainer: Any, folder: Path) -> None:
-    """Collective."""
-    root, strategy = private.package(trainer), trainer.strategy
-    io = strategy.checkpoint_io
-    if isinstance(io, root.plugins.AsyncCheckpointIO):  # It would still be writing after the commit.
-        io = io.checkpoint_io
-    stock = (
-        type(io) is root.plugins.TorchCheckpointIO
-        and type(strategy).save_checkpoint is root.strategies.Strategy.save_checkpoint
+    """Collective. Where Lightning would only call `torch.save`, our faster writer takes its place."""
+    root = private.package(trainer)
+    if not (
+        type(_synchronous_io(trainer)) is root.plugins.TorchCheckpointIO
+        and type(trainer.strategy).save_checkpoint is root.strategies.Strategy.save_checkpoint
         and type(trainer).save_checkpoint is root.Trainer.save_checkpoint
-    )
-    if stock:
-        checkpoint = private.get(trainer, "dump")(False)
-        if trainer.is_global_zero:
-            write_file(checkpoint, folder / NAME)
-        return
+    ):
+        return write_through_trainer(trainer, folder)
+    checkpoint = private.get(trainer, "dump")(False)
+    if trainer.is_global_zero:
+        write_file(checkpoint, folder / NAME)
+
+
+def write_through_trainer(trainer: Any, folder: Path) -> None:
+    """Collective."""
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, strategy, "checkpoint_io", strategy.checkpoint_io)
-        strategy.checkpoint_io = io
+        undo.callback(setattr, trainer.strategy, "checkpoint_io", trainer.strategy.checkpoint_io)
+        trainer.strategy.checkpoint_io = _synchronous_io(trainer)
         trainer.save_checkpoint(folder / NAME, weights_only=False)
+
+
+def _synchronous_io(trainer: Any) -> Any:
+    """An asynchronous one would still be writing after the commit."""
+    io = trainer.strategy.checkpoint_io
+    return io.checkpoint_io if isinstance(io, private.package(trainer).plugins.AsyncCheckpointIO) else io
+
+
+def is_trusted(path: Path) -> bool:
+    """Whether the file is this user's, and not open to everyone's writes."""
+    status = path.stat()
+    return status.st_uid == os.getuid() and not status.st_mode & stat.S_IWOTH
 
 
 def read(trainer: Any, stock: Callable[..., None], folder: Path, **options: Any) -> dict[str, Any]:
@@ -53,9 +65,7 @@ def read(trainer: Any, stock: Callable[..., None], folder: Path, **options: Any)
     except pickle.UnpicklingError as error:
         # Hydra's configs in `hparams` are enough to end up here, and a requeued job has nobody to ask.
         may_retry = "weights_only" in inspect.signature(stock).parameters
-        status = path.stat()
-        ours = status.st_uid == os.getuid() and not status.st_mode & stat.S_IWOTH
-        if not may_retry or options.get("weights_only") or not ours:
+        if not may_retry or options.get("weights_only") or not is_trusted(path):
             raise CheckpointError(
                 f"{path} holds Python objects besides tensors, and loading those can run code. If you "
                 "trust it, call trainer.fit(..., weights_only=False)."

@@ -9,79 +9,98 @@ import os
 import signal
 import subprocess
 import time
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from preempt._lifecycle import attempt, catcher
-from preempt._lifecycle.ending import Ending
+import torch.multiprocessing
+
+from preempt._lifecycle import handlers
+from preempt._lifecycle.observers import Observer
+from preempt._outcome import Outcome
 from preempt.config import Config
 from preempt.errors import Preempted
-from preempt.guard import Guard
+from preempt.guard import attempt_of
 from preempt.integrations import _modes
 from preempt.integrations._lightning import private, state
 from preempt.integrations._lightning.fit import Fit
 from preempt.integrations._patches import nothing, replaced
-from preempt.integrations._repeats import apart
+from preempt.integrations._trainers import GuardedCallback
 from preempt.launch.spawn import run_ranks
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-Call = Callable[[Any, Work], Any]
-"""Lightning's own way to run some work: through the launcher, and with its handling of exceptions."""
+"""The function that Lightning would run in each rank, and its arguments."""
 
 _BLOCKED_ENV = "_PREEMPT_LIGHTNING_BLOCKED"
 _STUCK_S = 3.0
 
 
-def unguarded(stock: Call, trainer: Any, work: Work) -> Any:
+def unguarded(trainer: Any, work: Work) -> Any:
     """Any other call in `managed` mode. Lightning must not requeue, or load another job's `hpc_ckpt_N`."""
-    private.check(trainer)
-    return stock(trainer, (functools.partial(_kept_out, trainer, work[0]), work[1], work[2]))
+    return private.stock_call(
+        trainer, functools.partial(_without_own_preemption, trainer, work[0]), *work[1:]
+    )
 
 
-def _kept_out(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _without_own_preemption(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with private.without_own_preemption(trainer):
         return function(*args, **kwargs)
 
 
-def fit(stock: Call, trainer: Any, work: Work, callback: Any) -> Any:
-    private.check(trainer)
-    # A new Config: the callback may have been made outside the job.
-    with apart(Config(callback._config), "fit") as config:
-        _modes.apply_for_callback(config)
-        if not private.spawns(trainer):
-            return _guarded(stock, trainer, work, callback, config)
-        # Not among the arguments, which Lightning takes apart in search of modules.
-        function = functools.partial(_in_spawned_rank, trainer, callback, config, work[0])
-        with private.spawning_with(trainer, functools.partial(run_ranks, config=config)):
-            return stock(trainer, (function, work[1], work[2]))
+def fit(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> Any:
+    if not _spawns(trainer):
+        return _guarded(trainer, work, callback, config)
+    # Not among the arguments, which Lightning takes apart in search of modules.
+    function = functools.partial(_in_spawned_rank, trainer, callback, config, work[0])
+    with supervising_spawned_ranks(trainer, config):
+        return private.stock_call(trainer, function, *work[1:])
+
+
+def _spawns(trainer: Any) -> bool:
+    kinds = type(trainer.strategy.launcher).__mro__
+    return any(kind.__module__.endswith(".launchers.multiprocessing") for kind in kinds)
+
+
+@contextlib.contextmanager
+def supervising_spawned_ranks(trainer: Any, config: Config) -> Iterator[None]:
+    """Under `ddp_spawn` and `ddp_fork`, start the ranks as `preempt.spawn` does, and wait for them."""
+
+    def start_processes(fn: Any, args: Any, nprocs: int, start_method: str, **_options: Any) -> Any:
+        patch.close()  # A forked rank may start processes of its own.
+        run_ranks(fn, args, nprocs, start_method, config)
+        return types.SimpleNamespace(processes=[], join=lambda: True)
+
+    with contextlib.ExitStack() as patch:
+        if _spawns(trainer):
+            patch.enter_context(replaced(torch.multiprocessing, "start_processes", start_processes))
+        yield
 
 
 def _in_spawned_rank(
-    trainer: Any, callback: Any, config: Config, function: Any, /, *args: Any, **kwargs: Any
+    trainer: Any, callback: GuardedCallback, config: Config, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     _modes.apply_for_callback(config)
     state.unshare_metrics(trainer)
     # Lightning handles exceptions in the parent alone, so the ranks' loggers would never be finalized.
     with private.replace(trainer, "launcher", None):
-        return _guarded(private.stock_call(trainer), trainer, (function, args, kwargs), callback, config)
+        return _guarded(trainer, (function, args, kwargs), callback, config)
 
 
-def _guarded(stock: Call, trainer: Any, work: Work, callback: Any, config: Config) -> Any:
+def _guarded(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            with Fit(trainer, guard, config, scripts.take_over):
+            with Fit(trainer, guard, children.on_joined):
                 return work[0](*args, **kwargs)
         except BaseException as error:
             if not isinstance(error, Preempted) and config.mode == "managed" and trainer.world_size > 1:
                 undo.enter_context(_without_collectives(trainer))
             raise
 
-    scripts = _Scripts(trainer, config)
-    with scripts.watched(), Guard(config) as guard, contextlib.ExitStack() as undo:
-        callback._guard = guard
-        undo.enter_context(replaced(callback, "_in_charge", True))
+    children = _ChildRanks(trainer, config)
+    with children.watched(), callback._guarding(config) as guard, contextlib.ExitStack() as undo:
+        attempt_of(guard).observe(children)
         try:
-            return stock(trainer, (run, work[1], work[2]))
+            return private.stock_call(trainer, run, *work[1:])
         except Preempted:
             private.call_teardown_hooks(trainer)
             raise
@@ -98,15 +117,15 @@ def _without_collectives(trainer: Any) -> Iterator[None]:
         yield
 
 
-class _Scripts:
+class _ChildRanks(Observer):
     """The other ranks, where `strategy="ddp"` starts them as children of this one."""
 
     def __init__(self, trainer: Any, config: Config) -> None:
         self._trainer, self._config = trainer, config
         self._muted = contextlib.ExitStack()
-        self._in_trouble = False
+        self._failed = False
 
-    def take_over(self) -> None:
+    def on_joined(self) -> None:
         """The ranks watch each other from here on, and may take their time to end."""
         if self._config.mode == "managed":
             self._muted = private.mute_observers()
@@ -117,23 +136,21 @@ class _Scripts:
             yield
             return
         blocked = [int(signum) for signum in os.environ.pop(_BLOCKED_ENV, "").split()]
-        attempt.observers.append(self._on_ending)
         try:
             with private.wrap_script_launch(self._trainer, self._launch):
                 yield
         except BaseException:
             # The job ends with this process, and would take the others along in the middle of their exits.
-            atexit.register(self._wait, _STUCK_S if self._in_trouble else self._config.peer_timeout_s)
+            atexit.register(self._wait, _STUCK_S if self._failed else self._config.peer_timeout_s)
             raise
         else:
             self._muted.close()
         finally:
-            attempt.observers.remove(self._on_ending)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
 
     def _launch(self, launch: Callable[[], None]) -> None:
         """Children inherit blocked signals, so one that comes during their imports waits for their guards."""
-        spared = catcher.meanings(self._config.signal)
+        spared = handlers.meanings(self._config.signal)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, spared)
         os.environ[_BLOCKED_ENV] = " ".join(str(signum) for signum in spared if signum not in mask)
         try:
@@ -142,9 +159,9 @@ class _Scripts:
             del os.environ[_BLOCKED_ENV]
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _on_ending(self, ending: Ending, hard: bool) -> None:
-        self._in_trouble = ending.case.trouble is not None
-        if hard:
+    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
+        self._failed = outcome.context.failure is not None
+        if forced:
             self._wait(0.5)
 
     def _wait(self, patience_s: float) -> None:

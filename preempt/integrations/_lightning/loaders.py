@@ -1,4 +1,9 @@
-"""Where the loaders stand, beneath Lightning's fetcher and its `CombinedLoader`."""
+"""Where the loaders stand, beneath Lightning's fetcher and its `CombinedLoader`.
+
+Lightning iterates a stand-in for each loader, which takes its batches from a `Cursor`. Users still see
+their own loaders. Where a loader has no length Lightning fetches a batch ahead, and the saved position
+leaves that batch out.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from preempt._exact.source import END
 from preempt.integrations._lightning import private
 
 
-class _Feed:
+class _CursorFeed:
     """What Lightning iterates in place of one loader."""
 
     def __init__(self, cursor: Cursor, epoch: Callable[[], int | None]) -> None:
@@ -58,30 +63,37 @@ class _Opaque:
         return iter(self._loader)
 
 
-class _Feeds(dict[int, _Feed]):
+class _CursorFeeds(dict[int, _CursorFeed]):
     """Those of one `CombinedLoader`, by position. They outlive it, if the loaders are made anew."""
 
-    def __init__(self, name: str, epoch: Callable[[], int | None], wanted: Callable[[Any], bool]) -> None:
+    def __init__(
+        self,
+        name: str,
+        epoch: Callable[[], int | None],
+        wanted: Callable[[Any], bool],
+        make_cursor: Callable[..., Cursor],
+    ) -> None:
         super().__init__()
         self._name, self._epoch, self._wanted = name, epoch, wanted
+        self._make_cursor = make_cursor
         self._bound = contextlib.ExitStack()
-        self.own_positions = False
-        """Lightning has loaded the loaders' states from `ckpt_path`, which a `Cursor` would override."""
         self.iterator: Any = None
-        self.next_iterator_state: dict[str, Any] = {}
+        self._next_iterator_state: dict[str, Any] = {}
 
-    def bind(self, combined: Any, *, prefetched: bool = False) -> None:
+    def bind(self, combined: Any, *, prefetched: bool = False, own_positions: bool = False) -> None:
         self._bound.close()
         loaders, earlier = combined.flattened, dict(self)
         self.clear()
         for index, loader in enumerate(loaders):
             if not self._wanted(loader):
                 continue
-            if self.own_positions and is_stateful(loader):
+            if own_positions and is_stateful(loader):
                 loader = _Opaque(loader)
             name = self._name if len(loaders) == 1 else f"{self._name}[{index}]"
             if index not in earlier:
-                earlier[index] = _Feed(Cursor(loader, name=name, prefetched=prefetched), self._epoch)
+                earlier[index] = _CursorFeed(
+                    self._make_cursor(loader, name, prefetched=prefetched), self._epoch
+                )
             self[index] = earlier.pop(index)
             if self[index].cursor.loader is not loader:
                 self[index].cursor.rebind(loader)
@@ -107,24 +119,31 @@ class _Feeds(dict[int, _Feed]):
         for index in self.keys() & cursors.keys():
             self[index].cursor.load_state_dict(cursors[index], resized=resized)
 
+    def restore_next_iterator(self, state: dict[str, Any]) -> None:
+        self._next_iterator_state = state
+
     def _on_iterator(self, iterator: Any) -> None:
-        vars(iterator).update(self.next_iterator_state)
-        self.iterator, self.next_iterator_state = iterator, {}
+        vars(iterator).update(self._next_iterator_state)
+        self.iterator, self._next_iterator_state = iterator, {}
 
 
-def _remembers(loader: Any) -> bool:
+def _keeps_random_state(loader: Any) -> bool:
     """Whether one pass over a loader leaves random state behind for the next."""
     return bool(getattr(loader, "persistent_workers", False) or getattr(loader, "generator", None))
 
 
 class Loaders(contextlib.ExitStack):
-    def __init__(self, trainer: Any) -> None:
+    """The training and validation loaders of one fit. Entering it patches the trainer."""
+
+    def __init__(self, trainer: Any, make_cursor: Callable[..., Cursor]) -> None:
         super().__init__()
-        self.used = False
+        self._used = False
         """A batch was taken in this epoch. Lightning opens the first epoch's loaders before it begins."""
         self._trainer = trainer
-        self._train = _Feeds("train", self._epoch, lambda _loader: True)
-        self._validation = _Feeds("validation", self._epoch, _remembers)
+        self._train = _CursorFeeds("train", self._epoch, lambda _loader: True, make_cursor)
+        self._validation = _CursorFeeds("validation", self._epoch, _keeps_random_state, make_cursor)
+        self._own_positions = False
+        """Lightning has loaded the loaders' states from `ckpt_path`, which a `Cursor` would override."""
         self._made: dict[str, Any] = {}
         """The epoch and the random state in which `train_dataloader()` was last called."""
         self._making: dict[str, Any] = {}
@@ -144,9 +163,12 @@ class Loaders(contextlib.ExitStack):
         self._train.clear()
         private.put(self._trainer, "loaders", None)
 
+    def begin_batch(self) -> None:
+        self._used = True
+
     def end_epoch(self) -> None:
-        if self.used:
-            self.used = False
+        if self._used:
+            self._used = False
             self._train.end()
 
     def end_validation(self) -> None:
@@ -158,7 +180,7 @@ class Loaders(contextlib.ExitStack):
         validates = private.get(trainer, "validation loaders") is not None
         state = {
             "made": self._made,
-            "own_positions": feeds.own_positions,
+            "own_positions": self._own_positions,
             "validation": self._validation.between_passes() if validates else None,
         }
         if not inside:
@@ -176,18 +198,19 @@ class Loaders(contextlib.ExitStack):
             "lengths": [feed.length() for feed in feeds.values()],
         }
 
-    def set_out(self, saved: dict[str, Any]) -> None:
-        """Begin the way back to `saved`. Until `arrive`, the loaders are empty and start no worker."""
-        self._saved, self._train.own_positions = saved, saved["own_positions"]
+    def begin_restore(self, saved: dict[str, Any]) -> None:
+        """Until `finish_restore`, the loaders are empty and start no worker."""
+        self._saved, self._own_positions = saved, saved["own_positions"]
 
-    def arrive(self, *, inside: bool, resized: bool) -> None:
+    def finish_restore(self, *, inside: bool, resized: bool) -> None:
         trainer, saved, self._saved = self._trainer, self._saved, None
         assert saved is not None
         self._train.load(saved["train"], resized=resized)
         self._validation.load(saved["validation"] or {}, resized=resized)
         if not inside:
             return
-        self.used, self._train.next_iterator_state = True, saved["iterator"]
+        self._used = True
+        self._train.restore_next_iterator(saved["iterator"])
         (fetched, done), old, new = saved["fetcher"], saved["batches"], trainer.num_training_batches
         lengths = [feed.length() for feed in self._train.values()]
         if lengths != saved["lengths"] and math.inf not in (old, new):
@@ -214,10 +237,10 @@ class Loaders(contextlib.ExitStack):
 
     def _bind(self, load_states: Callable[[], None]) -> None:
         if private.get(self._trainer, "restarting") and private.get(self._trainer, "loader states"):
-            self._train.own_positions = True
+            self._own_positions = True
         load_states()
         combined, self._made = private.get(self._trainer, "loaders"), self._making
-        self._train.bind(combined, prefetched=math.inf in combined.limits)
+        self._train.bind(combined, prefetched=math.inf in combined.limits, own_positions=self._own_positions)
 
     def _load_validation(self, load: Callable[[], None]) -> None:
         load()

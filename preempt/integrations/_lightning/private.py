@@ -1,4 +1,4 @@
-"""Every name that we use and Lightning does not document. `check` looks for them before a fit begins."""
+"""Every name that we use and Lightning does not document. `missing` looks for them before a fit begins."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import inspect
 import operator
+import re
 import threading
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from preempt.errors import PreemptError
-from preempt.integrations._patches import nothing, replaced, subclassed, wrapped
+from preempt.integrations._patches import nothing, replaced, subclassed, wrap_for_good, wrapped
+from preempt.integrations._probes import absent, split, unmentioned
 
-SUPPORTED = "2.4 to 2.6"
+TESTED = "2.4 to 2.6"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _EPOCH = "fit_loop.epoch_loop"
+_VAL = f"{_EPOCH}.val_loop"
 _RESULT = "trainer.connectors.logger_connector.result"
 
 # From the trainer. The other modules know these by their keys.
@@ -53,19 +53,20 @@ _PATHS = {
     "load validation data": f"{_EPOCH}.val_loop.setup_data",
     "validation loaders": f"{_EPOCH}.val_loop._combined_loader",
 }
-# Plain values that steer the loops, and that Lightning's checkpoint leaves out.
-_UNSAVED = (
-    "should_stop",
-    "fit_loop._restarting",
-    f"{_EPOCH}.val_loop._has_run",
-    f"{_EPOCH}.val_loop._last_val_dl_reload_epoch",
-    f"{_EPOCH}.val_loop._seen_batches_per_dataloader",
-    "_logger_connector._callback_metrics",
-    "_logger_connector._logged_metrics",
-    "_logger_connector._progress_bar_metrics",
-    "_logger_connector._first_loop_iter",
-    "_logger_connector._current_fx",
-)
+# Plain values that steer the loops, and that Lightning's checkpoint leaves out. The keys are stored, and
+# never change. If Lightning renames one, change its path.
+_UNSAVED = {
+    "should_stop": "should_stop",
+    "fit_loop._restarting": "fit_loop._restarting",
+    "fit_loop.epoch_loop.val_loop._has_run": f"{_VAL}._has_run",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch": f"{_VAL}._last_val_dl_reload_epoch",
+    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader": f"{_VAL}._seen_batches_per_dataloader",
+    "_logger_connector._callback_metrics": "_logger_connector._callback_metrics",
+    "_logger_connector._logged_metrics": "_logger_connector._logged_metrics",
+    "_logger_connector._progress_bar_metrics": "_logger_connector._progress_bar_metrics",
+    "_logger_connector._first_loop_iter": "_logger_connector._first_loop_iter",
+    "_logger_connector._current_fx": "_logger_connector._current_fx",
+}
 _RESTORERS = tuple(
     f"_checkpoint_connector.restore_{part}" for part in ("model", "datamodule", "callbacks", "training_state")
 )
@@ -74,17 +75,28 @@ _ALSO = (
     "_checkpoint_connector._hpc_resume_path",
     "_checkpoint_connector._parse_ckpt_path",
     f"{_EPOCH}._results",
+    f"{_EPOCH}.done",
+    "fit_loop.done",
 )
+# By module, from the package. What follows a colon is an attribute of that class's instances.
 _IN_MODULES = {
     "trainer.call": ("_call_and_handle_interrupt", "_call_callback_hooks", "_call_lightning_module_hook"),
-    _RESULT: ("_Metadata", "_ResultMetric", "_Sync"),
-    "strategies.launchers.multiprocessing": ("_MultiProcessingLauncher", "mp.start_processes"),
-    "strategies.launchers.subprocess_script": ("_SubprocessScriptLauncher._call_children_scripts",),
-    "loggers.csv_logs": ("ExperimentWriter._check_log_dir_exists",),
-    "loops.fetchers": ("_PrefetchDataFetcher.__next__",),
-    "utilities.combined_loader": ("_ModeIterator.__iter__",),
+    _RESULT: ("_Metadata:_sync", "_Sync:_should _group", "_ResultMetric:has_reset is_tensor _defaults"),
+    "strategies.launchers.subprocess_script": (
+        "_SubprocessScriptLauncher._call_children_scripts",
+        "_SubprocessScriptLauncher:procs",
+    ),
+    "loggers.csv_logs": ("ExperimentWriter._check_log_dir_exists", "CSVLogger:_version _experiment"),
+    "loggers.tensorboard": ("TensorBoardLogger:_version _experiment",),
+    "loops.fetchers": ("_PrefetchDataFetcher:fetched done batches",),
+    "utilities.combined_loader": (
+        "CombinedLoader:_flattened _iterator",
+        "_ModeIterator:_idx",
+        "_MaxSizeCycle:_consumed",
+    ),
+    "callbacks": ("LearningRateFinder:_early_exit", "BatchSizeFinder:_early_exit"),
 }
-# Not every version has all of these, and one that lacks some has no use for them.
+# Attributes that are reset, or saved under their names. `_OF_METRICS` are mostly torchmetrics'.
 _RESTART_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint")
 _OF_CALLBACKS = (
     "current_score",
@@ -93,6 +105,13 @@ _OF_CALLBACKS = (
     "_defer_save_until_validation",
 )
 _OF_METRICS = ("_update_count", "_computed", "_forward_cache", "has_reset")
+# Older versions lack some of these, and have no use for them. From this version on, a missing one is a loss.
+_NEWER_SINCE = (2, 6, 6)
+_NEWER_PATHS = (f"{_EPOCH}._broadcast_sigterm_tensor", *(f"fit_loop.{name}" for name in _RESTART_FLAGS))
+_NEWER_IN_MODULES = {
+    "callbacks": (f"ModelCheckpoint:{' '.join(_OF_CALLBACKS)}",),
+    _RESULT: (f"_ResultMetric:{' '.join(_OF_METRICS)}",),
+}
 
 
 @functools.cache
@@ -109,38 +128,31 @@ def package(trainer: Any, module: str = "") -> Any:
     return importlib.import_module(f"{root.__name__}.{module}") if module else root
 
 
-def check(trainer: Any) -> None:
-    missing = [path for path in (*_PATHS.values(), *_UNSAVED, *_RESTORERS, *_ALSO) if _lacks(trainer, path)]
-    for module, paths in _IN_MODULES.items():
-        try:
-            missing += [f"{module}.{path}" for path in paths if _lacks(package(trainer, module), path)]
-        except ImportError:
-            missing.append(module)
-    if not missing:
-        fetcher = package(trainer, "loops.fetchers")._PrefetchDataFetcher()
-        missing = [f"_DataFetcher.{name}" for name in ("fetched", "done", "batches") if _lacks(fetcher, name)]
-    if missing:
-        raise _unsupported(package(trainer), missing)
-
-
-def _lacks(root: Any, path: str) -> bool:
-    try:
-        inspect.getattr_static(*_split(root, path))
-    except AttributeError:
-        return True
-    return False
-
-
-def _unsupported(root: Any, missing: list[str]) -> PreemptError:
-    return PreemptError(
-        f"{root.__name__} {root.__version__} lacks {', '.join(missing)}, which PreemptCallback needs. "
-        f"It supports Lightning {SUPPORTED}: install one of those."
+def missing(trainer: Any) -> list[str]:
+    root = package(trainer)
+    newer = tuple(map(int, re.findall(r"\d+", root.__version__)[:3])) >= _NEWER_SINCE
+    paths = (*_PATHS.values(), *_UNSAVED.values(), *_RESTORERS, *_ALSO, *(_NEWER_PATHS if newer else ()))
+    found = absent(trainer, paths) + absent(dist, ["distributed_c10d._resolve_process_group"], "torch.")
+    for table in (_IN_MODULES, _NEWER_IN_MODULES if newer else {}):
+        for module, entries in table.items():
+            found += _missing_in(f"{root.__name__}.{module}", entries)
+    fabric = "lightning.fabric" if root.__name__ == _PACKAGES[0] else "lightning_fabric"
+    return found + _missing_in(
+        f"{fabric}.strategies.launchers.subprocess_script", ["_ChildProcessObserver._run"]
     )
 
 
-def _split(root: Any, path: str) -> tuple[Any, str]:
-    *owners, name = path.split(".")
-    return functools.reduce(getattr, owners, root), name
+def _missing_in(name: str, entries: Iterable[str]) -> list[str]:
+    try:
+        module = importlib.import_module(name)
+    except ImportError:
+        return [name]
+    found = []
+    for path, _, attributes in (entry.partition(":") for entry in entries):
+        found += absent(module, [path]) or (
+            unmentioned(getattr(module, path), attributes.split()) if attributes else []
+        )
+    return found
 
 
 def get(trainer: Any, key: str) -> Any:
@@ -148,15 +160,15 @@ def get(trainer: Any, key: str) -> Any:
 
 
 def put(trainer: Any, key: str, value: Any) -> None:
-    setattr(*_split(trainer, _PATHS[key]), value)
+    setattr(*split(trainer, _PATHS[key]), value)
 
 
 def replace(trainer: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
-    return replaced(*_split(trainer, _PATHS[key]), value)
+    return replaced(*split(trainer, _PATHS[key]), value)
 
 
 def wrap(trainer: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return wrapped(*_split(trainer, _PATHS[key]), wrapper)
+    return wrapped(*split(trainer, _PATHS[key]), wrapper)
 
 
 def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -166,30 +178,16 @@ def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 # Around a fit.
 
 
-def intercept_calls(handler: Callable[..., Any]) -> None:
-    """Send every `fit`, `validate`, `test` and `predict` to `handler(stock, trainer, work)`."""
-
-    def intercept(stock: Any) -> Any:
-        @functools.wraps(stock)
-        def call(trainer: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            return handler(unpack, trainer, (function, args, kwargs))
-
-        def unpack(trainer: Any, work: Any) -> Any:
-            return stock(trainer, work[0], *work[1], **work[2])
-
-        vars(call)["preempt_stock"] = unpack
-        return call
-
-    for root in installed():
-        module = getattr(root.trainer, "call", None)
-        if _lacks(module, "_call_and_handle_interrupt"):
-            raise _unsupported(root, ["trainer.call._call_and_handle_interrupt"])
-        if not hasattr(entry := vars(module)["_call_and_handle_interrupt"], "preempt_stock"):
-            vars(module)["_call_and_handle_interrupt"] = intercept(entry)
+def intercept_calls(root: Any, wrapper: Callable[..., Any]) -> None:
+    """Send every `fit`, `validate`, `test` and `predict` to `wrapper(stock, trainer, function, ...)`."""
+    if not absent(root, ["trainer.call._call_and_handle_interrupt"]):
+        wrap_for_good(root.trainer.call, "_call_and_handle_interrupt", wrapper)
 
 
-def stock_call(trainer: Any) -> Any:
-    return package(trainer, "trainer.call")._call_and_handle_interrupt.preempt_stock
+def stock_call(trainer: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Lightning's own way to run a function: through the launcher, and with its handling of exceptions."""
+    stock = package(trainer, "trainer.call")._call_and_handle_interrupt.preempt_stock
+    return stock(trainer, function, *args, **kwargs)
 
 
 def is_trial(trainer: Any) -> bool:
@@ -227,23 +225,6 @@ def hpc_file(trainer: Any) -> str | None:
     return path
 
 
-def spawns(trainer: Any) -> bool:
-    kind = package(trainer, "strategies.launchers.multiprocessing")._MultiProcessingLauncher
-    return isinstance(trainer.strategy.launcher, kind)
-
-
-def spawning_with(trainer: Any, run: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    """Let `run(fn, args, nprocs, start_method)` start the launcher's processes, and wait for them."""
-
-    def start_processes(fn: Any, args: Any, nprocs: int, start_method: str, **_options: Any) -> Any:
-        run(fn, args, nprocs, start_method)
-        return types.SimpleNamespace(processes=[], join=lambda: True)
-
-    module = package(trainer, "strategies.launchers.multiprocessing")
-    stand_in = types.SimpleNamespace(**{**vars(module.mp), "start_processes": start_processes})
-    return replaced(module, "mp", stand_in)
-
-
 def wrap_script_launch(trainer: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Wrap the call in which `strategy="ddp"` starts the script again for the other ranks."""
     launcher, name = trainer.strategy.launcher, "_call_children_scripts"
@@ -263,11 +244,32 @@ def mute_observers() -> contextlib.ExitStack:
     return undo
 
 
+# For the modes in which Lightning or submitit has the signals.
+
+
+def wrap_signal_setup(module: Any, wrapper: Callable[..., Any]) -> list[str]:
+    """Send each trainer's setting of handlers to `wrapper(stock, connector)`, or return what is missing."""
+    found = absent(module, ["_SignalConnector.register_signal_handlers"]) or unmentioned(
+        module._SignalConnector, ["_original_handlers", "_accelerator_connector", "trainer"]
+    )
+    if not found:
+        wrap_for_good(module._SignalConnector, "register_signal_handlers", wrapper)
+    return found
+
+
+def cluster_environment(connector: Any) -> Any:
+    return connector.trainer._accelerator_connector.cluster_environment
+
+
+def restore_at_teardown(connector: Any, signum: int, handler: Any) -> None:
+    connector._original_handlers[signum] = handler
+
+
 # The loops.
 
 
 def forget_restart(trainer: Any) -> None:
-    """Turn off Lightning's own way back into an epoch, which skips hooks, validations and schedulers."""
+    """Turn off Lightning's own resume within an epoch, which skips hooks, validations and schedulers."""
     fit = trainer.fit_loop
     put(trainer, "loader states", [])
     for loop in (fit, fit.epoch_loop, fit.epoch_loop.val_loop):
@@ -288,12 +290,12 @@ def restore(trainer: Any, checkpoint: dict[str, Any]) -> None:
 
 
 def unsaved_state(trainer: Any) -> dict[str, Any]:
-    return {path: operator.attrgetter(path)(trainer) for path in _UNSAVED}
+    return {key: operator.attrgetter(path)(trainer) for key, path in _UNSAVED.items()}
 
 
 def load_unsaved_state(trainer: Any, state: dict[str, Any]) -> None:
-    for path in _UNSAVED:
-        setattr(*_split(trainer, path), state[path])
+    for key, path in _UNSAVED.items():
+        setattr(*split(trainer, path), state[key])
 
 
 def callback_state(callback: Any) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from types import FrameType
 from submitit.core.utils import JobPaths
 from submitit.local import local
 
-from preempt._lifecycle.decision import AGAIN
+from preempt._context import RunContext
+from preempt._outcome import AGAIN
 from preempt._run import run_dir
 from preempt.config import signal_number
 from preempt.integrations._submitit.order import Order, resolved
@@ -34,7 +35,7 @@ class Controller(local.Controller):
         self._warning = signal_number(self._config.signal)
         self._cancelled = False
         self._kill_at = math.inf
-        os.environ[run_dir.ROOT_ENV] = str(run_dir.new_folder(order.label))
+        os.environ.update(RunContext.current().to_env(root=str(run_dir.new_folder(order.label))))
         # Inside an allocation, a guard would requeue the job that submitted us, and all its other work.
         for name in ("SLURM_JOB_ID", "SLURM_JOBID"):
             os.environ.pop(name, None)
@@ -43,7 +44,7 @@ class Controller(local.Controller):
 
     def run(self, max_retry: int = 0) -> None:
         for restarts in range(self._config.max_requeues + 1):
-            os.environ[run_dir.RESTARTS_ENV] = str(restarts)
+            os.environ.update(RunContext.current().to_env(restarts=restarts))
             self._kill_at = time.monotonic() + self.timeout_s
             try:
                 self.start_tasks()

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from preempt.config import ATTACHED_ENV, Config
@@ -25,6 +25,10 @@ class Order:
 
     def to_text(self) -> str:
         return json.dumps(vars(self), default=str)
+
+
+waiting: list[Callable[..., None]] = []
+"""`Task.begin` of this process's deferred task, until its callable takes it."""
 
 
 def as_attached(options: Mapping[str, Any]) -> dict[str, str]:

@@ -18,7 +18,7 @@ _MAX_LEAD_S = 65535
 _LIMIT_MIN = 5
 
 
-def settle(
+def reconcile(
     parameters: Mapping[str, Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The executor's parameters and the job's options, made to agree. What only one of them sets, holds."""

@@ -18,12 +18,10 @@ from submitit.helpers import DelayedSubmission
 
 from preempt._log import log
 from preempt.errors import ConfigError
-from preempt.integrations._submitit import sbatch
+from preempt.integrations._submitit import private, sbatch
 from preempt.integrations._submitit.order import Order, as_attached, environment, resolved
 from preempt.integrations._submitit.watcher import SlurmJob
 
-# `submit`, `map_array`, `submit_array` and `batch()` all end in this method.
-_HOOK = "_internal_process_submissions"
 _LOCAL_TIMEOUT_MIN = 2.0
 
 
@@ -31,7 +29,7 @@ class Submitter:
     """Stands in for one executor's last step, so that it sees the parameters as they are in the end."""
 
     def __init__(self, executor: Any, options: dict[str, Any], *, hydra_job: str | None = None) -> None:
-        self._executor = executor._executor if isinstance(executor, submitit.AutoExecutor) else executor
+        self._executor = private.inner_executor(executor)
         known = submitit.SlurmExecutor | submitit.LocalExecutor | submitit.DebugExecutor
         if not isinstance(self._executor, known):
             raise ConfigError(
@@ -39,19 +37,17 @@ class Submitter:
                 "AutoExecutor, SlurmExecutor or LocalExecutor."
             )
         self._options = dict(options)
-        if options.get("dir") is not None:
-            self._options["dir"] = Path(options["dir"]).absolute()
         self._hydra_job = hydra_job
         self._uses: collections.Counter[Path] = collections.Counter()
         resolved(self._options)  # A bad PREEMPT_ variable fails here, and not in the queue.
 
     def install(self) -> None:
-        setattr(self._executor, _HOOK, self)
+        setattr(self._executor, private.SUBMIT, self)
 
     def __call__(self, submissions: Sequence[DelayedSubmission]) -> list[submitit.Job[Any]]:
         # A copy takes the changes, so that the user's parameters stay as they set them.
         executor = copy.copy(self._executor)
-        vars(executor).pop(_HOOK, None)
+        vars(executor).pop(private.SUBMIT, None)
         options, array = dict(self._options), len(submissions) > 1 and self._hydra_job is None
         folder = resolved(options).dir if self._hydra_job is None else None
         if folder is not None and array:
@@ -67,7 +63,7 @@ class Submitter:
             submit = _to_local if isinstance(executor, submitit.LocalExecutor) else _to_debugger
             return [submit(executor, _numbered(order, n), each) for n, each in enumerate(submissions)]
         finally:
-            vars(self._executor)["_last_job_submitted"] = getattr(executor, "_last_job_submitted", 0.0)
+            private.copy_throttle(executor, self._executor)
 
     def _note_use(self, folder: Path) -> None:
         self._uses[folder] += 1
@@ -82,9 +78,9 @@ class Submitter:
 def _to_slurm(
     executor: submitit.SlurmExecutor, order: Order, submissions: list[DelayedSubmission]
 ) -> list[submitit.Job[Any]]:
-    executor.parameters, options = sbatch.settle(executor.parameters, order.options)
+    executor.parameters, options = sbatch.reconcile(executor.parameters, order.options)
     executor.python = _command(executor.python, dataclasses.replace(order, options=options))
-    jobs = executor._internal_process_submissions(submissions)
+    jobs = private.submit(executor, submissions)
     if sbatch.names_a_cluster(executor.parameters):
         return jobs  # This cluster's squeue knows nothing of them.
     return [SlurmJob(executor.folder, job.job_id, range(job.num_tasks)) for job in jobs]
@@ -104,13 +100,13 @@ def _to_local(shared: Any, order: Order, submission: DelayedSubmission) -> submi
         "setup": [*(parameters.get("setup") or ()), f"exec {shlex.join(controller)}"],
     }
     executor.python = _command(executor.python, order)
-    job: submitit.Job[Any] = executor._internal_process_submissions([submission])[0]
+    job: submitit.Job[Any] = private.submit(executor, [submission])[0]
     return job
 
 
 def _to_debugger(executor: Any, order: Order, submission: DelayedSubmission) -> submitit.Job[Any]:
     with environment(as_attached(order.options)):  # A debug job keeps the environment that it was made in.
-        job: submitit.Job[Any] = executor._internal_process_submissions([submission])[0]
+        job: submitit.Job[Any] = private.submit(executor, [submission])[0]
     return job
 
 

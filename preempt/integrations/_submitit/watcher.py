@@ -7,6 +7,7 @@ import time
 from submitit.core.core import R
 from submitit.slurm import slurm
 
+from preempt.integrations._submitit import private
 from preempt.slurm.client import run_command
 
 _GONE = "ENDED"
@@ -36,10 +37,9 @@ class Watcher(slurm.SlurmInfoWatcher):
         return self.get_state(job_id, mode=mode).split()[0] in _FINAL  # sacct says "CANCELLED by 1000".
 
     def update(self) -> None:
-        wanted, sacct = self._registered - self._finished, self._make_command()
+        wanted, sacct = private.watched_jobs(self)
         if sacct is None:
             return
-        self._num_calls += 1
         ids = ",".join(sorted({job_id.partition("_")[0] for job_id in wanted}))
         queue = run_command(
             ["squeue", "-hra", "-t", "all", "-j", ids, "-O", "JobArrayID:|,State:|,NodeList:|"]
@@ -55,9 +55,7 @@ class Watcher(slurm.SlurmInfoWatcher):
                     found[job_id] = past[job_id]
                 elif answered:
                     found[job_id] = {"JobID": job_id, "State": _GONE, "NodeList": ""}
-        self._info_dict.update(found)
-        self._last_status_check = time.time()
-        self._finished.update(job_id for job_id in wanted if self.is_done(job_id, mode="cache"))
+        private.update_watcher(self, found, time.time())
 
 
 class SlurmJob(slurm.SlurmJob[R]):

@@ -26,41 +26,41 @@ def is_launcher(argv: Sequence[str]) -> bool:
     return first in _MODULES or os.path.basename(first) in _PROGRAMS
 
 
-def _read(ending_file: str) -> dict[str, Any] | None:
+def _read(outcome_file: str) -> dict[str, Any] | None:
     try:
-        with open(ending_file) as file:
+        with open(outcome_file) as file:
             return dict(json.load(file))
     except (OSError, ValueError):
         return None
 
 
-def stay_stopped(ending_file: str) -> None:
+def stay_stopped(outcome_file: str) -> None:
     """In a worker that `--max-restarts` has started again: leave at once if the job was stopped for good."""
-    told = _read(ending_file)
-    if told and told["code"] and (notice := told["case"]["notice"]) and not notice["requeue"]:
-        os._exit(told["code"])
+    outcome = _read(outcome_file)
+    if outcome and outcome["code"] and (notice := outcome["case"]["notice"]) and not notice["requeue"]:
+        os._exit(outcome["code"])
 
 
-def quieten(ending_file: str) -> None:
+def silence_after_a_stop(outcome_file: str) -> None:
     shown = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        code, told = _exit_code(error), _read(ending_file)
-        if code is None or told is None:
+        code, outcome = _exit_code(error), _read(outcome_file)
+        if code is None or outcome is None:
             shown(kind, error, traceback)
         if code is not None:
             sys.stdout.flush()
             sys.stderr.flush()
-            stopped = told is not None and told["code"] not in (0, 1)
-            os._exit(told["code"] if told and stopped else code)
+            stopped = outcome is not None and outcome["code"] not in (0, 1)
+            os._exit(outcome["code"] if outcome and stopped else code)
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def should_log(record: logging.LogRecord) -> bool:
         relays_a_signal = "death signal" in str(record.msg) or "closing signal" in str(record.msg)
-        return not relays_a_signal and not (_read(ending_file) or {}).get("code")
+        return not relays_a_signal and not (_read(outcome_file) or {}).get("code")
 
     sys.excepthook = hook
     for name in _LOGGERS:
-        logging.getLogger(f"torch.distributed.elastic.{name}").addFilter(is_news)
+        logging.getLogger(f"torch.distributed.elastic.{name}").addFilter(should_log)
 
 
 def _exit_code(error: Any) -> int | None:

@@ -20,12 +20,12 @@ def _prepare() -> None:
         if restarted or any("torch" in word or "accelerate" in word for word in argv[1:4]):
             launchers = importlib.import_module("launchers")
             del sys.modules["launchers"]  # The program may have a module of that name.
-            ending_file = os.path.join(channel, "ending.json")
+            outcome_file = os.path.join(channel, "ending.json")
             if restarted:
-                launchers.stay_stopped(ending_file)
+                launchers.stay_stopped(outcome_file)
             if launchers.is_launcher(argv):
                 os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
-                launchers.quieten(ending_file)
+                launchers.silence_after_a_stop(outcome_file)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)
     try:

@@ -41,20 +41,20 @@ def reusing_lost_names(trainer: Any, run_dir: Path, resumed_at: int) -> Iterator
             with contextlib.suppress(OSError):  # It costs a `-v1` at most.
                 write_json(run_dir / NOTE, {"format": 1, "steps": lost | taken})
 
-    def is_in_the_way(exists: Callable[..., bool], filepath: Any, *args: Any, **kwargs: Any) -> bool:
+    def is_taken(exists: Callable[..., bool], filepath: Any, *args: Any, **kwargs: Any) -> bool:
         if lost.pop(str(filepath), None) is None and exists(filepath, *args, **kwargs):
             return True
         taken[str(filepath)] = trainer.global_step
         note()
         return False
 
-    def settle(_kind: object, error: BaseException | None, _traceback: object) -> None:
+    def forget_if_saved(_kind: object, error: BaseException | None, _traceback: object) -> None:
         if taken and (error is None or isinstance(error, Preempted)):  # Every step is saved.
             taken.clear()
             note()
 
     with contextlib.ExitStack() as undo:
-        undo.push(settle)
+        undo.push(forget_if_saved)
         for callback in callbacks:
-            undo.enter_context(wrapped(callback, "file_exists", is_in_the_way))
+            undo.enter_context(wrapped(callback, "file_exists", is_taken))
         yield

@@ -1,0 +1,173 @@
+"""The ranks as one attempt: how they meet, agree, watch each other, and report a failure."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+from preempt._lifecycle import stacks
+from preempt._lifecycle.children import Children
+from preempt._lifecycle.folder import RunFolder
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.phases import Finished, Joined
+from preempt._log import log
+from preempt._outcome import Outcome
+from preempt._peers import Peers
+from preempt._run.run import RunInfo
+from preempt.errors import ConfigError, PreemptError
+from preempt.notice import Failure, FailureKind, Origin
+from preempt.signals._registry import registry
+from preempt.sync import group, store
+from preempt.sync.agreement import Broadcast, Notify
+from preempt.sync.event_log import EventLog
+from preempt.sync.liveness import Liveness
+from preempt.sync.peers import Alone, Combine, GroupPeers, StorePeers
+
+_MUST_MATCH = ("mode", "sync", "save_every_steps")
+
+
+class Coordinator:
+    """Until `join`, it acts for this rank alone."""
+
+    def __init__(self, lifecycle: Lifecycle, children: Children) -> None:
+        self._lifecycle, self._children = lifecycle, children
+        self.peers: Peers = Alone()
+        self.save_peers: Peers = self.peers
+        """Apart from `peers`, since a save may run behind training."""
+        self.agreement: Notify | Broadcast = Broadcast(lifecycle.inbox, self.peers)
+        self._had_group = False
+        self._store: store.Store | None = None
+        self._event_log: EventLog | None = None
+        self._liveness: Liveness | None = None
+
+    def join(self, folder: RunFolder, clock: Callable[[], float]) -> None:
+        """Collective: rank 0 takes the run's folder, and the ranks begin to watch each other."""
+        life, (rank, size) = self._lifecycle, group.rank_and_size()
+        self._had_group = group.is_up()
+        self.peers = self.save_peers = GroupPeers() if size > 1 else Alone()
+        self.agreement = Broadcast(life.inbox, self.peers)
+        # Held to the end: the store's server may live in this object, and the user may destroy the group.
+        self._store = store.of_group() if size > 1 else None
+        try:
+            prefix, store_holder = self._open_folder(folder)
+            if prefix is not None and self._store is not None:
+                self._connect(self._store, prefix, store_holder, clock)
+        except BaseException:
+            folder.close(comes_back=False)
+            raise
+        life.post(Joined(rank, size))
+        if self._event_log is not None:
+            self._event_log.start()
+        elif rank == 0 and size > 1 and life.config.sync == "notify":
+            log.warning("this process group has no usable store, so the ranks agree with sync=broadcast")
+
+    def _open_folder(self, folder: RunFolder) -> tuple[str | None, str]:
+        """Returns the prefix of this attempt's keys, if all ranks have a store, and rank 0's name."""
+
+        def on_rank_0(values: list[Any]) -> dict[str, Any]:
+            try:
+                _check_alike([value["config"] for value in values])
+                run = folder.open(len(values))
+            except PreemptError as error:
+                return {"error": str(error)}
+            # A new prefix each time: the store outlives a guard, and under torchrun the workers too.
+            prefix = f"preempt/{os.urandom(6).hex()}" if all(value["store"] for value in values) else None
+            return {"run": vars(run), "prefix": prefix, "host": self._lifecycle.host}
+
+        config = {name: getattr(self._lifecycle.config, name) for name in _MUST_MATCH}
+        reply = self.exchange("the start", {"store": self._store is not None, "config": config}, on_rank_0)
+        if "error" in reply:
+            raise PreemptError(reply["error"])
+        folder.adopt(RunInfo(**reply["run"]))
+        return reply["prefix"], f"rank 0 ({reply['host']})"
+
+    def _connect(self, shared: store.Store, prefix: str, holder: str, clock: Callable[[], float]) -> None:
+        life = self._lifecycle
+        # Now rather than after a notice: opening a connection can stall for seconds on a name look-up.
+        sender, reader = (store.connect(shared, prefix) for _ in range(2))
+        event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, life.post, holder)
+        peers = StorePeers(event_log, "main")
+        liveness = Liveness(event_log, peers, life.gate, life.config.peer_timeout_s, clock, self.own_failure)
+        liveness.introduce()
+        group.anyone(False)  # A collective, unlike the store, notices a rank that died before it was watched.
+        liveness.start()
+        self.peers, self.save_peers = peers, StorePeers(event_log, "save")
+        if life.config.sync == "notify":
+            self.agreement = Notify(life.gate, life.inbox, event_log, peers, life.remember)
+        self._event_log, self._liveness = event_log, liveness
+
+    @property
+    def group_destroyed(self) -> bool:
+        return self._had_group and not group.is_up()
+
+    def exchange(self, topic: str, value: Any, combine: Combine) -> Any:
+        """As `Peers.gather_and_broadcast`. With neither a store nor a group left, each rank acts alone."""
+        alone = self.group_destroyed and isinstance(self.peers, GroupPeers)
+        return (Alone() if alone else self.peers).gather_and_broadcast(topic, value, combine)
+
+    def barrier(self, topic: str) -> None:
+        self.exchange(topic, None, lambda _: None)
+
+    def final_barrier(self, topic: str, finalize: Callable[[], Outcome]) -> Outcome:
+        """Collective, and the last one: once all ranks are here, rank 0 finalizes for all."""
+
+        def combine(_values: list[Any]) -> dict[str, Any]:
+            return finalize().to_json()
+
+        if isinstance(self.peers, StorePeers):
+            return Outcome.from_json(self.peers.gather_and_broadcast(topic, None, combine, last=True))
+        return Outcome.from_json(self.exchange(topic, None, combine))
+
+    def close(self) -> None:
+        if self._event_log is not None and self._event_log.ended.is_set():
+            self._event_log.close(patience_s=1.0 if self._event_log.failure else 10.0)
+        self._store = None
+
+    # Failures. Any thread may call these.
+
+    def report(self, kind: FailureKind, text: str, origin: Origin = Origin.NOTICED) -> None:
+        """End the job over something seen on this rank. Returns once the job's first failure is known."""
+        registry.flush()
+        failure = Failure(kind, text, self._lifecycle.rank, self._lifecycle.notice, origin)
+        if self._liveness is not None and kind in (FailureKind.HUNG, FailureKind.LATE):
+            self._liveness.investigate(failure)
+        elif self._event_log is not None:
+            self._event_log.report(failure, 0.3 if kind is FailureKind.ABORTED else 1.5)
+        self._lifecycle.post(failure)  # It is the first only if the ranks have not met, or have parted.
+
+    def report_broken_collective(self, error: BaseException) -> None:
+        # With heartbeats, a roll call tells a vanished rank from a hung one.
+        kind = FailureKind.HUNG if self._liveness else FailureKind.LOST
+        self.report(kind, f"a collective failed on {self._lifecycle.name}: {stacks.summary(error)}")
+
+    def check_children(self) -> None:
+        life = self._lifecycle
+        if not (life.event(Failure) or life.event(Finished)) and (deaths := self._children.deaths()):
+            self.report(FailureKind.FAILED, f"{life.name} failed: {deaths}", Origin.CHILD)
+
+    def check(self) -> None:
+        """Send a heartbeat, and report a dead child or a silent neighbour. Call it several times a second."""
+        if self._event_log is not None and self._event_log.ended.is_set():
+            return
+        self.check_children()
+        if self._event_log and self._liveness and (failure := self._liveness.check()):
+            registry.flush()
+            # Through the log alone, which knows if that neighbour has only left after the final barrier.
+            self._event_log.report(dataclasses.replace(failure, notice=self._lifecycle.notice))
+
+    def own_failure(self) -> str | None:
+        """The error over which this rank has left its group: a `finally` does that before we see it."""
+        if not self.group_destroyed or (error := stacks.error_in_flight()) is None:
+            return None
+        return f"{self._lifecycle.name} failed: {stacks.summary(error)}"
+
+
+def _check_alike(configs: list[dict[str, Any]]) -> None:
+    for rank, config in enumerate(configs):
+        for name, value in config.items():
+            if value != configs[0][name]:
+                raise ConfigError(
+                    f"{name}={value} on rank {rank}, but {configs[0][name]} on rank 0. Make them equal."
+                )

@@ -1,0 +1,195 @@
+"""The way out when the ranks cannot reach an agreed end: every rank exits, promptly, with the true reason.
+
+The training thread may be stuck, so each rank handles the job's first failure on a thread. That thread
+finalizes the attempt, and then gets the training thread out in up to three steps. It waits a moment for
+it to leave by itself; then it raises an exception in it, so that its `finally` clauses run; and if the
+guard is still open after that, it ends the process by force.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from preempt import _threads
+from preempt._lifecycle import stacks
+from preempt._lifecycle.children import Children
+from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.handlers import SignalHandlers
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.phases import Closed, Finalized
+from preempt._log import log
+from preempt._outcome import AGAIN, FAILED, INTERRUPTED, Outcome
+from preempt._waits import waits
+from preempt.errors import Aborted, ChildFailed
+from preempt.notice import Failure, FailureKind, Origin, merge
+from preempt.sync import group
+
+_ASKING_SLURM_S = 80.0  # All its timeouts and retries together.
+
+
+def force_exit(code: int, clean_up: Callable[[], None] = lambda: None, within_s: float = 0.5) -> NoReturn:
+    """End the process from any thread. The time limit holds even if `clean_up`, or a stream's lock, hangs."""
+    threading.Timer(within_s, os._exit, [code]).start()
+    try:
+        clean_up()
+    finally:
+        threading.Timer(0.5, os._exit, [code]).start()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(code)
+
+
+class FailureHandler:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        coordinator: Coordinator,
+        finalizer: Finalizer,
+        handlers: SignalHandlers,
+        children: Children,
+    ) -> None:
+        self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
+        self._handlers, self._children = handlers, children
+        self._failed_at = 0.0
+        self._unwinding = False
+        self._aborting = threading.Lock()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, failure: Failure) -> None:
+        """The `Lifecycle` calls this once, with the job's first failure. It does not block."""
+        self._failed_at = time.monotonic()
+        self._threads = [_threads.start("failure", lambda: self._handle_failure(failure))]
+        if self._lifecycle.managed:
+            self._threads.append(_threads.start("last-resort", lambda: self._last_resort(failure)))
+
+    def abort(self) -> None:
+        """A second Ctrl-C, on this rank or another: exit within a second."""
+        if self._aborting.acquire(blocking=False):
+            _threads.start("abort", lambda: force_exit(INTERRUPTED, self._finalize_abort, within_s=1.0))
+
+    def join(self) -> None:
+        for thread in self._threads:
+            _threads.join(thread)
+
+    # On the training thread.
+
+    def spare_training_thread(self) -> None:
+        """It is on its way out, where a further exception would only cut the script's teardown short."""
+        self._unwinding = True
+
+    def error(self) -> BaseException:
+        """What to raise over the failure. Waits until the outcome is final."""
+        self.spare_training_thread()
+        outcome = self._outcome()
+        if outcome.code == FAILED and self._origin() is Origin.CHILD:
+            return ChildFailed(outcome.detail)
+        return Aborted(outcome.code, outcome.detail)
+
+    def exit_over(self, error: BaseException | None) -> BaseException:
+        """The block is left over `error`, or over a failure elsewhere. Returns what leaves it in the end."""
+        life, coordinator = self._lifecycle, self._coordinator
+        coordinator.check_children()
+        ours = error is None or isinstance(error, Aborted | ChildFailed)
+        # Before the ranks have met, a peer that raised cannot be told from one that vanished.
+        broken = life.size > 1 and group.is_broken_collective(error)
+        if error is not None and life.event(Failure) is None:
+            if broken:
+                coordinator.report_broken_collective(error)
+            else:
+                text = f"{life.name} failed: {stacks.summary(error)}"
+                coordinator.report(FailureKind.FAILED, text, Origin.NOTICED if ours else Origin.RAISED)
+        outcome = self._outcome()
+        if error is not None and not ours and not broken and self._origin() is not Origin.CHILD:
+            if outcome.code == FAILED or not life.managed:
+                return error
+            if not isinstance(error, SystemExit):
+                log.error("%s failed while the job was stopping", life.name, exc_info=error)
+        elif life.size > 1:
+            time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))
+        return error if error is not None and ours else self.error()
+
+    def _outcome(self) -> Outcome:
+        finalized = self._lifecycle.wait_for(Finalized)  # `_last_resort` bounds this wait.
+        assert finalized is not None
+        return finalized.outcome
+
+    def _origin(self) -> Origin:
+        """How the job's first failure came about on this rank. Another rank's was only noticed."""
+        failure = self._lifecycle.event(Failure)
+        return failure.origin if failure and failure.rank == self._lifecycle.rank else Origin.NOTICED
+
+    # On threads of their own.
+
+    def _handle_failure(self, failure: Failure) -> None:
+        life = self._lifecycle
+        if failure.kind is FailureKind.ABORTED:
+            return self.abort()
+        try:
+            if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
+                log.error("%s is at:\n%s", life.name, stacks.dump())
+            # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
+            notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
+            outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, failure))
+        except BaseException:
+            log.exception("%s; and then the guard itself failed", failure.text)
+            force_exit(FAILED)
+        # A stop may have been finalized just before the failure, and its outcome names none.
+        outcome = dataclasses.replace(outcome, detail=outcome.detail or failure.text)
+        if self._origin() is Origin.NOTICED:  # Else a traceback will say it.
+            log.error("%s%s", outcome.detail, f" [seen by rank {life.rank}]" if life.size > 1 else "")
+        life.post(Finalized(outcome))
+        if life.managed or self._origin() is Origin.CHILD:  # Else a handler of the user's may be at work.
+            self._interrupt_main_thread(outcome)
+
+    def _interrupt_main_thread(self, outcome: Outcome) -> None:
+        life, child_died = self._lifecycle, self._origin() is Origin.CHILD
+        if life.wait_for(Closed, 0 if child_died else waits.head_start_s):
+            return
+        self._handlers.raise_on_main_thread(lambda: None if self._is_unwinding() else self.error())
+        if life.wait_for(Closed, waits.forced_exit_s - waits.head_start_s):
+            return
+        # Nobody waits for a lone rank, so once it has left its loop its teardown may take a while.
+        if life.size == 1 and self._unwinding and life.wait_for(Closed, life.config.peer_timeout_s):
+            return
+        if child_died:
+            log.error("%s", outcome.detail)
+        elif error := stacks.error_in_flight():
+            log.error("%s was still handling an error", life.name, exc_info=error)
+        force_exit(outcome.code, lambda: self._clean_up(outcome), within_s=10.0)
+
+    def _is_unwinding(self) -> bool:
+        """Runs on the training thread, in a signal handler."""
+        own_error = self._coordinator.own_failure() or group.is_broken_collective(sys.exc_info()[1])
+        return self._unwinding or bool(own_error)
+
+    def _last_resort(self, failure: Failure) -> None:
+        """Finalizing writes to the shared disk, which may be the very thing that hangs."""
+        if not self._lifecycle.wait_for(Closed, _ASKING_SLURM_S + self._lifecycle.config.peer_timeout_s):
+            force_exit(FAILED if failure.kind is FailureKind.FAILED else AGAIN)
+
+    def _finalize_abort(self) -> None:
+        life, failure = self._lifecycle, Failure(FailureKind.ABORTED, "a second Ctrl-C")
+        if life.event(Failure) is None:
+            self._coordinator.report(failure.kind, failure.text)
+        outcome = self._finalizer.decide(life.notice, failure)
+        if life.rank == 0 and not self._finalizer.has_begun:
+            self._finalizer.finalize(lambda: outcome)
+            time.sleep(0.1 if life.size > 1 else 0)  # The others have yet to read the failure in our store.
+        self._clean_up(outcome)
+
+    def _clean_up(self, outcome: Outcome) -> None:
+        self._finalizer.publish(outcome, forced=True)
+        for child in multiprocessing.active_children():
+            if child.daemon:
+                child.terminate()
+        self._children.end()

@@ -1,0 +1,194 @@
+"""The last steps of an attempt, for guards and supervisors alike: ask Slurm, decide, requeue, record.
+
+Any rank or thread may get there first, and after a failure the store may be gone. So they all call
+`finalize`, and a marker file picks the one that does the work. The others read its outcome in that file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from preempt._lifecycle.decision import decide
+from preempt._lifecycle.phases import Finished
+from preempt._log import log
+from preempt._outcome import FAILED, AttemptProgress, ExitContext, Outcome
+from preempt._run import run_dir
+from preempt._run.files import once
+from preempt._run.record import Record
+from preempt._run.run import ending_marker
+from preempt._scheduler import Job, JobInfo, JobState
+from preempt.notice import Failure, FailureKind, Notice
+
+if TYPE_CHECKING:  # A supervisor must not import torch.
+    from preempt._lifecycle.folder import RunFolder
+    from preempt._lifecycle.lifecycle import Lifecycle
+    from preempt._lifecycle.observers import Observer
+    from preempt._lifecycle.saver import Saver
+
+
+def query_and_decide(
+    job: Job | None, context: ExitContext, progress: AttemptProgress | None = None, detail: str = ""
+) -> Outcome:
+    """Ask Slurm what is happening to the job, unless no answer could matter, and decide."""
+    info = JobInfo(JobState.NO_SLURM)
+    failed_by_itself = context.failure is FailureKind.FAILED and context.notice is None
+    if job is not None and context.failure is not FailureKind.ABORTED and not failed_by_itself:
+        info = job.query(since=context.notice.at if context.notice else time.time())
+    decided = decide(context, info.state)
+    return Outcome(
+        context,
+        progress or AttemptProgress(),
+        decided.code,
+        decided.reason,
+        detail,
+        info.state,
+        to_requeue=decided.requeue and not info.refusal,
+        comes_back=info.state is JobState.REQUEUED,
+        problem=info.refusal if decided.requeue else "",
+        unreachable=info.state is JobState.UNKNOWN,
+    )
+
+
+def finalize(
+    job: Job | None, marker: Path | None, decided: Callable[[], Outcome], *, supervised: bool = False
+) -> Outcome:
+    """Decide, requeue and record, once among all the processes and threads that share `marker`."""
+
+    def work() -> dict[str, Any]:
+        outcome = _requeue_if_decided(job, decided())
+        _record(outcome)
+        if outcome.is_a_stop:
+            bad = outcome.problem and not (supervised and outcome.unreachable)
+            level = logging.ERROR if outcome.code == FAILED else logging.WARNING if bad else logging.INFO
+            log.log(level, "%s", describe(job, outcome, supervised=supervised))
+        return outcome.to_json()
+
+    return Outcome.from_json(once(marker, work))
+
+
+def _requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
+    if job is None or not outcome.to_requeue:
+        return outcome
+    result = job.requeue(outcome.state)
+    changes = {"comes_back": result.comes_back, "problem": result.problem, "unreachable": result.unreachable}
+    if result.cancelled:
+        late = decide(outcome.context, JobState.CANCELLED)
+        changes.update(code=late.code, reason=late.reason, state=JobState.CANCELLED)
+    return dataclasses.replace(outcome, to_requeue=False, **changes)  # type: ignore[arg-type]
+
+
+def _record(outcome: Outcome) -> None:
+    progress, context = outcome.progress, outcome.context
+    if progress.run_dir is not None:
+        Record(Path(progress.run_dir), progress.attempt).add(
+            "end",
+            step=progress.step,
+            outcome=context.failure or ("stopped" if context.notice else "finished"),
+            cause=context.notice and context.notice.cause,
+            code=outcome.code,
+            reason=outcome.reason,
+            detail=outcome.detail,
+            comes_back=outcome.comes_back,
+            preempted=outcome.state in (JobState.PREEMPTED, JobState.REQUEUED),
+            saved_step=progress.saved_step,
+            progressed=progress.progressed,
+            self_saved=progress.self_saved,
+        )
+
+
+def describe(job: Job | None, outcome: Outcome, *, supervised: bool = False) -> str:
+    """The outcome in one line: "job 812 was preempted; requeued (restart 2)"."""
+    text = f"{f'job {job.id}' if job else 'the job'} {outcome.reason}"
+    if job is not None and outcome.comes_back:
+        return f"{text}; requeued (restart {job.restarts + 1})"
+    if supervised and outcome.unreachable:
+        return f"{text}; Slurm cannot be reached from here, so the launcher takes over"
+    if outcome.problem:
+        text += f"; not requeued: {outcome.problem}"
+    if outcome.progress.checkpoint is not None:
+        text += f". To resume, {outcome.progress.resume_with}"
+    return text
+
+
+class Finalizer:
+    """Gives the functions above what a guard knows. Any thread may call it."""
+
+    def __init__(
+        self, lifecycle: Lifecycle, folder: RunFolder, saver: Saver, observers: list[Observer]
+    ) -> None:
+        self._lifecycle, self._folder, self._saver, self._observers = lifecycle, folder, saver, observers
+        self._requeueing = threading.Lock()
+        self.requeued_early: Outcome | None = None
+        self.has_begun = False
+        """Whether this process is the one that finalizes, and has decided."""
+
+    def success(self) -> Outcome:
+        return Outcome(ExitContext(None), self._saver.progress(), 0, "finished")
+
+    def decide(self, notice: Notice | None, failure: Failure | None = None) -> Outcome:
+        life, run, progress = self._lifecycle, self._folder.agreed, self._saver.progress()
+        kind, detail = (failure.kind, failure.text) if failure else (None, "")
+        if life.event(Finished) and kind is not FailureKind.ABORTED:
+            notice, kind = None, FailureKind.FAILED  # There is nothing to come back for.
+        context = ExitContext(
+            notice,
+            kind,
+            # Outside `managed`, whoever owns the signals does the requeueing.
+            may_requeue=life.config.requeue and (life.managed or notice is not None),
+            max_requeues=life.config.max_requeues,
+            requeues=run.requeues if run else run_dir.restart_number(life.job),
+            stalls=0 if progress.progressed or run is None else run.stalls + 1,
+        )
+        with self._requeueing:
+            if self.requeued_early is not None:
+                return dataclasses.replace(
+                    self.requeued_early, context=context, progress=progress, detail=detail
+                )
+        return query_and_decide(life.job, context, progress, detail)
+
+    def requeue_early(self) -> None:
+        """Requeue in the middle of a save, because the job may be killed before the save ends."""
+        outcome = self.decide(self._lifecycle.notice)
+        with self._requeueing:
+            if self.requeued_early is None and not self.has_begun:
+                outcome = _requeue_if_decided(self._lifecycle.job, outcome)
+                self.requeued_early = outcome if outcome.comes_back else None
+
+    def finalize(self, decided: Callable[[], Outcome]) -> Outcome:
+        life, run = self._lifecycle, self._folder.agreed
+
+        def unless_requeued() -> Outcome:
+            outcome = decided()
+            with self._requeueing:
+                self.has_begun = True
+                if self.requeued_early is not None:
+                    return dataclasses.replace(outcome, to_requeue=False, comes_back=True)
+            return outcome
+
+        if run is not None:
+            marker: Path | None = ending_marker(Path(run.dir), run.attempt)
+        else:
+            marker = run_dir.requeue_marker(life.job, "ranks") if life.job and life.stops else None
+        return finalize(life.job, marker, unless_requeued, supervised=life.channel is not None)
+
+    def publish(self, outcome: Outcome, *, forced: bool) -> None:
+        """Tell those who wait for this rank's end: commands, the supervisor and observers."""
+        life, progress = self._lifecycle, outcome.progress
+        if (held := self._folder.held) is not None:
+            held.mailbox.answer_all(
+                step=progress.step, checkpoint=progress.checkpoint, ending=outcome.to_json()
+            )
+        if life.channel is not None:
+            life.channel.report(outcome)
+            life.channel.leave()
+        failure = life.event(Failure)
+        for observer in self._observers:
+            if failure and failure.kind is FailureKind.FAILED and failure.rank == life.rank:
+                observer.on_own_failure()
+            observer.on_exit(outcome, forced=forced)

@@ -1,0 +1,108 @@
+"""The run's folder as one rank sees it. Rank 0 alone holds it and writes to it."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from preempt._context import RunContext
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._run import record, run_dir
+from preempt._run.run import Run, RunInfo
+from preempt.errors import PreemptError
+from preempt.notice import Notice
+from preempt.sync import group, store
+
+
+class RunFolder:
+    """A script may ask for the folder and the run's id before its ranks have met."""
+
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle, self._ordinal = lifecycle, run_dir.next_ordinal()
+        self._name = run_dir.derived_name(self._ordinal)
+        # A relative `dir` is resolved now, before the script can change its working folder.
+        self._located = self._locate() if lifecycle.config.dir else None
+        self._preview: RunInfo | None = None
+        self.agreed: RunInfo | None = None
+        """What rank 0 found in the folder, once the ranks have met."""
+        self.held: Run | None = None
+        """On rank 0, from then until the guard closes."""
+
+    def path(self) -> Path:
+        if self.agreed is not None:
+            return Path(self.agreed.dir)
+        where = self._located or self._locate()
+        folder = where.dir if where else Path(self.info().dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def info(self) -> RunInfo:
+        if self.agreed is not None:
+            return self.agreed
+        shared = store.of_group() if group.is_up() else None
+        key = f"preempt/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._ordinal}"
+        if group.likely_rank() == 0:
+            if self._preview is None:
+                where = self._choose()
+                self._preview = RunInfo.read(where, self._lifecycle.job, record.read(where.dir), None)
+            if shared is not None:
+                shared.set(key, json.dumps(vars(self._preview)))
+        elif self._preview is None:
+            try:
+                if shared is None:
+                    raise RuntimeError
+                shared.wait([key], datetime.timedelta(seconds=self._lifecycle.config.peer_timeout_s))
+            except RuntimeError:
+                raise PreemptError(
+                    "rank 0 picks the run's folder and id, and has not told this rank yet. "
+                    "Call guard.resume() first, or enter the guard after init_process_group."
+                ) from None
+            self._preview = RunInfo(**json.loads(shared.get(key)))
+        return self._preview
+
+    def open(self, size: int) -> RunInfo:
+        """On rank 0: lock the folder, and begin an attempt in its record."""
+        life, run_id = self._lifecycle, self._preview.run_id if self._preview else None
+        if not group.is_up() and group.task():  # The tasks of one srun each train a model of their own.
+            self._name += f"-task{group.task()}"
+        self.held = Run(self._choose(), life.job, size, life.host, run_id)
+        return self.held.info
+
+    def adopt(self, info: RunInfo) -> None:
+        self.agreed = info
+
+    def record(self, event: str, **fields: Any) -> None:
+        if self.held is not None:
+            self.held.record.add(event, **fields)
+
+    def answer_saves(self, notice: Notice, **answer: Any) -> None:
+        if self.held is not None:
+            self.held.mailbox.answer_saves(notice.requests, **answer)
+
+    def mark_finished(self) -> None:
+        if self.held is not None:
+            self.held.mark_finished(self._lifecycle.gate.steps)
+
+    def close(self, *, comes_back: bool) -> None:
+        held, self.held = self.held, None
+        if held is not None:
+            held.close(self._lifecycle.gate.steps, comes_back=comes_back)
+
+    def how_to_resume(self) -> str:
+        folder, context = self.agreed.resume_with if self.agreed else "", RunContext.current()
+        if context.sweep and not context.subfolder:
+            return f"run this job of the sweep alone, with dir={folder!r}"
+        if not self._ordinal.strip("0."):
+            return f"run it again with PREEMPT_DIR={shlex.quote(folder)}"
+        return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.
+
+    def _locate(self) -> run_dir.RunDir | None:
+        return run_dir.locate(self._lifecycle.config, self._lifecycle.job, self._name)
+
+    def _choose(self) -> run_dir.RunDir:
+        self._located = self._located or self._locate() or run_dir.invent(self._lifecycle.config)
+        return self._located

@@ -1,0 +1,108 @@
+"""Two threads that look after a rank while it trains.
+
+The watchdog touches neither the disk nor the store, so that it can tell when they hang. The other thread
+does the chores that need the disk: the lock's heartbeat, and messages from supervisors and commands.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.folder import RunFolder
+from preempt._lifecycle.handlers import SignalHandlers
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.phases import Phase
+from preempt._lifecycle.saver import Saver
+from preempt._threads import Ticker
+from preempt._waits import waits
+from preempt.notice import Failure, FailureKind, Notice
+
+_TICK_S = 0.1
+_MAILBOX_S = 0.5
+
+
+class Monitor:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        coordinator: Coordinator,
+        folder: RunFolder,
+        saver: Saver,
+        handlers: SignalHandlers,
+    ) -> None:
+        self._lifecycle, self._coordinator = lifecycle, coordinator
+        self._folder, self._saver, self._handlers = folder, saver, handlers
+        self.step_s = 0.0
+        """The longest stretch between two safe points. The first is left out: it compiles and warms up."""
+        self._awake_s, self._ticked_at = 0.0, time.monotonic()
+        self._point, self._point_at, self._warm, self._ignored_point = 0, 0.0, False, -1
+        self._due: dict[str, float] = {}
+
+    def clock(self) -> float:
+        """Seconds for which this process has been running. A suspended job's clock stands still."""
+        return self._awake_s
+
+    def ignore_this_stretch(self) -> None:
+        """A save has made the work up to the next safe point free to drop, so it is left out of `step_s`."""
+        self._ignored_point = self._lifecycle.gate.point
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._take_forwarded_signals()
+        with contextlib.ExitStack() as undo:
+            undo.callback(Ticker("watchdog", _TICK_S, self._watch).stop)
+            undo.callback(Ticker("chores", _TICK_S, self._chores).stop)
+            yield
+
+    def _watch(self) -> None:
+        life, now = self._lifecycle, time.monotonic()
+        self._awake_s += min(now - self._ticked_at, 5 * _TICK_S)
+        self._ticked_at = now
+        if life.event(Failure):
+            return
+        self._coordinator.check()
+        timeout_s = life.config.hang_timeout_s
+        if self._time_since_safe_point() > (timeout_s or float("inf")) and life.managed:
+            text = f"no safe point has come for hang_timeout_s={timeout_s:g} after step {life.gate.steps}"
+            self._coordinator.report(FailureKind.HUNG, text)
+
+    def _time_since_safe_point(self) -> float:
+        gate, running = self._lifecycle.gate, self._lifecycle.phase is Phase.RUNNING
+        point, stretch_s = gate.point, self._awake_s - self._point_at
+        if running and not self._saver.is_busy and point == self._point:
+            return stretch_s
+        if running and point != self._point:
+            if self._warm and self._point != self._ignored_point:
+                self.step_s = max(self.step_s, stretch_s)
+            self._warm = gate.steps > self._saver.first_step
+        self._point, self._point_at = point, self._awake_s
+        return 0.0
+
+    def _chores(self) -> None:
+        life, held = self._lifecycle, self._folder.held
+        # However large the job, its ranks look at the shared disk about a thousand times a second in all.
+        if self._is_due("signals", 0 if life.rank == 0 else life.size / 1000):
+            self._take_forwarded_signals()
+        if held is None or life.phase is Phase.ENTERED:
+            return
+        if self._is_due("beat", waits.lock_beat_s):
+            held.beat(life.gate.steps)
+        if life.phase is Phase.RUNNING and self._saver.take_due_save():
+            life.notify(Notice(None, "save_every_s", periodic=True))
+        if self._is_due("mailbox", _MAILBOX_S):
+            for notice in held.mailbox.collect():
+                life.notify(notice)
+
+    def _take_forwarded_signals(self) -> None:
+        if self._lifecycle.channel is not None and self._lifecycle.managed:
+            for signum in self._lifecycle.channel.receive():
+                self._handlers.on_signal(signum, forwarded=True)
+
+    def _is_due(self, chore: str, interval_s: float) -> bool:
+        if time.monotonic() < self._due.get(chore, 0):
+            return False
+        self._due[chore] = time.monotonic() + interval_s
+        return True

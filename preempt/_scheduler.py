@@ -1,0 +1,77 @@
+"""All that the lifecycle knows of a scheduler: which job this is, its state and end time, and requeue.
+
+`preempt.slurm` implements it. With no scheduler, the job is None.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import enum
+from pathlib import Path
+
+
+class JobState(str, enum.Enum):
+    """What is happening to the job. If the components of a job differ, the first state here counts."""
+
+    REQUEUED = "requeued"
+    TIME_LIMIT = "time limit"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    """In grace time."""
+    RUNNING = "running"
+    UNKNOWN = "unknown"
+    """The scheduler cannot be reached."""
+    NO_SLURM = "no slurm"
+
+
+BEING_KILLED = (JobState.REQUEUED, JobState.TIME_LIMIT, JobState.CANCELLED)
+"""The scheduler has sent its SIGTERM, and SIGKILL follows after `kill_wait_s()`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class JobInfo:
+    state: JobState
+    end_time: float | None = None
+    batch: bool | None = None
+    refusal: str = ""
+    """Why the scheduler would not requeue the job, if that is known beforehand."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RequeueResult:
+    """Either the job will come back, or was cancelled, or there is a `problem` to tell the user."""
+
+    comes_back: bool = False
+    cancelled: bool = False
+    problem: str = ""
+    unreachable: bool = False
+    """The scheduler gave no answer here, so a process that can reach it may still try."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(abc.ABC):
+    id: str
+    """The id under which this job, and nothing else, is queried and requeued."""
+    name: str
+    submit_dir: Path
+    restarts: int
+    nodes: str
+    first_end_time: float | None = None
+    """The end time as it was at the start. It does not follow a change of the limit."""
+
+    @abc.abstractmethod
+    def is_batch(self) -> bool:
+        """Whether the job is a script that can be started again, and not an interactive allocation."""
+
+    @abc.abstractmethod
+    def query(self, since: float = 0.0) -> JobInfo:
+        """Ask the scheduler. A preemption well before the time `since` is history, and is not counted."""
+
+    @abc.abstractmethod
+    def requeue(self, state: JobState) -> RequeueResult:
+        """Requeue the job, which was last seen in `state`. A cancelled job stays cancelled."""
+
+    @abc.abstractmethod
+    def kill_wait_s(self) -> float:
+        """The time between the scheduler's SIGTERM and its SIGKILL."""

@@ -1,0 +1,165 @@
+"""What the callbacks for Lightning and for the Hugging Face `Trainer` have in common.
+
+A callback opens a guard around each training. Inside it, a `TrainerAdapter` supplies the safe points and
+has the framework write its own files into our checkpoint. Each framework has two adapters: an exact one,
+which needs private names, and one on public hooks, for a version that lacks any of those.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from preempt._exact import rng
+from preempt.checkpoint.manager import Restored
+from preempt.checkpoint.marks import Deferred, per_rank
+from preempt.config import Config
+from preempt.errors import ConfigError, PreemptError
+from preempt.guard import Guard, attempt_of
+from preempt.integrations import _modes
+
+_C = TypeVar("_C", bound="GuardedCallback")
+_finished: collections.Counter[tuple[Path | None, str | None]] = collections.Counter()
+
+
+class GuardedCallback:
+    """Queued jobs hold pickles of these, so `_config` keeps its name."""
+
+    _METHOD: ClassVar[str]
+    """The trainer's method that is guarded."""
+    _guard: Guard | None = None
+    _in_charge = False
+
+    def _configure(self, config: Config | Mapping[Any, Any] | None, options: Mapping[str, Any]) -> None:
+        self._config = Config(config, **options)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._patch_trainer()
+        _modes.apply_for_callback(self._config)
+
+    def _patch_trainer(self) -> None:
+        """Have the trainer's class call us, since no hook of a callback runs around a whole training."""
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guard": None, "_in_charge": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._prepare()
+
+    @property
+    def guard(self) -> Guard:
+        """The guard of the latest training in this process: for `request_stop()`, `dir` and so on."""
+        if self._guard is None:
+            raise PreemptError(
+                f"callback.guard exists once trainer.{self._METHOD}() has begun, and only in the processes "
+                "that train. Use it from a hook."
+            )
+        return self._guard
+
+    @classmethod
+    def _among(cls: type[_C], callbacks: Iterable[object]) -> _C | None:
+        ours = [each for each in callbacks if isinstance(each, cls)]
+        if len(ours) > 1:
+            raise ConfigError(
+                f"this Trainer has {len(ours)} PreemptCallbacks. Give it one, with all the options."
+            )
+        return ours[0] if ours else None
+
+    @contextlib.contextmanager
+    def _next_training(self) -> Iterator[Config]:
+        """Yields its options. A second training in one folder gets a new name, or it would not train."""
+        config = Config(self._config)  # Anew: the callback may have been made outside the job.
+        folder = config.dir and config.dir.absolute(), config.name
+        if earlier := _finished[folder] if any(folder) else 0:
+            config = Config(config, name=f"{config.name or self._METHOD}-{earlier + 1}")
+        _modes.apply_for_callback(config)
+        yield config
+        _finished[folder] += 1
+
+    @contextlib.contextmanager
+    def _guarding(self, config: Config) -> Iterator[Guard]:
+        with Guard(config) as self._guard:
+            self._in_charge = True
+            try:
+                yield self._guard
+            finally:
+                self._in_charge = False
+
+
+class TrainerAdapter(contextlib.ExitStack):
+    """Ties one rank's trainer to its guard for one training. Its patches end with its block."""
+
+    SHARED_KEY: ClassVar[str]
+    """The stored key of `shared`."""
+
+    def __init__(self, trainer: Any, guard: Guard) -> None:
+        super().__init__()
+        self.trainer, self.guard, self.attempt = trainer, guard, attempt_of(guard)
+        self.own = Deferred()
+        """What the framework's files leave out, for each rank. An adapter on public hooks leaves it empty."""
+        self.shared = Deferred()
+        """The same for large tensors, which are written once if all ranks hold them alike."""
+        self.validation_s: float | None = None
+        """The longest so far."""
+        self._uncounted = False
+
+    def write(self, folder: Path) -> None:
+        """Collective: write the framework's files."""
+        raise NotImplementedError
+
+    def capture(self) -> None:
+        """Provide `own` and `shared` for the save under way."""
+
+    def learned(self) -> dict[str, Any]:
+        """The states of the model, optimizers and schedulers, for tools that compare two runs."""
+        raise NotImplementedError
+
+    def resume(self) -> Restored | None:
+        """Collective: find the run's newest checkpoint. The framework has yet to load its files."""
+        self.guard.on_checkpoint(self._save)
+        # The script may yet split its data at random, and must get the same numbers as in the first attempt.
+        with _same_rng():
+            return self.attempt.resume(
+                {"trainer": per_rank(self.own), self.SHARED_KEY: self.shared}, self.learned
+            )
+
+    def note_step(self) -> None:
+        """The optimizer has stepped. That is counted at the next safe point, unless training ends first."""
+        self._uncounted = True
+
+    def safe_point(self) -> None:
+        is_step, self._uncounted = self._uncounted, False
+        if is_step:
+            self.attempt.step()
+        else:
+            self.attempt.safe_point()
+
+    def finish(self) -> None:
+        self.attempt.advance_to(self.attempt.steps + self._uncounted)
+        self._uncounted = False
+        self.attempt.finish()
+
+    def time_validation(self, validate: Callable[[], Any]) -> Any:
+        began = time.monotonic()
+        result = validate()
+        self.validation_s = max(self.validation_s or 0, time.monotonic() - began)
+        return result
+
+    def _save(self, folder: Path) -> None:
+        with _same_rng():  # The user's hooks may draw numbers, which an undisturbed run would not.
+            self.write(folder)
+        self.capture()
+
+
+@contextlib.contextmanager
+def _same_rng() -> Iterator[None]:
+    before = rng.capture()
+    yield
+    rng.restore(before)

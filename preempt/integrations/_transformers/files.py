@@ -1,0 +1,58 @@
+"""The files of a `checkpoint-N` folder, inside each of our checkpoint folders."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.trainer_callback import ExportableState
+
+from preempt.integrations._patches import replaced
+from preempt.integrations._trainers import TrainerAdapter
+from preempt.integrations._transformers import private
+
+
+class NativeFiles(TrainerAdapter):
+    """What both adapters save."""
+
+    SHARED_KEY = "buffers"
+
+    def callbacks(self, kind: type) -> list[Any]:
+        return [each for each in self.trainer.callback_handler.callbacks if isinstance(each, kind)]
+
+    def learned(self) -> dict[str, Any]:
+        return {
+            name: getattr(self.trainer, name).state_dict() for name in ("model", "optimizer", "lr_scheduler")
+        }
+
+    def write(self, folder: Path) -> None:
+        # The trainer's own save would also push to the Hub, take the staging folder for the best model's,
+        # and leave out the optimizer under `save_only_model`.
+        trainer = self.trainer
+        with replaced(trainer.args, "save_on_each_node", False), contextlib.ExitStack() as undo:
+            if isinstance(model := trainer.model, PreTrainedModel):
+                # Some models are saved under older names, which the trainer then skips as it resumes.
+                as_it_is = functools.partial(model.save_pretrained, save_original_format=False)
+                undo.enter_context(replaced(model, "save_pretrained", as_it_is))
+            private.save_model(trainer, str(folder))
+            plain_files = {
+                "save optimizer": {"optimizer.pt": trainer.optimizer, "scheduler.pt": trainer.lr_scheduler},
+                "save scaler": {"scaler.pt": trainer.accelerator.scaler},
+                "save rng": {},
+            }
+            for key, files in plain_files.items():
+                if private.has(key):
+                    private.get(trainer, key)(str(folder))
+                    continue
+                for name, part in files.items():
+                    if part is not None and trainer.args.should_save:
+                        torch.save(part.state_dict(), folder / name)
+            if trainer.args.should_save:
+                stateful = [*self.callbacks(ExportableState), trainer.control]
+                state = dataclasses.replace(trainer.state, stateful_callbacks=stateful)
+                state.save_to_json(str(folder / "trainer_state.json"))

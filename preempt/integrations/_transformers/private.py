@@ -1,0 +1,90 @@
+"""Every name that we use and transformers does not document. `missing` looks for them before a training."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import Trainer
+
+from preempt.integrations import _probes
+from preempt.integrations._patches import replaced, wrapped
+
+TESTED = "5.27"
+
+# The trainer's methods, with the parameters that they must begin with. The other modules know them by key.
+_METHODS = {
+    "measure": "set_initial_training_values args dataloader",
+    "init state": "_init_training_state max_steps",
+    "run epoch": "_run_epoch model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+    "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
+    "skip batches": "get_resumed_dataloader dataloader",
+    "report": "_maybe_log_save_evaluate tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time "
+    "learning_rate",
+    "evaluate": "_evaluate",
+    "evaluation loop": "evaluation_loop dataloader",
+    "finalize": "_finalize_training trial num_train_samples start_time",
+    "output dir": "_get_output_dir trial",
+    "save optimizer": "_save_optimizer_and_scheduler output_dir",
+    "save scaler": "_save_scaler output_dir",
+    "save rng": "_save_rng_state output_dir",
+    "load rng": "_load_rng_state",
+    "load callbacks": "_load_callback_state",
+}
+# What its logged figures depend on, and its checkpoint leaves out. The keys are stored, and never change.
+_SUMS = {
+    "_tr_loss": "_tr_loss",
+    "_total_loss_scalar": "_total_loss_scalar",
+    "_globalstep_last_logged": "_globalstep_last_logged",
+    "_initial_global_step": "_initial_global_step",
+    "current_flos": "current_flos",
+}
+
+
+def missing() -> list[str]:
+    methods = [f"Trainer.{_name(key)}" for key in _METHODS if not has(key)]
+    return methods + _probes.unmentioned(Trainer, _SUMS.values())
+
+
+def has(key: str) -> bool:
+    name, *wanted = _METHODS[key].split()
+    method = getattr(Trainer, name, None)
+    return method is not None and list(inspect.signature(method).parameters)[1 : len(wanted) + 1] == wanted
+
+
+def _name(key: str) -> str:
+    return _METHODS[key].split()[0]
+
+
+def get(trainer: Any, key: str) -> Any:
+    return getattr(trainer, _name(key))
+
+
+def replace(trainer: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    return replaced(trainer, _name(key), value)
+
+
+def wrap(trainer: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    return wrapped(trainer, _name(key), wrapper)
+
+
+def running_loss(trainer: Any) -> Any:
+    return getattr(trainer, _SUMS["_tr_loss"])
+
+
+def sums(trainer: Any) -> dict[str, Any]:
+    return {key: getattr(trainer, name) for key, name in _SUMS.items()}
+
+
+def load_sums(trainer: Any, saved: dict[str, Any]) -> None:
+    saved = {**saved, "_tr_loss": saved["_tr_loss"].to(running_loss(trainer)).clone()}
+    vars(trainer).update({name: saved[key] for key, name in _SUMS.items()})
+
+
+def save_model(trainer: Any, folder: str) -> None:
+    """Without the flag, `save_model` would push to the Hub. Subclasses go by it too."""
+    flagged = "_internal_call" in inspect.signature(Trainer.save_model).parameters
+    with replaced(trainer.args, "push_to_hub", False):
+        trainer.save_model(folder, **({"_internal_call": True} if flagged else {}))

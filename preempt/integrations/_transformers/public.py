@@ -1,0 +1,66 @@
+"""A training on the public hooks alone. It stops, saves and requeues, and resumes by the Trainer's rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+from transformers import TrainerCallback
+from transformers.trainer_utils import TrainOutput
+
+from preempt._context import RunContext
+from preempt.errors import PreemptError
+from preempt.integrations import _probes
+from preempt.integrations._patches import replaced
+from preempt.integrations._transformers import private
+from preempt.integrations._transformers.files import NativeFiles
+
+
+def warn(trainer: Any, missing: list[str]) -> None:
+    package, tested = f"transformers {transformers.__version__}", f"transformers {private.TESTED}"
+    if (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled) and not private.has("save optimizer"):
+        raise PreemptError(
+            f"{package} lacks {', '.join(missing)}, so a sharded optimizer cannot be saved, and a stop would "
+            f"lose the run. Install {tested}."
+        )
+    loss = (
+        "the callback uses public hooks only: the job still saves and is requeued, but it resumes by the "
+        "Trainer's own rules, which are not exact, and nothing is saved before an evaluation"
+    )
+    _probes.warn_of_fallback(package, missing, loss, tested)
+
+
+class _NothingLeft(Exception):
+    """Leaves `train` once it has loaded a finished run. The trainer would take one step more."""
+
+
+class PublicTraining(NativeFiles, TrainerCallback):
+    def run(self, train: Callable[[Any], Any], asked_for: Any) -> Any:
+        """Collective: train, from the run's newest checkpoint if it has one."""
+        trainer, restored = self.trainer, self.resume()
+        if RunContext.current().dry_run:
+            self.enter_context(replaced(trainer.args, "output_dir", str(self.attempt.dir / "output")))
+        trainer.add_callback(self)
+        self.callback(trainer.remove_callback, self)
+        try:
+            return train(str(restored.path) if restored else asked_for)
+        except _NothingLeft:
+            metrics = trainer.state.log_history[-1] if trainer.state.log_history else {}
+            return TrainOutput(trainer.state.global_step, metrics.get("train_loss", math.nan), metrics)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.attempt.advance_to(state.global_step)
+        if self.attempt.finished or state.global_step >= state.max_steps:
+            raise _NothingLeft
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.note_step()  # No safe point yet: the trainer has yet to log and evaluate this step.
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step > self.attempt.steps:
+            self.safe_point()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.finish()

@@ -11,12 +11,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import preempt
 from preempt import Guard, Preempted, PreemptError
-from preempt._lifecycle import deadline
 from preempt._waits import waits
 from preempt.slurm.job import Job, JobInfo, JobState
+from tests.support import internals
 from tests.support.processes import wait_for
 
 
@@ -115,9 +116,9 @@ def test_the_folder_and_id_are_known_before_resume():
 
 @pytest.mark.parametrize("marked", [True, False])
 def test_a_finished_job_that_is_started_again_does_not_train(monkeypatch, marked):
-    monkeypatch.setenv("_PREEMPT_ROOT", "job")
+    internals.pretend_restart(monkeypatch, "job")
     count_to(3)
-    monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
+    internals.pretend_restart(monkeypatch, "job", 1)
     if not marked:  # Killed between the final save and the mark.
         Path("run/finished.json").unlink()
     with pytest.raises(PreemptError, match="has finished"):
@@ -181,10 +182,13 @@ def test_misuse_is_named():
 
 
 def test_a_group_made_after_resume_is_an_error(job):
-    assert "Call init_process_group first" in job.run(
-        codes=[1, 1],
-        before="with preempt.Guard() as guard:\n    guard.resume()\n    join()\n    guard.step()",
-    )
+    def join_late(_me):
+        with Guard() as guard:
+            guard.resume()
+            dist.init_process_group("gloo")
+            guard.step()
+
+    assert "Call init_process_group first" in job.run(codes=[1, 1], before=join_late)
 
 
 def test_importing_loads_no_framework_and_installs_nothing():
@@ -205,21 +209,21 @@ def test_a_cleared_folder_keeps_no_memory_of_how_it_ended():
 
 
 def test_one_job_that_runs_one_command_twice_has_two_runs(monkeypatch):
-    monkeypatch.setenv("_PREEMPT_ROOT", "job")
-    monkeypatch.setattr("preempt._run.run_dir.next_ordinal", lambda: "0")
+    internals.pretend_restart(monkeypatch, "job")
+    internals.pretend_each_guard_has_a_new_process(monkeypatch)
     first, second = count_to(3, dir=None)[0], count_to(3, dir=None)[0]
     assert (second.dir.name, second.restarts) == (f"{first.dir.name}-run2", 0)
-    monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
+    internals.pretend_restart(monkeypatch, "job", 1)
     assert [count_to(3, dir=None)[0].dir for _ in range(2)] == [first.dir, second.dir]
 
 
 def test_a_second_stage_in_one_folder_is_not_taken_for_finished(monkeypatch):
-    monkeypatch.setenv("_PREEMPT_ROOT", "job")
+    internals.pretend_restart(monkeypatch, "job")
     count_to(3)
     with pytest.raises(KeyError), Guard(dir="run") as guard:
         guard.resume(state={"total": 0})
         raise KeyError
-    monkeypatch.setenv("_PREEMPT_RESTARTS", "1")
+    internals.pretend_restart(monkeypatch, "job", 1)
     count_to(3)
     assert count_to(9)[1] == 36
 
@@ -249,7 +253,7 @@ def test_sys_exit_0_finishes_the_run_unless_a_handler_calls_it(from_handler):
 def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
     answers = iter([JobInfo(JobState.UNKNOWN)])
     monkeypatch.setattr(
-        Job, "ask", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0, batch=False))
+        Job, "query", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0, batch=False))
     )
     monkeypatch.setattr(waits, "query_retries_s", (0.2,))
     monkeypatch.setenv("SLURM_JOB_ID", "2")
@@ -259,11 +263,10 @@ def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
 
 
 def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
-    seen = []
+    seen = internals.spy_on_the_timer(monkeypatch)
     monkeypatch.setattr(
-        Job, "ask", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999, batch=False)
+        Job, "query", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999, batch=False)
     )
-    monkeypatch.setattr(deadline, "margin_s", lambda _lead, _allotted, *measured: seen.append(measured) or 0)
     monkeypatch.setenv("SLURM_JOB_ID", "3")
     with Guard(dir="run") as guard:
         guard.on_checkpoint(lambda _: time.sleep(0.3))
@@ -272,13 +275,13 @@ def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
 
 
 def test_checkpoints_that_have_gone_stop_a_requeued_job_and_warn_a_new_one(monkeypatch, caplog):
-    monkeypatch.setenv("_PREEMPT_ROOT", "job-1")
+    internals.pretend_restart(monkeypatch, "job-1")
     with pytest.raises(Preempted) as caught:
         count_to(10, stop_at=4)
     shutil.rmtree(caught.value.checkpoint)
     with pytest.raises(PreemptError, match=r"step 4 was saved .* would train from zero"):
         count_to(10)
-    monkeypatch.setenv("_PREEMPT_ROOT", "job-2")
+    internals.pretend_restart(monkeypatch, "job-2")
     assert count_to(10)[1] == 45
     assert "no checkpoint is there now, so training starts from zero" in caplog.text
 

@@ -3,12 +3,14 @@ import time
 
 import pytest
 
+from tests.support.events import hang, hold, says, signals, sleeps
+from tests.support.internals import waits_env
 from tests.support.jobs import TRAIN, at, send, stops
 from tests.support.processes import free_port, wait_for
 from tests.support.terminal import Terminal
 
 SAME_PRESS_S = 0.5
-SECOND_PRESS = f"hold(); time.sleep({SAME_PRESS_S}); send('INT'); time.sleep(999)"
+SECOND_PRESS = (hold, sleeps(SAME_PRESS_S), signals("INT"), hang)
 
 
 def launch(how, spec):
@@ -22,7 +24,7 @@ def launch(how, spec):
 
 @pytest.mark.parametrize(("how", "size"), [("python", 1), ("spawn", 2), ("torchrun", 2)])
 def test_one_key_press_saves_and_exits_130(job, how, size):
-    spec = job.spec(at(3, "hold()"), loader={"num_workers": 1})
+    spec = job.spec(at(3, hold), loader={"num_workers": 1})
     terminal = Terminal(job.sandbox, *launch(how, spec))
     terminal.wait_for_output("holding")
     terminal.press_ctrl_c()
@@ -38,8 +40,10 @@ def test_one_key_press_saves_and_exits_130(job, how, size):
 
 @pytest.mark.parametrize("how", ["spawn", "torchrun"])
 def test_a_second_key_press_ends_a_save_and_keeps_the_last_checkpoint(job, how):
-    stall = at("saving", "if guard.steps > 2: say('stalled'); time.sleep(999)")
-    terminal = Terminal(job.sandbox, *launch(how, job.spec(at(2, "guard.save()"), at(4, "hold()"), stall)))
+    stall = at("saving", says("stalled"), hang, when=lambda me: me.guard.steps > 2)
+    terminal = Terminal(
+        job.sandbox, *launch(how, job.spec(at(2, lambda me: me.guard.save()), at(4, hold), stall))
+    )
     terminal.wait_for_output("holding")
     terminal.press_ctrl_c()
     terminal.wait_for_output("stalled")
@@ -52,21 +56,20 @@ def test_a_second_key_press_ends_a_save_and_keeps_the_last_checkpoint(job, how):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_second_ctrl_c_on_one_rank_frees_the_other_from_a_collective(job, rank):
-    output = job.run(send("INT", 3, rank=rank), at(3, SECOND_PRESS, rank=rank), codes=[130, 130])
+    output = job.run(send("INT", 3, rank=rank), at(3, *SECOND_PRESS, rank=rank), codes=[130, 130])
     assert "Traceback" not in output
-    assert [end["outcome"] for end in job.events("end")] == ["aborted"]
+    assert job.events("end", "outcome") == ["aborted"]
 
 
 def test_a_press_that_a_launcher_also_forwards_counts_once(job):
-    unhurried = "from preempt._waits import waits; waits.same_press_s = 20"
-    job.run(at(3, "send('INT'); hold(); send('INT')"), codes=[130, 130], before=unhurried)
+    job.run(at(3, signals("INT"), hold, signals("INT")), codes=[130, 130], env=waits_env(same_press_s=20))
     assert job.checkpoints() == ["step-3"]
 
 
 @pytest.mark.parametrize("line", ["srun --disable-status", "preempt run -- srun"])
 def test_one_key_press_saves_on_several_nodes(slurm, job, line):
     env = {"SLURM_CONF": slurm.env["SLURM_CONF"], "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command = [*line.split(), "--nodes=2", sys.executable, TRAIN, job.spec(at(3, "hold()"))]
+    command = [*line.split(), "--nodes=2", sys.executable, TRAIN, job.spec(at(3, hold))]
     terminal = Terminal(job.sandbox, *command, env=env)
     wait_for(lambda: terminal.output.count("holding") == 2, lambda: terminal.output)
     terminal.press_ctrl_c()

@@ -22,7 +22,7 @@ PACED = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/pace'}"}
 _FOREIGN = ("SLURM_", "SBATCH_", "PREEMPT_", "_PREEMPT_", "PYTEST_", "TORCHELASTIC_", "PYTHONDONTWRITE")
 
 
-def wait_for(condition, what, timeout=90):
+def wait_for(condition, what="the awaited event", timeout=90):
     """Poll until `condition()` is true, and return its value. `what` may be a function, for a late look."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -1,4 +1,4 @@
-"""tests/support/train.py under `preempt.spawn`. Arguments: its JSON, the number of ranks, and a port."""
+"""tests/support/train.py under `preempt.spawn`. Arguments: its scenario, the number of ranks, and a port."""
 
 import os
 import runpy

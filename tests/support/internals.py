@@ -1,0 +1,158 @@
+"""Every use that the tests make of the lifecycle's private names. A change to those is followed here alone.
+
+Prefer the public API or the run's record. The functions that load torch import it when they are called.
+"""
+
+import json
+import os
+
+from preempt import _waits
+
+# The environment.
+
+
+def restart_env(root, restarts=0):
+    """What `preempt run --restart` gives a command that it has run `restarts` times before."""
+    return {"_PREEMPT_ROOT": str(root), "_PREEMPT_RESTARTS": str(restarts)}
+
+
+def restarts():
+    """How often Slurm or a supervisor has started this job before. It needs no guard."""
+    return int(os.environ.get("SLURM_RESTART_COUNT") or os.environ.get("_PREEMPT_RESTARTS", 0))
+
+
+def waits_env(**seconds):
+    """Changes the product's fixed waits in the processes that get this environment."""
+    return {_waits.ENV: json.dumps(seconds)}
+
+
+# What a rank knows.
+
+
+def stop_was_asked(guard):
+    """This rank has heard of a reason to stop, from any rank."""
+    return bool(guard._life.attempt.stops)
+
+
+def stop_was_agreed(guard):
+    return guard._life.stop is not None
+
+
+def notice_is_pending(guard):
+    """A save or a stop was asked for, on any rank, and the ranks have yet to act on it."""
+    return guard._life._join().agreement.busy
+
+
+def next_step_is_checked(guard):
+    """The next `guard.step()` will look for work, instead of only counting."""
+    return guard._gate.limit == 0
+
+
+def failure_is_known(guard):
+    return guard._life._faults.fault is not None
+
+
+def watches_children(guard):
+    """Some child that was given to `guard.watch` has not been seen to end."""
+    return bool(guard._life.children._watched)
+
+
+def has_requeued_early(guard):
+    """The job was requeued in the middle of a save."""
+    return guard._life.attempt._early is not None
+
+
+def has_seen_a_request(guard):
+    """It has come across a file of `preempt save` or `preempt stop`, be it a stale one."""
+    return bool(guard._life.attempt.mailbox._seen)
+
+
+def first_known_end_time(guard):
+    """The end of the job as Slurm first gave it to the timer. None until then."""
+    from preempt._lifecycle.deadline import _first_look
+
+    return _first_look(guard._life.attempt.job)[0].end_time if _first_look.cache_info().currsize else None
+
+
+def wait_for_saves(guard):
+    """Return once the background save, if there is one, is committed."""
+    guard._life.saver.wait()
+
+
+# Changes to a rank.
+
+
+def count_a_step_twice(guard):
+    guard._gate.steps += 1
+
+
+def pretend_saves_take(guard, seconds):
+    wait_for_saves(guard)
+    guard._life.attempt.save_s = seconds
+
+
+def take_idle_steps(guard, count):
+    """Step `count` times, and fail if a step does more than count. Returns the collectives that they made."""
+    from preempt.sync import stuck
+
+    life, before = guard._life, sum(stuck.collectives_issued().values())
+    life.stepped = None
+    for _ in range(count):
+        guard.step()
+    del life.stepped
+    return sum(stuck.collectives_issued().values()) - before
+
+
+def on_broadcast_of_a_notice(tell):
+    """Call `tell` with what the notice is about, such as "SIGUSR2", when the ranks agree on it."""
+    from preempt.sync import group
+
+    broadcast = group.broadcast
+    group.broadcast = lambda value: (tell(value["what"]), broadcast(value))[1]
+
+
+def before_each_commit(wait):
+    from preempt.checkpoint.manager import CheckpointManager
+
+    commit = CheckpointManager._commit
+    CheckpointManager._commit = lambda *args: (wait(), commit(*args))[1]
+
+
+def pretend_peers_are_on_other_hosts():
+    from preempt import _process
+
+    _process.state = lambda _: None
+
+
+def pretend_the_group_has_no_store():
+    from preempt.sync import store
+
+    store.of_group = lambda: None
+
+
+def apply_mode(config):
+    """Hand out the signals as an adapter does before training."""
+    from preempt.integrations import _modes
+
+    _modes.apply_mode(config)
+
+
+# Changes to the test's own process.
+
+
+def pretend_restart(monkeypatch, root, restarts=0):
+    for name, value in restart_env(root, restarts).items():
+        monkeypatch.setenv(name, value)
+
+
+def pretend_each_guard_has_a_new_process(monkeypatch):
+    monkeypatch.setattr("preempt._run.run_dir.next_ordinal", lambda: "0")
+
+
+def spy_on_the_timer(monkeypatch):
+    """Returns a list that gets each (step_s, save_s) that the timer plans with. The timer keeps no margin."""
+    seen = []
+    monkeypatch.setattr(
+        "preempt._lifecycle.deadline.margin_s", lambda _lead, _allotted, *measured: seen.append(measured) or 0
+    )
+    return seen

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -5,10 +6,19 @@ import threading
 import pytest
 
 from tests.support.jobs import Job
-from tests.support.processes import Sandbox, wait_for
+from tests.support.processes import Sandbox, shared_folder, wait_for
 from tests.support.slurm import Cluster, unavailable
 
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def pytest_configure():
+    shared_folder()  # Before xdist starts its workers, so that they share their fork servers.
+    os.environ.setdefault("TESTS_LAZY_GC", "1")  # See tests/support/site.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks through all that the test modules have imported.
 
 
 @pytest.fixture

@@ -1,8 +1,14 @@
 """Runs the code in the README and in the core pages. The other pages are run beside their subjects' tests."""
 
+import os
+import subprocess
+
 import pytest
 
+from tests.support import internals
 from tests.support.docs import blocks, python_blocks
+from tests.support.jobs import recorded
+from tests.support.processes import wait_for
 
 PAGES = [
     "README.md",
@@ -19,12 +25,17 @@ def test_the_code_runs(sandbox, page):
         assert process.wait() == 0, process.output
 
 
+def warn_in_step_6(guard):
+    if guard.steps == 5:
+        subprocess.run(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]], check=True, timeout=60)
+        wait_for(lambda: internals.stop_was_asked(guard))
+
+
 def test_the_readmes_job_is_requeued_and_resumes(slurm):
     (code,) = python_blocks("README.md")
-    warn = "guard.steps == 5 and os.system(f\"scancel --signal=USR2 {os.environ['SLURM_JOB_ID']}\")"
-    wait = "guard.steps == 5 and [time.sleep(0.01) for _ in range(3000) if not guard._life.attempt.stops]"
-    warned = code.replace("guard.step()", f"{warn}; {wait}; guard.step()")
-    (slurm.folder / "train.py").write_text(f"import os, time\n{warned}")
-    job = slurm.sbatch(next(block for block in blocks("README.md", "bash") if "#SBATCH" in block))
+    warned = code.replace("guard.step()", "warn_in_step_6(guard); guard.step()")
+    (slurm.folder / "train.py").write_text(f"from {__name__} import warn_in_step_6\n{warned}")
+    script = next(block for block in blocks("README.md", "bash") if "#SBATCH" in block)
+    job = slurm.sbatch(script, env={"TESTS_LAZY_GC": ""})  # Python as users have it.
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
-    assert "resumed at step 6" in job.output
+    assert recorded(slurm.folder, "resume", "step") == [0, 6]

@@ -1,73 +1,24 @@
 """The four modes: on a real Slurm with Hydra, submitit and Lightning all loaded, and in single processes."""
 
 import itertools
+import os
 import signal
-import textwrap
+import sys
+from pathlib import Path
 
 import pytest
 
+import preempt
 from preempt.config import MODES
+from preempt.signals import owners
+from tests.integrations.modes.trainer import fit
 from tests.support.docs import python_blocks
+from tests.support.internals import apply_mode
+from tests.support.processes import warm_tasks
 
-TRAINER = """
-import os, signal, sys, time, torch, preempt
-
-def fit(package, during, callbacks=(), root=".", **options):
-    class Model(package.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = torch.nn.Linear(1, 1)
-
-        def training_step(self, batch, index):
-            during(self.trainer)
-            return self.net(batch).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    options.update(logger=False, enable_checkpointing=False, enable_progress_bar=False)
-    trainer = package.Trainer(callbacks=list(callbacks), default_root_dir=root, max_epochs=1, **options)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(6, 1)))
-"""
-
-APP = """
-import os, signal, sys, threading, time
-import hydra
-
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
-def main(cfg):
-    import preempt
-
-    again = "SLURM_RESTART_COUNT" in os.environ
-    if again and (cfg.party == "own" or cfg.preempt.mode == "submitit"):
-        return  # These leave no checkpoint to look at.
-    import lightning
-    from trainer import fit
-    from preempt.integrations.lightning import PreemptCallback
-
-    heard = threading.Event()
-
-    def own(signum, frame):
-        print("own handler acts")
-        sys.exit(75 if preempt.requeue() else 1)
-
-    def during(trainer):
-        print(f"attempt {int(again)} step {trainer.global_step}")
-        if trainer.global_step == 2 and not again:
-            with preempt.signals.subscribe(cfg.preempt.signal, lambda _: heard.set()):
-                print("holding")
-                assert heard.wait(200)
-            # Lightning requeues and trains on, until the SIGTERM that follows.
-            while cfg.preempt.mode != "managed" and not trainer.received_sigterm:
-                time.sleep(0.05)
-
-    if cfg.party == "own":
-        signal.signal(signal.Signals["SIG" + cfg.preempt.signal], own)
-    callbacks = [] if cfg.party == "stock" else [PreemptCallback(cfg.preempt)]
-    fit(lightning, during, callbacks, hydra.core.hydra_config.HydraConfig.get().runtime.output_dir)
-
-main()
-"""
+APP = Path(__file__).with_name("modes") / "app.py"
+# Most of Lightning's import time, but not Lightning itself: these tests choose when that is imported.
+PRELOAD = ("torchmetrics",)
 
 ACTS = {
     "preempt": "preempt: saved step 3",
@@ -85,9 +36,6 @@ HOLDERS = {
 
 @pytest.mark.timeout(600)
 def test_exactly_one_party_acts_and_requeues_once(slurm, sandbox):
-    (slurm.folder / "trainer.py").write_text(TRAINER)
-    (slurm.folder / "app.py").write_text(APP)
-    (slurm.folder / "config.yaml").write_text("defaults: [{preempt: default}, _self_]\nparty: callback\n")
     sweeps = {
         ("callback", "USR1"): ["managed", "lightning", "submitit"],
         ("callback", "USR2"): ["managed", "lightning", "submitit"],
@@ -95,10 +43,10 @@ def test_exactly_one_party_acts_and_requeues_once(slurm, sandbox):
     }
     launches = [
         sandbox.start(
-            *("python", "app.py", "-m", "hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=10"),
+            *("python", APP, "-m", "hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=10"),
             *(f"party={party}", f"preempt.signal={name}", f"preempt.mode={','.join(modes)}"),
             f"hydra.sweep.dir={party}-{name}",
-            env=slurm.env,
+            env=slurm.env | warm_tasks(PRELOAD),
         )
         for (party, name), modes in sweeps.items()
     ]
@@ -135,22 +83,17 @@ def test_exactly_one_party_acts_and_requeues_once(slurm, sandbox):
     assert [launch.wait() for launch in launches] == [0] * 6, [launch.output for launch in launches]
 
 
-def run(sandbox, code, *, preload=("lightning",)):
+def run(sandbox, function):
     """In a process that takes itself for a task of srun's."""
-    script = sandbox.folder / "script.py"
-    start = "from preempt.integrations._modes import apply_mode\nholder = preempt.signals.owners\n"
-    script.write_text(TRAINER + start + textwrap.dedent(code))
     task = {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "test"}
     env = {f"SLURM_{name}": value for name, value in task.items()}
-    process = sandbox.python(script, env=env, preload=preload)
+    process = sandbox.call(function, env=env, preload=PRELOAD)
     assert process.wait() == 0, process.output
     return process.output
 
 
 def test_a_lightning_imported_later_takes_a_signal_that_a_launcher_ignored(sandbox):
-    output = run(
-        sandbox,
-        """
+    def task():
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         for _ in range(2):
             apply_mode(preempt.Config(mode="hands_off"))
@@ -160,28 +103,27 @@ def test_a_lightning_imported_later_takes_a_signal_that_a_launcher_ignored(sandb
 
         assert SLURMEnvironment().requeue_signal == signal.SIGUSR2
         assert SLURMEnvironment(requeue_signal=signal.SIGUSR1).requeue_signal == signal.SIGUSR1
-        fit(pytorch_lightning, lambda _: print("held by", holder()[signal.SIGUSR2]), max_steps=1)
+        fit(pytorch_lightning, lambda _: print("held by", owners()[signal.SIGUSR2]), max_steps=1)
         assert signal.getsignal(signal.SIGUSR2) is signal.SIG_IGN
-        """,
-        preload=(),
-    )
+
+    output = run(sandbox, task)
     assert "held by pytorch_lightning." in output
     assert output.count("preempt: signals: ") == 1
 
 
+def mine(_signum, _frame):
+    pass
+
+
 def test_who_holds_the_signal_during_fit(sandbox):
-    output = run(
-        sandbox,
-        """
+    def task():
         import lightning
         from lightning.pytorch.plugins.environments import SLURMEnvironment
-
-        def mine(signum, frame): ...
 
         def holders(mode, **options):
             apply_mode(preempt.Config(mode=mode))
             seen = {}
-            fit(lightning, lambda _: seen.update(holder()), max_steps=1, **options)
+            fit(lightning, lambda _: seen.update(owners()), max_steps=1, **options)
             return [seen.get(each, "nobody").split(".")[0] for each in (signal.SIGUSR2, signal.SIGTERM)]
 
         made_earlier = SLURMEnvironment()
@@ -189,34 +131,31 @@ def test_who_holds_the_signal_during_fit(sandbox):
         assert holders("lightning", plugins=SLURMEnvironment(auto_requeue=False))[0] == "nobody"
         assert holders("submitit") == ["nobody", "nobody"]
         signal.signal(signal.SIGUSR2, mine)
-        assert holders("hands_off")[0] == "__main__"
+        assert holders("hands_off")[0] == "tests"
         assert holders("lightning")[0] == "lightning"
         assert signal.getsignal(signal.SIGUSR2) is mine
-        """,
-    )
+
+    output = run(sandbox, task)
     for warning in (
         "this Trainer does not take SIGUSR2",
         "submitit does not hold",
-        "__main__.mine will not run",
+        f"{__name__}.mine will not run",
     ):
         assert output.count(warning) == 1
 
 
 def test_the_handlers_of_a_job_that_was_not_attached_are_moved_or_removed(sandbox):
-    run(
-        sandbox,
-        """
+    def task():
         import submitit
 
         os.environ.update(SUBMITIT_EXECUTOR="local")
         submitit.JobEnvironment()._handle_signals(None, None)
         apply_mode(preempt.Config(mode="submitit", signal="USR1"))
-        assert holder()[signal.SIGUSR1].endswith("checkpoint_and_try_requeue")
+        assert owners()[signal.SIGUSR1].endswith("checkpoint_and_try_requeue")
         apply_mode(preempt.Config(mode="hands_off", signal="USR1"))
-        assert holder() == {}
-        """,
-        preload=(),
-    )
+        assert owners() == {}
+
+    run(sandbox, task)
 
 
 def test_the_manuals_handler(sandbox):

@@ -2,15 +2,20 @@
 
 import importlib.util
 import json
+import os
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
+import preempt
 from preempt._run import record
+from tests.support import internals
 from tests.support.docs import python_blocks
-from tests.support.processes import free_port
+from tests.support.events import at, hold, raises, signals
+from tests.support.jobs import recorded, send
+from tests.support.processes import free_port, pack, warm_tasks
 from tests.tools.conftest import Commands
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
@@ -35,17 +40,15 @@ class Jobs:
     def run(self, *runs, codes=(0,), env=None):
         """One job with a rank for each exit code, which makes the `runs` in turn. Returns its output."""
         if len(codes) == 1:
-            process = self.sandbox.python(JOB, json.dumps(runs), preload=PRELOAD, env=env)
+            process = self.sandbox.python(JOB, pack(runs), preload=PRELOAD, env=env)
             assert process.wait(300) == codes[0], process.output
             return process.output
-        ranks = self.sandbox.ranks(JOB, json.dumps(runs), size=len(codes), preload=PRELOAD, env=env)
+        ranks = self.sandbox.ranks(JOB, pack(runs), size=len(codes), preload=PRELOAD, env=env)
         assert ranks.wait(300) == list(codes), ranks.output
         return ranks.output
 
-    def script(self, text):
-        path = self.folder / "script.py"
-        path.write_text(f"from tests.integrations.transformers_job import *\n{text}")
-        process = self.sandbox.python(path, preload=PRELOAD)
+    def call(self, function):
+        process = self.sandbox.call(function, preload=PRELOAD)
         assert process.wait(300) == 0, process.output
         return process.output
 
@@ -58,6 +61,9 @@ class Jobs:
             assert "weights" in theirs
             for key in theirs.keys() - {"stops", "handlers", *but}:
                 assert ours[key] == theirs[key], key
+
+    def resumed_at(self, name):
+        return recorded(self.folder / name, "resume", "step")[-1]
 
     def saves(self, name):
         events = record.read(self.folder / name / "run")
@@ -93,7 +99,9 @@ def listing(folder):
         (
             {
                 "args": WORKERS | {"train_sampling_strategy": "group_by_length", "max_steps": 4},
-                "events": [["step", 1, 0, "control.should_epoch_stop = True"]],
+                "events": [
+                    at(("step", 1), lambda me: setattr(me.control, "should_epoch_stop", True), attempt=None)
+                ],
             },
             [1, 1, 2, 3],
         ),
@@ -118,12 +126,13 @@ def test_the_callback_leaves_training_as_it_is(jobs):
 def test_three_ranks_agree_on_a_warning_and_resume_exactly(jobs):
     args = BY_STEPS | {"ddp_find_unused_parameters": False}
     how = {"args": args, "size": 30, "model": "norm", "noisy": True}
-    warning = [["step", 2, 2, "send('USR2')"], ["step", 2, None, "hold(guard)"]]
+    warning = [send("USR2", ("step", 2), rank=2), at(("step", 2), hold)]
     jobs.run({"name": "calm", **how}, {"name": "run", "events": warning, **how}, codes=[75] * 3)
     first = [jobs.result("run", rank) for rank in range(3)]
     assert [each["stops"] for each in first] == [[2]] * 3
     assert ["evaluate", 2] not in first[0]["notes"]
-    assert "resumed at step 2" in jobs.run({"name": "run", **how}, codes=[0] * 3)
+    jobs.run({"name": "run", **how}, codes=[0] * 3)
+    assert jobs.resumed_at("run") == 2
     jobs.assert_same("run", "calm", 3, but=["notes"])
     for rank in range(3):
         assert first[rank]["notes"] + jobs.result("run", rank)["notes"] == jobs.result("calm", rank)["notes"]
@@ -132,7 +141,7 @@ def test_three_ranks_agree_on_a_warning_and_resume_exactly(jobs):
 def test_two_ranks_resume_a_dispatched_stream_and_one_rank_goes_on_from_two(jobs):
     how = {"args": {"max_steps": 4}, "stream": True, "noisy": True, "size": 18}
     shrinking = {"name": "shrunk", "args": {"max_steps": 7}, "size": 16}
-    stop = [["step", 5, 0, "send('TERM')"], ["step", 5, None, "hold(guard)"]]
+    stop = [send("TERM", ("step", 5), rank=0), at(("step", 5), hold)]
     runs = {"name": "calm", **how}, {"name": "stopped", "restless": True, **how}
     jobs.run(*runs, shrinking | {"events": stop}, codes=[143] * 2)
     assert jobs.result("stopped")["stops"] == [1, 2, 3, 3]
@@ -142,7 +151,9 @@ def test_two_ranks_resume_a_dispatched_stream_and_one_rank_goes_on_from_two(jobs
 
 
 def test_an_exception_ends_all_ranks_with_its_name(jobs):
-    output = jobs.run({"name": "run", "events": [["step", 2, 1, "raise ValueError('bad')"]]}, codes=[1, 1])
+    output = jobs.run(
+        {"name": "run", "events": [at(("step", 2), raises(ValueError("bad")), rank=1)]}, codes=[1, 1]
+    )
     assert "failed: ValueError: bad" in output and "[seen by rank 0]" in output
     assert jobs.result("run", 0)["handlers"]
     (end,) = [event for event in record.read(jobs.folder / "run/run") if event["event"] == "end"]
@@ -151,16 +162,17 @@ def test_an_exception_ends_all_ranks_with_its_name(jobs):
 
 def test_a_kill_costs_the_steps_since_a_periodic_save_and_the_board_keeps_its_folder(jobs):
     how = {"args": {"report_to": "tensorboard", "save_only_model": True}, "options": {"save_every_steps": 2}}
-    kill = [["step", 5, 0, "guard._life.saver.wait(); send('KILL')"]]
+    kill = [at(("step", 5), lambda me: internals.wait_for_saves(me.guard), signals("KILL"))]
     jobs.run({"name": "calm", **how}, {"name": "run", "events": kill, **how}, codes=[-9])
     (board,) = (jobs.folder / "run/output/runs").iterdir()
-    assert "resumed at step 4" in jobs.run({"name": "run", **how}, env={"TZ": "UTC-7"})  # Folders are dated.
+    jobs.run({"name": "run", **how}, env={"TZ": "UTC-7"})  # Folders are dated.
+    assert jobs.resumed_at("run") == 4
     jobs.assert_same("run", "calm", but=["notes"])
     assert len(listing(board)) == 2 and listing(board.parent) == [board.name]
 
 
 def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(jobs):
-    stop = [["step", 1, 0, "guard.request_stop()"]]
+    stop = [at(("step", 1), lambda me: me.guard.request_stop())]
     jobs.run({"name": "first", "events": stop}, codes=[75])
     start = {"start_from": "first/run/step-1"}
     jobs.run({"name": "stock", "guarded": False, **start}, {"name": "ours", "restless": True, **start})
@@ -172,12 +184,14 @@ def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(j
 
 def test_a_stop_in_the_second_training_and_a_finished_job_started_again(jobs):
     def attempt(restarts, *runs, code=0):
-        env = {"_PREEMPT_ROOT": jobs.folder / "job", "_PREEMPT_RESTARTS": restarts}  # As `--restart` sets.
+        env = internals.restart_env(jobs.folder / "job", restarts)
         return jobs.run(*runs, codes=[code], env=env)
 
     args = BY_STEPS | BEST | {"max_steps": 2, "eval_steps": 1, "save_steps": 1}
     how = {"args": args, "times": 2}
-    stop = [["save", 1, 0, "guard.dir.name == 'train-2' and guard.request_stop()"]]
+    stop = [
+        at(("save", 1), lambda me: me.guard.request_stop(), when=lambda me: me.guard.dir.name == "train-2")
+    ]
     attempt(0, {"name": "calm", **how}, {"name": "run", "events": stop, **how}, code=75)
     assert jobs.saves("run")[-1] == ("final", 2) and (jobs.folder / "run/run/train-2/step-1").is_dir()
     before = jobs.result("run")["notes"]
@@ -194,28 +208,30 @@ def test_a_new_job_with_more_steps_goes_on_in_the_middle_of_the_epoch(jobs):
         return {"name": name, "args": {"max_steps": steps, "lr_scheduler_type": "constant"}}
 
     jobs.run(flat("whole", 5), flat("grown", 2))
-    assert "resumed at step 2" in jobs.run(flat("grown", 5))
+    jobs.run(flat("grown", 5))
+    assert jobs.resumed_at("grown") == 2
     jobs.assert_same("grown", "whole", but=["notes", "log"])
 
 
 def test_what_cannot_work_is_refused_before_training(jobs):
-    output = jobs.script(
-        """
-def refused(change, **how):
-    notes = []
-    trainer = make_trainer("run", notes, **how)
-    try:
-        change(trainer)
-        trainer.train()
-    except preempt.PreemptError as error:
-        print("refused", len(notes), error)
+    def try_each():
+        from tests.integrations.transformers_job import PreemptCallback, Trainer, make_trainer
 
-refused(lambda trainer: trainer.add_callback(PreemptCallback()))
-refused(lambda trainer: None, args={"enable_jit_checkpoint": True})
-refused(lambda trainer: Trainer.train.__wrapped__(trainer))
-refused(lambda trainer: delattr(Trainer, "_run_epoch"))
-"""
-    )
+        def refused(change, **how):
+            notes = []
+            trainer = make_trainer("run", notes, **how)
+            try:
+                change(trainer)
+                trainer.train()
+            except preempt.PreemptError as error:
+                print("refused", len(notes), error)
+
+        refused(lambda trainer: trainer.add_callback(PreemptCallback()))
+        refused(lambda _: None, args={"enable_jit_checkpoint": True})
+        refused(lambda trainer: Trainer.train.__wrapped__(trainer))
+        refused(lambda _: delattr(Trainer, "_run_epoch"))
+
+    output = jobs.call(try_each)
     for text in (
         "this Trainer has 2",
         "enable_jit",
@@ -228,7 +244,7 @@ refused(lambda trainer: delattr(Trainer, "_run_epoch"))
 def test_the_drill_finds_it_exact_and_keeps_out_of_the_output_folder(jobs):
     cli = Commands(jobs.sandbox)
     runs = [{"name": "run", "args": BY_STEPS | BEST | {"num_train_epochs": 4}}]
-    command = cli.warm(JOB, json.dumps(runs), preload=PRELOAD)
+    command = cli.warm(JOB, pack(runs), preload=PRELOAD)
     report = cli.json("drill", "--steps", 8, "--stops", 1, "--", *command)
     assert report["verdict"] == "exact"
     assert {"model", "optimizer", "lr_scheduler", "sample order"} <= set(report["compared"])
@@ -236,28 +252,29 @@ def test_the_drill_finds_it_exact_and_keeps_out_of_the_output_folder(jobs):
 
 
 def test_the_manual(jobs):
-    output = jobs.script(
-        "model, train_dataset = make_model(), Samples(8)\n"
-        "args = TrainingArguments('output', use_cpu=True, max_steps=20, save_strategy='no')\n"
-        "os.environ['PREEMPT_DIR'] = 'runs/bert'\n"
-        + "\n".join(python_blocks("docs/transformers.md"))
-        + "\nprint('same weights:', digest(trained) == digest(model))"
-    )
-    assert "same weights: True" in output
+    def follow_it():
+        from tests.integrations.transformers_job import Samples, TrainingArguments, digest, make_model
+
+        os.environ["PREEMPT_DIR"] = "runs/bert"
+        args = TrainingArguments("output", use_cpu=True, max_steps=20, save_strategy="no")
+        names = {"model": make_model(), "train_dataset": Samples(8), "args": args}
+        exec("\n".join(python_blocks("docs/transformers.md")), names)
+        assert digest(names["trained"]) == digest(names["model"])
+
+    jobs.call(follow_it)
 
 
 def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
-    runs = [
-        {"name": "run", "args": BY_STEPS, "options": {"dir": None}, "events": [["step", 4, 0, "hold(guard)"]]}
-    ]
+    runs = [{"name": "run", "args": BY_STEPS, "options": {"dir": None}, "events": [at(("step", 4), hold)]}]
     job = slurm.sbatch(
         "#SBATCH --signal=USR2@120\n#SBATCH --requeue\n#SBATCH --open-mode=append\n"
-        f"srun {shlex.join([sys.executable, str(JOB), json.dumps(runs)])}\n",
-        env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
+        f"srun {shlex.join([sys.executable, str(JOB), pack(runs)])}\n",
+        env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **warm_tasks(PRELOAD)},
     )
     job.wait_for_output("holding", timeout=200)
     job.preempt()
     assert (job.wait(300), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
-    assert "was preempted; requeued" in job.output and "resumed at step 4" in job.output
+    assert recorded(slurm.folder, "end", "preempted", "comes_back") == [(True, True), (False, False)]
+    assert recorded(slurm.folder, "resume", "step") == [0, 4]
     jobs.run({"name": "calm", "args": BY_STEPS})
     jobs.assert_same("run", "calm", but=["notes"])

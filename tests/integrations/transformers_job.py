@@ -1,4 +1,7 @@
-"""A tiny Hugging Face training. Its argument is JSON: a list of runs, each the options of `run`."""
+"""A tiny Hugging Face training. Its argument is a packed list of runs, each the options of `run`.
+
+An event's place is a hook and a step, such as ("step", 2). `Story` has the hooks.
+"""
 
 import hashlib
 import json
@@ -16,7 +19,8 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 
 import preempt
 from preempt.integrations.transformers import PreemptCallback
-from tests.support.events import send, until  # noqa: F401 (for events)
+from tests.support.events import Rank
+from tests.support.processes import unpack
 
 RANK = int(os.environ.get("RANK", 0))
 CLOCKS = ("runtime", "per_second", "preparation_time")
@@ -59,20 +63,16 @@ def make_model(kind="bert"):
 
 
 class Story(TrainerCallback):
-    """Notes what happens, and runs `events`: [hook, step, rank, code]. After a restart only if `restless`."""
+    """Notes what happens, and runs `events`. If `restless`, it asks for a stop whenever training begins."""
 
     def __init__(self, callback, events, notes, restless):
         self.callback, self.events, self.notes, self.restless = callback, events, notes, restless
 
     def tell(self, hook, state, control):
         self.notes.append([hook, state.global_step])
-        for *when, rank, code in self.events:
-            if (
-                when == [hook, state.global_step]
-                and rank in (RANK, None)
-                and (self.restless or not self.callback.guard.restarts)
-            ):
-                exec(code, globals(), {"guard": self.callback.guard, "control": control})
+        if self.events:
+            me = Rank({"events": self.events}, RANK, guard=self.callback.guard, control=control)
+            me.reach((hook, state.global_step))
 
     def on_train_begin(self, args, state, control, **kwargs):
         if self.restless:
@@ -89,12 +89,6 @@ class Story(TrainerCallback):
 
     def on_epoch_end(self, args, state, control, **kwargs):
         self.tell("epoch", state, control)
-
-
-def hold(guard):
-    """Stay in this step until a stop is asked for, on whichever rank."""
-    print("holding", flush=True)
-    until(lambda: guard._life.attempt.stops)
 
 
 def make_trainer(
@@ -161,7 +155,7 @@ def run(name, *, start_from=None, times=1, **how):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    for options in json.loads(sys.argv[1]):
+    for options in unpack(sys.argv[1]):
         run(**options)
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,15 +1,19 @@
 """`preempt run` with no scheduler."""
 
+import atexit
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from preempt.launch.srun import supervise_tasks
-from tests.support.jobs import TRAIN, at, results, send, stops, undisturbed
+from tests.support.events import awaits_file, encode, hang, hold, raises, say, sleeps
+from tests.support.internals import restart_env
+from tests.support.jobs import TRAIN, at, recorded, results, send, stops, undisturbed
 from tests.support.processes import free_port, wait_for
 from tests.support.terminal import Terminal
 
@@ -125,7 +129,7 @@ def test_a_handler_of_the_users_gets_the_warning_even_one_from_before_it(sandbox
 @pytest.mark.parametrize(("name", "code"), [("USR2", 75), ("TERM", 143)])
 def test_a_signal_during_imports_waits_for_the_guard_and_the_restore(job, name, code):
     job.run(send("USR2", 5), codes=[75])
-    spec = job.spec(before="say('importing'); until(Path('go').exists)")
+    spec = job.spec(before=lambda me: (say("importing"), awaits_file("go")(me)))
     process = run(
         job.sandbox, "sh", "-c", '"$@"; echo the wrapper goes on', "sh", sys.executable, TRAIN, spec
     )
@@ -142,7 +146,7 @@ def test_a_signal_during_imports_waits_for_the_guard_and_the_restore(job, name, 
 )
 def test_torchrun_in_a_shell_stops_cleanly(job, whole_tree, signum, code):
     # The sleep is the save itself, which must outlast the 30 s that torchrun gives after a SIGTERM.
-    spec = job.spec(at(3, "hold()"), at("saving", f"time.sleep({32 if whole_tree else 0})"))
+    spec = job.spec(at(3, hold), at("saving", sleeps(32 if whole_tree else 0)))
     process = run(job.sandbox, "bash", "-c", '"$@"; echo', "bash", *torchrun(spec))
     wait_for(lambda: process.output.count("holding") == 2, lambda: process.output)
     signal_tree(process, signum) if whole_tree else process.signal(signum)
@@ -153,7 +157,7 @@ def test_torchrun_in_a_shell_stops_cleanly(job, whole_tree, signum, code):
 
 
 def test_accelerate_launch_stops_cleanly(job):
-    process = run(job.sandbox, "accelerate", "launch", "--cpu", TRAIN, job.spec(at(3, "hold()")))
+    process = run(job.sandbox, "accelerate", "launch", "--cpu", TRAIN, job.spec(at(3, hold)))
     process.wait_for_output("holding")
     signal_tree(process, signal.SIGUSR2)
     assert process.wait() == 75, process.output
@@ -163,8 +167,8 @@ def test_accelerate_launch_stops_cleanly(job):
 @pytest.mark.parametrize(
     ("event", "code", "tracebacks"),
     [
-        (at(3, "raise KeyError", rank=1), 1, 1),
-        (at(3, "sys.exit(9)", rank=1), 9, 0),
+        (at(3, raises(KeyError), rank=1), 1, 1),
+        (at(3, raises(SystemExit(9)), rank=1), 9, 0),
         (send("STOP", 3, rank=1), 75, 0),
     ],
     ids=["raises", "exits", "freezes"],
@@ -177,17 +181,18 @@ def test_torchrun_ends_with_the_true_reason(job, event, code, tracebacks):
 
 def test_restart_runs_the_whole_cycle_with_no_scheduler(sandbox):
     events = [send("USR2", 3, rank=1), send("KILL", 7, rank=1, attempt=1)]
-    process = run(sandbox, *torchrun(json.dumps({"events": events})), options=["--restart"])
+    process = run(sandbox, *torchrun(encode(*events)), options=["--restart"])
     assert process.wait(180) == 0, process.output
     assert process.output.count("running the command again") == 2
+    assert recorded(sandbox.folder, "end", "outcome") == ["stopped", "lost", "finished"]
     assert results(sandbox.folder) == undisturbed(2)
     assert len(list(sandbox.folder.glob("preempt-runs/*/*/record.jsonl"))) == 1
 
 
 @pytest.mark.parametrize(("requeue", "code", "finished"), [(False, 143, 1), (True, 0, 2)])
 def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, finished):
-    trainings = [at(3, f"guard.request_stop(requeue={requeue})")], [at(1, "1 / 0", attempt=None)], []
-    specs = [json.dumps({"events": events}) for events in trainings]
+    stop = at(3, lambda me: me.guard.request_stop(requeue=requeue))
+    specs = encode(stop), encode(at(1, raises(ZeroDivisionError), attempt=None)), encode()
     wrapper = ["sh", "-c", 'for spec; do python "$0" "$spec"; done', TRAIN, *specs]
     process = run(sandbox, *wrapper, options=["--restart"])
     assert process.wait(180) == code, process.output
@@ -195,32 +200,40 @@ def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, f
 
 
 def test_a_wrappers_next_training_does_not_hide_a_stop_at_the_requeue_cap(sandbox):
-    capped = json.dumps({"events": [at(3, "guard.request_stop()")], "options": {"max_requeues": 0}})
-    process = run(sandbox, "sh", "-c", 'for spec; do python "$0" "$spec"; done', TRAIN, capped, "{}")
+    capped = encode(at(3, lambda me: me.guard.request_stop()), options={"max_requeues": 0})
+    process = run(sandbox, "sh", "-c", 'for spec; do python "$0" "$spec"; done', TRAIN, capped, encode())
     assert process.wait() == 1, process.output
     assert len(list(sandbox.folder.glob("preempt-runs/*/finished.json"))) == 1
 
 
 def test_torchruns_own_restarts_do_not_undo_a_stop_for_good(job):
     """The first restart follows a failure. What the worker then starts on its way out must still run."""
-    upload = "import atexit; atexit.register(subprocess.run, [sys.executable, '-c', 'print(6 * 7)'])"
-    events = at(1, "sys.exit(9)"), at(3, f"{upload}; guard.request_stop(requeue=False)", attempt=1)
+
+    def stop_and_upload(me):
+        atexit.register(subprocess.run, [sys.executable, "-c", "print(6 * 7)"])
+        me.guard.request_stop(requeue=False)
+
+    events = at(1, raises(SystemExit(9))), at(3, stop_and_upload, attempt=1)
     process = run(job.sandbox, *torchrun(job.spec(*events), 1, "--max-restarts=3"))
     assert process.wait() == 143, process.output
     assert job.checkpoints() == ["step-3"] and "42" in process.output.splitlines()
 
 
 def test_a_job_that_torchrun_restarts_in_a_new_folder_can_still_finish(sandbox):
-    first = {"events": [at(3, "time.sleep(999)")], "options": {"hang_timeout_s": 2}}
-    spec = json.dumps({"before": f"os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and spec.update({first})"})
+    first = at(3, hang, when=lambda _: os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+
+    def time_the_first_start(me):
+        if first.when(me):
+            me.spec["options"] = {"hang_timeout_s": 2}
+
+    spec = encode(first, before=time_the_first_start)
     process = run(sandbox, *torchrun(spec, 1, "--max-restarts=1"))
     assert process.wait() == 0 and "hangs" in process.output, process.output
 
 
 def test_a_dir_that_is_new_after_a_restart_draws_a_warning(job):
     def attempt(restarts, folder, *events, code):
-        env = {"_PREEMPT_ROOT": job.dir, "_PREEMPT_RESTARTS": restarts}  # As `--restart` sets.
-        return job.run(*events, codes=[code], env=env, options={"dir": folder})
+        return job.run(*events, codes=[code], env=restart_env(job.dir, restarts), options={"dir": folder})
 
     attempt(0, "de", send("USR2", 3), code=75)
     assert "/de is unfinished. If they are one training" in attempt(1, "fr", code=0)

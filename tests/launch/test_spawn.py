@@ -1,9 +1,11 @@
+import os
 import signal
 import textwrap
 
 import pytest
 
 import preempt
+from tests.support.events import hold, raises
 from tests.support.jobs import TRAIN, at, send
 from tests.support.processes import free_port
 
@@ -70,7 +72,7 @@ def test_children_end_with_a_killed_parent(sandbox):
 
 def test_a_warning_to_the_parent_during_imports_stops_the_ranks(job):
     parent = job.sandbox.python(
-        SPAWNED, job.spec(at(1, "hold()"), before="os.kill(os.getppid(), signal.SIGUSR2)"), 2, free_port()
+        SPAWNED, job.spec(at(1, hold), before=lambda _: os.kill(os.getppid(), signal.SIGUSR2)), 2, free_port()
     )
     assert parent.wait() == 75, parent.output
     assert f"the parent saw warning at step 1 in {job.dir}/step-1" in parent.output
@@ -80,7 +82,7 @@ def test_a_warning_to_the_parent_during_imports_stops_the_ranks(job):
 @pytest.mark.parametrize(
     ("event", "code", "told"),
     [
-        (at(3, "raise KeyError('real')", rank=1), 1, "KeyError: 'real'"),
+        (at(3, raises(KeyError("real")), rank=1), 1, "KeyError: 'real'"),
         (send("KILL", 3, rank=0), 75, "vanished"),
     ],
 )

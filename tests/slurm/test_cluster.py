@@ -1,25 +1,32 @@
 """The whole cycle on a real Slurm."""
 
-import json
+import os
 import re
+import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import TRAIN, at, results, stops, undisturbed
-from tests.support.processes import free_port
+import preempt
+from tests.support import internals
+from tests.support.events import awaits, awaits_save, encode, hang, hold, raises, say, signals
+from tests.support.jobs import TRAIN, at, recorded, results, send, stops, undisturbed
+from tests.support.processes import free_port, wait_for, warm_tasks
 
 HEAD = "#SBATCH --open-mode=append\nexport MASTER_ADDR=127.0.0.1\n"
-HOLD = at(3, "hold()")
+HOLD = at(3, hold)
 
 
-def submit(slurm, *events, line='srun python "$@"', nodes=2, sbatch=(), env=None, **spec):
+def submit(slurm, *events, line='srun python "$@"', nodes=2, sbatch=(), env=None, cold=False, **spec):
+    warm = {} if cold or "preempt run" in line else warm_tasks()
     return slurm.sbatch(
         HEAD + line + "\n",
         TRAIN,
-        json.dumps({"events": events, **spec}),
+        encode(*events, **spec),
         options=[*([f"--nodes={nodes}"] if nodes else []), *sbatch],
-        env={"MASTER_PORT": free_port(), **(env or {})},
+        env={"MASTER_PORT": free_port(), **warm, **(env or {})},
     )
 
 
@@ -27,6 +34,15 @@ def holding(slurm, *events, nodes=2, **how):
     job = submit(slurm, HOLD, *events, nodes=nodes, **how)
     job.wait_for_output("holding", count=nodes)
     return job
+
+
+def resumes(slurm):
+    """The step that each attempt started from."""
+    return recorded(slurm.folder, "resume", "step")
+
+
+def endings(slurm, *fields):
+    return recorded(slurm.folder, "end", *fields)
 
 
 def finishes_exactly(slurm, job, *, restarts=1, size=2, **spec):
@@ -39,11 +55,12 @@ def finishes_exactly(slurm, job, *, restarts=1, size=2, **spec):
 def test_three_preemptions_in_a_row(slurm):
     """Slurm's SIGTERM reaches the DataLoader workers too."""
     loader = {"num_workers": 1}
-    job = submit(slurm, *(at(3 * n + 3, "hold()", attempt=n) for n in range(3)), loader=loader)
+    job = submit(slurm, *(at(3 * n + 3, hold, attempt=n) for n in range(3)), loader=loader, cold=True)
     for n in range(3):
         job.wait_for_output("holding", count=2 * n + 2)
         job.preempt()
     finishes_exactly(slurm, job, restarts=3, loader=loader)
+    assert endings(slurm, "preempted", "comes_back") == [(True, True)] * 3 + [(False, False)]
     assert job.output.count("was preempted; requeued") == len(slurm.requeues()) == 3
     assert len(slurm.calls()) <= 3 * 7 + 1  # At the start and at each event: nothing polls.
 
@@ -52,7 +69,7 @@ def test_preemption_without_grace_is_not_requeued_twice(slurm):
     job = holding(slurm, sbatch=["--partition=nograce"])
     job.preempt()
     finishes_exactly(slurm, job)
-    assert "starts at step 3" in job.output and slurm.requeues() == []
+    assert (resumes(slurm), slurm.requeues()) == ([0, 3], [])
 
 
 def test_a_warning_despite_misleading_variables_and_an_awkward_name(slurm):
@@ -85,16 +102,15 @@ def test_the_time_limit_by_signal_by_timer_and_by_surprise(slurm):
 
 def test_the_timer_follows_an_extended_limit(slurm):
     def end_in(seconds):
-        return f"subprocess.run(['scontrol', 'update', 'JobId=1', 'EndTime=now+{seconds}'], check=True)"
+        change = [f"JobId={os.environ['SLURM_JOB_ID']}", f"EndTime=now+{seconds}"]
+        subprocess.run(["scontrol", "update", *change], check=True, timeout=60)
 
-    extend = f"""
-from preempt._lifecycle.deadline import _first_look
-until(lambda: _first_look.cache_info().currsize)
-{end_in(3600)}
-old_end = _first_look(guard._life.attempt.job)[0].end_time
-until(lambda: time.time() > old_end)
-"""
-    job = submit(slurm, at("entered", extend), nodes=1, before=end_in(10), options={"lead_s": 2})
+    def extend(me):
+        old_end = wait_for(lambda: internals.first_known_end_time(me.guard))
+        end_in(3600)
+        wait_for(lambda: time.time() > old_end)
+
+    job = submit(slurm, at("entered", extend), nodes=1, before=lambda _: end_in(10), options={"lead_s": 2})
     finishes_exactly(slurm, job, restarts=0, size=1)
     assert sum(call.startswith("squeue") for call in slurm.calls()) == 2
 
@@ -116,9 +132,15 @@ def test_scancel_between_our_query_and_our_requeue(slurm):
 
 def test_one_array_task_is_requeued_and_its_siblings_are_not(slurm):
     """The last task is the one whose SLURM_JOB_ID is the array's."""
-    wait = "say('holding'); until(lambda: Path('go').exists() or guard._life.attempt.stops)"
-    before = "spec['result'] = 'task' + os.environ['SLURM_ARRAY_TASK_ID']"
-    array = submit(slurm, at(3, wait), nodes=1, sbatch=["--array=0-1"], before=before)
+
+    def wait(me):
+        say("holding")
+        wait_for(lambda: Path("go").exists() or internals.stop_was_asked(me.guard))
+
+    def name_the_result(me):
+        me.spec["result"] = f"task{os.environ['SLURM_ARRAY_TASK_ID']}"
+
+    array = submit(slurm, at(3, wait), nodes=1, sbatch=["--array=0-1"], before=name_the_result)
     sibling, last = slurm.job(f"{array.id}_0"), slurm.job(f"{array.id}_1")
     for task in (sibling, last):
         task.wait_for_output("holding")
@@ -139,16 +161,14 @@ def test_an_array_task_says_that_it_goes_on_from_a_sibling(slurm):
 
 def test_a_heterogeneous_job_is_requeued_whole(slurm):
     script = f"#SBATCH --nodes=1 --open-mode=append\n#SBATCH hetjob\n{HEAD}export WORLD_SIZE=2\n"
-    spec = json.dumps({"events": [at(3, "send('USR2')", rank=1)]})
-    job = slurm.sbatch(
-        script + 'srun --het-group=1,0 python "$@"\n', TRAIN, spec, env={"MASTER_PORT": free_port()}
-    )
+    spec, env = encode(send("USR2", 3, rank=1)), {"MASTER_PORT": free_port(), **warm_tasks()}
+    job = slurm.sbatch(script + 'srun --het-group=1,0 python "$@"\n', TRAIN, spec, env=env)
     finishes_exactly(slurm, job)
     assert slurm.requeues() == [f"scontrol requeue Incomplete {job.id}"]
 
 
 def test_a_notice_as_training_ends_requeues_nothing(slurm):
-    job = submit(slurm, at("end", "hold()"), nodes=1)
+    job = submit(slurm, at("end", hold), nodes=1)
     job.wait_for_output("holding")
     job.preempt()
     finishes_exactly(slurm, job, restarts=0, size=1)
@@ -157,7 +177,7 @@ def test_a_notice_as_training_ends_requeues_nothing(slurm):
 
 def test_two_trainings_in_one_script(slurm):
     """Warned as the first ends, early; preempted in the second. The first is never trained again."""
-    events = at("end", "send('USR2')"), at(6, "hold()", training=1, attempt=1)
+    events = send("USR2", "end"), at(6, hold, training=1, attempt=1)
     job = submit(slurm, *events, nodes=1, trainings=2, stop_early=1)
     job.wait_for_output("holding")
     job.preempt()
@@ -174,16 +194,16 @@ def test_two_trainings_in_one_script(slurm):
 
 
 def test_a_job_whose_arguments_change_does_not_start_from_zero(slurm):
-    job = submit(slurm, at(3, "send('USR2')"), nodes=1, line='srun python "$@" "$(date +%N)"')
+    job = submit(slurm, send("USR2", 3), nodes=1, line='srun python "$@" "$(date +%N)"')
     assert (job.wait(), job.restarts) == ("FAILED", 1)
     assert "would train from zero" in job.output
 
 
 def test_no_requeue_and_salloc_exit_75_and_say_why(slurm):
-    warn = at(3, "send('USR2')")
+    warn = send("USR2", 3)
     job = submit(slurm, warn, nodes=1, sbatch=["--no-requeue"])
     command = f'srun {sys.executable} "$@" 2>&1; echo "exit $?"'
-    output = slurm.run("salloc", "sh", "-c", command, "sh", TRAIN, json.dumps({"events": [warn]}))
+    output = slurm.run("salloc", "sh", "-c", command, "sh", TRAIN, encode(warn), env=warm_tasks())
     assert "only batch jobs can be requeued. To resume, run it again with PREEMPT_DIR=" in output
     assert "exit 75" in output and re.search(r"preempt-runs/train-\d{8}-", output)
     assert (job.wait(), job.exit_code, slurm.requeues()) == ("FAILED", 75, [])
@@ -191,22 +211,25 @@ def test_no_requeue_and_salloc_exit_75_and_say_why(slurm):
 
 
 def test_a_failure_is_never_requeued_but_a_lost_rank_0_is(slurm):
-    lost = at(7, "until((guard.dir / 'step-6').exists); send('KILL')", rank=0)
-    job = submit(slurm, lost, at(9, "1 / 0", rank=1, attempt=1), options={"save_every_steps": 3})
+    lost = at(7, awaits_save(6), signals("KILL"), rank=0)
+    job = submit(
+        slurm, lost, at(9, raises(ZeroDivisionError), rank=1, attempt=1), options={"save_every_steps": 3}
+    )
     assert (job.wait(), job.restarts, len(slurm.requeues())) == ("FAILED", 1, 1), job.output
-    assert "lost a rank; requeued" in job.output and "starts at step 6" in job.output
+    assert endings(slurm, "outcome", "comes_back") == [("lost", True), ("failed", False)]
+    assert "lost a rank; requeued" in job.output and resumes(slurm) == [0, 6]
 
 
 @pytest.mark.slurm(grace_s=8)
 @pytest.mark.parametrize("place", [3, "saving"])
 def test_a_stuck_job_is_requeued_before_its_grace_ends(slurm, place):
     """In this partition Slurm itself would cancel it."""
-    stuck = at(place, "time.sleep(999)" if place == 3 else "until(lambda: guard._life.attempt._early)")
+    stuck = at(place, hang if place == 3 else awaits(internals.has_requeued_early))
     job = holding(slurm, stuck, nodes=1, sbatch=["--partition=cancel"])
     job.preempt()
     finishes_exactly(slurm, job, size=1)
     assert len(slurm.requeues()) == 1
-    assert ("starts at step 3" in job.output) == (place == "saving")
+    assert resumes(slurm) == [0, 3 if place == "saving" else 0]
 
 
 def test_requeue_from_a_users_own_handler_on_every_task(slurm):
@@ -243,11 +266,15 @@ def test_preempt_run_carries_the_warning(slurm, line, batch, nodes):
     job = holding(slurm, line=line, nodes=nodes)
     job.signal("USR2", batch=batch)
     finishes_exactly(slurm, job, size=nodes)
-    assert len(slurm.requeues()) == 1 and "starts at step 3" in job.output
+    assert len(slurm.requeues()) == 1 and resumes(slurm) == [0, 3]
 
 
 def test_preempt_run_requeues_a_job_that_is_preempted_while_it_imports(slurm):
-    before = "'SLURM_RESTART_COUNT' in os.environ or (say('importing'), time.sleep(999))"
+    def before(me):
+        if not internals.restarts():
+            say("importing")
+            hang(me)
+
     job = submit(
         slurm, line='srun preempt run -- python "$@"', nodes=1, before=before, sbatch=["--partition=cancel"]
     )
@@ -257,7 +284,7 @@ def test_preempt_run_requeues_a_job_that_is_preempted_while_it_imports(slurm):
 
 
 def test_requeue_inside_a_container_is_carried_out_by_preempt_run(slurm):
-    own = at(3, "sys.exit(75 if preempt.requeue() else 1)")
+    own = at(3, lambda _: sys.exit(75 if preempt.requeue() else 1))
     line = f'srun preempt run -- env PATH= {sys.executable} "$@"'
     job = submit(slurm, own, nodes=1, line=line, options={"mode": "hands_off"})
     finishes_exactly(slurm, job, size=1)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support.jobs import recorded
 from tests.support.processes import PACED, ROOT, free_port
 
 EXAMPLES = ROOT / "slurm_examples"
@@ -26,7 +27,8 @@ def test_an_example_survives_preemption(slurm, sandbox, example, size):
     job.wait_for_output("epoch 0:")
     job.preempt()
     assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
-    assert "resumed at step" in job.output and "Traceback" not in job.output
+    (stopped_at,) = recorded(slurm.folder, "stop", "step")
+    assert recorded(slurm.folder, "resume", "step") == [0, stopped_at] and "Traceback" not in job.output
     calm = sandbox.ranks(EXAMPLES / "train.py", "--epochs=8", "--pause=0", size=size)
     assert calm.wait() == [0] * size
     assert weights(job.output) == weights(calm.output)

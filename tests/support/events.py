@@ -4,22 +4,18 @@ A test writes events with `at`. An event's actions are functions of one argument
 them. `encode` carries them to the job as one argument, lambdas included. jobs.py has an example.
 """
 
-import base64
 import ctypes
 import dataclasses
 import os
-import pickle
 import signal
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import cloudpickle
-
 from preempt._run import record
 from tests.support import internals
-from tests.support.processes import wait_for
+from tests.support.processes import pack, unpack, wait_for
 
 
 def say(text):
@@ -56,13 +52,13 @@ class Scenario(dict):
 
 
 def encode(*events, **spec):
-    """The argument that makes a training script run `events`. It needs no quoting in a shell."""
-    return base64.b64encode(cloudpickle.dumps({"events": events, **spec})).decode()
+    """The argument that makes a training script run `events`."""
+    return pack({"events": events, **spec})
 
 
 def decode(text=None):
     """A script's scenario: from `JOB_SPEC`, or else from its first argument."""
-    return Scenario(pickle.loads(base64.b64decode(text or os.environ.get("JOB_SPEC") or sys.argv[1])))
+    return Scenario(unpack(text or os.environ.get("JOB_SPEC") or sys.argv[1]))
 
 
 @dataclasses.dataclass

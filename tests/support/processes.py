@@ -1,24 +1,31 @@
 """Real processes for tests: ranks on loopback, bounded waits, and a check that none is left."""
 
 import atexit
+import base64
 import collections
 import contextlib
-import functools
+import fcntl
 import itertools
-import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+import zlib
 from pathlib import Path
 
+import cloudpickle
 import psutil
 
+from tests.support import zygote
+
 ROOT = Path(__file__).parents[2]
-PACED = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/pace'}"}
-"""For an example that is to be interrupted from outside."""
+PACED = {"TESTS_PACED": "1"}
+"""For an example that is to be interrupted from outside. See tests/support/site."""
+_SHARED = "TESTS_SHARED_FOLDER"
 _FOREIGN = ("SLURM_", "SBATCH_", "PREEMPT_", "_PREEMPT_", "PYTEST_", "TORCHELASTIC_", "PYTHONDONTWRITE")
 
 
@@ -52,12 +59,21 @@ _port_offsets = itertools.count()
 _port_claims = collections.deque()
 
 
+def pack(value):
+    """`value`, lambdas included, as one word that needs no quoting in a shell."""
+    return base64.b64encode(cloudpickle.dumps(value)).decode()
+
+
+def unpack(word):
+    return cloudpickle.loads(base64.b64decode(word))
+
+
 def clean_env(**extra):
     """This environment without any surrounding job, kept on loopback and to one thread a process."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
     env.update(
         PATH=f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}",
-        PYTHONPATH=str(ROOT),
+        PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests/support/site'}",
         PYTHONUNBUFFERED="1",
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
@@ -68,15 +84,48 @@ def clean_env(**extra):
     return env | {name: str(value) for name, value in extra.items()}
 
 
-@functools.cache
-def _zygote(preload):
-    command = [sys.executable, str(Path(__file__).with_name("zygote.py")), *preload]
+def shared_folder():
+    """A private folder that the processes started from here share. It goes when the one that made it ends."""
+    if _SHARED not in os.environ:
+        # Not under TMPDIR: a socket's path holds 107 bytes at most.
+        os.environ[_SHARED] = tempfile.mkdtemp(prefix="preempt-tests-", suffix=f"-{os.getpid()}", dir="/tmp")
+        atexit.register(_remove_shared_folder, os.getpid())
+    return Path(os.environ[_SHARED])
+
+
+def _remove_shared_folder(owner):
+    if os.getpid() == owner:  # A forked child has the exit handlers of its parent.
+        shutil.rmtree(shared_folder())
+
+
+def fork_server(preload=()):
+    """The address of the server that has imported `preload`. The first caller starts it, for all workers."""
+    address = shared_folder() / f"{zlib.crc32(repr(sorted(preload)).encode()):08x}.sock"
+    with address.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not address.exists():
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+                listener.bind(str(address))
+                listener.listen()
+                _start_fork_server(listener.fileno(), preload)
+    return address
+
+
+def _start_fork_server(listener, preload):
+    owner = shared_folder().name.rpartition("-")[2]
     # A session of its own gets its own share of a busy machine.
-    server = subprocess.Popen(
-        command, stdin=subprocess.PIPE, env=clean_env(), cwd="/", start_new_session=True
-    )
-    atexit.register(lambda: (server.stdin.close(), server.wait(30)))
-    return server
+    command = ["setsid", "--fork", sys.executable, zygote.__file__, str(listener), owner, *preload]
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+    subprocess.run(command, pass_fds=[listener], env=clean_env(), cwd="/", check=True, timeout=60, **quiet)
+
+
+def warm_tasks(preload=()):
+    """With this in a Slurm job's environment, a Python that `srun` starts has its imports done.
+
+    The task is then a stand-in, which passes signals and the exit code between Slurm and a forked process.
+    That is unfit for tests of start-up, of `preempt run`, and of which processes Slurm signals.
+    """
+    return {"TESTS_WARM_TASKS": str(fork_server(preload))}
 
 
 class Process:
@@ -139,16 +188,21 @@ class Sandbox:
         return Process(log, child.pid, child.poll)
 
     def python(self, script, *args, env=None, preload=()):
-        """Start a script, with torch and the modules in `preload` imported already."""
+        """Start a script, with torch and `preload` imported already. Each `preload` costs a fork server."""
         log = self._logs / f"{next(self._count)}.log"
         argv = [str(script), *map(str, args)]
-        request = {"argv": argv, "cwd": str(self.folder), "env": clean_env(**env or {}), "log": str(log)}
-        server = _zygote(tuple(preload))
-        server.stdin.write(json.dumps(request).encode() + b"\n")
-        server.stdin.flush()
-        pid, code = Path(f"{log}.pid"), Path(f"{log}.code")
-        wait_for(pid.exists, "the fork server")
-        return Process(log, int(pid.read_text()), lambda: int(code.read_text()) if code.exists() else None)
+        with open(os.devnull) as nothing, log.open("a") as out:
+            streams = nothing.fileno(), out.fileno(), out.fileno()
+            child = zygote.Child(
+                fork_server(preload), argv, cwd=self.folder, env=clean_env(**env or {}), streams=streams
+            )
+        return Process(log, child.pid, child.poll)
+
+    def call(self, function, *args, env=None, preload=()):
+        """Like `python`, for a function. It may be a lambda or a nested one."""
+        return self.python(
+            Path(__file__).with_name("call.py"), pack((function, args)), env=env, preload=preload
+        )
 
     def ranks(self, script, *args, size=2, env=None, preload=()):
         """Start a script `size` times, with the environment that `init_process_group` reads."""

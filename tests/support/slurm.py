@@ -215,7 +215,7 @@ class Cluster:
 
     def poll(self, condition, what, timeout):
         """`wait_for`, at a pace that suits a condition which starts a process."""
-        return wait_for(lambda: condition() or time.sleep(0.15), what, timeout)
+        return wait_for(lambda: condition() or time.sleep(0.25), what, timeout)
 
 
 class Job:
@@ -224,15 +224,16 @@ class Job:
     def __init__(self, cluster, job_id):
         self.cluster, self.id = cluster, job_id
         self._held_since = {}
+        self._outputs = []
 
     def _rows(self):
         rows = self.cluster.rows("-j", self.id)
         assert rows, f"Slurm knows no job {self.id}"
         return rows
 
-    def _row(self):
+    def _row(self, rows=None):
         """The part that speaks for the job: one still going, else one that failed, else the first."""
-        return min(self._rows(), key=lambda row: (row.State in _FINAL, row.State == "COMPLETED", row))
+        return min(rows or self._rows(), key=lambda row: (row.State in _FINAL, row.State == "COMPLETED", row))
 
     @property
     def state(self):
@@ -250,14 +251,17 @@ class Job:
     @property
     def output(self):
         """slurm-<id>.out, or the file that `--output` names."""
-        shown = self.cluster.run("scontrol", "show", "job", self.id)
-        paths = sorted({Path(path) for path in re.findall(r"^ +StdOut=(.+)$", shown, re.MULTILINE)})
-        return "".join(path.read_text(errors="replace") for path in paths if path.is_file())
+        if not self._outputs or not all(map(Path.is_file, self._outputs)):  # Else every part has started.
+            shown = self.cluster.run("scontrol", "show", "job", self.id)
+            self._outputs = sorted(set(map(Path, re.findall(r"^ +StdOut=(.+)$", shown, re.MULTILINE))))
+        return "".join(path.read_text(errors="replace") for path in self._outputs if path.is_file())
 
     def _wait(self, condition, what, timeout):
+        """`condition` gets the job's rows, so that one look costs one `squeue`."""
+
         def look():
-            if not (value := condition()):
-                self._hurry()
+            if not (value := condition(rows := self._rows())):
+                self._hurry(rows)
             return value
 
         def report():
@@ -265,9 +269,9 @@ class Job:
 
         return self.cluster.poll(look, report, timeout)
 
-    def _hurry(self):
+    def _hurry(self, rows=None):
         """Cut a requeued job's six seconds of waiting to one, which nodes need to tell the runs apart."""
-        for row in self._rows():
+        for row in rows or self._rows():
             if (row.State, row.Reason) == ("PENDING", "BeginTime") and row.RestartCnt != "0":
                 since = self._held_since.setdefault((row.JobArrayID, row.RestartCnt), time.monotonic())
                 if time.monotonic() - since > 1.1:
@@ -277,13 +281,15 @@ class Job:
 
     def wait(self, timeout=180):
         """Wait for a final state, across requeues, and return it."""
-        return self._wait(lambda: (state := self.state) in _FINAL and state, "the end", timeout)
+        return self._wait(
+            lambda rows: (state := self._row(rows).State) in _FINAL and state, "the end", timeout
+        )
 
     def wait_for_state(self, state, timeout=120):
-        self._wait(lambda: self.state == state, state, timeout)
+        self._wait(lambda rows: self._row(rows).State == state, state, timeout)
 
     def wait_for_output(self, text, count=1, timeout=120):
-        self._wait(lambda: self.output.count(text) >= count, f"{count} of {text!r}", timeout)
+        self._wait(lambda _: self.output.count(text) >= count, f"{count} of {text!r}", timeout)
 
     def signal(self, name, batch=False):
         """Signal the job's steps, as `--signal` does, or with `batch` its shell alone, as `B:` does."""
@@ -303,7 +309,7 @@ class Job:
         count = len(set(self.cluster.run("scontrol", "show", "hostnames", nodes).split()))
         options = ["-p", "high", "--exclusive", "-w", nodes, "-N", count, "-o", os.devnull, "-D", "/"]
         self.cluster.run("sbatch", *options, "--wrap", "true")
-        self._wait(lambda: self._rows() != before, "the preemption", timeout)
+        self._wait(lambda rows: rows != before, "the preemption", timeout)
 
     def set_time_left(self, seconds):
         """Move the end of a running job, either way."""

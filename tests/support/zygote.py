@@ -1,68 +1,170 @@
-"""Starts Python scripts as real processes, forked from one that has imported torch already.
+"""A fork server: it starts Python programs as real processes, forked from one that has imported torch.
 
 A cold start costs each rank seconds of CPU. A forked rank has its own pid, session, signals and
 interpreter exit, so only tests of start-up itself need a cold one.
+
+A client connects to the server's socket, and sends a request with its three standard streams. The server
+answers with the child's pid, and later with its exit code. This module imports only the standard library,
+since clients are meant to start quickly.
 """
 
+import contextlib
+import ctypes
 import gc
 import importlib
 import json
 import os
 import runpy
 import select
+import signal
+import socket
 import sys
+import weakref
 from pathlib import Path
 
+USUAL = ("cloudpickle", "psutil", "numpy.random", "torch", "torch._dynamo", "torch.distributed.checkpoint")
 
-def serve():
-    """Fork on each request line, and write each child's pid and exit code beside its log.
 
-    Returns the request in the child, and None in the server once its input ends.
+class Child:
+    """A process that the server at `address` has forked. `argv` is what would follow `python`.
+
+    A `tied` child is killed, with its process group, if this process ends first.
     """
-    logs = {}
-    unread = b""
-    while True:
-        if select.select([0], [], [], 0.01 if logs else None)[0]:
-            data = os.read(0, 1 << 20)
-            if not data:
-                return None
-            *lines, unread = (unread + data).split(b"\n")
-            for request in map(json.loads, lines):
-                if (pid := os.fork()) == 0:
-                    return request
-                logs[pid] = request["log"]
-                publish(f"{request['log']}.pid", pid)
-        for pid in list(logs):
-            done, status = os.waitpid(pid, os.WNOHANG)
-            if done:
-                publish(f"{logs.pop(pid)}.code", os.waitstatus_to_exitcode(status))
+
+    def __init__(self, address, argv, *, cwd, env, streams=(0, 1, 2), tied=False):
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        weakref.finalize(self, connection.close)
+        connection.settimeout(300)  # The server may still be importing.
+        connection.connect(str(address))
+        request = {"argv": argv, "cwd": str(cwd), "env": env, "tied": tied}
+        socket.send_fds(connection, [json.dumps(request).encode()], streams)
+        self.pid = int(connection.recv(32))
+        self._connection, self._code = connection, None
+
+    def poll(self):
+        """The exit code, negative for a signal, or None while it runs."""
+        if self._code is None:
+            self._connection.setblocking(False)
+            with contextlib.suppress(BlockingIOError):
+                self._code = int(self._connection.recv(32))
+        return self._code
+
+    def wait(self, timeout=600):
+        select.select([self._connection], [], [], timeout)
+        assert self.poll() is not None, f"waited {timeout} s for pid {self.pid} to end"
+        return self._code
 
 
-def publish(path, value):
-    Path(f"{path}.new").write_text(str(value))
-    os.rename(f"{path}.new", path)
+def stand_in(address):
+    """Have the server run this Python's command line, and act as that process towards Slurm. Never returns.
+
+    Slurm signals a task's every descendant, so the stand-in does that too.
+    """
+    import psutil
+
+    def relay(signum, _frame):
+        with contextlib.suppress(psutil.Error):
+            task = psutil.Process(child.pid)
+            for process in [*task.children(recursive=True), task]:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signum)
+
+    relayed = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+    signal.pthread_sigmask(signal.SIG_BLOCK, relayed)
+    argv = sys.orig_argv[1 + (sys.orig_argv[1] == "-u") :]
+    child = Child(address, argv, cwd=os.getcwd(), env=dict(os.environ), tied=True)
+    for signum in relayed:
+        signal.signal(signum, relay)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, relayed)
+    code = child.wait()
+    if -code in relayed:
+        signal.signal(-code, signal.SIG_DFL)
+    if code < 0:
+        os.kill(os.getpid(), -code)
+    os._exit(code)
 
 
-def become(request):
-    os.setsid()
+def serve(listener, owner):
+    """Fork on each request. Returns it and its streams in the child, and exits when the `owner` has."""
+    children = {}  # By a descriptor that becomes readable when the child ends.
+    tied = {}  # Pids, by the connection whose end kills them.
+    while owner not in (ready := select.select([owner, listener, *tied, *children], [], [])[0]):
+        for connection in tied.keys() & ready:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(tied.pop(connection), signal.SIGKILL)
+        for end in children.keys() & ready:
+            pid, connection = children.pop(end)
+            tell(connection, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            tied.pop(connection, None)
+            connection.close()
+            os.close(end)
+        if listener in ready:
+            connection = listener.accept()[0]
+            data, streams, *_ = socket.recv_fds(connection, 1 << 20, 3)
+            if not data:  # The client was killed.
+                connection.close()
+                continue
+            request = json.loads(data)
+            if (pid := os.fork()) == 0:
+                os.setsid()
+                tell(connection, os.getpid())  # From here, so that its process group exists by then.
+                for each in (listener, connection, *(each for _, each in children.values())):
+                    each.close()
+                for descriptor in (owner, *children):
+                    os.close(descriptor)
+                return request, streams
+            children[os.pidfd_open(pid)] = pid, connection
+            if request["tied"]:
+                tied[connection] = pid
+            for descriptor in streams:
+                os.close(descriptor)
+    sys.exit()
+
+
+def tell(connection, number):
+    with contextlib.suppress(OSError):
+        connection.send(b"%d" % number)
+
+
+def become(request, streams):
     os.chdir(request["cwd"])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
     os.environ.clear()
     os.environ.update(request["env"])
     # Fresh processes do not share their seeds.
     sys.modules["torch"].seed()
     sys.modules["numpy"].random.seed()
-    sys.argv = request["argv"]
-    sys.path[0] = os.path.dirname(sys.argv[0])
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if request["argv"][0] == "-m":
+        sys.argv, sys.path[0] = request["argv"][1:], request["cwd"]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = request["argv"]
+        sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def spare_children_the_unloading_of_torch():
+    """Unregistering torch's operators costs a child three times as much CPU as a short training does.
+
+    Python still shuts down in full. Only the libraries' own finalizers and C++ destructors are left out.
+    """
+    gc.freeze()
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+
+
+def main(listener, owner_pid, *preload):
+    owner = os.pidfd_open(int(owner_pid))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    for module in (*USUAL, *preload):
+        importlib.import_module(module)
+    spare_children_the_unloading_of_torch()
+    become(*serve(socket.socket(fileno=int(listener)), owner))
 
 
 if __name__ == "__main__":
-    for module in ("numpy.random", "torch", "torch._dynamo", "torch.distributed.checkpoint", *sys.argv[1:]):
-        importlib.import_module(module)
-    gc.freeze()
-    if chosen := serve():
-        become(chosen)
+    main(*sys.argv[1:])

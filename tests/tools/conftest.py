@@ -1,11 +1,10 @@
 import json
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import _zygote
+from tests.support.processes import fork_server
 
 HERE = Path(__file__).parent
 
@@ -31,8 +30,7 @@ class Commands:
 
     def warm(self, script, *args, size=1, preload=()):
         """A command line that starts `script` with its imports done."""
-        server = f"FORK_SERVER=/proc/{os.getpid()}/fd/{_zygote(preload).stdin.fileno()}"
-        return ["env", server, sys.executable, "-S", HERE / "warm.py", size, HERE / script, *args]
+        return [sys.executable, "-S", HERE / "warm.py", fork_server(preload), size, HERE / script, *args]
 
     def drill(self, *flaws, code, size=1, options=(), env=None):
         """The report on subject.py."""

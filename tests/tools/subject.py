@@ -1,4 +1,7 @@
-"""A training script that is right, but for the flaws and variations that its arguments name."""
+"""A training script that is right, but for the flaws and variations that its arguments name.
+
+`DEED` may hold a packed function, which the script calls between its steps.
+"""
 
 import contextlib
 import copy
@@ -15,8 +18,10 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import preempt
+from tests.support.processes import unpack
 
 has = set(sys.argv[1:]).__contains__
+deed = unpack(os.environ["DEED"]) if "DEED" in os.environ else lambda: None
 rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -64,7 +69,7 @@ def train(epochs, **options):
                 guard.step()
             if has("scratch-copy"):
                 scratch.load_state_dict(net.state_dict())
-            exec(os.environ.get("DEED", ""))
+            deed()
             if has("best"):
                 torch.save(net.state_dict(), "best.pt")
         if has("late-count"):
@@ -115,7 +120,7 @@ def save_by_itself():
             optimizer.step()
             scheduler.step()
             stop = guard.should_stop()
-            exec(os.environ.get("DEED", ""))
+            deed()
             if stop or step % 2:
                 path.parent.mkdir(exist_ok=True)
                 torch.save({"done": step + 1, **{k: v.state_dict() for k, v in objects.items()}}, "mine/new")

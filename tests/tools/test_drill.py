@@ -1,12 +1,17 @@
 """The drill, on scripts that are right and scripts that are wrong in the usual ways."""
 
+import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from preempt._drill.orders import KINDS, place_stops
-from tests.support.processes import ROOT, wait_for
+from tests.integrations.lightning.conftest import PRELOAD
+from tests.support.processes import ROOT, pack, wait_for
 from tests.tools.conftest import HERE
 
 ONE_STOP = ("--stops", 1)
@@ -95,16 +100,16 @@ def test_a_folder_that_is_new_on_each_start_resumes_badly(cli):
 @pytest.mark.parametrize(
     ("name", "deed"),
     [
-        ("best.pt", "torch.save(1, 'new'); os.replace('new', 'best.pt')"),
-        ("real/notes.txt", "Path('real/notes.txt').write_text('new')"),
-        ("real/old/notes.txt", "shutil.rmtree('real')"),
+        ("best.pt", lambda: (torch.save(1, "new"), os.replace("new", "best.pt"))),
+        ("real/notes.txt", lambda: Path("real/notes.txt").write_text("new")),
+        ("real/old/notes.txt", lambda: shutil.rmtree("real")),
     ],
 )
 def test_it_gives_up_rather_than_destroy_an_older_file(cli, sandbox, name, deed):
     path = sandbox.folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("a week of compute")
-    assert "would have replaced or removed" in cli.drill(code=4, env={"DEED": deed})["message"]
+    assert "would have replaced or removed" in cli.drill(code=4, env={"DEED": pack(deed)})["message"]
     assert path.read_text() == "a week of compute"
 
 
@@ -140,14 +145,14 @@ def test_a_script_that_saves_by_itself(cli, sandbox):
 
 def test_a_script_that_saves_by_itself_may_not_remove_an_older_empty_file(cli, sandbox):
     (mark := sandbox.folder / "DONE").touch()
-    deed = "Path('DONE').unlink(missing_ok=True)"
+    deed = pack(lambda: Path("DONE").unlink(missing_ok=True))
     assert "DONE" in cli.drill("saves-itself", code=4, env={"DEED": deed})["message"]
     assert mark.exists()
 
 
 def test_the_lightning_example_is_exact(cli):
     script = ROOT / "slurm_examples/train_lightning.py"
-    command = cli.warm(script, "--pause", 0, preload=("lightning",))
+    command = cli.warm(script, "--pause", 0, preload=PRELOAD)
     report = cli.json("drill", "--steps", 40, "--", *command, env={"MASTER_ADDR": "127.0.0.1"})
     assert {"model", "optimizers", "sample order"} <= set(report["compared"])
     assert (len(report["stops"]), report["notes"]) == (3, [])

@@ -11,6 +11,7 @@ from preempt._run import history, lock, record
 from preempt._waits import waits
 from preempt.cli import main
 from tests.support.docs import blocks
+from tests.support.events import hold, raises
 from tests.support.jobs import at, send
 from tests.support.processes import ROOT, wait_for
 from tests.tools.conftest import HERE
@@ -81,7 +82,7 @@ def test_bad_input(cli, sandbox):
 
 def test_running_is_told_from_killed_and_the_manual_has_every_field(cli, job):
     job.run(send("USR2", 2), codes=[75])
-    (rank,) = job.start(at(6, "hold()", attempt=1), size=1)
+    (rank,) = job.start(at(6, hold, attempt=1), size=1)
     rank.wait_for_output("holding")
     wait_for(lambda: history.read(job.dir).step == 5, "a heartbeat")
     rank.signal(signal.SIGSTOP)  # Suspended is not dead.
@@ -90,7 +91,7 @@ def test_running_is_told_from_killed_and_the_manual_has_every_field(cli, job):
     rank.wait()
     killed = history.read(job.dir)
     assert (killed.state, killed.step, killed.saved_step, killed.lost_steps) == ("killed", 5, 2, 3)
-    job.run(at(4, "1 / 0", attempt=2), codes=[1])
+    job.run(at(4, raises(ZeroDivisionError), attempt=2), codes=[1])
     assert "ZeroDivisionError" in cli.run("status", job.dir)
     assert [each.lost_steps for each in history.read(job.dir).attempts] == [0, 3, 1]
 

@@ -1,7 +1,6 @@
 """A Hydra app that reports what it finds. It loads torch only for `guarded=true`."""
 
 import json
-import os
 import signal
 import sys
 import time
@@ -30,8 +29,9 @@ def train(cfg, restarts):
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
 def main(cfg):
     import preempt
+    from tests.support import internals
 
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT") or os.environ.get("_PREEMPT_RESTARTS", 0))
+    restarts = internals.restarts()
     assert cfg.x != "bad", "x is bad"
     if cfg.x == "unguarded" and not restarts:
         signal.raise_signal(signal.SIGUSR1)

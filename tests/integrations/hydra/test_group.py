@@ -12,6 +12,7 @@ import pytest
 
 from preempt import Config
 from tests.support.docs import blocks, python_blocks
+from tests.support.internals import restart_env
 from tests.support.processes import ROOT, clean_env
 
 RUN_DIR = "+run_dir=${preempt:run_dir}"
@@ -131,7 +132,7 @@ def test_jobs_of_a_sweep_may_not_share_a_dir_from_code(app, launcher):
 
 
 def test_a_name_from_code_is_kept_apart_in_one_job(app, sandbox):
-    env = {"_PREEMPT_ROOT": sandbox.folder / "job"}  # As `preempt run --restart` sets.
+    env = restart_env(sandbox.folder / "job")
     reports = app.run("-m", "guarded=true", "x=1,2", "+in_code.name=fit", env=env)
     assert [report["seen"] for report in reports] == [[[1, 0]] * 4, [[2, 0]] * 4]
 

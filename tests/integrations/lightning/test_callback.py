@@ -18,7 +18,9 @@ from preempt.integrations.lightning import PreemptCallback
 from tests.integrations.lightning import train
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN
 from tests.integrations.lightning.train import Data, Model, pl
+from tests.support import internals
 from tests.support.docs import python_blocks
+from tests.support.events import awaits_save, raises
 from tests.support.jobs import at, results, send
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -45,7 +47,7 @@ def batches(trainer):
 
 
 def calm(**spec):
-    fit(result="calm", stock=True, objects="{'logger': False, 'default_root_dir': 'calm'}", **spec)
+    fit(result="calm", stock=True, objects=lambda: {"logger": False, "default_root_dir": "calm"}, **spec)
     return results(".", "calm")
 
 
@@ -67,16 +69,16 @@ def test_a_notice_at_the_last_step_lets_training_finish():
 @pytest.mark.parametrize(("size", "interval", "step"), [(2, 3, 1), (3, 2, 2)])
 def test_a_validation_inside_accumulation_has_the_last_step_saved_first(size, interval, step):
     spec = {"trainer": {"accumulate_grad_batches": size, "val_check_interval": interval}}
-    die = f"until(lambda: guard._life.attempt.saved_step == {step}, 30); 1 / 0"
+    in_that_step = {"when": lambda me: me.trainer.global_step == step}
     with pytest.raises(ZeroDivisionError):
-        fit({**at("validation", die), "global_step": step}, **spec)
+        fit(at("validation", awaits_save(step), raises(ZeroDivisionError), **in_that_step), **spec)
     fit(**spec)
     assert results(".") == calm(**spec)
 
 
 @pytest.mark.parametrize(("save_s", "saved"), [(0, [4, 8]), (999, [4])])
 def test_a_save_that_is_slower_than_the_validations_is_not_made_before_them(save_s, saved):
-    fit(at(5, f"guard._life.saver.wait(); guard._life.attempt.save_s = {save_s}"))
+    fit(at(5, lambda me: internals.pretend_saves_take(me.guard, save_s)))
     assert [event["step"] for event in record.read(Path("run")) if event.get("kind") == "periodic"] == saved
 
 
@@ -90,7 +92,7 @@ def test_its_own_checkpoint_outranks_ckpt_path():
 
 def test_a_stateful_loader_goes_on_from_ckpt_path_as_it_would_without_the_callback():
     spec = {"stateful": True, "monitor": None}
-    fit(at(3, "trainer.save_checkpoint('first.ckpt')"), stock=True, **spec)
+    fit(at(3, lambda me: me.trainer.save_checkpoint("first.ckpt")), stock=True, **spec)
     stopped(send("USR2", 3), ckpt_path="first.ckpt", **spec)
     stopped(send("USR2", 4, attempt=1), ckpt_path="first.ckpt", **spec)
     trainers = [fit(ckpt_path="first.ckpt", stock=stock, **spec) for stock in (False, True)]
@@ -99,9 +101,9 @@ def test_a_stateful_loader_goes_on_from_ckpt_path_as_it_would_without_the_callba
 
 def test_lightnings_own_checkpoints_still_hold_a_stateful_loaders_position():
     def rest(name, **spec):
-        every = f"[pl.callbacks.ModelCheckpoint({name!r}, '{{step}}', every_n_train_steps=2, save_top_k=-1)]"
+        every = pl.callbacks.ModelCheckpoint(name, "{step}", every_n_train_steps=2, save_top_k=-1)
         common = {"stateful": True, "monitor": None, "epochs": 1}
-        fit(callbacks=every, trainer={"enable_checkpointing": True}, **common, **spec)
+        fit(callbacks=lambda: [every], trainer={"enable_checkpointing": True}, **common, **spec)
         return batches(fit(stock=True, ckpt_path=f"{name}/step=2.ckpt", **common))
 
     assert rest("guarded") == rest("stock", stock=True)
@@ -109,7 +111,7 @@ def test_lightnings_own_checkpoints_still_hold_a_stateful_loaders_position():
 
 def test_a_save_from_a_hook_is_refused():
     with pytest.raises(PreemptError, match="picks the safe points"):
-        fit(at(2, "guard.save()"))
+        fit(at(2, lambda me: me.guard.save()))
 
 
 def test_another_jobs_hpc_checkpoint_is_not_picked_up(monkeypatch):
@@ -144,9 +146,13 @@ def test_lightning_cli_resumes(monkeypatch):
     def attempt(*events):
         callback = {"class_path": f"{PreemptCallback.__module__}.PreemptCallback"}
         trainer = {"max_epochs": 2, "callbacks": [{**callback, "dict_kwargs": {"dir": "run"}}]}
-        specs = {"model": {"spec": {"events": list(events)}}, "data": {"spec": {}}}
-        OmegaConf.save({"trainer": trainer, **specs}, "job.yaml")
-        return LightningCLI(Model, Data, seed_everything_default=False).trainer
+        OmegaConf.save({"trainer": trainer, "model": {"spec": {}}, "data": {"spec": {}}}, "job.yaml")
+
+        class Eventful(Model):
+            def setup(self, stage):
+                self.spec = {"events": events}
+
+        return LightningCLI(Eventful, Data, seed_everything_default=False).trainer
 
     monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config=job.yaml"])
     with pytest.raises(Preempted):
@@ -157,14 +163,13 @@ def test_lightning_cli_resumes(monkeypatch):
 
 def test_a_longer_job_goes_on_from_the_final_checkpoint(job):
     job.run(codes=[0], epochs=2)
-    assert "starts at step 8" in job.finishes_exactly(1, epochs=3)
+    assert "starts at step 8" in job.finishes_exactly(1, epochs=3, resumes_at=8)
 
 
 def test_two_fits_keep_apart_and_an_early_stopped_one_is_not_trained_again(job):
     spec = {"trainings": 2, "epochs": 9, "early": {"patience": 1, "min_delta": 9}}
-    attempt = {"_PREEMPT_ROOT": job.dir, "_PREEMPT_RESTARTS": 0}
-    job.run(send("USR2", 3, training=1), codes=[75], env=attempt, **spec)
-    output = job.finishes_exactly(1, env={**attempt, "_PREEMPT_RESTARTS": 1}, **spec)
+    job.run(send("USR2", 3, training=1), codes=[75], env=internals.restart_env(job.dir), **spec)
+    output = job.finishes_exactly(1, env=internals.restart_env(job.dir, 1), **spec)
     assert "nothing is left to do" in output
     assert [line for line in output.splitlines() if "starts at" in line] == ["rank 0 starts at step 3"]
 
@@ -195,7 +200,7 @@ def test_tensorboard_is_flushed_and_keeps_its_folder():
     def logged(folder):
         return [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("loss_step")]
 
-    spec = {"objects": "{'logger': pl.loggers.TensorBoardLogger('.', name='tb', flush_secs=1000)}"}
+    spec = {"objects": lambda: {"logger": pl.loggers.TensorBoardLogger(".", name="tb", flush_secs=1000)}}
     stopped(send("USR2", 3), **spec)
     assert logged("tb/version_0") == [0, 1, 2]
     fit(**spec)
@@ -203,11 +208,13 @@ def test_tensorboard_is_flushed_and_keeps_its_folder():
     assert logged("tb/version_0") == list(range(8))
 
 
-@pytest.mark.parametrize(
-    "io", ["pl.plugins.AsyncCheckpointIO()", "type('Own', (pl.plugins.TorchCheckpointIO,), {})()"]
-)
+class OwnIO(pl.plugins.TorchCheckpointIO):
+    pass
+
+
+@pytest.mark.parametrize("io", [pl.plugins.AsyncCheckpointIO, OwnIO])
 def test_other_checkpoint_io_is_used(io):
-    spec = {"objects": f"{{'plugins': [{io}]}}", "monitor": None}
+    spec = {"objects": lambda: {"plugins": [io()]}, "monitor": None}
     stopped(send("USR2", 3), **spec)
     fit(**spec)
     assert results(".") == calm(monitor=None)
@@ -215,7 +222,7 @@ def test_other_checkpoint_io_is_used(io):
 
 def test_a_hydra_config_among_the_hyperparameters_resumes(monkeypatch):
     monkeypatch.setattr(Model, "hparams", {"cfg": OmegaConf.create({"width": 16})})
-    spec = {"objects": "{'logger': False}", "monitor": None}
+    spec = {"objects": lambda: {"logger": False}, "monitor": None}
     stopped(send("USR2", 3), **spec)
     assert fit(**spec).global_step == 8
 
@@ -231,14 +238,18 @@ def test_outside_managed_the_signals_are_lightnings_and_so_is_the_checkpoint(job
         assert process.wait() == code, process.output
         return process.output
 
-    run(send("USR2", 2), at(5, "until(lambda: guard._life.attempt.saved_step); os._exit(9)"), code=9)
+    run(send("USR2", 2), at(5, awaits_save(3), lambda _: os._exit(9)), code=9)
     assert job.checkpoints() == ["step-3"]
-    assert "starts at step 1" in run(at(7, "guard.request_stop(requeue=False)", attempt=1), code=143)
+    assert "starts at step 1" in run(
+        at(7, lambda me: me.guard.request_stop(requeue=False), attempt=1), code=143
+    )
     assert "starts at step 7" in run(code=0)
 
 
 def test_it_pickles_with_its_options_even_during_a_fit():
-    copy = "Path('copy').write_bytes(__import__('pickle').dumps(trainer.callbacks[1]))"
+    def copy(me):
+        Path("copy").write_bytes(pickle.dumps(me.trainer.callbacks[1]))
+
     fit(at(2, copy), options={"dir": "run", "keep": 5})
     callback = pickle.loads(Path("copy").read_bytes())
     assert callback._config.keep == 5
@@ -257,7 +268,7 @@ def test_misplaced_callbacks_are_refused(monkeypatch):
     with pytest.raises(PreemptError, match="Did you mean signal"):
         PreemptCallback(sginal="USR1")
     with pytest.raises(PreemptError, match="has 2 PreemptCallbacks"):
-        fit(callbacks="[PreemptCallback()]")
+        fit(callbacks=lambda: [PreemptCallback()])
     monkeypatch.setattr(Model, "configure_callbacks", lambda _: PreemptCallback())
     with pytest.raises(PreemptError, match=r"Pass it in Trainer\(callbacks"):
         fit(stock=True)

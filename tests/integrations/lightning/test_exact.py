@@ -44,9 +44,11 @@ CASES = {
     "a stream": {"stream": True},
     "a stream beside a cycling loader": {"stream": True, "combine": "max_size_cycle"},
     "reloaded loaders": {"epochs": 4, "trainer": {"reload_dataloaders_every_n_epochs": 2}},
-    "an accumulation schedule": {"callbacks": "[pl.callbacks.GradientAccumulationScheduler({1: 2})]"},
+    "an accumulation schedule": {
+        "callbacks": lambda: [train.pl.callbacks.GradientAccumulationScheduler({1: 2})]
+    },
     "a stateful loader": {"epochs": 2, "stateful": True},
-    "averaged weights": {"epochs": 2, "callbacks": "[pl.callbacks.WeightAveraging()]"},
+    "averaged weights": {"epochs": 2, "callbacks": lambda: [train.pl.callbacks.WeightAveraging()]},
     "a progress bar": {"epochs": 2, "trainer": {"enable_progress_bar": True}},
 }
 

@@ -1,5 +1,7 @@
 """Lightning's own launchers, torchrun, Slurm and Fabric."""
 
+import atexit
+import os
 import re
 import signal
 import sys
@@ -8,8 +10,10 @@ import time
 import pytest
 
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN, undisturbed
+from tests.support import events
 from tests.support.docs import python_blocks
-from tests.support.jobs import at, results, send, stops
+from tests.support.events import hang, hold, raises, say, says, sleeps
+from tests.support.jobs import at, recorded, results, send, stops
 from tests.support.processes import PACED, ROOT, free_port, wait_for
 from tests.support.terminal import Terminal
 
@@ -18,8 +22,8 @@ EXAMPLES = ROOT / "slurm_examples"
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_ctrl_c_saves_and_ends_all_ranks(job, strategy):
-    slow_to_end = at("teardown", "time.sleep(0.5); say('rank 1 is done')", rank=1)
-    spec = job.spec(at(2, "hold()"), slow_to_end, trainer={"strategy": strategy, "devices": 2})
+    slow_to_end = at("teardown", sleeps(0.5), says("rank 1 is done"), rank=1)
+    spec = job.spec(at(2, hold), slow_to_end, trainer={"strategy": strategy, "devices": 2})
     terminal = Terminal(job.sandbox, sys.executable, TRAIN, spec)
     wait_for(lambda: terminal.output.count("holding") == 2 or terminal.poll() is not None, "the ranks", 200)
     terminal.press_ctrl_c()
@@ -33,7 +37,7 @@ def test_ctrl_c_saves_and_ends_all_ranks(job, strategy):
 
 
 def test_a_second_ctrl_c_exits_at_once(job):
-    parent = job.launch(at(6, "hold(); say('stuck'); time.sleep(100)"), strategy="ddp_fork")
+    parent = job.launch(at(6, hold, says("stuck"), hang), strategy="ddp_fork")
     parent.wait_for_output("holding")
     parent.signal(signal.SIGINT)
     parent.wait_for_output("stuck")
@@ -44,21 +48,28 @@ def test_a_second_ctrl_c_exits_at_once(job):
 
 def test_ddp_does_not_kill_a_rank_that_is_still_ending(job):
     # Lightning looks at its children every five seconds, and kills everything if one has exited with 75.
-    linger = "import atexit; atexit.register(lambda: os.environ['LOCAL_RANK'] == '0' and time.sleep(6))"
-    early = "os.environ.get('LOCAL_RANK') and send('USR2')"  # As Slurm's would, during the imports.
-    process = job.launch(strategy="ddp", before=f"{linger}\n{early}")
+    def before(_me):
+        if "LOCAL_RANK" in os.environ:
+            events.send("USR2")  # As Slurm's would come, during the imports.
+        else:
+            atexit.register(time.sleep, 6)
+
+    process = job.launch(strategy="ddp", before=before)
     assert process.wait(200) == 75, process.output
     assert [cause for _, cause in stops(process.output)] == ["warning"] * 2
 
 
 def test_the_parent_of_spawned_ranks_relays_signals_and_gets_the_results(job):
     options = {"signal": "HUP"}
-    parent = job.launch(at(6, "hold()"), strategy="ddp_fork", options=options)
+    parent = job.launch(at(6, hold), strategy="ddp_fork", options=options)
     parent.wait_for_output("holding")
     parent.signal(signal.SIGHUP)
     assert parent.wait() == 75, parent.output
     assert stops(parent.output) == [(6, "warning")]
-    after = "say(f'parent has {trainer.callback_metrics[\"val\"].item()}')"
+
+    def after(me):
+        say(f"parent has {me.trainer.callback_metrics['val'].item()}")
+
     parent = job.launch(strategy="ddp_fork", options=options, after=after)
     assert parent.wait() == 0, parent.output
     assert results(job.sandbox.folder) == undisturbed(2)
@@ -66,7 +77,7 @@ def test_the_parent_of_spawned_ranks_relays_signals_and_gets_the_results(job):
 
 
 def test_the_parent_of_spawned_ranks_raises_the_real_error(job):
-    parent = job.launch(at(2, "raise ValueError('bad batch')", rank=1), strategy="ddp_fork")
+    parent = job.launch(at(2, raises(ValueError("bad batch")), rank=1), strategy="ddp_fork")
     assert parent.wait() == 1
     assert parent.output.strip().splitlines()[-1] == "ValueError: bad batch"
 
@@ -92,13 +103,16 @@ def test_the_example_is_preempted_and_ends_with_the_same_bits(slurm, sandbox):
     submitted.wait_for_output("epoch 0:", timeout=200)
     submitted.preempt()
     assert submitted.wait(300) == "COMPLETED", submitted.output
-    assert "was preempted; requeued" in submitted.output
+    assert recorded(slurm.folder, "end", "preempted", "comes_back").count((True, True)) == 1
     assert (submitted.restarts, len(slurm.requeues())) == (1, 1)
     assert report(submitted.output) == report(calm.output) != []
 
 
 def test_a_warning_after_fit_does_not_kill_a_batch_job(job):
-    after = "os.kill(os.getpid(), signal.SIGUSR2); trainer.validate(trainer.lightning_module, Data(spec))"
+    def after(me):
+        events.send("USR2")
+        me.trainer.validate(me.trainer.lightning_module, me.trainer.datamodule)
+
     job.run(codes=[0], after=after, env={"SLURM_JOB_ID": 1})
 
 

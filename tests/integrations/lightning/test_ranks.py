@@ -2,29 +2,30 @@
 
 import json
 import re
+import signal
+import subprocess
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
+import preempt
+from tests.integrations.lightning.train import Model, pl
+from tests.support.events import awaits_save, hang, raises, say, signals
 from tests.support.jobs import at, results, send, stops
 
-COUNT_BROADCASTS = """
-broadcasts, broadcast = [], torch.distributed.broadcast
-torch.distributed.broadcast = lambda *args, **kwargs: (broadcasts.append(1), broadcast(*args, **kwargs))[1]
-"""
-REPORT = "say(f'step {trainer.global_step}: {len(broadcasts)}, {preempt.signals.owners()[signal.SIGTERM]}')"
 
-SHARD = """
-from torch.distributed.fsdp import fully_shard
-def configure_model(self):
-    fully_shard(self.body, mesh=self.device_mesh["data_parallel"])
-    fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
-Model.configure_model = configure_model
-"""
-ZERO = """
-from torch.distributed.optim import ZeroRedundancyOptimizer
-Model.configure_optimizers = lambda self: ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam)
-"""
+class Sharded(Model):
+    def configure_model(self):
+        fully_shard(self.body, mesh=self.device_mesh["data_parallel"])
+        fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
+
+
+class Zero(Model):
+    def configure_optimizers(self):
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam)
 
 
 def test_three_ranks_resume_to_the_same_bits_after_a_signal_on_one(job):
@@ -45,8 +46,8 @@ def test_manual_optimization_under_pytorch_lightning_keeps_each_ranks_buffers(jo
 @pytest.mark.parametrize(
     "spec",
     [
-        {"before": SHARD, "objects": "{'strategy': pl.strategies.ModelParallelStrategy(2, 1)}"},
-        {"before": ZERO},
+        {"model": Sharded, "objects": lambda: {"strategy": pl.strategies.ModelParallelStrategy(2, 1)}},
+        {"model": Zero},
     ],
     ids=["FSDP2", "ZeRO"],
 )
@@ -64,22 +65,32 @@ def test_another_world_size_goes_on_from_the_same_fraction(job):
 
 
 def test_lightnings_handler_and_its_broadcast_before_each_batch_are_gone(job):
-    output = job.run(at(1, REPORT, rank=0), at(4, REPORT, rank=0), codes=[0, 0], before=COUNT_BROADCASTS)
+    def count_broadcasts(_me):
+        torch.distributed.broadcast = mock.Mock(wraps=torch.distributed.broadcast)
+
+    def report(me):
+        owner = preempt.signals.owners()[signal.SIGTERM]
+        say(f"step {me.trainer.global_step}: {torch.distributed.broadcast.call_count}, {owner}")
+
+    output = job.run(at(1, report, rank=0), at(4, report, rank=0), codes=[0, 0], before=count_broadcasts)
     first, fourth = (line.partition(": ")[2] for line in output.splitlines() if line.startswith("step "))
     assert first == fourth
     assert first.endswith("preempt")
 
 
 def test_a_validation_that_is_too_long_to_wait_for_loses_no_step(job):
-    saved = "until(lambda: guard._life.attempt.saved_step == 8); time.sleep(100)"
-    stuck = {**at("validation", f"send('USR2'); {saved}"), "global_step": 8}
+    stuck = at(
+        "validation", signals("USR2"), awaits_save(8), hang, when=lambda me: me.trainer.global_step == 8
+    )
     job.run(stuck, codes=[75, 75], options={"hang_timeout_s": 4})
-    assert "resumed at step 8" in job.finishes_exactly()
+    job.finishes_exactly(resumes_at=8)
 
 
 def test_a_failing_rank_ends_all_with_its_error_and_no_save(job):
-    saves_on_errors = "[pl.callbacks.OnExceptionCheckpoint('on-error')]"
-    ranks = job.start(at(3, "raise ValueError('bad batch')", rank=1), callbacks=saves_on_errors)
+    ranks = job.start(
+        at(3, raises(ValueError("bad batch")), rank=1),
+        callbacks=lambda: [pl.callbacks.OnExceptionCheckpoint("on-error")],
+    )
     ranks[1].wait_for_output("bad batch")
     assert ranks.wait() == [1, 1], ranks.output
     assert "Traceback" in ranks[1].output
@@ -88,8 +99,9 @@ def test_a_failing_rank_ends_all_with_its_error_and_no_save(job):
 
 
 def test_a_watched_child_that_dies_ends_all_ranks(job):
-    do = "import subprocess; guard.watch(subprocess.Popen(['sh', '-c', 'exit 3'])); time.sleep(999)"
-    ranks = job.start(at(3, do, rank=1))
+    ranks = job.start(
+        at(3, lambda me: me.guard.watch(subprocess.Popen(["sh", "-c", "exit 3"])), hang, rank=1)
+    )
     assert ranks.wait() == [1, 1], ranks.output
     assert all(re.search(r"rank 1 .* exited with code 3", rank.output) for rank in ranks), ranks.output
     assert not job.checkpoints()
@@ -97,7 +109,10 @@ def test_a_watched_child_that_dies_ends_all_ranks(job):
 
 @pytest.mark.parametrize("validates", [True, False])
 def test_a_rank_that_runs_out_of_batches_early_is_named(job, validates):
-    fewer = "if os.environ['RANK'] == '1': spec['samples'] = 16"
+    def fewer(me):
+        if me.rank == 1:
+            me.spec["samples"] = 16
+
     trainer = {"limit_val_batches": int(validates)}
     ranks = job.start(before=fewer, epochs=1, monitor=None, trainer=trainer, options={"peer_timeout_s": 5})
     assert ranks.wait() == [1, 1], ranks.output
@@ -106,7 +121,7 @@ def test_a_rank_that_runs_out_of_batches_early_is_named(job, validates):
 
 @pytest.mark.parametrize(("name", "victim"), [("KILL", 0), ("STOP", 1)])
 def test_a_rank_that_vanishes_is_named_and_the_job_comes_back(job, name, victim):
-    event = at(4, f"until(lambda: guard._life.attempt.saved_step == 3); send({name!r})", rank=victim)
+    event = at(4, awaits_save(3), signals(name), rank=victim)
     ranks = job.start(event, options={"peer_timeout_s": 4, "save_every_steps": 3})
     survivor = ranks[1 - victim]
     assert survivor.wait() == 75, ranks.output
@@ -119,13 +134,13 @@ def test_a_rank_that_vanishes_is_named_and_the_job_comes_back(job, name, victim)
 
 
 def test_model_checkpoint_takes_back_the_names_of_lost_steps_and_no_others(job):
-    kill = at(6, "until(lambda: guard._life.attempt.saved_step == 4); send('KILL')", rank=1)
+    kill = at(6, awaits_save(4), signals("KILL"), rank=1)
     job.run(kill, codes=[75, -9])
     (folder,) = job.sandbox.folder.glob("csv-0/*/checkpoints")
     assert {path.name for path in folder.iterdir()} == {"epoch=0-step=4.ckpt", "last.ckpt"}
     foreign = folder / "epoch=1-step=8.ckpt"
     foreign.write_text("another run's")
-    job.run(at(10, "send('USR2')", attempt=None), codes=[75, 75])
+    job.run(send("USR2", 10, attempt=None), codes=[75, 75])
     names = {path.name for path in folder.iterdir()}
     assert names == {"epoch=0-step=4.ckpt", "last.ckpt", foreign.name, "epoch=1-step=8-v1.ckpt"}
     assert foreign.read_text() == "another run's"

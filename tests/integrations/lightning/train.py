@@ -1,12 +1,12 @@
-"""A small, real Lightning job whose mishaps are placed by rank and step. Its one argument is JSON.
+"""A small, real Lightning job whose mishaps are placed by rank and step. Its argument is a scenario.
 
-Each of `events` is Python code, run on `rank` (or all) in `attempt` (default 0; None for all) of the fit
-numbered `training`, at `step`. That is the optimizer step in flight, counted from 1, or one of the places
-"entered", "validation", "saving", "end" and "teardown". `global_step` narrows a place down.
+An event's place is the optimizer step in flight, counted from 1, or "entered", "validation", "saving", "end"
+or "teardown". Its `training` is the number of the fit.
 
 Each rank of each fit that finishes leaves `result-FIT-RANK.json`, which is the same as in an undisturbed
-run. `options` go to the callback, `trainer` to the Trainer and `loader` to the DataLoaders. The other keys
-are read where they are used.
+run. `options` go to the callback, `trainer` to the Trainer and `loader` to the DataLoaders. `callbacks()`
+makes further callbacks, and `objects()` further options of the Trainer. The actions `before` and `after`
+run around all fits. The other settings are read where they are used.
 """
 
 import hashlib
@@ -15,9 +15,6 @@ import json
 import logging
 import os
 import random
-import signal  # noqa: F401 (for events)
-import sys
-import time  # noqa: F401 (for events)
 import warnings
 from pathlib import Path
 
@@ -30,7 +27,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import preempt
 from preempt._waits import waits
 from preempt.integrations.lightning import PreemptCallback
-from tests.support.events import say, send, until  # noqa: F401 (for events)
+from tests.support.events import Rank, decode, say
 
 pl = importlib.import_module(os.environ.get("JOB_PACKAGE", "lightning.pytorch"))
 waits.cheap_s = 100  # Else a busy disk would decide which validations get a save first.
@@ -104,25 +101,12 @@ class Model(pl.LightningModule):
         self.trace = []
 
     def at(self, place):
-        trainer, rank = self.trainer, self.global_rank
-        if not (events := self.spec.get("events")):
-            return
-        guard = next((each.guard for each in trainer.callbacks if isinstance(each, PreemptCallback)), None)
-
-        def hold(label="holding"):
-            """Stay here until a stop is asked for, so that a test can place an outside event."""
-            say(label)
-            until(lambda: guard._life.attempt.stops)
-
-        for event in events:
-            if (
-                event["step"] == place
-                and event.get("rank") in (rank, None)
-                and event.get("attempt", 0) in (guard.restarts if guard else 0, None)
-                and event.get("training", 0) == self.number
-                and event.get("global_step") in (trainer.global_step, None)
-            ):
-                exec(event["do"], {**globals(), "guard": guard, "trainer": trainer, "hold": hold})
+        trainer = self.trainer
+        if self.spec.get("events"):
+            guard = next(
+                (each.guard for each in trainer.callbacks if isinstance(each, PreemptCallback)), None
+            )
+            Rank(self.spec, self.global_rank, trainer.world_size, guard, self.number, trainer).reach(place)
 
     def note(self, what, *values):
         rates = [group["lr"] for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
@@ -231,7 +215,7 @@ class Traces(pl.Callback):
 
 
 def build(spec, training=0):
-    callbacks = [Traces(), *eval(spec.get("callbacks", "[]"))]
+    callbacks = [Traces(), *spec.get("callbacks", list)()]
     if not spec.get("stock"):
         callbacks.append(PreemptCallback(**spec.get("options", {})))
     if monitor := spec.get("monitor", "val"):
@@ -250,7 +234,7 @@ def build(spec, training=0):
         "enable_progress_bar": False,
         "enable_model_summary": False,
         **spec.get("trainer", {}),
-        **eval(spec.get("objects", "{}")),
+        **spec.get("objects", dict)(),
     }
     return pl.Trainer(callbacks=callbacks, **options)
 
@@ -260,7 +244,7 @@ def train(spec, training=0):
         seed(training)
     trainer = build(spec, training)
     try:
-        trainer.fit(Model(spec, training), Data(spec), ckpt_path=spec.get("ckpt_path"))
+        trainer.fit(spec.get("model", Model)(spec, training), Data(spec), ckpt_path=spec.get("ckpt_path"))
     except preempt.Preempted as stop:
         say(f"rank {trainer.global_rank} stopped at step {stop.step}, cause={stop.cause}")
         say(f"interrupted={trainer.interrupted}, checkpoint={stop.checkpoint}")
@@ -269,12 +253,11 @@ def train(spec, training=0):
 
 
 def main():
-    global spec
-    spec = json.loads(os.environ.get("JOB_SPEC") or sys.argv[1])
-    exec(spec.get("before", ""), globals())
+    me = Rank(spec := decode(), int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0))))
+    me.run("before")
     for training in range(spec.get("trainings", 1)):
-        trainer = train(spec, training)
-    exec(spec.get("after", ""), {**globals(), "trainer": trainer})
+        me.trainer = train(spec, training)
+    me.run("after")
 
 
 if __name__ in ("__main__", "__mp_main__"):

@@ -9,6 +9,7 @@ from submitit.core.utils import FailedJobError
 from preempt import PreemptError
 from preempt.integrations.submitit import attach
 from tests.integrations.submitit import work
+from tests.support.events import at, hold
 from tests.support.processes import wait_for
 
 
@@ -26,7 +27,7 @@ def test_a_local_job_resumes_after_its_own_restart(here, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")  # The allocation around us, which is not ours to requeue.
     made = attach(submitit.AutoExecutor("jobs", cluster="local"), signal="USR1")
     made.update_parameters(timeout_min=5, local_setup=["export PREEMPT_KEEP=9"])
-    warned = made.submit(work.count, {2: "hold(guard)"})
+    warned = made.submit(work.count, [at(2, hold)])
     many, options = made.submit(work.again, 7), made.submit(work.describe)
     # This warning is the controller's own, halfway to the limit.
     timed = executor(timeout_min=0.25, signal="USR1").submit(work.Unguarded())
@@ -44,8 +45,8 @@ def test_a_local_job_resumes_after_its_own_restart(here, monkeypatch):
 
 
 def test_a_local_job_that_stops_for_good_raises(here):
-    cancelled = executor().submit(work.count, {2: "hold(guard)"})
-    staying = executor().submit(work.count, {2: "warn(guard)"}, requeue=False)
+    cancelled = executor().submit(work.count, [at(2, hold)])
+    staying = executor().submit(work.count, [at(2, work.warn)], requeue=False)
     wait_for(lambda: "holding" in (cancelled.stdout() or ""), cancelled.stderr)
     cancelled.cancel()
     finish(cancelled, staying)

@@ -1,17 +1,24 @@
 """Attached executors on a real Slurm, which has no sacct."""
 
+import ctypes
 import functools
+import os
 import re
+from unittest import mock
 
 import pytest
 import submitit
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
+import preempt
 from preempt import PreemptError
 from preempt.integrations.submitit import attach
 from tests.integrations.submitit import work
 from tests.support.docs import python_blocks
-from tests.support.processes import PACED, ROOT, free_port
+from tests.support.events import at, hold, raises, say, send
+from tests.support.internals import restarts
+from tests.support.jobs import recorded
+from tests.support.processes import PACED, ROOT, free_port, wait_for, warm_tasks
 
 HELD = {"begin": "now+3600"}
 
@@ -23,6 +30,12 @@ def executor(*, attached=True, tasks=1, extra=None, **options):
     # With a limit of ten minutes or less, submitit calls every signal a timeout.
     made.update_parameters(timeout_min=5, tasks_per_node=tasks, slurm_additional_parameters=extra)
     return made
+
+
+@pytest.fixture
+def warm(cluster):
+    with mock.patch.dict(os.environ, warm_tasks()):
+        yield
 
 
 def lines(job):
@@ -110,18 +123,17 @@ def test_every_way_to_submit_passes_the_options_on(cluster):
     assert isinstance(batched[0].submission().function, functools.partial)
 
 
+@pytest.mark.usefixtures("warm")
 def test_the_result_is_the_final_value_after_requeues(cluster):
     made = executor(signal="USR1")
-    twice, never = made.map_array(work.count, [{2: "hold(guard)", 4: "warn(guard)"}, {}])
+    twice, never = made.map_array(work.count, [[at(2, hold), at(4, work.warn, attempt=1)], []])
     stateful = made.submit(work.Guarded(stop_at=(2, 5)))
     swallowing = made.submit(work.swallow)
-    pair = executor(tasks=2).submit(
-        work.count, {1: "task == 1 and warn(guard)", 2: "restarts() or hold(guard)"}
-    )
+    pair = executor(tasks=2).submit(work.count, [at(1, work.warn, rank=1), at(2, hold)])
     holding(cluster, twice).signal("USR1")
 
     states = ended(cluster, twice, never, stateful, swallowing, pair)
-    assert states == [("COMPLETED", restarts) for restarts in (2, 0, 2, 1, 1)]
+    assert states == [("COMPLETED", count) for count in (2, 0, 2, 1, 1)]
     assert twice.result()["seen"] == [0, 0, 1, 1, 2, 2]
     assert twice.result()["dir"] != never.result()["dir"]
     assert twice.result()["dir"].name.startswith("count-")
@@ -135,15 +147,19 @@ def test_the_result_is_the_final_value_after_requeues(cluster):
 
 
 def test_a_job_that_will_not_come_back_raises(cluster):
+    def hang_on_a_child(_me):
+        while True:
+            ctypes.CDLL(None).system(b"sleep 9")
+
     made = executor()
-    failing = executor(tasks=2).submit(work.count, {3: "1 / (1 - task)"})
-    cancelled = made.submit(work.count, {2: "hold(guard)"})
+    failing = executor(tasks=2).submit(work.count, [at(3, raises(ZeroDivisionError), rank=1)])
+    cancelled = made.submit(work.count, [at(2, hold)])
     stuck = executor(hang_timeout_s=1, peer_timeout_s=1, requeue=False).submit(
-        work.count, {2: "import ctypes; libc = ctypes.CDLL(None)\nwhile True: libc.system(b'sleep 9')"}
+        work.count, [at(2, hang_on_a_child)]
     )
     declining = made.submit(work.Guarded(stop_at=(2,), goes_on=False))
-    contradicting = made.submit(lambda: work.preempt.Config(signal="USR1"))
-    killed = made.submit(work.send, "KILL")
+    contradicting = made.submit(lambda: preempt.Config(signal="USR1"))
+    killed = made.submit(send, "KILL")
     pending, kept = executor(extra=HELD).map_array(print, range(2))
     pending.cancel()
     cluster.poll(pending.done, "the cancelled task", 20)
@@ -170,13 +186,22 @@ def test_a_job_that_will_not_come_back_raises(cluster):
 
 
 def test_signals_that_find_no_guard(cluster):
+    def warn_and_hold(*_):
+        send("USR1")
+        work.hold_with_no_guard()
+
+    def warn_once_the_guard_is_imported():
+        assert preempt.Guard
+        if not restarts():
+            send("USR1")
+
     made, hasty = executor(signal="USR1"), executor(signal="USR1", lead_s=1)
     stock = made.submit(work.Unguarded())
-    plain = hasty.submit(lambda: (work.send("USR1"), work.hold()))
+    plain = hasty.submit(warn_and_hold)
     # This guard takes its time, and the other never comes again.
-    late = executor(signal="USR1").submit(work.count, {}, before="preempt.Guard; restarts() or send('USR1')")
-    after = hasty.submit(work.count, {"after": "restarts() or (send('USR1'), hold())"})
-    unpickling = executor(mode="lightning").submit(lambda _: work.restarts(), work.WarnedWhileUnpickled(1))
+    late = executor(signal="USR1").submit(work.count, before=warn_once_the_guard_is_imported)
+    after = hasty.submit(work.count, [at("after", warn_and_hold)])
+    unpickling = executor(mode="lightning").submit(lambda _: restarts(), work.WarnedWhileUnpickled(1))
     own = executor(mode="hands_off", tasks=2).submit(work.requeue_and_return)
     holding(cluster, stock).set_time_left(110)  # This warning is Slurm's own.
 
@@ -194,12 +219,16 @@ def test_signals_that_find_no_guard(cluster):
 
 @pytest.mark.slurm(grace_s=60)
 def test_a_preemption_ahead_of_the_guard_is_kept_for_it(cluster):
-    wait = "restarts() or (print('holding'), until(lambda: 'SIGTERM' in Path(stderr).read_text()))"
-    job = executor().submit(work.count, {}, before=f"stderr = submitit.JobEnvironment().paths.stderr\n{wait}")
+    def wait_for_the_sigterm():
+        if not restarts():
+            say("holding")
+            wait_for(lambda: "SIGTERM" in submitit.JobEnvironment().paths.stderr.read_text(), "SIGTERM", 120)
+
+    job = executor().submit(work.count, before=wait_for_the_sigterm)
     holding(cluster, job).preempt()
     assert ended(cluster, job) == [("COMPLETED", 1)]
     assert job.result()["seen"] == [0, 1, 1, 1, 1, 1]
-    assert "was preempted; requeued" in job.stderr()
+    assert recorded(cluster.folder, "end", "preempted", "comes_back") == [(True, True), (False, False)]
 
 
 def test_the_example_and_the_manual(cluster, sandbox):

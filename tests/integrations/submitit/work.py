@@ -1,29 +1,23 @@
 """What the tests submit. Only the functions that enter a guard load torch."""
 
 import os
-import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import submitit
 
 import preempt
-from tests.support.events import until
+from tests.support.events import Rank, at, awaits, say, send
+from tests.support.internals import restarts, stop_was_asked
+from tests.support.processes import wait_for
 
 
-def restarts():
-    return int(os.environ.get("SLURM_RESTART_COUNT") or os.environ.get("_PREEMPT_RESTARTS", 0))
-
-
-def send(name):
-    signal.raise_signal(signal.Signals[f"SIG{name}"])
-
-
-def hold(guard=None):
-    """Stay here for an event from outside."""
-    print("holding", flush=True)
-    until(lambda: guard is not None and guard._life.attempt.stops)
+def hold_with_no_guard():
+    """Stay here until a signal handler leaves."""
+    say("holding")
+    time.sleep(120)
 
 
 def describe():
@@ -31,10 +25,10 @@ def describe():
     return vars(preempt.Config()), {each.name: owner for each, owner in preempt.signals.owners().items()}
 
 
-def count(events, before="", **options):
-    """Count to six. `events` maps a step to the code that runs in it, and `before` runs first."""
+def count(events=(), before=lambda: None, **options):
+    """Count to six. An event's place is a step, or "after", which is outside the guard."""
     task = submitit.JobEnvironment().global_rank
-    exec(before, {**globals()})
+    before()
     if submitit.JobEnvironment().num_tasks > 1:
         import torch.distributed as dist
 
@@ -43,23 +37,24 @@ def count(events, before="", **options):
     state = {"seen": []}
     with preempt.Guard(**options) as guard:
         guard.resume(state=state)
+        me = Rank({"events": events}, task, guard=guard)
         while guard.steps < 6:
-            exec(events.get(guard.steps + 1, ""))
+            me.reach(guard.steps + 1)
             state["seen"].append(restarts())
             guard.step()
-    exec(events.get("after", ""))
+    me.reach("after")
     return {"seen": state["seen"], "dir": guard.dir}
 
 
-def warn(guard):
+def warn(me):
     """Send the warning, and let this very step be the one that the ranks stop after."""
     send(preempt.Config().signal)
-    until(lambda: guard._life.attempt.stops)
+    awaits(stop_was_asked)(me)
 
 
 def swallow():
     try:
-        return count({2: "warn(guard)"})
+        return count([at(2, warn)])
     except preempt.Preempted:
         return "half done"
 
@@ -87,7 +82,7 @@ def requeue_and_return():
         return f"task {task} is done"
     if task == 1:
         raise ConnectionError("a peer has gone")
-    until(lambda: list(Path().glob(f"*/{submitit.JobEnvironment().job_id}_1_result.pkl")))
+    wait_for(lambda: list(Path().glob(f"*/{submitit.JobEnvironment().job_id}_1_result.pkl")))
     preempt.requeue()
     return "half done"
 
@@ -96,9 +91,9 @@ class Unguarded(submitit.helpers.Checkpointable):
     def __init__(self):
         self.calls = 0
 
-    def __call__(self, code="hold()"):
+    def __call__(self):
         if not self.calls:
-            exec(code)
+            hold_with_no_guard()
         return self.calls
 
     def checkpoint(self, *args, **kwargs):
@@ -121,7 +116,7 @@ class Guarded(submitit.helpers.Checkpointable):
                 while self.done < 6:
                     self.begun += 1
                     if self.begun in self.stop_at:
-                        warn(guard)
+                        warn(Rank({}, guard=guard))
                     self.done += 1
                     guard.step()
             finally:

@@ -1,0 +1,2 @@
+defaults: [{preempt: default}, _self_]
+party: callback

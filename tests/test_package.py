@@ -39,7 +39,7 @@ PROPERTIES = {f"Guard.{name}" for name in ("dir", "finished", "restarts", "run_i
 # A package may import only from those in earlier rows.
 LAYERS = [
     {"notice", "_log", "_peers", "_process", "_waits"},
-    {"errors", "_threads"},
+    {"errors", "_threads", "_torch_private"},
     {"config"},
     {"signals", "sync", "checkpoint", "slurm"},
     {"_run", "_exact"},

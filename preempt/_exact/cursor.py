@@ -1,16 +1,24 @@
-"""One loader's position, in a form that a checkpoint can hold."""
+"""One loader's position, in a form that a checkpoint can hold.
+
+A `Cursor` counts the passes over a loader and the batches of the newest pass. The count alone is not enough
+to go on: the order of a pass depends on the random state in which it began, and on state that the loader's
+parts keep. So a cursor also saves those, and leaves the way back into a pass to `passes`. It notices when a
+saved position no longer fits, because the length of the loader or the number of ranks has changed.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
+from preempt._exact import stored
 from preempt._exact.loader_adapter import LoaderAdapter
-from preempt._exact.owned import Owned
-from preempt._exact.passes import Indexed, Pass, Setting, Streamed
+from preempt._exact.owned import OwnedState
+from preempt._exact.passes import Pass, PassContext, begin_pass
 from preempt._exact.rng import State
 from preempt._exact.source import END
 from preempt._log import log
@@ -43,55 +51,54 @@ class Cursor:
 
     `open` goes on with a pass that was loaded as unfinished (`cursor.resuming`), even if no batch of it is
     left; otherwise it begins a new one, which draws from the global generators what the bare loader would.
-    Going on draws nothing, so the caller may restore those (`rng.restore`) before or after `open`. The
-    caller also holds `tap.steady_persistent_loaders()` and `signals._workers.shielding()` while it trains.
+    Going on draws nothing, so the caller may restore those (`rng.restore`) before or after `open`.
+
+    With `exact=False` the loader is only iterated, and a pass is resumed by reading it again.
     """
 
     def __init__(
         self, loader: Any, *, name: str = "train", prefetched: bool = False, exact: bool = True
     ) -> None:
         check_loader(loader)
-        self.name, self._prefetched = name, prefetched
+        self.name, self._prefetched, self._exact = name, prefetched, exact
         self.position = 0  # Batches of the newest pass that were handed out or skipped.
         self.passes = 0  # Passes begun, over all attempts.
         self.is_open = False
         self._epoch = 0
-        self._born_before = False  # Whether persistent workers were there when the pass began.
+        self._had_workers = False  # Whether persistent workers had been started before the newest pass.
         self._pass: Pass | None = None
-        self._loaded: State | None = None
-        self._carried: Any = None
-        self._said: set[str] = set()
-        self._tap: LoaderAdapter | None = None
-        self._origin: dict[str, int] = {}  # Digests of the loader's own state as we first saw it.
-        self.rebind(loader)
+        self._loaded: State | None = None  # A loaded state, until the next pass begins.
+        self._next_stream_state: Any = None
+        self._logged: set[str] = set()
+        self._initial_digests: dict[str, int] = {}  # Of the loader's own state, in the first attempt.
+        self._bind(loader)
 
     def rebind(self, loader: Any) -> None:
         """Go on with a loader that was built anew."""
         self.close()
+        self._bind(loader)
+
+    def _bind(self, loader: Any) -> None:
         self.loader = loader
-        self._tap = tap = LoaderAdapter(loader)
-        roots = {"loader": loader}
-        if tap.core is not None:
-            roots = {"generator": tap.core.generator, "sampler": tap.sampler}
-            roots |= {"dataset": tap.dataset, "collate": tap.core.collate_fn}
-        elif type(loader) in (list, tuple, range):
-            roots = {}
-        owned = Owned(roots, tap.sampler, tap.dataset)
-        self._setting = Setting(self.name, tap, owned, world()[0], self._prefetched, self._say)
-        # What a later loader starts with again is no sign that the script has left it alone.
-        again = {path: value for path, value in self._origin.items() if owned.origin.get(path) != value}
-        self._origin = again if self.passes else owned.origin
+        self._adapter = adapter = LoaderAdapter(loader, exact=self._exact)
+        self._owned = owned = OwnedState(adapter.roots(), adapter.sampler, adapter.dataset)
+        self._context = PassContext(self.name, adapter, owned, world()[0], self._prefetched, self._log_once)
+        # `load_state_dict` takes a value that has its initial digest for one that the script did not set.
+        # If each new loader starts with the same value, the script does set it, so we forget that digest.
+        fresh = owned.initial_digests
+        kept = {path: digest for path, digest in self._initial_digests.items() if fresh.get(path) != digest}
+        self._initial_digests = kept if self.passes else fresh
         self._pass = self._loaded = None
-        if tap.workers and not getattr(tap.core, "in_order", True):
-            self._say(
+        if adapter.workers and not getattr(adapter.core, "in_order", True):
+            self._log_once(
                 logging.WARNING,
                 "with in_order=False its order depends on timing, so a resumed run is not bit-exact, and may "
                 "repeat or miss a few batches. Set in_order=True.",
             )
 
-    def _say(self, level: int, text: str) -> None:
-        if text not in self._said and (level > logging.INFO or not world()[0]):
-            self._said.add(text)
+    def _log_once(self, level: int, text: str) -> None:
+        if text not in self._logged and (level > logging.INFO or not world()[0]):
+            self._logged.add(text)
             log.log(level, "loader %r: %s", self.name, text)
 
     def __len__(self) -> int:
@@ -100,7 +107,7 @@ class Cursor:
     @property
     def resuming(self) -> bool:
         """Whether the next `open` goes on with a pass from a checkpoint."""
-        return self._loaded is not None and self._loaded["pass"] is not None
+        return self._loaded is not None and self._loaded["open_pass"] is not None
 
     def open(self, epoch: int | None = None) -> Iterator[Any]:
         """Begin or go on with a pass. `epoch` goes to `set_epoch`; by default it counts the passes."""
@@ -114,19 +121,15 @@ class Cursor:
     def begin(self, epoch: int | None = None) -> None:
         """`open`, for a caller that takes the batches from `draw`."""
         self.end()
-        setting, tap = self._setting, self._setting.tap
-        saved, self._loaded = self._loaded and self._loaded["pass"], None
+        saved, self._loaded = self._loaded and self._loaded["open_pass"], None
         if saved is None:
             self._epoch = self.passes if epoch is None else epoch
             self.passes += 1
             self.position = 0
-        self._born_before = tap.birth is not None
-        tap.set_epoch(self._epoch)
-        if tap.streams or tap.custom or not tap.transparent:
-            self._pass = Streamed(setting, self.passes, self.position, saved, self._carried)
-        else:
-            self._pass = Indexed(setting, self.passes, self.position, saved)
-        self._carried, self.is_open = None, True
+        self._had_workers = self._adapter.worker_start_state is not None
+        self._adapter.set_epoch(self._epoch)
+        self._pass = begin_pass(self._context, self.passes, self.position, saved, self._next_stream_state)
+        self._next_stream_state, self.is_open = None, True
 
     def draw(self) -> Any:
         """The next batch, or `END`."""
@@ -147,47 +150,58 @@ class Cursor:
 
     def close(self) -> None:
         self.end()
-        if self._tap is not None:
-            self._tap.close()
+        self._adapter.close()
 
     def state_dict(self, consumed: int | None = None, *, between: bool = False) -> State:
         """A snapshot of the newest pass after `consumed` batches; by default, of where the cursor stands."""
-        tap, owned = self._setting.tap, self._setting.owned
+        return stored.encode(stored.CURSOR, self._state(consumed, between))
+
+    def _state(self, consumed: int | None, between: bool) -> State:
+        owned = self._owned
         if self._loaded is not None:
-            state = {**self._loaded, **({"pass": None} if between else {})}
-            return {**state, "now": owned.prune([owned.capture()])[0]} if state["pass"] is None else state
+            if self.resuming and not between:
+                return self._loaded
+            return {**self._loaded, "open_pass": None, "owned": owned.prune([owned.capture()])[0]}
         position = self.position if consumed is None else consumed
         if not 0 <= position <= self.position:
             raise PreemptError(f"loader {self.name!r} gave {self.position} batches, not consumed={consumed}")
-        inside = None
+        open_pass, next_stream_state = None, None
         if self._pass is not None and not between and (self.is_open or consumed is not None):
-            inside = dict(self._pass.state_dict(position))
-        birth = tap.birth if inside is None or self._born_before else None
-        marks = {key: mark for key in ("opened", "first") if (mark := (inside or {}).get(key))}
-        now, *pruned = owned.prune([owned.capture(), *(mark["owned"] for mark in marks.values())])
-        for (key, mark), part in zip(marks.items(), pruned, strict=True):
-            inside = {**(inside or {}), key: {**mark, "owned": part}}
+            open_pass = dict(self._pass.state_dict(position))
+        elif self._pass is not None:
+            next_stream_state = self._pass.next_stream_state()
+        # A pass that started the persistent workers starts them again when it is resumed.
+        start = self._adapter.worker_start_state if open_pass is None or self._had_workers else None
+        snapshots = {key: at for key in ("at_iter", "at_first_item") if (at := (open_pass or {}).get(key))}
+        now, *pruned = owned.prune([owned.capture(), *(at["owned"] for at in snapshots.values())])
+        for (key, at), part in zip(snapshots.items(), pruned, strict=True):
+            open_pass = {**(open_pass or {}), key: {**at, "owned": part}}
         return {
             "passes": self.passes,
             "epoch": self._epoch,
             "position": position,
             "size": self._size(),
-            "pass": inside,
-            "now": now,
-            "origin": dict(self._origin),
-            "birth": birth and {**birth, "owned": owned.prune([birth["owned"]])[0]},
-            "carry": self._pass.carry() if inside is None and self._pass is not None else None,
+            "open_pass": open_pass,
+            "owned": now,
+            "initial_digests": dict(self._initial_digests),
+            "worker_start_state": start and {**start, "owned": owned.prune([start["owned"]])[0]},
+            "next_stream_state": next_stream_state,
         }
 
     def seek(self, epoch: int, position: int) -> None:
         """Have the next `open` go on at a place that a framework has worked out, with no snapshot of it."""
-        place = {"epoch": epoch, "passes": epoch + 1, "position": position, "pass": {}}
-        self.load_state_dict({**self.state_dict(between=True), **place})
+        place = {"epoch": epoch, "passes": epoch + 1, "position": position, "open_pass": {}}
+        self.load_state_dict(stored.encode(stored.CURSOR, self._state(None, between=True) | place))
 
     def _size(self) -> State:
-        tap = self._setting.tap
-        samples = None if tap.streams or not hasattr(tap.dataset, "__len__") else len(tap.dataset)
-        return {"batches": tap.length(), "samples": samples, "ranks": world()[1], "workers": tap.workers}
+        adapter = self._adapter
+        samples = None if adapter.streams or not hasattr(adapter.dataset, "__len__") else len(adapter.dataset)
+        return {
+            "batches": adapter.length(),
+            "samples": samples,
+            "ranks": world()[1],
+            "workers": adapter.workers,
+        }
 
     def load_state_dict(self, state: State, *, resized: bool = False, in_place: bool = True) -> None:
         """Take over a snapshot.
@@ -198,34 +212,97 @@ class Cursor:
                 generator that it has seeded anew for the next epoch keeps that seed.
         """
         self.close()
-        tap, owned = self._setting.tap, self._setting.owned
-        self.passes, self._epoch, self.position = state["passes"], state["epoch"], state["position"]
-        old, new, inside = state["size"], self._size(), state["pass"]
-        resized = resized or state.get("resized", False)
+        saved, owned = stored.decode(stored.CURSOR, state), self._owned
+        self.passes, self._epoch, self.position = saved["passes"], saved["epoch"], saved["position"]
+        old, new, open_pass = saved["size"], self._size(), saved["open_pass"]
+        resized = resized or saved.get("resized", False)
         if resized or (old["batches"], old["samples"]) != (new["batches"], new["samples"]):
-            if inside is not None:
-                inside = {}
+            if open_pass is not None:
+                open_pass = {}
                 self.position = _same_fraction(self.position, old, new)
                 if not resized:
-                    self._say(
+                    self._log_once(
                         logging.WARNING,
                         f"its length changed from {_text(old)} to {_text(new)}, so the epoch goes on from "
                         f"the same fraction (batch {self.position}), and the run is no longer bit-exact",
                     )
-            state = {**state, "now": {}, "birth": None, "carry": None, "origin": owned.origin}
-        elif tap.streams and old["workers"] != new["workers"]:
-            self._say(
+            saved |= {"owned": {}, "initial_digests": owned.initial_digests}
+            saved |= {"worker_start_state": None, "next_stream_state": None}
+        elif self._adapter.streams and old["workers"] != new["workers"]:
+            self._log_once(
                 logging.WARNING,
                 f"num_workers changed from {old['workers']} to {new['workers']}, which changes a stream's "
                 "order, so samples may repeat or be missed in this epoch, and the run is no longer bit-exact",
             )
-            state, inside = {**state, "carry": None}, inside and {}
-        self._origin = state["origin"]
-        untouched = {path for path, value in owned.origin.items() if self._origin.get(path) == value}
-        force = in_place or inside is not None
-        owned.restore({path: value for path, value in state["now"].items() if force or path in untouched})
-        tap.birth, self._carried = state["birth"], state["carry"]
-        self._loaded = {**state, "pass": inside, "position": self.position, "size": new, "resized": False}
+            saved["next_stream_state"], open_pass = None, open_pass and {}
+        self._initial_digests = first = saved["initial_digests"]
+        untouched = {path for path, digest in owned.initial_digests.items() if first.get(path) == digest}
+        force = in_place or open_pass is not None
+        owned.restore({path: value for path, value in saved["owned"].items() if force or path in untouched})
+        self._adapter.load_worker_start_state(saved["worker_start_state"])
+        self._next_stream_state = saved["next_stream_state"]
+        self._loaded = saved | {
+            "open_pass": open_pass,
+            "position": self.position,
+            "size": new,
+            "resized": False,
+        }
+
+
+class Cursors:
+    """The cursors of one guard by name, and the saved states of loaders that the script has yet to use."""
+
+    def __init__(self, *, exact: bool) -> None:
+        self._exact = exact
+        self._cursors: dict[str, Cursor] = {}
+        self._saved: dict[str, State] = {}
+
+    def __getitem__(self, name: str) -> Cursor:
+        return self._cursors[name]
+
+    def bind(self, name: str, loader: Any) -> Cursor:
+        """The cursor of this name, over `loader`."""
+        if name not in self._cursors:
+            self._cursors[name] = Cursor(loader, name=name, exact=self._exact)
+        elif self[name].loader is not loader:
+            self[name].rebind(loader)
+        return self[name]
+
+    def restore(self, name: str, loader: Any, *, in_place: bool) -> Cursor:
+        """`bind`, and load the saved state if the cursor has not had it yet."""
+        cursor = self.bind(name, loader)
+        if name in self._saved:
+            cursor.load_state_dict(self._saved.pop(name), in_place=in_place)
+        return cursor
+
+    def keep_for_later(self, name: str) -> None:
+        """Have the next `restore` bring the cursor back to where it is now."""
+        self._saved[name] = self[name].state_dict()
+
+    def saved_mid_pass(self, name: str) -> bool:
+        return (
+            name in self._saved and stored.decode(stored.CURSOR, self._saved[name])["open_pass"] is not None
+        )
+
+    def state_dict(self, between: Collection[str]) -> dict[str, State]:
+        """The loaders in `between` are saved as between two passes."""
+        states = {name: cursor.state_dict(between=name in between) for name, cursor in self._cursors.items()}
+        return states | self._saved
+
+    def load_state_dict(self, states: dict[str, State]) -> None:
+        self._saved = dict(states)
+
+    @staticmethod
+    def resized(states: dict[str, State]) -> dict[str, State]:
+        """`states`, marked as coming from a job with another number of ranks."""
+        return {
+            name: state | stored.encode(stored.CURSOR, {"resized": True}) for name, state in states.items()
+        }
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as undo:
+            for cursor in self._cursors.values():
+                undo.callback(cursor.close)
 
 
 def _same_fraction(position: int, old: State, new: State) -> int:

@@ -9,7 +9,7 @@ import torch
 
 
 def capture(objects: Iterable[Any]) -> dict[int, torch.Tensor]:
-    """This rank's own, by the parameter's number among those of the optimizers in `objects`."""
+    """This rank's gradients, by the parameter's number among those of the optimizers in `objects`."""
     gradients = (parameter.grad for parameter in _parameters(objects))
     return {number: _local(each).detach() for number, each in enumerate(gradients) if each is not None}
 

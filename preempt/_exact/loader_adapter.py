@@ -1,6 +1,12 @@
-"""Reaches into a `DataLoader` as its iterator is made, through any wrapper, and leaves it as it was.
+"""Finds the `DataLoader` inside a loader, and decides how its iterator is made.
 
-All knowledge of the private attributes of torch's, torchdata's and the frameworks' loaders is here.
+To skip samples and to seed workers, we need an iterator with a sampler and a `worker_init_fn` of ours. The
+user's loader must stay as it is, and Fabric or Accelerate may have wrapped it. So we iterate the outermost
+loader as the script would, and `intercept` the moment at which the `DataLoader` inside makes its iterator.
+That iterator is then made from a shallow copy of the `DataLoader`, which has our fields.
+
+Intercepting needs private names. Without them, or with `exact=False`, an adapter is not `patched`, and its
+loader is only iterated.
 """
 
 from __future__ import annotations
@@ -13,20 +19,23 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from preempt._exact import owned, rng
+from preempt import _torch_private as private
+from preempt._exact import rng, stored
+from preempt._exact.owned import OwnedState, inner_samplers
 
-_OURS = "_preempt_twin"
+_IS_COPY = "_preempt_copy"
 
 
-def _is(value: object, package: str, name: str) -> bool:
-    """`isinstance`, without importing the package."""
-    return any(kind.__name__ == name and package in kind.__module__ for kind in type(value).__mro__)
+def _is(value: object, packages: str | tuple[str, ...], name: str | None = None) -> bool:
+    """Whether `value` has a class of this name, or of any name, from `packages`. It imports nothing."""
+    return any(
+        kind.__module__.startswith(packages) and name in (None, kind.__name__) for kind in type(value).__mro__
+    )
 
 
 def is_torchdata(loader: object) -> bool:
-    return _is(loader, "torchdata", "StatefulDataLoader")
+    return _is(loader, "torchdata.", "StatefulDataLoader")
 
 
 def is_stateful(value: object) -> bool:
@@ -38,25 +47,35 @@ class LoaderAdapter:
 
     Attributes:
         core: The `DataLoader`, or None for any other iterable.
+        patched: Whether we make the core's iterator ourselves.
         looks_ahead: Whether a wrapper loads each batch while the one before it is still to be trained on.
         transparent: Whether the wrappers are known to yield one batch for each of the core's.
-        iterator: torch's own iterator, in the newest pass.
-        birth: The random state in which the persistent workers were first started.
+        iterator: torch's own iterator, in the newest pass, if we made it.
+        worker_start_state: The random state and the epoch in which the persistent workers were first started.
     """
 
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-        self.looks_ahead, self.transparent = False, True
-        self._fabric = _is(loader, "fabric", "_FabricDataLoader")
-        core = loader._dataloader if self._fabric else loader
-        if _is(core, "accelerate", "DataLoaderAdapter"):
-            self.looks_ahead = True
-            self.transparent = _is(core, "accelerate", "DataLoaderShard") and not core.skip_batches
-            core = core.base_dataloader
+    def __init__(self, loader: Any, *, exact: bool) -> None:
+        self.loader = core = loader
+        self._in_fabric = _is(
+            loader, ("lightning.fabric.", "lightning_fabric.")
+        ) and private.FABRIC.available(warn=exact, FabricDataLoader=loader)
+        if self._in_fabric:
+            core = private.inside_fabric(loader)
+        # Accelerate's loaders pass for a `DataLoader` with `isinstance`, though their types are none.
+        self.looks_ahead = _is(core, "accelerate.") and isinstance(core, DataLoader)
+        self.transparent = True
+        if self.looks_ahead and private.ACCELERATE.available(warn=exact, AccelerateLoader=core):
+            is_shard = _is(core, "accelerate.", "DataLoaderShard")
+            core, dropped = private.inside_accelerate(core)
+            self.transparent = is_shard and not dropped
         self.core: Any = core if issubclass(type(core), DataLoader) and hasattr(core, "collate_fn") else None
+        self.patched = exact and self.core is not None and private.LOADER.available()
+        if self.patched and is_torchdata(core):
+            self.patched = private.TORCHDATA.available()
         self.iterator: Any = None
+        self._iterated = False
         self.epoch = 0
-        self.birth: rng.State | None = None
+        self.worker_start_state: rng.State | None = None
 
     @property
     def custom(self) -> bool:
@@ -72,11 +91,15 @@ class LoaderAdapter:
         return getattr(self.loader if self.core is None else self.core, "dataset", None)
 
     @property
+    def sampler_field(self) -> str:
+        return "sampler" if self.core.batch_sampler is None else "batch_sampler"
+
+    @property
     def sampler(self) -> Any:
         """What yields one index, or one list of them, for each batch."""
         if self.core is None:
             return getattr(self.loader, "sampler", None)
-        return None if self.streams else self.core._index_sampler
+        return None if self.streams else getattr(self.core, self.sampler_field)
 
     @property
     def workers(self) -> int:
@@ -86,90 +109,112 @@ class LoaderAdapter:
     def persistent(self) -> bool:
         return bool(self.workers and self.core.persistent_workers)
 
+    def roots(self) -> dict[str, Any]:
+        """The parts of the loader that may hold generators, by their stored names."""
+        if self.core is None:
+            parts = {} if type(self.loader) in (list, tuple, range) else {"loader": self.loader}
+        else:
+            parts = {"generator": self.core.generator, "sampler": self.sampler}
+            parts |= {"dataset": self.dataset, "collate_fn": self.core.collate_fn}
+        return stored.encode(stored.ROOTS, parts)
+
     def length(self) -> int | None:
-        # Once asked for its length, a loader warns of every batch that a stream yields beyond it.
-        with self._replaced({"_IterableDataset_len_called": None}):
-            try:
-                return len(self.loader)
-            except (TypeError, NotImplementedError):
-                return None
+        # A `DataLoader` remembers the length that it gave, and then warns of every batch beyond it.
+        fields = {} if self.core is None else vars(self.core)
+        before = dict(fields)
+        try:
+            return len(self.loader)
+        except (TypeError, NotImplementedError):
+            return None
+        finally:
+            fields.update(before)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-        if self._fabric:
-            self.loader._num_iter_calls = epoch  # Fabric sets the epoch itself, from this count.
+        if self._in_fabric:
+            private.set_fabric_epoch(self.loader, epoch)
         parts = [self.loader, self.dataset if self.streams else None]
-        for part in parts + [part for _, part in owned.inner_samplers(self.sampler)]:
+        for part in parts + [part for _, part in inner_samplers(self.sampler)]:
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
 
-    @contextlib.contextmanager
-    def _replaced(self, fields: dict[str, Any]) -> Iterator[None]:
-        own = {} if self.core is None else vars(self.core)
-        before = {name: own[name] for name in fields if name in own}
-        own.update(fields)
-        try:
-            yield
-        finally:
-            for name in fields:
-                own.pop(name, None)
-            own.update(before)
+    def load_worker_start_state(self, state: rng.State | None) -> None:
+        self.worker_start_state = state
+
+    def iterate(self, owned: OwnedState) -> Iterator[Any]:
+        """Begin a pass through public API alone."""
+        if self.persistent and self.worker_start_state and not (self._iterated or self.streams):
+            # The pass that starts persistent workers draws a seed for them, which would change the shuffle
+            # that follows. So start them first, as an earlier attempt did. Not for a stream, which would
+            # lose the samples that they load ahead.
+            with owned.fork_rng():
+                owned.rewind(self.worker_start_state)
+                iter(self.core)
+        self._iterated = True
+        self._note_worker_start(owned)
+        return iter(self.loader)
+
+    def _note_worker_start(self, owned: OwnedState) -> None:
+        """Called just before an iterator is made. Keeps the state if this starts persistent workers."""
+        if self.persistent and self.worker_start_state is None:
+            self.worker_start_state = {**owned.snapshot(), "epoch": self.epoch}
 
     @contextlib.contextmanager
     def intercept(self, make: Callable[[], Any]) -> Iterator[None]:
-        """While the block runs, the core gets its iterator from `make`."""
+        """While the block runs, the core gets its iterator from `make`, if it is `patched`."""
         before = self.iterator
-        with self._replaced(
-            {"_get_iterator": make, "_iterator": None, "_initial_iter_for_state_dict": False}
-        ):
+        with private.iterator_from(self.core, make) if self.patched else contextlib.nullcontext():
             yield
         if self.iterator is not before and is_torchdata(self.core):
-            self.core._iterator = self.iterator  # Or else its `state_dict()` would start more workers.
+            private.give_iterator(self.core, self.iterator)
 
-    def twin(self, **fields: Any) -> Any:
-        """A shallow copy of the core, with other values in `fields`."""
-        twin = object.__new__(type(self.core))
-        vars(twin).update(vars(self.core), next_iter_state=None, **{_OURS: True})
-        vars(twin).pop("_get_iterator", None)
-        vars(twin).update(fields)
-        return twin
+    def shallow_copy(self, kind: type | None = None, start_state: Any = None, **fields: Any) -> Any:
+        """The core with other values in `fields`. A `StatefulDataLoader` starts from `start_state`."""
+        copy = object.__new__(kind or type(self.core))
+        vars(copy).update(vars(self.core), **fields, **{private.TORCHDATA_START_STATE: start_state})
+        vars(copy)[_IS_COPY] = True
+        return copy
 
     def start(
         self,
-        twin: Any,
-        state: owned.Owned,
-        rest: Callable[[], Any] = contextlib.nullcontext,
-        greeting: object = None,
+        copy: Any,
+        owned: OwnedState,
+        without_indices: Callable[[], Any] = contextlib.nullcontext,
+        message: object = None,
     ) -> Any:
-        """Begin a pass, drawing from the generators just what an undisturbed run would.
+        """Begin a pass over a `shallow_copy`, and draw from the generators what an undisturbed run would.
 
-        Persistent workers take a seed only when they are born. If that was in an earlier attempt, they are
-        born again from the same state, within `rest()`, and the pass begins as any later one does.
-        Each of them unpickles `greeting` before such a pass.
+        Persistent workers take a seed only when they start. If that was in an earlier attempt, we first
+        start them again from the same state, within `without_indices()` so that they load nothing. Each of
+        them unpickles `message` before every pass but the one that first started it.
         """
-        if not self.persistent:
-            self.iterator = twin._get_iterator()
-            return self.iterator
-        if self.birth is None:
-            self.close()
-            self.birth = {**state.mark(), "epoch": self.epoch}
-            self.iterator = twin._get_iterator()
+        if self.worker_start_state is None or not self.persistent:
+            if self.persistent:
+                self.close()
+            self._note_worker_start(owned)
+            self.iterator = private.new_iterator(copy)
             return self.iterator
         if self.iterator is None:
-            with state.fork_rng(), rest(), self.in_first_epoch():
-                state.rewind(self.birth)
-                self.iterator = twin._get_iterator()
-        self.iterator._index_sampler = twin._index_sampler
-        self.iterator._shared_seed = greeting  # Only data pipes use this field, and they overwrite it.
-        self.iterator._reset(twin)
+            with owned.fork_rng(), without_indices(), self._in_first_epoch():
+                owned.rewind(self.worker_start_state)
+                self.iterator = private.new_iterator(copy)
+        private.restart_iterator(self.iterator, copy, message)
+        return self.iterator
+
+    def start_mid_pass(self, copy: Any, owned: OwnedState) -> Any:
+        """Make the iterator of a `StatefulDataLoader` whose start state holds its position and its seeds."""
+        self.close()
+        self._note_worker_start(owned)
+        with self._in_first_epoch():
+            self.iterator = private.new_iterator(copy)
         return self.iterator
 
     @contextlib.contextmanager
-    def in_first_epoch(self) -> Iterator[None]:
-        """Persistent workers keep the dataset as it was at their birth, whatever `set_epoch` does later."""
+    def _in_first_epoch(self) -> Iterator[None]:
+        """Persistent workers keep the dataset as it was at their start, whatever `set_epoch` does later."""
         now = self.epoch
-        if self.birth is not None and self.streams:
-            self.set_epoch(self.birth["epoch"])
+        if self.worker_start_state is not None and self.streams:
+            self.set_epoch(self.worker_start_state["epoch"])
         try:
             yield
         finally:
@@ -177,12 +222,15 @@ class LoaderAdapter:
                 self.set_epoch(now)
 
     def close(self) -> None:
-        """End the workers."""
+        """End the workers that we started."""
         iterator, self.iterator = self.iterator, None
-        if iterator is not None and getattr(self.core, "_iterator", None) is iterator:
-            self.core._iterator = None
-        if hasattr(iterator, "_shutdown_workers"):
-            iterator._shutdown_workers()
+        if iterator is not None:
+            private.end_iterator(iterator, self.core)
+
+
+def check_steady_persistent_loaders() -> None:
+    """Warn if `steady_persistent_loaders` has no effect. That one may run before the ranks are known."""
+    private.ITERATOR_CLASS.available()
 
 
 @contextlib.contextmanager
@@ -192,11 +240,15 @@ def steady_persistent_loaders() -> Iterator[None]:
     Such a loader draws a seed on its first pass only. A resumed run has a first pass of its own, and
     that one extra draw would shift every later shuffle and dropout mask.
     """
-    original = inspect.getattr_static(_BaseDataLoaderIter, "__init__")
+    if not private.ITERATOR_CLASS.available(warn=False):
+        yield
+        return
+    kind = private.iterator_class()
+    original = inspect.getattr_static(kind, "__init__")
 
     @functools.wraps(original)
     def init(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        if not loader.persistent_workers or getattr(loader, _OURS, False):
+        if not loader.persistent_workers or getattr(loader, _IS_COPY, False):
             original(self, loader, *args, **kwargs)
             return
         generator = torch.default_generator if loader.generator is None else loader.generator
@@ -204,7 +256,6 @@ def steady_persistent_loaders() -> Iterator[None]:
         original(self, loader, *args, **kwargs)
         generator.set_state(before)
 
-    kind: Any = _BaseDataLoaderIter
     kind.__init__ = init
     try:
         yield

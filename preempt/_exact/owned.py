@@ -1,4 +1,10 @@
-"""State that a loader's parts keep for themselves: generators, and whatever a custom sampler changes."""
+"""State that a loader's parts keep for themselves: generators, and whatever a custom sampler changes.
+
+A dataset or a transform often has a generator as an attribute, and a custom sampler may shuffle a list in
+place or count its epochs. The order of the next pass depends on these, and no `state_dict` holds them. So we
+walk the attributes of the loader's parts, to a bounded depth, and save what we find under its path. A resumed
+script builds the same objects, so the same path finds the same thing again.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +24,10 @@ from torch.utils import data
 from preempt._exact import plain, rng
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+# `rng` saves these. They are the objects behind the functions of `random` and `np.random`.
+_GLOBAL_GENERATORS = [getattr(method, "__self__", None) for method in (random.random, np.random.normal)]
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, logging.Logger)
-# Enough for loader -> Subset -> ConcatDataset -> dataset -> Compose -> transform, and no tour of the data.
+# Enough for loader -> Subset -> ConcatDataset -> dataset -> Compose -> transform, but not for all the data.
 _DEPTH, _WIDTH, _OBJECTS = 9, 64, 2000
 _STOCK = (
     data.SequentialSampler,
@@ -52,7 +60,7 @@ def inner_samplers(sampler: Any, path: str = "sampler", depth: int = 6) -> Itera
 def find_generators(roots: dict[str, Any]) -> dict[str, Any]:
     """The generators that can be reached from `roots` through attributes and small containers, by path."""
     found = {}
-    seen = {id(torch.default_generator), id(np.random.mtrand._rand), id(vars(random)["_inst"])}
+    seen = {id(torch.default_generator), *map(id, _GLOBAL_GENERATORS)}
     queue = deque((path, value, 0) for path, value in roots.items())
     for _ in range(_OBJECTS):
         if not queue:
@@ -119,7 +127,7 @@ def _write(generator: Any, state: Any) -> None:
         generator.set_state(plain.decode(state))
 
 
-class Owned:
+class OwnedState:
     """Snapshots of one loader's generators and of its custom samplers' plain attributes.
 
     A sampler's `state_dict` is no help here: some hold a position, which a replay would apply twice.
@@ -129,7 +137,7 @@ class Owned:
         self._roots, self._dataset = roots, dataset
         parts = inner_samplers(sampler) if sampler is not None else ()
         self._custom = {path: part for path, part in parts if not is_stock(part)}
-        self.origin = {path: plain.digest(value) for path, value in self.capture().items()}
+        self.initial_digests = {path: plain.digest(value) for path, value in self.capture().items()}
 
     def _fields(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         shared = {id(value) for value in (self._dataset, *_attributes(self._dataset).values())}
@@ -151,7 +159,7 @@ class Owned:
             if path in state:
                 _write(generator, state[path])
         for path, fields, name in self._fields():
-            # An equal value stays the same object, which a running generator may hold too.
+            # Keep the object if its value is equal: the sampler's running `__iter__` may hold it too.
             if path in state and plain.digest(value := plain.decode(state[path])) != plain.digest(
                 fields[name]
             ):
@@ -161,28 +169,32 @@ class Owned:
                 else:
                     fields[name] = value
 
-    def mark(self) -> rng.State:
+    def snapshot(self) -> rng.State:
         """Everything that decides what a pass that starts now will yield."""
         return {"rng": rng.capture_host(), "owned": self.capture()}
 
-    def rewind(self, mark: rng.State) -> None:
-        rng.restore(mark["rng"])
-        self.restore(mark["owned"])
+    def rewind(self, snapshot: rng.State) -> None:
+        rng.restore(snapshot["rng"])
+        self.restore(snapshot["owned"])
 
     @contextlib.contextmanager
     def fork_rng(self) -> Iterator[None]:
         """Undo whatever the block draws."""
-        mark = self.mark()
+        snapshot = self.snapshot()
         try:
             yield
         finally:
-            self.rewind(mark)
+            self.rewind(snapshot)
 
     def prune(self, snapshots: list[rng.State]) -> list[rng.State]:
         """The snapshots without the attributes that never changed, such as a long table of lengths."""
         fixed = {
             path
             for path, _, _ in self._fields()
-            if all(plain.digest(state[path]) == self.origin.get(path) for state in snapshots if path in state)
+            if all(
+                plain.digest(state[path]) == self.initial_digests.get(path)
+                for state in snapshots
+                if path in state
+            )
         }
         return [{path: value for path, value in state.items() if path not in fixed} for state in snapshots]

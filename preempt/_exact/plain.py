@@ -1,4 +1,7 @@
-"""Copies of values in the types that `torch.load(weights_only=True)` accepts."""
+"""Copies of values in the types that `torch.load(weights_only=True)` accepts, and digests of values.
+
+The tags and keys that `encode` writes are part of checkpoint format 1, and so are the results of `digest`.
+"""
 
 from __future__ import annotations
 

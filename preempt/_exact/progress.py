@@ -1,4 +1,11 @@
-"""Where the user's loops stand: the epoch, each loader's position, and the random state."""
+"""Follows the user's `epochs` and `batches` loops, saves where they stand, and leads a resumed script back.
+
+Both loops are generators, so we learn when the script enters one, asks it for more, and leaves it. From that
+`state_dict` works out the script's position: in a loop, or straight after one. A resumed script runs from
+its top again. Until it reaches that position, the loops that were over are empty (see `loops`), and the
+random generators are set to what they were at the same line in the first attempt. At the position they get
+their saved state. `phases` has the stages of all this, and each loader's own position is in its `Cursor`.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +16,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from preempt._exact import gradients, rng
-from preempt._exact.cursor import Cursor, check_loader, world
+from preempt._exact import gradients, rng, stored
+from preempt._exact.cursor import Cursors, check_loader, world
 from preempt._exact.ddp import fix_buckets
-from preempt._exact.loader_adapter import steady_persistent_loaders
-from preempt._exact.loops import Epochs, Loop, Place, ResumePoint, plan
+from preempt._exact.loader_adapter import check_steady_persistent_loaders, steady_persistent_loaders
+from preempt._exact.loops import BatchLoop, EpochLoop, LoopAction, LoopPosition, ResumePoint
+from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
 from preempt._exact.source import END
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
@@ -42,32 +50,38 @@ class Host(Protocol):
 
 
 class Progress:
-    """Runs the `epochs` and `batches` loops of one guard, and saves and restores where they stand.
-
-    Make it when the guard is entered, and `close()` it on the way out.
-    """
+    """The loops of one guard. Make it when the guard is entered, and `close()` it on the way out."""
 
     def __init__(self, host: Host, *, exact: bool = True) -> None:
-        self._host = host
-        self._cursors: dict[str, Cursor] = {}
-        self._loaded: dict[str, rng.State] = {}  # Of loaders that this attempt has not come back to yet.
-        self._running: dict[str, Loop] = {}
-        self._epochs, self._loops, self._in_epoch = Epochs(), 0, False
-        self._ended: dict[str, int] = {}  # Loops that are over, outside any epoch.
-        self._renewed: set[str] = set()  # Loaders that the script iterates anew in each epoch.
-        self._counted = 0
+        self._host, self._exact = host, exact
+        self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
+        self._cursors = Cursors(exact=exact)
+        self._saved: rng.State = {}  # The loaded checkpoint, until its resume point is reached.
+        self._point: ResumePoint | None = None
         self._first_rng: rng.State = {}  # As it was at the first attempt's `resume()`.
-        self._epoch_rng: rng.State = {}
-        self._handed_at = -1  # The step count when the newest batch was handed out.
-        self._accumulating_at = -1  # The step count at which a loop ended with batches that had no step.
-        self._exit: Place | None = None  # Where the newest outermost loop was left.
-        self._route: ResumePoint | None = None
-        self._resumed: rng.State = {}
-        self._held = self._started = self._skipping = False
-        self._empty: Counter[tuple[str, int | None]] = Counter()
+
+        self._epochs = EpochLoop()
+        self._epoch_loops_met = 0
+        self._current_epoch: EpochLoop | None = None  # The one whose body the script is in.
+        self._epoch_rng: rng.State = {}  # As it was at the top of that body.
+
+        self._running: dict[str, BatchLoop] = {}
+        # The running loop that drew a batch first. Others are zipped with it, or are iterators in its body.
+        self._outermost: BatchLoop | None = None
+        self._last_exit: LoopPosition | None = None  # Where the newest outermost loop or epoch was left.
+        self._ended_loops: Counter[str] = Counter()  # `batches` loops outside any epoch that are over.
+        self._per_epoch: set[str] = set()  # Loaders that the script iterates anew in each epoch.
+        self._empty_loops: Counter[tuple[str, int | None]] = Counter()  # Those given to a finished run.
+
+        # The step count at the newest time that:
+        self._counted_at = 0  # steps were added to the epoch's record;
+        self._handed_at = -1  # a batch was handed out;
+        self._accumulating_at = -1  # a loop ended with batches that had no step yet.
+
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(steady_persistent_loaders())
+        if exact:
+            self._undo.enter_context(steady_persistent_loaders())
 
     def epochs(self, n: int) -> Iterator[int]:
         return self._run_epochs(_count("epochs(n)", n))
@@ -81,244 +95,235 @@ class Progress:
     def begin(self, objects: list[Any]) -> None:
         """Called at `resume()`, with what it tracks, before any `load_state_dict`."""
         self._objects, self._first_rng = objects, rng.capture()
+        if self._exact:
+            check_steady_persistent_loaders()
 
     @property
     def in_a_step(self) -> bool:
         """Whether a running loop has handed out a batch since the last step."""
-        return self._handed_at == self._host.steps and self._outermost() is not None
+        return self._handed_at == self._host.steps and self._outermost is not None
 
     def freeze(self) -> None:
         """The job is stopping (`should_stop()` said so): a `break` from now on gives up no batch or epoch."""
-        self._held = True
+        self._advance(LoopEvent.FREEZE)
 
     def close(self) -> None:
-        self._held = True
+        self.freeze()
         with self._undo:
-            for cursor in self._cursors.values():
-                self._undo.callback(cursor.close)
+            self._cursors.close()
+
+    def _advance(self, event: LoopEvent) -> None:
+        self._phase = TRANSITIONS.get((self._phase, event), self._phase)
+        if event is LoopEvent.FINISH_RESTORE:
+            self._point, self._saved = None, {}
+
+    # Saving and restoring.
 
     def state_dict(self, *, final: bool = False) -> rng.State:
         """This rank's state. `final` marks the last save of a run, from which a longer one may go on."""
-        if self._on_route():
-            return dict(self._resumed)
+        if self._resume_point():
+            return stored.encode(stored.PROGRESS, self._saved)
         self._count_steps()
         steps, epochs, now = self._host.steps, self._epochs, rng.capture()
-        outer = {loop.name for loop in self._running.values() if loop.epochs is None}
-        loaders = {
-            name: cursor.state_dict(between=name in self._renewed and not epochs.inside and name not in outer)
-            for name, cursor in self._cursors.items()
-        } | self._loaded
-        place, astray = None, 0
-        if (loop := self._outermost()) is not None:
-            place = Place(steps, now, loop.name, loop.until_step, after=False)
-        elif self._exit is not None and self._exit.steps == steps:
-            place = self._exit
-            if final and place.name is not None and place.consumed is not None:
-                loaders[place.name] = self._cursors[place.name].state_dict(place.consumed)
-            elif final and place.name is not None and place.until_step is None:
-                place = replace(place, rng=now)  # What follows a whole pass would run in a longer job too.
-        elif epochs.loose(steps) == 1 and epochs.loose_before in (None, 1):
-            # One step an epoch, and a step comes last in its loop's body: the epoch is done.
-            place, epochs = Place(steps, now), epochs.following(steps)
-        elif epochs.inside:
-            place, astray = Place(steps, self._epoch_rng), epochs.loose(steps)
-            epochs = replace(epochs, inside=False, ended={})
-        return {
+        outside_epochs = {loop.name for loop in self._running.values() if loop.epoch is None}
+        loaders = self._cursors.state_dict(set() if epochs.in_progress else self._per_epoch - outside_epochs)
+        position, untracked = None, 0
+        if (loop := self._outermost) is not None:
+            position = LoopPosition(steps, now, loop.name, loop.until_step, after_loop=False)
+        elif self._last_exit is not None and self._last_exit.steps == steps:
+            position = self._last_exit
+            if final and position.name is not None and position.consumed is not None:
+                # A longer run would not have left the loop by `break` here, so it goes on in this pass.
+                loaders[position.name] = self._cursors[position.name].state_dict(position.consumed)
+            elif final and position.name is not None and position.until_step is None:
+                position = replace(position, rng=now)  # A longer run, too, runs the code after a whole pass.
+        elif epochs.untracked_steps(steps) == 1 and epochs.untracked_before in (None, 1):
+            # The script takes one step an epoch. A step comes last in its loop's body, so the epoch is done.
+            position, epochs = LoopPosition(steps, now), epochs.following(steps)
+        elif epochs.in_progress:
+            # We cannot tell where in the epoch the script is, so the epoch will start again.
+            position, untracked = LoopPosition(steps, self._epoch_rng), epochs.untracked_steps(steps)
+            epochs = replace(epochs, in_progress=False, ended_loops={})
+        point = position and ResumePoint.at(position, epochs, self._ended_loops, final=final)
+        state = {
             "steps": steps,
             "rng": now,
             "first_rng": self._first_rng,
-            "epoch_rng": self._epoch_rng if epochs.inside else {},
+            "epoch_rng": self._epoch_rng if epochs.in_progress else {},
             "gradients": gradients.capture(self._objects) if self._accumulating_at == steps else {},
-            "epochs": asdict(replace(epochs, broken=False) if final else epochs),
-            "ended": dict(self._ended),
+            "epoch_loop": asdict(replace(epochs, left_by_break=False) if final else epochs),
+            "ended_loops": dict(self._ended_loops),
             "loaders": loaders,
-            "route": place and plan(place, epochs, self._ended, final=final).state_dict(),
-            "astray": astray,
+            "resume_point": point and point.state_dict(),
+            "untracked_steps": untracked,
         }
+        return stored.encode(stored.PROGRESS, state)
 
     def load_state_dict(self, state: rng.State, *, resized: bool) -> None:
-        rank = world()[0]
+        """If `resized`, the state is rank 0's, from a job with another number of ranks."""
+        saved, rank = stored.decode(stored.PROGRESS, state), world()[0]
+        point, epochs = saved["resume_point"], saved["epoch_loop"]
         if resized and rank:
-            rng.branch(state["rng"], rank)
-            now = rng.capture()
-            route = state["route"] and {**state["route"], "place": {**state["route"]["place"], "rng": now}}
-            state = {**state, "rng": now, "route": route}
+            rng.branch(saved["rng"], rank)
+            saved["rng"] = rng.capture()
+            if point:
+                point["position"]["rng"] = saved["rng"]
         if resized:
-            state = {
-                **state,
-                "gradients": {},
-                "loaders": {name: {**at, "resized": True} for name, at in state["loaders"].items()},
-            }
-        # On the way back to a loop the script draws what it first drew, for a random split, say.
-        self._first_rng = state["first_rng"]
-        rng.restore(self._first_rng if state["route"] and not self._host.finished else state["rng"])
-        self._resumed, self._loaded, self._ended = state, dict(state["loaders"]), dict(state["ended"])
-        self._route = state["route"] and ResumePoint.from_state(state["route"])
-        self._epochs = Epochs(**{**state["epochs"], "ended": dict(state["epochs"]["ended"])})
-        if self._route is None:
+            saved |= {"gradients": {}, "loaders": Cursors.resized(saved["loaders"])}
+        self._cursors.load_state_dict(saved["loaders"])
+        self._saved, self._first_rng = saved, saved["first_rng"]
+        self._ended_loops = Counter(saved["ended_loops"])
+        self._epochs = EpochLoop(**{**epochs, "ended_loops": dict(epochs["ended_loops"])})
+        # Above its loops the script must draw what the first attempt drew there, for a random split, say.
+        rng.restore(self._first_rng if point and not self._host.finished else saved["rng"])
+        if point:
+            self._point = ResumePoint.from_state(point)
+            self._advance(LoopEvent.LOAD)
+        else:
             self._restore_gradients()
-        if state["astray"] and not rank:
+        if saved["untracked_steps"] and not rank:
             log.warning(
                 "epoch %d starts again, so %d of its steps are repeated and the run is not bit-exact: they "
                 "were not taken in a `for` loop over guard.batches(loader)",
-                self._epochs.number,
-                state["astray"],
+                self._epochs.epoch,
+                saved["untracked_steps"],
             )
 
-    def _ready(self) -> bool:
-        """Whether there is anything to do."""
-        self._host.ready()
-        if not self._started:
-            self._started = True
-            fix_buckets(())  # For a model that was wrapped after `resume()`.
-        return not self._host.finished
+    def _resume_point(self) -> ResumePoint | None:
+        """The point that the script has yet to reach. A script that takes a step first has passed it by."""
+        if self._point is not None and self._point.position.steps != self._host.steps:
+            self._advance(LoopEvent.FINISH_RESTORE)
+        return self._point
 
-    def _on_route(self) -> ResumePoint | None:
-        if self._route is not None and self._route.place.steps != self._host.steps:
-            self._route = None  # The script has gone on by another way.
-        return self._route
-
-    def _arrive(self) -> None:
-        if (route := self._on_route()) is not None:
-            rng.restore(route.place.rng)
+    def _finish_restore(self) -> None:
+        """The script has reached a resume point that lies after a loop or between two epochs."""
+        if (point := self._resume_point()) is not None:
+            rng.restore(point.position.rng)
             self._restore_gradients()
-            self._exit, self._route = route.place, None
+            self._last_exit = point.position
+            self._advance(LoopEvent.FINISH_RESTORE)
 
     def _restore_gradients(self) -> None:
-        """Only on arrival: many a script calls `zero_grad()` above its loops."""
-        if saved := self._resumed["gradients"]:
+        """Called as late as possible, since many scripts call `zero_grad()` above their loops."""
+        if saved := self._saved["gradients"]:
             gradients.restore(self._objects, saved)
             self._accumulating_at = self._host.steps
 
-    def _outermost(self) -> Loop | None:
-        return next((loop for loop in self._running.values() if loop.outermost), None)
+    # The loops.
+
+    def _start_loop(self) -> bool:
+        """Returns whether there is anything to train."""
+        self._host.ready()
+        if self._exact and self._phase in BEFORE_ANY_LOOP:
+            fix_buckets(())  # For a model that was wrapped after `resume()`.
+        self._advance(LoopEvent.START)
+        return not self._host.finished
 
     def _count_steps(self) -> None:
-        if self._outermost() is not None:
-            self._epochs.batched += self._host.steps - self._counted
-        self._counted = self._host.steps
+        if self._outermost is not None:
+            self._epochs.track(self._host.steps - self._counted_at)
+        self._counted_at = self._host.steps
 
     def _run_epochs(self, n: int) -> Iterator[int]:
-        if not self._ready():
+        if not self._start_loop():
             return
-        ordinal, self._loops = self._loops, self._loops + 1
-        if ordinal < self._epochs.loop:
-            return
-        if ordinal > self._epochs.loop:
-            self._epochs = Epochs(ordinal)
-        elif self._route is not None and self._route.place.name is None:
-            self._arrive()
-        while (epochs := self._epochs).loop == ordinal and epochs.number < n and not epochs.broken:
-            if not epochs.inside:
-                self._count_steps()
-                epochs.inside, epochs.began_at, epochs.batched = True, self._host.steps, 0
-                self._exit, self._route = None, None
-                for loop in self._running.values():
-                    loop.outermost = False
-            elif self._on_route():
-                rng.restore(self._resumed["epoch_rng"])
-            self._in_epoch, self._epoch_rng, broken = True, rng.capture(), True
+        ordinal, self._epoch_loops_met = self._epoch_loops_met, self._epoch_loops_met + 1
+        if ordinal < self._epochs.ordinal:
+            return  # This loop was over before the stop.
+        if ordinal > self._epochs.ordinal:
+            self._epochs = EpochLoop(ordinal)
+        elif (point := self._resume_point()) and point.position.name is None:
+            self._finish_restore()
+        while (epochs := self._epochs).ordinal == ordinal and epochs.epoch < n and not epochs.left_by_break:
+            if not epochs.in_progress:
+                self._cross_epoch_boundary(last_exit=None)
+                epochs.begin(self._host.steps)
+            elif self._resume_point():
+                rng.restore(self._saved["epoch_rng"])
+            self._current_epoch, self._epoch_rng, left_by_break = epochs, rng.capture(), True
             try:
-                yield epochs.number
-                broken = False
+                yield epochs.epoch
+                left_by_break = False
             finally:
-                if not self._held and self._epochs is epochs:
-                    self._count_steps()
-                    self._epochs = epochs.following(self._host.steps, broken=broken)
-                    self._exit = Place(self._host.steps, rng.capture())
-                    self._in_epoch, self._route = False, None
-                    for loop in self._running.values():
-                        loop.outermost = False
-            if self._held:
+                if self._phase is not LoopPhase.FROZEN and self._epochs is epochs:
+                    self._cross_epoch_boundary(LoopPosition(self._host.steps, rng.capture()))
+                    self._epochs = epochs.following(self._host.steps, left_by_break=left_by_break)
+            if self._phase is LoopPhase.FROZEN:
                 return
-            if self._epochs.number < n:
+            if self._epochs.epoch < n:
                 self._host.safe_point()
 
-    def _cursor(self, batches: Batches, *, load: bool = True, in_place: bool = False) -> Cursor:
-        cursor = self._cursors.get(batches.name)
-        if cursor is None:
-            cursor = self._cursors[batches.name] = Cursor(batches.loader, name=batches.name)
-        elif cursor.loader is not batches.loader:
-            cursor.rebind(batches.loader)
-        if load and batches.name in self._loaded:
-            cursor.load_state_dict(self._loaded.pop(batches.name), in_place=in_place)
-        return cursor
+    def _cross_epoch_boundary(self, last_exit: LoopPosition | None) -> None:
+        self._count_steps()
+        self._last_exit, self._current_epoch, self._outermost = last_exit, None, None
+        self._advance(LoopEvent.FINISH_RESTORE)
 
-    def _iterate(self, batches: Batches, numbered: bool) -> Iterator[Any]:
+    def iterate(self, batches: Batches, *, numbered: bool) -> Iterator[Any]:
+        """Start a `batches` loop."""
         name, until = batches.name, batches.until_step
-        if not self._ready():
-            self._empty[name, until] += 1
-            if self._empty[name, until] > _EMPTY_LIMIT:
+        if not self._start_loop():
+            self._empty_loops[name, until] += 1
+            if self._empty_loops[name, until] > _EMPTY_LIMIT:
                 raise PreemptError(
                     f"this run finished at step {self._host.steps}, so guard.batches() is empty, and the "
                     "loop around it would never end. Check guard.finished, or loop over guard.epochs()."
                 )
             return iter(())
-        if (stale := self._running.get(name)) is not None:
-            self._leave(stale, None)
-        if (route := self._on_route()) is not None and (detour := self._follow(route, batches, numbered)):
-            return detour
+        if (earlier := self._running.get(name)) is not None:
+            self._end_loop(earlier, None)
+        if (point := self._resume_point()) is not None:
+            action = point.meet(
+                name,
+                until,
+                self._epochs,
+                epoch_loops_met=self._epoch_loops_met,
+                in_epoch=self._current_epoch is not None,
+                mid_pass=self._cursors.saved_mid_pass(name),
+                zipped_with_empty=self._phase is LoopPhase.SKIPPING,
+            )
+            if action is LoopAction.PEEK:
+                peeked = self._cursors.bind(name, batches.loader).open()
+                return enumerate(peeked) if numbered else peeked
+            if action is not LoopAction.RUN:
+                if action is not LoopAction.SKIP:
+                    self._cursors.restore(name, batches.loader, in_place=True)
+                self._advance(LoopEvent.BEGIN_SKIP)
+                return self._run_empty(action)
+            # Now, and not at the first batch: the script may draw numbers between `iter()` and `next()`.
+            rng.restore(point.position.rng)
+            self._restore_gradients()
         if until is not None and until <= self._host.steps:
             return iter(())
-        cursor = self._cursor(batches)
+        cursor, epoch = self._cursors.restore(name, batches.loader, in_place=False), self._current_epoch
         if not cursor.is_open:
-            cursor.begin(self._epochs.number if self._in_epoch and until is None else None)
-        if self._in_epoch and until is None and self._outermost() is None:
-            self._renewed.add(name)
-        elif until is not None:
-            self._renewed.discard(name)
-        began_at = -1 if cursor.position else self._host.steps
-        loop = Loop(name, until, self._epochs if self._in_epoch else None, began_at)
-        self._running[name] = loop
-        running = self._run_batches(loop, cursor, numbered)
-        next(running)  # Its `finally` must run even if it is dropped unused.
+            cursor.begin(self._epochs.epoch if epoch and until is None else None)
+        if until is not None:
+            self._per_epoch.discard(name)
+        elif epoch and self._outermost is None:
+            self._per_epoch.add(name)
+        loop = self._running[name] = BatchLoop(
+            name, until, epoch, -1 if cursor.position else self._host.steps
+        )
+        running = self._run_batches(loop, numbered)
+        next(running)  # Its `finally` must run even if the script drops it unused.
         return running
 
-    def _follow(self, route: ResumePoint, batches: Batches, numbered: bool) -> Iterator[Any] | None:
-        """What to give a loop that the script meets on its way back, unless it is to run."""
-        place, name, until = route.place, batches.name, batches.until_step
-        early = self._loops <= self._epochs.loop  # The place is in or after an `epochs` loop still to come.
-        here = name == place.name and not early and self._in_epoch == self._epochs.inside
-        unfinished = name in self._loaded and self._loaded[name]["pass"] is not None
-        over = route.inside if self._in_epoch else route.outside
-        if until is not None and until <= self._host.steps:
-            last = here and place.until_step is not None and until >= place.until_step
-            return self._skip(batches, load=last, arrive=last)
-        if until is None and over.get(name):
-            over[name] -= 1
-            last = here and place.after and not over[name]
-            return self._skip(batches, load=last or not (early or unfinished or here), arrive=last)
-        if self._skipping and not unfinished:  # It is zipped with an empty one.
-            return self._skip(batches, load=True, arrive=False)
-        aside = early or (name == place.name and until is None and place.until_step is not None)
-        if aside and (name == place.name or not unfinished):  # A look at a batch before training.
-            looked_at = self._cursor(batches, load=False).open()
-            return enumerate(looked_at) if numbered else looked_at
-        # Here, and not at the first batch: what a loop's body draws before `next(iterator)` must count.
-        rng.restore(place.rng)
-        self._restore_gradients()
-        return None
+    def _run_empty(self, action: LoopAction) -> Iterator[Any]:
+        self._advance(LoopEvent.END_SKIP)
+        if action is LoopAction.SKIP_AND_FINISH:
+            self._finish_restore()
+        yield from ()
 
-    def _skip(self, batches: Batches, *, load: bool, arrive: bool) -> Iterator[Any]:
-        def nothing() -> Iterator[Any]:
-            self._skipping = False
-            if arrive:
-                self._arrive()
-            yield from ()
-
-        if load:
-            self._cursor(batches, in_place=True)
-        self._skipping = True
-        return nothing()
-
-    def _run_batches(self, loop: Loop, cursor: Cursor, numbered: bool) -> Iterator[Any]:
+    def _run_batches(self, loop: BatchLoop, numbered: bool) -> Iterator[Any]:
         host, running, name, until = self._host, self._running, loop.name, loop.until_step
-        consumed, handed_at, earlier_at = None, -1, -1
+        cursor, consumed, handed_at, earlier_at = self._cursors[name], None, -1, -1
         try:
             yield None
             self._count_steps()
-            self._route, self._resumed = None, {}
-            loop.outermost = self._outermost() is None and (loop.epochs is self._epochs or not self._in_epoch)
+            self._advance(LoopEvent.FINISH_RESTORE)
+            from_elsewhere = self._current_epoch is not None and loop.epoch is not self._epochs
+            if self._outermost is None and running.get(name) is loop and not from_elsewhere:
+                self._outermost = loop
             while until is None or host.steps < until:
                 if running.get(name) is not loop:
                     raise PreemptError(
@@ -348,22 +353,26 @@ class Progress:
         finally:
             if handed_at == host.steps:
                 self._accumulating_at = handed_at
-            if running.get(name) is loop and not self._held:
-                self._leave(loop, consumed)
+            if running.get(name) is loop and self._phase is not LoopPhase.FROZEN:
+                self._end_loop(loop, consumed)
 
-    def _leave(self, loop: Loop, consumed: int | None) -> None:
+    def _end_loop(self, loop: BatchLoop, consumed: int | None) -> None:
         self._count_steps()
         del self._running[loop.name]
-        cursor, steps = self._cursors[loop.name], self._host.steps
-        if self._on_route():  # It was dropped unused, and the script has yet to reach the interrupted loop.
-            self._loaded[loop.name] = cursor.state_dict()
+        steps = self._host.steps
+        if self._resume_point():  # The script dropped this loop unused, so a later one needs the position.
+            self._cursors.keep_for_later(loop.name)
         if loop.until_step is None:
-            cursor.end()
-        if loop.outermost:
-            self._exit = Place(steps, rng.capture(), loop.name, loop.until_step, consumed=consumed)
-            if loop.until_step is None and (self._in_epoch or steps > loop.began_at):
-                ended = self._epochs.ended if self._in_epoch else self._ended
-                ended[loop.name] = ended.get(loop.name, 0) + 1
+            self._cursors[loop.name].end()
+        if loop is self._outermost:
+            self._outermost = None
+            self._last_exit = LoopPosition(
+                steps, rng.capture(), loop.name, loop.until_step, consumed=consumed
+            )
+            if loop.until_step is None and self._current_epoch is not None:
+                self._epochs.count_ended(loop.name)
+            elif loop.until_step is None and steps > loop.began_at:
+                self._ended_loops[loop.name] += 1
 
 
 class Batches:
@@ -374,11 +383,11 @@ class Batches:
         self.loader, self.name, self.until_step = loader, name, until_step
 
     def __iter__(self) -> Iterator[Any]:
-        return self._progress._iterate(self, numbered=False)
+        return self._progress.iterate(self, numbered=False)
 
     def enumerate(self) -> Iterator[tuple[int, Any]]:
         """Pairs of a batch's index in its epoch and the batch. The built-in would count from 0 on resume."""
-        return self._progress._iterate(self, numbered=True)
+        return self._progress.iterate(self, numbered=True)
 
     def __len__(self) -> int:
         """The batches in a whole epoch, wherever the run stands."""

@@ -1,11 +1,16 @@
-"""The process's global random generators: Python's, NumPy's, and torch's on the CPU and the accelerator."""
+"""The process's global random generators: Python's, NumPy's, and torch's on the CPU and the accelerator.
+
+`capture` and `restore` move their state in and out of checkpoints. The "host" generators are the first three.
+
+`IsolatedRng` is for samplers and streams that draw from these while training draws too. User code calls
+`random.random()` and the like, so we cannot hand it another generator. We swap the state of the global ones
+before and after each call instead.
+"""
 
 from __future__ import annotations
 
 import copy
-import ctypes
 import random
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -44,7 +49,7 @@ def restore(state: State) -> None:
 
 
 def seed_host(seed: int) -> None:
-    """Seed the three from one 64-bit number. This runs for every batch, so it takes the cheapest routes."""
+    """Seed all three from one 64-bit number. This runs for every batch, so it uses the cheapest calls."""
     random.seed(seed)
     # NumPy and torch are the same Mersenne twister, and each reads 32 bits: give them different halves.
     np.random.seed(seed >> 32 & 0xFFFFFFFF)
@@ -52,7 +57,7 @@ def seed_host(seed: int) -> None:
 
 
 def branch(state: State, rank: int) -> None:
-    """Give this rank streams of its own, derived from another rank's `state`."""
+    """Seed this rank's generators with a value of its own, derived from another rank's `state`."""
     seed = plain.digest([state, rank])
     torch.manual_seed(seed)
     seed_host(seed)
@@ -84,32 +89,10 @@ _HOST: dict[str, tuple[Callable[[], Any], Callable[[Any], object], Callable[[int
 def _digests() -> dict[str, int]:
     state = {
         "python": np.array(random.getstate()[1], np.uint32),
-        "numpy": _numpy.get_bit_generator().state,  # Without the cached normal deviate, which a swap drops.
+        "numpy": _numpy.get_bit_generator().state,  # Without the cached normal value, which a swap drops.
         "torch": torch.get_rng_state().numpy(),
     }
     return {name: plain.digest(value) for name, value in state.items()}
-
-
-def _python_state_access() -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    """The quickest way to read and write Python's generator, for states that stay in this process.
-
-    `getstate` and `setstate` convert 625 integers, which for a swap there and back is 2% of a 1 ms batch.
-    CPython keeps them inside the object, so where a check confirms that, the bytes are copied instead.
-    """
-    generator, start = vars(random)["_inst"], object.__basicsize__
-    words = generator.getstate()[1]
-    if sys.implementation.name == "cpython" and type(generator).__basicsize__ >= start + 4 * len(words):
-        memory = (ctypes.c_char * (4 * len(words))).from_address(id(generator) + start)
-        if memory.raw == np.array([words[-1], *words[:-1]], np.uint32).tobytes():
-
-            def put(state: Any) -> None:
-                memory.raw, generator.gauss_next = state
-
-            return lambda: (memory.raw, generator.gauss_next), put
-    return random.getstate, random.setstate
-
-
-_get_python, _put_python = _python_state_access()
 
 
 class IsolatedRng:
@@ -119,11 +102,12 @@ class IsolatedRng:
     """
 
     def __init__(self) -> None:
-        self._python = _get_python()
+        self._python = random.getstate()
         # Reading and writing NumPy's state takes 60 µs; exchanging its bit generator takes none.
         self._numpy = copy.deepcopy(_numpy.get_bit_generator())
         self._torch = torch.get_rng_state()
-        self._twins = _digests()  # The generators whose copy and original still walk one sequence.
+        # For each generator whose copy and original still give the same sequence: a digest of its start.
+        self._shared_origins = _digests()
 
     def call(self, fn: Callable[..., T], *args: Any) -> T:
         self._swap()
@@ -134,43 +118,43 @@ class IsolatedRng:
 
     def _swap(self) -> None:
         cpu = torch.default_generator
-        held = _get_python(), _numpy.get_bit_generator(), cpu.get_state()
-        _put_python(self._python)
+        held = random.getstate(), _numpy.get_bit_generator(), cpu.get_state()
+        random.setstate(self._python)
         _numpy.set_bit_generator(self._numpy)
         cpu.set_state(self._torch)
         self._python, self._numpy, self._torch = held
 
-    def part(self, *, last: bool) -> None:
-        """Keep the two sets from dealing the same numbers, now and in the next pass.
+    def separate(self, *, last: bool) -> None:
+        """Keep training from drawing the same values as this copy, now and in the next pass.
 
-        Where both have drawn, training gets a new seed. Where only this set has, and this is the
-        `last` call, training goes on from here, as if there had been one set all along.
+        If both have drawn from a generator, training's gets a new seed. If only the copy has, and this is
+        the `last` call, training's takes over the copy's state, as if there had been no copy.
         """
-        if not self._twins:
+        if not self._shared_origins:
             return
         ours = self.call(_digests)
-        drawn = [name for name, origin in self._twins.items() if ours[name] != origin]
+        drawn = [name for name, origin in self._shared_origins.items() if ours[name] != origin]
         theirs = _digests() if drawn else {}
         for name in drawn:
             get, put, seed = _HOST[name]
-            if theirs[name] != self._twins[name]:
+            if theirs[name] != self._shared_origins[name]:
                 seed(theirs[name])
-                del self._twins[name]
+                del self._shared_origins[name]
             elif last:
                 put(self.call(get))
         if last:
-            self._twins.clear()
+            self._shared_origins.clear()
 
     def state_dict(self) -> State:
-        return {"rng": undisturbed(self.call, capture_host), "twins": dict(self._twins)}
+        return {"rng": undisturbed(self.call, capture_host), "shared_origins": dict(self._shared_origins)}
 
     def load_state_dict(self, state: State) -> None:
         undisturbed(self.call, restore, state["rng"])
-        self._twins = dict(state["twins"])
+        self._shared_origins = dict(state["shared_origins"])
 
 
 def undisturbed(fn: Callable[..., T], *args: Any) -> T:
-    """Call `fn` and put the generators back: a swap drops the normal deviate that NumPy had cached."""
+    """Call `fn` and put the generators back: even a swap alone drops NumPy's cached normal value."""
     before = capture_host()
     try:
         return fn(*args)

@@ -1,16 +1,26 @@
-"""Random augmentation that depends on a batch's position, and not on what was loaded before it."""
+"""Random augmentation that depends on a batch's position, and not on what was loaded before it.
+
+A worker's generators live in another process and run ahead of training, so they cannot be saved. For a
+map-style dataset we seed them before each batch, from the loader's seed, the pass, the rank and the batch's
+position. A resumed worker then makes the same batch without loading the earlier ones. A stream cannot jump to
+a position: its persistent workers are seeded once a pass, or their generators travel in torchdata's state.
+
+All this enters a worker as a `worker_init_fn` that wraps the user's. A wrapper around the dataset would be
+simpler, but `get_worker_info().dataset` would then be the wrapper, and users' functions set attributes on it.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import _DatasetKind, get_worker_info
+from torch.utils.data import get_worker_info
 
-from preempt._exact import owned, rng
+from preempt import _torch_private as private
+from preempt._exact import owned, rng, stored
 
 _MASK = (1 << 64) - 1
-_RNG = "preempt.rng"
 _own_generators: list[Any] = []  # In a worker: those of its copy of the dataset.
 
 
@@ -46,24 +56,6 @@ def _worker() -> Any:
     return info
 
 
-def _wrap_fetchers(dataset: Any, wrap: Callable[[Any], Callable[[Any], Any]]) -> None:
-    """In a worker: each fetcher that is made for `dataset` gets `wrap(fetcher)` as its `fetch`.
-
-    A wrapper around the dataset could do the same, but `get_worker_info().dataset` would then be the
-    wrapper, and users' `worker_init_fn`s set attributes on it.
-    """
-    kinds: Any = _DatasetKind
-    create = kinds.create_fetcher
-
-    def create_wrapped(*args: Any) -> Any:
-        fetcher = create(*args)
-        if fetcher.dataset is dataset:  # The dataset may run loaders of its own.
-            fetcher.fetch = wrap(fetcher)
-        return fetcher
-
-    kinds.create_fetcher = create_wrapped
-
-
 class WorkerInit:
     """Runs the user's `worker_init_fn`, which may give the dataset generators, and then finds them."""
 
@@ -79,19 +71,19 @@ class WorkerInit:
         _own_generators[:] = _generators(dataset, self._collate_fn)
 
 
-class IndexedWorkerInit(WorkerInit):
+class MapWorkerInit(WorkerInit):
     """Has the worker take `(index, salt, position)` in place of an index, and seed each batch from that."""
 
     def prepare(self, dataset: Any) -> None:
         super().prepare(dataset)
-        _wrap_fetchers(dataset, self._seeding)
+        private.wrap_fetch_in_worker(dataset, self._seeding)
 
     @staticmethod
-    def _seeding(fetcher: Any) -> Callable[[Any], Any]:
-        fetch, base = fetcher.fetch, _worker().seed - _worker().id
+    def _seeding(fetch: private.Fetch, _has_ended: Callable[[], bool]) -> private.Fetch:
+        base = _worker().seed - _worker().id
 
-        def seed_and_fetch(order: tuple[Any, int, int]) -> Any:
-            index, salt, position = order
+        def seed_and_fetch(task: tuple[Any, int, int]) -> Any:
+            index, salt, position = task
             _seed(_own_generators, (base, salt, position))
             return fetch(index)
 
@@ -110,29 +102,30 @@ class StatefulWorkerInit(WorkerInit):
         self._load = getattr(dataset, "load_state_dict", lambda _: None)
         self._done = self._was_done = False
         vars(dataset).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict)
-        _wrap_fetchers(dataset, self._stopping)
+        private.wrap_fetch_in_worker(dataset, self._stopping)
 
     def _state_dict(self) -> dict[str, Any]:
-        # In a tuple, because torchdata takes dicts apart to compare them.
-        return {"own": self._save(), "done": self._done, _RNG: (rng.capture_host(),)}
+        # The generators are in a tuple, because torchdata takes dicts apart to compare them.
+        state = {"dataset_state": self._save(), "ended": self._done, "rng": (rng.capture_host(),)}
+        return stored.encode(stored.WORKER, state)
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["own"] is not None:
-            self._load(state["own"])
-        rng.restore(state[_RNG][0])
-        self._was_done = state["done"]
+    def _load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = stored.decode(stored.WORKER, saved)
+        if state["dataset_state"] is not None:
+            self._load(state["dataset_state"])
+        rng.restore(state["rng"][0])
+        self._was_done = state["ended"]
 
-    def _stopping(self, fetcher: Any) -> Callable[[Any], Any]:
-        fetch = fetcher.fetch
+    def _stopping(self, fetch: private.Fetch, has_ended: Callable[[], bool]) -> private.Fetch:
         self._done, self._was_done = self._was_done, False
 
         def fetch_unless_done(index: Any) -> Any:
             if self._done or self._was_done:
                 self._done, self._was_done = True, False
                 raise StopIteration
-            self._done = True  # If it raises StopIteration.
+            self._done = True  # It stays so if `fetch` raises StopIteration.
             batch = fetch(index)
-            self._done = fetcher.ended
+            self._done = has_ended()
             return batch
 
         return fetch_unless_done
@@ -143,33 +136,33 @@ def holds_position(state: Any) -> bool:
     if not isinstance(state, dict):
         return False
     for key, value in state.items():
-        if key in ("dataset_state", "dataset_iter_state"):
-            if (value["own"] if isinstance(value, dict) and _RNG in value else value) is not None:
+        if key in private.TORCHDATA_DATASET_KEYS:
+            ours = stored.decode(stored.WORKER, value) if isinstance(value, dict) else {}
+            if (ours["dataset_state"] if "rng" in ours else value) is not None:
                 return True
         elif holds_position(value):
             return True
     return False
 
 
-class SeededFetcher:
-    """Stands in for torch's fetcher where the main process loads batches ahead of training."""
+def seed_in_main_process(iterator: Any, loader: Any, salt: int, start: int, loaded_before: int) -> None:
+    """Seed each batch as a worker would, for an iterator without workers that loads ahead of training.
 
-    def __init__(self, iterator: Any, salt: int, position: int, again: int) -> None:
-        """The first `again` batches had been loaded before the stop."""
-        self._fetcher, self._new_from = iterator._dataset_fetcher, position + again
-        self._generators = _generators(self._fetcher.dataset, self._fetcher.collate_fn)
-        self._numbers, self._position = (iterator._base_seed, salt), position
-        self._aside = rng.IsolatedRng()
+    The first `loaded_before` batches had been loaded before the stop, so they must leave no trace now.
+    """
+    generators, isolated = _generators(loader.dataset, loader.collate_fn), rng.IsolatedRng()
+    base, positions = private.base_seed(iterator), itertools.count(start)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fetcher, name)
+    def seeding(fetch: private.Fetch) -> private.Fetch:
+        def seed_and_fetch(index: Any, position: int) -> Any:
+            _seed(generators, (base, salt, position))
+            return fetch(index)
 
-    def fetch(self, index: Any) -> Any:
-        self._position += 1
-        if self._position <= self._new_from:
-            return rng.undisturbed(self._aside.call, self._fetch, index)
-        return self._aside.call(self._fetch, index)
+        def fetch_in_isolation(index: Any) -> Any:
+            if (position := next(positions)) < start + loaded_before:
+                return rng.undisturbed(isolated.call, seed_and_fetch, index, position)
+            return isolated.call(seed_and_fetch, index, position)
 
-    def _fetch(self, index: Any) -> Any:
-        _seed(self._generators, (*self._numbers, self._position - 1))
-        return self._fetcher.fetch(index)
+        return fetch_in_isolation
+
+    private.wrap_fetch(iterator, seeding)

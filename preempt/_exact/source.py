@@ -1,4 +1,13 @@
-"""An iterator that can be brought back to where it was, by running it again from the same random state."""
+"""An iterator that can be brought back to where it was, by running it again from the same random state.
+
+The items are a sampler's indices or a stream's batches. A `Source` takes a snapshot of the random state
+before `iter()` and another before the first `next()`, since the script may draw numbers between the two.
+Most samplers draw nothing after that. One that does would take turns with training on the global
+generators, and a replay could not repeat this, as it does not train. So such an iterator runs with a
+separate set of generators from its second item on.
+
+A digest of the first item shows whether a replay really gives the same items.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from preempt._exact import plain, rng
-from preempt._exact.owned import Owned
+from preempt._exact.owned import OwnedState
 from preempt._log import log
 
 END: Any = object()
@@ -25,25 +34,27 @@ class Source:
 
     Args:
         owned: The random state that the items depend on.
-        isolate: Whether the iterator may draw from the global generators after its first item. Those
-            draws would interleave with training's, which no replay can repeat, so they go aside.
+        isolate: Whether the iterator may draw from the global generators after its first item.
     """
 
-    def __init__(self, owned: Owned, *, isolate: bool) -> None:
-        self.items: Iterator[Any] = iter(())
-        self.opened = owned.mark()  # Before `iter()`.
-        self.first: rng.State | None = None  # Before the first `next()`, which may come much later.
+    def __init__(self, owned: OwnedState, *, isolate: bool) -> None:
+        self._items: Iterator[Any] = iter(())
+        self.at_iter = owned.snapshot()
+        self._at_first_item: rng.State | None = None
         self.drawn = 0  # Calls of `next()`, the one that ended it included.
-        self.aside: rng.IsolatedRng | None = None
+        self.isolated_rng: rng.IsolatedRng | None = None
         self._owned, self._isolate = owned, isolate
         self._ahead: deque[Any] = deque()
-        self._witness: int | None = None
+        self._first_digest: int | None = None
         self._ended = self._exhausted = False
 
     @property
     def ahead(self) -> int:
         """How many of the next items had been drawn before the stop."""
         return len(self._ahead)
+
+    def read_from(self, items: Iterator[Any]) -> None:
+        self._items = items
 
     def draw(self) -> Any:
         """The next item, or `END`."""
@@ -52,72 +63,81 @@ class Source:
         if self._ended:
             return END
         self.drawn += 1
-        if self.first is None:
+        if self._at_first_item is None:
             item = self._draw_first()
-        elif self.aside is None:
-            item = next(self.items, END)
+        elif self.isolated_rng is None:
+            item = next(self._items, END)
         else:
-            item = self.aside.call(next, self.items, END)
-            if self.drawn & (self.drawn - 1) == 0:  # Too slow for every batch, so ever more rarely.
-                self.aside.part(last=False)
+            item = self.isolated_rng.call(next, self._items, END)
+            if self.drawn & (self.drawn - 1) == 0:  # Too slow for every batch: only at powers of two.
+                self.isolated_rng.separate(last=False)
         if item is END:
             self._exhausted = True
-            self.end()
+            self._end()
         return item
 
     def _draw_first(self) -> Any:
-        self.first = self._owned.mark()
-        item = next(self.items, END)
-        self._witness = plain.digest(item)
-        self.aside = rng.IsolatedRng() if self._isolate else None
+        self._at_first_item = self._owned.snapshot()
+        item = next(self._items, END)
+        self._first_digest = plain.digest(item)
+        self.isolated_rng = rng.IsolatedRng() if self._isolate else None
         return item
 
-    def end(self) -> None:
+    def close(self) -> None:
+        """Give up the rest, and let go of the iterator, which may hold workers."""
+        self._end()
+        self._items = iter(())
+
+    def _end(self) -> None:
         self._ended = True
-        if self.aside is not None:
-            self.aside.part(last=True)
+        if self.isolated_rng is not None:
+            self.isolated_rng.separate(last=True)
 
     def state_dict(self) -> rng.State:
         return {
-            "opened": self.opened,
-            "first": self.first,
+            "at_iter": self.at_iter,
+            "at_first_item": self._at_first_item,
             "drawn": self.drawn,
             "exhausted": self._exhausted,
-            "witness": self._witness,
-            "aside": self.aside and self.aside.state_dict(),
+            "first_batch_digest": self._first_digest,
+            "isolated_rng": self.isolated_rng and self.isolated_rng.state_dict(),
         }
 
     def replay(self, state: rng.State, position: int, skip: Skip) -> bool:
-        """Go to `position`, within an excursion. Returns whether the first item and all draws are as before.
+        """Go to `position`, inside `fork_rng`. Returns whether the first item and all draws are as before.
 
         Items that had been drawn but not used, by workers or a framework, are drawn again now and kept:
         only then is the iterator where it was.
         """
         if not (position or state.get("drawn")):
             return True
-        if state.get("first"):
-            self._owned.rewind(state["first"])
+        if state.get("at_first_item"):
+            self._owned.rewind(state["at_first_item"])
         item = self._draw_first()
         if not position and item is not END:
             self._ahead.append(item)
         self.drawn = max(position, 1)
-        if skip is jump and self.aside:
-            self.aside.call(jump, self.items, self.drawn - 1)
+        if skip is jump and self.isolated_rng:
+            self.isolated_rng.call(jump, self._items, self.drawn - 1)
         else:
             skip(self._one_by_one(), self.drawn - 1)
         self._draw_ahead(state)
-        same = state.get("witness") in (None, self._witness)
-        if self.aside and state.get("aside"):
-            same &= plain.digest(self.aside.state_dict()["rng"]) == plain.digest(state["aside"]["rng"])
-            self.aside.load_state_dict(state["aside"])
-        return same
+        same = state.get("first_batch_digest") == self._first_digest
+        if self.isolated_rng and (saved := state.get("isolated_rng")):
+            same &= plain.digest(self.isolated_rng.state_dict()["rng"]) == plain.digest(saved["rng"])
+            self.isolated_rng.load_state_dict(saved)
+        return same or state.get("first_batch_digest") is None  # With no digest there is nothing to compare.
 
     def adopt(self, state: rng.State, position: int) -> None:
-        """Take over from `state`, within an excursion, where the iterator has found `position` by itself."""
-        self.first, self._witness, self.drawn = state["first"], state["witness"], position
-        if state["aside"]:
-            self.aside = rng.IsolatedRng()
-            self.aside.load_state_dict(state["aside"])
+        """Take over `state`, inside `fork_rng`, for an iterator that is at `position` by its own state."""
+        self._at_first_item, self._first_digest, self.drawn = (
+            state["at_first_item"],
+            state["first_batch_digest"],
+            position,
+        )
+        if state["isolated_rng"]:
+            self.isolated_rng = rng.IsolatedRng()
+            self.isolated_rng.load_state_dict(state["isolated_rng"])
         self._draw_ahead(state)
 
     def _draw_ahead(self, state: rng.State) -> None:
@@ -127,16 +147,16 @@ class Source:
         self._ended = self._exhausted = state.get("exhausted", False)
 
     def _one_by_one(self) -> Iterator[Any]:
-        """The items, with a swap for each as in `draw`: it drops the normal deviate that NumPy had cached."""
-        if (aside := self.aside) is None:
-            return self.items
+        """The items, each in its own call as in `draw`, since a call drops NumPy's cached normal value."""
+        if (isolated := self.isolated_rng) is None:
+            return self._items
         # Not `iter(fn, END)`, which would compare each batch with `==`.
-        calls = (aside.call(next, self.items, END) for _ in itertools.count())
+        calls = (isolated.call(next, self._items, END) for _ in itertools.count())
         return itertools.takewhile(lambda item: item is not END, calls)
 
 
 def jump(items: Iterator[Any], count: int) -> None:
-    """Skip items: at once where they come from a list or a range, as those of torch's samplers do."""
+    """Skip items. It takes no time if they come from a list or a range, as those of torch's samplers do."""
     while count > 0:
         if hasattr(items, "preempt_jump"):
             items.preempt_jump(count)

@@ -245,15 +245,15 @@ def _is_plain(value: Any) -> bool:
 
 
 class Encoder:
-    """Encodes state without copying tensors, and sets its DTensors aside in `sharded`.
+    """Encodes state without copying tensors, and collects its DTensors in `sharded`.
 
-    What it returns is known to load again. Checking only at the start would let a value that arrives
-    hours later into a checkpoint that cannot be read, and that pushes out the good ones.
+    What it returns is known to load again. If we checked only at the start, a value that arrives hours later
+    could make checkpoints unreadable, and pruning would then remove the good ones.
     """
 
     def __init__(self) -> None:
         self.sharded: dict[str, Any] = {}
-        self.bytes = 0  # Of this rank's tensors, shards aside.
+        self.bytes = 0  # Of this rank's tensors, without its shards.
         self._storages: set[tuple[torch.device, int]] = set()
         self._loadable: set[type] = set()
         self._first_ranks: dict[int, int] = {}
@@ -280,7 +280,7 @@ class Encoder:
         except CheckpointError as error:
             raise CheckpointError(f"{tree.spell(keys)} could not be loaded back: {error}") from None
         if parts is None:
-            return _tried(value, keys)
+            return _checked_loadable(value, keys)
         return {TAG: parts[0], "value": self._encode(parts[1], keys)}
 
     def _tensor(self, tensor: torch.Tensor, keys: tree.Keys) -> Any:
@@ -291,18 +291,18 @@ class Encoder:
                 f"{tree.spell(keys)} is on the meta device and has no data. Call to_empty() before resume()."
             )
         if is_dtensor(tensor):
-            return {TAG: "sharded", "value": self._set_aside(tensor, keys)}
+            return {TAG: "sharded", "value": self._collect_dtensor(tensor, keys)}
         tensor = tensor.detach()  # Also drops attributes, which would be pickled along.
         if type(tensor) is not torch.Tensor and type(tensor) not in self._loadable:
-            self._loadable.add(type(_tried(tensor, keys)))
+            self._loadable.add(type(_checked_loadable(tensor, keys)))
         if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
             self.bytes += tensor.numel() * tensor.element_size()
-        elif (place := (tensor.device, tensor.untyped_storage().data_ptr())) not in self._storages:
-            self._storages.add(place)
+        elif (storage := (tensor.device, tensor.untyped_storage().data_ptr())) not in self._storages:
+            self._storages.add(storage)
             self.bytes += tensor.untyped_storage().nbytes()
         return tensor
 
-    def _set_aside(self, tensor: Any, keys: tree.Keys) -> tuple[Any, ...]:
+    def _collect_dtensor(self, tensor: Any, keys: tree.Keys) -> tuple[Any, ...]:
         if any(placement.is_partial() for placement in tensor.placements):
             raise CheckpointError(
                 f"{tree.spell(keys)} is a DTensor with a pending reduction, which cannot be saved. "
@@ -326,7 +326,7 @@ class Encoder:
         )
 
 
-def _tried(value: Any, keys: tree.Keys) -> Any:
+def _checked_loadable(value: Any, keys: tree.Keys) -> Any:
     """`value`, if torch can save it and load it safely. Users can allow types with `add_safe_globals`."""
     buffer = io.BytesIO()
     try:

@@ -1,4 +1,9 @@
-"""Files that are hashed while they are written, at once or later from a copy."""
+"""Writes files and computes their checksums in one pass, so that no save has to read them back.
+
+`torch.save` writes to a `Sink`, which hashes the bytes on their way to the disk. For a background save the
+sink keeps the bytes in memory instead, and another thread writes them later. A `Writer` holds the sinks and
+the checksums of one rank.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +19,8 @@ from typing import Any, TypedDict
 
 import torch
 import xxhash
-from torch.utils.serialization import config
 
+from preempt import _torch_private as private
 from preempt.checkpoint.memory import Arena
 
 _CHUNK = 1 << 20  # Small enough to be still in the CPU's cache between its hash and its write.
@@ -62,7 +67,7 @@ def checksum(path: Path) -> Checksum:
 
 def without_crc() -> contextlib.AbstractContextManager[Any]:
     """Spare `torch.save` the zip format's CRC, which takes longer than the write and is never checked."""
-    return config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined,no-any-return]
+    return private.skip_crc() if private.SKIP_CRC.available() else contextlib.nullcontext()
 
 
 class Sink(io.RawIOBase):
@@ -154,20 +159,24 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 class Writer:
-    """One rank's files in one staging folder. While `arena` is set, they go to memory first."""
+    """One rank's files in one staging folder. After `hold_in`, they go to memory first."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.arena: Arena | None = None
-        self.limit: float = 0
+        self._limit: float = 0
         self._held: dict[str, Sink] = {}
         self._done: dict[str, tuple[Checksum, tuple[int, ...] | None]] = {}
+
+    def hold_in(self, arena: Arena | None, limit: float = 0) -> None:
+        """Keep the next files in `arena`, until `limit` bytes of it are used. None writes them to disk."""
+        self.arena, self._limit = arena, limit
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Sink]:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        sink = Sink(path, self.arena, self.limit)
+        sink = Sink(path, self.arena, self._limit)
         try:
             with without_crc():
                 yield sink
@@ -184,8 +193,12 @@ class Writer:
         with self.open(name) as sink:
             torch.save(obj, sink)  # type: ignore[arg-type]
 
+    def adopt(self, name: str) -> None:
+        """Count a durable file that was written without this writer. It is read for its checksum."""
+        self._done[name] = checksum(self.folder / name), _stamp(self.folder / name)
+
     def discard(self, name: str) -> None:
-        """Take back a file of this rank's. One of another's stays, so that writing over it fails."""
+        """Remove a file that this rank wrote. Another rank's file stays, so that writing over it fails."""
         self._held.pop(name, None)
         if self._done.pop(name, None):
             (self.folder / name).unlink(missing_ok=True)
@@ -208,16 +221,16 @@ class Writer:
                 sink.abandon()
 
     @contextlib.contextmanager
-    def offered(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """Let `write_file` use this writer, on this thread."""
-        token = _offered.set(self)
+        token = _current.set(self)
         try:
             yield
         finally:
-            _offered.reset(token)
+            _current.reset(token)
 
 
-_offered: ContextVar[Writer | None] = ContextVar("preempt_writer", default=None)
+_current: ContextVar[Writer | None] = ContextVar("preempt_writer", default=None)
 
 
 def write_file(obj: object, path: str | os.PathLike[str]) -> None:
@@ -229,7 +242,7 @@ def write_file(obj: object, path: str | os.PathLike[str]) -> None:
     replaced atomically.
     """
     target = Path(path).resolve()
-    writer = _offered.get()
+    writer = _current.get()
     if writer is not None and target.is_relative_to(writer.folder):
         name = target.relative_to(writer.folder).as_posix()
         writer.discard(name)

@@ -89,8 +89,8 @@ def commit(staging: Path, step: int) -> Path:
     return target
 
 
-def set_aside(path: Path) -> None:
-    """Take a damaged checkpoint out of the count, and keep it for the user to look at."""
+def mark_damaged(path: Path) -> None:
+    """Rename a damaged checkpoint so that it is never loaded or pruned, and the user can look at it."""
     path.rename(_unused(path.parent, f"{path.name}.damaged"))
 
 
@@ -101,9 +101,8 @@ def prune(newest: Path, step: int, keep: int) -> None:
         for entry in entries(newest.parent):
             if entry.path == newest or entry.step > step or entry.path.is_symlink():
                 continue
-            with contextlib.suppress(
-                CheckpointError
-            ):  # With no manifest we cannot tell which files are ours.
+            # A folder with no readable manifest stays, since we cannot tell which of its files are ours.
+            with contextlib.suppress(CheckpointError):
                 manifest = Manifest.read(entry.path)
                 if len(kept) < keep and entry.step not in kept:
                     kept.add(entry.step)

@@ -1,4 +1,4 @@
-"""How each kind of tracked object gives its state, judges a saved one, and takes it back."""
+"""How each kind of tracked object gives its state, checks a saved one, and loads it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from preempt import _torch_private as private
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import Sharded
 from preempt.checkpoint.refill import refill
@@ -25,7 +26,7 @@ def listed(items: Collection[Any], most: int = 5) -> str:
 class Stateful:
     """Anything with `state_dict` and `load_state_dict`.
 
-    Only the object can judge a saved state: a replay buffer or a metric rightly grows keys and rows.
+    A saved state is not checked: a replay buffer or a metric may well have grown other keys and shapes.
     """
 
     kind = "object"
@@ -93,6 +94,14 @@ class Module(Stateful):
     kind = "module"
     finds_devices = fills_in_place = True
 
+    def __init__(self, name: str, obj: Any) -> None:
+        super().__init__(name, obj)
+        self._can_check = private.LOAD_HOOKS.available()
+        # These two only warn: where their names are gone, the code below finds nothing to do.
+        private.LAYER_VERSIONS.available()
+        for module in filter(private.is_compiled, obj.modules()):
+            private.COMPILED_MODULE.available(OptimizedModule=module)
+
     def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
         wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
         # Not every child called "module" is a wrapper's: `AveragedModel` has one.
@@ -101,21 +110,23 @@ class Module(Stateful):
             for path, module in self.obj.named_modules(remove_duplicate=False)
             if isinstance(module, wrappers)
         }
-        added = {tuple(part for part in path if part != "_orig_mod") for path in added}
+        added = {tuple(part for part in path if part != private.COMPILED_CHILD) for path in added}
 
         def plain(key: str) -> str:
-            parts = tuple(part for part in key.split(".") if part != "_orig_mod")
+            parts = tuple(part for part in key.split(".") if part != private.COMPILED_CHILD)
             return ".".join(
                 part for i, part in enumerate(parts) if part != "module" or parts[: i + 1] not in added
             )
 
-        return {key: plain(key) if added or "_orig_mod" in key else key for key in keys}
+        return {key: plain(key) if added or private.COMPILED_CHILD in key else key for key in keys}
 
     def get(self) -> Any:
         state = self.obj.state_dict()
         plain: Any = OrderedDict((new, state[key]) for key, new in self._plain_keys(state).items())
-        if versions := getattr(state, "_metadata", None):
-            plain._metadata = {new: versions[key] for key, new in self._plain_keys(versions).items()}
+        if versions := private.layer_versions(state):
+            private.set_layer_versions(
+                plain, {new: versions[key] for key, new in self._plain_keys(versions).items()}
+            )
         return plain
 
     def buffers(self) -> Collection[int]:
@@ -128,13 +139,12 @@ class Module(Stateful):
             path
             for path, module in self.obj.named_modules(remove_duplicate=False)
             if type(module).load_state_dict is not nn.Module.load_state_dict
-            or not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
-            or (module._load_state_dict_pre_hooks and not hasattr(module, "reshard"))  # FSDP2's do neither.
+            or private.customizes_loading(module)
         ]
         return tuple(f"{path}." if path else "" for path in self._plain_keys(paths).values())
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        adaptable = self._adaptable()
+        adaptable = self._adaptable() if self._can_check else ("",)
         live = {key: value for key, value in self.get().items() if not key.startswith(adaptable)}
         problems = _wrong_shapes(self.name, *({(k,): v for k, v in side.items()} for side in (saved, live)))
         if missing := [repr(key) for key in live if key not in saved]:
@@ -154,11 +164,12 @@ class Module(Stateful):
             depth = max(n for n in range(len(parts)) if ".".join(parts[:n]) in wrapped)
             return ".".join(filter(None, [wrapped[".".join(parts[:depth])], *parts[depth:]]))
 
-        # A module's hooks may have renamed its keys, so what it says now counts first.
+        # A module's hooks may have renamed its keys, so the keys that it gives now come first.
         known = {plain: key for key, plain in self._plain_keys(self.obj.state_dict()).items()}
         state: Any = OrderedDict((known.get(key) or live_key(key), value) for key, value in saved.items())
-        if versions := getattr(saved, "_metadata", None):
-            state._metadata = {path: versions[plain] for path, plain in paths.items() if plain in versions}
+        if versions := private.layer_versions(saved):
+            known_versions = {path: versions[plain] for path, plain in paths.items() if plain in versions}
+            private.set_layer_versions(state, known_versions)
         self.obj.load_state_dict(state)
 
 
@@ -252,7 +263,7 @@ def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
     optimizer.load_state_dict(saved)
     if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
         return
-    # That cast all state to its parameter's dtype, which rounds the float32 moments of a bfloat16 model.
+    # torch has cast all state to its parameter's dtype, which rounds the float32 moments of a bfloat16 model.
     for index, parameter in enumerate(_parameters(optimizer)):
         state = saved["state"].get(index)
         for key, value in state.items() if isinstance(state, dict) else ():
@@ -268,12 +279,13 @@ class Zero(Optimizer):
 
     @property
     def _inner(self) -> Any:
-        if not isinstance(getattr(self.obj, "optim", None), torch.optim.Optimizer):
+        inner = [value for value in vars(self.obj).values() if isinstance(value, torch.optim.Optimizer)]
+        if not inner:
             raise CheckpointError(
                 f"{self.name} uses overlap_with_ddp=True, whose state cannot be loaded before training "
                 "starts. Turn that off."
             )
-        return self.obj.optim
+        return inner[0]
 
     def _numbers(self) -> list[int]:
         """For each parameter of this rank's part, its number among all."""
@@ -311,8 +323,8 @@ def merge(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 def adapt(name: str, obj: Any, others: Collection[Stateful]) -> Stateful | None:
     """The handler for `obj`, if it can be tracked. `others` will hold all of the tracked objects."""
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    if zero is not None and isinstance(obj, zero.ZeroRedundancyOptimizer):
+    zero = sys.modules.get("torch.distributed.optim")  # Whoever has such an optimizer has imported it.
+    if isinstance(obj, getattr(zero, "ZeroRedundancyOptimizer", ())):
         return Zero(name, obj, others)
     if isinstance(obj, nn.Module):
         return Module(name, obj)

@@ -1,4 +1,9 @@
-"""Reads one rank's state from a verified checkpoint, and fits it to the tracked objects."""
+"""Reads one rank's state from a verified checkpoint, and fits it to the tracked objects.
+
+Reading and checking come first, on all ranks, and change nothing. So a checkpoint that does not fit leaves no
+object half loaded. A rank's state is the shared file with its own differences put in. After a change of the
+world size it starts from rank 0's, and DTensors are read in the layout that the live tensors have now.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +15,10 @@ import torch
 
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import Encoder, Sharded, decode, expose, is_dtensor
+from preempt.checkpoint.collective import describe
 from preempt.checkpoint.kinds import Stateful, listed, merge
 from preempt.checkpoint.manifest import STATE, Manifest, rank_file
 from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.verdict import describe
 from preempt.errors import CheckpointError
 
 

@@ -1,4 +1,10 @@
-"""The checkpoints of one run."""
+"""The checkpoints of one run: restores the newest good one, and saves new ones.
+
+A restore first checks that a save would work, so that a bad state or folder fails now and not hours later.
+Then it verifies the checksums of the checkpoints, newest first, and loads the first whole one (`loading`).
+A save goes through `saving`, either on the training thread or, from a copy in memory, on a thread of its own.
+Every stage ends with an exchange between the ranks (`collective`), so all of them see the same result.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +19,12 @@ from typing import Any
 from preempt._log import log
 from preempt._peers import Peers
 from preempt.checkpoint import folders, preflight
+from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.loading import Load
 from preempt.checkpoint.manifest import Damaged, Manifest
 from preempt.checkpoint.memory import Arena
 from preempt.checkpoint.saving import Hook, Save
 from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.verdict import agree
 from preempt.errors import CheckpointError
 
 
@@ -49,18 +55,18 @@ class CheckpointManager:
     def __init__(self, folder: Path, peers: Peers, *, keep: int) -> None:
         self._folder, self._peers, self._keep = folder, peers, keep
         self._arena = Arena()
-        self._said_no_room = False
+        self._logged_no_room = False
 
     def restore(self, tracked: Tracked) -> Restored | None:
         """Check that saving will work, then load the newest good checkpoint. `None` if there is none."""
         folder, peers = self._folder, self._peers
         preflight.check_state(folder, peers, tracked)
         preflight.check_folder(folder, peers)
-        names = agree(
+        names = run_together(
             peers,
             "list",
             f"could not read {folder}",
-            judge=lambda _: [entry.path.name for entry in folders.entries(folder)],
+            on_rank_0=lambda _: [entry.path.name for entry in folders.entries(folder)],
         )
         restored, damaged = None, {}
         for path in (folder / name for name in names):
@@ -79,9 +85,9 @@ class CheckpointManager:
         def tidy(_: object) -> None:
             folders.sweep(folder)
             for path in damaged:
-                folders.set_aside(path)
+                folders.mark_damaged(path)
 
-        agree(peers, "tidy", f"could not tidy {folder}", judge=tidy)
+        run_together(peers, "tidy", f"could not tidy {folder}", on_rank_0=tidy)
         return restored
 
     def _verify(self, path: Path) -> str | None:
@@ -96,7 +102,7 @@ class CheckpointManager:
                 return str(damage)
             return None
 
-        found: str | None = agree(
+        found: str | None = run_together(
             self._peers, "verify", f"could not load {path}", work, lambda all: next(filter(None, all), None)
         )
         return found
@@ -109,9 +115,9 @@ class CheckpointManager:
             manifest = Manifest.read(path)
             read.append((manifest, Load(path, manifest, tracked, peers.rank, peers.size)))
 
-        agree(peers, "fit", context, work)
+        run_together(peers, "fit", context, work)
         manifest, load = read[0]
-        agree(peers, "load", context, load.apply)
+        run_together(peers, "load", context, load.apply)
         if manifest.world_size != peers.size and peers.rank == 0:
             log.warning(
                 "the world size was %d and is now %d, so the run is no longer bit-exact",
@@ -154,8 +160,8 @@ class CheckpointManager:
                 threading.Thread(target=commit, name="preempt-save", daemon=True).start()
                 return future
             self._arena.free()
-            if self._peers.any_thread and self._peers.rank == 0 and not self._said_no_room:
-                self._said_no_room = True
+            if self._peers.any_thread and self._peers.rank == 0 and not self._logged_no_room:
+                self._logged_no_room = True
                 log.info("a copy of the state does not fit in memory, so training waits for periodic saves")
             future.set_result(self._commit(save, step, info))
         except BaseException as error:

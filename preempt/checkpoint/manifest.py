@@ -26,7 +26,7 @@ def rank_file(rank: int) -> str:
 
 
 class Damaged(CheckpointError):
-    """A checkpoint is not what was written. An older one may stand in for it."""
+    """A checkpoint is not what was written. An older one may be loaded instead."""
 
 
 def _digest(fields: dict[str, Any]) -> str:
@@ -71,7 +71,7 @@ class Manifest:
         return cls(**fields)
 
     def share(self, rank: int, size: int) -> list[str]:
-        """The files that one of `size` ranks verifies, dealt out by size."""
+        """The files that one of `size` ranks verifies, shared out by size."""
         return sorted(self.files, key=lambda name: (-self.files[name]["bytes"], name))[rank::size]
 
     def verify(self, folder: Path, name: str) -> None:
@@ -88,6 +88,6 @@ class Manifest:
 
 
 def _unreadable(path: Path, error: OSError) -> CheckpointError:
-    # A wrong permission says nothing about the data, and going back a checkpoint would hide it.
+    # A wrong permission is no damage. Loading an older checkpoint would hide the problem and lose work.
     kind = CheckpointError if isinstance(error, PermissionError) else Damaged
     return kind(f"{path} cannot be read: {error.strerror}")

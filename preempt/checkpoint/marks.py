@@ -23,15 +23,23 @@ def per_rank(obj: object) -> PerRank:
 class Deferred:
     """Something for the guard to track, whose state can be loaded only once a framework has set things up.
 
-    A checkpoint hook sets `ready`, and a resume leaves the state in `saved`.
+    A checkpoint hook gives the state to `provide`. A resume leaves it in `saved`, for the adapter to apply.
     """
 
     def __init__(self) -> None:
         self.ready: dict[Any, Any] = {}
         self.saved: dict[Any, Any] = {}
 
+    def provide(self, value: dict[Any, Any]) -> None:
+        """Give the state for the save that is under way."""
+        self.ready = value
+
+    def clear(self) -> None:
+        """Drop what was loaded, once it has been applied."""
+        self.saved = {}
+
     def state_dict(self) -> dict[Any, Any]:
-        """Empty outside a save: the start-up checks come too early, and the drill would compare clocks."""
+        """What was provided, once. Outside a save it is empty, since the framework may not be set up yet."""
         ready, self.ready = self.ready, {}
         return ready
 

@@ -1,4 +1,4 @@
-"""Room for the one copy that a background save writes from."""
+"""The memory that holds the copy for a background save, and how much of it a node can spare."""
 
 from __future__ import annotations
 

@@ -15,14 +15,14 @@ from preempt._peers import Peers
 from preempt._waits import waits
 from preempt.checkpoint import folders
 from preempt.checkpoint.codec import decode, expose
+from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.files import naming, without_crc
 from preempt.checkpoint.saving import check_same_objects
 from preempt.checkpoint.state import Capture, Tracked
-from preempt.checkpoint.verdict import agree
 from preempt.errors import CheckpointError
 
 
-class _Nowhere(io.RawIOBase):
+class _NullFile(io.RawIOBase):
     def write(self, data: Any) -> int:
         return len(data)
 
@@ -34,11 +34,11 @@ def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
         capture = Capture(tracked, None, trial=True)
         everything = [capture.shared, capture.rank_state()]
         with without_crc():
-            torch.save(everything, _Nowhere())  # type: ignore[arg-type]
+            torch.save(everything, _NullFile())  # type: ignore[arg-type]
         decode(expose(everything))
         return [sorted(tracked.items), sorted(capture.shared)]
 
-    agree(peers, "trial", f"no checkpoint could be saved in {folder}", work, check_same_objects)
+    run_together(peers, "trial", f"no checkpoint could be saved in {folder}", work, check_same_objects)
 
 
 def check_folder(folder: Path, peers: Peers) -> None:
@@ -54,7 +54,7 @@ def check_folder(folder: Path, peers: Peers) -> None:
             _write_in(probe, "first")
         return probe.name, socket.gethostname()
 
-    name, host = agree(peers, "probe", context, judge=create, undo=lambda: folders.sweep(folder))
+    name, host = run_together(peers, "probe", context, on_rank_0=create, undo=lambda: folders.sweep(folder))
     probe = folder / name
 
     def look() -> None:
@@ -71,7 +71,7 @@ def check_folder(folder: Path, peers: Peers) -> None:
     def remove(_: object = None) -> None:
         shutil.rmtree(probe, ignore_errors=True)
 
-    agree(peers, "shared", context, look, remove, remove)
+    run_together(peers, "shared", context, look, remove, remove)
 
 
 def _write_in(folder: Path, name: str) -> None:

@@ -1,4 +1,14 @@
-"""One save, in stages that all ranks go through together."""
+"""One save, in stages that all ranks go through together.
+
+1. Open: rank 0 makes a staging folder, and the ranks say how much memory is free for copies.
+2. Plan: each rank runs the hooks and takes its state. Rank 0 checks that the ranks agree on what they track,
+   decides whether the copies fit in memory, and sends fingerprints of its state.
+3. Write: rank 0 writes the state that the ranks share. The others write only what differs from it. In a
+   background save the files go to memory first, and training goes on after this stage.
+4. Commit: each rank makes its files durable. Rank 0 then writes the manifest and renames the folder.
+
+Until that rename the checkpoint does not exist, so a kill at any stage leaves the last one in force.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +23,10 @@ from typing import TYPE_CHECKING, Any
 
 from preempt._peers import Peers
 from preempt.checkpoint import folders, memory
+from preempt.checkpoint.collective import describe, run_together
 from preempt.checkpoint.files import Writer, checksum, sync
 from preempt.checkpoint.manifest import MANIFEST, OURS, STATE, Manifest, rank_file
 from preempt.checkpoint.state import Capture, Tracked
-from preempt.checkpoint.verdict import agree, describe
 from preempt.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -36,9 +46,11 @@ class Save:
         self._shards: Shards | None = None
         self.in_background = arena is not None
 
-    def _agree(self, topic: str, work: Callable[[], Any], judge: Callable[[list[Any]], Any]) -> Any:
+    def _run_together(
+        self, topic: str, work: Callable[[], Any], on_rank_0: Callable[[list[Any]], Any]
+    ) -> Any:
         context = f"could not save {self._folder / f'step-{self._step}'}"
-        return agree(self._peers, topic, context, work, judge, self._discard)
+        return run_together(self._peers, topic, context, work, on_rank_0, self._discard)
 
     def _discard(self) -> None:
         if self._staging is not None:
@@ -46,34 +58,34 @@ class Save:
 
     def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook]) -> None:
         """Collective: run the hooks, then write the state, or copy it if this is a background save."""
-        opened = self._agree("open", self._introduce, self._open)
+        opened = self._run_together("open", self._host_and_memory, self._open)
         self._staging = self._folder / opened["staging"]
         self._writer = writer = Writer(self._staging)
         if self._arena is not None:
             # Nobody knows yet how much the hooks will write, so each rank gets an even share of its node.
             self._arena.reset()
-            writer.arena, writer.limit = self._arena, self._arena.touched + opened["share"]
+            writer.hold_in(self._arena, self._arena.touched + opened["share"])
         captured: list[Capture] = []  # Not an attribute: it must not keep tensors alive in the background.
 
         def prepare() -> dict[str, Any]:
             self._run(hooks)
             captured.append(Capture(tracked, private))
-            return self._offer(captured[0], sorted(tracked.items))
+            return self._report(captured[0], sorted(tracked.items))
 
-        self._plan = self._agree("plan", prepare, self._make_plan)
+        self._plan = self._run_together("plan", prepare, self._make_plan)
         self._objects = list(tracked.items)
         self.in_background = self._plan["fits"]
-        # Beyond the estimate, which leaves out what is found to differ from rank 0, a file goes to disk.
+        # The estimate leaves out what turns out to differ from rank 0. A file that exceeds it goes to disk.
         if self._arena is not None and self.in_background:
-            writer.limit = max(self._arena.touched, self._need) + self._plan["slack"]
+            writer.hold_in(self._arena, max(self._arena.touched, self._need) + self._plan["slack"])
         else:
-            writer.arena = None
+            writer.hold_in(None)
         try:
             self._write(captured[0])
         except Exception as error:
             self._failure = error  # The others learn of it in `commit`.
 
-    def _introduce(self) -> tuple[str, int]:
+    def _host_and_memory(self) -> tuple[str, int]:
         return socket.gethostname(), memory.spare_memory() if self._arena is not None else 0
 
     def _open(self, ranks: list[list[Any]]) -> dict[str, Any]:
@@ -89,7 +101,7 @@ class Save:
     def _run(self, hooks: Sequence[Hook]) -> None:
         assert self._staging is not None
         self._touched = self._arena.touched if self._arena is not None else 0
-        with self._writer.offered():
+        with self._writer.current():
             for hook in hooks:
                 try:
                     hook(self._staging)
@@ -97,7 +109,7 @@ class Save:
                     name = getattr(hook, "__qualname__", hook)
                     raise CheckpointError(f"the hook {name} raised {describe(error)}") from error
 
-    def _offer(self, capture: Capture, names: list[str]) -> dict[str, Any]:
+    def _report(self, capture: Capture, names: list[str]) -> dict[str, Any]:
         first = self._peers.rank == 0
         size = capture.own_bytes + (capture.shared_bytes if first else 0)
         if capture.sharded:
@@ -114,10 +126,10 @@ class Save:
             "fingerprints": capture.fingerprints() if first and self._peers.size > 1 else None,
         }
 
-    def _make_plan(self, offers: list[dict[str, Any]]) -> dict[str, Any]:
+    def _make_plan(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
         assert self._staging is not None
-        check_same_objects([offer["objects"] for offer in offers])
-        written = Counter(name for offer in offers for name in offer["written"])
+        check_same_objects([report["objects"] for report in reports])
+        written = Counter(name for report in reports for name in report["written"])
         present = folders.contents(self._staging)
         for name in (*written, *os.listdir(self._staging)):
             if name.split("/")[0] in (MANIFEST, OURS):
@@ -131,15 +143,15 @@ class Save:
         others = [name for name in present if name not in written]
         plain = [name for name in others if (p := self._staging / name).is_file() and not p.is_symlink()]
         self._links = sorted(set(others).difference(plain))
-        self._sharding = [rank for rank, offer in enumerate(offers) if offer["sharded"]]
+        self._sharding = [rank for rank, report in enumerate(reports) if report["sharded"]]
         left = dict(self._spare)
-        for host, offer in zip(self._hosts, offers, strict=True):
-            left[host] -= offer["growth"]
+        for host, report in zip(self._hosts, reports, strict=True):
+            left[host] -= report["growth"]
         slack = min(left[host] // count for host, count in Counter(self._hosts).items())
         return {
             "fits": self._arena is not None and slack >= 0,
             "slack": slack,
-            "fingerprints": offers[0]["fingerprints"],
+            "fingerprints": reports[0]["fingerprints"],
             "to_read": plain,
             # Only the node that wrote a file can sync it, and we do not know which one that was.
             "syncers": list({host: rank for rank, host in enumerate(self._hosts)}.values()),
@@ -157,7 +169,7 @@ class Save:
     def commit(self, info: dict[str, Any], keep: int) -> tuple[Path, int, float]:
         """Collective: make all files durable, commit and prune. Returns the folder, its size and the time."""
 
-        def judge(parts: list[dict[str, Any]]) -> tuple[str, int]:
+        def on_rank_0(parts: list[dict[str, Any]]) -> tuple[str, int]:
             assert self._staging is not None
             if self._sharding:
                 from preempt.checkpoint.sharded import index
@@ -171,14 +183,14 @@ class Save:
             folders.prune(path, self._step, keep)
             return path.name, sum(file["bytes"] for file in files.values())
 
-        name, size = self._agree("commit", self._finish, judge)
+        name, size = self._run_together("commit", self._finish, on_rank_0)
         return self._folder / name, size, time.monotonic() - self._started
 
     def _finish(self) -> dict[str, Any]:
         if self._failure is not None:
             raise self._failure
         folder, rank, to_read = self._writer.folder, self._peers.rank, self._plan["to_read"]
-        self._writer.arena = None
+        self._writer.hold_in(None)
         if self._shards is not None:
             self._shards.write(self._writer, rank)
         sums = self._writer.finish()

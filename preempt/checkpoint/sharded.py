@@ -2,64 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import itertools
 import pickle
 import warnings
 import zlib
-from collections.abc import Iterator
 from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, empty
 
+from preempt import _torch_private as private
 from preempt.checkpoint.codec import Sharded
+from preempt.checkpoint.collective import describe
 from preempt.checkpoint.files import Writer, naming
 from preempt.checkpoint.manifest import SHARDED
 from preempt.checkpoint.memory import Arena
-from preempt.checkpoint.verdict import describe
 from preempt.errors import CheckpointError
 
+_LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
 _RECORDS = [
     f"torch.distributed.checkpoint.{name}" for name in ("metadata", "planner", "storage", "filesystem")
 ]
-
-
-class _ThroughWriter(FileSystem):
-    """Sends the files through our writer, to be hashed and synced."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-
-    @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
-        with self._writer.open(f"{SHARDED}/{Path(path).name.removesuffix('.tmp')}") as sink:
-            yield sink
-
-    def mkdir(self, path: Any) -> None:
-        """The writer makes the folders that it needs."""
-
-    def exists(self, path: Any) -> bool:
-        return False
-
-    def rename(self, path: Any, new_path: Any) -> None:
-        """The metadata went to its final name at once: the whole folder is committed by a rename."""
 
 
 class _MetadataUnpickler(pickle.Unpickler):
     """The stock reader unpickles anything, which would undo `weights_only`."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch", "Size") or (module, name) == ("torch.serialization", "_get_layout"):
-            return super().find_class(module, name)
+        if (module, name) == ("torch", "Size"):
+            return torch.Size
+        if module == "torch.serialization" and "layout" in name:  # The private function that finds a layout.
+            return _LAYOUTS.__getitem__
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if module.startswith("pathlib") and name == "PosixPath":
@@ -81,9 +62,19 @@ class _Reader(FileSystemReader):
         return _unpickle(Path(self.path) / ".metadata")
 
 
+def _can_redirect() -> bool:
+    return private.SHARD_STREAMS.available(FileSystemWriter=FileSystemWriter(SHARDED))
+
+
 def _storage(writer: Writer, **options: Any) -> FileSystemWriter:
+    """DCP's writer. If it can, it sends its files through ours, which hashes and syncs them."""
+    if not _can_redirect():
+        return FileSystemWriter(writer.folder / SHARDED, **options)
     storage = FileSystemWriter(SHARDED, sync_files=False, **options)
-    storage.fs = _ThroughWriter(writer)
+    # DCP gives its metadata a temporary name first. We need none: the whole folder is committed by a rename.
+    private.redirect_files(
+        storage, lambda path: writer.open(f"{SHARDED}/{Path(path).name.removesuffix('.tmp')}")
+    )
     return storage
 
 
@@ -97,10 +88,10 @@ def _is_writer(key: str, tensor: Any) -> bool:
     # Replicas take turns. A wholly replicated tensor may be a metric that only the first rank keeps.
     mesh, whole = tensor.device_mesh, all(how.is_replicate() for how in tensor.placements)
     turn = 0 if whole else zlib.crc32(key.encode())
-    if (place := mesh.get_coordinate()) is None:
+    if (coordinate := mesh.get_coordinate()) is None:
         return False
     return all(
-        place[i] == turn % mesh.size(i) for i, how in enumerate(tensor.placements) if how.is_replicate()
+        coordinate[i] == turn % mesh.size(i) for i, how in enumerate(tensor.placements) if how.is_replicate()
     )
 
 
@@ -129,6 +120,7 @@ class Shards(DefaultSavePlanner):
 
     def write(self, writer: Writer, rank: int) -> None:
         self.set_up_planner(self._tensors)
+        (writer.folder / SHARDED).mkdir(parents=True, exist_ok=True)
         storage = _storage(writer, **self._options)
         plan = self.create_local_plan()
         # DCP names a rank's file after the position of its plan.
@@ -152,6 +144,9 @@ def index(writer: Writer, ranks: list[int]) -> None:
     _storage(writer).finish(planner.create_global_plan(plans)[1], list(results))
     for rank in ranks:
         _report(writer, rank).unlink()
+    if not _can_redirect():
+        for path in (writer.folder / SHARDED).iterdir():
+            writer.adopt(f"{SHARDED}/{path.name}")
 
 
 def load(tensors: dict[str, Any], checkpoint: Path) -> None:
@@ -160,7 +155,7 @@ def load(tensors: dict[str, Any], checkpoint: Path) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             dcp_load(tensors, storage_reader=_Reader(checkpoint / SHARDED), no_dist=True)
-    except CheckpointException as error:  # It is no `Exception`, so the other ranks would not hear of it.
+    except CheckpointException as error:  # It is no `Exception`, so `run_together` would not pass it on.
         cause = next(iter(error.failures.values()))[0]
         raise CheckpointError(describe(cause)) from cause
 

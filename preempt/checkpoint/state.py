@@ -1,4 +1,8 @@
-"""The objects that a run tracks, and their state as one rank saves it."""
+"""The objects that a run tracks, and their state as one rank saves it.
+
+Most state is the same on all ranks, so only rank 0 writes it. The other ranks compare fingerprints of their
+values with rank 0's, and write the values that differ to files of their own.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,9 @@ import xxhash
 
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import Encoder
+from preempt.checkpoint.collective import describe
 from preempt.checkpoint.kinds import Stateful, adapt
 from preempt.checkpoint.marks import PerRank
-from preempt.checkpoint.verdict import describe
 from preempt.errors import CheckpointError, ConfigError
 
 _SAMPLE = 1024  # Elements.
@@ -49,7 +53,7 @@ class Capture:
         self._own: dict[str, Any] = {}
         self._notes: dict[str, Any] = {}
         self._differences: dict[str, dict[tree.Keys, Any]] = {}
-        self._prints: dict[str, list[str]] = {}
+        self._fingerprints: dict[str, list[str]] = {}
         common, own = Encoder(), Encoder()
         for name, item in tracked.items.items():
             try:
@@ -73,10 +77,13 @@ class Capture:
     def fingerprints(self) -> dict[str, list[str]]:
         """For each shared object, a digest of its keys, then one of each leaf."""
         for name, state in self.shared.items():
-            if name not in self._prints:
+            if name not in self._fingerprints:
                 found, buffers = dict(tree.leaves(state)), self._tracked.items[name].buffers()
-                self._prints[name] = [_print(list(found), ()), *(_print(v, buffers) for v in found.values())]
-        return self._prints
+                self._fingerprints[name] = [
+                    _fingerprint(list(found), ()),
+                    *(_fingerprint(v, buffers) for v in found.values()),
+                ]
+        return self._fingerprints
 
     def compare(self, reference: dict[str, list[str]]) -> None:
         """Keep for this rank's own file whatever differs from rank 0's, such as BatchNorm statistics."""
@@ -102,7 +109,7 @@ def _is_on_device(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and not leaf.is_cpu
 
 
-def _print(leaf: Any, buffers: Collection[int]) -> str:
+def _fingerprint(leaf: Any, buffers: Collection[int]) -> str:
     if not isinstance(leaf, torch.Tensor):
         plain = type(leaf) in tree.PRIMITIVES or type(leaf) in tree.BRANCHES
         return xxhash.xxh3_64_hexdigest(repr(leaf).encode() if plain else pickle.dumps(leaf))

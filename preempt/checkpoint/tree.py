@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from preempt import _torch_private as private
+
 Keys = tuple[Any, ...]
 
 BRANCHES = (dict, OrderedDict, list, tuple)
@@ -21,8 +23,8 @@ def like(node: Any, values: Iterable[Any]) -> Any:
     if not isinstance(node, dict):
         return type(node)(values)
     new = type(node)(zip(node, values, strict=True))
-    if hasattr(node, "_metadata"):  # Where a module's state keeps the versions of its layers.
-        new._metadata = node._metadata  # type: ignore[attr-defined]
+    if (versions := private.layer_versions(node)) is not None:
+        private.set_layer_versions(new, versions)
     return new
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import datetime
 from typing import Any, Protocol
 
+from preempt import _torch_private as private
+
 
 class Store(Protocol):
     """What we use of torch's store. Its own type stubs lack some of it."""
@@ -25,7 +27,12 @@ def of_group() -> Store | None:
     """The default group's store, if there is one that further connections can be opened to."""
     dist = _distributed()
     try:
-        inner = dist.distributed_c10d._get_default_store()
+        # The public way is the newer one, which not every supported torch is known to have.
+        inner = (
+            private.default_store()
+            if private.DEFAULT_STORE.available()
+            else dist.group.WORLD.get_group_store()
+        )
         found: Store = inner
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store

@@ -1,12 +1,18 @@
-"""What torch will tell of the collectives that this rank waits in. All of it rests on private names."""
+"""Which collectives this rank has begun, and which it waits in.
+
+A rank that waits for another looks just like one that is busy. But torch numbers the collectives of each
+group, so ranks can compare their counts. All of this needs private names, and finds nothing without them.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
 import threading
 from typing import Any
 
+from preempt import _torch_private as private
 from preempt.sync import group
 
 _COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
@@ -16,20 +22,11 @@ Unfinished = dict[str, list[Any]]
 
 
 def collectives_issued() -> dict[str, int]:
-    """How many collectives this rank has begun in each of its groups.
-
-    This is what tells a rank that waits in a collective from one that is merely busy.
-    """
-    if not group.is_up():
-        return {}
-    import torch.distributed as dist
-
-    counts = {}
-    try:
-        for each, name in list(dist.distributed_c10d._world.pg_names.items()):
-            counts[str(name)] = int(each._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):
-        pass
+    """How many collectives this rank has begun in each of its groups."""
+    counts: dict[str, int] = {}
+    if group.is_up() and private.COLLECTIVE_COUNTS.available():
+        with contextlib.suppress(RuntimeError):  # Some backends do not count.
+            counts.update(private.collective_counts())
     return counts
 
 
@@ -37,7 +34,8 @@ def waits_beyond(issued: dict[str, int]) -> bool:
     """Whether this rank is in a collective that a rank with these `collectives_issued` has not begun."""
     if not any(count > issued.get(name, count) for name, count in collectives_issued().items()):
         return False
-    # Gloo counts sends and receives too, so its counts may differ for good. But it blocks where it is called.
+    # Gloo counts sends and receives too, so the counts of healthy ranks may differ. But a Gloo collective
+    # blocks its caller, so the main thread's stack tells us.
     return group.device_kind() != "cpu" or _in_a_collective()
 
 
@@ -50,11 +48,15 @@ class Stall:
 
     def __init__(self, after_s: float) -> None:
         self._after_s = after_s
+        # Both are probed now, so that a warning comes before training.
+        self._can_look = private.COLLECTIVE_COUNTS.available() and private.FLIGHT_RECORDER.available()
         self._issued: dict[str, int] = {}
         self._since = 0.0
         self._found: Unfinished | None = None
 
     def look(self, now: float) -> Unfinished:
+        if not self._can_look:
+            return {}
         if (issued := collectives_issued()) != self._issued or not _in_a_collective():
             self._issued, self._since, self._found = issued, now, None
         elif self._found is None and issued and now - self._since >= self._after_s:
@@ -63,16 +65,14 @@ class Stall:
 
 
 def _unfinished() -> Unfinished:
-    import torch
-
     try:
-        entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]  # type: ignore[attr-defined]
+        entries = json.loads(private.flight_record())["entries"]
         return {
             entry["process_group"][0]: [entry["collective_seq_id"], entry["profiling_name"]]
             for entry in reversed(entries)
             if not (entry["retired"] or entry["is_p2p"])
         }
-    except (AttributeError, KeyError, RuntimeError, ValueError):
+    except (KeyError, RuntimeError, ValueError):
         return {}
 
 

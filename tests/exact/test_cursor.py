@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 
-from preempt._exact import passes, plain, rng, source
+from preempt._exact import plain, rng, source
 from preempt._exact.cursor import Cursor
 from tests.exact.harness import Attempt, Noisy, assert_exact, noise, seed, through_a_file
 
@@ -298,7 +298,7 @@ def test_workers_see_the_real_dataset_and_each_batch_has_its_own_draws():
     )
     fields, cursor = dict(vars(loader)), Cursor(loader)
     batches = [[value.item() for value in batch] for _ in range(2) for batch in cursor.open()]
-    workers = cursor._tap.iterator._workers
+    workers = cursor._adapter.iterator._workers
     cursor.close()
     assert [batch[0] for batch in batches] == [100, 101] * 4
     assert len({value for batch in batches for value in batch[1:]}) == 24
@@ -356,7 +356,7 @@ def test_a_replay_shows_its_progress(caplog, monkeypatch):
 
 
 def test_without_torchdata_a_stream_in_workers_is_replayed(caplog, monkeypatch):
-    monkeypatch.setattr(passes, "_stateful_loader", lambda: None)
+    monkeypatch.setitem(sys.modules, "torchdata.stateful_dataloader", None)
     assert_exact(epochs_of(lambda: DataLoader(Resumable(), 2, num_workers=1)), points=[3])
     assert "Install torchdata" in caplog.text
 

@@ -1,4 +1,8 @@
-"""One outcome on all ranks, whichever of them failed."""
+"""Runs one stage of a save or a load on all ranks, so that all of them succeed or all of them fail.
+
+A rank that raised by itself would leave the others waiting. So errors travel as values to rank 0, which
+sends one outcome back.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,15 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
 
 
-def agree(
+def run_together(
     peers: Peers,
     topic: str,
     context: str,
     work: Callable[[], Any] = lambda: None,
-    judge: Callable[[list[Any]], Any] = lambda _: None,
+    on_rank_0: Callable[[list[Any]], Any] = lambda _: None,
     undo: Callable[[], None] = lambda: None,
 ) -> Any:
-    """Collective: every rank does `work`, and rank 0 calls `judge` on their results; all return its result.
+    """Collective: every rank does `work`, then `on_rank_0` gets their results. All return its result.
 
     If either raises anywhere, rank 0 calls `undo`, and all ranks raise the same `CheckpointError`, which
     starts with `context`. It has the original as its cause on the rank that failed.
@@ -41,13 +45,13 @@ def agree(
                 problem = f"on rank {failed[0]}{others}, {problem}"
         else:
             try:
-                return {"value": judge([report["value"] for report in reports])}
+                return {"value": on_rank_0([report["value"] for report in reports])}
             except Exception as error:
                 cause, problem = error, describe(error)
         undo()
         return {"error": problem}
 
-    verdict = peers.gather_and_broadcast(f"checkpoint/{topic}", report, combine)
-    if "error" in verdict:
-        raise CheckpointError(f"{context}: {verdict['error']}") from cause
-    return verdict["value"]
+    outcome = peers.gather_and_broadcast(f"checkpoint/{topic}", report, combine)
+    if "error" in outcome:
+        raise CheckpointError(f"{context}: {outcome['error']}") from cause
+    return outcome["value"]

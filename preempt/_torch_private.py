@@ -1,0 +1,483 @@
+"""Every private or undocumented name that we use of torch, of the loaders built on it, and of its workers.
+
+Such names buy exactness and speed. Stopping, saving and resuming need none of them. Each section below has a
+`TorchFeature`, which lists its names and says what is lost without them, and then the functions that use
+those names. A caller asks `FEATURE.available()` first, and takes a public way if the answer is no.
+
+We look for the names rather than compare versions, since nightly and vendor builds have any version number.
+Nothing here imports torch until it is called.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from preempt._log import log
+
+_ABSENT = object()
+_reported: set[str] = set()
+
+
+@dataclass(frozen=True)
+class TorchFeature:
+    """Names that are of use only together.
+
+    Attributes:
+        names: Each is `module:attribute.path`, or `object.attribute.path` for an object that is given to
+            `available` or made by `examples`. `a|b` accepts either spelling.
+        lost: The consequence if a name is gone. None if there is none.
+        examples: Makes small objects to look at, for attributes that only instances have.
+    """
+
+    names: tuple[str, ...]
+    lost: str | None
+    examples: Callable[[], dict[str, Any]] = dict
+
+    def available(self, *, warn: bool = True, **objects: Any) -> bool:
+        """Whether all names exist. Rank 0 warns once of the first that does not."""
+        objects |= self.examples()
+        missing = next((name for name in self.names if _find(name, objects) is _ABSENT), None)
+        if missing and warn and self.lost and missing not in _reported:
+            _reported.add(missing)
+            dist = sys.modules.get("torch.distributed")
+            if not (dist and dist.is_available() and dist.is_initialized() and dist.get_rank()):
+                log.warning(
+                    "the installed packages lack the private name %s, so %s. A newer preempt-slurm may help.",
+                    missing.replace(":", "."),
+                    self.lost,
+                    extra={"missing_name": missing},
+                )
+        return missing is None
+
+
+def _find(name: str, objects: dict[str, Any]) -> Any:
+    root, _, path = name.partition(":" if ":" in name else ".")
+    try:
+        found = importlib.import_module(root) if ":" in name else objects[root]
+    except ImportError:
+        return _ABSENT
+    for part in path.split("."):
+        if type(found) is dict:
+            found = found.get(part, _ABSENT)
+        else:
+            found = next((getattr(found, each) for each in part.split("|") if hasattr(found, each)), _ABSENT)
+    return found
+
+
+# A DataLoader's iterator.
+
+
+def _example_loader(kind: Any) -> Any:
+    import torch
+
+    class Empty(torch.utils.data.IterableDataset[Any]):
+        def __iter__(self) -> Iterator[Any]:
+            return iter(())
+
+    return kind(Empty(), generator=torch.Generator())  # Without a generator, it draws from the global one.
+
+
+def _loader_examples() -> dict[str, Any]:
+    from torch.utils.data import DataLoader
+
+    loader = _example_loader(DataLoader)
+    return {"DataLoader": loader, "DataLoaderIter": iter(loader)}
+
+
+_REPLAYED = "a resumed loader reads its epoch again up to where it stopped, and the run may not be bit-exact"
+
+LOADER = TorchFeature(
+    (
+        "DataLoader._get_iterator",
+        "DataLoader._iterator",
+        "DataLoaderIter._reset",
+        "DataLoaderIter._index_sampler",
+        "DataLoaderIter._shared_seed",
+        "DataLoaderIter._base_seed",
+        "DataLoaderIter._dataset_fetcher",
+        "DataLoaderIter._dataset_fetcher.fetch",
+        "DataLoaderIter._dataset_fetcher.ended",
+        "torch.utils.data:_DatasetKind",
+        "torch.utils.data:_DatasetKind.create_fetcher",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
+    ),
+    _REPLAYED,
+    _loader_examples,
+)
+Fetch = Callable[[Any], Any]
+
+
+@contextlib.contextmanager
+def iterator_from(loader: Any, make: Callable[[], Any]) -> Iterator[None]:
+    """While the block runs, `iter(loader)` returns `make()`. The last of these fields is torchdata's."""
+    fields = {"_get_iterator": make, "_iterator": None, "_initial_iter_for_state_dict": False}
+    own = vars(loader)
+    before = {name: own[name] for name in fields if name in own}
+    own.update(fields)
+    try:
+        yield
+    finally:
+        for name in fields:
+            own.pop(name, None)
+        own.update(before)
+
+
+def new_iterator(loader: Any) -> Any:
+    """A new iterator, also inside `iterator_from`, and also if the loader keeps a persistent one."""
+    return type(loader)._get_iterator(loader)
+
+
+def restart_iterator(iterator: Any, loader: Any, message: object) -> None:
+    """Start a pass over `loader`'s sampler in persistent workers. Each unpickles `message` first."""
+    iterator._index_sampler = loader._index_sampler
+    iterator._shared_seed = message  # Only data pipes use this field, and they overwrite it.
+    iterator._reset(loader)
+
+
+def end_iterator(iterator: Any, loader: Any) -> None:
+    """End the iterator's workers now. Garbage collection would do it at some later time."""
+    if loader._iterator is iterator:
+        loader._iterator = None
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def base_seed(iterator: Any) -> int:
+    return int(iterator._base_seed)
+
+
+def wrap_fetch(iterator: Any, wrap: Callable[[Fetch], Fetch]) -> None:
+    """Have an iterator without workers load its batches through `wrap(fetch)`."""
+    iterator._dataset_fetcher.fetch = wrap(iterator._dataset_fetcher.fetch)
+
+
+def wrap_fetch_in_worker(dataset: Any, wrap: Callable[[Fetch, Callable[[], bool]], Fetch]) -> None:
+    """Have this worker load each pass over `dataset` through `wrap(fetch, has_ended)`."""
+    kinds = importlib.import_module("torch.utils.data")._DatasetKind
+    create = kinds.create_fetcher
+
+    def create_wrapped(*args: Any) -> Any:
+        fetcher = create(*args)
+        if any(arg is dataset for arg in args):  # The dataset may run loaders of its own.
+            fetcher.fetch = wrap(fetcher.fetch, lambda: fetcher.ended)
+        return fetcher
+
+    kinds.create_fetcher = create_wrapped
+
+
+def stream_has_ended(iterator: Any) -> bool | None:
+    """Whether an iterable dataset ran out as the iterator filled its newest batch. None if we cannot tell."""
+    return getattr(getattr(iterator, "_dataset_fetcher", None), "ended", None)
+
+
+def end_stream(iterator: Any) -> None:
+    iterator._dataset_fetcher.ended = True
+
+
+ITERATOR_CLASS = TorchFeature(
+    ("torch.utils.data.dataloader:_BaseDataLoaderIter",),
+    "a resumed run is not bit-exact if its validation loader has persistent workers",
+)
+
+
+def iterator_class() -> Any:
+    """The base class of all DataLoader iterators. Its `__init__(loader)` draws the workers' seed."""
+    return importlib.import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
+
+
+# The loaders of torchdata, Fabric and Accelerate.
+
+
+def torchdata_loader() -> Any:
+    """The class `StatefulDataLoader`, or None if torchdata is not installed."""
+    with contextlib.suppress(ImportError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader
+    return None
+
+
+def _torchdata_examples() -> dict[str, Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loader = _example_loader(torchdata_loader())
+        state = loader.state_dict()
+    return {"StatefulDataLoader": loader, "loader_state": {**state, **state.get("fetcher_state", {})}}
+
+
+TORCHDATA = TorchFeature(
+    (
+        "StatefulDataLoader._initial_iter_for_state_dict",
+        "StatefulDataLoader.next_iter_state",
+        "loader_state.dataset_state",
+        "loader_state.dataset_iter_state",
+    ),
+    _REPLAYED,
+    _torchdata_examples,
+)
+TORCHDATA_START_STATE = "next_iter_state"
+"""The loader's field for the state that its next iterator starts from."""
+TORCHDATA_DATASET_KEYS = ("dataset_state", "dataset_iter_state")
+"""Where a loader's state has that of the dataset, and that of the dataset's iterator."""
+
+
+def give_iterator(loader: Any, iterator: Any) -> None:
+    """Tell a `StatefulDataLoader` its iterator. Without one, its `state_dict()` starts more workers."""
+    loader._iterator = iterator
+
+
+FABRIC = TorchFeature(
+    ("FabricDataLoader._dataloader", "FabricDataLoader._num_iter_calls"),
+    f"{_REPLAYED}. Its sampler's epochs also count from 0 again",
+)
+
+
+def inside_fabric(loader: Any) -> Any:
+    return loader._dataloader
+
+
+def set_fabric_epoch(loader: Any, epoch: int) -> None:
+    """Fabric calls the sampler's `set_epoch` itself, with the number of passes that it has counted."""
+    loader._num_iter_calls = epoch
+
+
+ACCELERATE = TorchFeature(("AccelerateLoader.base_dataloader", "AccelerateLoader.skip_batches"), _REPLAYED)
+
+
+def inside_accelerate(loader: Any) -> tuple[Any, int]:
+    """The `DataLoader` inside, and the number of its batches that Accelerate drops."""
+    return loader.base_dataloader, loader.skip_batches
+
+
+# The fork server of multiprocessing.
+
+FORK_SERVER = TorchFeature(
+    (
+        "multiprocessing.forkserver:ForkServer",
+        "multiprocessing.forkserver:connect_to_new_process",
+        "multiprocessing.forkserver:_forkserver",
+        "multiprocessing.forkserver:_forkserver._preload_modules",
+    ),
+    "a signal to the whole job ends the fork server, and a loader that waits for its workers then fails. "
+    "Use multiprocessing_context='spawn'",
+)
+
+
+@functools.cache
+def _fork_server(key: object) -> Any:
+    return importlib.import_module("multiprocessing.forkserver").ForkServer()
+
+
+@contextlib.contextmanager
+def own_fork_server(key: object) -> Iterator[None]:
+    """Processes that start in the block come from a separate fork server, of which each `key` has one."""
+    module: Any = importlib.import_module("multiprocessing.forkserver")
+    server, shared = _fork_server(key), module.connect_to_new_process
+    server.set_forkserver_preload(module._forkserver._preload_modules)
+    module.connect_to_new_process = server.connect_to_new_process
+    try:
+        yield
+    finally:
+        module.connect_to_new_process = shared
+
+
+# The gradient buckets of DDP.
+
+_LAST_BITS = "a resumed run may differ in the last bits. find_unused_parameters=True avoids that"
+
+DDP_BUCKETS = TorchFeature(
+    (
+        "DDP._use_python_reducer",
+        "DDP._delay_all_reduce_all_params",
+        "DDP._delay_all_reduce_params",
+        "DDP._has_rebuilt_buckets",
+        "DDP._comm_hooks",
+        "DDP._get_ddp_logging_data",
+        "DDP._build_params_for_reducer|_build_parameters_for_reducer",
+        "DDP._build_debug_param_to_name_mapping",
+        "DDP._ddp_init_helper",
+        "DDP.reducer",
+        "DDP.reducer.get_backward_stats",
+        "DDP.reducer._push_all_rebuilt_params",
+        "DDP.reducer._remove_autograd_hooks",
+    ),
+    _LAST_BITS,
+)
+DDP_STATIC_GRAPH = TorchFeature(
+    (
+        "DDP._static_graph_delay_allreduce_enqueued",
+        "DDP.reducer._set_static_graph",
+        "DDP.logger._set_static_graph",
+    ),
+    _LAST_BITS,
+)
+
+
+def has_buckets(ddp: Any) -> bool:
+    """Safe to call before the probe, which a model without buckets would fail."""
+    return not any(
+        getattr(ddp, name, False) for name in ("_use_python_reducer", "_delay_all_reduce_all_params")
+    )
+
+
+def has_final_buckets(ddp: Any) -> bool:
+    return bool(ddp._has_rebuilt_buckets)
+
+
+def has_run_backward(ddp: Any) -> bool:
+    return any(ddp.reducer.get_backward_stats())
+
+
+def can_replace_reducer(ddp: Any) -> bool:
+    """Whether all that was registered with the reducer can be registered with a new one."""
+    builtin_hook = ddp._get_ddp_logging_data().get("comm_hook") and not ddp._comm_hooks
+    # This name cannot be probed: only a parameter with an optimizer in the backward pass has it.
+    in_backward = any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters())
+    return not (builtin_hook or in_backward or ddp.mixed_precision or ddp._delay_all_reduce_params)
+
+
+def reverse_reducer(ddp: Any) -> None:
+    """Replace the reducer by one that lists the parameters from last to first."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    parameters, sparse = build()
+    parameters, sparse = parameters[::-1], sparse[::-1]
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    old = ddp.reducer
+    ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+    old._remove_autograd_hooks()
+    ddp._has_rebuilt_buckets = False
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    if ddp.static_graph:
+        ddp._static_graph_delay_allreduce_enqueued = False
+        ddp.reducer._set_static_graph()
+        ddp.logger._set_static_graph()
+
+
+def keep_parameter_order(ddp: Any) -> None:
+    """Tell DDP that the gradients came in the reducer's order. It then lays out its buckets for good."""
+    ddp.reducer._push_all_rebuilt_params()
+
+
+# Process groups.
+
+DEFAULT_STORE = TorchFeature(("torch.distributed.distributed_c10d:_get_default_store",), None)
+
+
+def default_store() -> Any:
+    return importlib.import_module("torch.distributed.distributed_c10d")._get_default_store()
+
+
+COLLECTIVE_COUNTS = TorchFeature(
+    (
+        "torch.distributed.distributed_c10d:_world",
+        "torch.distributed.distributed_c10d:_world.pg_names",
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+    ),
+    "ranks that wait in a collective for a rank that never joins it are found only by a timeout",
+)
+
+
+def collective_counts() -> Iterator[tuple[str, int]]:
+    """Each group's name, and the number of collectives that this rank has begun in it."""
+    groups = importlib.import_module("torch.distributed.distributed_c10d")._world.pg_names
+    for group, name in list(groups.items()):
+        yield str(name), int(group._get_sequence_number_for_group())
+
+
+FLIGHT_RECORDER = TorchFeature(
+    ("torch._C._distributed_c10d:_dump_fr_trace_json",),
+    "ranks that wait in different Gloo collectives are found only by a timeout",
+)
+
+
+def flight_record() -> bytes:
+    """The recent Gloo collectives of this rank, as JSON."""
+    return bytes(importlib.import_module("torch._C._distributed_c10d")._dump_fr_trace_json())
+
+
+# Modules and checkpoint files.
+
+COMPILED_MODULE = TorchFeature(
+    ("OptimizedModule._orig_mod",), "a checkpoint of a compiled model loads only into a compiled model"
+)
+COMPILED_CHILD = "_orig_mod"
+"""What `torch.compile` adds to the keys of a module's state."""
+
+
+def is_compiled(module: Any) -> bool:
+    return type(module).__module__.startswith("torch._dynamo.") and len(list(module.children())) == 1
+
+
+def _module_examples() -> dict[str, Any]:
+    from torch import nn
+
+    return {"Module": nn.Module()}
+
+
+LOAD_HOOKS = TorchFeature(
+    ("Module._load_from_state_dict", "Module._load_state_dict_pre_hooks"),
+    "a checkpoint that does not fit a model is noticed only while it is loaded",
+    _module_examples,
+)
+
+
+def customizes_loading(module: Any) -> bool:
+    """Whether a layer has code of its own that runs when a state is loaded into it."""
+    if not type(module)._load_from_state_dict.__module__.startswith("torch.nn."):
+        return True
+    # FSDP2's hooks neither resize nor rename anything.
+    return bool(module._load_state_dict_pre_hooks) and not hasattr(module, "reshard")
+
+
+LAYER_VERSIONS = TorchFeature(
+    ("state_dict._metadata",),
+    "checkpoints do not record the versions of a model's layers, which a later torch may need to load them",
+    lambda: {"state_dict": _module_examples()["Module"].state_dict()},
+)
+
+
+def layer_versions(state: object) -> Any:
+    """What a module's state says about each layer, by path; None for any other dict."""
+    return getattr(state, "_metadata", None)
+
+
+def set_layer_versions(state: Any, versions: Any) -> None:
+    state._metadata = versions
+
+
+SKIP_CRC = TorchFeature(
+    ("torch.utils.serialization:config.patch", "torch.utils.serialization:config.save.compute_crc32"),
+    "saves also compute the zip format's CRC, and take longer",
+)
+
+
+def skip_crc() -> contextlib.AbstractContextManager[Any]:
+    """A context in which `torch.save` computes no CRC."""
+    config = importlib.import_module("torch.utils.serialization").config
+    context: contextlib.AbstractContextManager[Any] = config.patch({"save.compute_crc32": False})
+    return context
+
+
+SHARD_STREAMS = TorchFeature(
+    ("FileSystemWriter.fs", "FileSystemWriter.fs.create_stream"),
+    "saves read the files of DTensors a second time for their checksums, and take longer",
+)
+
+
+def redirect_files(storage: Any, open_file: Callable[[Any], Any]) -> None:
+    """Have a `FileSystemWriter` write each file to the context `open_file(path)`, and touch no other."""
+    vars(storage.fs).update(
+        create_stream=lambda path, mode: open_file(path),
+        exists=lambda path: False,
+        mkdir=lambda path: None,
+        rename=lambda path, new_path: None,
+    )

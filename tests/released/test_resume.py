@@ -1,7 +1,7 @@
 """Runs that a release stopped in mid-epoch go on, with the same samples and draws, in every later one.
 
 `python -m tests.released.test_resume FOLDER` writes today's. A change to what the loops save gets a new
-folder under `fixtures/`. The older ones never change.
+folder under `fixtures/`. The older ones never change. `test_trainings.py` has the other kinds of loop.
 """
 
 import contextlib

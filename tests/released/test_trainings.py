@@ -1,0 +1,50 @@
+"""Each kind of loop that a release stopped goes on just as that release itself went on.
+
+`python -m tests.released.write` writes the fixtures.
+"""
+
+import importlib.util
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.released import trainings
+from tests.support.processes import ROOT
+
+FIXTURES = Path(__file__).with_name("fixtures")
+# The same as in the callbacks' own tests, so that all fork from the same warm processes.
+PRELOADS = {
+    (): (),
+    trainings.LIGHTNING: ("preempt.integrations.lightning",),
+    trainings.TRANSFORMERS: (
+        "transformers.trainer",
+        "transformers.models.bert.modeling_bert",
+        "transformers.models.mixtral.modeling_mixtral",
+        "torch.utils.tensorboard",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", trainings.TRAININGS)
+@pytest.mark.parametrize("release", sorted(path.name for path in FIXTURES.glob("format-*")))
+def test_a_stopped_run_goes_on(release, name, sandbox):
+    training = trainings.TRAININGS[name]
+    if training.imports == trainings.TRANSFORMERS and not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    shutil.copytree(FIXTURES / release / name, sandbox.folder, dirs_exist_ok=True)
+    ranks = sandbox.ranks(trainings.__file__, name, size=training.ranks, preload=PRELOADS[training.imports])
+    assert ranks.wait(300) == [0] * training.ranks, ranks.output
+    for rank, expected in enumerate(json.loads((sandbox.folder / "expected.json").read_text())):
+        found = json.loads((sandbox.folder / f"notes-{rank}.json").read_text())
+        assert found["source"] == str(ROOT / "preempt")
+        assert found["notes"] == expected["notes"]
+        assert found["warnings"] == expected["warnings"], ranks.output
+
+
+def test_no_fixture_names_a_folder_of_the_machine_that_wrote_it():
+    for path in filter(Path.is_file, FIXTURES.rglob("*")):
+        found = re.findall(rb"/(?:home|root|work|Users|tmp)/[\w.-]+", path.read_bytes())
+        assert set(found) <= {b"/tmp/preempt-fixture"}, path

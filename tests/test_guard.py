@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 import preempt
 from preempt import Guard, Preempted, PreemptError
+from preempt._scheduler import JobInfo, JobState
 from preempt._waits import waits
-from preempt.slurm.job import Job, JobInfo, JobState
+from preempt.slurm.job import Allocation
 from tests.support import internals
 from tests.support.processes import wait_for
 
@@ -253,7 +254,7 @@ def test_sys_exit_0_finishes_the_run_unless_a_handler_calls_it(from_handler):
 def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
     answers = iter([JobInfo(JobState.UNKNOWN)])
     monkeypatch.setattr(
-        Job, "query", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0, batch=False))
+        Allocation, "query", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0, batch=False))
     )
     monkeypatch.setattr(waits, "query_retries_s", (0.2,))
     monkeypatch.setenv("SLURM_JOB_ID", "2")
@@ -265,7 +266,7 @@ def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
 def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
     seen = internals.spy_on_the_timer(monkeypatch)
     monkeypatch.setattr(
-        Job, "query", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999, batch=False)
+        Allocation, "query", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999, batch=False)
     )
     monkeypatch.setenv("SLURM_JOB_ID", "3")
     with Guard(dir="run") as guard:

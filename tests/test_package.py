@@ -38,8 +38,8 @@ PROPERTIES = {f"Guard.{name}" for name in ("dir", "finished", "restarts", "run_i
 
 # A package may import only from those in earlier rows.
 LAYERS = [
-    {"notice", "_log", "_peers", "_process", "_waits"},
-    {"errors", "_threads", "_torch_private"},
+    {"notice", "_log", "_peers", "_process", "_waits", "_context", "_scheduler"},
+    {"errors", "_outcome", "_threads", "_torch_private"},
     {"config"},
     {"signals", "sync", "checkpoint", "slurm"},
     {"_run", "_exact"},

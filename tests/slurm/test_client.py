@@ -28,8 +28,8 @@ RUNNING = "7|RUNNING|2000|N/A|0|1|1|None|"
     ],
 )
 def test_reading_squeue(rows, state, end_time):
-    view = parse_squeue(rows, restarts=0, since=1000)
-    assert (view.state.value, view.end_time) == (state, end_time)
+    info = parse_squeue(rows, restarts=0, since=1000)
+    assert (info.state.value, info.end_time) == (state, end_time)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def command(tmp_path, monkeypatch):
 
 
 def test_a_missing_scontrol_leaves_the_command_to_run_by_hand(command):
-    assert JOB.ask().state is JobState.UNKNOWN
+    assert JOB.query().state is JobState.UNKNOWN
     result = requeue.requeue_job(JOB, JobState.UNKNOWN)
     assert not result.comes_back and result.problem.endswith("run: scontrol requeue 7")
 

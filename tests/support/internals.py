@@ -7,18 +7,20 @@ import json
 import os
 
 from preempt import _waits
+from preempt._context import RunContext
+from preempt.notice import Failure
 
 # The environment.
 
 
 def restart_env(root, restarts=0):
     """What `preempt run --restart` gives a command that it has run `restarts` times before."""
-    return {"_PREEMPT_ROOT": str(root), "_PREEMPT_RESTARTS": str(restarts)}
+    return RunContext(str(root), restarts).to_env()
 
 
 def restarts():
     """How often Slurm or a supervisor has started this job before. It needs no guard."""
-    return int(os.environ.get("SLURM_RESTART_COUNT") or os.environ.get("_PREEMPT_RESTARTS", 0))
+    return int(os.environ.get("SLURM_RESTART_COUNT") or RunContext.current().restarts)
 
 
 def waits_env(**seconds):
@@ -31,16 +33,16 @@ def waits_env(**seconds):
 
 def stop_was_asked(guard):
     """This rank has heard of a reason to stop, from any rank."""
-    return bool(guard._life.attempt.stops)
+    return bool(guard._attempt._lifecycle.stops)
 
 
 def stop_was_agreed(guard):
-    return guard._life.stop is not None
+    return guard._attempt.has_stopped
 
 
 def notice_is_pending(guard):
     """A save or a stop was asked for, on any rank, and the ranks have yet to act on it."""
-    return guard._life._join().agreement.busy
+    return guard._attempt._coordinator.agreement.busy
 
 
 def next_step_is_checked(guard):
@@ -49,34 +51,38 @@ def next_step_is_checked(guard):
 
 
 def failure_is_known(guard):
-    return guard._life._faults.fault is not None
+    return guard._attempt._lifecycle.event(Failure) is not None
 
 
 def watches_children(guard):
     """Some child that was given to `guard.watch` has not been seen to end."""
-    return bool(guard._life.children._watched)
+    return bool(guard._attempt._children._watched)
 
 
 def has_requeued_early(guard):
     """The job was requeued in the middle of a save."""
-    return guard._life.attempt._early is not None
+    return guard._attempt._finalizer.requeued_early is not None
 
 
 def has_seen_a_request(guard):
     """It has come across a file of `preempt save` or `preempt stop`, be it a stale one."""
-    return bool(guard._life.attempt.mailbox._seen)
+    return bool(guard._attempt._folder.held.mailbox._seen)
 
 
 def first_known_end_time(guard):
     """The end of the job as Slurm first gave it to the timer. None until then."""
-    from preempt._lifecycle.deadline import _first_look
+    from preempt._lifecycle.deadline import _first_query
 
-    return _first_look(guard._life.attempt.job)[0].end_time if _first_look.cache_info().currsize else None
+    return (
+        _first_query(guard._attempt._lifecycle.job)[0].end_time
+        if _first_query.cache_info().currsize
+        else None
+    )
 
 
 def wait_for_saves(guard):
     """Return once the background save, if there is one, is committed."""
-    guard._life.saver.wait()
+    guard._attempt._saver.wait()
 
 
 # Changes to a rank.
@@ -88,18 +94,18 @@ def count_a_step_twice(guard):
 
 def pretend_saves_take(guard, seconds):
     wait_for_saves(guard)
-    guard._life.attempt.save_s = seconds
+    guard._attempt._saver.save_s = seconds
 
 
 def take_idle_steps(guard, count):
     """Step `count` times, and fail if a step does more than count. Returns the collectives that they made."""
     from preempt.sync import stuck
 
-    life, before = guard._life, sum(stuck.collectives_issued().values())
-    life.stepped = None
+    attempt, before = guard._attempt, sum(stuck.collectives_issued().values())
+    attempt.after_step = None
     for _ in range(count):
         guard.step()
-    del life.stepped
+    del attempt.after_step
     return sum(stuck.collectives_issued().values()) - before
 
 

@@ -87,26 +87,26 @@ class Rank:
             for self.in_step in range(1, STEPS + 1):
                 self.give("step")
                 if scenario.leaver == (self.number, self.in_step):
-                    self.event_log.post_fault(Failure(FailureKind.FAILED, "left"))
+                    self.event_log.post_failure(Failure(FailureKind.FAILED, "left"))
                     raise event_log.WaitAborted
                 if scenario.coupled:
                     self.scheduler.wait_until(
-                        lambda: self.event_log.fault or all(r.in_step >= self.in_step for r in ranks)
+                        lambda: self.event_log.failure or all(r.in_step >= self.in_step for r in ranks)
                     )
-                    self.event_log.raise_if_faulted()
+                    self.event_log.raise_if_failed()
                 Guard.step(self)
             self.outcome = "finished"
         except Stopped:
             self.outcome = "stopped"
         except event_log.WaitAborted:
-            self.outcome = "fault"
+            self.outcome = "failure"
             return
         try:
             self.peers.gather_and_broadcast(
                 f"{self.outcome} at {self._gate.steps}", None, lambda _: None, last=True
             )
         except event_log.WaitAborted:
-            self.outcome = "fault"
+            self.outcome = "failure"
 
     def stepped(self):
         verdict = self.agreement.verdict(f"step {self._gate.steps}", None)
@@ -159,7 +159,7 @@ def check(scenario, modules):
 
     def poll(_seconds):
         key = f"main/{ranks[0].peers.meetings}/count"
-        scheduler.wait_until(lambda: ranks[0].event_log.fault or world.store.add(key, 0) == scenario.size)
+        scheduler.wait_until(lambda: ranks[0].event_log.failure or world.store.add(key, 0) == scenario.size)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(peers, "time", types.SimpleNamespace(sleep=poll, monotonic=lambda: 0))
@@ -167,7 +167,7 @@ def check(scenario, modules):
 
     (outcome,) = {rank.outcome for rank in ranks}
     longest = max((rank.verdicts for rank in ranks), key=len)
-    if outcome == "fault":
+    if outcome == "failure":
         assert scenario.leaver is not None
         assert all(rank.verdicts == longest[: len(rank.verdicts)] for rank in ranks)
         return

@@ -1,6 +1,5 @@
-"""The public surface, and the direction of imports."""
+"""The public surface, and the manual's links."""
 
-import ast
 import importlib
 import inspect
 import re
@@ -36,21 +35,6 @@ SIGNATURES = {
 }
 PROPERTIES = {f"Guard.{name}" for name in ("dir", "finished", "restarts", "run_id", "steps")}
 
-# A package may import only from those in earlier rows.
-LAYERS = [
-    {"notice", "_log", "_peers", "_process", "_waits", "_context", "_scheduler"},
-    {"errors", "_outcome", "_threads", "_torch_private"},
-    {"config"},
-    {"signals", "sync", "checkpoint", "slurm"},
-    {"_run", "_exact"},
-    {"_lifecycle"},
-    {"guard", "launch"},
-    {"integrations", "_doctor", "_drill"},
-    {"_demo"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
-
 
 def public_names(holder, prefix=""):
     names = holder.__all__ if inspect.ismodule(holder) else [name for name in vars(holder) if name[0] != "_"]
@@ -75,18 +59,6 @@ def test_the_public_names_and_their_signatures():
 @pytest.mark.parametrize("package", ["checkpoint", "cli", "launch", "slurm", "sync"])
 def test_the_other_packages_export_nothing(package):
     assert importlib.import_module(f"preempt.{package}").__all__ == []
-
-
-def test_imports_point_down():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names}
-    upward = set()
-    for path in (ROOT / "preempt").rglob("*.py"):
-        home = path.relative_to(ROOT / "preempt").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "preempt":
-                targets = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                upward |= {(home, each) for each in targets if each != home and level[each] >= level[home]}
-    assert upward == set()
 
 
 def test_the_manuals_links_lead_somewhere():

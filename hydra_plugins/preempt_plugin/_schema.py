@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from preempt.integrations._hydra_schema import HOOKS, Options
+from preempt._hydra_schema import HOOKS, Options
 
 __all__ = ["HOOKS", "Options", "resolve"]
 

@@ -25,8 +25,7 @@ from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.deadline import Deadline
 from preempt._lifecycle.failures import FailureHandler
 from preempt._lifecycle.finalize import Finalizer
-from preempt._lifecycle.folder import RunFolder
-from preempt._lifecycle.handlers import SignalHandlers, describe_owners
+from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.monitor import Monitor
 from preempt._lifecycle.phases import (
@@ -43,6 +42,7 @@ from preempt._lifecycle.phases import (
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
 from preempt._outcome import AGAIN, Outcome
+from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
 from preempt._scheduler import BEING_KILLED
 from preempt._waits import waits
@@ -52,6 +52,7 @@ from preempt.config import Config
 from preempt.errors import CheckpointError, Preempted, PreemptError
 from preempt.notice import Cause, Failure, FailureKind, Notice, merge
 from preempt.signals._registry import registry
+from preempt.signals._stops import describe_owners
 from preempt.signals._workers import shielding
 from preempt.sync import group
 from preempt.sync.agreement import share
@@ -73,7 +74,7 @@ class Attempt:
         self._observers = list(observers.of_every_attempt)
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
-        self._folder = RunFolder(life)
+        self._folder = RunFolder(config, life.job)
         self._saver = Saver(life, self._folder, hooks)
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
         self._children = Children(self._handlers.meanings, self._handlers.last_seen)
@@ -171,36 +172,34 @@ class Attempt:
             if self.rank == 0 and self._lifecycle.managed:
                 log.info("signals: %s; run folder: %s", describe_owners(self.config.signal), self.dir)
 
+    def ready(self) -> None:
+        """Collective the first time: resume, with no objects, if the script has not."""
+        if self._lifecycle.event(Resumed) is None:
+            self.resume(None)
+
     def resume(
-        self, objects: Mapping[str, object], framework_state: Callable[[], dict[str, Any]] | None = None
+        self,
+        objects: Mapping[str, object] | None,
+        framework_state: Callable[[], dict[str, Any]] | None = None,
     ) -> Restored | None:
         """Collective: track `objects`, and load the newest checkpoint into them."""
         if self._lifecycle.event(Resumed):
             raise PreemptError(
                 "guard.resume() comes once, with all the objects, before the first step, batch or save."
             )
-        self.framework_state = framework_state
-        return self._resume(Tracked(objects), implied=False)
-
-    def ready(self) -> None:
-        """Collective the first time: resume, with no objects, if the script has not."""
-        if self._lifecycle.event(Resumed) is None:
-            self._resume(Tracked({}), implied=True)
-
-    def _resume(self, tracked: Tracked, *, implied: bool) -> Restored | None:
+        tracked, self.framework_state = Tracked(objects or {}), framework_state
         with self._collectively():
             self._raise_if_failed()
             self._join()
             self._coordinator.barrier("resume()")
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
-            if implied and restored is not None and self.hooks:
+            if objects is None and restored is not None and self.hooks:
                 raise PreemptError(
                     f"{restored.path} holds this run's earlier work, which nothing has loaded. "
                     "Call guard.resume() first, and load your files from the folder that it returns."
                 )
-            objects = [item.obj for item in tracked.items.values()]
-            self.fix_buckets(objects)
-            self.loops.begin(objects)
+            self.fix_buckets(unwrapped := [item.obj for item in tracked.items.values()])
+            self.loops.begin(unwrapped)
             if restored is not None:
                 self.loops.load_state_dict(restored.private, resized=restored.world_size != self.size)
             finished = self._saver.continue_from(restored)
@@ -432,7 +431,7 @@ class Attempt:
             else:
                 self._saver.save("final")
             self._advance(Finished())
-        self._folder.mark_finished()
+        self._folder.mark_finished(self.steps)
         if self.rank == 0 and life.notice:
             log.info("training has finished, so %s stops nothing here", life.notice.what)
         if self.rank == 0 and unsaved:
@@ -506,7 +505,7 @@ class Attempt:
             if outcome is not None and outcome.code:
                 self._children.end_at_exit()
             self._coordinator.close()
-            self._folder.close(comes_back=outcome is not None and outcome.code == AGAIN)
+            self._folder.close(self.steps, comes_back=outcome is not None and outcome.code == AGAIN)
         finally:
             if self._lifecycle.channel is not None:
                 self._lifecycle.channel.leave()

@@ -9,12 +9,12 @@ from typing import Any
 
 from preempt._lifecycle import stacks
 from preempt._lifecycle.children import Children
-from preempt._lifecycle.folder import RunFolder
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Finished, Joined
 from preempt._log import log
 from preempt._outcome import Outcome
 from preempt._peers import Peers
+from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
 from preempt.errors import ConfigError, PreemptError
 from preempt.notice import Failure, FailureKind, Origin
@@ -55,7 +55,7 @@ class Coordinator:
             if prefix is not None and self._store is not None:
                 self._connect(self._store, prefix, store_holder, clock)
         except BaseException:
-            folder.close(comes_back=False)
+            folder.close(life.gate.steps, comes_back=False)
             raise
         life.post(Joined(rank, size))
         if self._event_log is not None:
@@ -127,20 +127,19 @@ class Coordinator:
 
     # Failures. Any thread may call these.
 
-    def report(self, kind: FailureKind, text: str, origin: Origin = Origin.NOTICED) -> None:
-        """End the job over something seen on this rank. Returns once the job's first failure is known."""
+    def report(self, kind: FailureKind | None, text: str, origin: Origin = Origin.NOTICED) -> None:
+        """End the job over something seen on this rank. Returns once the job's first failure is known.
+
+        `kind` is None for a broken collective. A roll call then tells a vanished rank from a hung one.
+        """
         registry.flush()
+        kind = kind or (FailureKind.HUNG if self._liveness else FailureKind.LOST)
         failure = Failure(kind, text, self._lifecycle.rank, self._lifecycle.notice, origin)
         if self._liveness is not None and kind in (FailureKind.HUNG, FailureKind.LATE):
             self._liveness.investigate(failure)
         elif self._event_log is not None:
             self._event_log.report(failure, 0.3 if kind is FailureKind.ABORTED else 1.5)
         self._lifecycle.post(failure)  # It is the first only if the ranks have not met, or have parted.
-
-    def report_broken_collective(self, error: BaseException) -> None:
-        # With heartbeats, a roll call tells a vanished rank from a hung one.
-        kind = FailureKind.HUNG if self._liveness else FailureKind.LOST
-        self.report(kind, f"a collective failed on {self._lifecycle.name}: {stacks.summary(error)}")
 
     def check_children(self) -> None:
         life = self._lifecycle

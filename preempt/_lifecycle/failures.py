@@ -104,7 +104,7 @@ class FailureHandler:
         broken = life.size > 1 and group.is_broken_collective(error)
         if error is not None and life.event(Failure) is None:
             if broken:
-                coordinator.report_broken_collective(error)
+                coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
             else:
                 text = f"{life.name} failed: {stacks.summary(error)}"
                 coordinator.report(FailureKind.FAILED, text, Origin.NOTICED if ours else Origin.RAISED)

@@ -26,10 +26,10 @@ from preempt._scheduler import Job, JobInfo, JobState
 from preempt.notice import Failure, FailureKind, Notice
 
 if TYPE_CHECKING:  # A supervisor must not import torch.
-    from preempt._lifecycle.folder import RunFolder
     from preempt._lifecycle.lifecycle import Lifecycle
     from preempt._lifecycle.observers import Observer
     from preempt._lifecycle.saver import Saver
+    from preempt._run.folder import RunFolder
 
 
 def query_and_decide(

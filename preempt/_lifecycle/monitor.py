@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator
 
 from preempt._lifecycle.coordinator import Coordinator
-from preempt._lifecycle.folder import RunFolder
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Phase
 from preempt._lifecycle.saver import Saver
+from preempt._run.folder import RunFolder
 from preempt._threads import Ticker
 from preempt._waits import waits
 from preempt.notice import Failure, FailureKind, Notice

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from preempt._lifecycle import handlers
 from preempt._lifecycle.finalize import finalize, query_and_decide
 from preempt._log import log
 from preempt._outcome import ExitContext
@@ -14,6 +13,7 @@ from preempt._run.job import current_job
 from preempt._scheduler import Job
 from preempt.config import Config
 from preempt.notice import Cause, Notice
+from preempt.signals import _stops
 
 _answers: dict[Job, bool] = {}
 
@@ -31,7 +31,7 @@ def requeue() -> bool:
     if job not in _answers:
         config, channel = Config(), Channel.inherited()
         _answers[job] = True  # What a handler that interrupts this call is told.
-        stop_absorbing = handlers.absorb_sigterm()
+        stop_absorbing = _stops.absorb_sigterm()
         notice = Notice(Cause.REQUESTED, "requeue()", time.time())
         context = ExitContext(notice, None, config.requeue, config.max_requeues, job.restarts)
         marker = run_dir.requeue_marker(job, "ranks")

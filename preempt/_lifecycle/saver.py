@@ -9,13 +9,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from preempt._lifecycle.folder import RunFolder
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import StopAgreed
 from preempt._log import log, size_text
 from preempt._outcome import AttemptProgress
 from preempt._peers import Peers
 from preempt._run import finished_marker, run_dir
+from preempt._run.folder import RunFolder
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -90,7 +90,7 @@ class Saver:
         self._folder.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
         if self._lifecycle.rank == 0 and finished:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
-            self._folder.mark_finished()
+            self._folder.mark_finished(step)
         elif self._lifecycle.rank == 0:
             finished_marker.remove(Path(run.dir))
             if restored is not None:

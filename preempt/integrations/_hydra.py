@@ -23,12 +23,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from preempt._context import RunContext
+from preempt._hydra_schema import ONE_SIGNAL, Options
 from preempt._log import log
 from preempt._run import run_dir
 from preempt._run.job import current_job
 from preempt.config import ATTACHED_ENV, Config, given
 from preempt.errors import ConfigError
-from preempt.integrations._hydra_schema import ONE_SIGNAL, Options
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit.order import as_attached, environment, resolved, waiting
 from preempt.sync.group import likely_rank

@@ -16,10 +16,10 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.utils import get_class
 from omegaconf import DictConfig
 
+from preempt._hydra_schema import ONE_SIGNAL
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.integrations import _probes
-from preempt.integrations._hydra_schema import ONE_SIGNAL
 from preempt.integrations._patches import replaced, wrap_for_good
 from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.order import resolved

@@ -11,11 +11,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from preempt._lifecycle import handlers
 from preempt._log import log
 from preempt._run.job import current_job
 from preempt.config import Config, signal_number
 from preempt.integrations import _probes
+from preempt.signals import _stops
 from preempt.signals._registry import describe, is_custom, on_main_thread, registry
 from preempt.sync.group import likely_rank
 
@@ -62,7 +62,7 @@ def apply_for_callback(config: Config) -> None:
 
 def _defer_warning(warning: signal.Signals) -> None:
     if signal.getsignal(warning) is signal.SIG_DFL and warning != signal.SIGTERM:
-        signal.signal(warning, handlers.defer)
+        signal.signal(warning, _stops.defer)
 
 
 def _set_handlers() -> None:
@@ -72,7 +72,7 @@ def _set_handlers() -> None:
     usual = (signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGCONT, _warning)
     for signum in usual:
         handler = signal.getsignal(signum)
-        if handler is handlers.defer or (_mode in _TO_LIGHTNING and _is_submitits(handler)):
+        if handler is _stops.defer or (_mode in _TO_LIGHTNING and _is_submitits(handler)):
             signal.signal(signum, signal.SIG_DFL)
     if _mode == "submitit":
         for handler in map(signal.getsignal, usual):
@@ -88,7 +88,7 @@ def _is_submitits(handler: object) -> bool:
 def _owners() -> str:
     """Lightning sets its handlers only when a Trainer runs, so the line names it in advance."""
     later = {"lightning": "Lightning", "hands_off": "your handler or else Lightning"}.get(_mode, "nobody")
-    return handlers.describe_owners(_warning.name, later)
+    return _stops.describe_owners(_warning.name, later)
 
 
 def _patch_environment(module: ModuleType) -> None:

@@ -32,7 +32,9 @@ def absent(root: Any, paths: Iterable[str], prefix: str = "") -> list[str]:
 
 def unmentioned(kind: type, names: Iterable[str]) -> list[str]:
     """For attributes that only a running object has: those that no method of its class names."""
-    functions = (inspect.unwrap(each) for _, each in inspect.getmembers(kind, inspect.isfunction))
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    methods = (member.fget if isinstance(member, property) else member for member in members)
+    functions = (inspect.unwrap(method) for method in methods if inspect.isfunction(method))
     mentioned = {name for function in functions for name in function.__code__.co_names}
     return [f"{kind.__name__}.{name}" for name in names if name not in mentioned]
 

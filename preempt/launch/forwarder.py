@@ -17,7 +17,6 @@ from pathlib import Path
 import psutil
 
 from preempt._lifecycle.finalize import finalize, query_and_decide
-from preempt._lifecycle.handlers import CtrlCCounter, meanings, notice_for
 from preempt._outcome import AGAIN, ExitContext, Outcome
 from preempt._run import run_dir
 from preempt._run.channel import Channel
@@ -26,6 +25,7 @@ from preempt._waits import waits
 from preempt.config import Config
 from preempt.launch import process_tree
 from preempt.notice import Cause, FailureKind, Notice, merge
+from preempt.signals._stops import CtrlCCounter, meanings, notice_for
 
 
 class SignalForwarder:

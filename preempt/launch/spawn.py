@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 
 from preempt._context import RunContext
-from preempt._lifecycle import handlers
 from preempt._outcome import Outcome
 from preempt._run import channel, run_dir
 from preempt._scheduler import JobState
@@ -24,7 +23,7 @@ from preempt.launch import process_tree
 from preempt.launch.child import ChildError, run_child
 from preempt.launch.forwarder import SignalForwarder
 from preempt.notice import Cause
-from preempt.signals import _registry
+from preempt.signals import _registry, _stops
 from preempt.signals._registry import registry
 
 _TERM_TO_KILL_S = 3.0
@@ -56,7 +55,7 @@ def run_ranks(
     """`spawn`, for adapters, which know the start method and the guards' options."""
     config, children = Config(config), _Children()
     forwarder = SignalForwarder(config, channel.make_folder(), children.processes_below)
-    arrived: collections.deque[int] = collections.deque(handlers.take_deferred())
+    arrived: collections.deque[int] = collections.deque(_stops.take_deferred())
     env = {
         channel.ENV: str(forwarder.channel.folder),
         **RunContext.current().to_env(scope=f"{run_dir.next_ordinal()}."),
@@ -70,7 +69,7 @@ def run_ranks(
                 children.end()
             outcome = forwarder.finalize(children.first_code)
             if outcome is not None and outcome.state not in (JobState.NO_SLURM, JobState.UNKNOWN):
-                handlers.absorb_sigterm()
+                _stops.absorb_sigterm()
             error = _error(children, outcome, forwarder.channel.outcome())
     finally:
         forwarder.close()
@@ -208,7 +207,7 @@ def _error(children: _Children, outcome: Outcome | None, reported: Outcome | Non
 @contextlib.contextmanager
 def _taking_signals(config: Config, on_signal: Callable[[int], None]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for signum in handlers.meanings(config.signal) if _registry.on_main_thread() else ():
+        for signum in _stops.meanings(config.signal) if _registry.on_main_thread() else ():
             undo.enter_context(registry.subscribe(signum, on_signal, urgent=True))
             if config.mode == "managed" and not registry.is_claimed(signum):
                 undo.enter_context(registry.claim(signum, lambda *_: None, owner="preempt.spawn"))

@@ -4,14 +4,16 @@ import importlib.util
 import json
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import preempt
 from preempt._run import record
-from tests.support import internals
+from tests.support import internals, renamed
 from tests.support.docs import python_blocks
 from tests.support.events import at, hold, raises, signals
 from tests.support.jobs import recorded, send
@@ -278,3 +280,28 @@ def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
     assert recorded(slurm.folder, "resume", "step") == [0, 4]
     jobs.run({"name": "calm", "args": BY_STEPS})
     jobs.assert_same("run", "calm", but=["notes"])
+
+
+def test_a_job_survives_a_transformers_with_other_private_names(jobs):
+    from preempt.integrations._transformers import private
+
+    names = {each.split()[0] for each in private._METHODS.values()} | set(private._SUMS.values())
+    renamed.install("transformers", names | {"_internal_call"}, jobs.folder, only="trainer*.py")
+    newer = shutil.copy(JOB, jobs.folder)
+    jobs.run({"name": "calm"}, {"name": "run", "events": [send("USR2", ("step", 1))]}, codes=[75])
+    stopped = {"name": "run", "events": [send("USR2", ("step", 4), attempt=1)]}
+    process = jobs.sandbox.python(newer, pack([{"name": "restless", "restless": True}, stopped]))
+    assert process.wait(300) == 75, process.output
+    assert process.output.count("public hooks only") == 1
+    jobs.run({"name": "run"})
+    assert recorded(jobs.folder / "run", "resume", "step") == [0, 1, 4]
+    assert jobs.result("restless")["stops"] == [1, 2, 3, 4, 5]
+
+    def batches(name):
+        return [note for note in jobs.result(name)["notes"] if note[0] == "batch"]
+
+    # The Trainer's own rules find the place in the data, and the optimizer's files are ours.
+    assert batches("restless") == batches("calm")
+    assert batches("run") == batches("calm")[7:]
+    optimizers = [jobs.folder / name / "run/step-6/optimizer.pt" for name in ("restless", "run")]
+    assert [torch.load(path)["state"][0]["step"] for path in optimizers] == [6, 6]

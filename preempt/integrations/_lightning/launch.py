@@ -15,7 +15,6 @@ from typing import Any
 
 import torch.multiprocessing
 
-from preempt._lifecycle import handlers
 from preempt._lifecycle.observers import Observer
 from preempt._outcome import Outcome
 from preempt.config import Config
@@ -27,6 +26,7 @@ from preempt.integrations._lightning.fit import Fit
 from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import GuardedCallback
 from preempt.launch.spawn import run_ranks
+from preempt.signals import _stops
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 """The function that Lightning would run in each rank, and its arguments."""
@@ -150,7 +150,7 @@ class _ChildRanks(Observer):
 
     def _launch(self, launch: Callable[[], None]) -> None:
         """Children inherit blocked signals, so one that comes during their imports waits for their guards."""
-        spared = handlers.meanings(self._config.signal)
+        spared = _stops.meanings(self._config.signal)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, spared)
         os.environ[_BLOCKED_ENV] = " ".join(str(signum) for signum in spared if signum not in mask)
         try:

@@ -11,11 +11,11 @@ from typing import Any
 
 from submitit.helpers import DelayedSubmission
 
-from preempt._lifecycle import handlers
 from preempt._log import log
 from preempt._waits import waits
 from preempt.config import Config, signal_number
 from preempt.integrations._submitit import private
+from preempt.signals import _stops
 
 
 class OutsideGuard:
@@ -62,7 +62,7 @@ class OutsideGuard:
     def _on_signal(self, signum: int, frame: FrameType | None) -> None:
         if self._closed or os.getpid() != self._pid:  # submitit's would save a DataLoader worker's state.
             return
-        handlers.defer(signum)
+        _stops.defer(signum)
         if signum != self._warning or not self._is_task_0:
             self._submitits[signum](signum, frame)  # It only logs.
         elif not self.guarded and (

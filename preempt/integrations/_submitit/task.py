@@ -18,7 +18,7 @@ from submitit import JobEnvironment
 from submitit.core import submission, utils
 
 from preempt._context import RunContext
-from preempt._lifecycle import handlers, observers
+from preempt._lifecycle import observers
 from preempt._lifecycle.finalize import describe, finalize, query_and_decide
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, ExitContext, Outcome
@@ -32,6 +32,7 @@ from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.order import Order, as_attached, waiting
 from preempt.integrations._submitit.outside_guard import OutsideGuard
+from preempt.signals import _stops
 
 _STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
 
@@ -58,7 +59,7 @@ class Task(observers.Observer):
         if missing := private.missing():  # submitit was upgraded while the job waited.
             public.warn("submitit", missing, f"submitit {private.TESTED}")
             for signum in self._early:
-                handlers.defer(signum)
+                _stops.defer(signum)
         else:
             waiting.extend([self.begin] if self._order.deferred else [])
             observers.of_every_attempt.append(self)
@@ -89,7 +90,7 @@ class Task(observers.Observer):
         self._config, self._is_failure = config, is_failure
         if config.mode in ("managed", "submitit"):
             self._set_submitits_handlers(self._env, self._paths, self._delayed)
-        for signum in handlers.meanings(config.signal):
+        for signum in _stops.meanings(config.signal):
             if signal.getsignal(signum) is self._hold:
                 signal.signal(signum, signal.SIG_DFL)
         note = read_json(self._note_file) if run_dir.restart_number(self._job) else None
@@ -134,10 +135,10 @@ class Task(observers.Observer):
         """Stop over a signal that found no guard."""
         config, job = self._config, self._job
         self._stop_watching_signals()
-        handlers.absorb_sigterm()
+        _stops.absorb_sigterm()
         self._idle += 1
         self._write_note()
-        notice = handlers.notice_for(signum, handlers.meanings(config.signal)[signum])
+        notice = _stops.notice_for(signum, _stops.meanings(config.signal)[signum])
         notice = dataclasses.replace(notice, requeue=config.mode != "managed" or self._checkpoint())
         context = ExitContext(
             notice, None, config.requeue, config.max_requeues, run_dir.restart_number(job), self._idle

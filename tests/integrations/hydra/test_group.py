@@ -178,3 +178,9 @@ def test_the_manual(sandbox):
     (log,) = sandbox.folder.rglob("train.log")
     assert f"run folder: {log.parent}\n" in process.output
     assert "signals: SIGUSR1 preempt" in log.read_text()
+
+
+def test_an_app_that_does_not_use_the_group_hears_nothing_of_it(sandbox):
+    script = Path(__file__).with_name("other_app.py")
+    process = sandbox.start(sys.executable, "-W", "always::UserWarning", script)
+    assert (process.wait(), process.output) == (0, "the plug-in is loaded\n")

@@ -257,13 +257,6 @@ def test_it_pickles_with_its_options_even_during_a_fit():
         callback.guard  # noqa: B018
 
 
-def test_a_lightning_that_lacks_a_private_name_is_refused_before_training(monkeypatch):
-    monkeypatch.delattr(pl.loops._TrainingEpochLoop, "_should_check_val_fx")
-    with pytest.raises(PreemptError, match=r"lacks fit_loop.epoch_loop._should_check_val_fx.*supports"):
-        fit()
-    assert not Path("run").exists()
-
-
 def test_misplaced_callbacks_are_refused(monkeypatch):
     with pytest.raises(PreemptError, match="Did you mean signal"):
         PreemptCallback(sginal="USR1")

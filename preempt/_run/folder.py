@@ -9,10 +9,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from preempt import _process
 from preempt._context import RunContext
-from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._run import record, run_dir
 from preempt._run.run import Run, RunInfo
+from preempt._scheduler import Job
+from preempt.config import Config
 from preempt.errors import PreemptError
 from preempt.notice import Notice
 from preempt.sync import group, store
@@ -21,11 +23,11 @@ from preempt.sync import group, store
 class RunFolder:
     """A script may ask for the folder and the run's id before its ranks have met."""
 
-    def __init__(self, lifecycle: Lifecycle) -> None:
-        self._lifecycle, self._ordinal = lifecycle, run_dir.next_ordinal()
+    def __init__(self, config: Config, job: Job | None) -> None:
+        self._config, self._job, self._ordinal = config, job, run_dir.next_ordinal()
         self._name = run_dir.derived_name(self._ordinal)
         # A relative `dir` is resolved now, before the script can change its working folder.
-        self._located = self._locate() if lifecycle.config.dir else None
+        self._located = self._locate() if config.dir else None
         self._preview: RunInfo | None = None
         self.agreed: RunInfo | None = None
         """What rank 0 found in the folder, once the ranks have met."""
@@ -48,14 +50,14 @@ class RunFolder:
         if group.likely_rank() == 0:
             if self._preview is None:
                 where = self._choose()
-                self._preview = RunInfo.read(where, self._lifecycle.job, record.read(where.dir), None)
+                self._preview = RunInfo.read(where, self._job, record.read(where.dir), None)
             if shared is not None:
                 shared.set(key, json.dumps(vars(self._preview)))
         elif self._preview is None:
             try:
                 if shared is None:
                     raise RuntimeError
-                shared.wait([key], datetime.timedelta(seconds=self._lifecycle.config.peer_timeout_s))
+                shared.wait([key], datetime.timedelta(seconds=self._config.peer_timeout_s))
             except RuntimeError:
                 raise PreemptError(
                     "rank 0 picks the run's folder and id, and has not told this rank yet. "
@@ -66,10 +68,10 @@ class RunFolder:
 
     def open(self, size: int) -> RunInfo:
         """On rank 0: lock the folder, and begin an attempt in its record."""
-        life, run_id = self._lifecycle, self._preview.run_id if self._preview else None
+        run_id = self._preview.run_id if self._preview else None
         if not group.is_up() and group.task():  # The tasks of one srun each train a model of their own.
             self._name += f"-task{group.task()}"
-        self.held = Run(self._choose(), life.job, size, life.host, run_id)
+        self.held = Run(self._choose(), self._job, size, _process.host(), run_id)
         return self.held.info
 
     def adopt(self, info: RunInfo) -> None:
@@ -83,14 +85,14 @@ class RunFolder:
         if self.held is not None:
             self.held.mailbox.answer_saves(notice.requests, **answer)
 
-    def mark_finished(self) -> None:
+    def mark_finished(self, step: int) -> None:
         if self.held is not None:
-            self.held.mark_finished(self._lifecycle.gate.steps)
+            self.held.mark_finished(step)
 
-    def close(self, *, comes_back: bool) -> None:
+    def close(self, step: int, *, comes_back: bool) -> None:
         held, self.held = self.held, None
         if held is not None:
-            held.close(self._lifecycle.gate.steps, comes_back=comes_back)
+            held.close(step, comes_back=comes_back)
 
     def how_to_resume(self) -> str:
         folder, context = self.agreed.resume_with if self.agreed else "", RunContext.current()
@@ -101,8 +103,8 @@ class RunFolder:
         return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.
 
     def _locate(self) -> run_dir.RunDir | None:
-        return run_dir.locate(self._lifecycle.config, self._lifecycle.job, self._name)
+        return run_dir.locate(self._config, self._job, self._name)
 
     def _choose(self) -> run_dir.RunDir:
-        self._located = self._located or self._locate() or run_dir.invent(self._lifecycle.config)
+        self._located = self._located or self._locate() or run_dir.invent(self._config)
         return self._located

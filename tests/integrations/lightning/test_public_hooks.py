@@ -1,0 +1,92 @@
+"""A Lightning in which every private name that we use is gone, and a fit with `exact=false`."""
+
+import re
+import shutil
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+
+from preempt.integrations._lightning import private
+from tests.integrations.lightning.conftest import TRAIN
+from tests.support import renamed
+from tests.support.events import at
+from tests.support.jobs import results, send
+
+OF_OTHER_PACKAGES = {"_defaults", "_update_count", "_computed", "_forward_cache", "_resolve_process_group"}
+NAMES = (
+    set(re.findall(r"[.\":] ?(_[a-zA-Z][a-z]\w+)", Path(private.__file__).read_text())) - OF_OTHER_PACKAGES
+)
+NAMES |= {"_group", "_experiment", "_iterator", "register_signal_handlers", "on_advance_start", "has_reset"}
+
+
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    """train.py, beside the Lightning that it then imports."""
+    folder = tmp_path_factory.mktemp("newer")
+    renamed.install("lightning", NAMES, folder)
+    return shutil.copy(TRAIN, folder)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "loops._TrainingEpochLoop._should_check_val_fx",
+        "loops._TrainingEpochLoop._broadcast_sigterm_tensor",
+        "trainer.call._call_callback_hooks",
+        "trainer.connectors.logger_connector.result._Sync",
+        "strategies.launchers.subprocess_script._SubprocessScriptLauncher._call_children_scripts",
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_one_missing_name_is_found(monkeypatch, path):
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    assert private.missing(trainer) == []
+    monkeypatch.delattr(f"lightning.pytorch.{path}")
+    assert {each.rpartition(".")[2] for each in private.missing(trainer)} == {path.rpartition(".")[2]}
+
+
+def test_a_job_survives_an_upgrade_and_its_repair(job, newer):
+    job.run(send("USR2", 2), codes=[75, 75])
+    spec = job.spec(send("TERM", 7, attempt=1))
+    ranks = job.sandbox.ranks(newer, spec)
+    assert ranks.wait() == [143, 143], ranks.output
+    assert ranks.output.count("public hooks only") == 1
+    assert job.steps("resume") == [0, 2] and job.steps("stop") == [2, 7]
+    job.run(codes=[0, 0])
+    assert job.steps("resume")[-1] == 7
+    assert [(each["steps"], each["epochs"]) for each in results(job.sandbox.folder)] == [(12, 3)] * 2
+
+
+def test_forked_ranks_stop_and_finish(job, newer):
+    def attempt(*events):
+        spec = job.spec(*events, trainer={"strategy": "ddp_fork", "devices": 2})
+        return job.sandbox.python(newer, spec)
+
+    first = attempt(send("USR2", 6))
+    assert first.wait() == 75, first.output
+    second = attempt()
+    assert second.wait() == 0, second.output
+    assert job.steps("resume") == [0, 6]
+    assert job.events("end", "outcome", "step") == [("stopped", 6), ("finished", 12)]
+
+
+def test_without_exactness_a_fit_resumes_on_unpatched_loaders(job):
+    def is_unpatched(_me):
+        assert not hasattr(torch.utils.data.dataloader._BaseDataLoaderIter.__init__, "__wrapped__")
+
+    options = {"exact": False}
+    job.run(at(2, is_unpatched), send("USR2", 6), codes=[75], options=options)
+    assert "lacks" not in job.run(codes=[0], options=options)
+    (result,) = results(job.sandbox.folder)
+    for epoch in range(3):
+        batches = [row[6] for row in result["trace"] if row[:2] == ["batch", epoch]]
+        assert len({index for batch in batches for index in batch}) == 16 == 4 * len(batches)
+
+
+def test_another_mode_goes_on_without_its_patch(job, newer):
+    process = job.sandbox.python(newer, job.spec(options={"mode": "lightning"}, epochs=1))
+    assert process.wait() == 0, process.output
+    assert process.output.count("whatever mode=lightning says") == 1
+    assert job.events("end", "outcome", "step") == [("finished", 4)]

@@ -72,7 +72,8 @@ def package(module):
 def test_imports_point_down():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     pairs = {(package(name), package(target)) for name, targets in imports().items() for target in targets}
-    assert {(home, to) for home, to in pairs if home != to and level[to] >= level[home]} == set()
+    upward = {(home, to) for home, to in pairs if home != to and level[to] >= level[home]}
+    assert upward == {("_demo", "__init__")}  # The demo's training script imports `preempt` as a user's does.
 
 
 def test_there_is_no_import_circle():

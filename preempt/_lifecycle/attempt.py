@@ -1,4 +1,4 @@
-"""One guard's work on one rank. `Guard`, the adapters and the drill use this class, and nothing below it.
+"""One guard's work on one rank. `Guard`, adapters and tools use this class, and nothing below it.
 
 The training thread calls these methods in order: `open`, `resume`, a safe point after each step, and
 `close`. A signal, a timer or a command only puts a notice in the `Lifecycle`, which closes the gate. The
@@ -469,10 +469,11 @@ class Attempt:
             return error is None
         if self.phase is Phase.STOPPING:
             return True
-        # sys.exit(0) ends training, unless a signal handler may have called it in the middle of a step.
         if error.code or not self._lifecycle.managed:
             return False
-        if (name := self._handlers.foreign_signal()) and self.phase is not Phase.FINISHED:
+        # sys.exit(0) ends training, unless a signal handler may have called it in the middle of a step.
+        from_a_call = error.__traceback__ is not None and error.__traceback__.tb_next is not None
+        if from_a_call and self.phase is not Phase.FINISHED and (name := self._handlers.foreign_signal()):
             log.warning(
                 "sys.exit(0) came after %s, perhaps from its handler, so the run is not marked finished. "
                 "To save and stop, call guard.request_stop(); to end the run, call guard.finish() first.",

@@ -28,7 +28,7 @@ OWNER = "preempt"
 # Their handlers checkpoint and requeue, which is ours to do while we manage.
 _NEVER_RUN = ("submitit.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "preempt.")
 _INTERRUPT = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
-_ROUTINE = (signal.SIGPROF, signal.SIGVTALRM, signal.SIGWINCH)
+_ROUTINE = (signal.SIGCONT, signal.SIGPROF, signal.SIGVTALRM, signal.SIGWINCH)  # None asks a process to end.
 
 
 class SignalHandlers:

@@ -1,7 +1,7 @@
 """How a supervisor (`preempt run`, `preempt.spawn`) talks to the guards below it: a small folder.
 
 Signals would have to pass through shells and launchers that die of them, and are lost on a process
-that is still importing. A file waits, and reaches into containers and other nodes.
+that is still importing. A file keeps a signal until it is read, also in a container or on another node.
 """
 
 from __future__ import annotations

@@ -58,11 +58,11 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, A
         return work()
     if not ours:
         return _await_result(marker) or once(marker.with_name(f"{marker.name}+"), work)
-    pulse = _threads.Ticker("once", waits.marker_silence_s / 10, lambda: _pulse(marker))
+    heartbeat = _threads.Ticker("once", waits.marker_silence_s / 10, lambda: _show_life(marker))
     try:
         result = work()
     finally:
-        pulse.stop()
+        heartbeat.stop()
     with contextlib.suppress(OSError):
         write_json(marker, result)
     return result
@@ -81,7 +81,8 @@ def _claim(marker: Path) -> bool | None:
     return True
 
 
-def _pulse(marker: Path) -> None:
+def _show_life(marker: Path) -> None:
+    """The waiting processes see the marker grow, and so know that its maker is still at work."""
     with contextlib.suppress(OSError), marker.open("ab") as file:
         file.write(b" ")
 

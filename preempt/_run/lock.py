@@ -1,4 +1,8 @@
-"""Keeps a second live job out of a run's folder. The lock file also says where its holder has got to."""
+"""Keeps a second live job out of a run's folder. The lock file also says where its holder has got to.
+
+The lock is an flock, which ends with its holder. Some file systems have none, or one that does not span the
+nodes, so the holder also rewrites the file every few seconds, and a newcomer waits to see whether it changes.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +26,6 @@ _open_fds: set[int] = set()
 
 
 class Lock:
-    """An flock, which dies with its holder, backed by a heartbeat where flock does not span the nodes."""
-
     def __init__(self, run_dir: Path, job: str | None, restart: int) -> None:
         self._path = run_dir / FILE
         self._me = {**_process.identity(), "host": socket.gethostname(), "job": job, "restart": restart}
@@ -47,13 +49,15 @@ class Lock:
             self._close()
             raise self._refusal()
 
-    def beat(self, **news: Any) -> None:
+    def beat(self, **fields: Any) -> None:
         with contextlib.suppress(OSError):
-            os.pwrite(self._fd, json.dumps({**self._me, **news, "at": time.time()}).ljust(_SIZE).encode(), 0)
+            os.pwrite(
+                self._fd, json.dumps({**self._me, **fields, "at": time.time()}).ljust(_SIZE).encode(), 0
+            )
             os.fdatasync(self._fd)  # NFS would keep the write to itself for half a minute.
 
-    def release(self, **news: Any) -> None:
-        self.beat(**news, released=True)
+    def release(self, **fields: Any) -> None:
+        self.beat(**fields, released=True)
         self._close()
 
     def _open(self) -> int:

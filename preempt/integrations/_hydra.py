@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import json
 import os
+import pkgutil
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -54,11 +55,12 @@ class Hooks(Callback):
             resolved(_options(config))
             _survey_sweep(config)
         OmegaConf.select(config, "hydra.sweep.dir")  # Resolved once, here, for all of the jobs.
-        if "submitit" in config.hydra.launcher["_target_"].lower():
+        launcher = config.hydra.launcher and pkgutil.resolve_name(config.hydra.launcher["_target_"])
+        if launcher and any("submitit" in kind.__module__ for kind in launcher.__mro__):
             from preempt.integrations import _hydra_launcher  # It imports submitit.
 
             with _fatal():
-                Hooks._undo.enter_context(_hydra_launcher.attach(config, _options))
+                Hooks._undo.enter_context(_hydra_launcher.attach(launcher, config, _options))
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         Hooks._undo.close()
@@ -182,9 +184,9 @@ def _subfolder(config: DictConfig, number: int) -> str:
     sources = _sources(config, f"{key}.dir", f"{key}.name")
     if sources & _PER_JOB:
         return ""
-    told = {*notes.get("fixed", ()), *sources}
+    covered = {*notes.get("fixed", ()), *sources}
     overrides = _parse(_unresolved(config.hydra.overrides.task))
-    swept = [each for each in overrides if each.key_or_group not in told]
+    swept = [each for each in overrides if each.key_or_group not in covered]
     words = sorted(f"{each.key_or_group}={each.get_value_element_as_str()}" for each in swept)
     text = "-".join([str(number), *words] if notes.get("may_repeat") else words)
     part = run_dir.tidy(text)

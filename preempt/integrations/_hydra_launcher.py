@@ -13,7 +13,6 @@ from typing import Any
 
 import submitit
 from hydra.core.config_loader import ConfigLoader
-from hydra.utils import get_class
 from omegaconf import DictConfig
 
 from preempt._hydra_schema import ONE_SIGNAL
@@ -30,9 +29,10 @@ _SUBMITITS_TIMEOUTS = 3
 OptionsOf = Callable[[DictConfig], dict[str, Any]]
 
 
-def attach(config: DictConfig, options_of: OptionsOf) -> contextlib.AbstractContextManager[None]:
+def attach(
+    launcher: type, config: DictConfig, options_of: OptionsOf
+) -> contextlib.AbstractContextManager[None]:
     """Before a sweep. Returns what the sweep must run in."""
-    launcher = get_class(config.hydra.launcher["_target_"])
     missing = [
         *_probes.unmentioned(launcher, ["AutoExecutor", "params", "hydra_context", "config"]),
         *_probes.absent(ConfigLoader, ["load_sweep_config"], "ConfigLoader."),

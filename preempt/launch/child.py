@@ -58,18 +58,18 @@ def run_child(
     rank: int,
     args: tuple[Any, ...],
     env: dict[str, str],
-    spared: set[int],
+    held_back: set[int],
     errors: Connection,
 ) -> None:
     os.environ.update(env)
     _threads.start("parent", _end_with_parent)
     channel = Channel.inherited()
-    for signum in spared:
+    for signum in held_back:
         if signum in signal.sigpending() and channel is not None:
             channel.send(signum)
         if not callable(signal.getsignal(signum)):
             signal.signal(signum, signal.SIG_IGN)  # Until a guard is up; the parent keeps it for that.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, spared)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, held_back)
     observers.of_every_attempt.append(blame := _Blame())
     try:
         fn(rank, *args)

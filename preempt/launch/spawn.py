@@ -103,13 +103,15 @@ class _Children:
         import torch.multiprocessing  # Its pickling shares tensors with the children.
 
         context: Any = torch.multiprocessing.get_context(method)
-        spared = {signal.SIGUSR1, signal.SIGUSR2, warning} - {signal.SIGTERM, signal.SIGINT}
+        held_back = {signal.SIGUSR1, signal.SIGUSR2, warning} - {signal.SIGTERM, signal.SIGINT}
         # Blocked signals are inherited, and so wait out the children's imports.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, spared)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, held_back)
         try:
             for rank in range(nprocs):
                 read, write = context.Pipe(duplex=False)
-                process = context.Process(target=run_child, args=(fn, rank, tuple(args), env, spared, write))
+                process = context.Process(
+                    target=run_child, args=(fn, rank, tuple(args), env, held_back, write)
+                )
                 with write:
                     process.start()
                 self.processes.append(process)

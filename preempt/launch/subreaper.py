@@ -25,7 +25,7 @@ class Subreaper:
         self, command: Sequence[str], env: Mapping[str, str], ignored: Iterable[int], channel: Path
     ) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case it is the subreaper that is killed.
-        self._news, write = os.pipe()
+        self._code_pipe, write = os.pipe()
         supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
@@ -34,7 +34,7 @@ class Subreaper:
             finally:
                 os._exit(1)
         os.close(write)
-        os.set_blocking(self._news, False)
+        os.set_blocking(self._code_pipe, False)
         self.code: int | None = None
         """The command's exit code as a shell gives it, once it has one."""
         self.done = False
@@ -44,9 +44,9 @@ class Subreaper:
         self.done = self.done or os.waitpid(self.pid, os.WNOHANG)[0] != 0
         if self.code is None:
             with contextlib.suppress(BlockingIOError):
-                news = os.read(self._news, 1)
-                self.code = news[0] if news else 128 + signal.SIGKILL
-                os.close(self._news)
+                byte = os.read(self._code_pipe, 1)
+                self.code = byte[0] if byte else 128 + signal.SIGKILL
+                os.close(self._code_pipe)
 
 
 def _reap(
@@ -54,7 +54,7 @@ def _reap(
     env: Mapping[str, str],
     ignored: Iterable[int],
     supervisor: int,
-    news: int,
+    code_pipe: int,
     channel: Path,
 ) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -64,7 +64,7 @@ def _reap(
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCHLD)
     for signum in ignored:
         signal.signal(signum, signal.SIG_IGN)
-    child = _start(command, env, group, news)
+    child = _start(command, env, group, code_pipe)
     while os.getppid() == supervisor:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)  # Safe here: this process has no other code.
@@ -74,7 +74,7 @@ def _reap(
             signal.sigtimedwait([signal.SIGCHLD], 1.0)
         elif pid == child:
             code = os.waitstatus_to_exitcode(status)
-            os.write(news, bytes([128 - code if code < 0 else code]))
+            os.write(code_pipe, bytes([128 - code if code < 0 else code]))
             with contextlib.suppress(ProcessLookupError):
                 os.kill(supervisor, signal.SIGCHLD)
     from preempt._run.channel import Channel
@@ -85,7 +85,7 @@ def _reap(
     os._exit(0)
 
 
-def _start(command: Sequence[str], env: Mapping[str, str], group: int, news: int) -> int:
+def _start(command: Sequence[str], env: Mapping[str, str], group: int, code_pipe: int) -> int:
     defaults = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
     try:
         return os.posix_spawnp(
@@ -93,7 +93,7 @@ def _start(command: Sequence[str], env: Mapping[str, str], group: int, news: int
         )
     except OSError as error:
         print(f"preempt: {command[0]!r} cannot be run: {error.strerror}", file=sys.stderr, flush=True)
-        os.write(news, bytes([127 if isinstance(error, FileNotFoundError) else 126]))
+        os.write(code_pipe, bytes([127 if isinstance(error, FileNotFoundError) else 126]))
         os._exit(0)
 
 

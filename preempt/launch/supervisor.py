@@ -33,8 +33,8 @@ _SI_KERNEL = 0x80
 
 def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
     """Run `command` to its end, and return the job's exit code. Takes this process's signals for good."""
-    spared = {signal.SIGUSR1, signal.SIGUSR2, signal_number(config.signal)}
-    awaited = {*spared, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
+    held_back = {signal.SIGUSR1, signal.SIGUSR2, signal_number(config.signal)}
+    awaited = {*held_back, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, children would leave no exit status.
     job = current_job()
@@ -43,7 +43,7 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
     while True:
         folder = channel.make_folder()
         subreaper = Subreaper(
-            supervise_tasks(command), _environment(folder), spared - {signal.SIGCHLD}, folder
+            supervise_tasks(command), _environment(folder), held_back - {signal.SIGCHLD}, folder
         )
         code, outcome = _run_to_end(subreaper, config, folder, awaited)
         if not (restart and outcome is not None and _may_run_again(outcome)):

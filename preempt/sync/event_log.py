@@ -1,6 +1,7 @@
 """One ordered log of events, in the process group's store, that all ranks write to and read.
 
 Every rank reads the same events in the same order, so "the first failure" means the same one to all.
+An event is appended with a compare-and-set on the next free index, so two writers cannot take one place.
 An event costs each rank a constant number of messages, and between events the reader only waits.
 """
 

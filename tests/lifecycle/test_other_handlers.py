@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import preempt
 from tests.support.events import at, hang, say, signals
 from tests.support.internals import waits_env
 from tests.support.jobs import send
@@ -80,7 +81,7 @@ def resets_itself(signum, _frame):
     ],
 )
 def test_a_handler_that_exits_0_does_not_finish_the_run(job, name, handler):
-    job.run(at(3, sets(name, handler), signals(name)), codes=[143 if name == "TERM" else 0])
+    job.run(at(3, sets(name, handler), signals(name)), codes=[0])
     assert not (job.dir / "finished.json").exists()
     assert (job.events("end", "outcome"), job.checkpoints()) == (["failed"], [])
 
@@ -89,3 +90,15 @@ def test_exit_0_finishes_the_run_after_a_handler_that_returned_and_workers_that_
     harmless = at(2, sets("HUP", lambda *_: None), signals("HUP"))
     job.run(harmless, at("end", lambda _me: sys.exit(0)), codes=[0], loader={"num_workers": 1})
     assert (job.events("end", "outcome"), job.checkpoints()) == (["finished"], ["step-12"])
+
+
+def test_exit_0_in_the_block_itself_finishes_the_run_whatever_has_arrived(tmp_path):
+    with (
+        preempt.signals.claim("ALRM", lambda *_: None, owner="a timeout"),
+        pytest.raises(SystemExit),
+        preempt.Guard(dir=tmp_path) as guard,
+    ):
+        guard.step()
+        signal.raise_signal(signal.SIGALRM)
+        sys.exit(0)
+    assert guard.finished

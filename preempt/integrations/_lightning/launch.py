@@ -150,9 +150,9 @@ class _ChildRanks(Observer):
 
     def _launch(self, launch: Callable[[], None]) -> None:
         """Children inherit blocked signals, so one that comes during their imports waits for their guards."""
-        spared = _stops.meanings(self._config.signal)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, spared)
-        os.environ[_BLOCKED_ENV] = " ".join(str(signum) for signum in spared if signum not in mask)
+        held_back = _stops.meanings(self._config.signal)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, held_back)
+        os.environ[_BLOCKED_ENV] = " ".join(str(signum) for signum in held_back if signum not in mask)
         try:
             launch()
         finally:

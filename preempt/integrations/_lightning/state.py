@@ -65,7 +65,6 @@ def _own_buffers(trainer: Any) -> dict[str, Any]:
 
 
 def learned(trainer: Any) -> dict[str, Any]:
-    """What the drill compares between runs."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     return {
         "model": trainer.lightning_module.state_dict(),

@@ -50,7 +50,7 @@ def copy_throttle(source: Any, target: Any) -> None:
 
 
 def replace_handler_setup(loaded: Callable[..., None]) -> Callable[..., None]:
-    """Have submitit call `loaded(env, paths, delayed)` in place of its own method, and return that."""
+    """Have submitit call `loaded(env, paths, delayed)` where it would set handlers. Returns the original."""
     kind: Any = submitit.JobEnvironment
     stock: Callable[..., None] = kind._handle_signals
     kind._handle_signals = lambda *parts: loaded(*parts)

@@ -30,7 +30,7 @@ from preempt.integrations._transformers.files import NativeFiles
 
 
 @dataclasses.dataclass(frozen=True)
-class LoopPosition:
+class TrainerPosition:
     """Where the trainer's loop stands at a safe point."""
 
     epoch: int = 0
@@ -75,7 +75,7 @@ class Training(NativeFiles):
     def __init__(self, trainer: Any, guard: Guard, ignore_keys: Any) -> None:
         super().__init__(trainer, guard)
         self._ignore_keys = ignore_keys
-        self._at = LoopPosition()
+        self._at = TrainerPosition()
         self._cursors: dict[str, Cursor] = {}
         self._saved_loaders: dict[str, Any] = {}  # Those that this attempt has not come to yet.
         self._skip = 0  # Batches of the first epoch, where the trainer's own count decides.
@@ -141,10 +141,10 @@ class Training(NativeFiles):
         self._close_loaders()
         self._step, self._restoring = trainer.state.global_step, bool(saved)
         self.attempt.advance_to(self._step)
-        self._at = LoopPosition(steps_per_epoch=per_epoch if self._sized else None)
+        self._at = TrainerPosition(steps_per_epoch=per_epoch if self._sized else None)
         if not saved:
             return epoch, self._skip
-        was = LoopPosition(**{name: saved["place"][key] for name, key in _STORED_KEYS.items()})
+        was = TrainerPosition(**{name: saved["place"][key] for name, key in _STORED_KEYS.items()})
         self._at = dataclasses.replace(was, steps_per_epoch=self._at.steps_per_epoch)
         self._saved_loaders, self.validation_s = dict(saved["loaders"]), saved["place"]["evaluation_s"]
         control, same_length = saved["control"], was.steps_per_epoch == self._at.steps_per_epoch

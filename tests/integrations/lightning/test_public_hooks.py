@@ -14,7 +14,15 @@ from tests.support import renamed
 from tests.support.events import at
 from tests.support.jobs import results, send
 
-OF_OTHER_PACKAGES = {"_defaults", "_update_count", "_computed", "_forward_cache", "_resolve_process_group"}
+OF_OTHER_PACKAGES = {
+    "_patches",
+    "_probes",
+    "_defaults",
+    "_update_count",
+    "_computed",
+    "_forward_cache",
+    "_resolve_process_group",
+}
 NAMES = (
     set(re.findall(r"[.\":] ?(_[a-zA-Z][a-z]\w+)", Path(private.__file__).read_text())) - OF_OTHER_PACKAGES
 )

@@ -2,10 +2,9 @@
 
 The training thread calls these methods in order: `open`, `resume`, a safe point after each step, and
 `close`. A signal, a timer or a command only puts a notice in the `Lifecycle`, which closes the gate. The
-next safe point then has the ranks agree, saves, and raises `Preempted`. The job is requeued in `close`,
-so that the script's `finally` clauses have run by then.
+next safe point then has the ranks agree, saves, and raises `Preempted`.
 
-A failure cannot wait for a safe point, so it takes another way, on a thread: see `failures`.
+There are two ways out. `orderly` has the one after a stop or a finish, and `failures` the one for all else.
 """
 
 from __future__ import annotations
@@ -19,7 +18,6 @@ from typing import Any, NoReturn
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.progress import Progress
-from preempt._lifecycle import observers
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.deadline import Deadline
@@ -28,29 +26,29 @@ from preempt._lifecycle.finalize import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.monitor import Monitor
+from preempt._lifecycle.observers import Observer
+from preempt._lifecycle.orderly import OrderlyExit
 from preempt._lifecycle.phases import (
     Closed,
     Event,
     Finalized,
     FinishBegun,
     Finished,
-    Joined,
     Phase,
     Resumed,
     StopAgreed,
 )
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
-from preempt._outcome import AGAIN, Outcome
+from preempt._outcome import AGAIN
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
-from preempt._scheduler import BEING_KILLED
 from preempt._waits import waits
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.state import Tracked
 from preempt.config import Config
-from preempt.errors import CheckpointError, Preempted, PreemptError
-from preempt.notice import Cause, Failure, FailureKind, Notice, merge
+from preempt.errors import CheckpointError, PreemptError
+from preempt.notice import Failure, FailureKind, Notice
 from preempt.signals._registry import registry
 from preempt.signals._stops import describe_owners
 from preempt.signals._workers import shielding
@@ -71,7 +69,6 @@ class Attempt:
         if self._pid in _guarded_pids:
             raise PreemptError("a guard is open already, and guards do not nest. Leave that one first.")
         self.config, self.hooks, self._gate = config, hooks, gate
-        self._observers = list(observers.of_every_attempt)
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
         self._folder = RunFolder(config, life.job)
@@ -79,7 +76,8 @@ class Attempt:
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
         self._children = Children(self._handlers.meanings, self._handlers.last_seen)
         self._coordinator = Coordinator(life, self._children)
-        self._finalizer = Finalizer(life, self._folder, self._saver, self._observers)
+        self._finalizer = Finalizer(life, self._folder, self._saver)
+        self._orderly = OrderlyExit(life, self._coordinator, self._finalizer, self._handlers)
         self._failures: FailureHandler = FailureHandler(
             life, self._coordinator, self._finalizer, self._handlers, self._children
         )
@@ -89,8 +87,6 @@ class Attempt:
         """The model and optimizers that an adapter saves in its framework's own files."""
         self.saves_itself = self._warned_of_save = False
         self._undo = contextlib.ExitStack()
-        self._decided: Outcome | None = None
-        """The outcome of an agreed stop, before the requeue."""
         self._error: PreemptError | None = None
         """Raised at a safe point. Training that it cut short has not finished, even if it was caught."""
 
@@ -135,8 +131,8 @@ class Attempt:
     def notify(self, notice: Notice) -> None:
         self._lifecycle.notify(notice)
 
-    def observe(self, observer: observers.Observer) -> None:
-        self._observers.append(observer)
+    def observe(self, observer: Observer) -> None:
+        self._lifecycle.observe(observer)
 
     def watch(self, processes: Iterable[Any]) -> None:
         self._children.add(processes)
@@ -157,7 +153,7 @@ class Attempt:
                 )
             if life.managed and life.channel is not None:
                 life.channel.arrive()
-            for observer in self._observers:
+            for observer in self._lifecycle.observers:
                 observer.on_open()
             undo.enter_context(self._monitor.running())
             if group.is_up():
@@ -167,7 +163,7 @@ class Attempt:
             raise
 
     def _join(self) -> None:
-        if self._lifecycle.event(Joined) is None:
+        if self.phase is Phase.ENTERED:
             self._coordinator.join(self._folder, self._monitor.clock)
             if self.rank == 0 and self._lifecycle.managed:
                 log.info("signals: %s; run folder: %s", describe_owners(self.config.signal), self.dir)
@@ -223,7 +219,7 @@ class Attempt:
         self._gate.set_steps(max(self.steps, steps))
 
     def on_batch(self, name: str, batch: Any) -> None:
-        for observer in self._observers:
+        for observer in self._lifecycle.observers:
             observer.on_batch(name, batch)
 
     def save_before(self, work_s: float | None, *, even_if_quick: bool) -> None:
@@ -267,7 +263,7 @@ class Attempt:
 
     def should_stop(self) -> bool:
         """Like `after_step`, but leaves the saving and the leaving to the script."""
-        if self.has_stopped and self._decided is None:
+        if self.has_stopped and self._orderly.decided is None:
             return True
         self.saves_itself = True
         self._check_running(is_step=True)
@@ -294,7 +290,7 @@ class Attempt:
             return self._saver.save("asked").path
 
     def _meet_to_save(self) -> None:
-        if self._decided is not None:
+        if self._orderly.decided is not None:
             self._raise_stop()
         self.ready()
         self._coordinator.barrier(f"save() after step {self.steps}")
@@ -314,7 +310,7 @@ class Attempt:
                 "the process group was made after guard.resume(), so each rank would act by itself. "
                 "Call init_process_group first."
             )
-        for observer in self._observers:
+        for observer in self._lifecycle.observers:
             if is_step and observer.every_step:
                 observer.on_step()
 
@@ -330,15 +326,15 @@ class Attempt:
     def _visit(self, scheduled: Notice | None) -> None:
         with self._collectively():
             notice = self._agree(scheduled)
-            if notice is None:
-                pass
-            elif notice.cause is not None:
+            if notice and notice.cause:
                 self._save_and_stop(notice)
-            elif notice.periodic:
+            elif notice and notice.periodic:
                 self._saver.save_in_background()
             # A stop that comes during this save need not wait for another step and another save.
-            elif self._saver.save_on_request(notice) and (
-                late := share(self._coordinator.peers, "the end of a save", self._lifecycle.notice)
+            elif (
+                notice
+                and self._saver.save_on_request(notice)
+                and (late := share(self._coordinator.peers, "the end of a save", self._lifecycle.notice))
             ):
                 self._begin_stop(late)
                 self._raise_stop()
@@ -347,7 +343,7 @@ class Attempt:
     def _reopen_gate(self) -> None:
         def is_busy() -> bool:
             registry.flush()
-            observed = any(observer.every_step for observer in self._observers)
+            observed = any(observer.every_step for observer in self._lifecycle.observers)
             running = self.phase is Phase.RUNNING and self._saver.error is None
             return observed or not running or self._coordinator.agreement.busy
 
@@ -382,30 +378,7 @@ class Attempt:
         assert stop is not None
         self._gate.set_steps(stop.step)  # A step after a swallowed stop does not count.
         with self._collectively():
-            raise self._preempted(stop, self._decide_stop(stop))
-
-    def _decide_stop(self, stop: StopAgreed) -> Outcome:
-        """Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""
-
-        def decide(notices: list[Any]) -> dict[str, Any]:
-            # Stops that came during the save count too: a Ctrl-C, say, after a warning.
-            return self._finalizer.decide(merge(map(Notice.from_json, notices))).to_json()
-
-        if self._decided is None:
-            for observer in self._observers:
-                if not observer.on_stop():
-                    self._lifecycle.remember(Notice(Cause.REQUESTED, "the launcher", requeue=False))
-            mine = (self._lifecycle.notice or stop.notice).to_json()
-            self._decided = Outcome.from_json(self._coordinator.exchange("the stop", mine, decide))
-        return self._decided
-
-    def _preempted(self, stop: StopAgreed, outcome: Outcome) -> Preempted:
-        cause = (outcome.context.notice or stop.notice).cause
-        assert cause is not None
-        # With signal=TERM, the signal was a warning only if the job is still running.
-        if cause is Cause.WARNING and self.config.signal == "TERM" and outcome.state in BEING_KILLED:
-            cause = Cause.TERMINATED
-        return Preempted(outcome.code, stop.step, self._saver.checkpoint, cause)
+            raise self._orderly.stop_error(stop)
 
     # The end.
 
@@ -448,8 +421,10 @@ class Attempt:
         self._failures.spare_training_thread()
         try:
             try:
-                if self._is_orderly(error):
-                    return self._exit_in_order(error)
+                if self._orderly.applies(error):
+                    if not self.has_stopped:
+                        self.finish()
+                    return self._orderly.exit(error)
             except WaitAborted:
                 error = None
             except BaseException as raised:
@@ -459,42 +434,6 @@ class Attempt:
             return self._failures.exit_over(error)
         finally:
             self._release()
-
-    def _is_orderly(self, error: BaseException | None) -> bool:
-        """Whether the block is left after a stop or at the end of training, and not over a failure."""
-        registry.flush()
-        if self._lifecycle.event(Failure):
-            return False
-        if error is None or not isinstance(error, SystemExit):
-            return error is None
-        if self.phase is Phase.STOPPING:
-            return True
-        if error.code or not self._lifecycle.managed:
-            return False
-        # sys.exit(0) ends training, unless a signal handler may have called it in the middle of a step.
-        from_a_call = error.__traceback__ is not None and error.__traceback__.tb_next is not None
-        if from_a_call and self.phase is not Phase.FINISHED and (name := self._handlers.foreign_signal()):
-            log.warning(
-                "sys.exit(0) came after %s, perhaps from its handler, so the run is not marked finished. "
-                "To save and stop, call guard.request_stop(); to end the run, call guard.finish() first.",
-                name,
-            )
-            return False
-        return True
-
-    def _exit_in_order(self, error: BaseException | None) -> BaseException | None:
-        if stop := self._lifecycle.event(StopAgreed):
-            topic, decided = "the exit after a stop", self._decide_stop(stop)
-        else:
-            self.finish()
-            topic, decided = "the exit", self._finalizer.success()
-        outcome = self._coordinator.final_barrier(topic, lambda: self._finalizer.finalize(lambda: decided))
-        self._handlers.run_displaced()  # Before `Finalized`, so that the deadline still bounds them.
-        self._lifecycle.post(Finalized(outcome))
-        # A scancel may have changed the exit code since the stop was raised.
-        if stop and not (isinstance(error, Preempted) and error.code == outcome.code):
-            return self._preempted(stop, outcome)
-        return error
 
     def _release(self) -> None:
         finalized = self._lifecycle.event(Finalized)

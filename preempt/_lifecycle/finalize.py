@@ -27,7 +27,6 @@ from preempt.notice import Failure, FailureKind, Notice
 
 if TYPE_CHECKING:  # A supervisor must not import torch.
     from preempt._lifecycle.lifecycle import Lifecycle
-    from preempt._lifecycle.observers import Observer
     from preempt._lifecycle.saver import Saver
     from preempt._run.folder import RunFolder
 
@@ -119,10 +118,8 @@ def describe(job: Job | None, outcome: Outcome, *, supervised: bool = False) -> 
 class Finalizer:
     """Gives the functions above what a guard knows. Any thread may call it."""
 
-    def __init__(
-        self, lifecycle: Lifecycle, folder: RunFolder, saver: Saver, observers: list[Observer]
-    ) -> None:
-        self._lifecycle, self._folder, self._saver, self._observers = lifecycle, folder, saver, observers
+    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, saver: Saver) -> None:
+        self._lifecycle, self._folder, self._saver = lifecycle, folder, saver
         self._requeueing = threading.Lock()
         self.requeued_early: Outcome | None = None
         self.has_begun = False
@@ -188,7 +185,7 @@ class Finalizer:
             life.channel.report(outcome)
             life.channel.leave()
         failure = life.event(Failure)
-        for observer in self._observers:
+        for observer in life.observers:
             if failure and failure.kind is FailureKind.FAILED and failure.rank == life.rank:
                 observer.on_own_failure()
             observer.on_exit(outcome, forced=forced)

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable
 
 from preempt import _process
+from preempt._lifecycle.observers import Observer, of_every_attempt
 from preempt._lifecycle.phases import Event, Joined, Phase, next_phase
 from preempt._run.channel import Channel
 from preempt._run.job import current_job
@@ -22,7 +23,7 @@ _E = typing.TypeVar("_E", bound=Event)
 
 
 class Lifecycle:
-    """Any thread may read it, `post` an event, or `notify` it of a request. Nothing else changes it."""
+    """Any thread may read it, `post` an event, or `notify` it of a request. Only its methods change it."""
 
     def __init__(self, config: Config, gate: Gate, on_failure: Callable[[Failure], None]) -> None:
         self.config, self.gate, self.inbox = config, gate, Inbox(gate)
@@ -33,6 +34,7 @@ class Lifecycle:
         """A guess until the ranks have joined."""
         self.stops: dict[Cause, Notice] = {}
         """The stops that this rank has heard of, agreed or not: the first of each cause."""
+        self.observers = list(of_every_attempt)
         self._on_failure = on_failure
         self._events: dict[type, Event] = {}
         self._arrived = {kind: threading.Event() for kind in typing.get_args(Event)}
@@ -59,6 +61,9 @@ class Lifecycle:
     def wait_for(self, kind: type[_E], timeout_s: float | None = None) -> _E | None:
         self._arrived[kind].wait(timeout_s)
         return self.event(kind)
+
+    def observe(self, observer: Observer) -> None:
+        self.observers.append(observer)
 
     def notify(self, notice: Notice) -> None:
         """Ask all ranks to stop or save. Takes no lock, so it is safe in a signal handler."""

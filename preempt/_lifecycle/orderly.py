@@ -1,0 +1,96 @@
+"""The way out when the ranks agree on it: after a stop, or at the end of training.
+
+A stop's exit code is decided at its safe point, so that `Preempted` can carry it. The job is requeued only
+once every rank has left the guard's block, since Slurm then begins to kill it.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.handlers import SignalHandlers
+from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.phases import Finalized, Phase, StopAgreed
+from preempt._log import log
+from preempt._outcome import Outcome
+from preempt._scheduler import BEING_KILLED
+from preempt.errors import Preempted
+from preempt.notice import Cause, Failure, Notice, merge
+from preempt.signals._registry import registry
+
+
+class OrderlyExit:
+    def __init__(
+        self, lifecycle: Lifecycle, coordinator: Coordinator, finalizer: Finalizer, handlers: SignalHandlers
+    ) -> None:
+        self._lifecycle, self._coordinator = lifecycle, coordinator
+        self._finalizer, self._handlers = finalizer, handlers
+        self.decided: Outcome | None = None
+        """The outcome of an agreed stop, before the requeue."""
+
+    def stop_error(self, stop: StopAgreed) -> Preempted:
+        """What to raise. Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""
+        life = self._lifecycle
+
+        def decide(notices: list[Any]) -> dict[str, Any]:
+            # Stops that came during the save count too: a Ctrl-C, say, after a warning.
+            return self._finalizer.decide(merge(map(Notice.from_json, notices))).to_json()
+
+        if self.decided is None:
+            for observer in life.observers:
+                if not observer.on_stop():
+                    life.remember(Notice(Cause.REQUESTED, "the launcher", requeue=False))
+            mine = (life.notice or stop.notice).to_json()
+            self.decided = Outcome.from_json(self._coordinator.exchange("the stop", mine, decide))
+        outcome, checkpoint = self.decided, self.decided.progress.checkpoint
+        cause = (outcome.context.notice or stop.notice).cause
+        assert cause is not None
+        # With signal=TERM, the signal was a warning only if the job is still running.
+        if cause is Cause.WARNING and life.config.signal == "TERM" and outcome.state in BEING_KILLED:
+            cause = Cause.TERMINATED
+        return Preempted(outcome.code, stop.step, Path(checkpoint) if checkpoint else None, cause)
+
+    def applies(self, error: BaseException | None) -> bool:
+        """Whether a block that is left over `error` has stopped or ended its training, and has not failed."""
+        life = self._lifecycle
+        registry.flush()
+        if life.event(Failure) or not isinstance(error, SystemExit | None):
+            return False
+        if error is None or life.phase is Phase.STOPPING:
+            return True
+        # sys.exit(0) ends training, unless a signal handler may have called it in the middle of a step.
+        from_a_call = error.__traceback__ is not None and error.__traceback__.tb_next is not None
+        if (
+            not error.code
+            and from_a_call
+            and life.phase is not Phase.FINISHED
+            and (name := self._handlers.foreign_signal())
+        ):
+            log.warning(
+                "sys.exit(0) came after %s, perhaps from its handler, so the run is not marked finished. "
+                "To save and stop, call guard.request_stop(); to end the run, call guard.finish() first.",
+                name,
+            )
+            return False
+        return life.managed and not error.code
+
+    def exit(self, error: BaseException | None) -> BaseException | None:
+        """Collective, once the run has stopped or finished: finalize, and return what to raise."""
+        if stop := self._lifecycle.event(StopAgreed):
+            self.stop_error(stop)  # A script that saves by itself has not been given it yet.
+        topic, decided = (
+            "the exit after a stop" if stop else "the exit",
+            self.decided or self._finalizer.success(),
+        )
+        self.decided = self._coordinator.final_barrier(
+            topic, lambda: self._finalizer.finalize(lambda: decided)
+        )
+        self._handlers.run_displaced()  # Before `Finalized`, so that the deadline still bounds them.
+        self._lifecycle.post(Finalized(self.decided))
+        # A scancel may have changed the exit code since the stop was raised.
+        if stop and not (isinstance(error, Preempted) and error.code == self.decided.code):
+            return self.stop_error(stop)
+        return error

@@ -9,6 +9,7 @@ saved position no longer fits, because the length of the loader or the number of
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -69,7 +70,7 @@ class Cursor:
         self._pass: Pass | None = None
         self._loaded: State | None = None  # A loaded state, until the next pass begins.
         self._next_stream_state: Any = None
-        self._logged: set[str] = set()
+        self._log_once = functools.partial(_log_once, name, set())
         self._initial_digests: dict[str, int] = {}  # Of the loader's own state, in the first attempt.
         self._bind(loader)
 
@@ -95,11 +96,6 @@ class Cursor:
                 "with in_order=False its order depends on timing, so a resumed run is not bit-exact, and may "
                 "repeat or miss a few batches. Set in_order=True.",
             )
-
-    def _log_once(self, level: int, text: str) -> None:
-        if text not in self._logged and (level > logging.INFO or not world()[0]):
-            self._logged.add(text)
-            log.log(level, "loader %r: %s", self.name, text)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -300,9 +296,16 @@ class Cursors:
         }
 
     def close(self) -> None:
+        # Let go of the loaders too. Torch takes 5 s to end persistent workers from the garbage collector.
         with contextlib.ExitStack() as undo:
-            for cursor in self._cursors.values():
-                undo.callback(cursor.close)
+            while self._cursors:
+                undo.callback(self._cursors.popitem()[1].close)
+
+
+def _log_once(name: str, logged: set[str], level: int, text: str) -> None:
+    if text not in logged and (level > logging.INFO or not world()[0]):
+        logged.add(text)
+        log.log(level, "loader %r: %s", name, text)
 
 
 def _same_fraction(position: int, old: State, new: State) -> int:

@@ -16,6 +16,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -24,7 +25,8 @@ from preempt import _torch_private as private
 from preempt._exact import rng, stored
 from preempt._exact.owned import OwnedState, inner_samplers
 
-_IS_COPY = "_preempt_copy"
+_followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""By id: the loaders whose workers' seed a `Cursor` looks after."""
 
 
 def _is(value: object, packages: str | tuple[str, ...], name: str | None = None) -> bool:
@@ -143,16 +145,26 @@ class LoaderAdapter:
 
     def iterate(self, owned: OwnedState) -> Iterator[Any]:
         """Begin a pass through public API alone."""
-        if self.persistent and self.worker_start_state and not (self._iterated or self.streams):
-            # The pass that starts persistent workers draws a seed for them, which would change the shuffle
-            # that follows. So start them first, as an earlier attempt did. Not for a stream, which would
-            # lose the samples that they load ahead.
-            with owned.fork_rng():
-                owned.rewind(self.worker_start_state)
-                iter(self.core)
+        if self.core is not None:
+            _followed[id(self.core)] = self.core
+        if not (self._iterated or self.streams):
+            self._use_up_first_iteration(owned)
         self._iterated = True
         self._note_worker_start(owned)
-        return iter(self.loader)
+        batches: Iterator[Any] = iter(self.loader)
+        return batches
+
+    def _use_up_first_iteration(self, owned: OwnedState) -> None:
+        """Call `iter()` once for nothing, where the first call shuffles in another way than later ones.
+
+        Not for a stream, which would lose the samples that its workers load ahead.
+        """
+        with owned.fork_rng():
+            if self.persistent and self.worker_start_state:
+                owned.rewind(self.worker_start_state)
+                iter(self.core)  # The first call draws a seed for the workers, as an earlier attempt did.
+            elif self.looks_ahead and is_torchdata(self.core):
+                iter(self.core)  # The first call returns an iterator that Accelerate made in `prepare`.
 
     def _note_worker_start(self, owned: OwnedState) -> None:
         """Called just before an iterator is made. Keeps the state if this starts persistent workers."""
@@ -170,9 +182,9 @@ class LoaderAdapter:
 
     def shallow_copy(self, kind: type | None = None, start_state: Any = None, **fields: Any) -> Any:
         """The core with other values in `fields`. A `StatefulDataLoader` starts from `start_state`."""
-        copy = object.__new__(kind or type(self.core))
+        copy: Any = object.__new__(kind or type(self.core))
         vars(copy).update(vars(self.core), **fields, **{private.TORCHDATA_START_STATE: start_state})
-        vars(copy)[_IS_COPY] = True
+        _followed[id(copy)] = copy
         return copy
 
     def start(
@@ -248,7 +260,7 @@ def steady_persistent_loaders() -> Iterator[None]:
 
     @functools.wraps(original)
     def init(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        if not loader.persistent_workers or getattr(loader, _IS_COPY, False):
+        if not loader.persistent_workers or id(loader) in _followed:
             original(self, loader, *args, **kwargs)
             return
         generator = torch.default_generator if loader.generator is None else loader.generator

@@ -109,6 +109,7 @@ class Progress:
 
     def close(self) -> None:
         self.freeze()
+        self._running, self._outermost = {}, None
         with self._undo:
             self._cursors.close()
 

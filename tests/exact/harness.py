@@ -3,6 +3,7 @@
 import contextlib
 import io
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch.utils.data import Dataset
 
 from preempt._exact import plain
 from preempt._exact.progress import Progress
+
+JOBS = Path(__file__).with_name("jobs")
 
 
 class Stop(BaseException):
@@ -54,9 +57,9 @@ class Attempt:
     def on_batch(self, name, batch):
         pass
 
-    def __init__(self, saved=None, stop_at=None):
+    def __init__(self, saved=None, stop_at=None, *, exact=True):
         """`stop_at` numbers a safe point. With "all" or "first" it saves at those, and goes on."""
-        self.progress = Progress(self)
+        self.progress = Progress(self, exact=exact)
         self.epochs, self.batches = self.progress.epochs, self.progress.batches
         self.saved, self.stop_at, self.points = saved, stop_at, 0
         self.steps, self.trace, self.checkpoints = 0, [], []

@@ -4,77 +4,15 @@ import json
 
 import pytest
 
-SCRIPT = """
-import copy, json, sys, torch, torch.distributed as dist
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.nn.parallel import DistributedDataParallel as DDP
-from preempt._exact.ddp import fix_buckets
+from tests.exact.harness import JOBS
 
-dist.init_process_group("gloo")
-sent = []
-
-
-def hook(state, bucket):
-    sent.append(bucket.parameters())
-    return allreduce_hook(None, bucket)
-
-
-def build(net, case):
-    options = {case: True} if "_" in case else {}
-    ddp = DDP(copy.deepcopy(net), bucket_cap_mb=1 if case == "compiled" else 0.005, **options)
-    if case == "hook":
-        ddp.register_comm_hook(None, hook)
-    if case == "builtin hook":
-        ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
-    if case == "used before":
-        step(ddp, 0, learn=False)
-    tracked = {"inner": [ddp.module], "nothing": [], "outer": [nn.ModuleDict({"net": ddp})]}.get(case, [ddp])
-    if case == "compiled":
-        ddp = torch.compile(ddp, backend="eager")
-        tracked = [ddp]
-    if case != "unfixed":
-        fix_buckets(tracked)
-    return ddp
-
-
-def step(ddp, number, learn=True):
-    x = torch.randn(8, 33, generator=torch.Generator().manual_seed(10 * number + dist.get_rank()))
-    ddp(x).square().sum().backward()
-    grads = torch.cat([p.grad.flatten() for p in ddp.parameters()])
-    with torch.no_grad():
-        for p in ddp.parameters():
-            p -= 0.01 * learn * p.grad
-    ddp.zero_grad()
-    return grads
-
-
-results = {}
-for case in json.loads(sys.argv[1]):
-    torch.manual_seed(0)
-    old = build(nn.Sequential(*(nn.Linear(33, 33) for _ in range(4))), case)
-    step(old, 0), step(old, 1)
-    new = build(old.module, case)
-    sent.clear()
-    got = [step(new, n) for n in (2, 3)]
-    if case == "hook":
-        results["overlap"] = len(sent) > 2 and any(p is new.module[-1].weight for p in sent[0])
-    results[case] = all(torch.equal(grads, step(old, n)) for n, grads in zip((2, 3), got))
-    everyone = [torch.empty_like(got[1]) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, got[1])
-    assert all(torch.equal(got[1], theirs) for theirs in everyone), case
-print(json.dumps(results))
-dist.destroy_process_group()
-"""
 OPTIONS = ["plain", "static_graph", "find_unused_parameters", "gradient_as_bucket_view", "hook"]
 TRACKED = ["inner", "outer", "nothing", "compiled", "builtin hook", "used before"]
 
 
 @pytest.mark.parametrize(("size", "cases"), [(3, OPTIONS + TRACKED), (4, OPTIONS)])
 def test_the_first_steps_of_a_new_model_match_later_steps_of_an_old_one(sandbox, size, cases):
-    script = sandbox.folder / "job.py"
-    script.write_text(SCRIPT)
-    job = sandbox.ranks(script, json.dumps(["unfixed", *cases]), size=size)
+    job = sandbox.ranks(JOBS / "buckets.py", json.dumps(["unfixed", *cases]), size=size)
     assert job.wait() == [0] * size, job.output
     assert "preempt:" not in job.output
     results = json.loads(job[0].output.splitlines()[-1])

@@ -1,0 +1,151 @@
+"""Stops and resumes a run once for each private name of a feature, with that name renamed. Prints JSON."""
+
+import contextlib
+import json
+import logging
+import multiprocessing
+import os
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+import preempt
+from preempt import _torch_private
+from tests.exact.renaming import renamed
+
+FEATURE = sys.argv[1]
+LOADERS = ("torch.utils.data", "torchdata")
+LOADERS_IN_USE = []  # Torch takes 5 s to end persistent workers from the garbage collector.
+DISTRIBUTED = ("torch.nn.parallel", "torch._C._distributed_c10d", "torch.distributed.distributed_c10d")
+PACKAGES = {
+    "LOADER": LOADERS,
+    "ITERATOR_CLASS": LOADERS,
+    "TORCHDATA": LOADERS,
+    "FABRIC": ("lightning.fabric.wrappers",),
+    "ACCELERATE": ("accelerate.data_loader",),
+    "FORK_SERVER": ("multiprocessing.forkserver", "multiprocessing.popen_forkserver"),
+    "COMPILED_MODULE": ("torch._dynamo.eval_frame",),
+    "LOAD_HOOKS": ("torch.nn.modules",),
+    "LAYER_VERSIONS": ("torch.nn.modules",),
+    "SKIP_CRC": ("torch.serialization", "torch.utils._config_module"),
+    "SHARD_STREAMS": ("torch.distributed.checkpoint.filesystem",),
+}.get(FEATURE, DISTRIBUTED)
+
+
+class Numbers(IterableDataset):
+    """Holds its position in its state, and starts over when it has run out."""
+
+    at = 0
+
+    def __iter__(self):
+        while self.at < 6:
+            self.at += 1
+            yield self.at
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def make_loader(folder):
+    if FEATURE == "TORCHDATA":
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        return StatefulDataLoader(Numbers(), 2)
+    workers = {}
+    if FEATURE == "LOADER":
+        workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    elif FEATURE == "FORK_SERVER" and folder != "whole":  # That would start a second server, which is slow.
+        workers = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    loader = DataLoader(range(6), 2, shuffle=True, **workers)
+    LOADERS_IN_USE.append(loader)
+    if FEATURE == "FABRIC":
+        from lightning.fabric import Fabric
+
+        return Fabric(accelerator="cpu").setup_dataloaders(loader)
+    if FEATURE == "ACCELERATE":
+        from accelerate import Accelerator
+
+        return Accelerator(cpu=True).prepare(loader)
+    return loader
+
+
+def make_model():
+    model = torch.nn.Linear(1, 2)
+    if FEATURE == "COMPILED_MODULE":
+        return torch.compile(model, backend="eager"), model
+    if FEATURE == "SHARD_STREAMS":
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(model)
+    elif dist.is_initialized():
+        model = torch.nn.parallel.DistributedDataParallel(model, static_graph=FEATURE == "DDP_STATIC_GRAPH")
+    return model, model
+
+
+def train(folder, stop_at=None):
+    torch.manual_seed(0)
+    (tracked, model), loader, seen, code = make_model(), make_loader(folder), [], 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    try:
+        with preempt.Guard(dir=folder) as guard:
+            guard.resume(model=tracked, optimizer=optimizer)
+            for _ in guard.epochs(2):
+                for batch in guard.batches(loader):
+                    seen += batch.tolist()
+                    optimizer.zero_grad()
+                    model(batch.float()[:, None]).square().mean().backward()
+                    optimizer.step()
+                    if guard.steps + 1 == stop_at:
+                        guard.request_stop()
+                    guard.step()
+    except preempt.Preempted as stop:
+        code = stop.code
+    weights = [p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()]
+    return {"code": code, "seen": seen, "weights": torch.cat([w.flatten() for w in weights]).tolist()}
+
+
+@contextlib.contextmanager
+def without(name):
+    with contextlib.ExitStack() as undo:
+        for word in name.replace(":", ".").rpartition(".")[2].split("|"):
+            undo.enter_context(renamed(word, PACKAGES))
+        if word == "compute_crc32":  # An option, which is kept in a dict.
+            options = undo.enter_context(mock.patch.dict(torch.utils.serialization.config._config))
+            options["save.compute_crc32_v2"] = options.pop("save.compute_crc32")
+        yield
+
+
+class Warnings(logging.Handler):
+    def emit(self, record):
+        warned.append(getattr(record, "missing_name", record.getMessage()))
+
+
+if __name__ == "__main__":
+    if os.environ["WORLD_SIZE"] != "1" or FEATURE == "SHARD_STREAMS":
+        dist.init_process_group("gloo")
+    else:
+        for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[variable]
+    multiprocessing.set_forkserver_preload(["torch", "preempt._exact.seeds"])
+    logging.getLogger("preempt").addHandler(Warnings(logging.WARNING))
+    warned = []
+    results = {"whole": train("whole") | {"warned": warned}}
+    for number, name in enumerate(getattr(_torch_private, FEATURE).names):
+        warned = []
+        _torch_private._reported.clear()
+        with without(name):
+            results[name] = {
+                "attempts": [train(f"run-{number}", 4), train(f"run-{number}")],
+                "warned": warned,
+            }
+    with open(f"results-{os.environ.get('RANK', 0)}.json", "w") as file:
+        json.dump(results, file)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,52 @@
+"""A job stops, saves and resumes when any one private name of torch, or of a loader's package, is gone."""
+
+import ast
+import json
+import re
+
+import pytest
+
+from preempt import _torch_private
+from tests.exact.harness import JOBS
+from tests.support.processes import ROOT
+
+FEATURES = {
+    name: value
+    for name, value in vars(_torch_private).items()
+    if isinstance(value, _torch_private.TorchFeature)
+}
+RANKS = {
+    "DDP_BUCKETS": 3,
+    "DDP_STATIC_GRAPH": 3,
+    "DEFAULT_STORE": 2,
+    "COLLECTIVE_COUNTS": 2,
+    "FLIGHT_RECORDER": 2,
+}
+NEEDS = {"TORCHDATA": "torchdata", "FABRIC": "lightning", "ACCELERATE": "accelerate"}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_job_resumes_without_each_name_and_rank_0_names_it_once(sandbox, feature):
+    if feature in NEEDS:
+        pytest.importorskip(NEEDS[feature])
+    size = RANKS.get(feature, 1)
+    ranks = sandbox.ranks(JOBS / "renamed.py", feature, size=size)
+    assert ranks.wait() == [0] * size, ranks.output
+    for rank in range(size):
+        results = json.loads((sandbox.folder / f"results-{rank}.json").read_text())
+        whole = results["whole"]
+        assert whole["warned"] == []
+        for name in FEATURES[feature].names:
+            first, second = results[name]["attempts"]
+            assert (first["code"], second["code"]) == (75, 0), name
+            assert first["seen"] + second["seen"] == whole["seen"] != first["seen"], name
+            assert second["weights"] == pytest.approx(whole["weights"], rel=1e-4), name
+            named = [each.rpartition(".")[2] for each in results[name]["warned"]]
+            assert named == ([name.rpartition(".")[2]] if rank == 0 and FEATURES[feature].lost else []), name
+
+
+def test_every_private_name_that_the_file_uses_is_probed():
+    tree = ast.parse((ROOT / "preempt/_torch_private.py").read_text())
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    probed = {word for each in FEATURES.values() for name in each.names for word in re.split("[.:|]", name)}
+    assert {name for name in used if re.match("_[^_]", name)} <= probed

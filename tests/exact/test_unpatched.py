@@ -8,8 +8,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from preempt import _torch_private
 from preempt._exact import progress
 from tests.exact.harness import Attempt, Noisy
+from tests.exact.renaming import renamed
 from tests.exact.test_cursor import (
     IN_PROCESS,
     Resumable,
@@ -92,6 +94,15 @@ def test_a_checkpoint_opens_with_the_other_setting_and_its_epoch_goes_on(kind, w
         epoch = checkpoint[1][-1][0]
         assert [row[:2] for row in trace] == [row[:2] for row in whole.trace]
         assert [row for row in trace if row[0] <= epoch] == [row for row in whole.trace if row[0] <= epoch]
+
+
+def test_an_epoch_goes_on_after_an_upgrade_that_takes_a_private_name(monkeypatch):
+    monkeypatch.setattr(_torch_private, "_reported", set())
+    script = script_of(WITH_WORKERS["persistent workers"])
+    whole = Attempt(stop_at="all").run(script)
+    with renamed("_get_iterator", ("torch.utils.data",)):
+        assert Attempt(whole.checkpoints[1]).run(script).trace[:6] == whole.trace[:6]
+    assert _torch_private._reported == {"DataLoader._get_iterator"}
 
 
 def test_the_loader_torch_and_ddp_are_left_alone(monkeypatch):

@@ -18,7 +18,6 @@ from tests.exact.renaming import renamed
 
 FEATURE = sys.argv[1]
 LOADERS = ("torch.utils.data", "torchdata")
-LOADERS_IN_USE = []  # Torch takes 5 s to end persistent workers from the garbage collector.
 DISTRIBUTED = ("torch.nn.parallel", "torch._C._distributed_c10d", "torch.distributed.distributed_c10d")
 PACKAGES = {
     "LOADER": LOADERS,
@@ -33,6 +32,9 @@ PACKAGES = {
     "SKIP_CRC": ("torch.serialization", "torch.utils._config_module"),
     "SHARD_STREAMS": ("torch.distributed.checkpoint.filesystem",),
 }.get(FEATURE, DISTRIBUTED)
+# Workers are slow to start, so only the names that concern them get any. They do not change the order.
+WORKERS = {name: "fork" for name in _torch_private.LOADER.names if ":" in name}
+WORKERS |= dict.fromkeys(_torch_private.FORK_SERVER.names, "forkserver")
 
 
 class Numbers(IterableDataset):
@@ -53,18 +55,13 @@ class Numbers(IterableDataset):
         self.at = state["at"]
 
 
-def make_loader(folder):
+def make_loader(gone):
     if FEATURE == "TORCHDATA":
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         return StatefulDataLoader(Numbers(), 2)
-    workers = {}
-    if FEATURE == "LOADER":
-        workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
-    elif FEATURE == "FORK_SERVER" and folder != "whole":  # That would start a second server, which is slow.
-        workers = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    workers = {"num_workers": 1, "multiprocessing_context": WORKERS[gone]} if gone in WORKERS else {}
     loader = DataLoader(range(6), 2, shuffle=True, **workers)
-    LOADERS_IN_USE.append(loader)
     if FEATURE == "FABRIC":
         from lightning.fabric import Fabric
 
@@ -89,9 +86,9 @@ def make_model():
     return model, model
 
 
-def train(folder, stop_at=None):
+def train(folder, gone=None, stop_at=None):
     torch.manual_seed(0)
-    (tracked, model), loader, seen, code = make_model(), make_loader(folder), [], 0
+    (tracked, model), loader, seen, code = make_model(), make_loader(gone), [], 0
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     try:
         with preempt.Guard(dir=folder) as guard:
@@ -142,7 +139,7 @@ if __name__ == "__main__":
         _torch_private._reported.clear()
         with without(name):
             results[name] = {
-                "attempts": [train(f"run-{number}", 4), train(f"run-{number}")],
+                "attempts": [train(f"run-{number}", name, 4), train(f"run-{number}", name)],
                 "warned": warned,
             }
     with open(f"results-{os.environ.get('RANK', 0)}.json", "w") as file:

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.released import trainings
 from tests.support.processes import ROOT
@@ -28,20 +29,47 @@ PRELOADS = {
 }
 
 
-@pytest.mark.parametrize("name", trainings.TRAININGS)
-@pytest.mark.parametrize("release", sorted(path.name for path in FIXTURES.glob("format-*")))
-def test_a_stopped_run_goes_on(release, name, sandbox):
+def train(sandbox, name, *args, code=0):
     training = trainings.TRAININGS[name]
     if training.imports == trainings.TRANSFORMERS and not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
+    preload = PRELOADS[training.imports]
+    ranks = sandbox.ranks(trainings.__file__, name, *args, size=training.ranks, preload=preload)
+    assert ranks.wait(300) == [code] * training.ranks, ranks.output
+    return ranks
+
+
+@pytest.mark.parametrize("name", trainings.TRAININGS)
+@pytest.mark.parametrize("release", sorted(path.name for path in FIXTURES.glob("format-*")))
+def test_a_stopped_run_goes_on(release, name, sandbox):
     shutil.copytree(FIXTURES / release / name, sandbox.folder, dirs_exist_ok=True)
-    ranks = sandbox.ranks(trainings.__file__, name, size=training.ranks, preload=PRELOADS[training.imports])
-    assert ranks.wait(300) == [0] * training.ranks, ranks.output
+    ranks = train(sandbox, name)
     for rank, expected in enumerate(json.loads((sandbox.folder / "expected.json").read_text())):
         found = json.loads((sandbox.folder / f"notes-{rank}.json").read_text())
         assert found["source"] == str(ROOT / "preempt")
         assert found["notes"] == expected["notes"]
         assert found["warnings"] == expected["warnings"], ranks.output
+
+
+def stored_keys(checkpoint):
+    def paths(node, path):
+        yield path
+        if isinstance(node, dict):
+            for key, child in node.items():
+                yield from paths(child, (*path, key))
+
+    return set(paths(torch.load(checkpoint / "preempt/rank-0.pt", weights_only=True), ()))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["stream_in_persistent_workers", "replayed_stream", "lightning_stream", "transformers_between_epochs"],
+)
+def test_a_stop_stores_every_key_of_the_newest_format(name, sandbox):
+    """This also covers the few whose values no training shows, such as Lightning's `_first_loop_iter`."""
+    (released,) = max(FIXTURES.glob("format-*")).glob(f"{name}/run/step-*")
+    train(sandbox, name, "--stop", code=75)
+    assert stored_keys(released) - stored_keys(sandbox.folder / "run" / released.name) == set()
 
 
 def test_no_fixture_names_a_folder_of_the_machine_that_wrote_it():

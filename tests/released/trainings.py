@@ -130,7 +130,7 @@ def over_epochs(notes, loader, *, epochs=3, guard=None):
 
 @training(stop_after=8)
 def workers(notes):
-    """`opened`, `first`, `passes`: the workers' seeds."""
+    """`opened`: the shuffle, and the workers' seeds."""
     over_epochs(notes, DataLoader(Augmented(), 2, shuffle=True, num_workers=2))
 
 
@@ -187,6 +187,18 @@ def until_step(notes):
         next(iter(guard.batches(loader)))
         for index, batch in guard.batches(loader, until_step=16).enumerate():
             notes.take(guard, guard.steps, index, batch)
+            guard.step()
+
+
+@training(stop_after=3)
+def held_iterator(notes):
+    """`first`: the script draws between `iter()` and the first `next()`, where the sampler shuffles."""
+    loader = DataLoader(Augmented(), 2, shuffle=True)
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        batches = iter(guard.batches(loader, until_step=16))
+        while guard.steps < 16:
+            notes.take(guard, guard.steps, torch.randint(1000, ()), next(batches))
             guard.step()
 
 
@@ -321,7 +333,8 @@ def with_lightning(notes, loader, *, callback=None, **options):
             notes.take(callback.guard, *values, *counters, *map(whole, metrics))
 
         def training_step(self, batch, index):
-            self.note("training", index, batch)
+            batch = torch.cat(batch) if isinstance(batch, list) else batch
+            self.note("training", index, batch, self.trainer.is_last_batch)
             self.total.update(batch.sum())
             self.log("total", self.total, on_step=False, on_epoch=True)
             self.log("sum", batch.sum().float(), on_epoch=True, reduce_fx="sum", prog_bar=True, batch_size=1)
@@ -377,8 +390,20 @@ def lightning_between_epochs(notes):
 
 @training(stop_after=7, imports=LIGHTNING)
 def lightning_stream(notes):
-    """`fetcher` and `iterator`: Lightning has fetched one batch ahead."""
+    """Lightning has fetched one batch ahead of the step at which it stops."""
     with_lightning(notes, DataLoader(CountingStream(), 3))
+
+
+@training(stop_after=13, imports=LIGHTNING)
+def lightning_two_streams(notes):
+    """`iterator`: the shorter stream has run out once, so the epoch ends with the longer one."""
+    with_lightning(notes, [DataLoader(Stream(), size) for size in (2, 3)])
+
+
+@training(stop_after=6, imports=LIGHTNING)
+def lightning_in_an_epoch(notes):
+    """`fetcher`: its count tells which batch is the last."""
+    with_lightning(notes, DataLoader(Augmented(), 4, shuffle=True))
 
 
 @training(stop_after=6, ranks=2, imports=LIGHTNING)
@@ -443,7 +468,7 @@ def with_transformers(notes, *, callback=None, **options):
     ).train()
 
 
-@training(stop_after=21, imports=TRANSFORMERS)
+@training(stop_after=18, imports=TRANSFORMERS)
 def transformers_before_evaluation(notes):
     with_transformers(notes, callback=unpickled("transformers"), eval_strategy="steps", eval_steps=3)
 

@@ -1,6 +1,6 @@
 """Saving and loading, each as a ratio to a peer measured in the same run.
 
-    python benchmarks/checkpoints.py --size 1GiB
+    python -m benchmarks.checkpoints --size 1GiB
 
 The state is a model with its Adam moments. All probes take turns, round after round, and each ratio is of
 their medians. Exits 1 if a target is missed. To add a row, write a `@probe` and add a `Row` that names it.
@@ -13,7 +13,6 @@ import os
 import re
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -22,9 +21,8 @@ from pathlib import Path
 
 import lightning
 import torch
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks._report import Report, parser
 from preempt._log import size_text
 from preempt.checkpoint import tree
 from preempt.checkpoint.files import write_file
@@ -33,6 +31,7 @@ from preempt.checkpoint.state import Tracked
 from preempt.sync.peers import Alone
 
 WIDTH = 1024
+TINY_SIZE = 12 << 20  # One layer.
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ def timed(function, *args, **kwargs):
     return seconds
 
 
-def shelf_in(folder):
+def manager_in(folder):
     return CheckpointManager(folder, Alone(), keep=1)
 
 
@@ -142,7 +141,7 @@ def raw_write(job, folder):
 
 @probe
 def save(job, folder):
-    return timed(job.save, shelf_in(folder))
+    return timed(job.save, manager_in(folder))
 
 
 @probe
@@ -154,13 +153,13 @@ def lightning_save(job, folder):
 @probe
 def hook_save(job, folder):
     hooks = [lambda staging: write_file(job.tracked.local_state(), staging / "native.pt")]
-    return timed(shelf_in(folder).save, Tracked({}), step=1, info={}, private=None, hooks=hooks)
+    return timed(manager_in(folder).save, Tracked({}), step=1, info={}, private=None, hooks=hooks)
 
 
 @probe
 def save_and_prune(job, folder):
-    job.save(shelf_in(folder))
-    return timed(job.save, shelf_in(folder), 2)
+    job.save(manager_in(folder))
+    return timed(job.save, manager_in(folder), 2)
 
 
 @probe
@@ -176,7 +175,7 @@ def save_memory(job, folder):
     release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
     before = peak()
-    job.save(shelf_in(folder))
+    job.save(manager_in(folder))
     return max(0, peak() - before)
 
 
@@ -187,7 +186,7 @@ def clone(job, folder):
 
 @probe
 def first_stall(job, folder):
-    return job.stall(shelf_in(folder), 1)
+    return job.stall(manager_in(folder), 1)
 
 
 @probe
@@ -199,7 +198,7 @@ def copy_in_place(job, folder):
 
 @probe
 def later_stall(job, folder):
-    manager = shelf_in(folder)
+    manager = manager_in(folder)
     job.stall(manager, 1)
     return job.stall(manager, 2)
 
@@ -223,36 +222,31 @@ def torch_load(job, folder):
 @probe
 def load(job, folder):
     """Unlike its peer, this also runs the start-up checks and fills the model and a new optimizer."""
-    job.save(shelf_in(folder))
+    job.save(manager_in(folder))
     warm(folder)
     fresh = Tracked({"model": job.model, "optimizer": job.model.configure_optimizers()})
-    return timed(shelf_in(folder).restore, fresh)
+    return timed(manager_in(folder).restore, fresh)
 
 
-def measure(job, root, rounds):
-    results = {name: [] for name in PROBES}
+def measure(job, root, rows, rounds):
+    """The median of each probe that `rows` name."""
+    wanted = {name for row in rows for name in (row.ours, row.peer)}
+    results = {name: [] for name in PROBES if name in wanted}
     for _ in range(rounds):
-        for name, function in PROBES.items():
+        for name, values in results.items():
             folder = Path(tempfile.mkdtemp(dir=root))
             os.sync()  # Or this probe would pay for what the last one left unwritten.
-            results[name].append(function(job, folder))
+            values.append(PROBES[name](job, folder))
             shutil.rmtree(folder)
     return {name: statistics.median(values) for name, values in results.items()}
 
 
-def report(medians, title):
-    """Print the table, and return whether every target was met."""
-    table = Table("", "Ours", "Peer", "", "Ratio", "Target", "", title=title, box=None)
-    met = True
-    for row in ROWS:
+def show(report, rows, medians):
+    for row in rows:
         ours, peer = medians[row.ours], medians[row.peer]
-        show = size_text if row.unit == "B" else "{:.3f} s".format
-        missed = row.at_most is not None and ours / peer > row.at_most
-        met = met and not missed
-        target = ("", "") if row.at_most is None else (f"{row.at_most:.2f}", "MISSED" if missed else "met")
-        table.add_row(row.title, show(ours), row.peer, show(peer), f"{ours / peer:.2f}", *target)
-    Console(width=110).print(table)
-    return met
+        text = size_text if row.unit == "B" else "{:.3f} s".format
+        target = () if row.at_most is None else (ours / peer <= row.at_most, f"at most {row.at_most:.2f}")
+        report.row(f"{row.title}: {text(ours)}, {row.peer} {text(peer)}", f"{ours / peer:.2f}", *target)
 
 
 def parse_size(text):
@@ -261,21 +255,28 @@ def parse_size(text):
     return int(float(match[1]) * {"M": 1 << 20, "G": 1 << 30}[match[2]])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=parse_size, default="1GiB", help="of the state (default: 1GiB)")
-    parser.add_argument(
+def add_options(options):
+    options.add_argument("--size", type=parse_size, default="1GiB", help="of the state (default: 1GiB)")
+    options.add_argument(
         "--rounds", type=int, default=5, choices=range(1, 100), metavar="N", help="default: 5"
     )
-    parser.add_argument("--dir", type=Path, help="on the disk to measure (default: the temporary folder)")
-    args = parser.parse_args()
+    options.add_argument("--dir", type=Path, help="on the disk to measure (default: the temporary folder)")
+    return options
+
+
+def main():
+    args = add_options(parser(__doc__)).parse_args()
+    if args.tiny:
+        args.size, args.rounds = TINY_SIZE, 1
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     with tempfile.TemporaryDirectory(prefix="preempt-benchmark-", dir=args.dir) as root:
-        medians = measure(Job(args.size, root), root, args.rounds)
-    title = f"{size_text(medians['state_size'])} of state, medians of {args.rounds} rounds"
-    return 0 if report(medians, title) else 1
+        medians = measure(Job(args.size, root), root, ROWS, args.rounds)
+    print(f"{size_text(medians['state_size'])} of state, medians of {args.rounds} rounds")
+    report = Report(args.tiny)
+    show(report, ROWS, medians)
+    report.exit()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,27 +1,26 @@
 """Lightning with our callback and without it, and the callback's save beside its peers.
 
-    python benchmarks/lightning_overhead.py --size 1GiB
+    python -m benchmarks.lightning_overhead --size 1GiB
 
 Training is two Gloo ranks with a tiny model, timed over the whole of `fit`: the guard's start and its final
 save count. The two kinds take turns, and each ratio is of medians. Exits 1 if a target is missed.
 """
 
-import argparse
 import logging
 import os
 import re
 import statistics
-import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
-import checkpoints
 import lightning
 import torch
-from checkpoints import Row
 
+from benchmarks import checkpoints
+from benchmarks._report import Report, parser
+from benchmarks.checkpoints import Row
 from preempt._run import record
 from preempt.integrations.lightning import PreemptCallback
 
@@ -87,8 +86,11 @@ def train_in_turns(rank, root, steps, rounds, answers):
 def measure_training(root, steps, rounds):
     port = lightning.fabric.plugins.environments.lightning.find_free_network_port()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    answers = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    torch.multiprocessing.spawn(train_in_turns, (root, steps, rounds, answers), nprocs=2)
+    # A fork is safe, since this process has computed nothing yet, and spares each rank the imports.
+    answers = torch.multiprocessing.get_context("fork").SimpleQueue()
+    torch.multiprocessing.start_processes(
+        train_in_turns, (root, steps, rounds, answers), 2, start_method="fork"
+    )
     return answers.get()
 
 
@@ -142,30 +144,26 @@ def callback_memory(job, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=["training", "saving"], help="default: both")
-    parser.add_argument("--steps", type=int, default=2000, help="of each fit (default: 2000)")
-    parser.add_argument("--size", type=checkpoints.parse_size, default="1GiB", help="default: 1GiB")
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
-    parser.add_argument("--dir", type=Path, help="on the disk to measure (default: the temporary folder)")
-    args = parser.parse_args()
-    if args.steps < 5 or args.rounds < 1:
-        parser.error("--steps must be 5 or more, and --rounds 1 or more")
+    options = checkpoints.add_options(parser(__doc__))
+    options.add_argument("--only", choices=["training", "saving"], help="default: both")
+    options.add_argument("--steps", type=int, default=2000, help="of each fit (default: 2000)")
+    args = options.parse_args()
+    if args.tiny:
+        args.steps, args.size, args.rounds = 5, checkpoints.TINY_SIZE, 1
+    if args.steps < 5:
+        options.error("--steps must be 5 or more")
     quiet()
-    met = []
+    report = Report(args.tiny)
     with tempfile.TemporaryDirectory(prefix="preempt-benchmark-", dir=args.dir) as root:
         if args.only != "saving":
-            checkpoints.ROWS[:] = TRAINING_ROWS
-            medians = measure_training(Path(root), args.steps, args.rounds)
-            met.append(checkpoints.report(medians, f"{args.steps} steps, medians of {args.rounds} rounds"))
+            print(f"{args.steps} steps, medians of {args.rounds} rounds", flush=True)
+            checkpoints.show(report, TRAINING_ROWS, measure_training(Path(root), args.steps, args.rounds))
         if args.only != "training":
-            checkpoints.ROWS[:] = SAVING_ROWS
-            for name in checkpoints.PROBES.keys() - {n for row in SAVING_ROWS for n in (row.ours, row.peer)}:
-                del checkpoints.PROBES[name]
-            medians = checkpoints.measure(checkpoints.Job(args.size, root), root, args.rounds)
-            met.append(checkpoints.report(medians, f"The callback's save, medians of {args.rounds} rounds"))
-    return 0 if all(met) else 1
+            print(f"The callback's save, medians of {args.rounds} rounds")
+            medians = checkpoints.measure(checkpoints.Job(args.size, root), root, SAVING_ROWS, args.rounds)
+            checkpoints.show(report, SAVING_ROWS, medians)
+    report.exit()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -6,9 +6,9 @@ group, so it is left out. Slurm's calls are counted with real ranks, on a privat
 """
 
 import collections
+import dataclasses
 import datetime
 import functools
-import json
 import multiprocessing
 import os
 import resource
@@ -16,13 +16,25 @@ import statistics
 import tempfile
 import threading
 import time
+from pathlib import Path
 
-from benchmarks._report import Report
+from benchmarks._report import Report, parser
 from tests.support import slurm
-from tests.support.jobs import TRAIN, send
 from tests.support.processes import free_port
 
-SIZES, PROCESSES, ROUNDS, IDLE_S = (16, 128, 1024), 8, 5, 6
+WARNED_JOB = Path(__file__).with_name("_warned_job.py")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    simulated_ranks: tuple = (16, 128, 1024)
+    real_ranks: tuple = (1, 4, 16)
+    processes: int = 8
+    rounds: int = 5
+    idle_s: float = 6
+
+
+TINY = Setup(simulated_ranks=(2, 4), real_ranks=(1,), processes=2, rounds=1, idle_s=0.5)
 
 
 class Counted:
@@ -83,7 +95,7 @@ class Rank:
         self.stopped_at = time.time()
 
 
-def host_ranks(numbers, size, port, together, results):
+def host_ranks(numbers, size, setup, port, together, results):
     from torch.distributed import TCPStore
 
     from preempt.notice import Cause, Notice
@@ -99,13 +111,13 @@ def host_ranks(numbers, size, port, together, results):
         rank.liveness.start()
         rank.event_log.start()
     together.wait(120)
-    before, end = traffic(), time.monotonic() + IDLE_S
+    before, end = traffic(), time.monotonic() + setup.idle_s
     while time.monotonic() < end:
         assert not any(rank.liveness.check() for rank in ranks)
         time.sleep(0.1)
     together.wait(120)
     results.put(("idle", traffic() - before))
-    for who in ["one", "all"] * ROUNDS:
+    for who in ["one", "all"] * setup.rounds:
         threads = [threading.Thread(target=rank.come_to_the_safe_point) for rank in ranks]
         for thread in threads:
             thread.start()
@@ -129,42 +141,44 @@ def host_ranks(numbers, size, port, together, results):
     os._exit(0)
 
 
-def measure(size):
+def measure(size, setup):
     from torch.distributed import TCPStore
 
     context, port = multiprocessing.get_context("forkserver"), free_port()
     context.set_forkserver_preload(["torch.distributed"])
     server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-    together, results = context.Barrier(PROCESSES), context.Queue()
+    together, results = context.Barrier(setup.processes), context.Queue()
     hosts = [
         context.Process(
-            target=host_ranks, args=(range(n, size, PROCESSES), size, port, together, results), daemon=True
+            target=host_ranks,
+            args=(range(n, size, setup.processes), size, setup, port, together, results),
+            daemon=True,
         )
-        for n in range(PROCESSES)
+        for n in range(setup.processes)
     ]
     for host in hosts:
         host.start()
     found = collections.defaultdict(list)
-    for _ in range(PROCESSES * (1 + 2 * ROUNDS)):
+    for _ in range(setup.processes * (1 + 2 * setup.rounds)):
         kind, value = results.get(timeout=300)
         found[kind].append(value)
     for host in hosts:
         host.join(60)
     del server
-    figures = {"idle": sum(found["idle"], collections.Counter())["requests"] / size / IDLE_S}
+    figures = {"idle": sum(found["idle"], collections.Counter())["requests"] / size / setup.idle_s}
     for who in ("one", "all"):
         rounds = sorted(found[who], key=lambda each: each[0][0])
         spans = []
-        for first in range(0, len(rounds), PROCESSES):
+        for first in range(0, len(rounds), setup.processes):
             began, agreed, stopped = zip(
-                *(times for times, _ in rounds[first : first + PROCESSES]), strict=True
+                *(times for times, _ in rounds[first : first + setup.processes]), strict=True
             )
             spans.append((max(agreed) - min(began), max(stopped) - min(began)))
         total = sum((counts for _, counts in rounds), collections.Counter())
         figures[who] = [
             *map(statistics.median, zip(*spans, strict=True)),
-            total["requests"] / size / ROUNDS,
-            total["bytes"] / size / ROUNDS,
+            total["requests"] / size / setup.rounds,
+            total["bytes"] / size / setup.rounds,
         ]
     return figures
 
@@ -172,19 +186,19 @@ def measure(size):
 def slurm_calls(size):
     """The commands that a job of real ranks runs, from its start through one requeue to its end."""
     with tempfile.TemporaryDirectory() as folder, slurm.Cluster(folder) as cluster:
-        spec = json.dumps({"events": [send("USR2", 2)], "epochs": 1})
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        job = cluster.sbatch('srun python "$@"\n', TRAIN, spec, options=[f"--ntasks={size}"], env=env)
+        job = cluster.sbatch('srun python "$@"\n', WARNED_JOB, options=[f"--ntasks={size}"], env=env)
         assert (job.wait(600), job.restarts) == ("COMPLETED", 1), job.output
         return len(cluster.calls())
 
 
 def main():
+    tiny = parser(__doc__).parse_args().tiny
     os.environ.update(RES_OPTIONS="timeout:1 attempts:1", TORCH_CPP_LOG_LEVEL="ERROR")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    report, smallest = Report(), None
-    for size in SIZES:
-        figures = measure(size)
+    report, setup, smallest = Report(tiny), TINY if tiny else Setup(), None
+    for size in setup.simulated_ranks:
+        figures = measure(size, setup)
         smallest = smallest or figures
         report.row(f"{size} ranks, idle: requests a rank a second", f"{figures['idle']:.2f}")
         for who in ("one", "all"):
@@ -197,7 +211,7 @@ def main():
     if reason := slurm.unavailable():
         report.row("Slurm's calls", "not counted", False, reason)
     else:
-        for size in (1, 4, 16):
+        for size in setup.real_ranks:
             calls = slurm_calls(size)
             report.row(f"{size} real ranks: calls to Slurm in two attempts", calls, calls <= 6, "at most 6")
     report.exit()

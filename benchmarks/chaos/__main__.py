@@ -3,7 +3,6 @@
 A failing trial keeps its folder, and `--only SEED` (with `--on-slurm` if it was) runs it again.
 """
 
-import argparse
 import collections
 import concurrent.futures
 import itertools
@@ -13,13 +12,18 @@ import sys
 import tempfile
 import time
 
-from benchmarks.chaos.plan import make_trial
+from benchmarks import _report
+from benchmarks.chaos.plan import ATTEMPTS, make_trial
 from benchmarks.chaos.trial import Trial
 from tests.support.slurm import unavailable
 
+TINY_SEED = 2
+"""Two supervised ranks with no workers: preempted on Slurm, and killed where there is no scheduler."""
 
-def run_trial(seed, on_slurm):
-    plan, folder = make_trial(seed, on_slurm=on_slurm), tempfile.mkdtemp(prefix=f"chaos-{seed}-")
+
+def run_trial(seed, on_slurm, attempts):
+    plan = make_trial(seed, on_slurm=on_slurm, attempts=attempts)
+    folder = tempfile.mkdtemp(prefix=f"chaos-{seed}-")
     trial, breach = Trial(plan, folder), None
     try:
         trial.run_on_slurm() if on_slurm else trial.run_locally()
@@ -33,14 +37,14 @@ def run_trial(seed, on_slurm):
     return plan, hits, breach
 
 
-def soak(pool, workers, seeds, wanted, on_slurm, counts):
+def soak(pool, workers, seeds, wanted, on_slurm, attempts_a_trial, counts):
     """Run trials until `wanted` attempts were interrupted, and yield the breaches."""
     where = "on Slurm" if on_slurm else "local"
     running = set()
     while True:
         if counts["where"][where] < wanted:
             running |= {
-                pool.submit(run_trial, seed, on_slurm)
+                pool.submit(run_trial, seed, on_slurm, attempts_a_trial)
                 for seed in itertools.islice(seeds, workers - len(running))
             }
         if not running:
@@ -66,7 +70,7 @@ def soak(pool, workers, seeds, wanted, on_slurm, counts):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser = _report.parser(__doc__)
     parser.add_argument("--local", type=int, default=450, help="interruptions with no scheduler")
     parser.add_argument("--slurm", type=int, default=50, help="interruptions on a private Slurm")
     parser.add_argument("--seed", type=int, default=0, help="the first trial's seed")
@@ -74,6 +78,8 @@ def main():
     parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run just these trials")
     parser.add_argument("--on-slurm", action="store_true", help="with --only")
     args = parser.parse_args()
+    if args.tiny:
+        args.local, args.slurm, args.jobs, args.seed = 1, 1, 1, TINY_SEED
     goals = {args.on_slurm: sys.maxsize} if args.only else {True: args.slurm, False: args.local}
     if goals.get(True) and (reason := unavailable()):
         parser.error(reason)
@@ -81,7 +87,9 @@ def main():
     with concurrent.futures.ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
         for on_slurm, wanted in goals.items():
             seeds = iter(args.only or itertools.count(args.seed))
-            for breach in soak(pool, args.jobs, seeds, wanted, on_slurm, counts):
+            for breach in soak(
+                pool, args.jobs, seeds, wanted, on_slurm, 1 if args.tiny else ATTEMPTS, counts
+            ):
                 breaches += 1
                 print(breach, file=sys.stderr, flush=True)
     for kind, counter in counts.items():

@@ -1,18 +1,16 @@
-"""One attempt of a trial: the tests' own training script, with tripwires that fire the planned faults."""
+"""One attempt of a trial: a small training, with tripwires that fire the planned faults."""
 
 import collections
 import contextlib
 import functools
+import importlib
 import json
 import os
 import pathlib
-import runpy
 import signal
 import subprocess
-import sys
 import threading
 import time
-import types
 
 import psutil
 
@@ -98,6 +96,16 @@ def tripwire(owner, name, phase, when=lambda *_: True):
     setattr(owner, name, tripped)
 
 
+def trip_inside_preempt():
+    """The phases that no public hook shows. These are the only private names that the job patches."""
+    from preempt._lifecycle import core, ending
+    from preempt.checkpoint import manager
+
+    tripwire(manager.CheckpointManager, "restore", "restore")
+    tripwire(ending, "carry_out", "requeue")
+    tripwire(core.Lifecycle, "_release", "exit")
+
+
 def rank_main(rank=None):
     if rank is not None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
@@ -105,22 +113,13 @@ def rank_main(rank=None):
     reach("imports")
     import torch
 
-    from preempt._lifecycle import core, ending
-    from preempt.checkpoint import manager
-
-    tripwire(manager.CheckpointManager, "restore", "restore")
+    trip_inside_preempt()
     tripwire(torch.nn.Dropout, "forward", "forward", lambda layer, *_: layer.training)
     tripwire(torch.Tensor, "backward", "collective")
     tripwire(pathlib.Path, "rename", "commit")
-    tripwire(ending, "carry_out", "requeue")
-    tripwire(core.Lifecycle, "_release", "exit")
-    sys.modules["chaos"] = types.SimpleNamespace(reach=reach)
-    events = [
-        {"step": place, "attempt": None, "do": f"sys.modules['chaos'].reach({phase!r})"}
-        for place, phase in (("validation", "validation"), ("saving", "save"))
-    ]
-    os.environ["JOB_SPEC"] = json.dumps({**trial["spec"], "events": events})
-    runpy.run_path(trial["script"], run_name="__main__")
+    training = importlib.import_module(f"benchmarks.chaos.{trial['flavour']}_training")
+    result = training.train(me(), trial["size"], trial["workers"], {**trial["options"], "dir": "run"}, reach)
+    pathlib.Path(f"result-{me()}.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

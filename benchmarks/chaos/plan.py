@@ -4,10 +4,9 @@ import random
 
 PHASES = ("imports", "restore", "forward", "collective", "validation", "save", "commit", "requeue", "exit")
 ATTEMPTS = 6
-EPOCHS = 6
 
 
-def make_trial(seed, *, on_slurm):
+def make_trial(seed, *, on_slurm, attempts=ATTEMPTS):
     dice = random.Random(seed)
     size = dice.choice([2, 2, 2, 3] if on_slurm else [2, 3, 4])
     trial = {
@@ -22,7 +21,7 @@ def make_trial(seed, *, on_slurm):
             "peer_timeout_s": 15,
         },
     }
-    trial["attempts"] = [_attempt(dice, trial, on_slurm, last=n == ATTEMPTS - 1) for n in range(ATTEMPTS)]
+    trial["attempts"] = [_attempt(dice, trial, on_slurm, last=n == ATTEMPTS - 1) for n in range(attempts)]
     return trial
 
 

@@ -1,36 +1,49 @@
 """Runs one trial to its end, and checks every attempt. Any breach of the promise is an AssertionError."""
 
+import functools
 import itertools
 import json
 import signal
+import tempfile
 from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos.plan import ATTEMPTS, EPOCHS
+from benchmarks.chaos.plan import ATTEMPTS
 from preempt._run import record
-from tests.integrations.lightning import conftest as lightning
-from tests.support import jobs
 from tests.support.processes import Ranks, Sandbox, free_port, wait_for
 from tests.support.slurm import Cluster
 
 JOB = Path(__file__).with_name("job.py")
-FLAVOURS = {"plain": (jobs, ()), "lightning": (lightning, lightning.PRELOAD)}
+PRELOADS = {"plain": (), "lightning": ("preempt.integrations.lightning",)}
 CODES = {"USR2": 75, "TERM": 143, "INT": 130, "KILL": 75, "STOP": 75}
 PATIENCE_S = 120
+
+
+def restart_env(root, restarts):
+    """What `preempt run --restart` gives a command that it has run `restarts` times before."""
+    return {"_PREEMPT_ROOT": root, "_PREEMPT_RESTARTS": restarts}
+
+
+def results(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("result-*.json"))]
+
+
+@functools.cache
+def undisturbed(flavour, size, workers):
+    plan = {"flavour": flavour, "size": size, "workers": workers}
+    with tempfile.TemporaryDirectory() as folder:
+        trial = Trial({**plan, "supervised": False, "options": {}, "attempts": []}, folder)
+        ranks = trial.sandbox.ranks(JOB, size=size, env={"CHAOS_ATTEMPT": 0}, preload=trial.preload)
+        assert ranks.wait(PATIENCE_S) == [0] * size, ranks.output
+        return results(trial.folder)
 
 
 class Trial:
     def __init__(self, plan, folder):
         self.plan, self.sandbox = plan, Sandbox(folder)
         self.folder, self.run_dir = self.sandbox.folder, self.sandbox.folder / "run"
-        self.flavour, self.preload = FLAVOURS[plan["flavour"]]
-        self.spec = {"epochs": EPOCHS, "loader": {"num_workers": plan["workers"]}}
-        self._write_plan()
-
-    def _write_plan(self, **extra):
-        spec = {**self.spec, **extra, "options": {**self.plan["options"], "dir": str(self.run_dir)}}
-        plan = {**self.plan, "script": str(self.flavour.TRAIN), "spec": spec}
+        self.preload = PRELOADS[plan["flavour"]]
         (self.folder / "trial.json").write_text(json.dumps(plan))
 
     def hits(self, attempt):
@@ -44,7 +57,7 @@ class Trial:
 
     def run_locally(self):
         for attempt in range(ATTEMPTS + 1):
-            env = {"CHAOS_ATTEMPT": attempt, "_PREEMPT_ROOT": self.folder, "_PREEMPT_RESTARTS": attempt}
+            env = {"CHAOS_ATTEMPT": attempt, **restart_env(self.folder, attempt)}
             size = self.plan["size"]
             if self.plan["supervised"]:
                 env |= {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -76,6 +89,18 @@ class Trial:
             process.signal(signal.SIGKILL)  # As the requeue would.
         return ranks.wait()
 
+    def _has_a_damaged_checkpoint(self):
+        """A resume keeps one under this name."""
+        return any(self.run_dir.glob("step-*.damaged*"))
+
+    def _gave_up_for_lack_of_progress(self):
+        """Three attempts in a row have saved no new step, and so the last has failed the job."""
+        ends = [event for event in record.read(self.run_dir) if event["event"] == "end"][-3:]
+        if len(ends) < 3 or any(end["progressed"] for end in ends):
+            return False
+        raised = ends[-1]["outcome"] == "failed" and ends[-1]["cause"] in (None, "terminated")
+        return ends[-1]["code"] == 1 and not raised
+
     def _check_attempt(self, attempt, codes, output, events):
         hits = self.hits(attempt)
         story = f"attempt {attempt}: {hits} ended with {codes}\n{output}"
@@ -84,10 +109,10 @@ class Trial:
         finished = (self.run_dir / "finished.json").exists()
         deadly = names & {"KILL", "STOP"}
         assert len(ends) <= 1 or deadly, f"it ended twice; {story}"
-        assert "damaged" not in output, f"a corrupt checkpoint; {story}"
+        assert not self._has_a_damaged_checkpoint(), f"a corrupt checkpoint; {story}"
         assert finished or 0 not in codes, f"an unfinished job looks finished; {story}"
         allowed = {CODES[name] for name in names - {"USR1"}} | ({0} if finished else set())
-        if "attempts in a row" in output or (finished and deadly):
+        if self._gave_up_for_lack_of_progress() or (finished and deadly):
             allowed.add(1)
         if deadly:
             allowed |= {-signal.SIGKILL, 1} if self.plan["supervised"] and not ends else {-signal.SIGKILL}
@@ -104,8 +129,6 @@ class Trial:
             assert ends[0]["saved_step"] == ends[0]["step"], f"work was lost; {story}"
 
     def run_on_slurm(self):
-        spread = {"num_nodes": self.plan["size"], "devices": 1}
-        self._write_plan(trainer=spread)
         line = f"srun {'preempt run -- ' * self.plan['supervised']}python {JOB}\n"
         attempt = 0
         with Cluster(self.folder, grace_s=60, kill_wait_s=30) as cluster:
@@ -129,7 +152,7 @@ class Trial:
         names = [{name for _, name, _ in self.hits(attempt)} for attempt in attempts]
         story = f"attempts {list(map(self.hits, attempts))} ended {state}\n{job.output}"
         finished = (self.run_dir / "finished.json").exists()
-        assert "damaged" not in job.output, f"a corrupt checkpoint; {story}"
+        assert not self._has_a_damaged_checkpoint(), f"a corrupt checkpoint; {story}"
         assert finished or state != "COMPLETED", f"an unfinished job looks finished; {story}"
         assert all(each & {"USR2", "KILL", "preempt"} for each in names[:-1]), f"a wrong requeue; {story}"
         # A killed rank may have had its scontrol under way, and a scancel makes one that does nothing.
@@ -139,7 +162,7 @@ class Trial:
             killed = set().union(*(ranks for _, name, ranks in self.hits(attempts[-1]) if name == "KILL"))
             for_good = names[-1] & {"TERM", "INT", "scancel"} or len(killed) == self.plan["size"]
             # A scancel may also find the job in the queue, just after its requeue.
-            assert for_good or state == "CANCELLED" or "attempts in a row" in job.output, (
+            assert for_good or state == "CANCELLED" or self._gave_up_for_lack_of_progress(), (
                 f"the job was lost; {story}"
             )
         assert state != "CANCELLED" or any("scancel" in each for each in names), story
@@ -150,7 +173,8 @@ class Trial:
             assert later["step"] >= earlier["step"], (
                 f"a checkpoint was lost: {earlier} is followed by {later}"
             )
-        got, wanted = jobs.results(self.folder), self.flavour.undisturbed(self.plan["size"], **self.spec)
+        got = results(self.folder)
+        wanted = undisturbed(self.plan["flavour"], self.plan["size"], self.plan["workers"])
         assert len(got) == len(wanted), "a rank left no result"
         differing = {
             key for mine, calm in zip(got, wanted, strict=True) for key in calm if mine[key] != calm[key]

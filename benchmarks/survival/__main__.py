@@ -1,6 +1,5 @@
 """Print the survival table as Markdown. Exits 1 if preempt does not come through every event."""
 
-import argparse
 import collections
 import concurrent.futures
 import contextlib
@@ -14,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import _report
 from tests.support.processes import Sandbox, free_port, wait_for
 from tests.support.slurm import Cluster, unavailable
 
@@ -50,7 +50,8 @@ def undisturbed(who, workers, through_lightning):
             "SURVIVAL_HOME": folder,
             "THROUGH_LIGHTNING": through_lightning,
         }
-        ranks = Sandbox(folder).ranks(LAUNCH, "train", env=env, preload=["lightning", "submitit"])
+        preload = ["lightning"] * bool(through_lightning or who.startswith("lightning"))
+        ranks = Sandbox(folder).ranks(LAUNCH, "train", env=env, preload=preload)
         assert ranks.wait(300) == [0, 0], ranks.output
         return (Path(folder) / "weights").read_text(), steps(Path(folder))
 
@@ -104,7 +105,10 @@ def run_cell(who, event):
             cluster.poll(lambda: job.restarts or not cluster.unfinished(), "a reaction", PATIENCE_S)
         if job.restarts or not cluster.unfinished():
             job.wait(300)
-            outcome = judge(job, home, undisturbed(who, env["WORKERS"], "1" * (event == "hydra")))
+            if (home / "weights").exists():
+                outcome = judge_finished(home, undisturbed(who, env["WORKERS"], "1" * (event == "hydra")))
+            else:
+                outcome = judge_unfinished(home, job.state)
         else:
             outcome = "ignored" if time.time() - (home / "steps-0").stat().st_mtime < 10 else "hangs"
         for process in sandbox.survivors():
@@ -113,19 +117,17 @@ def run_cell(who, event):
         return outcome
 
 
-def judge(job, home, calm):
+def judge_unfinished(home, state):
+    if state != "CANCELLED":
+        return f"lost, as {state}"
+    if (home / "last.ckpt").exists():
+        return "cancelled; periodic checkpoint"
+    saved = [*home.glob("*.ckpt"), *home.glob("**/step-*")]
+    return "cancelled; saved" if saved else "cancelled; no checkpoint"
+
+
+def judge_finished(home, calm):
     done = steps(home)
-    if not (home / "weights").exists():
-        saved = [*home.glob("*.ckpt"), *home.glob("**/step-*")]
-        if job.state == "CANCELLED":
-            return "cancelled; " + (
-                "no checkpoint"
-                if not saved
-                else "periodic checkpoint"
-                if (home / "last.ckpt").exists()
-                else "saved"
-            )
-        return f"lost, as {job.state}"
     first = [step for attempt, step, _ in done if attempt == 0]
     again = [step for attempt, step, _ in done if attempt > 0]
     redone = max(first, default=-1) + 1 - again[0] if again else 0
@@ -144,11 +146,13 @@ def judge(job, home, calm):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.survival", description=__doc__)
+    parser = _report.parser(__doc__)
     parser.add_argument("--events", nargs="+", choices=EVENTS, default=list(EVENTS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--jobs", type=int, default=4, help="clusters at a time")
     args = parser.parse_args()
+    if args.tiny:
+        args.events, args.contenders, args.jobs = ["scancel"], ["preempt"], 1
     if reason := unavailable():
         parser.error(reason)
     packages = ("torch", "lightning", "submitit", "hydra-core", "hydra-submitit-launcher")

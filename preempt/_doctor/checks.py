@@ -1,4 +1,8 @@
-"""What is wrong with a plan, and the lines that would mend it."""
+"""Finds what is wrong with a `JobPlan`, and the edits to the script that would fix it.
+
+Each check is a function that yields findings. The edits must work together, so the launch line is judged
+against the `--signal` that we recommend, which may differ from the one that the script has now.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from preempt._doctor.report import Edit, Finding, Severity
 from preempt._doctor.shell import Command
 
 _NEW_EACH_TIME = re.compile(r"\$(\((date|mktemp|uuidgen)\)|\{?(RANDOM|SLURM_RESTART_COUNT)|\$|\{now:)")
-_INSTANT = ("echo", "printf", "date", "cd", "exit", "disown", "jobs", "true", ":", "for", "trap")
+_NON_BLOCKING = ("echo", "printf", "date", "cd", "exit", "disown", "jobs", "true", ":", "for", "trap")
 _FROM_ENVIRONMENT = " It is set in your environment, which outranks the script."
 
 
@@ -25,8 +29,8 @@ def check(plan: JobPlan) -> Iterator[Finding]:
         yield from one(plan)
 
 
-def _mended(plan: JobPlan) -> Request:
-    """The `--signal` to recommend: the user's own, as far as it is sound."""
+def _recommended_signal(plan: JobPlan) -> Request:
+    """The `--signal` to recommend. It keeps each part of the user's own that works."""
     given, launch = plan.request, plan.launch
     lead_s = given.lead_s if given else 0
     if not (plan.save_s < lead_s < (plan.limit_s or math.inf) - POLL_S):
@@ -34,7 +38,7 @@ def _mended(plan: JobPlan) -> Request:
     signal = plan.config.signal
     to_shell = signal_path.warning(launch, signal, batch=True).fate
     batch = bool(given and given.batch and to_shell in ("arrives", "unsure"))
-    # Otherwise the launch line gets an srun, which lets it hear of grace time as well.
+    # Without `exec` we recommend srun rather than B:, since Slurm signals only steps when grace time begins.
     batch = batch or (not launch.has("srun") and _execs(plan))
     return Request(signal, lead_s, batch, bool(given and given.reservation))
 
@@ -43,15 +47,17 @@ def _execs(plan: JobPlan) -> bool:
     return plan.launch.command.words[0].text == "exec" and plan.launch.layers[0].kind != "parent"
 
 
-def _on_directive(plan: JobPlan, severity: Severity, code: str, message: str, name: str, new: str) -> Finding:
+def _directive_finding(
+    plan: JobPlan, severity: Severity, code: str, message: str, name: str, new: str
+) -> Finding:
     edits = plan.directives.change(name, new)
     return Finding(
         severity, code, message + _FROM_ENVIRONMENT * (not edits), plan.directives.line(name), edits
     )
 
 
-def _uncovered(plan: JobPlan) -> tuple[Severity, str]:
-    """How bad it is that no warning stops the job, and why."""
+def _without_a_warning(plan: JobPlan) -> tuple[Severity, str]:
+    """The severity, and the consequence in words, if no warning signal stops the job."""
     if plan.no_timer and plan.limit_s != math.inf:
         return "error", f"Nothing requeues the job at the time limit: {plan.no_timer}."
     return "warning", "Only the guard's own timer then saves and requeues before the time limit."
@@ -59,9 +65,9 @@ def _uncovered(plan: JobPlan) -> tuple[Severity, str]:
 
 def _signal(plan: JobPlan) -> Iterator[Finding]:
     def finding(severity: Severity, code: str, message: str) -> Finding:
-        return _on_directive(plan, severity, code, message, "signal", str(_mended(plan)))
+        return _directive_finding(plan, severity, code, message, "signal", str(_recommended_signal(plan)))
 
-    severity, consequence = _uncovered(plan)
+    severity, consequence = _without_a_warning(plan)
     if not (request := plan.request):
         why = "a --signal with 0 seconds is never sent" if plan.directives.get("signal") else "no --signal"
         yield finding(severity, "no-signal", f"Slurm gives no warning: {why}. {consequence}")
@@ -74,11 +80,11 @@ def _signal(plan: JobPlan) -> Iterator[Finding]:
             f"Slurm sends {name}, but the guard waits for SIG{plan.config.signal}, so {name} {wrong.why}. "
             f"If your code chooses the signal, say so: preempt doctor --signal {request.signal}.",
         )
-    way = signal_path.warning(plan.launch, request.signal, batch=request.batch)
-    if request.batch != _mended(plan).batch and way.fate in ("kills", "unheard"):
+    path = signal_path.warning(plan.launch, request.signal, batch=request.batch)
+    if request.batch != _recommended_signal(plan).batch and path.fate in ("kills", "unheard"):
         form = "With B:, the signal goes to the batch shell alone:" if request.batch else "Without B:,"
-        fatal = way.fate == "kills"
-        message = f"{form} {name} {way.why}." + ("" if fatal else f" {consequence}")
+        fatal = path.fate == "kills"
+        message = f"{form} {name} {path.why}." + ("" if fatal else f" {consequence}")
         yield finding("error" if fatal else severity, "signal-unreachable", message)
 
     limit_s = plan.limit_s or math.inf
@@ -95,10 +101,10 @@ def _signal(plan: JobPlan) -> Iterator[Finding]:
 
 
 def _launch(plan: JobPlan) -> Iterator[Finding]:
-    """The launch line, once `--signal` is mended."""
-    request, launch = _mended(plan), plan.launch
+    """Check that the recommended warning, and SIGTERM, get through the launch line to Python."""
+    request, launch = _recommended_signal(plan), plan.launch
     line = plan.source.line(launch.start)
-    warned, ended = (
+    warned, terminated = (
         signal_path.warning(launch, request.signal, batch=request.batch),
         signal_path.termination(launch),
     )
@@ -107,16 +113,16 @@ def _launch(plan: JobPlan) -> Iterator[Finding]:
     if warned.fate != "arrives":
         problems.append(f"{'' if plan.request else 'With --signal, '}SIG{request.signal} {warned.why}.")
         if warned.fate == "unheard":
-            severity = _uncovered(plan)[0]
+            severity = _without_a_warning(plan)[0]
         elif warned.fate == "kills" and plan.request:
             severity = "error"
-    if ended.fate in ("kills", "unheard"):
-        problems.append(f"On preemption and scancel, SIGTERM {ended.why}.")
+    if terminated.fate in ("kills", "unheard"):
+        problems.append(f"On preemption and scancel, SIGTERM {terminated.why}.")
         severity = "error"
     if problems:
         doubt = severity == "warning" and warned.fate == "unsure"
         code = "signal-unverified" if doubt else "signal-unreachable"
-        edits = _under_preempt_run(plan)
+        edits = _edits_to_add_preempt_run(plan)
         if request.batch and launch.layers[0].traps:
             # The user's own forwarding is needless once the signal goes straight to the tasks.
             direct = signal_path.warning(launch, request.signal, batch=False).fate == "arrives"
@@ -125,7 +131,7 @@ def _launch(plan: JobPlan) -> Iterator[Finding]:
         yield Finding(severity, code, " ".join(problems), line, edits)
 
 
-def _under_preempt_run(plan: JobPlan) -> tuple[Edit, ...]:
+def _edits_to_add_preempt_run(plan: JobPlan) -> tuple[Edit, ...]:
     launch, words = plan.launch, plan.launch.command.words
     at, prefix = words[min(words[0].text == "exec", len(words) - 1)].start, "preempt run -- "
     if launch.task_start is not None:
@@ -142,13 +148,13 @@ def _requeue(plan: JobPlan) -> Iterator[Finding]:
     lost = "so the job does not come back after preemption or the time limit."
     if plan.directives.get("no-requeue"):
         message = f"--no-requeue forbids requeueing, {lost}"
-        yield _on_directive(plan, "error", "requeue-off", message, "no-requeue", "--requeue")
+        yield _directive_finding(plan, "error", "requeue-off", message, "no-requeue", "--requeue")
     elif not plan.slurm_requeues:
         message = f"This cluster requeues only jobs that ask for it (JobRequeue=0), {lost}"
-        yield _on_directive(plan, "error", "requeue-off", message, "requeue", "--requeue")
+        yield _directive_finding(plan, "error", "requeue-off", message, "requeue", "--requeue")
     elif not plan.site.name and not plan.directives.get("requeue"):
         message = "Some clusters requeue only jobs that ask for it."
-        yield _on_directive(plan, "note", "requeue-unstated", message, "requeue", "--requeue")
+        yield _directive_finding(plan, "note", "requeue-unstated", message, "requeue", "--requeue")
     if not plan.config.requeue:
         found = re.search(
             r"^[^#\n]*(?:PREEMPT_REQUEUE|preempt\.requeue)=([^\s;]+)", plan.source.text, re.MULTILINE
@@ -165,8 +171,8 @@ def _preemption(plan: JobPlan) -> Iterator[Finding]:
     line = plan.directives.line("partition")
     seconds = plan.seconds_after_term(plan.grace_s)
     takes = f"Saving takes {plan.save_s:.0f} s, but"
-    if plan.hurried and LAUNCHER_WAIT_S < plan.save_s <= plan.grace_s + site.kill_wait_s:
-        edits = _under_preempt_run(plan)
+    if plan.launcher_kills_workers and LAUNCHER_WAIT_S < plan.save_s <= plan.grace_s + site.kill_wait_s:
+        edits = _edits_to_add_preempt_run(plan)
         message = f"{takes} the launcher kills its workers {LAUNCHER_WAIT_S} s after a SIGTERM."
         yield Finding("error", "grace-too-short", message, edits[0].line, edits)
     elif plan.save_s > seconds and site.grace_s is None:
@@ -201,8 +207,8 @@ def _container(plan: JobPlan) -> Iterator[Finding]:
             "`preempt run`, started outside the container, does it for the job."
         )
         line = plan.source.line(plan.launch.start)
-        # A container that Slurm itself enters has no outside within srun's command.
-        edits = () if "'s container" in plan.container else _under_preempt_run(plan)
+        # If Slurm itself enters the container, a `preempt run` after srun would be inside it too.
+        edits = () if plan.slurm_enters_container else _edits_to_add_preempt_run(plan)
         yield Finding("warning", "container", message, line, edits)
 
 
@@ -215,7 +221,7 @@ def _logs(plan: JobPlan) -> Iterator[Finding]:
         appends(mode) if mode else plan.site.appends
     ):
         message = "Each restart empties the job's output file, and with it the log of why the job stopped."
-        yield _on_directive(plan, "error", "logs-truncated", message, "open-mode", "--open-mode=append")
+        yield _directive_finding(plan, "error", "logs-truncated", message, "open-mode", "--open-mode=append")
     for option in plan.launch.srun_options:
         if option.name == "open-mode" and option.value.startswith("t") and srun.keys() & {"output", "error"}:
             line = plan.source.line(plan.launch.start)
@@ -224,7 +230,7 @@ def _logs(plan: JobPlan) -> Iterator[Finding]:
 
 
 def check_shell(plan: JobPlan, commands: list[Command]) -> Iterator[Finding]:
-    """What the script's other `commands` do to its launch line."""
+    """Check the commands around the launch line: redirections that empty a log, and a missing `wait`."""
     rest = commands[next(at for at, one in enumerate(commands) if one is plan.launch.command) :]
     length = next((at + 1 for at, one in enumerate(rest) if one.then not in ("|", "|&")), len(rest))
     yield from _emptied_files(plan, commands, rest[:length])
@@ -232,8 +238,8 @@ def check_shell(plan: JobPlan, commands: list[Command]) -> Iterator[Finding]:
 
 
 def _no_wait(plan: JobPlan, rest: list[Command]) -> Iterator[Finding]:
-    """`rest` begins with the launch line's last command. Any later one that may block could be a wait."""
-    if rest[0].then == "&" and all(one.then == "&" or one.words[0].text in _INSTANT for one in rest):
+    """`rest` begins with the launch line's last command. A later command that may block counts as a wait."""
+    if rest[0].then == "&" and all(one.then == "&" or one.words[0].text in _NON_BLOCKING for one in rest):
         text = plan.source.text
         end = next((one.words[0].start for one in rest if one.words[0].text == "exit"), None)
         line = plan.source.line(len(text.rstrip())) + 1 if end is None else plan.source.line(end)
@@ -280,9 +286,9 @@ def _folder(plan: JobPlan) -> Iterator[Finding]:
     named = "$" in name or any("preempt.name=" in word for word in plan.launch.arguments)
     if folder and "$" not in folder and not named and re.search("[-,]", array):
         in_turn = array.endswith("%1")
-        fate = "goes on with the training of the one before" if in_turn else "refuses it or takes it over"
+        effect = "goes on with the training of the one before" if in_turn else "refuses it or takes it over"
         message = (
-            f"All tasks of the array share the folder {folder}, so each {fate}. "
+            f"All tasks of the array share the folder {folder}, so each {effect}. "
             "If they are different trainings, put $SLURM_ARRAY_TASK_ID in it."
         )
         yield Finding("warning" if in_turn else "error", "folder-shared", message, problem.line)

@@ -1,4 +1,9 @@
-"""`#SBATCH` lines, read as sbatch reads them: not as the shell would."""
+"""Reads `#SBATCH` lines as sbatch does, which is not as the shell would.
+
+sbatch reads only the comments before the first command, expands no variable, and takes abbreviations of long
+options. A later option replaces an earlier one, and `SBATCH_` variables replace both. Each option keeps its
+offsets in the script, so that a finding can offer an edit.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +59,7 @@ class Option:
     start: int = 0
     end: int = 0
     variable: str | None = None
-    """Where it comes from, if not from the script."""
+    """The environment variable that set it, if the script did not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,14 +158,14 @@ class Directives:
         self.header_end = 0
         """The offset of the first command."""
         words = list(self._words())
-        leader = True
+        in_first_component = True
         while words:
-            option = take_option(words, lambda word: not _separates(word))
-            if not option.name and _separates(option.value):
-                leader = False
-            elif self._valid(option) and leader:
+            option = take_option(words, lambda word: not _starts_component(word))
+            if not option.name and _starts_component(option.value):
+                in_first_component = False
+            elif self._valid(option) and in_first_component:
                 self._set(option)
-            if leader:
+            if in_first_component:
                 self._next_line = source.line(option.end) + 1
         for variable, name in _ENVIRONMENT.items():
             if variable in env and self._valid(option := Option(name, env[variable], variable=variable)):
@@ -177,7 +182,7 @@ class Directives:
         return self._source.line(option.start) if option and not option.variable else None
 
     def change(self, name: str, new: str) -> tuple[Edit, ...]:
-        """The edit that puts `new` in place of an option, or adds it. None can beat the environment."""
+        """The edit that puts `new` in place of an option, or adds it. No edit if a variable sets it."""
         if not (option := self.get(name)):
             return (Edit(self._next_line, None, f"#SBATCH {new}"),)
         return () if option.variable else (self._source.replace(option.start, option.end, new),)
@@ -192,14 +197,14 @@ class Directives:
             self.header_end = line.start()
             if line[0].strip(" \t\r\f\v")[:1] not in ("", "#"):
                 return
-            if not (magic := re.match(r"#SBATCH|#SLURM", line[0])):
+            if not (prefix := re.match(r"#SBATCH|#SLURM", line[0])):
                 continue
-            for token in _TOKEN.finditer(self._source.text, line.start() + magic.end(), line.end()):
+            for token in _TOKEN.finditer(self._source.text, line.start() + prefix.end(), line.end()):
                 if token[0] in ('"', "'"):
                     self._refuse(token.start(), f"the unmatched {token[0]}. Close the quote, or remove it.")
                 if token[0] in ("#", '"', "'"):
                     break
-                if token[0] != "\\":  # It continues nothing: the next line needs an #SBATCH of its own.
+                if token[0] != "\\":  # sbatch does not join lines at a backslash.
                     text = re.sub(r"""\\(.)|"([^"]*)"|'([^']*)'""", r"\1\2\3", token[0])
                     yield Word(text, token.start(), token.end())
         self.header_end = len(self._source.text)
@@ -212,7 +217,7 @@ class Directives:
             if not option.name:
                 raise ValueError("An option begins with one or two plain hyphens, and a comment with #.")
             if option.name not in _LONG:
-                # Most others are none of our business, but a slip in one of ours leaves it unset.
+                # We check no other option, but a typo in one of ours would leave it unset.
                 for meant in difflib.get_close_matches(option.name.lower(), _LONG, n=1, cutoff=0.82):
                     raise ValueError(f"Did you mean --{meant}?")
             elif "requeue" in option.name:
@@ -250,5 +255,5 @@ class Directives:
             )
 
 
-def _separates(word: str) -> bool:
+def _starts_component(word: str) -> bool:
     return word.lower() in ("hetjob", "packjob")

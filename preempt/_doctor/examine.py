@@ -30,7 +30,7 @@ def examine(
     """Report on a script, or without one on the lines that we would recommend."""
     base = Config(signal=signal)
     measured = saves.in_folder(run_dir) if run_dir else None
-    text, findings = source.load(script) if script else (_recommended(base), [])
+    text, findings = source.load(script) if script else (_recommended_script(base), [])
     directives = Directives(text, os.environ)
     program = shell.parse(text.text, exports(directives.value("export") or ""))
     findings += [*directives.findings, *directives.ignored(program.comments)]
@@ -51,7 +51,7 @@ def examine(
         findings.append(Finding("warning", "no-launch", message))
 
     plans = []
-    for one in launches or [_assumed()]:
+    for one in launches or [_assumed_launch()]:
         options = one.options()
         config = _config(options, signal, findings, text.line(one.start))
         if script and not run_dir:
@@ -72,13 +72,13 @@ def examine(
     return Report(script, facts, worst.outcomes(), findings)
 
 
-def _recommended(config: Config) -> ScriptText:
+def _recommended_script(config: Config) -> ScriptText:
     options = f"--signal={config.signal}@{math.ceil(config.lead_s)} --requeue --open-mode=append"
     return ScriptText(f"#!/bin/bash\n#SBATCH {options}\nsrun preempt run -- python train.py\n")
 
 
-def _assumed() -> Launch:
-    """A line that any signal gets through, so that only the directives are judged."""
+def _assumed_launch() -> Launch:
+    """For a script with no launch line: one that passes every signal on, so only directives are judged."""
     return Launch(shell.parse("srun").commands[0], (Layer("run", "preempt run"), Layer("srun", "srun")))
 
 

@@ -1,4 +1,10 @@
-"""The lines that start training, and the processes that stand between Slurm and Python on each."""
+"""Finds the lines of a script that start training, and the processes between Slurm and Python on each.
+
+A command is read from left to right. Each program that we know to start another one (srun, a shell, a
+container, `preempt run`) adds a `Layer`, and reading goes on with the command that it starts. Shell scripts
+that are called are read too. Every command gives a `Launch`, and `find` keeps those that look most like
+training.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +28,13 @@ _SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
 _CONTAINERS = ("apptainer", "singularity", "shifter", "enroot", "podman", "podman-hpc", "docker", "ch-run")
 _MPI = ("mpirun", "mpiexec", "horovodrun")
 _PARENTS = ("time", "timeout", "conda", "mamba", "micromamba")
-# These become their command, or pass signals on to it.
+# These exec their command, or pass signals on to it.
 _TRANSPARENT = ("env", "nohup", "nice", "stdbuf", "numactl", "taskset", "command", "uv", "poetry", "pixi")
 _KNOWN = ("srun", "preempt", *_LAUNCHERS, *_SHELLS, *_CONTAINERS, *_MPI, *_PARENTS, *_TRANSPARENT)
-_CHORE = re.compile(
+_NOT_TRAINING = re.compile(
     r"^(run_)?(eval|test|prep|download|convert|export|plot|infer|predict|tensorboard)|tokeniz|collect_env"
 )
-_NAME_AN_ENVIRONMENT = ("--python", "--name", "--prefix")
+_ENVIRONMENT_OPTIONS = ("--python", "--name", "--prefix")
 _MAX_DEPTH = 4
 
 
@@ -39,6 +45,8 @@ class Layer:
     traps: frozenset[str] = frozenset()
     """The signals that this shell traps."""
     background: bool = False
+    from_srun_option: bool = False
+    """For a container: srun enters it, so no command of the line runs outside it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +54,14 @@ class Launch:
     command: Command
     """The batch script's own command."""
     layers: tuple[Layer, ...] = ()
-    """From the batch shell down; it is not among them after `exec`."""
+    """The outermost first. That is the batch shell, unless the line begins with `exec`."""
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     arguments: tuple[str, ...] = ()
-    """Those of the innermost program."""
+    """The arguments of the innermost program."""
     run_options: tuple[str, ...] = ()
     srun_options: tuple[Option, ...] = ()
     task_start: int | None = None
-    """Where srun's command stands in the script, if it has a word there to itself."""
+    """The offset in the script of the command that srun starts. None if no edit can be put before it."""
 
     @property
     def start(self) -> int:
@@ -66,7 +74,7 @@ class Launch:
         return dataclasses.replace(self, layers=(*self.layers, Layer(kind, name)))
 
     def options(self) -> dict[str, str]:
-        """The options of `Config` that the line sets, by name, but for those only the shell can work out."""
+        """The `Config` options that the line sets. Only `dir` may hold a variable that we cannot expand."""
         pairs = [
             (name.removeprefix("PREEMPT_").lower(), value)
             for name, value in self.env.items()
@@ -86,13 +94,13 @@ def find(program: Program, folders: list[Path]) -> list[Launch]:
 
 
 def _likelihood(launch: Launch) -> int:
-    """Scripts also run Python to prepare and to evaluate, and srun to ask for a host's name."""
+    """How much a line looks like training, from 0 to 9. Scripts also use Python and srun for other work."""
     if launch.has("run"):
         return 9
     if not (launch.has("python") or launch.has("launcher")):
         return int(launch.has("srun") or launch.has("container"))
     scripts = [word for word in launch.arguments if word.endswith(".py")] or launch.arguments[:1]
-    if scripts and _CHORE.search(_name(scripts[0])):
+    if scripts and _NOT_TRAINING.search(_name(scripts[0])):
         return 2
     if launch.has("launcher"):
         return 9
@@ -128,10 +136,10 @@ class _LaunchParser:
             last = next((later for later in commands[index:] if later.then not in ("|", "|&")), command)
             forked = last is not command or last.then == "&"
             # bash runs the last command of a `-c` string in its own place.
-            implied = inline and command is commands[-1] and not (traps or command.redirects)
-            if forked or not (words[0] == "exec" or implied):
-                stays = Layer("parent", name, traps, background=last.then == "&")
-                launch = dataclasses.replace(launch, layers=(*launch.layers, stays))
+            implicit_exec = inline and command is commands[-1] and not (traps or command.redirects)
+            if forked or not (words[0] == "exec" or implicit_exec):
+                parent = Layer("parent", name, traps, background=last.then == "&")
+                launch = dataclasses.replace(launch, layers=(*launch.layers, parent))
             yield from self._command(command.words[words[0] == "exec" :], launch, depth)
 
     def _command(self, words: list[Word], launch: Launch, depth: int) -> Iterator[Launch]:
@@ -193,8 +201,10 @@ class _LaunchParser:
         for option in options:
             if option.name == "export":
                 launch = dataclasses.replace(launch, env=launch.env | exports(option.value))
-        boxed = any(option.name in ("container", "container-image", "container-name") for option in options)
-        return launch.under("container", "srun's container") if boxed else launch
+        if any(option.name in ("container", "container-image", "container-name") for option in options):
+            container = Layer("container", "srun's container", from_srun_option=True)
+            return dataclasses.replace(launch, layers=(*launch.layers, container))
+        return launch
 
     def _shell(self, first: str, words: list[str], launch: Launch, depth: int) -> Iterator[Launch]:
         name = _name(first)
@@ -233,7 +243,7 @@ def _unknown_options(words: list[Word]) -> bool:
 
 def _first_program(words: list[Word]) -> int:
     found = (at for at, word in enumerate(words) if _is_program(word.text))
-    return next((at for at in found if not at or words[at - 1].text not in _NAME_AN_ENVIRONMENT), len(words))
+    return next((at for at in found if not at or words[at - 1].text not in _ENVIRONMENT_OPTIONS), len(words))
 
 
 def _python_target(words: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
-"""An error would lose work or logs. A warning is a weakness that something else covers, or a doubt."""
+"""An error would lose work or logs. A warning is a risk that something else covers, or an unchecked one."""
 
 
 @dataclasses.dataclass(frozen=True)

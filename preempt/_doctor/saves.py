@@ -32,7 +32,10 @@ def in_folder(folder: Path) -> PastSave | None:
 
 
 def of_job(name: str, folder: str | None, work_dir: Path) -> PastSave | None:
-    """The same for the script's latest job: in `folder`, as the script writes it, or in the default place."""
+    """The slowest recent save of the script's latest job that has saved.
+
+    `folder` is the run's folder as the script writes it, variables included. None is the default folder.
+    """
     if folder:
         parts = re.split(r"\$\{[^}]*\}|\$\(\w*\)|\$\w+", re.sub(r"^(~|\$HOME|\$\{HOME\})/", "~/", folder))
         if not parts[0]:

@@ -24,18 +24,18 @@ class Word:
     text: str
     start: int
     end: int
-    """Where it stands in the script. The words that a variable expands to all stand where it does."""
+    """Offsets in the script. All words that one variable expands to have that variable's offsets."""
 
 
 @dataclasses.dataclass
 class Command:
     words: list[Word] = dataclasses.field(default_factory=list)
     env: dict[str, str] = dataclasses.field(default_factory=dict)
-    """What the script exports to it."""
+    """The variables that the script exports to this command."""
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
     redirects: list[tuple[Word, Word]] = dataclasses.field(default_factory=list)
     then: str = ""
-    """The operator that ends it."""
+    """The operator after this command, such as `&` or `|`."""
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ def parse(text: str, env: dict[str, str] | None = None) -> Program:
     program = Program()
     variables = dict(env or {})
     exported = set(variables)
-    blocks: list[int] = []  # How many commands stand before each open one.
+    blocks: list[int] = []  # For each open block, the number of commands before it.
     for raw, redirects, then in _statements(text, program.comments):
         targets = [
             (operator, dataclasses.replace(to, text="".join(_expand(to.text, variables))))
@@ -92,7 +92,7 @@ def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], l
     """Each simple command's words as written, its redirections, and the operator that ends it."""
     words: list[Word] = []
     redirects: list[tuple[Word, Word]] = []
-    documents: list[str] = []
+    heredoc_ends: list[str] = []
     redirect = None
     at = 0
     while (at := _skip(_BLANK, text, at)) < len(text):
@@ -107,8 +107,8 @@ def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], l
                 continue
             yield words, redirects, operator[0]
             words, redirects = [], []
-            while documents and operator[0] == "\n":
-                last = re.compile(rf"^\t*{re.escape(documents.pop(0))}$", re.MULTILINE).search(text, at)
+            while heredoc_ends and operator[0] == "\n":
+                last = re.compile(rf"^\t*{re.escape(heredoc_ends.pop(0))}$", re.MULTILINE).search(text, at)
                 at = last.end() if last else len(text)
         else:
             at = _end(text, at)
@@ -116,7 +116,7 @@ def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], l
             if redirect is None:
                 words.append(word)
             elif redirect.text in ("<<", "<<-"):
-                documents.append(re.sub(r"""["'\\]""", "", word.text))
+                heredoc_ends.append(re.sub(r"""["'\\]""", "", word.text))
             else:
                 redirects.append((redirect, word))
             redirect = None
@@ -172,7 +172,7 @@ def _expand(raw: str, variables: dict[str, str], *, split: bool = True) -> list[
             end += 1
         elif raw.startswith(("$(", "`"), at):
             end = _end(raw, at, one_group=True)
-            # Its result is unknown. Only the program's name is kept, so that it stays one word.
+            # We cannot know a substitution's output. Keep only the program's name, as one word.
             words[-1] += "$(" + "".join(re.findall(r"\w+", raw[at:end])[:1]) + ")"
         elif found := _VARIABLE.match(raw, at):
             end = found.end()

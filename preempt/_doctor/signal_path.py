@@ -1,4 +1,8 @@
-"""Where a signal from Slurm ends up on a launch line."""
+"""Follows a signal from Slurm down the processes of a launch line, to see whether it reaches Python.
+
+Slurm delivers a signal to the batch shell, or to the tasks that srun starts. Each process below that point
+passes the signal on, holds it, or dies of it. The first process that does not pass it on decides the result.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ class SignalPath:
 
 
 def warning(launch: Launch, signal: str, *, batch: bool) -> SignalPath:
-    """The route of a signal sent to the batch shell, or else to the tasks of job steps."""
+    """The path of a signal that Slurm sends to the batch shell if `batch`, and else to srun's tasks."""
     layers = list(launch.layers)
     if not batch:
         kinds = [layer.kind for layer in layers]
@@ -46,7 +50,7 @@ def warning(launch: Launch, signal: str, *, batch: bool) -> SignalPath:
 
 
 def termination(launch: Launch) -> SignalPath:
-    """The route of the SIGTERM that ends a job, which goes to the steps and to the batch shell."""
+    """The path of the SIGTERM that ends a job, which goes to the steps and to the batch shell."""
     return warning(launch, "TERM", batch=not launch.has("srun"))
 
 

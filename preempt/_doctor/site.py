@@ -24,7 +24,7 @@ class Site:
     """OFF, REQUEUE, CANCEL or SUSPEND."""
     grace_s: int | None = None
     limit_s: float | None = None
-    """For a job that asks for none."""
+    """The time limit of a job that asks for none."""
     partitions: tuple[str, ...] = ()
 
 
@@ -32,14 +32,16 @@ def ask(partition: str | None, qos: str | None) -> Site:
     if not (settings := cluster_settings()):
         return Site()
     partitions = run_command(["scontrol", "--all", "--oneliner", "show", "partition"]).out
-    levels = ""
+    qos_table = ""
     if qos and settings.get("PreemptType") == "preempt/qos":
-        levels = run_command(["sacctmgr", "-nP", "show", "qos", "format=Name,GraceTime,PreemptMode"]).out
-    return read(settings, partitions, levels, partition, qos)
+        qos_table = run_command(["sacctmgr", "-nP", "show", "qos", "format=Name,GraceTime,PreemptMode"]).out
+    return read(settings, partitions, qos_table, partition, qos)
 
 
-def read(settings: dict[str, str], partitions: str, levels: str, wanted: str | None, qos: str | None) -> Site:
-    """From the answers of scontrol and sacctmgr. Of several partitions, the harshest counts."""
+def read(
+    settings: dict[str, str], partitions: str, qos_table: str, wanted: str | None, qos: str | None
+) -> Site:
+    """Parse the output of scontrol and sacctmgr. Of several partitions, the least grace time counts."""
     rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in partitions.splitlines()]
     known = {row["PartitionName"]: row for row in rows if "PartitionName" in row}
     defaults = [name for name, row in known.items() if row.get("Default") == "YES"]
@@ -56,7 +58,7 @@ def read(settings: dict[str, str], partitions: str, levels: str, wanted: str | N
     for name in wanted.split(",") if wanted else defaults:
         if (row := known.get(name)) is None:
             continue
-        mode, grace_s = _preemption(settings, row, levels, qos)
+        mode, grace_s = _preemption(settings, row, qos_table, qos)
         limit = row.get("DefaultTime", "NONE").replace("NONE", row.get("MaxTime", "UNLIMITED"))
         limit_s = parse_time(limit) if limit[:1].isdigit() else math.inf
         choices.append(
@@ -68,7 +70,7 @@ def read(settings: dict[str, str], partitions: str, levels: str, wanted: str | N
 
 
 def _preemption(
-    settings: dict[str, str], partition: dict[str, str], levels: str, qos: str | None
+    settings: dict[str, str], partition: dict[str, str], qos_table: str, qos: str | None
 ) -> tuple[str, int | None]:
     mode = settings.get("PreemptMode", "OFF")
     grace_s = None
@@ -76,7 +78,7 @@ def _preemption(
         mode, grace_s = partition.get("PreemptMode", mode), _number(partition.get("GraceTime", "0"))
     elif settings.get("PreemptType") != "preempt/qos":
         mode = "OFF"
-    for name, grace, own in re.findall(r"^(.*)\|([\d:-]+)\|(.*)$", levels, re.MULTILINE):
+    for name, grace, own in re.findall(r"^(.*)\|([\d:-]+)\|(.*)$", qos_table, re.MULTILINE):
         if name == qos:
             days, _, clock = grace.rpartition("-")
             parts = reversed(clock.split(":"))

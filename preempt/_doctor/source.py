@@ -1,4 +1,4 @@
-"""A script's text, the faults of the file as such, and edits to its lines."""
+"""Reads a script's file, reports a wrong encoding, line end or first line, and makes edits to its lines."""
 
 from __future__ import annotations
 
@@ -28,25 +28,25 @@ class ScriptText:
 
 
 def load(path: Path) -> tuple[ScriptText, list[Finding]]:
-    """Read a script. One that sbatch would refuse for its form is mended, so that the rest can be checked."""
+    """Read a script. A wrong encoding or line end is reported and corrected, so that checking can go on."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise PreemptError(f"{path} cannot be read: {error.strerror}. Name the script for sbatch.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
     if not text.strip() or "\0" in text or len(data) > _MAX_BYTES:
         what = "is not a text file of at most 4 MiB" if text.strip() else "is empty"
         raise PreemptError(f"{path} {what}. Name the script for sbatch.")
 
-    faults = []
+    findings = []
     name = shlex.quote(str(path.absolute() if str(path).startswith("-") else path))
 
     def refuse(code: str, why: str, offset: int = 0, *edits: Edit) -> None:
-        faults.append(Finding("error", code, f"sbatch {why}", ScriptText(text).line(offset), edits))
+        findings.append(Finding("error", code, f"sbatch {why}", ScriptText(text).line(offset), edits))
 
-    if wide:
+    if is_utf16:
         refuse("encoding", "refuses a file in UTF-16. Save it as UTF-8, with no byte-order mark.")
     elif data.startswith(codecs.BOM_UTF8):
         refuse("encoding", rf"refuses a byte-order mark. Run: sed -i '1s/^\xef\xbb\xbf//' {name}")
@@ -58,4 +58,4 @@ def load(path: Path) -> tuple[ScriptText, list[Finding]]:
         text = text.replace("\r", "\n")
     if not text.startswith("#!"):
         refuse("shebang", "refuses a script that does not begin with #!.", 0, Edit(1, None, "#!/bin/bash"))
-    return ScriptText(text), faults
+    return ScriptText(text), findings

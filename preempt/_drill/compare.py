@@ -1,4 +1,10 @@
-"""Finds the first step at which a run leaves the undisturbed one. Pure functions over traces."""
+"""Finds the first step at which a run differs from the undisturbed one. Pure functions over traces.
+
+A trace has one row for each step of each rank, and a row has the digests of the objects at that step (its
+`parts`). `Reference` holds the undisturbed run's rows by training, rank and step. Another run's rows are
+grouped by attempt and compared with those in order. A difference in a tracked object always counts. One in
+an untracked object counts only in a step that updates the object. Hints never count: `diagnose` reads them.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +24,7 @@ class Change:
 
 
 @dataclasses.dataclass(frozen=True)
-class Leg:
+class TracedAttempt:
     """The steps of one attempt at one training, in order, with all ranks of a step together."""
 
     rows: list[Event]
@@ -28,7 +34,7 @@ class Leg:
         return str(self.rows[0]["training"])
 
     @property
-    def attempt(self) -> int:
+    def number(self) -> int:
         return int(self.rows[0]["attempt"])
 
     @property
@@ -41,10 +47,10 @@ class Leg:
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    leg: Leg
+    attempt: TracedAttempt
     row: Event
     changes: list[Change]
-    """Those that count. None means that the undisturbed run has no such step."""
+    """The significant changes. Empty if the undisturbed run has no such step."""
 
 
 class Reference:
@@ -52,25 +58,26 @@ class Reference:
 
     def __init__(self, events: list[Event], ignore: Sequence[str]) -> None:
         self._ignore = ignore
-        self.rows = {_place(row): row for row in events if row["event"] in ("step", "final")}
+        self.rows = {_row_key(row): row for row in events if row["event"] in ("step", "final")}
         self.shapes: dict[str, tuple[int, int]] = {}
         """The steps and ranks of each training."""
         for row in only("step", events):
             steps = max(row["step"], self.shapes.get(row["training"], (0, 0))[0])
             self.shapes[row["training"]] = steps, row["size"]
-        self.firsts = {row["training"]: row for row in only("step", events) if "style" in row}
+        self.first_steps = {row["training"]: row for row in only("step", events) if "style" in row}
         self.cut_short = {event["training"] for event in only("limit", events)}
+        """The trainings that the drill ended at its step limit, before they had finished."""
 
     def saves_itself(self, training: str) -> bool:
-        return bool(self.firsts.get(training, {}).get("style") == "self")
+        return bool(self.first_steps.get(training, {}).get("style") == "self")
 
     def parts(self, row: Event, step: int | None = None) -> list[Part]:
-        """The undisturbed run's parts at the place of `row`, or on its rank at another step."""
-        place = _place(row) if step is None else (row["training"], row["rank"], "step", step)
-        parts: list[Part] = self.rows.get(place, {}).get("parts", [])
+        """The undisturbed run's parts for the training and rank of `row`, at its step or at `step`."""
+        key = _row_key(row) if step is None else (row["training"], row["rank"], "step", step)
+        parts: list[Part] = self.rows.get(key, {}).get("parts", [])
         return parts
 
-    def legs(self, events: list[Event]) -> list[Leg]:
+    def attempts(self, events: list[Event]) -> list[TracedAttempt]:
         grouped: dict[tuple[str, int], list[Event]] = {}
         for row in events:
             if row["event"] in ("step", "final"):
@@ -79,20 +86,20 @@ class Reference:
             sorted(rows, key=lambda r: (r["step"], r["event"] == "final", r["rank"]))
             for rows in grouped.values()
         )
-        return [self._aligned(Leg(rows)) for rows in order]
+        return [self._renumbered(TracedAttempt(rows)) for rows in order]
 
-    def first_mismatch(self, legs: list[Leg]) -> Mismatch | None:
-        for leg in legs:
-            for row in leg.rows:
-                if _place(row) not in self.rows:
-                    if row["event"] == "step" and leg.training not in self.cut_short:
-                        return Mismatch(leg, row, [])
-                elif changes := self.decisive(row):
-                    return Mismatch(leg, row, changes)
+    def first_mismatch(self, attempts: list[TracedAttempt]) -> Mismatch | None:
+        for attempt in attempts:
+            for row in attempt.rows:
+                if _row_key(row) not in self.rows:
+                    if row["event"] == "step" and attempt.training not in self.cut_short:
+                        return Mismatch(attempt, row, [])
+                elif changes := self.significant_changes(row):
+                    return Mismatch(attempt, row, changes)
         return None
 
     def changes(self, row: Event) -> list[Change]:
-        """All that differs in `row`, whether it counts or not."""
+        """Every difference between `row` and the undisturbed run, except those that `--ignore` names."""
         ignored = self._ignore
         return [
             change
@@ -100,28 +107,32 @@ class Reference:
             if not any(_matches(change, pattern) for pattern in ignored)
         ]
 
-    def decisive(self, row: Event) -> list[Change]:
+    def significant_changes(self, row: Event) -> list[Change]:
+        """The changes that make the run inexact."""
         earlier = by_name(self.parts(row, row["step"] - 1))
 
         def counts(change: Change) -> bool:
             role, name = change.part["role"], change.part["name"]
             if role != "loose":
                 return role == "tracked"
-            # A copy that is filled afresh before each use may differ in between. What is lost differs
-            # even when it has just been updated.
+            # An untracked object may be a copy that the script fills anew before each use, and then it may
+            # differ between uses. So it counts only if the undisturbed run has updated it in this step.
             before = earlier[role, name]["values"].get(change.key) if (role, name) in earlier else None
             return before != change.expected
 
         return [change for change in self.changes(row) if counts(change)]
 
-    def _aligned(self, leg: Leg) -> Leg:
-        """A script that saves by itself may go on from a later step than the guard has been told of."""
-        if not (leg.attempt and self.saves_itself(leg.training)):
-            return leg
-        first = leg.rows[0]
-        steps = range(first["step"], self.shapes[leg.training][0] + 1)
-        step = next((n for n in steps if not self.decisive({**first, "step": n})), first["step"])
-        return Leg([{**row, "step": row["step"] + step - first["step"]} for row in leg.rows])
+    def _renumbered(self, attempt: TracedAttempt) -> TracedAttempt:
+        """Renumber the steps of a script that saves by itself, to match the undisturbed run's.
+
+        It may resume from a later step than the guard knows of, and the trace has the guard's count.
+        """
+        if not (attempt.number and self.saves_itself(attempt.training)):
+            return attempt
+        first = attempt.rows[0]
+        steps = range(first["step"], self.shapes[attempt.training][0] + 1)
+        step = next((n for n in steps if not self.significant_changes({**first, "step": n})), first["step"])
+        return TracedAttempt([{**row, "step": row["step"] + step - first["step"]} for row in attempt.rows])
 
 
 def differences(expected: list[Part], found: list[Part]) -> Iterator[Change]:
@@ -141,5 +152,5 @@ def _matches(change: Change, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(change.key, each) for each in (pattern, f"{pattern}[[]*"))
 
 
-def _place(row: Event) -> tuple[str, int, str, int]:
+def _row_key(row: Event) -> tuple[str, int, str, int]:
     return row["training"], row["rank"], row["event"], row["step"]

@@ -1,11 +1,16 @@
-"""From what differs to why: the likely cause, and its fix. Pure functions over traces."""
+"""Guesses why two runs differ, and how to fix that. Pure functions over traces.
+
+One object that is not restored soon changes the weights and all else. So these functions look only at the
+first step that differs, and at the state just before the resumed attempt's first batch. They try the likely
+causes in a fixed order, and return the first that fits. In a trace, an untracked object has the role "loose".
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 
-from preempt._drill.compare import Change, Leg, Mismatch, Reference, differences
+from preempt._drill.compare import Change, Mismatch, Reference, TracedAttempt, differences
 from preempt._drill.trace import Event, Part, by_name
 
 _NOUNS = {
@@ -34,15 +39,16 @@ class Diagnosis:
 
 
 def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
-    """Why a repeatable script has come back wrong. One lost thing soon changes all: look for the first."""
-    row, leg = mismatch.row, mismatch.leg
-    style = reference.firsts.get(leg.training, {}).get("style", "guard")
+    """Why a resumed run differs, where two undisturbed runs are equal."""
+    row, attempt = mismatch.row, mismatch.attempt
+    style = reference.first_steps.get(attempt.training, {}).get("style", "guard")
     if not mismatch.changes:
         return _own_loop("The resumed run takes more steps than the undisturbed one.")
-    changes = _in_use(reference, row)
+    changes = _relevant_changes(reference, row)
     kinds = {change.part["kind"] for change in changes}
-    lost = _lost(reference, leg, row, changes)
-    # After an epoch's last batch it may well give the right one, but all else about the loop is off.
+    lost = _not_restored(reference, attempt, row, changes)
+    # After a stop at an epoch's end, an unwrapped loader may give the right batch while the loop's
+    # counters are wrong. So it is also blamed when nothing else explains the difference.
     loaders = {part["kind"] for part in row["parts"]} & {"batches", "unwrapped"}
     explained = lost or "generator" in kinds or style != "guard"
     if "unwrapped" in kinds or (loaders == {"unwrapped"} and not explained):
@@ -57,15 +63,19 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     if generators := _names(changes, "generator"):
         return Diagnosis(
             "own-rng",
-            f"The script draws from its own random generator {_few(generators)}, which is not restored.",
-            _track(f"rngs=preempt.per_rank({{'{_word(generators[0])}': {generators[0]}}})", style),
+            f"The script draws from its own random generator {_listed(generators)}, which is not restored.",
+            _how_to_track(
+                f"rngs=preempt.per_rank({{'{_keyword_for(generators[0])}': {generators[0]}}})", style
+            ),
         )
-    if spoiled := [
-        part["name"] for part in _wrong_before(reference, leg, row) or [] if part["role"] == "tracked"
+    if overwritten := [
+        part["name"]
+        for part in _wrong_before_first_batch(reference, attempt, row) or []
+        if part["role"] == "tracked"
     ]:
         return Diagnosis(
             "changed-after-resume",
-            f"{_few(spoiled)} is tracked, but is wrong before the first step: it is changed after "
+            f"{_listed(overwritten)} is tracked, but is wrong before the first step: it is changed after "
             "resume(), or its load_state_dict() leaves something out.",
             "Call guard.resume() last, after all initialisation, and make load_state_dict() complete.",
         )
@@ -82,8 +92,8 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
             "The global random state differs: the script seeds it, or draws from it, after resume().",
             "Seed and build everything before guard.resume(), or loop over guard.batches(loader).",
         )
-    if restarted := _restarted(reference, leg, row, changes):
-        return _own_loop(f"The script's own {_few(restarted)} starts from the beginning again.")
+    if restarted := _restarted(reference, attempt, row, changes):
+        return _own_loop(f"The script's own {_listed(restarted)} starts from the beginning again.")
     return Diagnosis(
         "unknown",
         "Something that the drill cannot see is lost: perhaps gradients that are kept across guard.step(), "
@@ -94,23 +104,25 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
 
 def of_repeat(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     """Why two undisturbed runs differ."""
-    row, changes = mismatch.row, _in_use(reference, mismatch.row)
+    row, changes = mismatch.row, _relevant_changes(reference, mismatch.row)
     keys = [change.key for change in mismatch.changes]
     if keys and all(re.search(r"time|clock|elapsed|sec|date|speed|path|dir", key, re.I) for key in keys):
         return Diagnosis(
-            "clock", f"{_few(keys)} looks like a time or a path.", f'Leave it out: --ignore "{keys[0]}".'
+            "clock",
+            f"{_listed(keys)} looks like a time or a path.",
+            f'Leave it out: --ignore "{keys[0]}".',
         )
     own = _names(changes, "generator")
     drawn = [change.key for change in changes if change.part["kind"] == "rng"]
     if not drawn and not own and any(change.key == "torch" for change in reference.changes(row)):
-        drawn = ["torch"]  # Training does not draw from it, but it has made the weights.
+        drawn = ["torch"]  # Training does not draw from torch's generator, but the initial weights did.
     if drawn:
         calls = " and ".join(dict.fromkeys(f"{_SEEDS[name]}(seed)" for name in drawn))
         return Diagnosis(
-            "unseeded", f"The random state of {_few(drawn)} has no fixed seed.", f"Call {calls} first."
+            "unseeded", f"The random state of {_listed(drawn)} has no fixed seed.", f"Call {calls} first."
         )
     if own:
-        return Diagnosis("unseeded", f"The generator {_few(own)} has no fixed seed.", "Give it one.")
+        return Diagnosis("unseeded", f"The generator {_listed(own)} has no fixed seed.", "Give it one.")
     if any(change.part["kind"] in ("batches", "unwrapped") for change in changes):
         return Diagnosis(
             "data-order",
@@ -126,19 +138,19 @@ def of_repeat(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     )
 
 
-def idle_risks(reference: Reference, legs: list[Leg]) -> list[str]:
-    """In an exact drill: what is not restored, but has not mattered in so few steps."""
+def untracked_but_harmless(reference: Reference, attempts: list[TracedAttempt]) -> list[str]:
+    """Notes for an exact drill: the untracked objects that made no difference in these few steps."""
     names: dict[str, Part] = {}
-    for leg in legs:
-        for row in leg.rows[-2 * leg.rows[0]["size"] :]:
-            loose = (change.part for change in reference.changes(row) if change.part["role"] == "loose")
-            names.update({part["name"]: part for part in loose})
-    for first in reference.firsts.values():
+    for attempt in attempts:
+        for row in attempt.rows[-2 * attempt.rows[0]["size"] :]:
+            untracked = (change.part for change in reference.changes(row) if change.part["role"] == "loose")
+            names.update({part["name"]: part for part in untracked})
+    for first in reference.first_steps.values():
         keys = [key for part in first["parts"] if part["role"] == "tracked" for key in part["values"]]
         if first["style"] == "guard" and not any("last_epoch" in key for key in keys):
             last = reference.parts(first, reference.shapes[first["training"]][0])
-            idle = (part for part in first["parts"] if part["kind"] == "scheduler" and part in last)
-            names.update({part["name"]: part for part in idle})
+            unchanged = (part for part in first["parts"] if part["kind"] == "scheduler" and part in last)
+            names.update({part["name"]: part for part in unchanged})
     return [
         f"The {_NOUNS[part['kind']]} `{name}` is not tracked. That changed nothing in these steps, but may "
         "later: track it, or raise --steps."
@@ -146,46 +158,50 @@ def idle_risks(reference: Reference, legs: list[Leg]) -> list[str]:
     ]
 
 
-def _in_use(reference: Reference, row: Event) -> list[Change]:
-    """What differs in `row`, but for generators that nobody draws from, which may well have no seed."""
+def _relevant_changes(reference: Reference, row: Event) -> list[Change]:
+    """The changes in `row`, without generators that nothing draws from. Those may safely have no seed."""
     neighbours = (reference.parts(row, row["step"] + offset) for offset in (-1, 1))
     moving = {change.key for parts in neighbours for change in differences(parts, reference.parts(row))}
     changes = reference.changes(row)
     return [each for each in changes if each.part["kind"] not in ("rng", "generator") or each.key in moving]
 
 
-def _lost(reference: Reference, leg: Leg, row: Event, changes: list[Change]) -> list[Part]:
-    """The untracked objects that differ of themselves, and not only because something else does."""
-    loose = {change.part["name"]: change.part for change in changes if change.part["role"] == "loose"}
-    wrong = _wrong_before(reference, leg, row)
+def _not_restored(
+    reference: Reference, attempt: TracedAttempt, row: Event, changes: list[Change]
+) -> list[Part]:
+    """The untracked objects that differ because they were not restored, and not as a result of another."""
+    untracked = {change.part["name"]: change.part for change in changes if change.part["role"] == "loose"}
+    wrong = _wrong_before_first_batch(reference, attempt, row)
     if wrong is not None:
-        return [part for part in wrong if part["role"] == "loose" and part["name"] in loose]
-    if leg.first(row["rank"])["style"] == "guard":
-        return list(loose.values())
-    # It may have been restored by other means. Weights follow from all else, but counters do not.
+        return [part for part in wrong if part["role"] == "loose" and part["name"] in untracked]
+    if attempt.first(row["rank"])["style"] == "guard":
+        return list(untracked.values())
+    # The script or its framework may have restored the object. Wrong weights can result from any other
+    # difference, but a wrong counter shows that its own object was not restored.
     counted = {change.part["name"] for change in changes if re.search(r"step'|epoch|_tracker", change.key)}
-    if independent := [part for name, part in loose.items() if name in counted]:
+    if independent := [part for name, part in untracked.items() if name in counted]:
         return independent
     explained = {"generator", "unwrapped", "batches"} & {change.part["kind"] for change in changes}
-    return [] if explained else list(loose.values())
+    return [] if explained else list(untracked.values())
 
 
-def _wrong_before(reference: Reference, leg: Leg, row: Event) -> list[Part] | None:
+def _wrong_before_first_batch(reference: Reference, attempt: TracedAttempt, row: Event) -> list[Part] | None:
     """The parts that were wrong as the attempt drew its first batch, if the probe saw that."""
-    before = leg.first(row["rank"]).get("before")
+    before = attempt.first(row["rank"]).get("before")
     if before is None:
         return None
     # Code at the end of an epoch may have moved a value on to what it is in the next step.
-    sides = (differences(reference.parts(row, leg.resumed_at + n), before) for n in (0, 1))
+    sides = (differences(reference.parts(row, attempt.resumed_at + n), before) for n in (0, 1))
     then, following = ({(change.part["role"], change.key): change for change in side} for side in sides)
     wrong = [change.part for key, change in then.items() if key in following]
     return [part for part in by_name(wrong).values() if part["kind"] != "batches"]
 
 
-def _restarted(reference: Reference, leg: Leg, row: Event, changes: list[Change]) -> list[str]:
-    """The variables that read as they did that many steps after the very start."""
+def _restarted(reference: Reference, attempt: TracedAttempt, row: Event, changes: list[Change]) -> list[str]:
+    """The variables that started again: n steps after the resume, they have their value of step n."""
     anew = {
-        change.key for change in differences(reference.parts(row, row["step"] - leg.resumed_at), row["parts"])
+        change.key
+        for change in differences(reference.parts(row, row["step"] - attempt.resumed_at), row["parts"])
     }
     return [f"`{name}`" for name in _names(changes, "variable") if name not in anew]
 
@@ -196,14 +212,14 @@ def _untracked(lost: list[Part], style: str) -> Diagnosis:
     subject = " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
     verb = f"{'are' if len(named) > 1 else 'is'} {'not tracked' if style == 'guard' else 'not restored'}"
     arguments = [
-        f"{_word(part['name'])}="
+        f"{_keyword_for(part['name'])}="
         + (f"{{'value': {part['name']}}}" if part["kind"] == "weights" else part["name"])
         for part in lost[:4]
     ]
     return Diagnosis(
         f"untracked-{lost[0]['kind']}",
         f"T{subject[1:]} {verb}, so {'they start' if len(named) > 1 else 'it starts'} afresh after a stop.",
-        _track(", ".join(arguments), style),
+        _how_to_track(", ".join(arguments), style),
     )
 
 
@@ -216,7 +232,7 @@ def _own_loop(text: str) -> Diagnosis:
     )
 
 
-def _track(arguments: str, style: str) -> str:
+def _how_to_track(arguments: str, style: str) -> str:
     if style == "self":
         return "Add it to what the script saves and loads by itself."
     if style == "adapter":
@@ -228,9 +244,9 @@ def _names(changes: list[Change], kind: str) -> list[str]:
     return list(dict.fromkeys(change.part["name"] for change in changes if change.part["kind"] == kind))
 
 
-def _word(name: str) -> str:
+def _keyword_for(name: str) -> str:
     return str(next((word for word in reversed(re.findall(r"\w+", name)) if word.isidentifier()), "state"))
 
 
-def _few(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     return ", ".join(names[:4])

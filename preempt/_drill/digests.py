@@ -1,4 +1,9 @@
-"""Any state as short texts by key, equal in two processes if the bits are."""
+"""Turns any state into short texts by key, which are equal in two processes if the state's bits are.
+
+`leaves` splits nested dicts and lists into keys such as `model['weight']`. `brief` writes a small value as
+Python would, so that a report can show it, and any other as "#" and a hash. No text depends on an object's
+address or on the order of a set, since those differ between processes.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +21,8 @@ from preempt._exact import plain
 from preempt.checkpoint import tree
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_DEPTH = 12  # Also ends a cycle.
-_WIDE = 64
+_DEPTH = 12  # This limit also ends the walk through a structure that contains itself.
+_MAX_ITEMS = 64
 """A longer sequence gets one digest, rather than one for each item."""
 
 
@@ -30,7 +35,10 @@ def leaves(node: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]]:
         for key, child in node.items():
             yield from leaves(child, (*keys, key if type(key) in plain.ATOMS else brief(key)))
     elif (
-        len(keys) < _DEPTH and isinstance(node, list | tuple) and tree.is_branch(node) and len(node) <= _WIDE
+        len(keys) < _DEPTH
+        and isinstance(node, list | tuple)
+        and tree.is_branch(node)
+        and len(node) <= _MAX_ITEMS
     ):
         for index, child in enumerate(node):
             yield from leaves(child, (*keys, index))
@@ -90,10 +98,10 @@ def _simple(value: Any, depth: int = 0, within: frozenset[int] = frozenset()) ->
         # Sorted, since a restored dict may have its keys in another order.
         pairs = ([brief(key, depth + 1), _simple(item, depth + 1, within)] for key, item in value.items())
         return sorted(pairs, key=lambda pair: pair[0])
-    return _simple(_inside(value), depth + 3, within)
+    return _simple(_state_of(value), depth + 3, within)
 
 
-def _inside(value: Any) -> Any:
+def _state_of(value: Any) -> Any:
     if isinstance(value, torch.Generator | np.random.RandomState):
         return value.get_state()
     if isinstance(value, np.random.Generator):

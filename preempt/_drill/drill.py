@@ -1,4 +1,10 @@
-"""The drill from start to verdict."""
+"""Runs the drill from start to verdict.
+
+The command first runs undisturbed, which gives the reference. It then runs with the planned stops, and is
+started again after each, as a requeue would do. If all steps are equal, the verdict is "exact". If a step
+differs after a stop, the command runs undisturbed once more, to tell a script that resumes badly from one
+that is not repeatable at all. Any check may end the drill early by raising `_Verdict`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from preempt._drill import diagnose
-from preempt._drill.compare import Leg, Mismatch, Reference
+from preempt._drill.compare import Mismatch, Reference, TracedAttempt
 from preempt._drill.diagnose import Diagnosis
 from preempt._drill.orders import Orders, PlannedStop, place_stops
 from preempt._drill.report import Difference, Disturbance, DrillReport
@@ -49,7 +55,7 @@ def drill(
     watch: Callable[[str, Event], None],
     env: Mapping[str, str] = os.environ,
 ) -> DrillReport:
-    """`watch(run, event)` hears each event of the trace as it comes, and each launch and exit."""
+    """Calls `watch(run, event)` for each event of the trace as it comes, and for each launch and exit."""
     if not command:
         raise ConfigError(
             "there is nothing to drill. Give a command, as in: preempt drill -- python train.py"
@@ -69,7 +75,7 @@ def drill(
 
 
 def lead_for(step_s: float, save_s: float) -> int:
-    """A warning may come as the longest step begins. Double that and the save, and allow for the requeue."""
+    """The `lead_s` to recommend: twice a step and a save, and 10 s for the requeue, rounded up."""
     return 10 * math.ceil((2 * (step_s + save_s) + 10) / 10)
 
 
@@ -94,29 +100,32 @@ class _Drill:
                 "not_drilled",
                 f"the script took only {report.steps} step(s), and a drill needs {MIN_STEPS} in one guard.",
             )
-        legs, mismatch = self._disturbed(Orders(options.steps, limits, stops), first.code)
+        attempts, mismatch = self._disturbed(Orders(options.steps, limits, stops), first.code)
         if mismatch is None:
             report.verdict = "exact"
             report.message = f"all {report.steps} steps equal the undisturbed run, bit for bit."
-            report.notes += diagnose.idle_risks(reference, legs)
+            report.notes += diagnose.untracked_but_harmless(reference, attempts)
             return
-        alone = mismatch
-        if any(leg.attempt for leg in legs[: legs.index(mismatch.leg) + 1]):  # Else no stop came before it.
+        without_stops = mismatch
+        up_to_mismatch = attempts[: attempts.index(mismatch.attempt) + 1]
+        if any(attempt.number for attempt in up_to_mismatch):  # A stop came before it.
             again = self._undisturbed(REPEATED, Orders(options.steps, limits))
-            if (found := reference.first_mismatch(reference.legs(again.events))) is None:
-                self._differs(mismatch, "resumes_badly", "the resumed run differs from the undisturbed one")
+            if (found := reference.first_mismatch(reference.attempts(again.events))) is None:
+                self._report_difference(
+                    mismatch, "resumes_badly", "the resumed run differs from the undisturbed one"
+                )
                 report.cause = diagnose.of_resume(reference, mismatch)
                 return
-            alone = found
-        self._differs(alone, "not_repeatable", "two runs differ with no stop at all")
-        report.cause = diagnose.of_repeat(reference, alone)
+            without_stops = found
+        self._report_difference(without_stops, "not_repeatable", "two runs differ with no stop at all")
+        report.cause = diagnose.of_repeat(reference, without_stops)
 
     def _undisturbed(self, run: str, orders: Orders) -> Execution:
         launch = next(self._stage.launches(run, orders))
-        self._check(launch)
+        self._check_probe_events(launch)
         entered, steps = only("open", launch.events), only("step", launch.events)
         if launch.code is None:
-            problem = self._silence(launch)
+            problem = self._timeout_message(launch)
         elif launch.code and not only("limit", launch.events):
             problem = f"the command failed with exit code {launch.code}, with nothing disturbing it."
         elif not entered:
@@ -140,34 +149,36 @@ class _Drill:
         names = ("sample order" if part["kind"] == "batches" else part["name"] for part in parts)
         report.compared = list(dict.fromkeys(names))
         report.longest_step_s = max((row["seconds"] or 0.0 for row in rows), default=None)
-        report.configured_lead_s = min(first["lead_s"] for first in reference.firsts.values())
+        report.configured_lead_s = min(first["lead_s"] for first in reference.first_steps.values())
         if not report.compared:
             raise _Verdict(
                 "not_drilled", "there is no state to compare. Give the model and optimizer to guard.resume()."
             )
         for path in dict.fromkeys(event["path"] for event in only("spared", launch.events)):
             report.notes.append(f"torch.save would have replaced {path}, so that call was skipped.")
-        for mode in {first["mode"] for first in reference.firsts.values()} - {"managed"}:
+        for mode in {first["mode"] for first in reference.first_steps.values()} - {"managed"}:
             report.notes.append(
                 f"With mode={mode} the signals are not the guard's, so request_stop() stood in for them, "
                 "and their owner has not been drilled."
             )
 
-    def _disturbed(self, orders: Orders, usual_code: int | None) -> tuple[list[Leg], Mismatch | None]:
-        reference, events, legs = self._reference, [], []
+    def _disturbed(
+        self, orders: Orders, usual_code: int | None
+    ) -> tuple[list[TracedAttempt], Mismatch | None]:
+        reference, events, attempts = self._reference, [], []
         for launch in self._stage.launches(DISTURBED, orders):
-            self._check(launch)
+            self._check_probe_events(launch)
             events += launch.events
-            legs, fired = reference.legs(events), only("fired", launch.events)
+            attempts, fired = reference.attempts(events), only("fired", launch.events)
             self._report.stops += [self._disturbance(orders, event, launch) for event in fired]
             self._time_stops()
-            self._check_resumes(legs, only("fired", events), launch)
-            if mismatch := reference.first_mismatch(legs):
-                return legs, mismatch
+            self._check_resumes(attempts, only("fired", events), launch)
+            if mismatch := reference.first_mismatch(attempts):
+                return attempts, mismatch
             bad = "resumes_badly" if self._report.stops else "not_drilled"
             if launch.code is None:
-                raise _Verdict(bad, self._silence(launch), launch)
-            reached = {leg.training: leg.rows[-1]["step"] for leg in legs}
+                raise _Verdict(bad, self._timeout_message(launch), launch)
+            reached = {attempt.training: attempt.rows[-1]["step"] for attempt in attempts}
             short = [name for name, (steps, _) in reference.shapes.items() if reached.get(name, 0) < steps]
             if fired and (short or launch.code != usual_code):
                 continue
@@ -183,15 +194,15 @@ class _Drill:
             break
         if not any(stop.resumed_at is not None for stop in self._report.stops):
             raise _Verdict("not_drilled", "no step was left to take after a stop. Raise --steps.")
-        self._check_folder_stays(legs)
-        return legs, None
+        self._check_folder_stays(attempts)
+        return attempts, None
 
     def _disturbance(self, orders: Orders, fired: Event, launch: Execution) -> Disturbance:
         kind, run_dir = orders.stops[fired["index"]].kind, self._stage.run_dir(DISTURBED, fired["training"])
         stop = Disturbance(kind, fired["signal"], fired["training"], fired["step"], fired["rank"])
-        attempts = history.summarize(run_dir, record.read(run_dir)).attempts
-        attempt = next((each for each in attempts if each.number == fired["attempt"]), None)
-        stop.exit_code = launch.code if attempt is None or attempt is attempts[-1] else attempt.exit_code
+        recorded = history.summarize(run_dir, record.read(run_dir)).attempts
+        attempt = next((each for each in recorded if each.number == fired["attempt"]), None)
+        stop.exit_code = launch.code if attempt is None or attempt is recorded[-1] else attempt.exit_code
         if attempt is not None and attempt.notice == stop.signal and (attempt.saved_step or 0) >= stop.step:
             stop.saved_step = attempt.saved_step
             stop.signal_to_saved_s = attempt.signal_to_saved_s or max(attempt.ended_at - fired["at"], 0.0)
@@ -203,12 +214,19 @@ class _Drill:
             report.signal_to_saved_s = max(times)
             report.lead_s = lead_for(report.longest_step_s or 0.0, max(times))
 
-    def _check_resumes(self, legs: list[Leg], fired: list[Event], launch: Execution) -> None:
-        """A job that starts from zero each time ends with the right bits too, if it ever ends."""
+    def _check_resumes(self, attempts: list[TracedAttempt], fired: list[Event], launch: Execution) -> None:
+        """Check that each stop led to a checkpoint, and that the next attempt went on from it.
+
+        Comparing steps would not show this: a job that starts from zero each time has the right bits too.
+        """
         for stop, event in zip(self._report.stops, fired, strict=True):
-            later = (leg for leg in legs if leg.training == stop.training and leg.attempt > event["attempt"])
-            anew = 0 if _began_anew(event, legs) else None
-            stop.resumed_at = next((leg.resumed_at for leg in later), anew)
+            later = (
+                attempt
+                for attempt in attempts
+                if attempt.training == stop.training and attempt.number > event["attempt"]
+            )
+            anew = 0 if _started_from_zero(event, attempts) else None
+            stop.resumed_at = next((attempt.resumed_at for attempt in later), anew)
             if stop.kind == "SIGKILL" or launch.code is None:
                 continue
             if stop.saved_step is None:
@@ -224,7 +242,7 @@ class _Drill:
                 lost = f"stopped at step {stop.saved_step}, but went on from step {stop.resumed_at}"
                 raise _Verdict("resumes_badly", f"the job {lost}.")
 
-    def _check(self, launch: Execution) -> None:
+    def _check_probe_events(self, launch: Execution) -> None:
         for event in only("refused", launch.events):
             raise _Verdict(
                 "not_drilled",
@@ -234,7 +252,7 @@ class _Drill:
         for event in only("blind", launch.events):
             raise _Verdict("not_drilled", f"the tracked state could not be read: {event['error']}", launch)
 
-    def _silence(self, launch: Execution) -> str:
+    def _timeout_message(self, launch: Execution) -> str:
         steps, span = only("step", launch.events), f"{self._options.timeout_s:g} s"
         if only("fired", launch.events) or only("limit", launch.events):
             problem = f"the command had not ended {span} after it was told to stop"
@@ -246,7 +264,7 @@ class _Drill:
             problem = f"no guard was entered in {span}"
         return f"{problem}, so it was ended. If it is only slow, raise --timeout."
 
-    def _differs(self, mismatch: Mismatch, verdict: str, what: str) -> None:
+    def _report_difference(self, mismatch: Mismatch, verdict: str, what: str) -> None:
         report, row = self._report, mismatch.row
         # Samples and untracked objects come first, as the tracked state only follows from them.
         changes = sorted(
@@ -262,9 +280,13 @@ class _Drill:
         rank = f" on rank {row['rank']}" if row["size"] > 1 else ""
         report.verdict, report.message = verdict, f"{what} {when} step {row['step']}{where}{rank}."
 
-    def _check_folder_stays(self, legs: list[Leg]) -> None:
+    def _check_folder_stays(self, attempts: list[TracedAttempt]) -> None:
         for training in self._reference.shapes:
-            dirs = list(dict.fromkeys(leg.rows[0]["real_dir"] for leg in legs if leg.training == training))
+            dirs = list(
+                dict.fromkeys(
+                    attempt.rows[0]["real_dir"] for attempt in attempts if attempt.training == training
+                )
+            )
             if len(dirs) > 1:
                 self._report.cause = Diagnosis(
                     "folder-changes",
@@ -278,8 +300,8 @@ class _Drill:
                 )
 
 
-def _began_anew(fired: Event, legs: list[Leg]) -> bool:
+def _started_from_zero(fired: Event, attempts: list[TracedAttempt]) -> bool:
     """Whether the stopped attempt has two first steps, as when the next one has emptied the folder."""
-    place = fired["training"], fired["attempt"], fired["rank"], 1
-    rows = (row for leg in legs for row in only("step", leg.rows))
-    return sum((row["training"], row["attempt"], row["rank"], row["step"]) == place for row in rows) > 1
+    first_step = fired["training"], fired["attempt"], fired["rank"], 1
+    rows = (row for attempt in attempts for row in only("step", attempt.rows))
+    return sum((row["training"], row["attempt"], row["rank"], row["step"]) == first_step for row in rows) > 1

@@ -30,7 +30,7 @@ class Difference:
     rank: int
     key: str
     keys: list[str]
-    """All that differ at that step."""
+    """All keys that differ at that step."""
     expected: str | None
     found: str | None
 

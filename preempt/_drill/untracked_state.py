@@ -1,4 +1,9 @@
-"""State that the script holds and has not handed over, found through the variables of its frames.
+"""Finds state that the script holds but has not given to `guard.resume()`.
+
+The search starts from the variables of the script's own stack frames, and follows attributes and small
+containers a few levels down. An object that training changes, such as a model or an optimizer, gets the role
+"loose", unless its tensors are also part of tracked state. Generators and small variables get the role
+"hint", and only help to explain a difference.
 
 The garbage collector would find the same objects, but not the names that the user knows them by.
 """
@@ -28,7 +33,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow)(?![a-z])|MovingAverage|AveragedModel|EMA|Ema(?![a-z])")
 _DEPTH = 3
-_MOST = 2000  # Objects looked at.
+_MAX_OBJECTS = 2000  # The search ends after this many.
 _HINT_ELEMENTS = 1 << 17  # Anything larger is the data set, rather than a batch.
 
 
@@ -40,7 +45,7 @@ def frames() -> Iterator[FrameType]:
 
 
 def look_around(tracked: Collection[Any], saved: Any) -> list[Part]:
-    """The parts beside the `tracked` objects, whose state is `saved`."""
+    """Digests of the script's untracked objects. `saved` is the state of the `tracked` ones."""
     held = [leaf for _, leaf in digests.leaves(saved)]
     covered = {_address(leaf) for leaf in held if isinstance(leaf, torch.Tensor)}
     found = list(_walk())
@@ -56,7 +61,7 @@ def look_around(tracked: Collection[Any], saved: Any) -> list[Part]:
     for name, obj in sorted(found, key=lambda pair: not _is(pair[1], torch.nn.Module)):
         if id(obj) in known and type(obj) not in (int, float):
             continue
-        with contextlib.suppress(Exception):  # It is none of our business if a stranger's object objects.
+        with contextlib.suppress(Exception):  # Any object may raise when it is read. The drill then skips it.
             role, kind, state = _classify(name, obj, optimized, covered)
             if kind and (values := digests.values(name, state)):
                 parts.append(Part(name=name, role=role, kind=kind, values=values))
@@ -83,7 +88,7 @@ def _classify(name: str, obj: Any, optimized: set[int], covered: set[int]) -> tu
     if _is(obj, torch.optim.Optimizer):
         return "loose", "optimizer", unless_inside_another(torch.optim.Optimizer.state_dict(obj))
     if _is(obj, torch.optim.lr_scheduler.LRScheduler):
-        # One that is rebuilt from last_epoch is as good as restored, though its private count is not.
+        # A scheduler that the script rebuilds from last_epoch is correct, though its `_step_count` differs.
         return "loose", "scheduler", {k: v for k, v in obj.state_dict().items() if k != "_step_count"}
     if _is(obj, torch.amp.GradScaler):
         return "loose", "scaler", obj.state_dict()
@@ -91,7 +96,11 @@ def _classify(name: str, obj: Any, optimized: set[int], covered: set[int]) -> tu
         return "hint", "generator", obj
     if _is(obj, torch.Tensor) and obj.is_leaf and obj.requires_grad:
         return "loose", "weights" if uncovered(obj) else "", obj
-    if _is_users(obj) and not _is(obj, (Dataset, Sampler, DataLoader)) and hasattr(type(obj), "state_dict"):
+    if (
+        _is_user_defined(obj)
+        and not _is(obj, (Dataset, Sampler, DataLoader))
+        and hasattr(type(obj), "state_dict")
+    ):
         return "loose", "average" if averages else "object", unless_inside_another(obj.state_dict())
     if averages and (tensors_held := _tensors(obj)):
         return "loose", "average", {key: each for key, each in tensors_held.items() if uncovered(each)}
@@ -108,12 +117,12 @@ def _walk() -> Iterator[tuple[str, Any]]:
             queue.extend((name, obj, 0) for name, obj in scope.items() if not name.startswith("__"))
     names: set[str] = set()
     seen: set[int] = set()
-    while queue and len(names) < _MOST:
+    while queue and len(names) < _MAX_OBJECTS:
         name, obj, depth = queue.popleft()
         if name in names or id(obj) in seen or _is(obj, (type, ModuleType, str)):
             continue
         names.add(name)
-        if type(obj) not in (int, float):  # Equal numbers may be one object.
+        if type(obj) not in (int, float):  # Two variables with equal numbers may share one object.
             seen.add(id(obj))
         yield name, obj
         if depth < _DEPTH:
@@ -125,7 +134,7 @@ def _children(obj: Any) -> list[tuple[str, Any]]:
         return [(f"[{key!r}]", child) for key, child in _items(obj) if type(key) in (int, str)]
     if _is(obj, DataLoader):
         return [(".dataset", obj.dataset), (".sampler", obj.sampler)]
-    if _is_users(obj) or type(obj).__name__ in ("SimpleNamespace", "Namespace"):
+    if _is_user_defined(obj) or type(obj).__name__ in ("SimpleNamespace", "Namespace"):
         with contextlib.suppress(Exception):
             internal = _module_internals if _is(obj, torch.nn.Module) else ()
             return [(f".{key}", child) for key, child in vars(obj).items() if key not in internal]
@@ -156,10 +165,10 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _is(obj: Any, kinds: type | tuple[type, ...]) -> bool:
-    return issubclass(type(obj), kinds)  # isinstance() would wake a lazy proxy, by asking for its class.
+    return issubclass(type(obj), kinds)  # isinstance() reads `__class__`, which would load a lazy proxy.
 
 
-def _is_users(obj: Any) -> bool:
+def _is_user_defined(obj: Any) -> bool:
     return str(type(obj).__module__).partition(".")[0] not in _LIBRARIES
 
 

@@ -27,7 +27,7 @@ class _Console(Console):
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that takes no string for markup. Piped, it neither colours nor wraps."""
+    """A console that prints brackets literally, not as rich's markup. Piped, it neither colours nor wraps."""
     piped = not (sys.stderr if stderr else sys.stdout).isatty()
     return _Console(
         stderr=stderr, markup=False, emoji=False, highlight=False, width=10_000 if piped else None
@@ -56,7 +56,7 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 
 def print_json(command: str, report: Mapping[str, Any], *, version: int = 1) -> None:
-    """Print one object. A command raises its `version` when a key goes or changes its meaning."""
+    """Print one object. A command increases its `version` when a key goes or changes its meaning."""
     print(json.dumps(_plain({"command": command, "version": version, **report}), indent=2), flush=True)
 
 

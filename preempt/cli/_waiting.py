@@ -24,11 +24,11 @@ def seconds(word: str) -> float:
 
 
 @contextlib.contextmanager
-def unwinding() -> Iterator[None]:
-    """Let SIGTERM and a closed terminal run `finally` clauses, as Ctrl-C does."""
+def exiting_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into `SystemExit`, so that `finally` clauses run, as they do on Ctrl-C."""
     with contextlib.ExitStack() as undo:
         for signum in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(signum) is signal.SIG_DFL:  # Not under nohup.
+            if signal.getsignal(signum) is signal.SIG_DFL:  # nohup ignores SIGHUP, and that must stay.
                 signal.signal(signum, lambda signum, _frame: sys.exit(128 + signum))
                 undo.callback(signal.signal, signum, signal.SIG_DFL)
         yield
@@ -43,7 +43,7 @@ def configure_request(parser: argparse.ArgumentParser) -> None:
 
 
 def request(args: argparse.Namespace, action: str, *, requeue: bool = False) -> int:
-    with unwinding(), progress() as display:
+    with exiting_on_signals(), progress() as display:
         display.add_task(f"waiting for the job to {action}", total=None)
         answer = client.ask(args.run_dir, action, requeue=requeue, timeout_s=args.timeout)
     ok = answer.result == "done"

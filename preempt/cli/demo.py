@@ -18,7 +18,7 @@ from preempt._drill.report import EXIT_CODES
 from preempt._drill.trace import Event
 from preempt.cli._figures import duration, glyphs
 from preempt.cli._output import add_json_option, console, print_json, progress, text
-from preempt.cli._waiting import unwinding
+from preempt.cli._waiting import exiting_on_signals
 from preempt.cli.drill import show_verdict
 
 
@@ -30,19 +30,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    out, began, told = console(), time.monotonic(), story.Story()
+    out, began, narrator = console(), time.monotonic(), story.Story()
     out.quiet = args.json
     out.print("Two ranks train a character-level language model on the text of")
     out.print(f"{story.SOURCE}, first undisturbed, then with a stop.")
     bar = glyphs("█", "#")
-    with unwinding(), progress() as display:
+    with exiting_on_signals(), progress() as display:
         task = display.add_task("", total=None)
 
         def watch(run: str, event: Event) -> None:
             if event["event"] in ("launch", "step"):
                 display.update(task, description="training" if "step" in event else "starting two ranks")
-            if lines := told.hear(run, event):
-                display.stop()  # It draws on another stream, which rich would not keep apart from this one.
+            if lines := narrator.hear(run, event):
+                display.stop()  # The bar is on stderr, and rich would mix it with our lines on stdout.
                 for line in lines:
                     chart = f"  {bar * round(line.loss * 10)}" if line.loss else ""
                     out.print(text(line.text, line.style), text(chart, "cyan"), sep="")
@@ -50,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
 
         report = story.play(args.seed, watch)
     if args.json:
-        print_json("demo", {"ok": report.verdict == "exact", **told.facts(), **vars(report)})
+        print_json("demo", {"ok": report.verdict == "exact", **narrator.facts(), **vars(report)})
         return EXIT_CODES[report.verdict]
     out.print()
-    for name, digest in told.weights.items():
+    for name, digest in narrator.weights.items():
         out.print(text(f"  {name + ' weights':21}", "dim"), digest, sep="")
     out.print()
     show_verdict(out, report)

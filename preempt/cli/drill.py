@@ -26,7 +26,7 @@ from preempt._drill.report import EXIT_CODES, DrillReport
 from preempt._drill.trace import Event
 from preempt.cli._figures import counted, duration, show_table, table
 from preempt.cli._output import add_json_option, console, print_json, progress, text
-from preempt.cli._waiting import seconds, unwinding
+from preempt.cli._waiting import exiting_on_signals, seconds
 
 _HEADLINES = {
     "exact": ("Exact", "bold green"),
@@ -59,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     options = Options(args.steps, args.stops, args.seed, args.timeout, args.ignore, args.scratch, args.keep)
-    with unwinding(), progress() as display:
+    with exiting_on_signals(), progress() as display:
         task = display.add_task("starting", total=args.steps)
 
         def watch(run: str, event: Event) -> None:
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             elif event["event"] == "launch":
                 display.update(task, description=f"{run} run: starting", completed=0)
             elif event["event"] == "step" and event["rank"] == 0:
-                # A full bar would stop the clock for good.
+                # rich stops the elapsed time once a bar is full, and later runs reuse this bar.
                 done = min(event["step"], args.steps - 0.01)
                 display.update(task, description=f"{run} run: step {event['step']}", completed=done)
 
@@ -110,8 +110,8 @@ def show_verdict(out: Console, report: DrillReport) -> None:
     out.print(text(f"{headline}: ", style), text(report.message), sep="")
     facts = []
     if (found := report.difference) is not None:
-        plain = not f"{found.expected}{found.found}".count("#")
-        values = f" is {found.found or 'missing'}, not {found.expected or 'missing'}" if plain else ""
+        readable = "#" not in f"{found.expected}{found.found}"  # A digest would tell the user nothing.
+        values = f" is {found.found or 'missing'}, not {found.expected or 'missing'}" if readable else ""
         owners = dict.fromkeys(key.partition("[")[0] for key in found.keys[1:])
         facts.append(("First key", found.key + values))
         if owners:

@@ -73,7 +73,7 @@ def _show_run(out: Console, run: History) -> None:
             text(each.job or "-"),
             text(each.nodes or "-"),
             "-" if each.first_step is None else f"{each.first_step}-{each.last_step}",
-            text(_why(each), "" if each.outcome in _HEALTHY else "red"),
+            text(_short_reason(each), "" if each.outcome in _HEALTHY else "red"),
             duration(each.signal_to_saved_s),
             text(each.lost_steps, "red" if each.lost_steps else ""),
             duration(each.queue_s),
@@ -92,18 +92,23 @@ def _show_run(out: Console, run: History) -> None:
             *(Text.assemble((marks[name], style), f" {name}") for name, style in _PHASES.items()), sep="   "
         )
         out.print()
-        held_s = run.wall_s - run.queue_s
-        of_held = (
-            f" ({min(run.kept_s / held_s, 1):.0%} of the time on nodes)" if run.queue_s and held_s > 0 else ""
+        on_nodes_s = run.wall_s - run.queue_s
+        share_on_nodes = (
+            f" ({min(run.kept_s / on_nodes_s, 1):.0%} of the time on nodes)"
+            if run.queue_s and on_nodes_s > 0
+            else ""
         )
-        out.print(text(f"{run.kept_share:.0%} of {duration(run.wall_s)} went into kept work{of_held}."))
+        out.print(
+            text(f"{run.kept_share:.0%} of {duration(run.wall_s)} went into kept work{share_on_nodes}.")
+        )
 
 
 def _state(run: History) -> Text:
     return text(run.state, f"bold {_HEALTHY.get(run.state, 'red')}")
 
 
-def _why(attempt: AttemptSummary) -> str:
+def _short_reason(attempt: AttemptSummary) -> str:
+    """The record's `reason`, shortened for the column "ended"."""
     why = attempt.reason.removeprefix("was ").removeprefix("is ").removeprefix("got the ")
     return why + ", requeued" * (attempt.requeued and "requeued" not in why)
 

@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 from tests.support.slurm import unavailable
 
 FOLDER = ROOT / "benchmarks"
-LIGHTNING = ("preempt.integrations.lightning",)
+LIGHTNING = ("preempt.integrations.lightning", "torchdata.stateful_dataloader")
 needs_slurm = pytest.mark.skipif(bool(unavailable()), reason=str(unavailable()))
 
 

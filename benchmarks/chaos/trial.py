@@ -15,7 +15,7 @@ from tests.support.processes import Ranks, Sandbox, free_port, wait_for
 from tests.support.slurm import Cluster
 
 JOB = Path(__file__).with_name("job.py")
-PRELOADS = {"plain": (), "lightning": ("preempt.integrations.lightning",)}
+PRELOADS = {"plain": (), "lightning": ("preempt.integrations.lightning", "torchdata.stateful_dataloader")}
 CODES = {"USR2": 75, "TERM": 143, "INT": 130, "KILL": 75, "STOP": 75}
 PATIENCE_S = 120
 

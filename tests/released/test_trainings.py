@@ -19,7 +19,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 # The same as in the callbacks' own tests, so that all fork from the same warm processes.
 PRELOADS = {
     (): (),
-    trainings.LIGHTNING: ("preempt.integrations.lightning",),
+    trainings.LIGHTNING: ("preempt.integrations.lightning", "torchdata.stateful_dataloader"),
     trainings.TRANSFORMERS: (
         "transformers.trainer",
         "transformers.models.bert.modeling_bert",

@@ -6,15 +6,44 @@ import threading
 import pytest
 
 from tests.support.jobs import Job
-from tests.support.processes import Sandbox, shared_folder, wait_for
+from tests.support.processes import ROOT, Sandbox, shared_folder, wait_for
 from tests.support.slurm import Cluster, unavailable
 
+# Before any test module imports torch. With more threads, tiny models spend their time waiting for a core.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+QUICK = (
+    "tests/checkpoint/",
+    "tests/doctor/test_scripts.py",
+    "tests/exact/test_guard.py::test_the_loops_in_the_manual",
+    "tests/exact/test_guard.py::test_with_more_ranks",
+    "tests/lifecycle/",
+    "tests/run/",
+    "tests/signals/test_registry.py",
+    "tests/slurm/test_client.py",
+    "tests/sync/test_protocol.py::test_a_stop_that_reaches_every_rank",
+    "tests/test_config.py",
+    "tests/test_guard.py",
+    "tests/test_package.py",
+)
+"""`-m quick` runs the tests whose ids begin like these, except those that are marked `slow` or `slurm`."""
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def pytest_configure():
     shared_folder()  # Before xdist starts its workers, so that they share their fork servers.
     os.environ.setdefault("TESTS_LAZY_GC", "1")  # See tests/support/site.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spare the quick tier the imports of the other tests: Lightning's alone take seconds."""
+    if config.option.markexpr == "quick":
+        paths = [ROOT / entry.partition("::")[0] for entry in QUICK]
+        if not any(
+            collection_path.is_relative_to(path) or path.is_relative_to(collection_path) for path in paths
+        ):
+            return True
+    return None
 
 
 def pytest_collection_finish():
@@ -56,6 +85,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "slurm" in item.fixturenames and not item.get_closest_marker("slurm"):
             item.add_marker("slurm")
+        if item.nodeid.startswith(QUICK) and not any(map(item.get_closest_marker, ("slow", "slurm"))):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,12 @@ def test_the_code_runs(sandbox, page):
         assert process.wait() == 0, process.output
 
 
+def test_the_scenario_in_the_contributors_guide_passes(job):
+    (code,), names = python_blocks("docs/contributing.md"), {}
+    exec(code, names)
+    names["test_a_failure_after_a_stop_costs_no_work"](job)
+
+
 def warn_in_step_6(guard):
     if guard.steps == 5:
         subprocess.run(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]], check=True, timeout=60)

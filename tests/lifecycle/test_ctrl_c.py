@@ -23,6 +23,7 @@ def launch(how, spec):
 
 
 @pytest.mark.parametrize(("how", "size"), [("python", 1), ("spawn", 2), ("torchrun", 2)])
+@pytest.mark.slow
 def test_one_key_press_saves_and_exits_130(job, how, size):
     spec = job.spec(at(3, hold), loader={"num_workers": 1})
     terminal = Terminal(job.sandbox, *launch(how, spec))
@@ -39,6 +40,7 @@ def test_one_key_press_saves_and_exits_130(job, how, size):
 
 
 @pytest.mark.parametrize("how", ["spawn", "torchrun"])
+@pytest.mark.slow
 def test_a_second_key_press_ends_a_save_and_keeps_the_last_checkpoint(job, how):
     stall = at("saving", says("stalled"), hang, when=lambda me: me.guard.steps > 2)
     terminal = Terminal(

@@ -119,6 +119,7 @@ def test_a_killed_rank_is_named_and_the_job_comes_back(job, lost, others):
     job.finishes_exactly(3, resumes_at=6)
 
 
+@pytest.mark.slow
 def test_a_rank_killed_on_another_host_is_found_by_roll_call(job):
     output = job.run(
         send("KILL", 3, rank=1),
@@ -129,6 +130,7 @@ def test_a_rank_killed_on_another_host_is_found_by_roll_call(job):
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.slow
 def test_a_frozen_rank_is_named(job, frozen):
     ranks = job.start(send("STOP", 3, rank=frozen), size=3, options=QUICK)
     for rank in {0, 1, 2} - {frozen}:
@@ -159,6 +161,7 @@ def test_ranks_out_of_step_are_named(job, events):
     [(2, lambda _: dist.barrier()), (3, lambda _: dist.all_gather_object([0] * 3, 0))],
     ids=["barrier", "all_gather"],
 )
+@pytest.mark.slow
 def test_a_rank_that_validates_while_the_others_train_is_named(job, size, collective):
     ranks = job.start(at(3, collective, rank=1), size=size, options=QUICK)
     assert ranks.wait() == [1] * size, ranks.output
@@ -181,10 +184,12 @@ def hold_the_gil_for_5_s(_me):
     ],
     ids=["compile", "holding the GIL", "save", "export"],
 )
+@pytest.mark.slow
 def test_a_slow_rank_is_no_failure(job, event):
     job.run(event, codes=[0, 0], options={"peer_timeout_s": 4})
 
 
+@pytest.mark.slow
 def test_a_job_suspended_as_a_whole_is_no_failure(job):
     ranks = job.start(
         at(3, says("ready"), awaits_file("go")), options={"peer_timeout_s": 4, "hang_timeout_s": 4}
@@ -209,6 +214,7 @@ def test_a_hung_job_dumps_its_stacks_and_names_the_rank(job):
 
 
 @pytest.mark.parametrize("place", [3, "teardown"])
+@pytest.mark.slow
 def test_a_warned_job_that_is_stuck_comes_back_at_the_deadline(job, place):
     options = {"lead_s": 2 if place == 3 else 6}  # The save comes first, and must fit on a busy machine.
     output = job.run(
@@ -292,6 +298,7 @@ def test_a_failure_before_the_ranks_have_met_is_not_taken_for_a_lost_rank(job):
     )
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_a_slow_one_in_different_groups_are_no_failure(job):
     def wait_for_rank_2(me):
         groups = [dist.new_group([0, 2]), dist.new_group([1, 2])]
@@ -305,6 +312,7 @@ def test_ranks_that_wait_for_a_slow_one_in_different_groups_are_no_failure(job):
     job.run(at(3, wait_for_rank_2), codes=[0] * 3, options=QUICK)
 
 
+@pytest.mark.slow
 def test_uneven_sends_are_not_taken_for_lost_count(job):
     def talk(me):
         if me.rank == 0:

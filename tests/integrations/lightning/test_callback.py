@@ -20,7 +20,7 @@ from tests.integrations.lightning.conftest import PRELOAD, TRAIN
 from tests.integrations.lightning.train import Data, Model, pl
 from tests.support import internals
 from tests.support.docs import python_blocks
-from tests.support.events import awaits_save, raises
+from tests.support.events import Scenario, awaits_save, raises
 from tests.support.jobs import at, results, send
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -33,7 +33,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 
 def fit(*events, training=0, **spec):
-    return train.train({"events": events, "epochs": 2, "options": {"dir": "run"}, **spec}, training)
+    return train.train(Scenario({"events": events, "epochs": 2, "options": {"dir": "run"}, **spec}), training)
 
 
 def stopped(*events, **spec):

@@ -205,13 +205,14 @@ class Traces(pl.Callback):
     """Keeps each rank's trace in Lightning's checkpoints, which hold only rank 0's state."""
 
     def on_save_checkpoint(self, trainer, module, checkpoint):
-        checkpoint["traces"] = [module.trace] * trainer.world_size
+        trace = json.dumps(module.trace)  # Torch's safe unpickler is slow with many small objects.
+        checkpoint["traces"] = [trace] * trainer.world_size
         if trainer.world_size > 1:
-            torch.distributed.all_gather_object(checkpoint["traces"], module.trace)
+            torch.distributed.all_gather_object(checkpoint["traces"], trace)
 
     def on_load_checkpoint(self, trainer, module, checkpoint):
         if trainer.state.fn == "fit":
-            module.trace = checkpoint["traces"][trainer.global_rank % len(checkpoint["traces"])]
+            module.trace = json.loads(checkpoint["traces"][trainer.global_rank % len(checkpoint["traces"])])
 
 
 def build(spec, training=0):

@@ -14,19 +14,24 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 QUICK = (
     "tests/checkpoint/",
-    "tests/doctor/test_scripts.py",
-    "tests/exact/test_guard.py::test_the_loops_in_the_manual",
-    "tests/exact/test_guard.py::test_with_more_ranks",
+    "tests/exact/test_cursor.py",
+    "tests/exact/test_progress.py",
     "tests/lifecycle/",
     "tests/run/",
     "tests/signals/test_registry.py",
     "tests/slurm/test_client.py",
-    "tests/sync/test_protocol.py::test_a_stop_that_reaches_every_rank",
     "tests/test_config.py",
     "tests/test_guard.py",
     "tests/test_package.py",
 )
-"""`-m quick` runs the tests whose ids begin like these, except those that are marked `slow` or `slurm`."""
+"""`-m quick` runs the tests in these, except those in `SLOW` and those that are marked `slow` or `slurm`."""
+SLOW = (
+    "tests/checkpoint/test_manager.py::test_a_kill_at_any_stage",
+    "tests/checkpoint/test_ranks.py",
+    "tests/exact/test_cursor.py::test_a_loader_resumes_exactly",
+    "tests/exact/test_cursor.py::test_a_loader_with_workers_resumes_exactly",
+    "tests/exact/test_progress.py::test_a_loop_resumes_exactly_from_every_safe_point",
+)
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -38,7 +43,7 @@ def pytest_configure():
 def pytest_ignore_collect(collection_path, config):
     """Spare the quick tier the imports of the other tests: Lightning's alone take seconds."""
     if config.option.markexpr == "quick":
-        paths = [ROOT / entry.partition("::")[0] for entry in QUICK]
+        paths = [ROOT / entry for entry in QUICK]
         if not any(
             collection_path.is_relative_to(path) or path.is_relative_to(collection_path) for path in paths
         ):
@@ -85,6 +90,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "slurm" in item.fixturenames and not item.get_closest_marker("slurm"):
             item.add_marker("slurm")
+        if item.nodeid.startswith(SLOW):
+            item.add_marker("slow")
         if item.nodeid.startswith(QUICK) and not any(map(item.get_closest_marker, ("slow", "slurm"))):
             item.add_marker("quick")
 

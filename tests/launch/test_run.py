@@ -6,6 +6,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from preempt.launch.srun import supervise_tasks
 from tests.support.events import awaits_file, encode, hang, hold, raises, say, sleeps
 from tests.support.internals import restart_env
 from tests.support.jobs import TRAIN, at, recorded, results, send, stops, undisturbed
-from tests.support.processes import free_port, wait_for
+from tests.support.processes import calling, free_port, wait_for
 from tests.support.terminal import Terminal
 
 
@@ -117,9 +119,13 @@ def test_a_command_with_no_guard_can_still_be_stopped(sandbox, signum, code):
 
 
 def test_a_handler_of_the_users_gets_the_warning_even_one_from_before_it(sandbox):
-    script = "import os, signal, time\nprint('up')\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
-    script += "signal.signal(signal.SIGUSR2, lambda *_: os._exit(9)); time.sleep(99)"
-    process = run(sandbox, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", script)
+    def program():
+        say("up")
+        wait_for(Path("go").exists)
+        signal.signal(signal.SIGUSR2, lambda *_: os._exit(9))
+        time.sleep(99)
+
+    process = run(sandbox, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, *calling(program))
     process.wait_for_output("up")
     process.signal(signal.SIGUSR2)
     (sandbox.folder / "go").touch()

@@ -1,48 +1,46 @@
+import atexit
 import os
 import signal
-import textwrap
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
 import preempt
-from tests.support.events import hold, raises
+from tests.support.events import hold, raises, say
 from tests.support.jobs import TRAIN, at, send
-from tests.support.processes import free_port
+from tests.support.processes import free_port, pack, wait_for
 
 SPAWNED = TRAIN.with_name("spawned.py")
 
 
-def script(sandbox, body, nprocs=2):
-    """Spawns ranks that need no torch, and so start quickly."""
-    path = sandbox.folder / "parent.py"
-    path.write_text(
-        "import atexit, os, signal, subprocess, sys, time\nfrom pathlib import Path\nimport preempt\n"
-        "def after(name):\n    while not Path(name).exists(): time.sleep(0.01)\n"
-        f"def work(rank):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
-        f"if __name__ == '__main__':\n    preempt.spawn(work, nprocs={nprocs})\n"
-    )
-    return sandbox.python(path)
+def spawn(sandbox, work):
+    return sandbox.python(Path(__file__).with_name("parent.py"), pack(work))
 
 
 def test_success_is_silent_however_slowly_the_last_one_exits(sandbox):
-    parent = script(sandbox, "if rank: atexit.register(lambda: (time.sleep(6), Path('done').touch()))")
+    def work(rank):
+        if rank:
+            atexit.register(lambda: (time.sleep(6), Path("done").touch()))
+
+    parent = spawn(sandbox, work)
     assert (parent.wait(), parent.output) == (0, "")
     assert (sandbox.folder / "done").exists()
 
 
 def test_the_first_error_is_raised_and_the_rest_get_term_then_kill(sandbox):
-    parent = script(
-        sandbox,
-        """
+    def work(rank):
         if rank == 0:
-            signal.signal(signal.SIGTERM, lambda *_: Path('termed').touch())
-            subprocess.Popen(['sleep', '999'])
-            Path('ready').touch()
+            signal.signal(signal.SIGTERM, lambda *_: Path("termed").touch())
+            subprocess.Popen(["sleep", "999"])
+            Path("ready").touch()
             time.sleep(999)
-        after('ready')
-        raise KeyError('first')
-        """,
-    )
+        wait_for(Path("ready").exists)
+        raise KeyError("first")
+
+    parent = spawn(sandbox, work)
     assert parent.wait() == 1
     assert "on rank 1:" in parent.output and parent.output.endswith("KeyError: 'first'\n")
     assert (sandbox.folder / "termed").exists()
@@ -51,19 +49,19 @@ def test_the_first_error_is_raised_and_the_rest_get_term_then_kill(sandbox):
 @pytest.mark.parametrize(
     ("death", "told"),
     [
-        ("sys.exit(3)", "rank 1 exited with code 3"),
-        ("os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL"),
-        ("raise ValueError(lambda: 0)", "rank 1 failed: ValueError: <function"),
+        (lambda _: sys.exit(3), "rank 1 exited with code 3"),
+        (lambda _: os.kill(os.getpid(), signal.SIGKILL), "rank 1 was killed by SIGKILL"),
+        (raises(ValueError(lambda: 0)), "rank 1 failed: ValueError: <function"),
     ],
 )
 def test_a_death_with_no_error_to_pass_on_is_named(sandbox, death, told):
-    parent = script(sandbox, f"if rank: {death}\ntime.sleep(999)")
+    parent = spawn(sandbox, lambda rank: death(rank) if rank else time.sleep(999))
     assert parent.wait() == 1
     assert f"PreemptError: {told}" in parent.output
 
 
 def test_children_end_with_a_killed_parent(sandbox):
-    parent = script(sandbox, "print('up', rank); time.sleep(999)")
+    parent = spawn(sandbox, lambda rank: (say(f"up {rank}"), time.sleep(999)))
     for rank in range(2):
         parent.wait_for_output(f"up {rank}")
     parent.signal(signal.SIGKILL)

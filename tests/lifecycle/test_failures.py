@@ -35,7 +35,7 @@ from tests.support.processes import wait_for
 QUICK = {"peer_timeout_s": 5}
 
 
-@pytest.mark.parametrize("sync", ["notify", "broadcast"])
+@pytest.mark.parametrize("sync", ["notify", pytest.param("broadcast", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("failing", [0, 2])
 def test_a_rank_that_raises_is_the_only_traceback(job, failing, sync):
     ranks = job.start(at(3, raises(ValueError("bad batch")), rank=failing), size=3, options={"sync": sync})
@@ -108,7 +108,9 @@ def test_the_third_failed_periodic_save_in_a_row_is_an_error(job):
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-@pytest.mark.parametrize("others", [(), (hang_in_native_code,)], ids=["gloo", "stuck"])
+@pytest.mark.parametrize(
+    "others", [(), pytest.param((hang_in_native_code,), marks=pytest.mark.slow)], ids=["gloo", "stuck"]
+)
 def test_a_killed_rank_is_named_and_the_job_comes_back(job, lost, others):
     events = [at(7, awaits_save(6), signals("KILL"), rank=lost), at(7, *others, rank=2)]
     ranks = job.start(*events, size=3, options={"save_every_steps": 3})
@@ -148,6 +150,7 @@ def test_a_frozen_rank_is_named(job, frozen):
     ],
     ids=["leaves early", "counts twice", "saves alone"],
 )
+@pytest.mark.slow
 def test_ranks_out_of_step_are_named(job, events):
     ranks = job.start(*events, options=QUICK)
     assert 0 not in ranks.wait(), ranks.output
@@ -279,6 +282,7 @@ def test_the_siblings_of_a_dead_child_do_not_keep_the_job_alive(job):
 
 
 @pytest.mark.parametrize("teardown_s", [2, 999])
+@pytest.mark.slow
 def test_an_error_is_still_the_reason_when_its_finally_destroys_the_group(job, teardown_s):
     ranks = job.start(
         at(3, raises(ValueError("real")), rank=1),

@@ -20,7 +20,9 @@ def destroy_the_group(_me):
 
 
 @pytest.mark.parametrize("sync", ["notify", "broadcast"])
-@pytest.mark.parametrize(("size", "rank", "step"), [(1, 0, 3), (2, 1, 4), (2, 0, 6), (4, 2, 7)])
+@pytest.mark.parametrize(
+    ("size", "rank", "step"), [(1, 0, 3), (2, 1, 4), (2, 0, 6), pytest.param(4, 2, 7, marks=pytest.mark.slow)]
+)
 def test_a_signal_on_one_rank_costs_nothing(job, sync, size, rank, step):
     output = job.run(send("USR2", step, rank=rank), codes=[75] * size, options={"sync": sync})
     assert stops(output) in ([(step, "warning")] * size, [(step + 1, "warning")] * size)
@@ -191,6 +193,7 @@ def test_two_live_jobs_on_one_folder_are_refused(job):
     job.finishes_exactly(1)
 
 
+@pytest.mark.slow
 def test_three_attempts_with_no_new_step_end_the_cycle(job):
     crash = send("KILL", 1, rank=1, attempt=None)
     job.run(crash, codes=[75, -9])

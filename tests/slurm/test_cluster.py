@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ import preempt
 from tests.support import internals
 from tests.support.events import awaits, awaits_save, encode, hang, hold, raises, say, signals
 from tests.support.jobs import TRAIN, at, recorded, results, send, stops, undisturbed
-from tests.support.processes import free_port, wait_for, warm_tasks
+from tests.support.processes import calling, free_port, wait_for, warm_tasks
 
 HEAD = "#SBATCH --open-mode=append\nexport MASTER_ADDR=127.0.0.1\n"
 HOLD = at(3, hold)
@@ -233,20 +234,19 @@ def test_a_stuck_job_is_requeued_before_its_grace_ends(slurm, place):
 
 
 def test_requeue_from_a_users_own_handler_on_every_task(slurm):
-    script = slurm.folder / "own.py"
-    script.write_text(
-        "import glob, os, signal, sys, time, preempt\n"
-        "def handler(*_):\n"
-        "    with open('saved-' + os.environ['SLURM_PROCID'], 'w') as mine:\n"
-        "        any(len(glob.glob('saved-*')) == 4 or time.sleep(0.01) for _ in range(9000))\n"
-        "        print(preempt.requeue(), preempt.requeue(), file=mine)\n"
-        "    sys.exit(75)\n"
-        "signal.signal(signal.SIGTERM, lambda *_: None)  # Another task's requeue may be quicker.\n"
-        "signal.signal(signal.SIGUSR1, handler)\n"
-        "print('ready', flush=True)\n"
-        "time.sleep(0 if 'SLURM_RESTART_COUNT' in os.environ else 99)\n"
-    )
-    job = slurm.sbatch(f"{HEAD}srun python own.py\n", options=["--nodes=4"])
+    def task():
+        def handler(*_):
+            with open(f"saved-{os.environ['SLURM_PROCID']}", "w") as mine:
+                wait_for(lambda: len(list(Path().glob("saved-*"))) == 4, "the other tasks")
+                print(preempt.requeue(), preempt.requeue(), file=mine)
+            sys.exit(75)
+
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Another task's requeue may be quicker.
+        signal.signal(signal.SIGUSR1, handler)
+        say("ready")
+        time.sleep(0 if internals.restarts() else 99)
+
+    job = slurm.sbatch(f'{HEAD}srun python "$@"\n', *calling(task), options=["--nodes=4"])
     job.wait_for_output("ready", count=4)
     job.signal("USR1")
     assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output

@@ -1,4 +1,4 @@
-"""The script behind `Sandbox.call`."""
+"""The script behind `calling` and `Sandbox.call`."""
 
 import sys
 

@@ -68,6 +68,11 @@ def unpack(word):
     return cloudpickle.loads(base64.b64decode(word))
 
 
+def calling(function, *args):
+    """The arguments with which `python` calls `function`."""
+    return [str(Path(__file__).with_name("call.py")), pack((function, args))]
+
+
 def clean_env(**extra):
     """This environment without any surrounding job, kept on loopback and to one thread a process."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
@@ -200,9 +205,7 @@ class Sandbox:
 
     def call(self, function, *args, env=None, preload=()):
         """Like `python`, for a function. It may be a lambda or a nested one."""
-        return self.python(
-            Path(__file__).with_name("call.py"), pack((function, args)), env=env, preload=preload
-        )
+        return self.python(*calling(function, *args), env=env, preload=preload)
 
     def ranks(self, script, *args, size=2, env=None, preload=()):
         """Start a script `size` times, with the environment that `init_process_group` reads."""

@@ -1,14 +1,17 @@
 """The private cluster does what the tests that rest on it take for granted."""
 
 import ipaddress
+import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.processes import wait_for
+from tests.support.processes import calling, wait_for, warm_tasks
+from tests.support.slurm import Cluster
 
 APPEND = "#SBATCH --open-mode=append\n"
 SECOND_RUN_ENDS = '[ -z "$SLURM_RESTART_COUNT" ] || exit 0\n'
@@ -83,19 +86,18 @@ def test_signals_and_the_time_limit_arrive_and_all_stays_on_loopback(slurm):
     indirect=["slurm"],
 )
 def test_process_tracking_decides_whether_a_child_in_its_own_session_is_signalled(slurm, heard):
-    (slurm.folder / "task.py").write_text(
-        "import os, signal\n"
-        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])\n"
-        "if os.fork():\n"
-        "    signal.sigwait([signal.SIGUSR2])\n"
-        "    os.wait()\n"
-        "else:\n"
-        "    os.setsid()\n"
-        "    print('up')\n"
-        "    while not os.path.exists('sent'): signal.sigtimedwait([], 0.05)\n"
-        "    print('heard', bool(signal.sigtimedwait([signal.SIGUSR2], 1)))\n"
-    )
-    job = slurm.sbatch("srun python task.py\n")
+    def task():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        if os.fork():
+            signal.sigwait([signal.SIGUSR2])
+            os.wait()
+        else:
+            os.setsid()
+            print("up")
+            wait_for(Path("sent").exists)
+            print("heard", bool(signal.sigtimedwait([signal.SIGUSR2], 1)))
+
+    job = slurm.sbatch('srun python "$@"\n', *calling(task))
     job.wait_for_output("up")
     job.signal("USR2")
     (slurm.folder / "sent").touch()
@@ -103,16 +105,28 @@ def test_process_tracking_decides_whether_a_child_in_its_own_session_is_signalle
     assert f"heard {heard}" in job.output
 
 
+@pytest.mark.parametrize(("signal_name", "code"), [("USR2", 7), ("TERM", 143), ("KILL", None)])
+def test_a_warm_task_gets_slurms_signals_and_gives_its_exit_code(slurm, signal_name, code):
+    def task():
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit(7))
+        print("up, and warm:", "torch" in sys.modules)
+        time.sleep(999)
+
+    job = slurm.sbatch('srun python "$@"\n', *calling(task), env=warm_tasks())
+    job.wait_for_output("up, and warm: True")
+    job.signal(signal_name)
+    job.wait()  # The sandbox fails the test if the forked process outlives its stand-in.
+    assert code in (None, job.exit_code)
+
+
 def test_a_second_cluster_and_its_job_die_with_their_owner(slurm, sandbox):
-    code = (
-        "import time\n"
-        "from tests.support.slurm import Cluster\n"
-        "with Cluster('.') as cluster:\n"
-        f"    cluster.sbatch({SLEEP!r}).wait_for_output('up')\n"
-        "    print(cluster.home, 'ready')\n"
-        "    time.sleep(100)\n"
-    )
-    owner = sandbox.start(sys.executable, "-c", code)
+    def own_a_cluster():
+        with Cluster(".") as cluster:
+            cluster.sbatch(SLEEP).wait_for_output("up")
+            print(cluster.home, "ready")
+            time.sleep(100)
+
+    owner = sandbox.start(sys.executable, *calling(own_a_cluster))
     owner.wait_for_output("ready")
     assert slurm.unfinished() == []
     family = psutil.Process(owner.pid).children(recursive=True)

@@ -11,10 +11,10 @@ class App:
         self.sandbox = sandbox
 
     def start(self, *overrides, env=None):
-        return self.sandbox.start("python", APP, *overrides, env=env)
+        return self.sandbox.python(APP, *overrides, env=env, preload=("hydra",))
 
     def run(self, *overrides, env=None):
-        process = self.sandbox.python(APP, *overrides, env=env, preload=("hydra",))
+        process = self.start(*overrides, env=env)
         assert process.wait() == 0, process.output
         return self.reports()
 

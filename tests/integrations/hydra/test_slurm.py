@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from tests.integrations.hydra.conftest import APP
-from tests.support.processes import PACED, ROOT, free_port
+from tests.integrations.lightning.conftest import PRELOAD
+from tests.support.processes import PACED, ROOT, free_port, warm_tasks
 
 LAUNCH = ("-m", "hydra/launcher=submitit_slurm")
 
@@ -16,7 +17,9 @@ def test_a_sweep_is_requeued_job_by_job_on_the_chosen_signal(app, slurm):
     # A limit of ten minutes or less makes every warning a timeout, of which the launcher allows none.
     options = ["preempt.signal=USR1", "hydra.launcher.timeout_min=5", "hydra.launcher.signal_delay_s=45"]
     folders = ["hydra.sweep.subdir=${preempt:run_dir}", "hydra.job.chdir=true"]
-    sweep = app.start(*LAUNCH, *options, *folders, "guarded=true", "warn_at=2,null", env=slurm.env)
+    sweep = app.start(
+        *LAUNCH, *options, *folders, "guarded=true", "warn_at=2,null", env=slurm.env | warm_tasks()
+    )
     slurm.poll(slurm.rows, lambda: sweep.output, 60)
     assert slurm.job(1).wait() == "COMPLETED", logs(slurm.folder)
     assert sweep.wait() == 0, sweep.output
@@ -44,7 +47,7 @@ def test_jobs_with_no_guard_are_requeued_or_recorded_as_failed(app, slurm):
 def test_a_sweep_in_one_batch_job_resumes_where_it_was(app, slurm):
     # The second job is warned before its guard opens.
     sweep = "-m guarded=true preempt.signal=USR1 preempt.name=fit warn_at=null,0 hydra.job.chdir=true"
-    job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {sweep}\n")
+    job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {sweep}\n", env=warm_tasks())
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
     first, second = app.reports()
     assert first["seen"] == [[0, 0]] * 4
@@ -55,7 +58,7 @@ def test_a_sweep_in_one_batch_job_resumes_where_it_was(app, slurm):
 def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):
     words = "guarded=true preempt.signal=USR1 warn_at=2 'preempt.dir=${hydra:runtime.output_dir}/run'"
     dated = "'hydra.run.dir=out/${now:%H-%M-%S-%f}'"
-    job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {words} {dated}\n")
+    job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {words} {dated}\n", env=warm_tasks())
     assert (job.wait(), job.restarts, app.reports()) == ("FAILED", 1, []), job.output
     assert job.output.index("has the time in it") < job.output.index("saved step 2")
     assert "Its dir has the time in it" in job.output
@@ -88,7 +91,7 @@ def test_the_lightning_example_with_one_setting(slurm, sandbox):
             *settings.split(),
             f"hydra.sweep.dir={name}",
             env={**slurm.env, **PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()},
-            preload=("lightning",),
+            preload=PRELOAD,
         )
         for settings, name in cases
     ]

@@ -8,13 +8,14 @@ import sys
 import time
 
 import pytest
+import torch
 
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN, undisturbed
 from tests.support import events
 from tests.support.docs import python_blocks
 from tests.support.events import hang, hold, raises, say, says, sleeps
 from tests.support.jobs import at, recorded, results, send, stops
-from tests.support.processes import PACED, ROOT, free_port, wait_for
+from tests.support.processes import PACED, ROOT, calling, free_port, wait_for
 from tests.support.terminal import Terminal
 
 EXAMPLES = ROOT / "slurm_examples"
@@ -118,21 +119,22 @@ def test_a_warning_after_fit_does_not_kill_a_batch_job(job):
 
 def test_fabric_goes_through_the_plain_guard(sandbox):
     (block,) = [block for block in python_blocks("docs/lightning.md") if "Fabric" in block]
-    script = sandbox.folder / "fabric.py"
-    script.write_text(
-        "import os, signal, sys, torch\n"
-        "torch.manual_seed(0)\n"
-        "model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))\n"
-        "optimizer = torch.optim.Adam(model.parameters())\n"
-        "loader = torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=2, shuffle=True)\n"
-        "optimizer.register_step_post_hook(\n"
-        "    lambda *_: guard.steps + 1 == int(sys.argv[1]) and os.kill(os.getpid(), signal.SIGUSR2)\n"
-        ")\n"
-        f"{block}print('weights', [p.tolist() for p in model.parameters()])\n"
-    )
+
+    def train(stop_at):
+        def warn(*_):
+            if names["guard"].steps + 1 == stop_at:
+                events.send("USR2")
+
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.register_step_post_hook(warn)
+        loader = torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=2, shuffle=True)
+        exec(block, names := {"model": model, "optimizer": optimizer, "loader": loader})
+        say(f"weights {[p.tolist() for p in model.parameters()]}")
 
     def run(folder, stop_at, code):
-        ranks = sandbox.ranks(script, stop_at, env={"PREEMPT_DIR": folder}, preload=PRELOAD)
+        ranks = sandbox.ranks(*calling(train, stop_at), env={"PREEMPT_DIR": folder}, preload=PRELOAD)
         assert ranks.wait() == [code, code], ranks.output
         return re.findall("weights .*", ranks.output)
 

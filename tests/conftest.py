@@ -6,15 +6,49 @@ import threading
 import pytest
 
 from tests.support.jobs import Job
-from tests.support.processes import Sandbox, shared_folder, wait_for
+from tests.support.processes import ROOT, Sandbox, shared_folder, wait_for
 from tests.support.slurm import Cluster, unavailable
 
+# Before any test module imports torch. With more threads, tiny models spend their time waiting for a core.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+QUICK = (
+    "tests/checkpoint/",
+    "tests/exact/test_cursor.py",
+    "tests/exact/test_progress.py",
+    "tests/lifecycle/",
+    "tests/run/",
+    "tests/signals/test_registry.py",
+    "tests/slurm/test_client.py",
+    "tests/test_config.py",
+    "tests/test_guard.py",
+    "tests/test_package.py",
+)
+"""`-m quick` runs the tests in these, except those in `SLOW` and those that are marked `slow` or `slurm`."""
+SLOW = (
+    "tests/checkpoint/test_manager.py::test_a_kill_at_any_stage",
+    "tests/checkpoint/test_ranks.py",
+    "tests/exact/test_cursor.py::test_a_loader_resumes_exactly",
+    "tests/exact/test_cursor.py::test_a_loader_with_workers_resumes_exactly",
+    "tests/exact/test_progress.py::test_a_loop_resumes_exactly_from_every_safe_point",
+)
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def pytest_configure():
     shared_folder()  # Before xdist starts its workers, so that they share their fork servers.
     os.environ.setdefault("TESTS_LAZY_GC", "1")  # See tests/support/site.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spare the quick tier the imports of the other tests: Lightning's alone take seconds."""
+    if config.option.markexpr == "quick":
+        paths = [ROOT / entry for entry in QUICK]
+        if not any(
+            collection_path.is_relative_to(path) or path.is_relative_to(collection_path) for path in paths
+        ):
+            return True
+    return None
 
 
 def pytest_collection_finish():
@@ -56,6 +90,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "slurm" in item.fixturenames and not item.get_closest_marker("slurm"):
             item.add_marker("slurm")
+        if item.nodeid.startswith(SLOW):
+            item.add_marker("slow")
+        if item.nodeid.startswith(QUICK) and not any(map(item.get_closest_marker, ("slow", "slurm"))):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)

@@ -35,7 +35,7 @@ from tests.support.processes import wait_for
 QUICK = {"peer_timeout_s": 5}
 
 
-@pytest.mark.parametrize("sync", ["notify", "broadcast"])
+@pytest.mark.parametrize("sync", ["notify", pytest.param("broadcast", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("failing", [0, 2])
 def test_a_rank_that_raises_is_the_only_traceback(job, failing, sync):
     ranks = job.start(at(3, raises(ValueError("bad batch")), rank=failing), size=3, options={"sync": sync})
@@ -108,7 +108,9 @@ def test_the_third_failed_periodic_save_in_a_row_is_an_error(job):
 
 
 @pytest.mark.parametrize("lost", [0, 1])
-@pytest.mark.parametrize("others", [(), (hang_in_native_code,)], ids=["gloo", "stuck"])
+@pytest.mark.parametrize(
+    "others", [(), pytest.param((hang_in_native_code,), marks=pytest.mark.slow)], ids=["gloo", "stuck"]
+)
 def test_a_killed_rank_is_named_and_the_job_comes_back(job, lost, others):
     events = [at(7, awaits_save(6), signals("KILL"), rank=lost), at(7, *others, rank=2)]
     ranks = job.start(*events, size=3, options={"save_every_steps": 3})
@@ -119,6 +121,7 @@ def test_a_killed_rank_is_named_and_the_job_comes_back(job, lost, others):
     job.finishes_exactly(3, resumes_at=6)
 
 
+@pytest.mark.slow
 def test_a_rank_killed_on_another_host_is_found_by_roll_call(job):
     output = job.run(
         send("KILL", 3, rank=1),
@@ -129,6 +132,7 @@ def test_a_rank_killed_on_another_host_is_found_by_roll_call(job):
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.slow
 def test_a_frozen_rank_is_named(job, frozen):
     ranks = job.start(send("STOP", 3, rank=frozen), size=3, options=QUICK)
     for rank in {0, 1, 2} - {frozen}:
@@ -146,6 +150,7 @@ def test_a_frozen_rank_is_named(job, frozen):
     ],
     ids=["leaves early", "counts twice", "saves alone"],
 )
+@pytest.mark.slow
 def test_ranks_out_of_step_are_named(job, events):
     ranks = job.start(*events, options=QUICK)
     assert 0 not in ranks.wait(), ranks.output
@@ -159,6 +164,7 @@ def test_ranks_out_of_step_are_named(job, events):
     [(2, lambda _: dist.barrier()), (3, lambda _: dist.all_gather_object([0] * 3, 0))],
     ids=["barrier", "all_gather"],
 )
+@pytest.mark.slow
 def test_a_rank_that_validates_while_the_others_train_is_named(job, size, collective):
     ranks = job.start(at(3, collective, rank=1), size=size, options=QUICK)
     assert ranks.wait() == [1] * size, ranks.output
@@ -181,10 +187,12 @@ def hold_the_gil_for_5_s(_me):
     ],
     ids=["compile", "holding the GIL", "save", "export"],
 )
+@pytest.mark.slow
 def test_a_slow_rank_is_no_failure(job, event):
     job.run(event, codes=[0, 0], options={"peer_timeout_s": 4})
 
 
+@pytest.mark.slow
 def test_a_job_suspended_as_a_whole_is_no_failure(job):
     ranks = job.start(
         at(3, says("ready"), awaits_file("go")), options={"peer_timeout_s": 4, "hang_timeout_s": 4}
@@ -209,6 +217,7 @@ def test_a_hung_job_dumps_its_stacks_and_names_the_rank(job):
 
 
 @pytest.mark.parametrize("place", [3, "teardown"])
+@pytest.mark.slow
 def test_a_warned_job_that_is_stuck_comes_back_at_the_deadline(job, place):
     options = {"lead_s": 2 if place == 3 else 6}  # The save comes first, and must fit on a busy machine.
     output = job.run(
@@ -273,6 +282,7 @@ def test_the_siblings_of_a_dead_child_do_not_keep_the_job_alive(job):
 
 
 @pytest.mark.parametrize("teardown_s", [2, 999])
+@pytest.mark.slow
 def test_an_error_is_still_the_reason_when_its_finally_destroys_the_group(job, teardown_s):
     ranks = job.start(
         at(3, raises(ValueError("real")), rank=1),
@@ -292,6 +302,7 @@ def test_a_failure_before_the_ranks_have_met_is_not_taken_for_a_lost_rank(job):
     )
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_a_slow_one_in_different_groups_are_no_failure(job):
     def wait_for_rank_2(me):
         groups = [dist.new_group([0, 2]), dist.new_group([1, 2])]
@@ -305,6 +316,7 @@ def test_ranks_that_wait_for_a_slow_one_in_different_groups_are_no_failure(job):
     job.run(at(3, wait_for_rank_2), codes=[0] * 3, options=QUICK)
 
 
+@pytest.mark.slow
 def test_uneven_sends_are_not_taken_for_lost_count(job):
     def talk(me):
         if me.rank == 0:

@@ -23,6 +23,7 @@ QUICK = (
     "tests/test_config.py",
     "tests/test_guard.py",
     "tests/test_package.py",
+    "tests/test_structure.py",
 )
 """`-m quick` runs the tests in these, except those in `SLOW` and those that are marked `slow` or `slurm`."""
 SLOW = (

@@ -98,12 +98,12 @@ def tripwire(owner, name, phase, when=lambda *_: True):
 
 def trip_inside_preempt():
     """The phases that no public hook shows. These are the only private names that the job patches."""
-    from preempt._lifecycle import core, ending
+    from preempt._lifecycle import attempt, finalize
     from preempt.checkpoint import manager
 
     tripwire(manager.CheckpointManager, "restore", "restore")
-    tripwire(ending, "carry_out", "requeue")
-    tripwire(core.Lifecycle, "_release", "exit")
+    tripwire(finalize, "_requeue_if_decided", "requeue")
+    tripwire(attempt.Attempt, "_release", "exit")
 
 
 def rank_main(rank=None):

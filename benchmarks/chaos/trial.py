@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.chaos.plan import ATTEMPTS
+from preempt._context import RunContext
 from preempt._run import record
 from tests.support.processes import Ranks, Sandbox, free_port, wait_for
 from tests.support.slurm import Cluster
@@ -22,7 +23,7 @@ PATIENCE_S = 120
 
 def restart_env(root, restarts):
     """What `preempt run --restart` gives a command that it has run `restarts` times before."""
-    return {"_PREEMPT_ROOT": root, "_PREEMPT_RESTARTS": restarts}
+    return RunContext(str(root), restarts).to_env()
 
 
 def results(folder):

@@ -32,6 +32,7 @@ def test_a_second_ctrl_c_ends_a_displaced_handler_that_blocks(job):
     assert job.checkpoints() == ["step-3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_deadline_ends_a_displaced_handler_that_blocks(job, size):
     options, env = {"lead_s": 5, "peer_timeout_s": 4}, waits_env(forced_exit_s=1.1)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
+from preempt import _torch_private
 from preempt._context import RunContext
 from preempt._drill import digests, orders, trace, untracked_state
 from preempt._drill.trace import Part
@@ -54,9 +55,9 @@ def make_attempt(config: Config, *rest: Any) -> Attempt:
 
 def _watch_all_loaders() -> None:
     """Only for the diagnosis of a loader that the guard does not wrap, so it may go without."""
-    iterator_type: Any = getattr(dataloader, "_BaseDataLoaderIter", None)
-    if iterator_type is None:
+    if not _torch_private.ITERATOR_CLASS.available(warn=False):
         return
+    iterator_type = _torch_private.iterator_class()
     draw = iterator_type.__next__
 
     def watched(iterator: Any) -> Any:

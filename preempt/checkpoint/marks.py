@@ -27,12 +27,12 @@ class Deferred:
     """
 
     def __init__(self) -> None:
-        self.ready: dict[Any, Any] = {}
+        self._provided: dict[Any, Any] = {}
         self.saved: dict[Any, Any] = {}
 
     def provide(self, value: dict[Any, Any]) -> None:
         """Give the state for the save that is under way."""
-        self.ready = value
+        self._provided = value
 
     def clear(self) -> None:
         """Drop what was loaded, once it has been applied."""
@@ -40,8 +40,8 @@ class Deferred:
 
     def state_dict(self) -> dict[Any, Any]:
         """What was provided, once. Outside a save it is empty, since the framework may not be set up yet."""
-        ready, self.ready = self.ready, {}
-        return ready
+        provided, self._provided = self._provided, {}
+        return provided
 
     def load_state_dict(self, saved: dict[Any, Any]) -> None:
         self.saved = saved

@@ -6,11 +6,13 @@
     queued.py -m OVERRIDES      submits the training as a Hydra sweep
 
 The first attempt holds its own job and then warns itself, so the requeued job waits until it is released.
+A release runs this too, so it imports nothing from `tests.support`, which uses today's private names.
 """
 
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +35,6 @@ def train(epochs=3, *, guard=None, warning=None):
 
     import preempt
     from tests.released import trainings
-    from tests.support.events import send
 
     trainings.seed()
     notes, state = trainings.Notes(), {"notes": []}
@@ -54,7 +55,7 @@ def train(epochs=3, *, guard=None, warning=None):
                 state["notes"].append(notes[-1])
                 if warning and guard.steps + 1 == WARN_AFTER:
                     subprocess.run(["scontrol", "hold", os.environ["SLURM_JOB_ID"]], check=True, timeout=60)
-                    send(warning)
+                    os.kill(os.getpid(), signal.Signals[f"SIG{warning}"])
                 guard.step()
     Path("notes.json").write_text(json.dumps(state["notes"]))
     return state["notes"]

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks._report import Report
+from benchmarks._report import Report, parser
 from tests.support.events import hang_in_native_code, raises, signals, touches
 from tests.support.jobs import Job, at
 from tests.support.processes import Sandbox
@@ -40,8 +40,9 @@ def outlives_s(rank, failure, others):
 
 
 if __name__ == "__main__":
-    report = Report()
-    for what, failure, others, most_s in CASES:
-        seconds = max(outlives_s(rank, failure, others) for rank in (0, 1))
+    tiny = parser(__doc__).parse_args().tiny
+    report = Report(tiny)
+    for what, failure, others, most_s in CASES[:1] if tiny else CASES:
+        seconds = max(outlives_s(rank, failure, others) for rank in ((1,) if tiny else (0, 1)))
         report.row(f"a rank {what}", f"{seconds:.1f} s", seconds <= most_s, f"at most {most_s} s")
     report.exit()

@@ -70,21 +70,21 @@ class Rank:
         self.liveness = Liveness(self.event_log, self.peers, self.gate, 60, time.monotonic)
         self.agreement = Notify(self.gate, self.inbox, self.event_log, self.peers, lambda _: None)
         self.agreed_at = self.stopped_at = None
-        on_target = self.event_log.handlers["target"]
+        on_target = self.event_log._handlers["target"]
 
         def note_time(*args):
             on_target(*args)
             self.agreed_at = time.time()
             self.agreed.set()
 
-        self.event_log.handlers["target"], self.agreed = note_time, threading.Event()
+        self.event_log._handlers["target"], self.agreed = note_time, threading.Event()
         self.liveness.introduce()
 
     def hold(self, notice):
         """Give this rank a notice, and return the call that tells its thread."""
-        wake, self.inbox.on_put = self.inbox.on_put, lambda: None
+        wake, self.inbox._on_put = self.inbox._on_put, lambda: None
         self.inbox.put(notice)
-        self.inbox.on_put = wake
+        self.inbox._on_put = wake
         return wake
 
     def come_to_the_safe_point(self):

@@ -9,8 +9,8 @@ from preempt._hydra_schema import HOOKS, Options
 __all__ = ["HOOKS", "Options", "resolve"]
 
 
-def resolve(what: str, *, _node_: Any, _root_: Any, _parent_: Any = None) -> str:
-    """`${preempt:run_dir}`. A job that version 0.1 has pickled gives no `_parent_`."""
+def resolve(what: str, *, _node_: Any, _root_: Any) -> str:
+    """`${preempt:run_dir}`."""
     from preempt.integrations._hydra import resolve
 
-    return resolve(what, _node_._get_parent() if _parent_ is None else _parent_, _root_)
+    return resolve(what, _node_._get_full_key(""), _root_)

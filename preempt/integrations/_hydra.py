@@ -217,10 +217,10 @@ def _warn_of_a_dated_dir(config: DictConfig) -> None:
         )
 
 
-def resolve(what: str, parent: Any, root: DictConfig) -> str:
+def resolve(what: str, key: str, root: DictConfig) -> str:
     if what != "run_dir":
         raise ConfigError(f"${{preempt:{what}}} is not known. Did you mean ${{preempt:run_dir}}?")
-    if "hydra" not in root or parent is not root.hydra.sweep:
+    if key != "hydra.sweep.dir":
         return _run_dir(root if "hydra" in root or Hooks.running is None else Hooks.running)
     notes = _notes(root)
     if "sweep_dir" not in notes:

@@ -108,7 +108,7 @@ class Rank:
         except event_log.WaitAborted:
             self.outcome = "failure"
 
-    def stepped(self):
+    def after_step(self):
         verdict = self.agreement.verdict(f"step {self._gate.steps}", None)
         if verdict is not None:
             self.verdicts.append((self._gate.steps, verdict.what))

@@ -14,7 +14,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 QUICK = (
     "tests/checkpoint/",
-    "tests/exact/test_cursor.py",
     "tests/exact/test_progress.py",
     "tests/lifecycle/",
     "tests/run/",
@@ -28,8 +27,6 @@ QUICK = (
 SLOW = (
     "tests/checkpoint/test_manager.py::test_a_kill_at_any_stage",
     "tests/checkpoint/test_ranks.py",
-    "tests/exact/test_cursor.py::test_a_loader_resumes_exactly",
-    "tests/exact/test_cursor.py::test_a_loader_with_workers_resumes_exactly",
     "tests/exact/test_progress.py::test_a_loop_resumes_exactly_from_every_safe_point",
 )
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)

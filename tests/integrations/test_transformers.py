@@ -231,16 +231,18 @@ def test_what_cannot_work_is_refused_before_training(jobs):
         refused(lambda trainer: trainer.add_callback(PreemptCallback()))
         refused(lambda _: None, args={"enable_jit_checkpoint": True})
         refused(lambda trainer: Trainer.train.__wrapped__(trainer))
-        refused(lambda _: delattr(Trainer, "_run_epoch"))
+        del Trainer._save_optimizer_and_scheduler
+        refused(lambda trainer: setattr(trainer, "is_fsdp_enabled", True))
 
     output = jobs.call(try_each)
     for text in (
         "this Trainer has 2",
         "enable_jit",
         "this training did not",
-        "PreemptCallback needs Trainer._run",
+        "transformers ",
     ):
         assert f"refused 0 {text}" in output
+    assert "lacks Trainer._save_optimizer_and_scheduler, so a sharded optimizer cannot be saved" in output
 
 
 def test_the_drill_finds_it_exact_and_keeps_out_of_the_output_folder(jobs):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 
 import torch
@@ -64,5 +65,6 @@ for case in json.loads(sys.argv[1]):
     everyone = [torch.empty_like(got[1]) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, got[1])
     assert all(torch.equal(got[1], theirs) for theirs in everyone), case
-print(json.dumps(results))
-dist.destroy_process_group()
+print(json.dumps(results), flush=True)
+# A Gloo thread may still be releasing the last collective's tensors, and would abort a Python that shuts down.
+os._exit(0)

@@ -66,5 +66,5 @@ for case in json.loads(sys.argv[1]):
     dist.all_gather(everyone, got[1])
     assert all(torch.equal(got[1], theirs) for theirs in everyone), case
 print(json.dumps(results), flush=True)
-# A Gloo thread may still be releasing the last collective's tensors, and would abort a Python that shuts down.
+# A Gloo thread may still be releasing the last tensors, and would abort a Python that shuts down.
 os._exit(0)

@@ -201,7 +201,7 @@ class Attempt:
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
             self._advance(Resumed())
-            if finished:
+            if finished and self.phase is not Phase.FINISHED:
                 self._advance(Finished())
         return restored
 
@@ -290,7 +290,7 @@ class Attempt:
             return self._saver.save("asked").path
 
     def _meet_to_save(self) -> None:
-        if self._orderly.decided is not None:
+        if self.has_stopped and self._orderly.decided is not None:
             self._raise_stop()
         self.ready()
         self._coordinator.barrier(f"save() after step {self.steps}")
@@ -461,7 +461,8 @@ class Attempt:
     def _advance(self, event: Event) -> None:
         """Only a failure can get in before an event of the training thread's."""
         if not self._lifecycle.post(event):
-            raise WaitAborted
+            self._raise_if_failed()
+            raise PreemptError(f"the guard cannot go on with {type(event).__name__}: {self.phase.value}.")
 
     @contextlib.contextmanager
     def _collectively(self) -> Iterator[None]:

@@ -28,7 +28,8 @@ OWNER = "preempt"
 # Their handlers checkpoint and requeue, which is ours to do while we manage.
 _NEVER_RUN = ("submitit.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "preempt.")
 _INTERRUPT = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
-_ROUTINE = (signal.SIGCONT, signal.SIGPROF, signal.SIGVTALRM, signal.SIGWINCH)  # None asks a process to end.
+# Their handlers hear of each worker that ends, or of SIGCONT, and never exit with 0.
+_HARMLESS = ("torch.", "submitit.")
 
 
 class SignalHandlers:
@@ -123,10 +124,7 @@ class SignalHandlers:
                 for each in registry.displaced(signum)
                 if not _registry.describe(each).startswith(_NEVER_RUN)
             ]
-        # A DataLoader's handler hears of each worker that ends, and never exits.
-        elif not (
-            ours or signum in _ROUTINE or _registry.describe(signal.getsignal(signum)).startswith("torch.")
-        ):
+        elif not ours and not _registry.describe(signal.getsignal(signum)).startswith(_HARMLESS):
             self._foreign = signum, self._lifecycle.gate.point
         if ours or stops:
             self.on_signal(signum)

@@ -68,7 +68,8 @@ TRANSITIONS: dict[Phase, dict[type, Phase]] = {
     # A script may catch the error of a final save, and go on.
     Phase.FINISHING: {**_END, **_FAIL},
     Phase.STOPPING: {Finalized: Phase.EXITING, **_FAIL},
-    Phase.FINISHED: {Finalized: Phase.EXITING, **_FAIL},
+    # Resumed: a script that has finished with no resume may still save.
+    Phase.FINISHED: {Resumed: Phase.FINISHED, Finalized: Phase.EXITING, **_FAIL},
     Phase.FAILING: {Finalized: Phase.EXITING, **_CLOSE},
     Phase.EXITING: _CLOSE,
     Phase.CLOSED: {},

@@ -77,6 +77,7 @@ def resets_itself(signum, _frame):
     [
         ("HUP", drops_its_arguments),
         ("ALRM", resets_itself),
+        ("VTALRM", drops_its_arguments),
         ("USR1", functools.partial(lambda code, *_: sys.exit(code), 0)),
         ("TERM", drops_its_arguments),
     ],
@@ -103,3 +104,11 @@ def test_exit_0_in_the_block_itself_finishes_the_run_whatever_has_arrived(tmp_pa
         signal.raise_signal(signal.SIGALRM)
         sys.exit(0)
     assert guard.finished
+
+
+def test_a_displaced_handler_may_save_after_training_has_finished(job):
+    def sets_a_handler_that_saves(me):
+        sets("TERM", lambda *_: me.guard.save())(me)
+
+    job.run(send("TERM", "end"), codes=[0], before=sets_a_handler_that_saves)
+    assert job.events("save", "kind") == ["final", "asked"]

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import threading
 
 import pytest
+import torch.distributed as dist
 
 import preempt
 from preempt._lifecycle import phases
@@ -13,6 +15,7 @@ from preempt._lifecycle.phases import TRANSITIONS, Phase
 from preempt._outcome import Outcome
 from preempt.notice import Failure, FailureKind
 from preempt.sync.gate import Gate
+from tests.support.jobs import recorded
 
 
 def reachable(start):
@@ -91,3 +94,18 @@ def test_an_outcome_keeps_the_keys_that_other_versions_read(tmp_path):
         == "step checkpoint saved_step progressed self_saved run_dir attempt resume_with"
     )
     assert json.loads(json.dumps(Outcome.from_json(stored).to_json())) == stored
+
+
+def test_a_save_after_a_finish_with_no_resume(sandbox):
+    def script():
+        dist.init_process_group(
+            "gloo", init_method=f"file://{os.path.abspath('store')}", rank=0, world_size=1
+        )
+        with preempt.Guard(dir="run") as guard:
+            dist.destroy_process_group()
+            guard.finish()
+            guard.save()
+
+    process = sandbox.call(script)
+    assert process.wait() == 0, process.output
+    assert recorded(sandbox.folder, "end", "outcome") == ["finished"]

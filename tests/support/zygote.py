@@ -8,6 +8,7 @@ answers with the child's pid, and later with its exit code. This module imports 
 since clients are meant to start quickly.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -19,6 +20,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -155,6 +157,22 @@ def spare_children_the_unloading_of_torch():
         finalizer.atexit = False
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
+    atexit.register(let_other_threads_rest)
+
+
+def let_other_threads_rest():
+    """A Gloo thread takes the GIL to free a collective's tensors, and aborts a Python that is shutting down.
+
+    In a cold process, it gets the GIL during the finalizers that are left out here.
+    """
+    import psutil
+
+    deadline, quiet = time.monotonic() + 10, 0
+    while quiet < 3 and time.monotonic() < deadline:
+        time.sleep(0.001)  # Frees the GIL, which makes a thread that waits for it runnable.
+        with contextlib.suppress(psutil.Error):
+            others = [each.id for each in psutil.Process().threads() if each.id != os.getpid()]
+            quiet = 0 if any(psutil.Process(each).status() == "running" for each in others) else quiet + 1
 
 
 def main(listener, owner_pid, *preload):

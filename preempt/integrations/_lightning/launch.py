@@ -48,7 +48,7 @@ def _without_own_preemption(trainer: Any, function: Any, /, *args: Any, **kwargs
 
 
 def fit(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> Any:
-    if not _spawns(trainer):
+    if not spawns(trainer):
         return _guarded(trainer, work, callback, config)
     # Not among the arguments, which Lightning takes apart in search of modules.
     function = functools.partial(_in_spawned_rank, trainer, callback, config, work[0])
@@ -56,7 +56,7 @@ def fit(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> 
         return private.stock_call(trainer, function, *work[1:])
 
 
-def _spawns(trainer: Any) -> bool:
+def spawns(trainer: Any) -> bool:
     kinds = type(trainer.strategy.launcher).__mro__
     return any(kind.__module__.endswith(".launchers.multiprocessing") for kind in kinds)
 
@@ -71,7 +71,7 @@ def supervising_spawned_ranks(trainer: Any, config: Config) -> Iterator[None]:
         return types.SimpleNamespace(processes=[], join=lambda: True)
 
     with contextlib.ExitStack() as patch:
-        if _spawns(trainer):
+        if spawns(trainer):
             patch.enter_context(replaced(torch.multiprocessing, "start_processes", start_processes))
         yield
 
@@ -96,7 +96,7 @@ def _guarded(trainer: Any, work: Work, callback: GuardedCallback, config: Config
                 undo.enter_context(_without_collectives(trainer))
             raise
 
-    children = _ChildRanks(trainer, config)
+    children = ChildRanks(trainer, config)
     with children.watched(), callback._guarding(config) as guard, contextlib.ExitStack() as undo:
         attempt_of(guard).observe(children)
         try:
@@ -117,7 +117,7 @@ def _without_collectives(trainer: Any) -> Iterator[None]:
         yield
 
 
-class _ChildRanks(Observer):
+class ChildRanks(Observer):
     """The other ranks, where `strategy="ddp"` starts them as children of this one."""
 
     def __init__(self, trainer: Any, config: Config) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from preempt.config import Config
 from preempt.integrations import _modes, _probes
-from preempt.integrations._lightning import file, launch, private, state
+from preempt.integrations._lightning import file, launch, loggers, private, state
 from preempt.integrations._patches import subclassed, wrapped
 from preempt.integrations._trainers import GuardedCallback, TrainerAdapter
 from preempt.signals._registry import registry
@@ -37,22 +37,34 @@ def fit(call: inspect.BoundArguments, callback: GuardedCallback, config: Config)
     arguments = dict(call.arguments)
     trainer, model = arguments.pop("self"), arguments.pop("model")
     in_rank = functools.partial(_in_rank, trainer, callback, config, arguments)
-    if trainer.strategy.launcher is None:
-        return in_rank(model)
-    trainer.strategy.connect(model)  # A spawning launcher copies the trained weights into it.
-    with launch.supervising_spawned_ranks(trainer, config):
-        return trainer.strategy.launcher.launch(in_rank, model, trainer=trainer)
+    if launch.spawns(trainer):
+        trainer.strategy.connect(model)  # The launcher copies the trained weights into it.
+        with launch.supervising_spawned_ranks(trainer, config):
+            return trainer.strategy.launcher.launch(in_rank, None, model, trainer=trainer)
+    children = launch.ChildRanks(trainer, config)
+    with children.watched():
+        if trainer.strategy.launcher is None:
+            return in_rank(children, model)
+        return trainer.strategy.launcher.launch(in_rank, children, model, trainer=trainer)
 
 
 def _in_rank(
-    trainer: Any, callback: GuardedCallback, config: Config, arguments: dict[str, Any], model: Any
-) -> Any:
+    trainer: Any,
+    callback: GuardedCallback,
+    config: Config,
+    arguments: dict[str, Any],
+    children: launch.ChildRanks | None,
+    model: Any,
+) -> None:
     _modes.apply_for_callback(config)
+    stock = private.package(trainer).Trainer.fit.preempt_stock
     with callback._guarding(config) as guard, PublicFit(trainer, guard) as adapter:
-        stock = private.package(trainer).Trainer.fit.preempt_stock
         chosen = adapter.begin(
             model, arguments, may_trust="weights_only" in inspect.signature(stock).parameters
         )
+        if children is not None:
+            adapter.attempt.observe(children)
+            children.on_joined()
         stock(trainer, model, **chosen)
         adapter.finish()
 
@@ -67,7 +79,10 @@ class PublicFit(TrainerAdapter):
         trainer.strategy.connect(model)
         trainer.strategy.setup_environment()
         restored = self.resume()
-        hooks = private.package(trainer).callbacks.LambdaCallback(
+        if restored is not None or self.attempt.run.requeues:
+            self.enter_context(loggers.saving_config_again(trainer))
+        # Of a class of its own, since Lightning lets a model's callback replace one of the same type.
+        hooks = type("PreemptHooks", (private.package(trainer).callbacks.LambdaCallback,), {})(
             on_fit_start=self._on_fit_start,
             on_train_start=self._on_train_start,
             on_train_batch_end=self._on_batch_end,

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import sys
 
 import torch
@@ -65,6 +64,5 @@ for case in json.loads(sys.argv[1]):
     everyone = [torch.empty_like(got[1]) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, got[1])
     assert all(torch.equal(got[1], theirs) for theirs in everyone), case
-print(json.dumps(results), flush=True)
-# A Gloo thread may still be releasing the last tensors, and would abort a Python that shuts down.
-os._exit(0)
+print(json.dumps(results))
+dist.destroy_process_group()

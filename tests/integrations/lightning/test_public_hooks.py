@@ -1,18 +1,24 @@
 """A Lightning in which every private name that we use is gone, and a fit with `exact=false`."""
 
+import atexit
 import re
 import shutil
+import time
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
 
+from preempt import Preempted
 from preempt.integrations._lightning import private
+from preempt.integrations.lightning import PreemptCallback
 from tests.integrations.lightning.conftest import TRAIN
 from tests.support import renamed
 from tests.support.events import at
-from tests.support.jobs import results, send
+from tests.support.jobs import recorded, results, send
 
 OF_OTHER_PACKAGES = {
     "_patches",
@@ -98,3 +104,47 @@ def test_another_mode_goes_on_without_its_patch(job, newer):
     assert process.wait() == 0, process.output
     assert process.output.count("whatever mode=lightning says") == 1
     assert job.events("end", "outcome", "step") == [("finished", 4)]
+
+
+@pytest.fixture
+def one_name_is_gone(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(private, "_ALSO", ("_no_such_name",))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cli_job_with_callbacks_of_its_model_stops_and_comes_back(one_name_is_gone):
+    class Model(BoringModel):
+        def configure_callbacks(self):
+            return [lightning.pytorch.callbacks.LambdaCallback()]
+
+        def on_train_batch_start(self, *_):
+            if self.global_step == 1:
+                callback.guard.request_stop()
+
+    def fit():
+        logger = lightning.pytorch.loggers.CSVLogger("logs", version=0)
+        trainer = {"callbacks": [callback], "max_steps": 4, "accelerator": "cpu", "logger": False}
+        cli = LightningCLI(Model, trainer_defaults=trainer, run=False, args=[], seed_everything_default=False)
+        cli.trainer.logger = logger
+        cli.trainer.fit(cli.model)
+        return cli.trainer.global_step
+
+    callback = PreemptCallback(dir="run")
+    with pytest.raises(Preempted):
+        fit()
+    assert Path("logs/lightning_logs/version_0/config.yaml").exists()
+    assert (fit(), recorded("run", "resume", "step")) == (4, [0, 2])
+
+
+def test_ranks_that_lightning_starts_are_not_killed_at_a_stop(job):
+    def outlasts_the_watch(_me):
+        atexit.register(time.sleep, 6)  # Lightning looks at its children's exit codes every 5 s.
+
+    def loses_a_name(_me):
+        private._ALSO = ("_no_such_name",)
+
+    events = at(2, outlasts_the_watch, rank=0), send("USR2", 3)
+    process = job.launch(*events, strategy="ddp", before=loses_a_name)
+    assert process.wait() == 75, process.output
+    assert process.output.count("public hooks only") == 1

@@ -9,6 +9,10 @@ from pathlib import Path
 import hydra
 from hydra.core.hydra_config import HydraConfig
 
+VERSION = (
+    {"version_base": "1.3"} if hydra.__version__.startswith("1.3") else {"execution_whitelist": ["preempt.*"]}
+)
+
 
 def train(cfg, restarts):
     import preempt
@@ -26,7 +30,7 @@ def train(cfg, restarts):
     return {"seen": state["seen"], "guard": str(guard.dir)}
 
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+@hydra.main(config_path=".", config_name="config", **VERSION)
 def main(cfg):
     import preempt
     from tests.support import internals

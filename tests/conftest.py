@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from tests.support import faulty_disk
 from tests.support.jobs import Job
 from tests.support.processes import ROOT, Sandbox, shared_folder, wait_for
 from tests.support.slurm import Cluster, unavailable
@@ -31,6 +32,10 @@ SLOW = (
     "tests/exact/test_progress.py::test_a_loop_resumes_exactly_from_every_safe_point",
 )
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="also run the long tests that .ci/matrix runs")
 
 
 def pytest_configure():
@@ -83,8 +88,20 @@ def slurm(sandbox, request):
         sandbox.close()
 
 
+@pytest.fixture
+def disk(tmp_path):
+    """A mounted file system that can stall or fail. Name it last, so that it is unmounted first."""
+    if reason := faulty_disk.unavailable():
+        pytest.skip(reason)
+    with faulty_disk.FaultyDisk(tmp_path / "disk") as mounted:
+        yield mounted
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.option.soak:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
     for item in items:
         if "slurm" in item.fixturenames and not item.get_closest_marker("slurm"):
             item.add_marker("slurm")

@@ -36,6 +36,8 @@ class JobInfo:
     batch: bool | None = None
     refusal: str = ""
     """Why the scheduler would not requeue the job, if that is known beforehand."""
+    silent: bool = False
+    """The state is unknown because the scheduler is busy or paused, and not out of reach for good."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +61,26 @@ class Job(abc.ABC):
     nodes: str
     first_end_time: float | None = None
     """The end time as it was at the start. It does not follow a change of the limit."""
+    step: str = ""
+    """The same for the tasks that one command of the job's script has started. Empty in the script."""
+
+    @abc.abstractmethod
+    def prepare(self) -> int | None:
+        """Make the calls below work even once a file system stalls. Returns the pid of a child that helps."""
 
     @abc.abstractmethod
     def is_batch(self) -> bool:
         """Whether the job is a script that can be started again, and not an interactive allocation."""
 
     @abc.abstractmethod
-    def query(self, since: float = 0.0) -> JobInfo:
-        """Ask the scheduler. A preemption well before the time `since` is history, and is not counted."""
+    def query(self, since: float = 0.0, patience_s: float = 0.0) -> JobInfo:
+        """Ask the scheduler, and for up to `patience_s` ask again while it is silent.
+
+        A preemption well before the time `since` is history, and is not counted.
+        """
 
     @abc.abstractmethod
-    def requeue(self, state: JobState) -> RequeueResult:
+    def requeue(self, state: JobState, patience_s: float = 0.0) -> RequeueResult:
         """Requeue the job, which was last seen in `state`. A cancelled job stays cancelled."""
 
     @abc.abstractmethod

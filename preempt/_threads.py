@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from preempt._log import log
+from preempt._waits import waits
+
+_T = TypeVar("_T")
 
 
 def start(name: str, work: Callable[[], None]) -> threading.Thread:
@@ -41,3 +46,29 @@ class Ticker:
     def stop(self) -> None:
         self._stopped.set()
         join(self._thread)
+
+
+class Timebox:
+    """Runs small file operations, none of which may hold the job up if the file system is full or stalled.
+
+    Each runs on a thread. While an earlier one still hangs, the next is not even tried.
+    """
+
+    def __init__(self) -> None:
+        self._stuck: threading.Thread | None = None
+
+    def run(self, work: Callable[[], _T]) -> _T | None:
+        """The result of `work`, or None after an `OSError` or `waits.disk_s`."""
+        if self._stuck is not None and self._stuck.is_alive():
+            return None
+        results: list[_T] = []
+
+        def attempt() -> None:
+            with contextlib.suppress(OSError):
+                results.append(work())
+
+        thread = start("disk", attempt)
+        thread.join(waits.disk_s)
+        if thread.is_alive():
+            self._stuck = thread
+        return results[0] if results else None

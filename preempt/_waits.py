@@ -32,6 +32,10 @@ class Waits:
     """For a folder that one node has made to show on the others."""
     requeue_pauses_s: Sequence[float] = (0.0, 1.0, 3.0)
     """Before each try of `scontrol requeue`."""
+    controller_s: float = 1800.0
+    """For a silent controller, at the end of a job. If the job's time runs out first, Slurm ends the wait."""
+    disk_s: float = 3.0
+    """For a small read or write on the way to a requeue. After that the file system counts as stalled."""
     query_retries_s: Sequence[float] = (15, 60, 300, 1800)
     """When to ask for the time limit again. The controller is at its busiest just as a large array starts."""
     guard_after_sigterm_s: float = 20.0

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from preempt._context import RunContext
+from preempt._lifecycle import cover
 from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.phases import Phase
 from preempt.config import Config
@@ -35,6 +36,7 @@ class Guard:
         self._gate = Gate()
         self._attempt: Attempt | None = None
         self._hooks: list[Callable[[Path], Any]] = []
+        cover.start(self._config)
 
     def __enter__(self) -> Guard:
         if self._attempt is not None:

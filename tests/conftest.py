@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.support import faulty_disk
+from tests.support import faulty_disk, internals
 from tests.support.jobs import Job
 from tests.support.processes import ROOT, Sandbox, shared_folder, wait_for
 from tests.support.slurm import Cluster, unavailable
@@ -120,6 +120,7 @@ def no_leaks(monkeypatch):
     monkeypatch.setenv("SLURM_CONF", os.devnull)
     before = [signal.getsignal(signum) for signum in _WATCHED]
     yield
+    internals.forget_the_job()
     after = [signal.signal(signum, handler) for signum, handler in zip(_WATCHED, before, strict=True)]
     assert after == before
 

@@ -127,7 +127,8 @@ def test_the_core_writes_no_attribute_from_outside_its_class():
         for _, node in nodes(ast.Attribute, core)
         if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self"
     }
-    assert writes == {"gate.steps"}  # In `Guard.step`, where a call would double the cost.
+    # The first is in `Guard.step`, where a call would double the cost. The second is a patch.
+    assert writes == {"gate.steps", "sys.exit"}
 
 
 def test_no_two_classes_share_a_name():

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.progress import Progress
+from preempt._lifecycle import cover
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.deadline import Deadline
@@ -41,6 +42,7 @@ from preempt._lifecycle.phases import (
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
 from preempt._outcome import AGAIN
+from preempt._run import siblings
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
 from preempt._waits import waits
@@ -59,6 +61,10 @@ from preempt.sync.gate import NEVER, Gate
 from preempt.sync.peers import OutOfStep
 
 _guarded_pids: set[int] = set()  # Not a flag: a forked child may have a guard of its own.
+
+
+def _any_of_each(rows: list[list[bool]]) -> list[bool]:
+    return [any(column) for column in zip(*rows, strict=True)]
 
 
 class Attempt:
@@ -81,7 +87,10 @@ class Attempt:
         self._failures: FailureHandler = FailureHandler(
             life, self._coordinator, self._finalizer, self._handlers, self._children
         )
-        self._monitor = Monitor(life, self._coordinator, self._folder, self._saver, self._handlers)
+        self._monitor = Monitor(
+            life, self._coordinator, self._folder, self._saver, self._handlers, self._finalizer
+        )
+        life.observe(self._finalizer)
         self.loops = Progress(self, exact=config.exact)
         self.framework_state: Callable[[], dict[str, Any]] | None = None
         """The model and optimizers that an adapter saves in its framework's own files."""
@@ -145,6 +154,9 @@ class Attempt:
         _guarded_pids.add(self._pid)
         try:
             undo.callback(self.loops.close)
+            cover.start(self.config)
+            if life.job is not None:
+                life.job.prepare()
             if life.managed:
                 self._handlers.install()
                 undo.enter_context(shielding(self._handlers.meanings))
@@ -165,7 +177,9 @@ class Attempt:
     def _join(self) -> None:
         if self.phase is Phase.ENTERED:
             self._coordinator.join(self._folder, self._monitor.clock)
+            self._finalizer.tell_progress()
             if self.rank == 0 and self._lifecycle.managed:
+                self._undo.enter_context(siblings.announced(self._lifecycle.job, self.run))
                 log.info("signals: %s; run folder: %s", describe_owners(self.config.signal), self.dir)
 
     def ready(self) -> None:
@@ -201,6 +215,7 @@ class Attempt:
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
             self._advance(Resumed())
+            self._finalizer.tell_progress()
             if finished and self.phase is not Phase.FINISHED:
                 self._advance(Finished())
         return restored
@@ -399,12 +414,15 @@ class Attempt:
             coordinator.check_children()
             self._advance(FinishBegun())
             topic = f"the end of training, after step {self.steps}"
-            if unsaved := coordinator.exchange(topic, coordinator.group_destroyed, any):
+            mine = [coordinator.group_destroyed, self._handlers.others_had_a_stop()]
+            unsaved, cut_short = coordinator.exchange(topic, mine, _any_of_each)
+            if unsaved or (cut_short and self._saver.saved_step == self.steps):
                 self._saver.wait()
             else:
-                self._saver.save("final")
+                self._saver.save("stop" if cut_short else "final")
             self._advance(Finished())
-        self._folder.mark_finished(self.steps)
+        if not cut_short:
+            self._folder.mark_finished(self.steps)
         if self.rank == 0 and life.notice:
             log.info("training has finished, so %s stops nothing here", life.notice.what)
         if self.rank == 0 and unsaved:
@@ -450,6 +468,7 @@ class Attempt:
             if self._lifecycle.channel is not None:
                 self._lifecycle.channel.leave()
             self._handlers.uninstall(outcome)
+            cover.take_over(outcome)
             self._lifecycle.post(Closed())
             self._failures.join()
             _guarded_pids.discard(self._pid)

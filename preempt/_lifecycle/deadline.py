@@ -6,21 +6,22 @@ stop is slow. It never polls.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import threading
 import time
-from collections.abc import Callable
 
 from preempt import _threads
 from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.countdown import Countdown
 from preempt._lifecycle.finalize import Finalizer
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.monitor import Monitor
 from preempt._lifecycle.phases import Finalized, Finished, Joined, StopAgreed
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
-from preempt._scheduler import BEING_KILLED, Job, JobInfo, JobState
+from preempt._scheduler import Job, JobInfo, JobState
 from preempt._waits import waits
 from preempt.notice import Cause, FailureKind, Notice
 
@@ -31,24 +32,6 @@ def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> 
     """How long before the time limit to stop. A short job keeps half of its time for training."""
     needed_s = 1.5 * (step_s + save_s) + 3
     return max(min(lead_s, allotted_s / 2), min(needed_s, 0.9 * allotted_s))
-
-
-def give_up_at(
-    stops: dict[Cause, Notice], info: JobInfo, lead_s: float, kill_wait: Callable[[], float]
-) -> float:
-    """The last moment at which a job that was asked to stop can still be requeued."""
-    latest = max(notice.at for notice in stops.values())
-    if info.state in BEING_KILLED:
-        wait_s = kill_wait()
-        return latest + wait_s - min(5.0, wait_s / 3)
-    moment = math.inf
-    if info.end_time is not None:
-        moment = info.end_time - min(10.0, max(info.end_time - latest, 0) / 4)
-    elif Cause.WARNING in stops:
-        moment = stops[Cause.WARNING].at + lead_s
-    if Cause.TERMINATED in stops and info.state is not JobState.PREEMPTED:
-        moment = min(moment, stops[Cause.TERMINATED].at + lead_s)
-    return moment
 
 
 @functools.cache
@@ -89,8 +72,8 @@ class Deadline:
                 return
         if not (self._wait_for_a_stop() and self._wait_until_too_late()):
             return
+        self._finalizer.requeue_early()
         while self._saver.is_busy:  # The save may still make it: the kill comes some time after the requeue.
-            self._finalizer.requeue_early()
             while self._saver.is_busy and self._sleep():
                 pass
             if not self._sleep(5):
@@ -125,21 +108,18 @@ class Deadline:
         return True
 
     def _wait_until_too_late(self) -> bool:
-        life, job, moment = self._lifecycle, self._lifecycle.job, math.inf
-        stops: dict[Cause, Notice] = {}
+        life = self._lifecycle
+        countdown = Countdown(life.job, life.config.lead_s, query=self._query)
         self._sleep(1.0)  # Most stops are over by then, and need no further query.
         while self._sleep():
-            due = time.time() >= moment
-            if due or stops.keys() != life.stops.keys():
-                stops = dict(life.stops)
-                info = (
-                    job.query(min(stop.at for stop in stops.values())) if job else JobInfo(JobState.NO_SLURM)
-                )
-                info = JobInfo(info.state, self._end_time(info))
-                moment = give_up_at(stops, info, life.config.lead_s, job.kill_wait_s if job else float)
-                if due and time.time() >= moment:
-                    return True
+            if countdown.is_up(life.stops):
+                return True
         return False
+
+    def _query(self, since: float) -> JobInfo:
+        job = self._lifecycle.job
+        info = job.query(since) if job else JobInfo(JobState.NO_SLURM)
+        return dataclasses.replace(info, end_time=self._end_time(info))
 
     def _end_time(self, info: JobInfo) -> float | None:
         job, channel = self._lifecycle.job, self._lifecycle.channel

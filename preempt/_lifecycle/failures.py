@@ -8,45 +8,30 @@ guard is still open after that, it ends the process by force.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import multiprocessing
-import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import NoReturn
 
 from preempt import _threads
-from preempt._lifecycle import stacks
+from preempt._lifecycle import passing_faults, stacks
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.forced_exit import force_exit
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Closed, Finalized
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, INTERRUPTED, Outcome
+from preempt._run import run_dir
 from preempt._waits import waits
 from preempt.errors import Aborted, ChildFailed
-from preempt.notice import Failure, FailureKind, Origin, merge
+from preempt.notice import Cause, Failure, FailureKind, Notice, Origin, merge
 from preempt.sync import group
 
 _ASKING_SLURM_S = 80.0  # All its timeouts and retries together.
-
-
-def force_exit(code: int, clean_up: Callable[[], None] = lambda: None, within_s: float = 0.5) -> NoReturn:
-    """End the process from any thread. The time limit holds even if `clean_up`, or a stream's lock, hangs."""
-    threading.Timer(within_s, os._exit, [code]).start()
-    try:
-        clean_up()
-    finally:
-        threading.Timer(0.5, os._exit, [code]).start()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(code)
 
 
 class FailureHandler:
@@ -63,6 +48,8 @@ class FailureHandler:
         self._failed_at = 0.0
         self._unwinding = False
         self._aborting = threading.Lock()
+        self._disk = _threads.Timebox()
+        """The log, and the source files that a stack shows, may be on the very disk that hangs."""
         self._threads: list[threading.Thread] = []
 
     def start(self, failure: Failure) -> None:
@@ -106,17 +93,28 @@ class FailureHandler:
             if broken:
                 coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
             else:
-                text = f"{life.name} failed: {stacks.summary(error)}"
-                coordinator.report(FailureKind.FAILED, text, Origin.NOTICED if ours else Origin.RAISED)
+                coordinator.report(*self._classify(error), Origin.NOTICED if ours else Origin.RAISED)
         outcome = self._outcome()
         if error is not None and not ours and not broken and self._origin() is not Origin.CHILD:
             if outcome.code == FAILED or not life.managed:
                 return error
             if not isinstance(error, SystemExit):
-                log.error("%s failed while the job was stopping", life.name, exc_info=error)
+                when = " while the job was stopping" if life.stops else ""
+                log.error("%s failed%s", life.name, when, exc_info=error)
         elif life.size > 1:
             time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))
         return error if error is not None and ours else self.error()
+
+    def _classify(self, error: BaseException) -> tuple[FailureKind, str]:
+        """Only the script's own errors end the job for good."""
+        life = self._lifecycle
+        if isinstance(error, SystemExit) and error.code == AGAIN:
+            life.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
+            return FailureKind.FAILED, f"{life.name} exited with 75, which saves nothing: request_stop() does"
+        text, fault = f"{life.name} failed: {stacks.summary(error)}", passing_faults.behind(error)
+        if fault and run_dir.job_folder(life.job) is not None:  # Else nothing would start it again.
+            return FailureKind.LOST, f"{text}; {fault}"
+        return FailureKind.FAILED, text
 
     def _outcome(self) -> Outcome:
         finalized = self._lifecycle.wait_for(Finalized)  # `_last_resort` bounds this wait.
@@ -136,7 +134,7 @@ class FailureHandler:
             return self.abort()
         try:
             if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
-                log.error("%s is at:\n%s", life.name, stacks.dump())
+                self._disk.run(lambda: log.error("%s is at:\n%s", life.name, stacks.dump()))
             # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
             notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
             outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, failure))
@@ -146,7 +144,8 @@ class FailureHandler:
         # A stop may have been finalized just before the failure, and its outcome names none.
         outcome = dataclasses.replace(outcome, detail=outcome.detail or failure.text)
         if self._origin() is Origin.NOTICED:  # Else a traceback will say it.
-            log.error("%s%s", outcome.detail, f" [seen by rank {life.rank}]" if life.size > 1 else "")
+            seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
+            self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
         life.post(Finalized(outcome))
         if life.managed or self._origin() is Origin.CHILD:  # Else a handler of the user's may be at work.
             self._interrupt_main_thread(outcome)
@@ -173,8 +172,11 @@ class FailureHandler:
         return self._unwinding or bool(own_error)
 
     def _last_resort(self, failure: Failure) -> None:
-        """Finalizing writes to the shared disk, which may be the very thing that hangs."""
-        if not self._lifecycle.wait_for(Closed, _ASKING_SLURM_S + self._lifecycle.config.peer_timeout_s):
+        """Another rank may be finalizing for all, and we read its outcome on a disk that may hang."""
+        life = self._lifecycle
+        if life.job is not None:
+            life.wait_for(Finalized, waits.controller_s)
+        if not life.wait_for(Closed, _ASKING_SLURM_S + life.config.peer_timeout_s):
             force_exit(FAILED if failure.kind is FailureKind.FAILED else AGAIN)
 
     def _finalize_abort(self) -> None:

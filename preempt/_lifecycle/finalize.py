@@ -14,16 +14,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from preempt._lifecycle.countdown import Countdown
 from preempt._lifecycle.decision import decide
-from preempt._lifecycle.phases import Finished
+from preempt._lifecycle.observers import Observer
+from preempt._lifecycle.phases import Finished, Resumed
 from preempt._log import log
-from preempt._outcome import FAILED, AttemptProgress, ExitContext, Outcome
-from preempt._run import run_dir
+from preempt._outcome import AGAIN, FAILED, AttemptProgress, ExitContext, Outcome
+from preempt._run import run_dir, siblings, starts
 from preempt._run.files import once
 from preempt._run.record import Record
 from preempt._run.run import ending_marker
 from preempt._scheduler import Job, JobInfo, JobState
-from preempt.notice import Failure, FailureKind, Notice
+from preempt._threads import Timebox
+from preempt._waits import waits
+from preempt.notice import Cause, Failure, FailureKind, Notice
 
 if TYPE_CHECKING:  # A supervisor must not import torch.
     from preempt._lifecycle.lifecycle import Lifecycle
@@ -38,7 +42,9 @@ def query_and_decide(
     info = JobInfo(JobState.NO_SLURM)
     failed_by_itself = context.failure is FailureKind.FAILED and context.notice is None
     if job is not None and context.failure is not FailureKind.ABORTED and not failed_by_itself:
-        info = job.query(since=context.notice.at if context.notice else time.time())
+        notice = context.notice
+        for_good = notice is not None and (notice.cause is Cause.INTERRUPTED or not notice.requeue)
+        info = job.query(notice.at if notice else time.time(), 0 if for_good else waits.controller_s)
     decided = decide(context, info.state)
     return Outcome(
         context,
@@ -55,26 +61,61 @@ def query_and_decide(
 
 
 def finalize(
-    job: Job | None, marker: Path | None, decided: Callable[[], Outcome], *, supervised: bool = False
+    job: Job | None,
+    marker: Path | None,
+    decided: Callable[[], Outcome],
+    *,
+    supervised: bool = False,
+    lead_s: float | None = None,
 ) -> Outcome:
-    """Decide, requeue and record, once among all the processes and threads that share `marker`."""
+    """Decide, requeue and record, once among all the processes and threads that share `marker`.
+
+    With `lead_s`, the job's other trainings get the time to save. No file is needed before the requeue, and
+    none is waited for long.
+    """
 
     def work() -> dict[str, Any]:
-        outcome = _requeue_if_decided(job, decided())
-        _record(outcome)
+        outcome = decided()
+        if job is not None and outcome.to_requeue and lead_s is not None:
+            outcome = _after_other_trainings(job, outcome, lead_s)
+        outcome = _requeue_if_decided(job, outcome)
+        Timebox().run(lambda: _record(outcome))
+        if outcome.code == AGAIN:
+            starts.note_requeue(job, stalled=outcome.context.stalls > 0 and not _was_preempted(outcome))
         if outcome.is_a_stop:
             bad = outcome.problem and not (supervised and outcome.unreachable)
             level = logging.ERROR if outcome.code == FAILED else logging.WARNING if bad else logging.INFO
-            log.log(level, "%s", describe(job, outcome, supervised=supervised))
+            Timebox().run(lambda: log.log(level, "%s", describe(job, outcome, supervised=supervised)))
         return outcome.to_json()
 
     return Outcome.from_json(once(marker, work))
 
 
+def _after_other_trainings(job: Job, outcome: Outcome, lead_s: float) -> Outcome:
+    """Wait until the trainings beside this one have stopped, or must be cut short."""
+    if outcome.progress.run_dir is not None:
+        siblings.withdraw(job, outcome.progress.run_dir)
+    others = siblings.Siblings(job, lead_s)
+    if outcome.state is JobState.TIME_LIMIT or not (working := others.ask_to_stop()):
+        return outcome
+    Timebox().run(lambda: log.info("the requeue waits until this job has saved %s too", ", ".join(working)))
+    # As after a warning, so that a job with no time limit waits for `lead_s`.
+    stops = {Cause.WARNING: outcome.context.notice or Notice(Cause.WARNING, "", time.time())}
+    countdown = Countdown(job, lead_s, reserve=1.5)
+    while others.ask_to_stop() and not countdown.is_up(stops):
+        time.sleep(0.2)
+    time.sleep(1)  # The last of them requeues, unless it has finished or died.
+    return query_and_decide(job, outcome.context, outcome.progress, outcome.detail)
+
+
+def _was_preempted(outcome: Outcome) -> bool:
+    return outcome.state in (JobState.PREEMPTED, JobState.REQUEUED)
+
+
 def _requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
     if job is None or not outcome.to_requeue:
         return outcome
-    result = job.requeue(outcome.state)
+    result = job.requeue(outcome.state, waits.controller_s)
     changes = {"comes_back": result.comes_back, "problem": result.problem, "unreachable": result.unreachable}
     if result.cancelled:
         late = decide(outcome.context, JobState.CANCELLED)
@@ -94,7 +135,7 @@ def _record(outcome: Outcome) -> None:
             reason=outcome.reason,
             detail=outcome.detail,
             comes_back=outcome.comes_back,
-            preempted=outcome.state in (JobState.PREEMPTED, JobState.REQUEUED),
+            preempted=_was_preempted(outcome),
             saved_step=progress.saved_step,
             progressed=progress.progressed,
             self_saved=progress.self_saved,
@@ -115,7 +156,7 @@ def describe(job: Job | None, outcome: Outcome, *, supervised: bool = False) -> 
     return text
 
 
-class Finalizer:
+class Finalizer(Observer):
     """Gives the functions above what a guard knows. Any thread may call it."""
 
     def __init__(self, lifecycle: Lifecycle, folder: RunFolder, saver: Saver) -> None:
@@ -128,20 +169,37 @@ class Finalizer:
     def success(self) -> Outcome:
         return Outcome(ExitContext(None), self._saver.progress(), 0, "finished")
 
+    def on_saved(self) -> None:
+        self.tell_progress()
+
+    def tell_progress(self) -> None:
+        """Tell the supervisor what it needs to end this attempt, should the process die."""
+        life = self._lifecycle
+        if life.channel is not None and (life.channel.is_local or life.rank == 0):
+            context = self._context(life.notice, None)
+            life.channel.tell_progress(Outcome(context, self._saver.progress(), AGAIN, ""))
+
+    def _context(self, notice: Notice | None, kind: FailureKind | None) -> ExitContext:
+        life, run, saver = self._lifecycle, self._folder.agreed, self._saver
+        # A script that tracks nothing, and exits with 75, has saved in a way of its own.
+        own_exit = kind is FailureKind.FAILED and notice is not None and notice.cause is Cause.REQUESTED
+        saves_itself = own_exit and not (life.event(Resumed) and saver.tracked.items)
+        return ExitContext(
+            notice,
+            kind,
+            # Outside `managed`, whoever owns the signals does the requeueing, or else a supervisor.
+            may_requeue=life.config.requeue and bool(life.managed or notice or life.channel),
+            max_requeues=life.config.max_requeues,
+            requeues=run.requeues if run else run_dir.restart_number(life.job),
+            stalls=0 if saver.progress().progressed or saves_itself or run is None else run.stalls + 1,
+        )
+
     def decide(self, notice: Notice | None, failure: Failure | None = None) -> Outcome:
-        life, run, progress = self._lifecycle, self._folder.agreed, self._saver.progress()
+        life, progress = self._lifecycle, self._saver.progress()
         kind, detail = (failure.kind, failure.text) if failure else (None, "")
         if life.event(Finished) and kind is not FailureKind.ABORTED:
             notice, kind = None, FailureKind.FAILED  # There is nothing to come back for.
-        context = ExitContext(
-            notice,
-            kind,
-            # Outside `managed`, whoever owns the signals does the requeueing.
-            may_requeue=life.config.requeue and (life.managed or notice is not None),
-            max_requeues=life.config.max_requeues,
-            requeues=run.requeues if run else run_dir.restart_number(life.job),
-            stalls=0 if progress.progressed or run is None else run.stalls + 1,
-        )
+        context = self._context(notice, kind)
         with self._requeueing:
             if self.requeued_early is not None:
                 return dataclasses.replace(
@@ -150,7 +208,7 @@ class Finalizer:
         return query_and_decide(life.job, context, progress, detail)
 
     def requeue_early(self) -> None:
-        """Requeue in the middle of a save, because the job may be killed before the save ends."""
+        """Requeue now, with no use of the disk, because Slurm is about to kill the job."""
         outcome = self.decide(self._lifecycle.notice)
         with self._requeueing:
             if self.requeued_early is None and not self.has_begun:
@@ -172,18 +230,19 @@ class Finalizer:
             marker: Path | None = ending_marker(Path(run.dir), run.attempt)
         else:
             marker = run_dir.requeue_marker(life.job, "ranks") if life.job and life.stops else None
-        return finalize(life.job, marker, unless_requeued, supervised=life.channel is not None)
+        supervised, lead_s = life.channel is not None, life.config.lead_s
+        return finalize(life.job, marker, unless_requeued, supervised=supervised, lead_s=lead_s)
 
     def publish(self, outcome: Outcome, *, forced: bool) -> None:
         """Tell those who wait for this rank's end: commands, the supervisor and observers."""
         life, progress = self._lifecycle, outcome.progress
+        if life.channel is not None:
+            life.channel.report(outcome)
+            life.channel.leave()
         if (held := self._folder.held) is not None:
             held.mailbox.answer_all(
                 step=progress.step, checkpoint=progress.checkpoint, ending=outcome.to_json()
             )
-        if life.channel is not None:
-            life.channel.report(outcome)
-            life.channel.leave()
         failure = life.event(Failure)
         for observer in life.observers:
             if failure and failure.kind is FailureKind.FAILED and failure.rank == life.rank:

@@ -67,8 +67,8 @@ class SignalHandlers:
             blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, self.meanings) & self.meanings.keys()
             undo.callback(signal.pthread_sigmask, signal.SIG_BLOCK, blocked)
             self._undo = undo.pop_all()
-        for signum in _stops.take_deferred():
-            self.on_signal(signum)
+        for signum, at in _stops.take_deferred().items():
+            self.on_signal(signum, at=at)
 
     def uninstall(self, outcome: Outcome | None) -> None:
         """Restore the handlers. After a success, a stop that came too late is kept for the next guard."""
@@ -80,23 +80,29 @@ class SignalHandlers:
         self._undo.close()
         keep = outcome is not None and outcome.code == 0 and bool(life.job or life.channel)
         for signum in self.last_seen if keep else ():
-            if self.meanings[signum] in (Cause.WARNING, Cause.TERMINATED):
-                _stops.defer(signum)
+            if (cause := self.meanings[signum]) in (Cause.WARNING, Cause.TERMINATED):
+                _stops.defer(signum, at=life.stops[cause].at)
         if absorb or keep:
             _stops.ignore_at_exit(*self.meanings.keys() - {signal.SIGINT})
 
-    def on_signal(self, signum: int, *, forwarded: bool = False) -> None:
+    def on_signal(self, signum: int, *, forwarded: bool = False, at: float | None = None) -> None:
         """Act on a signal, which a supervisor has `forwarded` or this process has had itself."""
         if signum in self.meanings:
             self.last_seen[signum], cause = time.monotonic(), self.meanings[signum]
             if cause is Cause.INTERRUPTED and self._presses.add(forwarded=forwarded) > 1:
                 self._on_second_ctrl_c()
-            self._lifecycle.notify(_stops.notice_for(signum, cause))
+            self._lifecycle.notify(_stops.notice_for(signum, cause, at))
 
     def foreign_signal(self) -> str | None:
         """The name of a signal that has gone to someone else's handler since the last safe point."""
         signum, point = self._foreign or (0, -1)
         return _registry.name(signum) if point == self._lifecycle.gate.point else None
+
+    def others_had_a_stop(self) -> bool:
+        """Outside `managed`: whether the script's own handler may have ended its loop. A supervisor knows."""
+        life = self._lifecycle
+        sent = life.channel.receive() if life.channel is not None and not life.managed else []
+        return any(self.meanings.get(signum) in (Cause.WARNING, Cause.TERMINATED) for signum, _ in sent)
 
     def raise_on_main_thread(self, error: Callable[[], BaseException | None]) -> None:
         """Raise `error()`, unless it is None, even out of a blocking system call."""

@@ -1,7 +1,8 @@
 """Two threads that look after a rank while it trains.
 
 The watchdog touches neither the disk nor the store, so that it can tell when they hang. The other thread
-does the chores that need the disk: the lock's heartbeat, and messages from supervisors and commands.
+does the chores that need the disk: the lock's heartbeat, and messages from commands and from a
+supervisor that is out of a socket's reach.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import time
 from collections.abc import Iterator
 
 from preempt._lifecycle.coordinator import Coordinator
+from preempt._lifecycle.finalize import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Phase
@@ -21,7 +23,7 @@ from preempt._waits import waits
 from preempt.notice import Failure, FailureKind, Notice
 
 _TICK_S = 0.1
-_MAILBOX_S = 0.5
+_MAILBOX_S = _PROGRESS_S = 0.5
 
 
 class Monitor:
@@ -32,8 +34,9 @@ class Monitor:
         folder: RunFolder,
         saver: Saver,
         handlers: SignalHandlers,
+        finalizer: Finalizer,
     ) -> None:
-        self._lifecycle, self._coordinator = lifecycle, coordinator
+        self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
         self._folder, self._saver, self._handlers = folder, saver, handlers
         self.step_s = 0.0
         """The longest stretch between two safe points. The first is left out: it compiles and warms up."""
@@ -61,6 +64,10 @@ class Monitor:
         life, now = self._lifecycle, time.monotonic()
         self._awake_s += min(now - self._ticked_at, 5 * _TICK_S)
         self._ticked_at = now
+        if life.channel is not None and life.channel.is_local:
+            self._take_forwarded_signals()
+            if self._is_due("progress", _PROGRESS_S):
+                self._finalizer.tell_progress()
         if life.event(Failure):
             return
         self._coordinator.check()
@@ -83,8 +90,9 @@ class Monitor:
 
     def _chores(self) -> None:
         life, held = self._lifecycle, self._folder.held
-        # However large the job, its ranks look at the shared disk about a thousand times a second in all.
-        if self._is_due("signals", 0 if life.rank == 0 else life.size / 1000):
+        # One rank's notice stops them all. The others together look at the shared disk once a second.
+        is_remote = life.channel is not None and not life.channel.is_local
+        if is_remote and self._is_due("signals", 0.25 if life.rank == 0 else life.size):
             self._take_forwarded_signals()
         if held is None or life.phase is Phase.ENTERED:
             return
@@ -98,8 +106,8 @@ class Monitor:
 
     def _take_forwarded_signals(self) -> None:
         if self._lifecycle.channel is not None and self._lifecycle.managed:
-            for signum in self._lifecycle.channel.receive():
-                self._handlers.on_signal(signum, forwarded=True)
+            for signum, at in self._lifecycle.channel.receive():
+                self._handlers.on_signal(signum, forwarded=True, at=at)
 
     def _is_due(self, chore: str, interval_s: float) -> bool:
         if time.monotonic() < self._due.get(chore, 0):

@@ -20,6 +20,9 @@ class Observer:
     def on_step(self) -> None:
         """A step is counted, and its safe point comes next."""
 
+    def on_saved(self) -> None:
+        """A checkpoint is committed. After a background save, this runs on its thread."""
+
     def on_stop(self) -> bool:
         """A stop is agreed and saved. Returns whether the job may be requeued."""
         return True

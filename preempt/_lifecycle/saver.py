@@ -176,6 +176,8 @@ class Saver:
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         path, step, seconds, lead_s = saved.path, saved.step, saved.seconds, self._lifecycle.config.lead_s
         self.checkpoint, self.saved_step, self.save_s, self._failures = path, step, seconds, 0
+        for observer in self._lifecycle.observers:
+            observer.on_saved()
         if self._lifecycle.rank != 0:
             return
         timing = {"signal_to_saved_s": max(time.time() - notice.at, seconds)} if notice else {}

@@ -14,8 +14,9 @@ from preempt.sync import group
 def summary(error: BaseException) -> str:
     """One line: "KeyError: 'x' (train.py:12)"."""
     first_line = str(error).strip().partition("\n")[0][:300]
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
+    # Not `extract_tb`, which reads the source files. They may be on a stalled file system.
+    frame, line = [(None, 0), *traceback.walk_tb(error.__traceback__)][-1]
+    where = f" ({os.path.basename(frame.f_code.co_filename)}:{line})" if frame else ""
     return f"{type(error).__name__}{': ' if first_line else ''}{first_line}{where}"
 
 

@@ -1,101 +1,172 @@
-"""How a supervisor (`preempt run`, `preempt.spawn`) talks to the guards below it: a small folder.
+"""How the processes below a supervisor (`preempt run`, `preempt.spawn`) talk to it.
 
-Signals would have to pass through shells and launchers that die of them, and are lost on a process
-that is still importing. A file keeps a signal until it is read, also in a container or on another node.
+Signals would have to pass through shells and launchers that die of them, and are lost on a process that is
+still importing. So the supervisor keeps each signal for whoever asks. In turn, it is given small named
+entries, such as the outcome of an attempt. `launch/hub.py` is its side.
+
+Both travel over a local socket, which no full or stalled disk can hold up. A process that cannot reach the
+socket, on another node or in a container with its own network, uses a folder instead: each entry is a file.
+Version 0.1 knows only the folder, and may be at either end.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import select
+import socket
+import struct
+import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from preempt import _process
-from preempt._outcome import Outcome
+from preempt import _process, _threads
 from preempt._run import run_dir
 from preempt._run.files import read_json, write_json
 from preempt._run.job import current_job
-from preempt.errors import PreemptError
+
+if TYPE_CHECKING:
+    from preempt._outcome import Outcome
+    from preempt.config import Config
 
 ENV = "_PREEMPT_CHANNEL"
-_OUTCOME = "ending.json"
-_bound: set[Path] = set()
+MAX_MESSAGE = 1 << 16
+SIGNALS, END_TIME = "signals", "end-time.json"
+"""The files in which the supervisor speaks."""
+OUTCOME, OPTIONS = "ending.json", "options"
+UP, STOP, OPEN, ENDED, COMPLETE, ERROR = "up-", "stop-", "open-", "ended-", "complete-", "error-"
+"""The names of the entries, or how they begin. Errors come from `site/supervisor_link.py`."""
+_ANSWER_S = 5.0
 
 
-def make_folder() -> Path:
-    """A new channel: in a Slurm job on the shared disk, which containers and other nodes see too."""
-    name = f".launch-{os.urandom(6).hex()}"
-    job = current_job()
-    for parent in (
-        *([run_dir.slurm_folder(job)] if job else []),
-        Path(os.environ.get("TMPDIR") or "/tmp"),
-        Path.cwd(),
-    ):
+def address(folder: Path) -> str:
+    """The socket's name. It is abstract, so it needs no file, and goes when its supervisor does."""
+    return f"\0preempt{folder.name}"
+
+
+def is_trusted(peer: socket.socket) -> bool:
+    """Any user of the node can connect to an abstract socket, or take a free name."""
+    _pid, uid, _gid = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return uid in (0, os.geteuid())
+
+
+class _OverSocket:
+    def __init__(self, folder: Path) -> None:
+        self.signals: list[tuple[int, float | None]] = []
+        self.end_time: float | None = None
+        self._lock = threading.RLock()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            self._socket.settimeout(_ANSWER_S)
+            self._socket.connect(address(folder))
+            if not (is_trusted(self._socket) and self._take_news()):
+                raise ConnectionRefusedError
+        except OSError:
+            self._socket.close()
+            raise
+
+    def refresh(self) -> None:
+        readable = select.poll()
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            readable.register(self._socket, select.POLLIN)
+            while readable.poll(0) and self._take_news():
+                pass
+
+    def _take_news(self) -> bool:
+        """Each message has all that the supervisor has to say so far."""
+        if message := self._socket.recv(MAX_MESSAGE):
+            news = json.loads(message)
+            self.signals, self.end_time = news["signals"], news["end_time"]
+        return bool(message)
+
+    def put(self, name: str, data: dict[str, Any] | None) -> None:
         with contextlib.suppress(OSError):
-            parent.mkdir(parents=True, exist_ok=True)
-            (parent / name).mkdir(mode=0o700)
-            (parent / name / "signals").touch()  # Now, because NFS remembers that a name was missing.
-            return parent.absolute() / name
-    raise PreemptError("no folder is writable for the launcher's few files. Set TMPDIR to one that is.")
+            self._socket.send(json.dumps([name, data]).encode(), socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class _OverFolder:
+    def __init__(self, folder: Path) -> None:
+        self.signals: list[tuple[int, float | None]] = []
+        self._folder, self._disk = folder, _threads.Timebox()
+
+    @property
+    def end_time(self) -> float | None:
+        return (self._disk.run(lambda: read_json(self._folder / END_TIME)) or {}).get("at")
+
+    def refresh(self) -> None:
+        if sent := self._disk.run((self._folder / SIGNALS).read_bytes):
+            self.signals = [(signum, None) for signum in sent]
+
+    def put(self, name: str, data: dict[str, Any] | None) -> None:
+        path = self._folder / name
+        self._disk.run(lambda: path.unlink() if data is None else write_json(path, data))
+
+    def close(self) -> None: ...
+
+
+_routes: dict[str, _OverSocket | _OverFolder | None] = {}
+"""One for each process, so that the supervisor gets its entries in order, and sees when it is gone."""
+_bound: set[_OverSocket | _OverFolder] = set()
 
 
 class Channel:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._heard = 0
-        self._presence = folder / f"up-{os.urandom(6).hex()}"
+    """One reader of the supervisor's signals, and writer of entries. No method waits for long."""
+
+    def __init__(self, route: _OverSocket | _OverFolder) -> None:
+        self._route, self._heard = route, 0
+        self._presence = f"{UP}{os.urandom(6).hex()}"
+        self.is_local = isinstance(route, _OverSocket)
+        """Whether using it leaves the shared disk alone."""
 
     @classmethod
     def inherited(cls) -> Channel | None:
-        folder = os.environ.get(ENV)
-        return cls(Path(folder)) if folder and os.path.isdir(folder) else None
+        if not (folder := os.environ.get(ENV)):
+            return None
+        if folder not in _routes:
+            try:
+                _routes[folder] = _OverSocket(Path(folder))
+            except OSError:
+                _routes[folder] = _OverFolder(Path(folder)) if os.path.isdir(folder) else None
+        return cls(route) if (route := _routes[folder]) else None
 
-    # The supervisor's side.
-
-    def send(self, signum: int) -> None:
-        with contextlib.suppress(OSError), (self.folder / "signals").open("ab") as file:
-            file.write(bytes([signum]))
-
-    def set_end_time(self, end_time: float) -> None:
-        self._write("end-time.json", {"at": end_time})
-
-    def has_listener(self, *, trust_remote: bool = True) -> bool:
-        """Whether a guard is up. One that was killed leaves its file, which shows only on this host."""
-        for path in self.folder.glob("up-*"):
-            state = _process.state(identity) if (identity := read_json(path)) else "X"
-            if trust_remote if state is None else state not in _process.GONE:
-                return True
-        return False
-
-    def remove(self) -> None:
-        import shutil
-
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def outcome(self) -> Outcome | None:
-        """The latest outcome, unless that is a success which leaves another run stopped."""
-        found = read_json(self.folder / _OUTCOME)
-        if found is not None and not found["code"]:
-            found = next(filter(None, map(read_json, sorted(self.folder.glob("stop-*")))), found)
-        return Outcome.from_json(found) if found else None
-
-    # The side of a guard, or of a supervisor below another.
-
-    def arrive(self) -> None:
-        self._write(self._presence.name, _process.identity())
-
-    def receive(self) -> bytes:
-        """The signals that are new to this reader, including any from before it arrived."""
-        try:
-            new = (self.folder / "signals").read_bytes()[self._heard :]
-        except OSError:
-            return b""
+    def receive(self) -> list[tuple[int, float | None]]:
+        """The signals that are new to this reader, even from before it arrived, with their times if known."""
+        self._route.refresh()
+        new = self._route.signals[self._heard :]
         self._heard += len(new)
         return new
 
     def end_time(self) -> float | None:
-        return (read_json(self.folder / "end-time.json") or {}).get("at")
+        if self.is_local:
+            self._route.refresh()
+        return self._route.end_time
+
+    def arrive(self) -> None:
+        """From now until `leave`, this process reads the signals, so the supervisor need not send them."""
+        self._route.put(self._presence, _process.identity())
+
+    def leave(self) -> None:
+        self._route.put(self._presence, None)
+
+    def tell_options(self, config: Config) -> None:
+        """The supervisor sees only the environment, and the script may have set others."""
+        self._route.put(
+            OPTIONS, {name: getattr(config, name) for name in ("mode", "requeue", "max_requeues")}
+        )
+
+    def tell_progress(self, so_far: Outcome) -> None:
+        """How an attempt would end if it died now. With that, the supervisor can end it in its place."""
+        if so_far.progress.run_dir is not None:
+            entry = {"outcome": so_far.to_json(), "parent": os.getppid()}
+            self._route.put(f"{OPEN}{run_dir.tag(so_far.progress.run_dir)}", entry)
+
+    def tell_complete(self) -> None:
+        """This process has run to its own end: no handler of a signal has cut it short."""
+        self._route.put(f"{COMPLETE}{os.getpid()}", {"pid": os.getpid()})
 
     def report(self, outcome: Outcome, *, binding: bool = False) -> None:
         """Tell the supervisor how an attempt has ended.
@@ -103,27 +174,29 @@ class Channel:
         After a `binding` report, this process has been told that the job will come back. The supervisor
         may have yet to requeue it, so only another stop replaces that report.
         """
-        if self.folder in _bound and not outcome.is_a_stop:
+        if self._route in _bound and not outcome.is_a_stop:
             return
         if binding:
-            _bound.add(self.folder)
-        self._write(_OUTCOME, outcome.to_json())
+            _bound.add(self._route)
+        self._route.put(OUTCOME, outcome.to_json())
         if outcome.progress.run_dir is None:
             return
+        run = run_dir.tag(outcome.progress.run_dir)
+        self._route.put(f"{ENDED}{run}", {"attempt": outcome.progress.attempt})
         # A wrapper may go on to other trainings after a stop, so each run's stop is kept until it finishes.
-        name = f"stop-{run_dir.tag(outcome.progress.run_dir)}"
         # Outside a job, the ranks that torchrun starts after a lost one finish in a new folder.
         replaced = outcome.context.failure and run_dir.job_folder(current_job()) is None
         if outcome.is_a_stop and not replaced:
-            self._write(name, outcome.to_json())
+            self._route.put(f"{STOP}{run}", outcome.to_json())
         elif outcome.code == 0:
-            with contextlib.suppress(OSError):
-                (self.folder / name).unlink()
+            self._route.put(f"{STOP}{run}", None)
 
-    def leave(self) -> None:
-        with contextlib.suppress(OSError):
-            self._presence.unlink()
 
-    def _write(self, name: str, data: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):
-            write_json(self.folder / name, data)
+def _forget_in_child() -> None:
+    # A DataLoader worker that outlived its parent would hold the connection open for it.
+    for route in filter(None, _routes.values()):
+        route.close()
+    _routes.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import queue
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -48,12 +47,8 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, A
     """
     if marker is None:
         return work()
-    claimed: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
-    _threads.start("claim", lambda: claimed.put(_claim(marker)))  # On a thread: the disk may hang.
-    try:
-        ours = claimed.get(timeout=waits.marker_silence_s)
-    except queue.Empty:
-        ours = None
+    disk = _threads.Timebox()
+    ours = disk.run(lambda: _claim(marker))
     if ours is None:
         return work()
     if not ours:
@@ -63,8 +58,7 @@ def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, A
         result = work()
     finally:
         heartbeat.stop()
-    with contextlib.suppress(OSError):
-        write_json(marker, result)
+    disk.run(lambda: write_json(marker, result))
     return result
 
 

@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from preempt import _threads
-from preempt._lifecycle import observers
-from preempt._run.channel import Channel
+from preempt._lifecycle import cover, observers
 from preempt.errors import PreemptError
+from preempt.signals import _stops
 from preempt.sync import group
 
 
@@ -63,16 +63,16 @@ def run_child(
 ) -> None:
     os.environ.update(env)
     _threads.start("parent", _end_with_parent)
-    channel = Channel.inherited()
     for signum in held_back:
-        if signum in signal.sigpending() and channel is not None:
-            channel.send(signum)
+        if signum in signal.sigpending():
+            _stops.defer(signum)
         if not callable(signal.getsignal(signum)):
             signal.signal(signum, signal.SIG_IGN)  # Until a guard is up; the parent keeps it for that.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, held_back)
     observers.of_every_attempt.append(blame := _Blame())
     try:
         fn(rank, *args)
+        cover.at_exit()  # A forked child runs no exit handlers.
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import multiprocessing.connection
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +15,17 @@ from typing import Any
 import psutil
 
 from preempt._context import RunContext
+from preempt._lifecycle import cover
 from preempt._outcome import Outcome
 from preempt._run import channel, run_dir
+from preempt._run.job import current_job
 from preempt._scheduler import JobState
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, ConfigError, Preempted, PreemptError
 from preempt.launch import process_tree
 from preempt.launch.child import ChildError, run_child
 from preempt.launch.forwarder import SignalForwarder
+from preempt.launch.hub import Hub
 from preempt.notice import Cause
 from preempt.signals import _registry, _stops
 from preempt.signals._registry import registry
@@ -54,25 +58,33 @@ def run_ranks(
 ) -> None:
     """`spawn`, for adapters, which know the start method and the guards' options."""
     config, children = Config(config), _Children()
-    forwarder = SignalForwarder(config, channel.make_folder(), children.processes_below)
-    arrived: collections.deque[int] = collections.deque(_stops.take_deferred())
+    cover.start(config)
+    forwarder = SignalForwarder(config, Hub(), children.processes_below, is_command=False)
+    arrived: collections.deque[int] = collections.deque()
     env = {
-        channel.ENV: str(forwarder.channel.folder),
+        channel.ENV: str(forwarder.hub.folder),
         **RunContext.current().to_env(scope=f"{run_dir.next_ordinal()}."),
     }
     try:
         with _taking_signals(config, arrived.append):
+            for signum, at in _stops.take_deferred().items():
+                forwarder.on_signal(signum, at)
             try:
                 children.start(fn, args, nprocs, start_method, env, signal_number(config.signal))
                 _wait(children, forwarder, arrived)
             finally:
                 children.end()
-            outcome = forwarder.finalize(children.first_code)
+            outcome = forwarder.finalize(children.first_code, os.getpid())
             if outcome is not None and outcome.state not in (JobState.NO_SLURM, JobState.UNKNOWN):
                 _stops.absorb_sigterm()
-            error = _error(children, outcome, forwarder.channel.outcome())
+            reported = forwarder.end.reported()
+            error = _error(children, outcome, reported)
     finally:
         forwarder.close()
+    for signum, notice in forwarder.notices.items() if error is None and current_job() else ():
+        if notice.cause in (Cause.WARNING, Cause.TERMINATED):  # It came too late for the children.
+            _stops.defer(signum, at=notice.at)
+    cover.take_over(outcome or reported)
     if error is not None:
         raise error
 
@@ -164,12 +176,12 @@ def _wait(children: _Children, forwarder: SignalForwarder, arrived: collections.
             children.processes_below()
         if children.first_bad is None and not children.failures:
             continue
-        failed_at, outcome = failed_at or now, forwarder.channel.outcome()
+        failed_at, outcome = failed_at or now, forwarder.end.reported()
         if outcome is not None and outcome.is_a_stop and outcome.context.failure is None:
             continue  # An agreed stop: each ends in its own time.
         # Guards end their ranks by themselves, and one of them may have to ask Slurm first.
         patience_s = (
-            5.0 if outcome is not None and outcome.code else 60.0 if forwarder.channel.has_listener() else 1.0
+            5.0 if outcome is not None and outcome.code else 60.0 if forwarder.hub.has_listener() else 1.0
         )
         if now - failed_at > patience_s:
             return

@@ -22,7 +22,7 @@ class Subreaper:
     """Starts `command` with the signals in `ignored` ignored, and all others as a shell would leave them."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], ignored: Iterable[int], channel: Path
+        self, command: Sequence[str], env: Mapping[str, str], ignored: Iterable[int], folder: Path
     ) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case it is the subreaper that is killed.
         self._code_pipe, write = os.pipe()
@@ -30,7 +30,7 @@ class Subreaper:
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _reap(command, env, ignored, supervisor, write, channel)
+                _reap(command, env, ignored, supervisor, write, folder)
             finally:
                 os._exit(1)
         os.close(write)
@@ -55,7 +55,7 @@ def _reap(
     ignored: Iterable[int],
     supervisor: int,
     code_pipe: int,
-    channel: Path,
+    folder: Path,
 ) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     group = os.getpgrp()
@@ -77,11 +77,12 @@ def _reap(
             os.write(code_pipe, bytes([128 - code if code < 0 else code]))
             with contextlib.suppress(ProcessLookupError):
                 os.kill(supervisor, signal.SIGCHLD)
-    from preempt._run.channel import Channel
+    import shutil
+
     from preempt.launch import process_tree
 
     process_tree.end(lambda: process_tree.descendants(os.getpid()), patience_s=0)
-    Channel(channel).remove()
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 

@@ -6,6 +6,7 @@ The supervisor blocks the signals and takes them in a loop, so it has no handler
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import time
@@ -13,21 +14,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from preempt import _threads
 from preempt._context import RunContext
-from preempt._run import channel, run_dir
+from preempt._log import log
+from preempt._run import channel, run_dir, starts
 from preempt._run.job import current_job
 from preempt._scheduler import JobState
 from preempt._waits import waits
 from preempt.config import Config, signal_number
+from preempt.launch.hub import Hub
 from preempt.launch.srun import supervise_tasks
 from preempt.launch.subreaper import Subreaper
 from preempt.notice import Cause
+from preempt.sync import group
 
 if TYPE_CHECKING:
     from preempt._outcome import Outcome
     from preempt.launch.forwarder import SignalForwarder
 
 _TICK_S = 0.1
+_SEARCH_S = 3.0
 _SI_KERNEL = 0x80
 
 
@@ -40,16 +46,24 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
     job = current_job()
     if restart and run_dir.job_folder(job) is None:
         os.environ.update(RunContext.current().to_env(root=str(run_dir.new_folder("restart"))))
+    marks = None
+    if job is not None and channel.ENV not in os.environ and job.is_batch():
+        marks = starts.CommandMarks(job, group.task(), command)
+        if marks.was_completed():
+            if group.task() == 0:
+                text = "job %s has finished already, so this command is skipped. To run it again, remove %s"
+                log.info(text, job.id, marks.folder)
+            return 0
     while True:
-        folder = channel.make_folder()
+        hub = Hub()
         subreaper = Subreaper(
-            supervise_tasks(command), _environment(folder), held_back - {signal.SIGCHLD}, folder
+            supervise_tasks(command), _environment(hub.folder), held_back - {signal.SIGCHLD}, hub.folder
         )
-        code, outcome = _run_to_end(subreaper, config, folder, awaited)
+        code, outcome, trained = _run_to_end(subreaper, config, hub, awaited)
+        if marks is not None and code == 0:
+            marks.note_success(trained=trained)
         if not (restart and outcome is not None and _may_run_again(outcome)):
             return code
-        from preempt._log import log
-
         context = RunContext.current()
         os.environ.update(context.to_env(restarts=context.restarts + 1))
         log.info("running the command again (restart %d)", context.restarts + 1)
@@ -68,62 +82,81 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _run_to_end(
-    subreaper: Subreaper, config: Config, folder: Path, awaited: set[signal.Signals]
-) -> tuple[int, Outcome | None]:
+    subreaper: Subreaper, config: Config, hub: Hub, awaited: set[signal.Signals]
+) -> tuple[int, Outcome | None, bool]:
+    """The job's exit code, the stop that has ended it if one has, and whether a guard has finished."""
     # Only now that the command is running, since these imports take longer than all before them.
-    from preempt._log import log
     from preempt.launch import process_tree
     from preempt.launch.forwarder import SignalForwarder
 
     forwarder = SignalForwarder(
         config,
-        folder,
+        hub,
         lambda: [each for each in process_tree.descendants(os.getpid()) if each.pid != subreaper.pid],
+        is_command=True,
     )
     try:
         _tell_end_time(forwarder)
-        exited_at = guarded_at = time.monotonic()
+        exited_at = guarded_at = searched_at = time.monotonic()
         while True:
-            arrived = signal.sigtimedwait(awaited, _TICK_S)
-            if arrived is not None and arrived.si_signo != signal.SIGCHLD:
-                forwarder.on_signal(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
+            if _take_a_signal(forwarder, awaited, _TICK_S):
                 continue
             subreaper.poll()
             if subreaper.done:
                 break
             forwarder.tick()
-            now, outcome = time.monotonic(), forwarder.channel.outcome()
-            if outcome is not None and outcome.context.failure is not None and outcome.is_a_stop:
-                # The launcher would wait for ever on the frozen rank that the others have given up on.
-                process_tree.send(
-                    process_tree.where(forwarder.below(), process_tree.is_frozen), signal.SIGKILL
-                )
+            now = time.monotonic()
+            if now - searched_at > _SEARCH_S:
+                searched_at = now
+                _kill_frozen_ranks(forwarder)
             if subreaper.code is None:
                 exited_at = guarded_at = now
-            elif forwarder.channel.has_listener(trust_remote=now - exited_at < config.lead_s):
+            elif hub.has_listener(trust_remote=now - exited_at < config.lead_s):
                 guarded_at = now  # Slurm's SIGTERM has killed a shell, and the ranks below it are saving.
-            elif now - guarded_at > (waits.linger_s if subreaper.code == 0 or outcome is not None else 2.0):
+            elif now - guarded_at > (
+                waits.linger_s if subreaper.code == 0 or forwarder.end.reported() else 2
+            ):
                 if names := process_tree.names(forwarder.below()):
-                    log.warning("the command has ended, so what it left running is ended too: %s", names)
+                    text = "the command has ended, so what it left running is ended too: %s"
+                    _threads.Timebox().run(functools.partial(log.warning, text, names))
                 break
         process_tree.end(forwarder.below, patience_s=2.0)
+        while _take_a_signal(forwarder, awaited - {signal.SIGCHLD}, 0):  # Slurm may signal the command first.
+            pass
         assert subreaper.code is not None
-        outcome = forwarder.finalize(subreaper.code)
-        return (subreaper.code if outcome is None else outcome.code), outcome
+        outcome, reported = forwarder.finalize(subreaper.code, subreaper.pid), forwarder.end.reported()
+        code = subreaper.code if outcome is None else outcome.code
+        return code, outcome, reported is not None and reported.code == 0
     finally:
         forwarder.close()
 
 
+def _take_a_signal(forwarder: SignalForwarder, awaited: set[signal.Signals], timeout_s: float) -> bool:
+    arrived = signal.sigtimedwait(awaited, timeout_s)
+    if arrived is None or arrived.si_signo == signal.SIGCHLD:
+        return False
+    forwarder.on_signal(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
+    return True
+
+
+def _kill_frozen_ranks(forwarder: SignalForwarder) -> None:
+    """A launcher would wait for ever on a frozen rank that the others have given up on."""
+    from preempt.launch import process_tree
+
+    if frozen := process_tree.where(forwarder.below(), process_tree.is_frozen):
+        outcome = forwarder.end.reported()
+        if outcome is not None and outcome.context.failure is not None and outcome.is_a_stop:
+            process_tree.send(frozen, signal.SIGKILL)
+
+
 def _tell_end_time(forwarder: SignalForwarder) -> None:
     """For guards that cannot ask Slurm. One supervisor does this, on a thread, as Slurm may be slow."""
-    from preempt import _threads
-
     job = current_job()
-    if job is not None and forwarder.is_outermost and os.environ.get("SLURM_PROCID", "0") == "0":
+    if job is not None and forwarder.is_outermost and group.task() == 0:
 
         def ask() -> None:
             if (end_time := job.query().end_time) is not None:
-                forwarder.channel.set_end_time(end_time)
+                forwarder.hub.set_end_time(end_time)
 
         _threads.start("end-time", ask)
 

@@ -139,6 +139,11 @@ class Registry:
     def is_claimed(self, signum: int) -> bool:
         return signum in self._slots and bool(self._slots[signum].claims)
 
+    def unclaimed_handler(self, signum: int) -> Any:
+        """The handler that `signum` runs when nobody claims it."""
+        handler, slot = signal.getsignal(signum), self._slots.get(signum)
+        return slot.previous if slot and handler == self._handle else handler
+
     def replace_previous(self, signum: int, handler: Any) -> Any:
         """Set the handler that `signum` has when nobody claims it, and return the old one."""
         if (slot := self._slots.get(signum)) is None:

@@ -18,10 +18,10 @@ from preempt._log import log
 from preempt._waits import waits
 from preempt.config import signal_number
 from preempt.notice import Cause, Notice
-from preempt.signals import _registry
+from preempt.signals import _registry, _wakeup
 from preempt.signals._registry import registry
 
-_deferred: list[int] = []
+_deferred: dict[int, float] = {}
 
 
 def meanings(warning: str) -> dict[int, Cause | None]:
@@ -35,17 +35,23 @@ def meanings(warning: str) -> dict[int, Cause | None]:
     return {**{int(signum): cause for signum, cause in usual.items()}, signal_number(warning): Cause.WARNING}
 
 
-def notice_for(signum: int, cause: Cause | None) -> Notice:
-    return Notice(cause, "Ctrl-C" if cause is Cause.INTERRUPTED else _registry.name(signum), time.time())
+def notice_for(signum: int, cause: Cause | None, at: float | None = None) -> Notice:
+    what = "Ctrl-C" if cause is Cause.INTERRUPTED else _registry.name(signum)
+    return Notice(cause, what, at or _wakeup.earliest_arrival())
 
 
-def defer(signum: int, _frame: FrameType | None = None) -> None:
+def defer(signum: int, _frame: FrameType | None = None, *, at: float | None = None) -> None:
     """Keep a signal for this process's next guard. It can serve as a handler."""
-    _deferred.append(signum)
+    _deferred.setdefault(signum, at or _wakeup.earliest_arrival())
 
 
-def take_deferred() -> list[int]:
-    return [_deferred.pop() for _ in range(len(_deferred))]
+def deferred() -> dict[int, float]:
+    """The signals that wait for a guard, and when each first came."""
+    return dict(_deferred)
+
+
+def take_deferred() -> dict[int, float]:
+    return {signum: _deferred.pop(signum) for signum in list(_deferred)}
 
 
 def describe_owners(warning: str, otherwise: str = "nobody") -> str:

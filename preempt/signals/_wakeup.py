@@ -7,11 +7,20 @@ import os
 import select
 import signal
 import threading
+import time
 from collections.abc import Callable
 
 from preempt import _threads
 
 _TICK_S = 0.5
+_LATE_S = 5.0
+_last_look: float | None = None
+
+
+def earliest_arrival() -> float:
+    """When a signal that is delivered now may have come: long ago, if native code has kept the GIL."""
+    now, last_look = time.time(), _last_look
+    return last_look if last_look is not None and now - last_look > _LATE_S else now
 
 
 class Wakeup:
@@ -64,7 +73,8 @@ class Wakeup:
 
     def forget(self) -> None:
         """In a forked child, whose signals must not reach the parent's pipe."""
-        self._closed = True
+        global _last_look
+        self._closed, _last_look = True, None
         signal.set_wakeup_fd(-1)
         os.close(self._read)
         os.close(self._write)
@@ -80,12 +90,26 @@ class Wakeup:
         return fd if identity is not None and _identity(fd) == identity else -1
 
     def _run(self) -> None:
+        global _last_look
         readable = select.poll()  # select() fails on descriptors above 1023.
         readable.register(self._read, select.POLLIN)
+        _last_look = time.time()
         while not self._closed:
+            began = time.time()
+            _take_pending_signals()
             if readable.poll(_TICK_S * 1000):
                 self.drain()
+            _last_look = began
             self._tick()
+        _last_look = None
+
+
+def _take_pending_signals() -> None:
+    """The kernel gives a signal to one thread, and it stays pending while that one waits for a stalled disk.
+
+    A thread whose mask changes looks at the pending signals anew, and takes them.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
 
 
 def _identity(fd: int) -> tuple[int, int] | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import os
 import re
 import time
@@ -9,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from preempt._scheduler import Job, JobInfo, JobState, RequeueResult
-from preempt.slurm.client import cluster_settings, run_command
+from preempt.slurm.client import cluster_settings, is_out_of_reach, prepare, run_command
 from preempt.slurm.requeue import NO_REQUEUE, NOT_BATCH, requeue_job
 
 # `scontrol show job` would do, except that it prints job names and comments unescaped.
@@ -37,7 +39,11 @@ class Allocation(Job):
             restarts=int(restarts) if restarts.isdigit() else 0,
             nodes=env.get("SLURM_JOB_NODELIST", ""),
             first_end_time=float(end_time) if end_time.isdigit() else None,
+            step=env.get("SLURM_STEP_ID", ""),
         )
+
+    def prepare(self) -> int | None:
+        return prepare()
 
     def is_batch(self) -> bool:
         """Whether sbatch started this job, rather than salloc or a bare srun. May ask Slurm."""
@@ -46,16 +52,23 @@ class Allocation(Job):
         batch = self.query().batch
         return self.name not in ("interactive", "bash") if batch is None else batch
 
-    def query(self, since: float = 0.0) -> JobInfo:
-        for pause_s in (0.5, 0.0):
+    def query(self, since: float = 0.0, patience_s: float = 0.0) -> JobInfo:
+        until = time.monotonic() + (0 if is_out_of_reach() else patience_s)
+        for tries in itertools.count(1):
             reply = run_command(["squeue", "-h", "-t", "all", "-j", self.id, "-O", _FIELDS], timeout_s=5)
-            if reply.ok or reply.missing or "Invalid job id" in reply.err:
+            final = reply.ok or reply.missing or "Invalid job id" in reply.err
+            if final or (tries >= 2 and not (reply.silent and time.monotonic() < until)):
                 break
-            time.sleep(pause_s)
-        return parse_squeue(reply.out if reply.ok else "", self.restarts, since)
+            time.sleep(min(0.5 * tries, 5))
+        if not reply.ok:
+            return JobInfo(JobState.UNKNOWN, silent=reply.silent)
+        info = parse_squeue(reply.out, self.restarts, since)
+        if info.state is JobState.PREEMPTED and info.end_time is None:
+            return dataclasses.replace(info, end_time=_end_of_grace(reply.out))
+        return info
 
-    def requeue(self, state: JobState) -> RequeueResult:
-        return requeue_job(self, state)
+    def requeue(self, state: JobState, patience_s: float = 0.0) -> RequeueResult:
+        return requeue_job(self, state, 0 if is_out_of_reach() else patience_s)
 
     def kill_wait_s(self) -> float:
         seconds = re.match(r"\d+", cluster_settings().get("KillWait", ""))
@@ -64,10 +77,7 @@ class Allocation(Job):
 
 def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
     """Read squeue's rows, one for each component of the job, as seen by attempt number `restarts`."""
-    rows = [
-        [field.strip() for field in line.split("|")] for line in text.splitlines() if line.count("|") >= 8
-    ]
-    if not rows:
+    if not (rows := _rows(text)):
         return JobInfo(JobState.UNKNOWN)
     states = {_state(row, restarts, since) for row in rows}
     batch, requeueable = any(row[6] != "0" for row in rows), all(row[5] != "0" for row in rows)
@@ -77,6 +87,19 @@ def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
         batch=batch,
         refusal=NOT_BATCH if not batch else "" if requeueable else NO_REQUEUE,
     )
+
+
+def _rows(text: str) -> list[list[str]]:
+    lines = (line for line in text.splitlines() if line.count("|") >= 8)
+    return [[field.strip() for field in line.split("|")] for line in lines]
+
+
+def _end_of_grace(text: str) -> float | None:
+    """For a job with no time limit squeue shows no end, even in grace time. Its partition may tell."""
+    partition = os.environ.get("SLURM_JOB_PARTITION")
+    shown = run_command(["scontrol", "-o", "show", "partition", partition]).out if partition else ""
+    grace_s = re.search(r" GraceTime=([1-9]\d*)", shown)
+    return min(int(row[3]) for row in _rows(text) if row[3].isdigit()) + int(grace_s[1]) if grace_s else None
 
 
 def _state(row: list[str], restarts: int, since: float) -> JobState:

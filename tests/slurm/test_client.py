@@ -36,6 +36,8 @@ def test_reading_squeue(rows, state, end_time):
 def command(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(waits, "requeue_pauses_s", (0, 0, 0))
+    monkeypatch.setattr(client, "_prepared", None)
+    monkeypatch.setattr(client, "_answers", set())
 
     def install(name, body):
         (tmp_path / name).write_text(
@@ -55,9 +57,25 @@ def test_a_missing_scontrol_leaves_the_command_to_run_by_hand(command):
 
 def test_a_failing_scontrol_is_tried_three_times(command):
     command("squeue", f"echo '{RUNNING}'")
-    calls = command("scontrol", "echo 'Socket timed out' >&2; exit 1")
-    assert requeue.requeue_job(JOB, JobState.RUNNING).problem.startswith("Socket timed out. To go on")
+    calls = command("scontrol", "echo 'Access denied' >&2; exit 1")
+    assert requeue.requeue_job(JOB, JobState.RUNNING, 99).problem.startswith("Access denied. To go on")
     assert calls() == ["requeue Incomplete 7"] * 3
+
+
+def test_a_silent_controller_is_asked_until_it_answers(command):
+    command("squeue", 'echo "7|RUNNING|2000|N/A|$(($(wc -l <scontrol.calls) / 6))|1|1|None|"')
+    calls = command(
+        "scontrol", "[ $(wc -l <scontrol.calls) = 6 ] || { echo 'Socket timed out' >&2; exit 1; }"
+    )
+    assert requeue.requeue_job(JOB, JobState.RUNNING, 99).comes_back
+    assert len(calls()) == 6
+
+
+def test_a_controller_that_has_never_answered_here_is_not_waited_for(command):
+    """A container may have the commands, and no way to the controller."""
+    calls = command("squeue", "echo 'Unable to contact slurm controller' >&2; exit 1")
+    assert JOB.query().silent and JOB.query(patience_s=999).state is JobState.UNKNOWN
+    assert len(calls()) == 4
 
 
 def test_a_requeue_that_worked_despite_its_error_is_not_repeated(command):

@@ -146,6 +146,18 @@ def apply_mode(config):
 # Changes to the test's own process.
 
 
+def forget_the_job():
+    """Undo what a process that has pretended to be in a Slurm job keeps until it ends."""
+    from preempt._lifecycle import cover
+    from preempt.slurm import client
+
+    cover.stop()
+    prepared, client._prepared = client._prepared, None
+    if prepared is not None and prepared.process is not None:
+        prepared.process.kill()
+        prepared.process.wait()
+
+
 def pretend_restart(monkeypatch, root, restarts=0):
     for name, value in restart_env(root, restarts).items():
         monkeypatch.setenv(name, value)

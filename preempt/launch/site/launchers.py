@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -26,26 +25,18 @@ def is_launcher(argv: Sequence[str]) -> bool:
     return first in _MODULES or os.path.basename(first) in _PROGRAMS
 
 
-def _read(outcome_file: str) -> dict[str, Any] | None:
-    try:
-        with open(outcome_file) as file:
-            return dict(json.load(file))
-    except (OSError, ValueError):
-        return None
-
-
-def stay_stopped(outcome_file: str) -> None:
+def stay_stopped(read_outcome: Callable[[], dict[str, Any] | None]) -> None:
     """In a worker that `--max-restarts` has started again: leave at once if the job was stopped for good."""
-    outcome = _read(outcome_file)
+    outcome = read_outcome()
     if outcome and outcome["code"] and (notice := outcome["case"]["notice"]) and not notice["requeue"]:
         os._exit(outcome["code"])
 
 
-def silence_after_a_stop(outcome_file: str) -> None:
+def silence_after_a_stop(read_outcome: Callable[[], dict[str, Any] | None]) -> None:
     shown = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        code, outcome = _exit_code(error), _read(outcome_file)
+        code, outcome = _exit_code(error), read_outcome()
         if code is None or outcome is None:
             shown(kind, error, traceback)
         if code is not None:
@@ -56,7 +47,7 @@ def silence_after_a_stop(outcome_file: str) -> None:
 
     def should_log(record: logging.LogRecord) -> bool:
         relays_a_signal = "death signal" in str(record.msg) or "closing signal" in str(record.msg)
-        return not relays_a_signal and not (_read(outcome_file) or {}).get("code")
+        return not relays_a_signal and not (read_outcome() or {}).get("code")
 
     sys.excepthook = hook
     for name in _LOGGERS:

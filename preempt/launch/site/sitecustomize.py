@@ -2,9 +2,26 @@
 
 import os
 import sys
+from types import ModuleType
+
+
+def _load(name: str) -> ModuleType:
+    """A module of this folder, kept out of `sys.modules`: the program may have one of that name."""
+    import importlib.util
+
+    spec = importlib.util.spec_from_file_location(name, os.path.join(os.path.dirname(__file__), f"{name}.py"))
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _report_error(channel: str) -> None:
+    if isinstance(error := getattr(sys, "last_value", None), Exception):
+        _load("supervisor_link").report_error(channel, error)
 
 
 def _prepare() -> None:
+    import atexit
     import importlib
     import signal
 
@@ -14,18 +31,17 @@ def _prepare() -> None:
         for signum in (signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(signum) == signal.SIG_DFL:
                 signal.signal(signum, signal.SIG_IGN)
+        atexit.register(_report_error, channel)
         argv = getattr(sys, "orig_argv", [])
         is_worker = os.environ.get("_PREEMPT_LAUNCHER") == str(os.getppid())
         restarted = is_worker and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         if restarted or any("torch" in word or "accelerate" in word for word in argv[1:4]):
-            launchers = importlib.import_module("launchers")
-            del sys.modules["launchers"]  # The program may have a module of that name.
-            outcome_file = os.path.join(channel, "ending.json")
+            launchers, link = _load("launchers"), _load("supervisor_link")
             if restarted:
-                launchers.stay_stopped(outcome_file)
+                launchers.stay_stopped(lambda: link.outcome(channel))
             if launchers.is_launcher(argv):
                 os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
-                launchers.silence_after_a_stop(outcome_file)
+                launchers.silence_after_a_stop(lambda: link.outcome(channel))
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)
     try:

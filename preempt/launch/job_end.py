@@ -1,0 +1,176 @@
+"""How a supervised job ends: as its guards have said, or else as its exit code and its signals show."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from preempt._lifecycle import passing_faults
+from preempt._lifecycle.backstop import context_outside_guard, is_being_ended
+from preempt._lifecycle.finalize import finalize, query_and_decide
+from preempt._outcome import AGAIN, AttemptProgress, Outcome
+from preempt._run import channel, run_dir
+from preempt._run.job import current_job
+from preempt._run.run import ending_marker
+from preempt._waits import waits
+from preempt.config import Config
+from preempt.launch.hub import Hub
+from preempt.notice import Cause, FailureKind, Notice, merge
+from preempt.signals._registry import name
+
+# NCCL's watchdog aborts, the kernel kills for memory, and a mapped file that has gone stale is a bus error.
+_CRASHES = (signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Exit:
+    """What a supervisor has seen of its processes, once all are gone."""
+
+    code: int
+    signals: Mapping[int, Notice]
+    handled_by: set[int]
+    """The processes that it gave a signal to, because they have a handler for it."""
+    reaper: int
+    """The parent of the process whose exit code is `code`."""
+
+
+class JobEnd:
+    def __init__(self, config: Config, hub: Hub, *, is_outermost: bool, is_command: bool) -> None:
+        """`is_command` for `preempt run`. The caller of `spawn` may have its own answer to a crash."""
+        self._config, self._hub, self._job = config, hub, current_job()
+        self._is_outermost, self._is_command = is_outermost, is_command
+        self._early: Outcome | None = None
+
+    def reported(self, *, local_only: bool = False) -> Outcome | None:
+        """The latest outcome of a guard, unless that is a success which leaves another run stopped."""
+        found = self._hub.entry(channel.OUTCOME, local_only=local_only)
+        if found is not None and not found["code"]:
+            found = next(iter(self._hub.entries(channel.STOP, local_only=local_only).values()), found)
+        return Outcome.from_json(found) if found else None
+
+    def requeue_now(self, notice: Notice | None) -> None:
+        """Slurm is about to kill the job, and its processes are still there, perhaps frozen or stalled."""
+        reported = self.reported(local_only=True)
+        if reported is not None and reported.is_a_stop:
+            if reported.unreachable:
+                self._early = self._finalize(reported, None, at_once=True)
+            return
+        unended = self._unended(local_only=True)
+        failure, detail = (FailureKind.LATE, "the guard did not stop in time") if unended else (None, "")
+        outcome = self._undecided(notice, failure, detail, unended, reported)
+        self._early = self._finalize(outcome, None, at_once=True)
+
+    def finalize(self, seen: Exit) -> Outcome | None:
+        """How the job ends, or None if no guard has said, and the exit code says it all. May requeue."""
+        self._hub.read_folder()
+        outcome = self._early or self.reported()
+        if outcome is None or not outcome.is_a_stop:
+            outcome = self._without_a_guard(seen, outcome) or outcome
+        if outcome is not None and outcome.unreachable and (self._job or self._is_outermost):
+            outcome = self._finalize(outcome, self._marker())
+        return outcome
+
+    def _without_a_guard(self, seen: Exit, reported: Outcome | None) -> Outcome | None:
+        unended = self._unended()
+        notice = merge(each for each in seen.signals.values() if each.cause)
+        if seen.code == AGAIN:
+            notice = merge([notice, Notice(Cause.REQUESTED, "exit code 75", time.time())])
+        failed = reported is not None and reported.code != 0 and not unended
+        if seen.code == AGAIN or (notice and seen.code - 128 in (*seen.signals, signal.SIGKILL)):
+            failure, detail = FailureKind.FAILED if failed and seen.code != AGAIN else None, ""
+        elif detail := self._fault(seen, unended, failed) or "":
+            failure = FailureKind.LOST
+        elif notice and self._job and seen.code:
+            failure = FailureKind.FAILED
+        elif notice and self._was_cut_short(seen):
+            failure, detail = None, f"the command exited 0 after {notice.what}, and may not have finished"
+        else:
+            return None
+        outcome = self._undecided(notice, failure, detail, unended, reported)
+        if unended is None:
+            return outcome
+        time.sleep(waits.head_start_s if failure else 0)  # A rank that is still alive knows more than we do.
+        marker = ending_marker(Path(outcome.progress.run_dir or ""), outcome.progress.attempt)
+        shared = self._finalize(outcome, marker)
+        return shared if shared.code else outcome
+
+    def _fault(self, seen: Exit, unended: dict[str, Any] | None, failed: bool) -> str | None:
+        """What has ended the command, if that was no error of its own, and it can be started again."""
+        killed = seen.code - 128 in _CRASHES
+        # A wrapper or a launcher hides the signal. With neither between us, the script has called os._exit.
+        if unended and (killed or unended["parent"] != seen.reaper) and run_dir.job_folder(self._job):
+            how = f"was killed by {name(seen.code - 128)}" if killed else "died with no exception"
+            return f"a rank {how} after step {unended['outcome']['progress']['step']}"
+        if not (seen.code and self._is_command and self._job and self._job.is_batch()):
+            return None
+        errors = [entry["text"] for entry in self._hub.entries(channel.ERROR).values()]
+        for text in errors:
+            if fault := passing_faults.in_text(text):
+                return f"{text.splitlines()[0][:300]}; {fault}"
+        if killed and not (failed or errors or self._hub.entries(channel.COMPLETE)):
+            return f"the command was killed by {name(seen.code - 128)}"
+        return None
+
+    def _was_cut_short(self, seen: Exit) -> bool:
+        """Whether an exit with 0 may be a handler's answer to Slurm's signal, and not the end of the work."""
+        complete = {entry["pid"] for entry in self._hub.entries(channel.COMPLETE).values()}
+        if self._job is None or (complete and seen.handled_by <= complete) or not self._job.is_batch():
+            return False
+        return is_being_ended(self._job, {each.cause: each for each in seen.signals.values() if each.cause})
+
+    def _unended(self, *, local_only: bool = False) -> dict[str, Any] | None:
+        """The last word of a guard whose attempt has no outcome."""
+        ended = self._hub.entries(channel.ENDED, local_only=local_only)
+        for run, entry in self._hub.entries(channel.OPEN, local_only=local_only).items():
+            if entry["outcome"]["progress"]["attempt"] > ended.get(run, {"attempt": -1})["attempt"]:
+                return dict(entry)
+        return None
+
+    def _undecided(
+        self,
+        notice: Notice | None,
+        failure: FailureKind | None,
+        detail: str,
+        unended: dict[str, Any] | None,
+        reported: Outcome | None,
+    ) -> Outcome:
+        """An outcome that Slurm has yet to be asked about."""
+        options = self._hub.entry(channel.OPTIONS, local_only=True) or self._hub.entry(channel.OPTIONS)
+        config = Config(self._config, **options or {})
+        last = Outcome.from_json(unended["outcome"]) if unended else reported
+        progress = last.progress if last else AttemptProgress()
+        # A script with no guard, or one that owns the signals, may have saved in a way of its own.
+        asked_itself = notice is not None and notice.cause is Cause.REQUESTED
+        would_know = failure is FailureKind.LOST or bool(
+            options and config.mode == "managed" and not asked_itself
+        )
+        if unended and last:
+            notice, stalls = merge([notice, last.context.notice]), last.context.stalls if would_know else 0
+            context = dataclasses.replace(
+                last.context, notice=notice, failure=failure, may_requeue=config.requeue, stalls=stalls
+            )
+        else:
+            stalled = would_know and not progress.progressed
+            context = context_outside_guard(self._job, config, notice, failure, stalled=stalled)
+            detail = detail or ("the script was outside its guard" if last and not last.code else "")
+        return dataclasses.replace(query_and_decide(None, context, progress, detail), unreachable=True)
+
+    def _finalize(self, outcome: Outcome, marker: Path | None, *, at_once: bool = False) -> Outcome:
+        job = self._job
+        decide = functools.partial(query_and_decide, job, outcome.context, outcome.progress, outcome.detail)
+        lead_s = None if at_once else self._config.lead_s
+        return finalize(job, marker, decide, supervised=not self._is_outermost, lead_s=lead_s)
+
+    def _marker(self) -> Path | None:
+        """For the supervisors of one step's tasks. One below another may lack Slurm's commands."""
+        among = "launchers" if self._is_outermost else "inner-launchers"
+        return (
+            run_dir.requeue_marker(self._job, f"{among}-{self._job.step}")
+            if self._job and self._job.step
+            else None
+        )

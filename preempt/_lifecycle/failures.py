@@ -99,7 +99,7 @@ class FailureHandler:
             if outcome.code == FAILED or not life.managed:
                 return error
             if not isinstance(error, SystemExit):
-                when = " while the job was stopping" if life.stops else ""
+                when = " while the job was stopping" if outcome.context.notice else ""
                 log.error("%s failed%s", life.name, when, exc_info=error)
         elif life.size > 1:
             time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))

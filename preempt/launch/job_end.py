@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import signal
 import time
 from collections.abc import Mapping
@@ -13,15 +14,18 @@ from typing import Any
 from preempt._lifecycle import passing_faults
 from preempt._lifecycle.backstop import context_outside_guard, is_being_ended
 from preempt._lifecycle.finalize import finalize, query_and_decide
+from preempt._log import log
 from preempt._outcome import AGAIN, AttemptProgress, Outcome
 from preempt._run import channel, run_dir
 from preempt._run.job import current_job
 from preempt._run.run import ending_marker
+from preempt._threads import Timebox
 from preempt._waits import waits
 from preempt.config import Config
 from preempt.launch.hub import Hub
 from preempt.notice import Cause, FailureKind, Notice, merge
 from preempt.signals._registry import name
+from preempt.sync import group
 
 # NCCL's watchdog aborts, the kernel kills for memory, and a mapped file that has gone stale is a bus error.
 _CRASHES = (signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
@@ -69,10 +73,13 @@ class JobEnd:
         """How the job ends, or None if no guard has said, and the exit code says it all. May requeue."""
         self._hub.read_folder()
         outcome = self._early or self.reported()
-        if outcome is None or not outcome.is_a_stop:
-            outcome = self._without_a_guard(seen, outcome) or outcome
+        ours = None if outcome is not None and outcome.is_a_stop else self._without_a_guard(seen, outcome)
+        outcome = ours or outcome
         if outcome is not None and outcome.unreachable and (self._job or self._is_outermost):
             outcome = self._finalize(outcome, self._marker())
+        if ours is not None and ours.detail and group.task() == 0:  # No guard has said it.
+            level = logging.ERROR if ours.context.failure else logging.INFO
+            Timebox().run(functools.partial(log.log, level, "%s", ours.detail))
         return outcome
 
     def _without_a_guard(self, seen: Exit, reported: Outcome | None) -> Outcome | None:

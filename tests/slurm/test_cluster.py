@@ -11,46 +11,11 @@ from pathlib import Path
 import pytest
 
 import preempt
+from tests.slurm.batch import HEAD, HOLD, endings, finishes_exactly, holding, resumes, submit
 from tests.support import internals
 from tests.support.events import awaits, awaits_save, encode, hang, hold, raises, say, signals
-from tests.support.jobs import TRAIN, at, recorded, results, send, stops, undisturbed
+from tests.support.jobs import TRAIN, at, results, send, stops, undisturbed
 from tests.support.processes import calling, free_port, wait_for, warm_tasks
-
-HEAD = "#SBATCH --open-mode=append\nexport MASTER_ADDR=127.0.0.1\n"
-HOLD = at(3, hold)
-
-
-def submit(slurm, *events, line='srun python "$@"', nodes=2, sbatch=(), env=None, cold=False, **spec):
-    warm = {} if cold or "preempt run" in line else warm_tasks()
-    return slurm.sbatch(
-        HEAD + line + "\n",
-        TRAIN,
-        encode(*events, **spec),
-        options=[*([f"--nodes={nodes}"] if nodes else []), *sbatch],
-        env={"MASTER_PORT": free_port(), **warm, **(env or {})},
-    )
-
-
-def holding(slurm, *events, nodes=2, **how):
-    job = submit(slurm, HOLD, *events, nodes=nodes, **how)
-    job.wait_for_output("holding", count=nodes)
-    return job
-
-
-def resumes(slurm):
-    """The step that each attempt started from."""
-    return recorded(slurm.folder, "resume", "step")
-
-
-def endings(slurm, *fields):
-    return recorded(slurm.folder, "end", *fields)
-
-
-def finishes_exactly(slurm, job, *, restarts=1, size=2, **spec):
-    assert job.wait() == "COMPLETED", job.output
-    assert job.restarts == restarts, job.output
-    assert results(slurm.folder) == undisturbed(size, **spec)
-    assert "Traceback" not in job.output
 
 
 def test_three_preemptions_in_a_row(slurm):

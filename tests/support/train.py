@@ -4,8 +4,8 @@ An event's place is a step, or "opened" (the guard is entered, and with `enter_f
 group yet), "entered", "validation", "saving", "end" or "teardown". Ranks that have events in the same step
 wait for each other there, so none is still in the step before.
 
-`options` go to the guard and `loader` to the DataLoader. `before` is an action that runs ahead of all else.
-The other settings are read where they are used.
+`options` go to the guard and `loader` to the DataLoader. `before` and `after` are actions that run ahead of
+all else, and once the results are written. The other settings are read where they are used.
 """
 
 import contextlib
@@ -95,6 +95,7 @@ def main():
             say(f"rank {rank} stopped at step {stop.step}, cause={stop.cause}, checkpoint={stop.checkpoint}")
             raise
         Path(f"{spec.get('result', 'result')}-{training}-{rank}.json").write_text(json.dumps(result))
+    me.run("after")
     with contextlib.suppress(AssertionError, ValueError):
         dist.destroy_process_group()
 

@@ -8,11 +8,13 @@ user's that ours has displaced is remembered, and runs once the job is saved and
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -32,6 +34,12 @@ _INTERRUPT = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
 _HARMLESS = ("torch.", "submitit.")
 
 
+def _code_of(handler: Any) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None)
+
+
 class SignalHandlers:
     def __init__(self, lifecycle: Lifecycle, on_second_ctrl_c: Callable[[], None]) -> None:
         self._lifecycle, self._on_second_ctrl_c = lifecycle, on_second_ctrl_c
@@ -40,8 +48,8 @@ class SignalHandlers:
         """When each of those signals last arrived, on the monotonic clock."""
         self._presses = _stops.CtrlCCounter()
         self._displaced: dict[int, list[Any]] = {}
-        self._foreign: tuple[int, int] | None = None
-        """The latest signal that went to someone else's handler, and the safe point before it."""
+        self._foreign: tuple[int, Any, int] | None = None
+        """The latest signal that went to someone else's handler, that one, and the safe point before it."""
         self._error: Callable[[], BaseException | None] = lambda: None
         self._undo: contextlib.ExitStack | None = None
 
@@ -93,10 +101,17 @@ class SignalHandlers:
                 self._on_second_ctrl_c()
             self._lifecycle.notify(_stops.notice_for(signum, cause, at))
 
-    def foreign_signal(self) -> str | None:
-        """The name of a signal that has gone to someone else's handler since the last safe point."""
-        signum, point = self._foreign or (0, -1)
-        return _registry.name(signum) if point == self._lifecycle.gate.point else None
+    def signal_behind(self, error: BaseException) -> str | None:
+        """The name of a signal since the last safe point whose handler may have raised `error`."""
+        signum, handler, point = self._foreign or (0, None, -1)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+        if point != self._lifecycle.gate.point or not frames:
+            return None
+        # We may have looked only after the handler had replaced itself. Its argument then gives it away.
+        code = _code_of(handler)
+        arguments = (value for frame in frames for value in frame.f_locals.values())
+        entered = any(frame.f_code is code for frame in frames) or FrameType in map(type, arguments)
+        return _registry.name(signum) if entered or code is None else None
 
     def others_had_a_stop(self) -> bool:
         """Outside `managed`: whether the script's own handler may have ended its loop. A supervisor knows."""
@@ -131,7 +146,7 @@ class SignalHandlers:
                 if not _registry.describe(each).startswith(_NEVER_RUN)
             ]
         elif not ours and not _registry.describe(signal.getsignal(signum)).startswith(_HARMLESS):
-            self._foreign = signum, self._lifecycle.gate.point
+            self._foreign = signum, signal.getsignal(signum), self._lifecycle.gate.point
         if ours or stops:
             self.on_signal(signum)
 

@@ -62,15 +62,13 @@ class OrderlyExit:
         if error is None or life.phase is Phase.STOPPING:
             return True
         # sys.exit(0) ends training, unless a signal handler may have called it in the middle of a step.
-        from_a_call = error.__traceback__ is not None and error.__traceback__.tb_next is not None
         if (
             not error.code
-            and from_a_call
             and life.phase is not Phase.FINISHED
-            and (name := self._handlers.foreign_signal())
+            and (name := self._handlers.signal_behind(error))
         ):
             log.warning(
-                "sys.exit(0) came after %s, perhaps from its handler, so the run is not marked finished. "
+                "sys.exit(0) came from the handler of %s, so the run is not marked finished. "
                 "To save and stop, call guard.request_stop(); to end the run, call guard.finish() first.",
                 name,
             )

@@ -88,8 +88,9 @@ def test_a_handler_that_exits_0_does_not_finish_the_run(job, name, handler):
     assert (job.events("end", "outcome"), job.checkpoints()) == (["failed"], [])
 
 
-def test_exit_0_finishes_the_run_after_a_handler_that_returned_and_workers_that_ended(job):
-    harmless = at(2, sets("HUP", lambda *_: None), signals("HUP"))
+@pytest.mark.parametrize("place", [2, "end"])
+def test_exit_0_finishes_the_run_after_a_handler_that_returned_and_workers_that_ended(job, place):
+    harmless = at(place, sets("HUP", lambda *_: None), signals("HUP"))
     job.run(harmless, at("end", lambda _me: sys.exit(0)), codes=[0], loader={"num_workers": 1})
     assert (job.events("end", "outcome"), job.checkpoints()) == (["finished"], ["step-12"])
 

@@ -12,4 +12,4 @@
 export MASTER_ADDR=${MASTER_ADDR:-$(hostname)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
-srun python slurm_examples/train.py "$@"
+srun preempt run -- python slurm_examples/train.py "$@"

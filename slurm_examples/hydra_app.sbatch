@@ -6,4 +6,4 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun python slurm_examples/hydra_app.py preempt.signal=USR1 "$@"
+srun preempt run -- python slurm_examples/hydra_app.py preempt.signal=USR1 "$@"

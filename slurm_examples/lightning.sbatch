@@ -8,4 +8,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun python slurm_examples/train_lightning.py --nodes "$SLURM_NNODES" --devices "$SLURM_NTASKS_PER_NODE" "$@"
+srun preempt run -- python slurm_examples/train_lightning.py \
+    --nodes "$SLURM_NNODES" --devices "$SLURM_NTASKS_PER_NODE" "$@"

@@ -8,10 +8,11 @@ causes in a fixed order, and return the first that fits. In a trace, an untracke
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 
 from preempt._drill.compare import Change, Mismatch, Reference, TracedAttempt, differences
-from preempt._drill.trace import Event, Part, by_name
+from preempt._drill.trace import Event, Part, by_name, only
 
 _NOUNS = {
     "model": "model",
@@ -90,9 +91,26 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
         return Diagnosis(
             "rng",
             "The global random state differs: the script seeds it, or draws from it, after resume().",
-            "Seed and build everything before guard.resume(), or loop over guard.batches(loader).",
+            "Seed and build everything before guard.resume(), and draw each batch in the step that uses it.",
         )
-    if restarted := _restarted(reference, attempt, row, changes):
+    restarted = _restarted(reference, attempt, row, changes)
+    # A wrong learning rate points to a counter. Else one that starts again may well feed only a print.
+    if (carried := _carried_over(reference, attempt, row)) and not any(
+        "['lr']" in each.key for each in changes
+    ):
+        also = (
+            f" {_listed(restarted)} also starts again, which matters if training reads it."
+            if restarted
+            else ""
+        )
+        return Diagnosis(
+            "prefetched",
+            f"{_listed(carried)} is left by one step for the next, as a prefetched batch is, and is not "
+            f"restored.{also}",
+            "Draw each batch at the top of the step that uses it, or keep it in a dict that guard.resume() "
+            "tracks.",
+        )
+    if restarted:
         return _own_loop(f"The script's own {_listed(restarted)} starts from the beginning again.")
     return Diagnosis(
         "unknown",
@@ -155,6 +173,53 @@ def untracked_but_harmless(reference: Reference, attempts: list[TracedAttempt]) 
         f"The {_NOUNS[part['kind']]} `{name}` is not tracked. That changed nothing in these steps, but may "
         "later: track it, or raise --steps."
         for name, part in names.items()
+    ]
+
+
+def wrong_totals(reference: Reference, attempts: list[TracedAttempt]) -> list[str]:
+    """Notes for an exact drill: sums, counts and lists that grow as they should, but from a wrong start.
+
+    A timer grows by other amounts in each run, so it is not among them.
+    """
+    notes: dict[str, str] = {}
+    for attempt in attempts:
+        rows = [row for row in only("step", attempt.rows) if row["rank"] == 0]
+        for row, following in itertools.pairwise(rows):
+            later = {change.key: change for change in reference.changes(following)}
+            for change in reference.changes(row):
+                kind = change.part["kind"]
+                if kind in ("variable", "length") and _grow_alike(change, later.get(change.key)):
+                    name = f"len({change.key})" if kind == "length" else change.key
+                    text = f"`{name}` is {change.found} at step {row['step']}, not {change.expected}"
+                    notes.setdefault(name, text)
+    return [
+        f"After a stop, {text}. Training is the same, but an epoch's average or whatever else comes from it "
+        "is wrong. Keep it in a dict that guard.resume() tracks, or in the trainer's checkpoint."
+        for text in notes.values()
+    ]
+
+
+def _grow_alike(first: Change, second: Change | None) -> bool:
+    if second is None:
+        return False
+    try:
+        a, b, c, d = (float(text or "") for each in (first, second) for text in (each.expected, each.found))
+    except ValueError:  # A digest, and so no single number.
+        return False
+    return a != c and abs((c - a) - (d - b)) <= 1e-6 * min(max(abs(a), abs(c)), 1e3 * abs(c - a))
+
+
+def _carried_over(reference: Reference, attempt: TracedAttempt, row: Event) -> list[str]:
+    """The arrays that the script had when it resumed, and that the step before would have replaced."""
+    then, earlier = (reference.parts(row, attempt.resumed_at - back) for back in (0, 1))
+    steady = set(by_name(earlier)) - set(by_name([change.part for change in differences(earlier, then)]))
+    wrong = differences(then, attempt.first(row["rank"]).get("at_resume", []))
+    return [
+        f"`{change.key}`"
+        for change in wrong
+        if change.part["kind"] == "variable"
+        and str(change.found).startswith(("#", "["))
+        and ("hint", change.part["name"]) not in steady
     ]
 
 

@@ -105,6 +105,7 @@ class _Drill:
             report.verdict = "exact"
             report.message = f"all {report.steps} steps equal the undisturbed run, bit for bit."
             report.notes += diagnose.untracked_but_harmless(reference, attempts)
+            report.notes += diagnose.wrong_totals(reference, attempts)
             return
         without_stops = mismatch
         up_to_mismatch = attempts[: attempts.index(mismatch.attempt) + 1]

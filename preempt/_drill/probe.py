@@ -83,6 +83,7 @@ class Probe(Observer):
         self._batches: dict[str, list[str]] = {}
         self._unwrapped: str | None = None
         self._before: list[Part] | None = None
+        self._at_resume: list[Part] = []
         self._stepped_at: float | None = None
         self._save_asked = False
         self._trace.add("open")
@@ -93,6 +94,10 @@ class Probe(Observer):
         self._trace.add(
             event, training=self._training, attempt=number, rank=attempt.rank, size=attempt.size, **fields
         )
+
+    def on_resumed(self) -> None:
+        if self._attempt.steps and not self._attempt.framework_state:
+            self._at_resume = [part for part in self._state() if part["kind"] == "variable"]
 
     def on_batch(self, name: str, batch: Any) -> None:
         if self._stepped_at is None and self._before is None and self._attempt.steps:
@@ -155,6 +160,7 @@ class Probe(Observer):
         style = "self" if attempt.saves_itself else "adapter" if attempt.framework_state else "guard"
         first = {
             "before": self._before,
+            "at_resume": self._at_resume,
             "style": "hooks" if style == "guard" and attempt.hooks else style,
             "mode": config.mode,
             "lead_s": config.lead_s,

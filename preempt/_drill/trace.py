@@ -1,7 +1,8 @@
 """What the probes tell the drill: a file of JSON lines for each guard of each process.
 
     open     a guard was entered
-    step     step, parts, seconds; an attempt's first has `before`, the parts ahead of its first batch
+    step     step, parts, seconds; an attempt's first has `before`, the parts ahead of its first batch,
+             and `at_resume`, the variables as `resume()` returned
     final    step, parts: the tracked state once training has finished
     fired    index, step, signal
     limit    the probe is ending the run

@@ -104,6 +104,8 @@ def _classify(name: str, obj: Any, optimized: set[int], covered: set[int]) -> tu
         return "loose", "average" if averages else "object", unless_inside_another(obj.state_dict())
     if averages and (tensors_held := _tensors(obj)):
         return "loose", "average", {key: each for key, each in tensors_held.items() if uncovered(each)}
+    if type(obj) in (list, deque):
+        return "hint", "length", len(obj)
     small = _is(obj, (torch.Tensor, np.ndarray)) and np.prod(obj.shape) <= _HINT_ELEMENTS
     return "hint", "variable" if small or type(obj) in (int, float) else "", obj
 

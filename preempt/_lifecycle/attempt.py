@@ -218,6 +218,8 @@ class Attempt:
             self._finalizer.tell_progress()
             if finished and self.phase is not Phase.FINISHED:
                 self._advance(Finished())
+        for observer in self._lifecycle.observers:
+            observer.on_resumed()
         return restored
 
     # For adapters, whose frameworks run the loops.

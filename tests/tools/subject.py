@@ -52,7 +52,8 @@ def train(epochs, **options):
             torch.nn.init.zeros_(net[2].bias)
         for _ in guard.epochs(epochs):
             for x, y in loader if has("unwrapped") else guard.batches(loader):
-                count += 1
+                if has("own-count") or has("late-count"):
+                    count += 1
                 x = x + noise.random() / 10 + (random.random() if has("python-random") else 0)
                 optimizer.zero_grad()
                 weight = 1 / count if has("own-count") else 1
@@ -100,6 +101,26 @@ class Bundle:
                 guard.step()
 
 
+def in_the_style_of_nanogpt():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    batch, printed, total, losses, seconds, kept = torch.randn(8, 4), 0, 0.0, [], 0.0, {"total": 0.0}
+    with preempt.Guard() as guard:
+        guard.resume(model=model, optimizer=optimizer, kept=kept)
+        while guard.steps < 100:
+            began = time.time()
+            loss = model(batch if has("prefetch") else torch.randn(8, 4)).square().mean()
+            batch = torch.randn(8, 4)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            printed, total, seconds = printed + 1, total + loss.item(), seconds + time.time() - began
+            kept["total"] += loss.item()
+            losses.append(loss.item())
+            guard.step()
+
+
 def save_by_itself():
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
@@ -133,6 +154,8 @@ if size > 1:
     dist.init_process_group("gloo", init_method=os.environ.get("MEETING"), rank=rank, world_size=size)
 if has("saves-itself"):
     save_by_itself()
+elif has("nanogpt"):
+    in_the_style_of_nanogpt()
 elif has("bundle"):
     torch.manual_seed(0)
     Bundle().fit()

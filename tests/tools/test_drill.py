@@ -54,6 +54,7 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
         ("no-noise", "own-rng", "model['0.weight']", "generator noise"),
         ("unwrapped", "unwrapped-loader", "model['0.weight']", "guard.batches"),
         ("own-count", "own-position", "model['0.weight']", "`count`"),
+        ("nanogpt prefetch", "prefetched", "model['weight']", "`batch` is left by one step"),
         ("late-init", "changed-after-resume", "model['2.bias']", "model is tracked"),
     ],
 )
@@ -91,6 +92,11 @@ def test_a_clock_can_be_ignored_and_idle_risks_are_noted(cli):
     assert report["stops"][0]["signal"] == "request_stop()"
     for note in ("mode=hands_off", "`scheduler` is not tracked"):
         assert note in " ".join(report["notes"])
+
+
+def test_sums_and_lists_that_a_resume_falsifies_are_shown(cli):
+    notes = cli.drill("nanogpt", code=0, options=ONE_STOP)["notes"]
+    assert sorted(note.split("`")[1] for note in notes) == ["len(losses)", "printed", "total"]
 
 
 def test_a_folder_that_is_new_on_each_start_resumes_badly(cli):

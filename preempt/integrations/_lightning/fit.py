@@ -19,7 +19,8 @@ from typing import Any
 from preempt._exact import rng
 from preempt.errors import PreemptError
 from preempt.guard import Guard
-from preempt.integrations._lightning import file, loggers, private, state
+from preempt.integrations._lightning import file, loggers, private, pruning, state
+from preempt.integrations._lightning.attributes import PlainAttributes
 from preempt.integrations._lightning.checkpoint_names import reusing_lost_names
 from preempt.integrations._lightning.loaders import Loaders
 from preempt.integrations._patches import nothing
@@ -91,6 +92,10 @@ class Fit(TrainerAdapter):
             read(path, **options)
             return
         checkpoint = file.read(self.trainer, read, self._path, **options)
+        for each in (checkpoint, private.get(self.trainer, "what was read")):
+            pruning.fit_keys_to_model(
+                self.trainer, each.get("state_dict", {}), self.shared.saved.get("masks", {})
+            )
         # A checkpoint that was written through public hooks has no position, so Lightning's rules apply.
         self._checkpoint = checkpoint if self.own.saved else None
 
@@ -103,6 +108,7 @@ class Fit(TrainerAdapter):
     def _run_stage(self, run: Callable[[], Any]) -> Any:
         """Lightning has built and restored everything."""
         trainer = self.trainer
+        self._attributes = PlainAttributes(trainer.lightning_module)
         self.attempt.fix_buckets([trainer.strategy.model])
         if self._checkpoint is not None or private.get(trainer, "restarting"):
             self._loaders.unload()
@@ -135,7 +141,10 @@ class Fit(TrainerAdapter):
         self._while_restoring.close()
         # Once more, since the hooks have run again, and may have stepped a scheduler or reset a metric.
         private.restore(trainer, checkpoint)
+        pruning.load(trainer, self.shared.saved.get("masks", {}))
         state.load(trainer, saved["state"], self.shared.saved)
+        if trainer.is_global_zero and self._resume_before is not Before.END:
+            self._attributes.warn_of_lost(saved.get("attributes", {}))
         if self._resume_before is Before.END and not self.attempt.finished:
             trainer.should_stop = False  # This is a new job, which may train for longer.
         self._loaders.finish_restore(inside=self._resume_before in _INSIDE_AN_EPOCH, resized=self._resized)
@@ -232,10 +241,11 @@ class Fit(TrainerAdapter):
                 "loggers": loggers.versions(self.trainer),
                 "loaders": self._loaders.state_dict(inside=self._before in _INSIDE_AN_EPOCH),
                 "state": state.capture(self.trainer),
+                "attributes": self._attributes.changed(),
                 "rng": rng.capture(),
             }
         )
-        self.shared.provide(state.waiting_gradients(self.trainer))
+        self.shared.provide({**state.waiting_gradients(self.trainer), "masks": pruning.capture(self.trainer)})
 
     def learned(self) -> dict[str, Any]:
         return state.learned(self.trainer)

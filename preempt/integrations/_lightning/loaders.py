@@ -147,6 +147,7 @@ class Loaders(contextlib.ExitStack):
         self._made: dict[str, Any] = {}
         """The epoch and the random state in which `train_dataloader()` was last called."""
         self._making: dict[str, Any] = {}
+        self._validation_made: dict[str, Any] = {}
         self._saved: dict[str, Any] | None = None
 
     def __enter__(self) -> Loaders:
@@ -180,6 +181,7 @@ class Loaders(contextlib.ExitStack):
         validates = private.get(trainer, "validation loaders") is not None
         state = {
             "made": self._made,
+            "validation_made": self._validation_made,
             "own_positions": self._own_positions,
             "validation": self._validation.between_passes() if validates else None,
         }
@@ -222,18 +224,25 @@ class Loaders(contextlib.ExitStack):
     def _load(self, load: Callable[[], None]) -> None:
         trainer = self._trainer
         if self._saved is None or self._train or not self._saved["made"]:
-            self._making = {"epoch": trainer.current_epoch, "rng": rng.capture()}
+            self._making = self._now()
             load()
             return
         if self._saved["validation"] is not None:  # Later, it could draw from training's numbers.
             trainer.validating = True
-            private.get(trainer, "load validation data")()
+            with self._as_when(self._saved.get("validation_made") or self._now()):
+                private.get(trainer, "load validation data")()
             trainer.training = True
-        # A loader that is made anew every few epochs may depend on both.
         self._making = self._saved["made"]
-        rng.restore(self._making["rng"])
-        with private.replace(trainer, "current epoch", self._making["epoch"]):
+        with self._as_when(self._making):
             load()
+
+    def _now(self) -> dict[str, Any]:
+        return {"epoch": self._trainer.current_epoch, "rng": rng.capture()}
+
+    def _as_when(self, made: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """A loader that is made anew every few epochs may depend on the epoch, and on the random state."""
+        rng.restore(made["rng"])
+        return private.replace(self._trainer, "current epoch", made["epoch"])
 
     def _bind(self, load_states: Callable[[], None]) -> None:
         if private.get(self._trainer, "restarting") and private.get(self._trainer, "loader states"):
@@ -243,9 +252,12 @@ class Loaders(contextlib.ExitStack):
         self._train.bind(combined, prefetched=math.inf in combined.limits, own_positions=self._own_positions)
 
     def _load_validation(self, load: Callable[[], None]) -> None:
+        before, making = private.get(self._trainer, "validation loaders"), self._now()
         load()
         if (combined := private.get(self._trainer, "validation loaders")) is not None:
             self._validation.bind(combined)
+        if combined is not before:
+            self._validation_made = making
 
     def _epoch(self) -> int | None:
         return None if self._saved is not None else int(private.get(self._trainer, "epoch"))

@@ -94,7 +94,11 @@ _IN_MODULES = {
         "_ModeIterator:_idx",
         "_MaxSizeCycle:_consumed",
     ),
-    "callbacks": ("LearningRateFinder:_early_exit", "BatchSizeFinder:_early_exit"),
+    "callbacks": (
+        "LearningRateFinder:_early_exit",
+        "BatchSizeFinder:_early_exit",
+        "ModelPruning:_original_layers _parameters_to_prune",
+    ),
 }
 # Attributes that are reset, or saved under their names. `_OF_METRICS` are mostly torchmetrics'.
 _RESTART_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint")
@@ -109,7 +113,8 @@ _OF_METRICS = ("_update_count", "_computed", "_forward_cache", "has_reset")
 _NEWER_SINCE = (2, 6, 6)
 _NEWER_PATHS = (f"{_EPOCH}._broadcast_sigterm_tensor", *(f"fit_loop.{name}" for name in _RESTART_FLAGS))
 _NEWER_IN_MODULES = {
-    "callbacks": (f"ModelCheckpoint:{' '.join(_OF_CALLBACKS)}",),
+    "callbacks": (f"ModelCheckpoint:{' '.join(_OF_CALLBACKS)} _last_time_checked",),
+    "loops.fit_loop": ("_FitLoop:_last_val_time",),
     _RESULT: (f"_ResultMetric:{' '.join(_OF_METRICS)}",),
 }
 
@@ -300,6 +305,23 @@ def load_unsaved_state(trainer: Any, state: dict[str, Any]) -> None:
 
 def callback_state(callback: Any) -> dict[str, Any]:
     return _some(callback, _OF_CALLBACKS)
+
+
+def clocks(trainer: Any) -> dict[str, tuple[Any, str]]:
+    """Where it says when a validation or save that goes by the clock last ran. The keys are stored."""
+    found = {each.state_key: (each, "_last_time_checked") for each in trainer.checkpoint_callbacks}
+    found["validation"] = trainer, "_last_val_time"
+    return {key: (owner, name) for key, (owner, name) in found.items() if getattr(owner, name, None)}
+
+
+def lottery_tickets(trainer: Any) -> dict[tuple[Any, str], torch.Tensor]:
+    """The initial weights that `ModelPruning` goes back to, by the pruned module and the tensor's name."""
+    return {
+        tuple(each._parameters_to_prune[index]): getattr(layer["data"], name)
+        for each in trainer.callbacks
+        for layer in (getattr(each, "_original_layers", None) or {}).values()
+        for index, name in layer["names"]
+    }
 
 
 def iterating(loaders: Any, stand_ins: list[Any], made: Callable[[Any], None]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import torch
@@ -40,16 +41,22 @@ def capture(trainer: Any) -> dict[str, Any]:
         ],
         "buffers": _own_buffers(trainer),
         "syncs_buffers": getattr(model, "require_forward_param_sync", None),
+        # Else attempts that are shorter than the interval would never validate, or never save.
+        "clocks": {key: time.monotonic() - getattr(*where) for key, where in private.clocks(trainer).items()},
     }
 
 
 def waiting_gradients(trainer: Any) -> dict[int, torch.Tensor]:
     """Large, and usually alike on all ranks, so kept apart for the checkpoint layer to write once."""
     whole = trainer.world_size == 1 or isinstance(trainer.strategy.model, DistributedDataParallel)
-    if trainer.lightning_module.automatic_optimization or not whole:
-        return {}
     # One optimizer's step says nothing of the gradients that another has yet to use.
-    return gradients.capture(trainer.optimizers)
+    manual = not trainer.lightning_module.automatic_optimization
+    # SWA's extra epoch for BatchNorm ends in a step with the gradients of the last batch before it.
+    swa = private.package(trainer).callbacks.StochasticWeightAveraging
+    reused = any(
+        isinstance(each, swa) and trainer.current_epoch >= each.swa_end for each in trainer.callbacks
+    )
+    return gradients.capture(trainer.optimizers) if whole and (manual or reused) else {}
 
 
 def _own_buffers(trainer: Any) -> dict[str, Any]:
@@ -83,6 +90,8 @@ def load(trainer: Any, own: dict[str, Any], waiting: dict[int, torch.Tensor]) ->
             # Copies: the metrics of a collection share their tensors only once it has grouped them.
             _fill(part, own["metrics"][name])
     private.load_logged_state(trainer, own["logged"])
+    for key, (owner, name) in private.clocks(trainer).items():
+        setattr(owner, name, time.monotonic() - own.get("clocks", {}).get(key, 0))
     for key, callback in _monitors(trainer).items():
         if key in own["monitors"]:
             public, hidden = own["monitors"][key]

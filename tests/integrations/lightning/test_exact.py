@@ -1,11 +1,14 @@
 """A run that is stopped at every safe point in turn ends like one that never was."""
 
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 from preempt import Preempted
 from tests.integrations.lightning import train
+from tests.support.events import at
 from tests.support.jobs import results, send
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,6 +52,14 @@ CASES = {
     },
     "a stateful loader": {"epochs": 2, "stateful": True},
     "averaged weights": {"epochs": 2, "callbacks": lambda: [train.pl.callbacks.WeightAveraging()]},
+    "pruning": {"callbacks": lambda: [train.pl.callbacks.ModelPruning("l1_unstructured", amount=0.2)]},
+    "pruning that keeps its masks": {
+        "trainer": {"limit_val_batches": 0},
+        "monitor": None,
+        "callbacks": lambda: [
+            train.pl.callbacks.ModelPruning("l1_unstructured", amount=0.2, make_pruning_permanent=False)
+        ],
+    },
     "a progress bar": {"epochs": 2, "trainer": {"enable_progress_bar": True}},
 }
 
@@ -88,3 +99,66 @@ def test_a_stop_at_every_safe_point_changes_nothing(case, tmp_path, monkeypatch)
 def test_the_callback_does_not_change_a_run(case, tmp_path, monkeypatch):
     stock = outcome(tmp_path / "stock", {**CASES[case], "stock": True}, monkeypatch)
     assert outcome(tmp_path / "guarded", CASES[case], monkeypatch) == stock
+
+
+@pytest.mark.parametrize("validations", [0, 1])
+def test_stochastic_weight_averaging_survives_every_stop(validations, tmp_path, monkeypatch):
+    spec = {
+        "one_scheduler": True,
+        "monitor": None,
+        "trainer": {"limit_val_batches": validations, "limit_train_batches": 2},
+        "callbacks": lambda: [train.pl.callbacks.StochasticWeightAveraging(0.05, 2, 2, device=None)],
+    }
+    (expected,), expected_log, _ = outcome(tmp_path / "calm", spec, monkeypatch)
+    (found,), log, stops = outcome(tmp_path / "stopped", {**spec, "events": AT_ONCE}, monkeypatch)
+    assert set(stops) >= set(range(1, 7))
+    # In the extra epoch for BatchNorm a resumed run has no scheduler, whose last rate no step would use.
+    for result in (found, expected):
+        result["trace"] = [row for row in result["trace"] if row[2] < result["steps"]]
+    assert (found, log) == (expected, expected_log)
+
+
+def test_validations_and_saves_that_go_by_the_clock_carry_their_time_over_stops(tmp_path, monkeypatch):
+    """Each step takes an hour, and each attempt one step."""
+    hours, monotonic = [0], time.monotonic
+    clock = type("Clock", (), {"monotonic": staticmethod(lambda: monotonic() + 3600 * hours[0])})
+    for module in ("loops.fit_loop", "loops.evaluation_loop", "loops.training_epoch_loop"):
+        monkeypatch.setattr(f"{train.pl.__name__}.{module}.time", clock)
+    monkeypatch.setattr(f"{train.pl.__name__}.callbacks.model_checkpoint.time", clock)
+    monkeypatch.setattr("preempt.integrations._lightning.state.time", clock)
+    spec = {
+        "epochs": 2,
+        "monitor": None,
+        "trainer": {"val_check_interval": timedelta(hours=2.5), "enable_checkpointing": True},
+        "callbacks": lambda: [
+            train.pl.callbacks.ModelCheckpoint(
+                "kept", "{step}", train_time_interval=timedelta(hours=3.5), save_top_k=-1
+            )
+        ],
+        "events": [
+            *AT_ONCE,
+            *(at(step, lambda _: hours.insert(0, hours[0] + 1), attempt=None) for step in range(1, 9)),
+        ],
+    }
+    (found,), _, stops = outcome(tmp_path / "stopped", spec, monkeypatch)
+    assert set(stops) >= set(range(1, 8))
+    assert [row[2] for row in found["trace"] if row[0] == "validation"] == [3, 6]
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["step=4.ckpt", "step=8.ckpt"]
+
+
+class Forgetful(train.Model):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.outputs, self.total, self.began = [], 0, time.time()
+
+    def on_train_batch_end(self, *_):
+        self.outputs.append(1.0)
+        self.total += 0.5
+        self.latest = time.time()
+
+
+def test_attributes_that_a_resume_loses_are_named(tmp_path, monkeypatch, caplog):
+    spec = {"epochs": 1, "model": Forgetful, "events": [send("USR2", 2)]}
+    outcome(tmp_path / "stopped", spec, monkeypatch)
+    (warning,) = [text for text in caplog.messages if "no checkpoint holds" in text]
+    assert ": self.outputs was 2 item(s), and is 0 item(s); self.total was 1.0, and is 0. " in warning

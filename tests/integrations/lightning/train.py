@@ -81,7 +81,10 @@ class Data(pl.LightningDataModule):
         return first
 
     def val_dataloader(self):
-        return self.loader(self.held_out)
+        held_out = self.held_out
+        if self.trainer.reload_dataloaders_every_n_epochs:
+            held_out = Subset(held_out, torch.randperm(8)[: 4 + self.trainer.current_epoch].tolist())
+        return self.loader(held_out)
 
 
 class Model(pl.LightningModule):
@@ -123,6 +126,8 @@ class Model(pl.LightningModule):
         if self.spec.get("manual"):
             return [torch.optim.Adam(part.parameters(), lr=0.01) for part in (self.body, self.head)]
         optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+        if self.spec.get("one_scheduler"):
+            return [optimizer], [schedulers.StepLR(optimizer, 1, 0.7)]
         never_better = schedulers.ReduceLROnPlateau(optimizer, patience=0, factor=0.8, threshold=0.9)
         return [optimizer], [
             {"scheduler": schedulers.ExponentialLR(optimizer, 0.99), "interval": "step"},

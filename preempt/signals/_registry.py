@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import faulthandler
 import functools
 import os
 import queue
@@ -21,6 +22,7 @@ from typing import Any
 from preempt import _threads
 from preempt._log import log
 from preempt.errors import PreemptError
+from preempt.signals import _native
 from preempt.signals._wakeup import Wakeup
 
 Handler = Callable[[int, "FrameType | None"], object]
@@ -47,6 +49,7 @@ class Undo(contextlib.AbstractContextManager[None]):
 @dataclasses.dataclass(eq=False)
 class _Claim:
     owner: str
+    """Empty for a claim that `owners` does not show."""
     handler: Handler
     weak: bool
     """Gives way to any other claim or handler."""
@@ -62,11 +65,17 @@ class _Subscription:
 @dataclasses.dataclass
 class _Slot:
     previous: Any
+    native: bytes | None = None
+    """A handler that native code had set behind `previous`, which is all that Python knows of."""
     claims: list[_Claim] = dataclasses.field(default_factory=list)
     """The last one owns the signal; any before it are weak."""
     subscriptions: list[_Subscription] = dataclasses.field(default_factory=list)
     displaced: list[Any] = dataclasses.field(default_factory=list)
     warned: bool = False
+
+    @property
+    def is_owned(self) -> bool:
+        return any(not claim.weak for claim in self.claims)
 
 
 class Registry:
@@ -80,6 +89,10 @@ class Registry:
         self._forking = threading.local()
         self._on_any: Listener | None = None
         self._on_overwritten: Callable[[], object] | None = None
+        self._address = 0
+        """Of the C function behind all of Python's handlers."""
+        self._releasing = threading.RLock()
+        """Else a thread might take a signal back that the main thread has just let go of."""
 
     def owners(self) -> dict[signal.Signals, str]:
         found = {}
@@ -89,7 +102,7 @@ class Registry:
             handler: Any = signal.getsignal(member)
             slot = self._slots.get(member)
             if slot and handler == self._handle:
-                handler = slot.claims[-1].owner if slot.claims else slot.previous
+                handler = (slot.claims[-1].owner if slot.claims else None) or slot.previous
             if isinstance(handler, str) or is_custom(handler):
                 found[member] = handler if isinstance(handler, str) else describe(handler)
         return found
@@ -102,9 +115,11 @@ class Registry:
                 "To listen without owning it, use preempt.signals.subscribe."
             )
         _need_main_thread(f"{owner} cannot claim {name(signum)}")
+        if weak and not held and _has_native_handler(signum):
+            return Undo(lambda: None)
         slot, claim = self._slot(signum), _Claim(owner, handler, weak)
         if (current := signal.signal(signum, self._handle)) != self._handle:
-            slot.previous = current
+            slot.previous, slot.native = current, None
         slot.claims.append(claim)
         return Undo(lambda: self._release(signum, slot, slot.claims, claim))
 
@@ -148,7 +163,7 @@ class Registry:
         """Set the handler that `signum` has when nobody claims it, and return the old one."""
         if (slot := self._slots.get(signum)) is None:
             return signal.signal(signum, handler) or signal.SIG_DFL
-        previous, slot.previous = slot.previous, handler
+        previous, slot.previous, slot.native = slot.previous, handler, None
         return previous
 
     def displaced(self, signum: int) -> list[Any]:
@@ -170,15 +185,24 @@ class Registry:
             other = signal.signal(signum, self._handle)
             if other not in slot.displaced and other != slot.previous:
                 slot.displaced.append(other)
-            if warn and not slot.warned:
-                slot.warned = True
-                log.warning(
-                    "%s replaced the handler of %s, which %s owns and has taken back. "
-                    "To listen as well, use preempt.signals.subscribe.",
-                    describe(other),
-                    name(signum),
-                    slot.claims[-1].owner,
-                )
+            if warn:
+                _warn_once(signum, slot, describe(other))
+        self._reclaim_from_native_code()
+
+    def _reclaim_from_native_code(self) -> None:
+        """Any thread may do this, so it need not wait for a safe point. Such a handler never runs later."""
+        for signum, slot in list(self._slots.items()):
+            with self._releasing:
+                address = _native.get_handler(signum)
+                if address == self._address or signal.getsignal(signum) != self._handle or not slot.is_owned:
+                    continue
+                # Else a later `unregister` would put back a handler that is out of date by then.
+                by_faulthandler = slot.native is None and faulthandler.unregister(signum)
+                _native.set_handler(signum, self._address)
+                slot.native = None  # Its owner may be the one who has just removed it.
+            _warn_once(
+                signum, slot, "faulthandler.register" if by_faulthandler else _native.describe(address)
+            )
 
     def before_fork(self) -> None:
         # Else a child that is terminated at once would live on, and its parent would hear the signal.
@@ -198,7 +222,7 @@ class Registry:
                 signal.signal(signum, signal.SIG_DFL if kept_out else slot.previous)
         if self._wakeup is not None:
             self._wakeup.forget()
-        self._slots, self._wakeup, self._caller = {}, None, None
+        self._slots, self._wakeup, self._caller, self._releasing = {}, None, None, threading.RLock()
         self._end_monitor()
         self.after_fork()
 
@@ -227,19 +251,22 @@ class Registry:
         return [
             (signum, slot)
             for signum, slot in list(self._slots.items())
-            if any(not claim.weak for claim in slot.claims) and signal.getsignal(signum) != self._handle
+            if slot.is_owned and signal.getsignal(signum) != self._handle
         ]
 
     def _check_for_overwrites(self) -> None:
-        if (on_overwritten := self._on_overwritten) and self._overwritten():
-            on_overwritten()
+        if on_overwritten := self._on_overwritten:
+            self._reclaim_from_native_code()
+            if self._overwritten():
+                on_overwritten()
 
     def _slot(self, signum: int) -> _Slot:
         if signum not in self._slots:
             self._wakeup = self._wakeup or Wakeup(self._deliver, self._check_for_overwrites)
-            # None is a handler set from C, which Python cannot put back.
-            slot = self._slots[signum] = _Slot(signal.getsignal(signum) or signal.SIG_DFL)
+            native = _native.save(signum) if _has_native_handler(signum) else None
+            slot = self._slots[signum] = _Slot(signal.getsignal(signum) or signal.SIG_DFL, native)
             signal.signal(signum, self._handle)
+            self._address = _native.get_handler(signum)
             return slot
         return self._slots[signum]
 
@@ -247,23 +274,46 @@ class Registry:
         if self._slots.get(signum) is not slot:
             return  # We are a forked child.
         self.flush()
-        entries.remove(entry)
+        owned = isinstance(entry, _Claim) and not entry.weak
+        if owned:
+            self._reclaim_from_native_code()
+        with self._releasing:
+            entries.remove(entry)
         if not on_main_thread():
             return
-        owned = isinstance(entry, _Claim) and not entry.weak
         if owned:
             slot.displaced.clear()
             signal.signal(signum, self._handle)
         if slot.claims or slot.subscriptions:
             return
         if signal.getsignal(signum) == self._handle:
+            # Native code may have taken a signal that nobody owned, and then keeps it.
+            native = slot.native if _native.get_handler(signum) == self._address else _native.save(signum)
             signal.signal(signum, slot.previous)
+            if native is not None:
+                _native.restore(signum, native)
         del self._slots[signum]
         if not self._slots and self._wakeup is not None:
             self._wakeup.close()
             self._calls.put(None)
             _threads.join(self._caller)
             self._wakeup = self._caller = None
+
+
+def _has_native_handler(signum: int) -> bool:
+    return not callable(signal.getsignal(signum)) and _native.is_function(_native.get_handler(signum))
+
+
+def _warn_once(signum: int, slot: _Slot, culprit: str) -> None:
+    if not slot.warned and (claims := list(slot.claims)):
+        slot.warned = True
+        log.warning(
+            "%s replaced the handler of %s, which %s owns and has taken back. "
+            "To listen as well, use preempt.signals.subscribe.",
+            culprit,
+            name(signum),
+            claims[-1].owner,
+        )
 
 
 def name(signum: int) -> str:

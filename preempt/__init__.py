@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import importlib
 
+from preempt._imports import when_imported as _when_imported
+
 TYPE_CHECKING = False  # Spares `preempt run` the import of `typing`.
 if TYPE_CHECKING:
     from preempt import integrations, signals
@@ -53,3 +55,10 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+# Now, since a pool is often made before the guard.
+for _package in ("multiprocessing", "multiprocess"):
+    _when_imported(
+        _package, lambda it: importlib.import_module("preempt.signals._workers").patch(it.__name__)
+    )

@@ -1,142 +1,216 @@
-"""DataLoader workers that outlive the signals meant for their job.
+"""Starting the workers of loaders, pools and managers behind a shield, and terminating them through it.
 
-Slurm signals every process of a step. A worker that dies of it makes its parent raise at any point, in the
-middle of a save too. Ignoring SIGTERM would hang the parent's exit, which ends its workers with that signal
-and then waits for them. So a worker blocks the signals, and one thread takes each and looks at who sent it.
-Only a SIGTERM from the parent ends the worker.
+`import preempt` patches `multiprocessing`, since pools are often made before the guard. A worker is a
+`Process` whose target comes from one of a few known modules, and all other children stay as they are. A fork
+hook would need no patch, but it cannot tell a worker from any other child, and never runs for a spawned one.
 
-Under a guard, the parent blocks the signals while it starts a worker. The worker and all its threads inherit
-that, so it is safe from its first instruction on. `shield_worker` is for workers that start without a guard.
+The parent blocks the signals while it starts a worker, which is then safe from its first instruction until
+`_shield` takes over. From then on `os.kill`, which every kind of `terminate()` ends in, gives a worker
+`TERMINATE` in place of SIGTERM.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
+import importlib
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.process import BaseProcess
+from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from preempt import _torch_private as private
+from preempt._imports import when_imported
 from preempt.config import Config, signal_number
+from preempt.errors import ConfigError
+from preempt.signals import _shield
+from preempt.signals._registry import on_main_thread, registry
+from preempt.signals._shield import FORCE, TERMINATE
 
 _ALWAYS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT})
-_LOADER_PACKAGES = ("torch.utils.data.", "torchdata.stateful_dataloader.")
-_POLL_S = 0.5
+_LOADERS = ("torch.utils.data.", "torchdata.stateful_dataloader.")
+_POOLS = (
+    "multiprocessing.pool",
+    "multiprocessing.managers",
+    "concurrent.futures.process",
+    "torch.multiprocessing.pool",
+    "multiprocess.pool",
+    "multiprocess.managers",
+    "loky.process_executor",
+    "joblib.externals.loky.process_executor",
+)
+_TRACKER_STARTERS = {
+    "multiprocessing": (
+        "multiprocessing.util",
+        "loky.backend.resource_tracker",
+        "joblib.externals.loky.backend.resource_tracker",
+    ),
+    "multiprocess": ("multiprocess.util",),
+}
+_FORCE_AFTER_S = 2.0
 
-_shielded_pid: int | None = None
+_patched: set[str] = set()
+_of_guards: set[int] = set()
+"""The signals of this process's guards so far, whose warning may be an unusual one."""
+_unstarted: WeakKeyDictionary[Any, frozenset[int]] = WeakKeyDictionary()
+_started: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _starting = threading.RLock()
 
 
 def shield_worker(worker_id: int = 0) -> None:
-    """A `worker_init_fn` that lets a DataLoader worker outlive the signals that Slurm sends to its job.
+    """Let the `multiprocessing` child that calls this outlive the signals that Slurm sends to its job.
 
-    The worker still obeys its parent's `terminate()`, and ends when its parent does. Loaders that start
-    while a guard is up need no such thing. Call it from your own `worker_init_fn` if you have one.
+    It still obeys its parent's `terminate()`, and ends when its parent does. Workers of loaders and pools
+    need this only if they start before `import preempt`. It can serve as a `worker_init_fn`.
     """
-    if multiprocessing.parent_process() is not None:
-        _shield(_ALWAYS | {signal_number(Config().signal)})
+    if not _shield.is_shielded():
+        from preempt.signals._sender import obey_only_the_parent
 
-
-def _shield(signums: frozenset[int]) -> None:
-    global _shielded_pid
-    parent = multiprocessing.parent_process()
-    if parent is None or _shielded_pid == os.getpid():
-        return
-    _shielded_pid = os.getpid()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signums)
-    if not signums <= before and len(os.listdir("/proc/self/task")) > 1:
-        from preempt.signals._sender import handle_with_sender
-
-        # Threads that exist already, such as a spawned worker's BLAS pool, do not block the signals.
-        handle_with_sender(signums, functools.partial(_on_signal, parent.pid))
-    threading.Thread(target=_watch, args=(signums, parent), name="preempt-shield", daemon=True).start()
-    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, signums))
-
-
-def _on_signal(parent: int | None, signum: int, sender: int) -> None:
-    if signum == signal.SIGTERM and sender == parent:
-        os._exit(0)  # As torch's own handler does: any other status makes the parent raise.
-
-
-def _watch(signums: frozenset[int], parent: BaseProcess) -> None:
-    # `is_alive()` watches a pipe, which forked siblings inherit and hold open. So we use it only for a fork
-    # server's child, whose `getppid()` is the server.
-    direct = os.getppid() == parent.pid
-    while os.getppid() == parent.pid if direct else parent.is_alive():
-        if (info := signal.sigtimedwait(signums, _POLL_S)) is not None:
-            _on_signal(parent.pid, info.si_signo, info.si_pid)
-    os._exit(0)
-
-
-def _run_shielded(signums: frozenset[int], target: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-    _shield(signums)
-    target(*args, **kwargs)
-
-
-def _start_method(process: BaseProcess) -> str | None:
-    for method in multiprocessing.get_all_start_methods():
-        context: Any = multiprocessing.get_context(method)
-        if isinstance(process, context.Process):
-            return method
-    return multiprocessing.get_start_method()
-
-
-@contextlib.contextmanager
-def _inherited_block(method: str | None, signums: frozenset[int]) -> Iterator[None]:
-    """A process started in the block has the signals blocked from the start, across `exec` too."""
-    with _starting, contextlib.ExitStack() as undo:
-        if method == "forkserver":
-            # Workers count as dead once their fork server is, so it must block the signals too. They get a
-            # server of their own: all other children of the shared one would inherit its blocked signals.
-            if not private.FORK_SERVER.available():
-                yield
-                return
-            undo.enter_context(private.own_fork_server((os.getpid(), signums)))
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signums)
-        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        if method != "fork":
-            from multiprocessing import resource_tracker
-
-            resource_tracker.ensure_running()  # Starting it unblocks SIGTERM and SIGINT in this thread.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signums)
-        yield
+        obey_only_the_parent(_signals())
 
 
 @contextlib.contextmanager
 def shielding(signums: Iterable[int]) -> Iterator[None]:
-    """Shield every DataLoader worker that starts in the block. Other child processes stay as they are.
+    """While a guard is open: new workers outlive its `signums`, and all workers leave Ctrl-C to it."""
+    _of_guards.update(map(int, signums))
+    patch("multiprocessing")
+    with contextlib.ExitStack() as undo:
+        if TERMINATE > 0 and on_main_thread():
+            undo.enter_context(registry.claim(TERMINATE, lambda *_: None, owner="", weak=True))
+        yield
 
-    A worker is a `Process` whose target comes from a loader's package. A fork hook would need no patch, but
-    it cannot tell a worker from any other child, and never runs for a spawned one.
-    """
-    blocked = _ALWAYS | frozenset(map(int, signums))
-    workers: WeakSet[BaseProcess] = WeakSet()
-    originals: dict[str, Any] = {"__init__": BaseProcess.__init__, "start": BaseProcess.start}
 
-    def init(process: BaseProcess, group: None = None, target: Any = None, *args: Any, **kwargs: Any) -> None:
-        if str(getattr(target, "__module__", None)).startswith(_LOADER_PACKAGES):
-            target = functools.partial(_run_shielded, blocked, target)
-            workers.add(process)
-        originals["__init__"](process, group, target, *args, **kwargs)
+def patch(package: str) -> None:
+    """Shield the workers that `multiprocessing`, or its copy `multiprocess`, starts from now on."""
+    base = importlib.import_module(f"{package}.process").BaseProcess
+    if package in _patched or sys.platform != "linux":
+        return
+    _patched.add(package)
+    stock_init, stock_start = base.__init__, base.start
 
-    def start(process: BaseProcess) -> None:
-        with contextlib.ExitStack() as undo:
-            if process in workers:
-                undo.enter_context(_inherited_block(_start_method(process), blocked))
-            originals["start"](process)
+    @functools.wraps(stock_init)
+    def init(process: Any, group: None = None, target: Any = None, *args: Any, **kwargs: Any) -> None:
+        home = str(getattr(target, "__module__", None))
+        if (loads := home.startswith(_LOADERS)) or home in _POOLS:
+            _unstarted[process] = signums = _signals()
+            target = functools.partial(_shield.run_worker, signums, os.getpid(), loads, target)
+        stock_init(process, group, target, *args, **kwargs)
 
-    patches: dict[str, Any] = {"__init__": init, "start": start}
-    for name, patch in patches.items():
-        setattr(BaseProcess, name, functools.wraps(originals[name])(patch))
+    @functools.wraps(stock_start)
+    def start(process: Any) -> None:
+        if process not in _unstarted:
+            return stock_start(process)  # type: ignore[no-any-return]
+        _patch_kill()
+        with _inherited_block(package, process, _unstarted.pop(process) | {TERMINATE}):
+            stock_start(process)
+        _started[process.pid] = process
+
+    base.__init__, base.start = init, start
+    for name in _TRACKER_STARTERS[package]:
+        when_imported(name, _patch_tracker_start)
+
+
+def is_worker(pid: int) -> bool:
+    return pid in _started
+
+
+def _signals() -> frozenset[int]:
+    signums = _ALWAYS | _of_guards
+    with contextlib.suppress(ConfigError):  # The guard will say so.
+        signums |= {signal_number(Config().signal)}
+    return frozenset(map(int, signums))
+
+
+@contextlib.contextmanager
+def _blocked(signums: Iterable[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signums)
     try:
         yield
     finally:
-        for name, patch in patches.items():
-            if getattr(BaseProcess, name) is patch:
-                setattr(BaseProcess, name, originals[name])
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def _inherited_block(package: str, process: Any, signums: frozenset[int]) -> Iterator[None]:
+    """`process`, started in the block, has the signals blocked from the start, across `exec` too."""
+    method = _start_method(sys.modules[package], process)
+    with contextlib.ExitStack() as undo:
+        if method == "forkserver":
+            # Workers count as dead once their fork server is, so it must block the signals too. They get a
+            # server of their own: all other children of the shared one would inherit its blocked signals.
+            if package != "multiprocessing" or not private.FORK_SERVER.available():
+                yield
+                return
+            undo.enter_context(_starting)
+            undo.enter_context(private.own_fork_server((os.getpid(), signums)))
+        undo.enter_context(_blocked(signums))
+        if method != "fork":
+            # Starting the tracker unblocks SIGTERM and SIGINT in this thread.
+            importlib.import_module(f"{package}.resource_tracker").ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, signums)
+        yield
+
+
+def _start_method(package: ModuleType, process: Any) -> str | None:
+    """None for a kind that the package does not know, such as loky's."""
+    for method in package.get_all_start_methods():
+        if isinstance(process, package.get_context(method).Process):
+            return str(method)
+    return package.get_start_method() if isinstance(process, package.Process) else None
+
+
+def _patch_tracker_start(module: Any) -> None:
+    """A resource tracker ignores SIGTERM and SIGINT, but not the warning. It starts no programs."""
+    stock = getattr(module, "spawnv_passfds", None)
+
+    def spawn(path: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        with _blocked(_signals() if "resource_tracker import main" in str(args[-1]) else ()):
+            return stock(path, args, *rest, **options)  # type: ignore[misc]
+
+    if stock is not None:
+        module.spawnv_passfds = spawn
+
+
+@functools.cache
+def _patch_kill() -> None:
+    stock = os.kill
+
+    @functools.wraps(stock)
+    def kill(pid: int, signum: int, /) -> None:
+        worker = _started.get(pid) if signum == signal.SIGTERM else None
+        stock(pid, signum if worker is None else TERMINATE)
+        if worker is not None:
+            _force_later(worker, pid)
+
+    kill.__module__ = "os"  # Where pickle finds it.
+    os.kill = kill
+
+
+def _force_later(worker: Any, pid: int) -> None:
+    started = _shield.start_time(pid)
+
+    def force() -> None:
+        with contextlib.suppress(OSError):
+            if started is not None and _shield.start_time(pid) == started:  # Else the pid is another's now.
+                os.kill(pid, FORCE)
+
+    timer = threading.Timer(_FORCE_AFTER_S, force)
+    timer.daemon = True
+    try:
+        timer.start()
+    except RuntimeError:  # From Python 3.12 on, no thread starts during the exit.
+        worker.join(_FORCE_AFTER_S)
+        force()
+
+
+def _forget() -> None:
+    global _starting
+    _starting = threading.RLock()
+    _started.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -18,6 +18,12 @@ def signal_from_outside(*pids):
         subprocess.run(["sh", "-c", f"kill -{int(signum)} {' '.join(map(str, pids))}"], check=True)
 
 
+def shield_late(worker_id):
+    import preempt  # The parent has not, so this worker has started with no shield.
+
+    preempt.shield_worker(worker_id)
+
+
 if __name__ == "__mp_main__":
     if how == "guard":
         signal_from_outside(os.getpid())  # Before torch is imported.
@@ -27,10 +33,11 @@ if __name__ == "__mp_main__":
 if __name__ == "__main__":
     from torch.utils.data import DataLoader
 
-    from preempt.signals._workers import shield_worker, shielding
+    if how == "guard":
+        from preempt.signals._workers import shielding
 
     with shielding([signal.SIGHUP]) if how == "guard" else contextlib.nullcontext():
-        init = None if how == "guard" else shield_worker
+        init = None if how == "guard" else shield_late
         loader = DataLoader(range(9), num_workers=1, multiprocessing_context=method, worker_init_fn=init)
         batches = iter(loader)
         (worker,) = batches._workers
@@ -56,5 +63,3 @@ if __name__ == "__main__":
             subprocess.run(["sh", "-c", f"kill {other.pid} {program.pid}"], check=True)
             other.join(30)
             assert (other.exitcode, program.wait(30)) == (-signal.SIGTERM, -signal.SIGTERM)
-    for patched in (multiprocessing.Process.__init__, multiprocessing.Process.start):
-        assert not hasattr(patched, "__wrapped__")

@@ -10,11 +10,9 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from preempt._lifecycle.casualties import SAME_SIGNAL_S, Casualties, peek_exit_code
 from preempt.errors import ConfigError
 from preempt.signals._registry import name
-
-# Slurm signals a job's processes one after another, so ours may come a moment after the child's.
-_SAME_SIGNAL_S = 1.0
 
 
 class Children:
@@ -25,6 +23,7 @@ class Children:
         self._last_seen = last_seen
         self._watched: dict[int, Any] = {}
         self._died_at: dict[int, float] = {}
+        self.casualties = Casualties(self._stop_signals, last_seen)
 
     def add(self, processes: Iterable[Any]) -> None:
         checked = {}
@@ -44,6 +43,7 @@ class Children:
 
     def deaths(self) -> str | None:
         """Names the children that have ended abnormally, if any have."""
+        self.casualties.look()
         dead = []
         for pid, process in list(self._watched.items()):
             code = _exit_code(pid, process)
@@ -51,9 +51,9 @@ class Children:
                 continue
             if -code in self._stop_signals:
                 died_at = self._died_at.setdefault(pid, time.monotonic())
-                if self._last_seen.get(-code, -1e9) > died_at - 5 * _SAME_SIGNAL_S:
+                if self._last_seen.get(-code, -1e9) > died_at - 5 * SAME_SIGNAL_S:
                     code = 0
-                elif time.monotonic() - died_at < _SAME_SIGNAL_S:
+                elif time.monotonic() - died_at < SAME_SIGNAL_S:
                     continue
             if self._watched.pop(pid, None) is not None and code != 0:
                 how = f"exited with code {code}" if code > 0 else f"was killed by {name(-code)}"
@@ -82,21 +82,18 @@ def _exit_code(pid: int, process: Any) -> int | None:
     if getattr(process, "returncode", None) is not None:
         return int(process.returncode)
     try:
-        status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return peek_exit_code(pid)
     except ChildProcessError:  # Its owner has collected it, or it is a fork server's child.
         try:
             code: int | None = getattr(process, "exitcode", getattr(process, "returncode", 0))
         except ValueError:  # Collected and closed.
             return 0
         return code
-    if status is None:
-        return None
-    return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
 
 
 def _is_child(pid: int) -> bool:
     try:
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        peek_exit_code(pid)
     except ChildProcessError:
         return False
     return True

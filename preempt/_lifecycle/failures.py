@@ -15,7 +15,7 @@ import threading
 import time
 
 from preempt import _threads
-from preempt._lifecycle import passing_faults, stacks
+from preempt._lifecycle import passing_faults, stacks, wandb_service
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalize import Finalizer
@@ -51,6 +51,9 @@ class FailureHandler:
         self._disk = _threads.Timebox()
         """The log, and the source files that a stack shows, may be on the very disk that hangs."""
         self._threads: list[threading.Thread] = []
+        self._casualty_note: str | None = None
+        stops = lifecycle.stops  # Not the lifecycle, whose observers would keep a model alive.
+        wandb_service.excuse_death_when(lambda: stops)
 
     def start(self, failure: Failure) -> None:
         """The `Lifecycle` calls this once, with the job's first failure. It does not block."""
@@ -90,6 +93,8 @@ class FailureHandler:
         # Before the ranks have met, a peer that raised cannot be told from one that vanished.
         broken = life.size > 1 and group.is_broken_collective(error)
         if error is not None and life.event(Failure) is None:
+            self._children.casualties.await_signal(error)
+            self._casualty_note = self._children.casualties.explain(error)
             if broken:
                 coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
             else:
@@ -146,6 +151,11 @@ class FailureHandler:
         if self._origin() is Origin.NOTICED:  # Else a traceback will say it.
             seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
             self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
+        if notice and (cause := self._casualty_note or self._children.casualties.explain(None)):
+            on_rank = f" [on rank {life.rank}]" if life.size > 1 else ""
+            self._disk.run(lambda: log.error("%s%s", cause, on_rank))
+        if outcome.is_a_stop:  # Slurm's SIGTERM follows a requeue.
+            wandb_service.excuse_death_when(lambda: True)
         life.post(Finalized(outcome))
         if life.managed or self._origin() is Origin.CHILD:  # Else a handler of the user's may be at work.
             self._interrupt_main_thread(outcome)

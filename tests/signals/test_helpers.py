@@ -1,0 +1,216 @@
+"""A signal to the job's whole tree does not cost the save, whatever helper processes the step needs."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import preempt
+from tests.signals.helpers_job import signal_tree
+from tests.support.processes import wait_for
+
+JOB = Path(__file__).with_name("helpers_job.py")
+CODES = {"SIGUSR2": 75, "SIGTERM": 143}
+WANDB = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+USUAL = [
+    ("fork", "inside", "SIGUSR2", False),
+    ("fork", "before", "SIGTERM", False),
+    ("spawn", "before", "SIGUSR2", False),
+    ("forkserver", "inside", "SIGTERM", False),
+    ("spawn", "inside", "SIGTERM", True),
+]
+GRID = itertools.product(("fork", "spawn", "forkserver"), ("before", "inside"), CODES, (False, True))
+
+
+def saved_steps(sandbox):
+    return [int(path.name.removeprefix("step-")) for path in sandbox.folder.glob("run/step-*")]
+
+
+@pytest.mark.parametrize(
+    ("method", "when", "name", "supervised"),
+    [pytest.param(*case, marks=() if case in USUAL else pytest.mark.soak) for case in GRID],
+)
+def test_pools_executors_and_managers_reach_the_save(sandbox, method, when, name, supervised):
+    if supervised:
+        job = sandbox.start(
+            sys.executable, "-m", "preempt", "run", "--", sys.executable, JOB, method, when, name
+        )
+    else:
+        job = sandbox.python(JOB, method, when, name)
+    assert job.wait() == CODES[name], job.output
+    assert saved_steps(sandbox) in ([3], [4]), job.output
+    assert "Traceback" not in job.output and "resource_tracker" not in job.output
+
+
+def with_no_guard(sandbox, body):
+    """Runs `body` cold and without torch, in a script that has only imported preempt."""
+    script = sandbox.folder / "script.py"
+    lines = "".join(f"    {line}\n" for line in body.strip().splitlines())
+    script.write_text(
+        "import preempt\nimport ctypes, multiprocessing as mp, os, signal, subprocess, sys, time\n"
+        "def busy(call):\n    open('busy', 'w').close()\n    eval(call)\n"
+        "def start(pool, call):\n    result = pool.apply_async(busy, (call,))\n"
+        "    while not os.path.exists('busy'):\n        time.sleep(0.01)\n    return result\n"
+        f"if __name__ == '__main__':\n{lines}"
+    )
+    return sandbox.start("env", "--default-signal=INT", sys.executable, script)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_the_owner_terminates_a_worker_and_a_worker_its_programs(sandbox, method):
+    body = f"""
+pool = mp.get_context({method!r}).Pool(1)
+assert pool.apply(os.system, ("kill $$; sleep 300",)) == signal.SIGTERM
+start(pool, "time.sleep(300)")
+(worker,) = mp.active_children()
+pool.terminate()
+assert worker.exitcode == -signal.SIGTERM, worker.exitcode
+assert "torch" not in sys.modules
+"""
+    job = with_no_guard(sandbox, body)
+    assert job.wait() == 0, job.output
+
+
+@pytest.mark.parametrize("ending", ["pool.terminate()", "pass"])
+def test_a_worker_that_keeps_the_gil_is_terminated_too(sandbox, ending):
+    call = "[ctypes.PyDLL(None).sleep(300) for _ in range(1)] and sum(range(10**15))"
+    job = with_no_guard(sandbox, f"pool = mp.Pool(1)\nstart(pool, {call!r})\n{ending}")
+    assert job.wait() == 0, job.output
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_no_helper_outlives_a_killed_owner(sandbox, method):
+    body = f"""
+context = mp.get_context({method!r})
+pool, manager = context.Pool(1), context.Manager()
+start(pool, "time.sleep(300)")
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert with_no_guard(sandbox, body).wait() == -signal.SIGKILL
+    wait_for(lambda: not sandbox.survivors(), lambda: f"{sandbox.survivors()} to end", 30)
+
+
+def test_ctrl_c_reaches_a_worker_while_no_guard_is_open(sandbox):
+    body = """
+pool = mp.Pool(1)
+start(pool, "time.sleep(300)")
+(worker,) = mp.active_children()
+os.kill(worker.pid, signal.SIGINT)
+while worker in mp.active_children():
+    time.sleep(0.01)
+"""
+    job = with_no_guard(sandbox, body)
+    assert job.wait() == 0 and "KeyboardInterrupt" in job.output, job.output
+
+
+def test_importing_preempt_loads_next_to_nothing(sandbox):
+    code = (
+        "import sys, preempt; print(*sorted(n for n in sys.modules if n.startswith(('preempt', 'multip'))))"
+    )
+    job = sandbox.start(sys.executable, "-c", code)
+    assert job.wait() == 0 and job.output.split() == ["preempt", "preempt._imports"]
+
+
+def need_a_program(kind):
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        if kind == "run":
+            subprocess.run(["sh", "-c", "kill 0; sleep 300"], check=True)
+        program = subprocess.Popen(["cat"], stdin=subprocess.PIPE, bufsize=0)
+        casualties = guard._attempt._children.casualties
+        wait_for(lambda: program.pid in casualties._alive)
+        if kind == "pipe":
+            signal_tree(os.getpid(), signal.SIGTERM)
+        else:
+            program.kill()
+        program.wait(30)
+        program.stdin.write(b"frame")
+
+
+@pytest.mark.parametrize(("kind", "culprit"), [("run", "sh"), ("pipe", "cat (pid"), ("own-bug", None)])
+def test_a_program_whose_death_costs_the_save_is_named(sandbox, kind, culprit):
+    job = sandbox.call(need_a_program, kind)
+    assert job.wait() == (143 if culprit else 1), job.output
+    assert (f"SIGTERM went to the job's children too, and {culprit or ''}" in job.output) == bool(culprit)
+
+
+def produce(requests, answers):
+    preempt.shield_worker()
+    while True:
+        answers.put(requests.get())
+
+
+def need_a_process():
+    requests, answers = multiprocessing.Queue(), multiprocessing.Queue()
+    multiprocessing.Process(target=produce, args=(requests, answers), daemon=True).start()
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        while guard.steps < 1000:
+            if guard.steps == 2:
+                signal_tree(os.getpid(), signal.SIGTERM)
+            requests.put(guard.steps)
+            assert answers.get(timeout=30) == guard.steps
+            guard.step()
+
+
+def test_a_process_of_the_scripts_own_can_shield_itself(sandbox):
+    job = sandbox.call(need_a_process)
+    assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
+
+
+def log_to_wandb(when, notice, renamed):
+    import wandb
+
+    if renamed:
+        del wandb.sdk.mailbox.mailbox.Mailbox.close
+    run = wandb.init() if when == "before" else None
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        run = run or wandb.init(id=guard.run_id, resume="allow")
+        try:
+            while guard.steps < 1000:
+                if guard.steps == 2:
+                    (service,) = (each for each in psutil.Process().children() if each.name() == "wandb-core")
+                    service.terminate()
+                    wait_for(lambda service=service: service.status() == psutil.STATUS_ZOMBIE)
+                    if notice:
+                        os.kill(os.getpid(), signal.SIGTERM)
+                    for _ in range(20):  # wandb learns of the death on a thread.
+                        wandb.log({"loss": 1.0})
+                        time.sleep(0.01)
+                    if not renamed:
+                        run.summary["best"] = 1.0
+                        run.config.update({"late": True})
+                wandb.log({"loss": 1.0})
+                print("step", guard.steps)
+                guard.step()
+        finally:
+            wandb.finish()
+
+
+def wandb_job(sandbox, *args):
+    folders = {f"WANDB_{each}DIR": sandbox.folder for each in ("", "CACHE_", "CONFIG_", "DATA_")}
+    return sandbox.call(log_to_wandb, *args, env=WANDB | folders)
+
+
+@pytest.mark.parametrize(
+    ("when", "renamed"),
+    [("inside", False), pytest.param("before", False, marks=pytest.mark.soak), ("before", True)],
+)
+def test_after_a_notice_the_death_of_wandbs_service_does_not_matter(sandbox, when, renamed):
+    job = wandb_job(sandbox, when, True, renamed)
+    assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
+    assert ("lack the private name" in job.output) == renamed
+    assert renamed or "Traceback" not in job.output
+
+
+def test_with_no_notice_the_death_of_wandbs_service_is_an_error(sandbox):
+    job = wandb_job(sandbox, "inside", False, False)
+    assert job.wait() not in (0, 75, 143) and saved_steps(sandbox) == [], job.output

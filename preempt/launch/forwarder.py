@@ -150,7 +150,8 @@ class SignalForwarder:
             )
             process_tree.send(willing, signum)
             given.update(willing)
-            self._handled_by.update(each.pid for each in willing if self._meanings.get(signum))
+            answering = set(willing) - set(process_tree.where(willing, process_tree.is_shielded))
+            self._handled_by.update(each.pid for each in answering if self._meanings.get(signum))
             if signum != signal.SIGTERM and time.time() - self.notices[signum].at > self._config.lead_s:
                 del self._undelivered[signum]
         if self._terminate_at is None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from preempt.launch.site.launchers import is_launcher
+from preempt.signals._shield import TERMINATE
 
 
 def descendants(*pids: int) -> list[psutil.Process]:
@@ -67,6 +68,11 @@ def handles(process: psutil.Process, signum: int) -> bool:
         return False  # A shell or srun would pass it on to ranks that are still importing.
     parent = process.parent()
     return parent is None or parent.cmdline() != process.cmdline()
+
+
+def is_shielded(process: psutil.Process) -> bool:
+    """Whether it is a pool's or a loader's worker, whose handlers only keep it alive. Ask outside a guard."""
+    return TERMINATE > 0 and _catches(process, TERMINATE)
 
 
 def is_frozen(process: psutil.Process) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -25,6 +26,7 @@ from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Phase
 from preempt._outcome import Outcome
 from preempt.config import Config, given, signal_number
+from preempt.launch import process_tree
 from preempt.notice import Cause, Notice
 
 _current: dict[int, Probe] = {}
@@ -194,7 +196,9 @@ class Probe(Observer):
 
     def _disturb(self, index: int, step: int) -> None:
         stop, attempt = self._orders.stops[index], self._attempt
-        if stop.training != self._training or stop.rank != attempt.rank:
+        chosen, managed = stop.rank == attempt.rank, attempt.config.mode == "managed"
+        # A preemption reaches every rank's children. The other stops, on one rank, test the agreement.
+        if stop.training != self._training or not (chosen or (managed and stop.kind == "SIGTERM")):
             return
         if step < stop.step:
             # So that the kill comes during a periodic save, or after one.
@@ -203,14 +207,25 @@ class Probe(Observer):
                 attempt.notify(Notice(None, "the drill", periodic=True))
             return
         self._due = None
-        orders.fired_marker(self._folder, index).touch()
         signum = signal_number(attempt.config.signal) if stop.kind == "warning" else signal.Signals[stop.kind]
-        if attempt.config.mode == "managed" or signum is signal.SIGKILL:
+        if not chosen:
+            return _signal_tree(signum)
+        orders.fired_marker(self._folder, index).touch()
+        if managed or signum is signal.SIGKILL:
             self.tell("fired", index=index, step=step, signal=signum.name)
-            os.kill(os.getpid(), signum)
+            _signal_tree(signum)
         else:  # The signals belong to someone else, who would ask the real Slurm for a requeue.
             self.tell("fired", index=index, step=step, signal="request_stop()")
             attempt.notify(Notice(Cause.REQUESTED, "request_stop()"))
+
+
+def _signal_tree(signum: int) -> None:
+    """Children first, as Slurm does. SIGKILL stands for a crash, which leaves them behind."""
+    if signum != signal.SIGKILL and (below := process_tree.descendants(os.getpid())):
+        # From another process, since a worker obeys the SIGTERM of its owner.
+        pids = [str(each.pid) for each in below]
+        subprocess.run(["/bin/sh", "-c", 'kill "$@"', "sh", f"-{int(signum)}", *pids], capture_output=True)
+    os.kill(os.getpid(), signum)
 
 
 def _module(frame: Any) -> list[str]:

@@ -196,6 +196,8 @@ class Registry:
                 address = _native.get_handler(signum)
                 if address == self._address or signal.getsignal(signum) != self._handle or not slot.is_owned:
                     continue
+                if (signum, address) == (signal.SIGINT, signal.SIG_IGN):
+                    continue  # `os.system` does that while its command runs.
                 # Else a later `unregister` would put back a handler that is out of date by then.
                 by_faulthandler = slot.native is None and faulthandler.unregister(signum)
                 _native.set_handler(signum, self._address)

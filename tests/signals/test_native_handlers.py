@@ -55,3 +55,14 @@ def test_a_handler_from_before_the_guard_keeps_the_spare_signal_and_gets_the_war
     job = sandbox.call(train)
     assert job.wait() == 0 and job.output.count("most recent call first") >= 2, job.output
     assert job.output.count("Current thread") == 2 and "replaced" not in job.output
+
+
+def test_os_system_is_no_thief(sandbox):
+    def train():
+        with preempt.Guard(dir="run") as guard:
+            guard.resume()
+            os.system("sleep 1.5")  # It ignores Ctrl-C meanwhile.
+            guard.step()
+
+    job = sandbox.call(train)
+    assert job.wait() == 0 and "replaced" not in job.output, job.output

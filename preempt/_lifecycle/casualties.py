@@ -45,7 +45,8 @@ class Casualties:
         self._alive = alive = {pid: _label(pid) for pid, code in codes.items() if code is None}
         self._first_seen = {**self._last_seen, **self._first_seen}
         for pid in before.keys() - alive.keys():
-            if not before[pid].startswith(_HARMLESS):
+            # A worker passes for any other child until its `start()` has returned.
+            if not before[pid].startswith(_HARMLESS) and not _workers.is_worker(pid):
                 self._ends.append(_End(before[pid], looked_at, self._looked_at, codes.get(pid)))
 
     def await_signal(self, error: BaseException | None) -> None:

@@ -1,7 +1,7 @@
 """Once the job is told to stop, the death of wandb's service does not matter. All of wandb's private names.
 
 The service is a Go program, which unblocks SIGTERM and so cannot be shielded. After its death every call of
-wandb raises, in the step that we need to finish and in each `finally` and exit hook. All those calls go through
+wandb raises, in the step that we need to finish and in each `finally` and exit hook. All those calls share
 one connection, so that is what we patch: what is sent to a dead service is dropped, and its answers are
 empty. If the names for that are gone, the public `log` and `finish` swallow their errors instead.
 
@@ -61,6 +61,13 @@ class _Service:
         self.gone_at: float | None = None
         self._said = threading.Lock()
 
+    def expect(self, has_notice: Callable[[], object]) -> None:
+        self.has_notice = has_notice
+        self.mark_new()
+
+    def mark_new(self) -> None:
+        self.gone_at = None
+
     def mark_gone(self) -> None:
         self.gone_at = self.gone_at or time.monotonic()
 
@@ -81,7 +88,7 @@ _service = _Service()
 
 def excuse_death_when(has_notice: Callable[[], object]) -> None:
     """Holds beyond the guard, for `wandb.finish()` and the exit hooks, until it is called again."""
-    _service.has_notice, _service.gone_at = has_notice, None
+    _service.expect(has_notice)
     _await_wandb()
 
 
@@ -107,7 +114,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _patch_init(wandb: Any) -> None:
     def init(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        _service.gone_at = None  # It may start a new service.
+        _service.mark_new()  # It may start a new service.
         try:
             return stock(*args, **kwargs)
         except Exception as error:

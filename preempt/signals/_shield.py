@@ -69,7 +69,7 @@ class _Shield:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [TERMINATE])
 
     def _handle_signals_after_torch(self) -> None:
-        """torch sets a SIGTERM handler of its own, and then the worker's info, before any code of the user's."""
+        """torch sets its own SIGTERM handler, and then the worker's info, before the user's code runs."""
         from torch.utils.data import get_worker_info
 
         profiler = sys.getprofile()
@@ -102,7 +102,7 @@ class _Shield:
             _stops.defer(signum)  # The worker's task may be a training with a guard of its own.
 
     def _terminate(self) -> None:
-        """Do what SIGTERM would do with no shield. Runs on a thread, as the main one may be in native code."""
+        """Do what SIGTERM would do with no shield. On a thread, as the main one may be in native code."""
         if self._loads:
             os._exit(0)  # As torch's own handler does: any other status makes the parent raise.
         self._terminated = True
@@ -113,7 +113,7 @@ class _Shield:
         os.kill(os.getpid(), signal.SIGTERM)
 
     def _watch_parent(self) -> None:
-        while os.getppid() == self._parent or _is_alive(self._parent):  # A fork server's child has another.
+        while os.getppid() == self._parent or is_alive(self._parent):  # A fork server's child has another.
             time.sleep(_POLL_S)
         if registry.is_claimed(TERMINATE):  # A guard of the worker's own, which must get to save.
             os.kill(os.getpid(), signal.SIGTERM)
@@ -126,7 +126,7 @@ class _Shield:
         return bool(int(_status(self._parent, "SigCgt") or "0", 16) >> (TERMINATE - 1) & 1)
 
 
-def _is_alive(pid: int) -> bool:
+def is_alive(pid: int) -> bool:
     try:
         os.kill(pid, 0)
     except OSError:
@@ -139,11 +139,4 @@ def _status(pid: int, field: str) -> str | None:
         text = Path(f"/proc/{pid}/status").read_text(errors="replace")
         if found := re.search(rf"^{field}:\s*(\w+)", text, re.M):
             return found[1]
-    return None
-
-
-def start_time(pid: int) -> str | None:
-    """In clock ticks since boot. It tells a process from a later one with the same pid."""
-    with contextlib.suppress(OSError, IndexError):
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[19]
     return None

@@ -18,11 +18,13 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from preempt import _threads
 from preempt import _torch_private as private
 from preempt._imports import when_imported
 from preempt.config import Config, signal_number
@@ -181,29 +183,28 @@ def _patch_kill() -> None:
 
     @functools.wraps(stock)
     def kill(pid: int, signum: int, /) -> None:
-        worker = _started.get(pid) if signum == signal.SIGTERM else None
-        stock(pid, signum if worker is None else TERMINATE)
-        if worker is not None:
-            _force_later(worker, pid)
+        if signum != signal.SIGTERM or not is_worker(pid):
+            return stock(pid, signum)
+        stock(pid, TERMINATE)
+        _force_later(pid)
 
     kill.__module__ = "os"  # Where pickle finds it.
     os.kill = kill
 
 
-def _force_later(worker: Any, pid: int) -> None:
-    started = _shield.start_time(pid)
-
+def _force_later(pid: int) -> None:
     def force() -> None:
-        with contextlib.suppress(OSError):
-            if started is not None and _shield.start_time(pid) == started:  # Else the pid is another's now.
-                os.kill(pid, FORCE)
+        deadline = time.monotonic() + _FORCE_AFTER_S
+        while _shield.is_alive(pid):  # Polled, as a while later the pid may be another process's.
+            if time.monotonic() > deadline:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, FORCE)
+                return
+            time.sleep(0.02)
 
-    timer = threading.Timer(_FORCE_AFTER_S, force)
-    timer.daemon = True
     try:
-        timer.start()
+        _threads.start("terminate", force)
     except RuntimeError:  # From Python 3.12 on, no thread starts during the exit.
-        worker.join(_FORCE_AFTER_S)
         force()
 
 

@@ -14,7 +14,9 @@ import pytest
 
 import preempt
 from tests.signals.helpers_job import signal_tree
+from tests.support import internals
 from tests.support.processes import wait_for
+from tests.tools.conftest import Commands
 
 JOB = Path(__file__).with_name("helpers_job.py")
 CODES = {"SIGUSR2": 75, "SIGTERM": 143}
@@ -124,8 +126,7 @@ def need_a_program(kind):
         if kind == "run":
             subprocess.run(["sh", "-c", "kill 0; sleep 300"], check=True)
         program = subprocess.Popen(["cat"], stdin=subprocess.PIPE, bufsize=0)
-        casualties = guard._attempt._children.casualties
-        wait_for(lambda: program.pid in casualties._alive)
+        wait_for(lambda: internals.has_seen_child(guard, program.pid))
         if kind == "pipe":
             signal_tree(os.getpid(), signal.SIGTERM)
         else:
@@ -137,7 +138,7 @@ def need_a_program(kind):
 @pytest.mark.parametrize(("kind", "culprit"), [("run", "sh"), ("pipe", "cat (pid"), ("own-bug", None)])
 def test_a_program_whose_death_costs_the_save_is_named(sandbox, kind, culprit):
     job = sandbox.call(need_a_program, kind)
-    assert job.wait() == (143 if culprit else 1), job.output
+    assert job.wait() == 1, job.output
     assert (f"SIGTERM went to the job's children too, and {culprit or ''}" in job.output) == bool(culprit)
 
 
@@ -154,7 +155,7 @@ def need_a_process():
         guard.resume()
         while guard.steps < 1000:
             if guard.steps == 2:
-                signal_tree(os.getpid(), signal.SIGTERM)
+                subprocess.run(["sh", "-c", "trap '' TERM; kill 0"], check=True)
             requests.put(guard.steps)
             assert answers.get(timeout=30) == guard.steps
             guard.step()
@@ -163,6 +164,14 @@ def need_a_process():
 def test_a_process_of_the_scripts_own_can_shield_itself(sandbox):
     job = sandbox.call(need_a_process)
     assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
+
+
+@pytest.mark.parametrize("needs_a_program", [False, True])
+def test_the_drill_signals_the_whole_tree(sandbox, needs_a_program):
+    cli = Commands(sandbox)
+    command = cli.warm(JOB.with_name("drilled_job.py"), "program" if needs_a_program else "")
+    output = cli.run("drill", "--steps", 12, "--stops", 2, "--", *command, code=int(needs_a_program))
+    assert ("went to the job's children too, and cat" in output) == needs_a_program, output
 
 
 def log_to_wandb(when, notice, renamed):

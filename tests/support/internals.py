@@ -36,6 +36,10 @@ def stop_was_asked(guard):
     return bool(guard._attempt._lifecycle.stops)
 
 
+def has_seen_child(guard, pid):
+    return pid in guard._attempt._children.casualties._alive
+
+
 def stop_was_agreed(guard):
     return guard._attempt.has_stopped
 

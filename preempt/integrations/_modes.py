@@ -24,7 +24,7 @@ __all__: list[str] = []
 _TO_LIGHTNING = ("hands_off", "lightning")
 _mode = "managed"
 _warning = signal.SIGUSR2
-_applied = False
+_applied: Config | None = None
 
 
 def apply_mode(config: Config) -> None:
@@ -35,8 +35,8 @@ def apply_mode(config: Config) -> None:
     """
     global _mode, _warning, _applied
     wanted = config.mode, signal_number(config.signal)
-    changed = not _applied or wanted != (_mode, _warning)
-    (_mode, _warning), _applied = wanted, True
+    changed = _applied is None or wanted != (_mode, _warning)
+    (_mode, _warning), _applied = wanted, config
     if on_main_thread():
         _set_handlers()
     if _mode == "managed":
@@ -119,6 +119,26 @@ def _patch_connector(module: ModuleType) -> None:
             )  # Lightning would take a launcher's SIG_IGN for a handler.
 
 
+def _patch_trainer(module: ModuleType) -> None:
+    from preempt.integrations._lightning import auto_requeue, private
+
+    choose, run = _in_a_job(auto_requeue.choose_checkpoint), _in_a_job(auto_requeue.run)
+    if missing := private.wrap_runs(module, choose, run):
+        loss = "a Trainer saves and requeues by its own rules: inside its handler, and not on SIGTERM"
+        _probes.warn_of_fallback("Lightning", missing, loss, f"Lightning {private.TESTED}")
+
+
+def _in_a_job(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Use `wrapper(job, config, stock, ...)` only where Lightning has a Slurm job's signals."""
+
+    def call(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _mode in _TO_LIGHTNING and on_main_thread() and (job := current_job()):
+            return wrapper(job, _applied, stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    return call
+
+
 def _register_handlers(register: Callable[[Any], None], connector: Any) -> None:
     if _mode in _TO_LIGHTNING and on_main_thread():
         _give_warning_to_lightning(connector, register)
@@ -163,6 +183,8 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "lightning_fabric.plugins.environments.slurm": _patch_environment,
     "lightning.pytorch.trainer.connectors.signal_connector": _patch_connector,
     "pytorch_lightning.trainer.connectors.signal_connector": _patch_connector,
+    "lightning.pytorch.trainer.trainer": _patch_trainer,
+    "pytorch_lightning.trainer.trainer": _patch_trainer,
 }
 
 

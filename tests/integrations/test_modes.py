@@ -23,7 +23,7 @@ PRELOAD = ("torchmetrics",)
 ACTS = {
     "preempt": "preempt: saved step 3",
     "own": "own handler acts",
-    "lightning": "Handling auto-requeue signal",
+    "lightning": "Lightning saved step 3",
     "submitit": "Caught signal",
 }
 HOLDERS = {

@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import operator
 import re
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -268,6 +269,62 @@ def cluster_environment(connector: Any) -> Any:
 
 def restore_at_teardown(connector: Any, signum: int, handler: Any) -> None:
     connector._original_handlers[signum] = handler
+
+
+_HANDLERS = ("_slurm_sigusr_handler_fn", "_sigterm_notifier_fn", "_sigterm_handler_fn")
+
+
+def wrap_runs(module: Any, choose: Callable[..., Any], run: Callable[..., Any]) -> list[str]:
+    """Wrap how each rank picks its checkpoint and does a call's work, or return what is missing."""
+    of_checkpoints = ("_select_ckpt_path", "_hpc_resume_path", "hpc_save_path")
+    paths = [
+        *(f"Trainer.{name}" for name in ("_run", "_run_stage")),
+        *(f"_SignalConnector.{name}" for name in _HANDLERS),
+        *(f"_CheckpointConnector.{name}" for name in of_checkpoints),
+    ]
+    found = [
+        *absent(module, paths),
+        *unmentioned(module.Trainer, ["_signal_connector", "_checkpoint_connector", "received_sigterm"]),
+    ] or unmentioned(module._SignalConnector, ["_original_handlers"])
+    if not found:
+        wrap_for_good(module._CheckpointConnector, "_select_ckpt_path", choose)
+        wrap_for_good(module.Trainer, "_run", run)
+    return found
+
+
+@contextlib.contextmanager
+def redirecting_handlers(trainer: Any, on_warning: Any, on_sigterm: Any) -> Iterator[None]:
+    """Change what the handlers do that the trainer is about to set. They need no broadcast then."""
+    with contextlib.ExitStack() as undo:
+        for name, handler in zip(_HANDLERS, (on_warning, on_sigterm, nothing), strict=True):
+            undo.enter_context(replaced(trainer._signal_connector, name, handler))
+        undo.enter_context(replaced(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", nothing))
+        yield
+
+
+def sigterm_exit(trainer: Any, code: int) -> SystemExit:
+    """What Lightning raises over a SIGTERM, but with an exit code. The signal's handler then stays."""
+    trainer._signal_connector.received_sigterm = True
+    trainer._signal_connector._original_handlers.pop(signal.SIGTERM, None)
+    error: SystemExit = package(trainer, "utilities.exceptions").SIGTERMException(code)
+    return error
+
+
+def hiding_hpc_files(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return subclassed(trainer._checkpoint_connector, _hpc_resume_path=None)
+
+
+def next_hpc_file(trainer: Any) -> str:
+    return str(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+
+
+def rewind_validation(checkpoint: dict[str, Any]) -> None:
+    """Make it look saved within a validation's first batch. From any other, metrics would be missing."""
+    if progress := checkpoint["loops"]["fit_loop"].get("epoch_loop.val_loop.batch_progress"):
+        done = progress["total"]["ready"] - progress["current"]["ready"]
+        for key, before in (("total", done), ("current", 0)):
+            progress[key].update(ready=before + 1, started=before + 1, processed=before, completed=before)
+        progress["is_last_batch"] = False
 
 
 # The loops.

@@ -20,7 +20,6 @@ def main(cfg):
 
     from preempt.integrations.lightning import PreemptCallback
     from tests.integrations.modes.trainer import fit
-    from tests.support.processes import wait_for
 
     heard = threading.Event()
 
@@ -34,8 +33,6 @@ def main(cfg):
             with preempt.signals.subscribe(cfg.preempt.signal, lambda _: heard.set()):
                 print("holding")
                 assert heard.wait(200)
-            if cfg.preempt.mode != "managed":  # Lightning requeues and trains on, until Slurm ends it.
-                wait_for(lambda: trainer.received_sigterm, "the SIGTERM of the requeue", 200)
 
     if cfg.party == "own":
         signal.signal(signal.Signals[f"SIG{cfg.preempt.signal}"], own)

@@ -25,11 +25,15 @@ def requeue() -> bool:
     stays cancelled, and only this task of an array is requeued. The SIGTERM that a requeue causes is
     absorbed, so exit soon after, with 75.
     """
+    return requeue_with(Config())
+
+
+def requeue_with(config: Config) -> bool:
     if (job := current_job()) is None:
         log.warning("requeue() does nothing outside a Slurm job")
         return False
     if job not in _answers:
-        config, channel = Config(), Channel.inherited()
+        channel = Channel.inherited()
         _answers[job] = True  # What a handler that interrupts this call is told.
         stop_absorbing = _stops.absorb_sigterm()
         notice = Notice(Cause.REQUESTED, "requeue()", time.time())

@@ -48,19 +48,23 @@ def choose_checkpoint(
     """The file that a call of the trainer loads. A requeued fit goes on from its own HPC checkpoint."""
     trainer = connector.trainer
     chosen = choose(connector, *args, **kwargs)
-    writer = Owner.of_file(chosen)
-    if writer is not None and writer.is_in_submission_of(job.id):
-        with private.hiding_hpc_files(trainer):  # It may be another training's, or older than the model.
-            chosen = chosen if "hpc" in args else choose(connector, *args, **kwargs)
+    writer, owner = Owner.of_file(chosen), None
     if trainer.state.fn == "fit" and not private.is_trial(trainer):
         owner = _owners[trainer] = Owner.of_next_fit(job.id, trainer)
-        own = hpc_files.newest_of(owner, trainer) if job.restarts else None
+        own = hpc_files.newest_of(owner, trainer)
         if own is not None and (hpc_files.is_hpc_file(chosen) or not _is_newer(chosen, own)):
             return str(own)
-    if (writer := Owner.of_file(chosen)) and writer.job != job.id and trainer.is_global_zero:
+    if writer is None or "hpc" in args:
+        return chosen
+    # Another command may still be this training: its arguments may hold a port or a date.
+    may_be_own = owner is not None and (writer.job, writer.fit) == (owner.job, owner.fit)
+    if writer.is_in_submission_of(job.id) and not may_be_own:  # Another training's, or older than the model.
+        with private.hiding_hpc_files(trainer):
+            return choose(connector, *args, **kwargs)
+    if trainer.is_global_zero:
         log.warning(
-            "Lightning loads %s, which job %s wrote. If that was another training, remove the file, or give "
-            "each Trainer its own default_root_dir.",
+            "Lightning loads %s, which another command wrote in job %s. If that was another training, "
+            "remove the file, or give each Trainer its own default_root_dir.",
             chosen,
             writer.job,
         )

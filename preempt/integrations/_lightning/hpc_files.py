@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from preempt._run import run_dir
 from preempt._run.files import read_json, write_json
 from preempt.integrations._lightning import file, private
 
@@ -31,16 +32,18 @@ class Owner:
     job: str
     fit: int
     """Numbers the calls of `fit` that share a `default_root_dir`."""
+    command: str
+    """Stands for the script and its arguments."""
 
     @classmethod
     def of_next_fit(cls, job: str, trainer: Any) -> Owner:
-        return cls(job, next(_fits[trainer.default_root_dir]))
+        return cls(job, next(_fits[trainer.default_root_dir]), run_dir.derived_name(""))
 
     @classmethod
     def of_file(cls, path: object) -> Owner | None:
         found = _NAME.fullmatch(os.path.basename(str(path)))
         stored = found and read_json(_staging(Path(str(path)).parent, int(found[1])) / _OWNER)
-        return cls(stored["job"], stored["fit"]) if stored else None
+        return cls(stored["job"], stored["fit"], stored["command"]) if stored else None
 
     def is_in_submission_of(self, job: str) -> bool:
         """Whether it is that job, or another task of its array."""

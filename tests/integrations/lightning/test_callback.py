@@ -228,8 +228,7 @@ def test_a_hydra_config_among_the_hyperparameters_resumes(monkeypatch):
 
 
 def test_outside_managed_the_signals_are_lightnings_and_so_is_the_checkpoint(job):
-    # Lightning saves in its handler, and then runs scontrol, for which `true` stands in.
-    (job.sandbox.folder / "scontrol").symlink_to("/bin/true")
+    # Lightning saves, and trains on, since there is no scontrol to requeue the job.
     env = {**IN_SLURM, "SLURM_JOB_ID": 7, "PATH": job.sandbox.folder}
 
     def run(*events, code):
@@ -240,7 +239,7 @@ def test_outside_managed_the_signals_are_lightnings_and_so_is_the_checkpoint(job
 
     run(send("USR2", 2), at(5, awaits_save(3), lambda _: os._exit(9)), code=9)
     assert job.checkpoints() == ["step-3"]
-    assert "starts at step 1" in run(
+    assert "starts at step 2" in run(
         at(7, lambda me: me.guard.request_stop(requeue=False), attempt=1), code=143
     )
     assert "starts at step 7" in run(code=0)

@@ -14,6 +14,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from preempt._log import log
 from preempt._run import run_dir
 from preempt._run.files import once
 from preempt._scheduler import Job
@@ -63,7 +64,7 @@ class CommandMarks:
     """One task's run of a supervised command. A script may run the same one several times."""
 
     def __init__(self, job: Job, task: int, argv: Sequence[str]) -> None:
-        self._job, self.folder = job, run_dir.slurm_folder(job) / ".starts"
+        self._job, self._task, self.folder = job, task, run_dir.slurm_folder(job) / ".starts"
         settings = sorted(
             f"{name}={value}" for name, value in os.environ.items() if not _VOLATILE.search(name)
         )
@@ -80,6 +81,14 @@ class CommandMarks:
         """It has exited 0. It has `trained` if a guard in it has finished."""
         if self._which is not None:
             _disk.run(lambda: _mark(self.folder, f"{self._name}.{_TRAINED if trained else _DONE}"))
+
+    def skips(self) -> bool:
+        """Whether the command must not run again. If so, the first task says it."""
+        completed = self.was_completed()
+        if completed and self._task == 0:
+            text = "job %s has finished already, so this command is skipped. To run it again, remove %s"
+            log.info(text, self._job.id, self.folder)
+        return completed
 
     def was_completed(self) -> bool:
         """Whether it has trained to its end in an earlier start in which nothing was cut short."""

@@ -7,7 +7,6 @@ to all processes, and followed by SIGKILL.
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import signal
@@ -74,8 +73,15 @@ class SignalForwarder:
         self.end.requeue_now(merge(self._stops().values()))
 
     def on_signal(
-        self, signum: int, at: float | None = None, *, forwarded: bool = False, from_terminal: bool = False
+        self,
+        signum: int,
+        at: float | None = None,
+        *,
+        forwarded: bool = False,
+        from_terminal: bool = False,
+        sent_to_all: bool = False,
     ) -> None:
+        """After `sent_to_all`, the handlers below have had the signal, and must not be entered again."""
         cause = self._meanings.get(signum)
         if cause is Cause.INTERRUPTED:
             before = self._presses.count
@@ -92,6 +98,8 @@ class SignalForwarder:
             return
         if cause is not Cause.INTERRUPTED:
             self._undelivered.setdefault(signum, set())
+            if sent_to_all:
+                self._take_willing(signum, self.below())
         elif not from_terminal and not forwarded:
             process_tree.send(self.below(), signum)
         if signum == signal.SIGTERM and self._terminate_at is None:
@@ -141,17 +149,20 @@ class SignalForwarder:
             self._above.leave()
         self.hub.close()
 
+    def _take_willing(self, signum: int, below: list[psutil.Process]) -> list[psutil.Process]:
+        """The programs that handle `signum` and have not had it. From now on they count as having had it."""
+        given = self._undelivered[signum]
+        willing = process_tree.where(set(below) - given, lambda each: process_tree.handles(each, signum))
+        given.update(willing)
+        answering = set(willing) - set(process_tree.where(willing, process_tree.is_shielded))
+        self._handled_by.update(each.pid for each in answering if self._meanings.get(signum))
+        return willing
+
     def _deliver_without_a_guard(self) -> None:
         """Give each signal to programs that handle it themselves, and in the end let SIGTERM through."""
         below = self.below()
-        for signum, given in list(self._undelivered.items()):
-            willing = process_tree.where(
-                set(below) - given, functools.partial(process_tree.handles, signum=signum)
-            )
-            process_tree.send(willing, signum)
-            given.update(willing)
-            answering = set(willing) - set(process_tree.where(willing, process_tree.is_shielded))
-            self._handled_by.update(each.pid for each in answering if self._meanings.get(signum))
+        for signum in list(self._undelivered):
+            process_tree.send(self._take_willing(signum, below), signum)
             if signum != signal.SIGTERM and time.time() - self.notices[signum].at > self._config.lead_s:
                 del self._undelivered[signum]
         if self._terminate_at is None:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from preempt.launch.forwarder import SignalForwarder
 
 _TICK_S = 0.1
+_SAME_SENDING_S = 0.02
 _SEARCH_S = 3.0
 _SI_KERNEL = 0x80
 
@@ -49,10 +50,7 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
     marks = None
     if job is not None and channel.ENV not in os.environ and job.is_batch():
         marks = starts.CommandMarks(job, group.task(), command)
-        if marks.was_completed():
-            if group.task() == 0:
-                text = "job %s has finished already, so this command is skipped. To run it again, remove %s"
-                log.info(text, job.id, marks.folder)
+        if marks.skips():
             return 0
     while True:
         hub = Hub()
@@ -99,7 +97,7 @@ def _run_to_end(
         _tell_end_time(forwarder)
         exited_at = guarded_at = searched_at = time.monotonic()
         while True:
-            if _take_a_signal(forwarder, awaited, _TICK_S):
+            if _take_a_signal(forwarder, subreaper, awaited, _TICK_S):
                 continue
             subreaper.poll()
             if subreaper.done:
@@ -121,7 +119,8 @@ def _run_to_end(
                     _threads.Timebox().run(functools.partial(log.warning, text, names))
                 break
         process_tree.end(forwarder.below, patience_s=2.0)
-        while _take_a_signal(forwarder, awaited - {signal.SIGCHLD}, 0):  # Slurm may signal the command first.
+        # Slurm may signal the command first.
+        while _take_a_signal(forwarder, subreaper, awaited - {signal.SIGCHLD}, 0):
             pass
         assert subreaper.code is not None
         outcome, reported = forwarder.finalize(subreaper.code, subreaper.pid), forwarder.end.reported()
@@ -131,11 +130,21 @@ def _run_to_end(
         forwarder.close()
 
 
-def _take_a_signal(forwarder: SignalForwarder, awaited: set[signal.Signals], timeout_s: float) -> bool:
+def _take_a_signal(
+    forwarder: SignalForwarder, subreaper: Subreaper, awaited: set[signal.Signals], timeout_s: float
+) -> bool:
+    from preempt.launch import process_tree
+
     arrived = signal.sigtimedwait(awaited, timeout_s)
     if arrived is None or arrived.si_signo == signal.SIGCHLD:
         return False
-    forwarder.on_signal(arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL)
+    # Some sites signal every descendant, one after the other. The subreaper blocks signals, so it shows that.
+    if not process_tree.is_pending(subreaper.pid, arrived.si_signo):
+        time.sleep(_SAME_SENDING_S)
+    sent_to_all = process_tree.is_pending(subreaper.pid, arrived.si_signo)
+    forwarder.on_signal(
+        arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL, sent_to_all=sent_to_all
+    )
     return True
 
 

@@ -94,7 +94,8 @@ def test_the_core_reaches_slurm_through_one_module():
 def test_adapters_and_the_drill_use_only_the_interface():
     used = {to for name, targets in imports().items() if name.startswith(ABOVE_THE_GUARD) for to in targets}
     core = {name.rpartition(".")[2] for name in used if package(name) in ("_lifecycle", "sync")}
-    assert core == {"attempt", "observers", "phases", "finalize", "group"}
+    in_a_guard = {"attempt", "observers", "phases", "group"}
+    assert core == {*in_a_guard, "finalize", "requeue", "cover", "passing_faults"}
     private = {
         (name, node.attr)
         for name, node in nodes(ast.Attribute, ABOVE_THE_GUARD)

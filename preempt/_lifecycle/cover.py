@@ -35,15 +35,19 @@ from preempt.signals._registry import registry
 _cover: _Cover | None = None
 
 
-def start(config: Config) -> None:
-    """Cover this process with these options, if it is a batch job's and the mode is `managed`."""
+def start(config: Config, *, for_lightning: bool = False) -> None:
+    """Cover this process with these options, if it is a batch job's and the mode is `managed`.
+
+    `for_lightning` asks for it in the modes that give Lightning the signals too, if there is no supervisor.
+    """
     global _cover
     if channel := Channel.inherited():
         channel.tell_options(config)
     # A daemon is a loader's or a pool's worker, whose owner ends it with SIGTERM.
     if not _registry.on_main_thread() or multiprocessing.current_process().daemon:
         return
-    if config.mode != "managed":
+    for_lightning = channel is None and (for_lightning or (_cover is not None and not _cover.is_managed))
+    if config.mode != "managed" and not (for_lightning and config.mode != "submitit"):
         stop()
     elif _cover is not None:
         _cover.configure(config)
@@ -92,6 +96,10 @@ class _Cover:
             if registry.unclaimed_handler(signum) is not signal.SIG_IGN:
                 self._undo.enter_context(registry.subscribe(signum, self._on_signal, urgent=True))
                 self._listening.add(signum)
+
+    @property
+    def is_managed(self) -> bool:
+        return self._config.mode == "managed"
 
     def close(self) -> None:
         self._backstop.close()
@@ -168,7 +176,8 @@ class _Cover:
         job, notice = self._job, merge(self._stops().values())
 
         def decide() -> Outcome:
-            context = context_outside_guard(job, self._config, notice, failure, stalled=not self._progressed)
+            stalled = self.is_managed and not self._progressed  # Others save in ways that we do not see.
+            context = context_outside_guard(job, self._config, notice, failure, stalled=stalled)
             return query_and_decide(
                 job, context, self._progress, detail or "the script was outside its guard"
             )

@@ -30,6 +30,7 @@ from preempt._run import run_dir
 from preempt._run.job import current_job
 from preempt.config import ATTACHED_ENV, Config, given
 from preempt.errors import ConfigError
+from preempt.integrations._hydra_marks import AppMarks
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit.order import as_attached, environment, resolved, waiting
 from preempt.sync.group import likely_rank
@@ -45,15 +46,18 @@ class Hooks(Callback):
     running: ClassVar[DictConfig | None] = None
     """The whole config of the job under way. The task function's copy lacks the `hydra` node."""
     _undo: ClassVar[contextlib.ExitStack] = contextlib.ExitStack()
+    _marks: ClassVar[AppMarks] = AppMarks()
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _fatal():
             Config(_options(config))
+        Hooks._marks.begin()
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _fatal():
             resolved(_options(config))
             _survey_sweep(config)
+        Hooks._marks.begin()
         OmegaConf.select(config, "hydra.sweep.dir")  # Resolved once, here, for all of the jobs.
         launcher = config.hydra.launcher and pkgutil.resolve_name(config.hydra.launcher["_target_"])
         if launcher and any("submitit" in kind.__module__ for kind in launcher.__mro__):
@@ -62,7 +66,11 @@ class Hooks(Callback):
             with _fatal():
                 Hooks._undo.enter_context(_hydra_launcher.attach(launcher, config, _options))
 
+    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+        Hooks._marks.end()
+
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        Hooks._marks.end()
         Hooks._undo.close()
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -73,14 +81,24 @@ class Hooks(Callback):
             Hooks._undo.enter_context(environment(_job_environment(config)))
             Hooks.running, options = config, Config()
             if waiting:
-                waiting.pop()(options, is_failure=lambda returned: returned.status is JobStatus.FAILED)
+                waiting.pop()(options, error_in=_error_in)
             else:
                 _warn_of_a_dated_dir(config)
-                apply_mode(options)
+                apply_mode(options, always_cover=True)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         Hooks.running = None
         Hooks._undo.close()
+        if job_return.status is not JobStatus.COMPLETED:
+            Hooks._marks.fail()
+
+
+def _error_in(returned: JobReturn) -> BaseException | None:
+    try:
+        _ = returned.return_value
+    except BaseException as error:
+        return error
+    return None
 
 
 @contextlib.contextmanager

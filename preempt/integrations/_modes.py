@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from preempt._lifecycle import cover
 from preempt._log import log
 from preempt._run.job import current_job
 from preempt.config import Config, signal_number
@@ -25,20 +26,26 @@ _TO_LIGHTNING = ("hands_off", "lightning")
 _mode = "managed"
 _warning = signal.SIGUSR2
 _applied: Config | None = None
+_always_cover = False
 
 
-def apply_mode(config: Config) -> None:
+def apply_mode(config: Config, *, always_cover: bool = False) -> None:
     """Hand the signals to whom `config.mode` names. Every rank calls this; a second call changes nothing.
 
     It also holds for a Lightning that is imported later. In `managed` mode the guard takes the signals,
-    and this only keeps an early warning for it.
+    and this keeps an early one for it, and covers a batch job until its end. `always_cover` does the latter
+    in Lightning's modes too, from now on.
     """
-    global _mode, _warning, _applied
+    global _mode, _warning, _applied, _always_cover
+    _always_cover |= always_cover
     wanted = config.mode, signal_number(config.signal)
     changed = _applied is None or wanted != (_mode, _warning)
     (_mode, _warning), _applied = wanted, config
+    if _mode != "managed" and changed:
+        cover.stop()
     if on_main_thread():
         _set_handlers()
+    cover.start(config, for_lightning=_always_cover)
     if _mode == "managed":
         return
     _LightningHook.install()
@@ -58,6 +65,7 @@ def apply_for_callback(config: Config) -> None:
         apply_mode(config)
     elif on_main_thread() and current_job() is not None:
         _defer_warning(signal_number(config.signal))
+        cover.start(config)
 
 
 def _defer_warning(warning: signal.Signals) -> None:
@@ -155,18 +163,19 @@ def _give_warning_to_lightning(connector: Any, register: Callable[[Any], None]) 
         environment.requeue_signal = _warning
     # Lightning backs off from any handler, even from the SIG_IGN with which a launcher protects imports.
     before = signal.getsignal(_warning)
-    if _mode == "hands_off" and is_custom(before):
+    displaced = registry.unclaimed_handler(_warning)  # A cover only listens.
+    if _mode == "hands_off" and is_custom(displaced):
         register(connector)
         return
     signal.signal(_warning, signal.SIG_DFL)
     register(connector)
     if signal.getsignal(_warning) is not signal.SIG_DFL:
         private.restore_at_teardown(connector, _warning, before)
-        if is_custom(before) and likely_rank() == 0:
+        if is_custom(displaced) and likely_rank() == 0:
             log.warning(
                 "mode=lightning gives %s to Lightning, so %s will not run. To keep it, use mode=hands_off.",
                 _warning.name,
-                describe(before),
+                describe(displaced),
             )
         return
     signal.signal(_warning, before or signal.SIG_DFL)

@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import itertools
 import json
 import os
 import runpy
@@ -73,7 +74,7 @@ def stand_in(address):
 
     relayed = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
     signal.pthread_sigmask(signal.SIG_BLOCK, relayed)
-    argv = sys.orig_argv[1 + (sys.orig_argv[1] == "-u") :]
+    argv = list(itertools.dropwhile("-u".__eq__, sys.orig_argv[1:]))
     child = Child(address, argv, cwd=os.getcwd(), env=dict(os.environ), tied=True)
     for signum in relayed:
         signal.signal(signum, relay)

@@ -19,10 +19,16 @@ def main() -> None:
         signal.signal(signum, hold)
     os.environ["SUBMITIT_PREEMPT_SIGNAL"] = warning  # submitit reads it as it is imported.
 
+    from preempt.integrations._submitit import supervision
     from preempt.integrations._submitit.order import Order
+
+    folder = sys.argv[sys.argv.index("submitit.core._submit") + 1]
+    if supervision.is_needed():
+        sys.exit(supervision.run(Order(**order), folder, early))
+
     from preempt.integrations._submitit.task import Task
 
-    Task(Order(**order), early, hold).run(sys.argv[sys.argv.index("submitit.core._submit") + 1])
+    Task(Order(**order), early, hold).run(folder)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from preempt._context import RunContext
+from preempt._run import channel
 from preempt.config import ATTACHED_ENV, Config
 
 
@@ -34,6 +36,20 @@ waiting: list[Callable[..., None]] = []
 def as_attached(options: Mapping[str, Any]) -> dict[str, str]:
     """The environment in which a `Guard()` inherits `options`."""
     return {ATTACHED_ENV: json.dumps(options, default=str)}
+
+
+def set_environment(order: Order, *, on_slurm: bool) -> None:
+    """Begin a task, or its supervisor."""
+    # The channel and the context are those of the process that submitted us. Under the local executor, our
+    # controller has set the context's root and restarts anew.
+    os.environ.pop(channel.ENV, None)
+    slurm_restarts_it = {"root": "", "restarts": 0} if on_slurm else {}
+    fresh = {"label": order.label, "scope": "", "subfolder": "", "sweep": "", "cwd": "", **slurm_restarts_it}
+    os.environ.update(RunContext.current().to_env(**fresh))
+    options = dict(order.options)
+    if order.array:
+        options["dir"] = os.path.join(options["dir"], os.environ["SLURM_ARRAY_TASK_ID"])
+    os.environ.update(as_attached(options))
 
 
 def resolved(options: Mapping[str, Any]) -> Config:

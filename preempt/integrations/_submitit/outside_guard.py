@@ -22,8 +22,9 @@ class OutsideGuard:
     """Sits in front of submitit's handlers. Whatever arrives is kept for the next guard.
 
     A job that has never had a guard gets submitit's answer to the warning: at once if that is a requeue,
-    and after a short wait for a guard if it would end the job. One that has had a guard waits for the
-    next, and then calls `requeue_and_exit`.
+    and after a short wait for a guard if it would end the job. If that is only for want of a `checkpoint()`,
+    a supervisor answers instead. One that has had a guard waits for the next, and then calls
+    `requeue_and_exit`.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class OutsideGuard:
         *,
         is_task_0: bool,
         guarded: bool,
+        supervised: bool,
         requeue_and_exit: Callable[[int], None],
     ) -> None:
         self._lead_s = config.lead_s
@@ -40,6 +42,7 @@ class OutsideGuard:
         self._delayed = delayed
         self._is_task_0 = is_task_0
         self._requeue_and_exit = requeue_and_exit
+        self._left_to_supervisor = supervised and not hasattr(delayed.function, "checkpoint")
         self._pid = os.getpid()
         self._timer: threading.Timer | None = None
         self._due = False
@@ -71,7 +74,7 @@ class OutsideGuard:
             self._submitits[signum](signum, frame)
         elif self._due:
             self._requeue_and_exit(signum)
-        elif self._timer is None:
+        elif self._timer is None and (self.guarded or not self._left_to_supervisor):
             patience_s = self._lead_s / 2 if self.guarded else min(self._lead_s / 2, waits.first_guard_s)
             self._timer = threading.Timer(patience_s, self._expire)
             self._timer.daemon = True

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import signal
+import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +61,26 @@ def replace_handler_setup(loaded: Callable[..., None]) -> Callable[..., None]:
     return stock
 
 
+def keep_from_nesting(warning: int) -> None:
+    """Slurm and a supervisor may both deliver the warning. submitit would save inside its own save."""
+    handler: Any = signal.getsignal(warning)
+    once = threading.Lock()
+
+    @functools.wraps(handler)
+    def first_only(*args: Any) -> None:
+        if once.acquire(blocking=False):
+            handler(*args)
+            once.release()  # It returns only in the tasks that do not save.
+
+    signal.signal(warning, first_only)
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Whether `error` is submitit's refusal to requeue this job, and not the fate of one it submitted."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "checkpoint_and_try_requeue" for frame, _ in frames)
+
+
 def successor(delayed: DelayedSubmission) -> DelayedSubmission | None:
     """What the job's `checkpoint()` returns, with as many time limits left."""
     if (found := delayed._checkpoint_function()) is not None:
@@ -66,7 +90,7 @@ def successor(delayed: DelayedSubmission) -> DelayedSubmission | None:
 
 def would_requeue(handler: Any, delayed: DelayedSubmission) -> bool:
     """Whether submitit's handler for the warning would requeue the job now, and not end it."""
-    if not handler.__self__.has_timed_out():
+    if not handler.__wrapped__.__self__.has_timed_out():
         return delayed._timeout_countdown >= 0
     return hasattr(delayed.function, "checkpoint") and delayed._timeout_countdown > 0
 

@@ -6,9 +6,11 @@ the callable. Any result file ends the job for the caller, so a job that comes b
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -17,24 +19,28 @@ from typing import Any, NoReturn
 from submitit import JobEnvironment
 from submitit.core import submission, utils
 
-from preempt._context import RunContext
-from preempt._lifecycle import observers
+from preempt._lifecycle import cover, observers, passing_faults
 from preempt._lifecycle.finalize import describe, finalize, query_and_decide
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, ExitContext, Outcome
-from preempt._run import channel, run_dir
+from preempt._run import run_dir
+from preempt._run.channel import Channel
 from preempt._run.files import read_json, write_json
 from preempt._run.job import current_job
-from preempt._scheduler import JobState
-from preempt.config import Config
+from preempt._scheduler import Job, JobState
+from preempt.config import Config, signal_number
 from preempt.errors import Aborted, Preempted
 from preempt.integrations._modes import apply_mode
-from preempt.integrations._submitit import private, public
-from preempt.integrations._submitit.order import Order, as_attached, waiting
+from preempt.integrations._submitit import private, public, supervision
+from preempt.integrations._submitit.order import Order, set_environment, waiting
 from preempt.integrations._submitit.outside_guard import OutsideGuard
-from preempt.signals import _stops
+from preempt.notice import Cause
+from preempt.signals import _registry, _stops
 
 _STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
+_BEING_ENDED = (JobState.PREEMPTED, JobState.TIME_LIMIT, JobState.REQUEUED)
+
+ErrorIn = Callable[[Any], BaseException | None]
 
 
 class Task(observers.Observer):
@@ -47,13 +53,15 @@ class Task(observers.Observer):
         self._is_copy = os.environ.get(_STARTED_ENV) == (job_id := JobEnvironment().job_id)
         if not self._is_copy:
             os.environ[_STARTED_ENV] = job_id
-            _set_environment(order, on_slurm=self._job is not None)
+        if not (self._is_copy or supervision.is_in_place()):
+            set_environment(order, on_slurm=False)
+        self._supervisor = Channel.inherited() if supervision.is_in_place() else None
         self._config = Config()
         self._outside: OutsideGuard | None = None
         self._outcome: Outcome | None = None
         self._idle = 0
         """Requeues in a row that came outside a guard, with no step saved in between."""
-        self._is_failure: Callable[[Any], bool] | None = None
+        self._error_in: ErrorIn | None = None
 
     def run(self, folder: str) -> None:
         if missing := private.missing():  # submitit was upgraded while the job waited.
@@ -77,19 +85,22 @@ class Task(observers.Observer):
             return
         # An earlier attempt may have failed over its own requeue, or been killed in the middle of a save.
         paths.result_pickle.unlink(missing_ok=True)
+        supervision.held_back(paths.result_pickle).unlink(missing_ok=True)
         for path in (
             (paths.result_pickle, paths.submitted_pickle) if self._is_task_0 else (paths.result_pickle,)
         ):
             Path(f"{path}.save_tmp").unlink(missing_ok=True)
 
-    def begin(self, config: Config, is_failure: Callable[[Any], bool] | None = None) -> None:
+    def begin(self, config: Config, error_in: ErrorIn | None = None) -> None:
         """Apply the mode. The user's code is about to run.
 
-        A launcher gives `is_failure`: its callable returns errors, and its `checkpoint()` saves nothing.
+        A launcher gives `error_in`: its callable returns errors, and its `checkpoint()` saves nothing.
         """
-        self._config, self._is_failure = config, is_failure
+        self._config, self._error_in = config, error_in
+        cover.stop()  # An unpickled callback has started one, in front of the handlers that we replace.
         if config.mode in ("managed", "submitit"):
             self._set_submitits_handlers(self._env, self._paths, self._delayed)
+            private.keep_from_nesting(signal_number(config.signal))
         for signum in _stops.meanings(config.signal):
             if signal.getsignal(signum) is self._hold:
                 signal.signal(signum, signal.SIG_DFL)
@@ -101,6 +112,7 @@ class Task(observers.Observer):
                 self._delayed,
                 is_task_0=self._is_task_0,
                 guarded=note is not None,
+                supervised=self._supervisor is not None,
                 requeue_and_exit=self._requeue_and_exit,
             )
         apply_mode(config)
@@ -144,6 +156,9 @@ class Task(observers.Observer):
             notice, None, config.requeue, config.max_requeues, run_dir.restart_number(job), self._idle
         )
         self._outcome = finalize(job, None, lambda: query_and_decide(job, context))
+        cover.stop()
+        if self._supervisor is not None:
+            self._supervisor.report(self._outcome)
         raise Aborted(self._outcome.code, f"{notice.what} came outside a guard")
 
     def _write_note(self) -> None:
@@ -160,7 +175,7 @@ class Task(observers.Observer):
         names = ("__submitit_checkpoint__", "checkpoint")
         if not (
             self._is_task_0
-            and not self._is_failure
+            and not self._error_in
             and any(callable(getattr(delayed.function, n, 0)) for n in names)
         ):
             return True
@@ -188,15 +203,21 @@ class Task(observers.Observer):
             if os.getpid() == self._pid:
                 self._on_error(error)
             raise
-        failed = self._is_failure is not None and self._is_failure(value)
+        failure = self._error_in(value) if self._error_in else None
+        failed = failure is not None
         if self._is_copy:  # The result is the task's own to write.
             raise SystemExit(FAILED if failed else 0)
         # Outside `managed`, a handler may have requeued the job and then let the function return.
         if self._comes_back(None, ask=failed or (self._is_task_0 and self._config.mode != "managed")):
             raise SystemExit(AGAIN)
-        if failed:
-            _dump(("success", value), self._paths.result_pickle)
+        if failure is not None:
+            if not self._hold_back(failure, ("success", value)):
+                _dump(("success", value), self._paths.result_pickle)
             raise SystemExit(FAILED)
+        if self._was_cut_short():
+            raise SystemExit(AGAIN)
+        if self._supervisor is not None:
+            self._supervisor.tell_complete()
         return value
 
     def _on_error(self, error: BaseException) -> None:
@@ -209,6 +230,53 @@ class Task(observers.Observer):
         elif (comes_back or self._is_copy) and not isinstance(error, SystemExit):
             traceback.print_exception(error)
             raise SystemExit(AGAIN if comes_back else FAILED)
+        elif isinstance(error, Exception) and self._hold_back(error, ("error", traceback.format_exc())):
+            traceback.print_exception(error)
+            raise SystemExit(FAILED)
+
+    def _hold_back(self, error: BaseException, result: object) -> bool:
+        """Leave a failure to the supervisor, if that may requeue the job over it."""
+        if self._supervisor is None or self._job is None:
+            return False
+        if self._submitit_refuses(self._job, error):
+            self._supervisor.tell_options(Config(self._config, requeue=False))
+            return False
+        if not (self._stops_sent() or passing_faults.behind(error)):
+            return False
+        _dump(result, supervision.held_back(self._paths.result_pickle))
+        sys.last_value = error  # As Python notes an uncaught one. The supervisor is told of it at exit.
+        return True
+
+    def _submitit_refuses(self, job: Job, error: BaseException) -> bool:
+        """Whether its handler has ended the job for good. The tasks after 0 only fail over that."""
+        marker = run_dir.requeue_marker(job, "refused")
+        if not (isinstance(error, utils.UncompletedJobError) and private.is_from_handler(error)):
+            return os.path.exists(marker)
+        # submitit takes a preemption for a timeout if the limit is short, or near.
+        if "timed-out" in str(error) and self._state_since_a_stop() is JobState.PREEMPTED:
+            return False
+        with contextlib.suppress(OSError):
+            marker.touch()
+        return True
+
+    def _was_cut_short(self) -> bool:
+        """Whether the function may have returned only because its own handler has had Slurm's signal."""
+        handlers = map(_registry.registry.unclaimed_handler, self._stops_sent())
+        names = [_registry.describe(each) for each in handlers if _registry.is_custom(each)]
+        has_own = any(not name.startswith(("preempt.", "submitit.")) for name in names)
+        may_be = has_own or self._config.mode in ("hands_off", "lightning")
+        return may_be and self._config.requeue and self._state_since_a_stop() in _BEING_ENDED
+
+    def _stops_sent(self) -> dict[int, float]:
+        """The warning and SIGTERM, with their times, if the supervisor has had them."""
+        reader = self._supervisor and Channel.inherited()
+        meanings = _stops.meanings(self._config.signal)
+        sent = reader.receive() if reader else []
+        return {n: at or 0 for n, at in sent if meanings.get(n) in (Cause.WARNING, Cause.TERMINATED)}
+
+    def _state_since_a_stop(self) -> JobState | None:
+        stops = self._stops_sent()
+        return self._job.query(min(stops.values())).state if self._job and stops else None
 
     def _comes_back(self, code: object, *, ask: bool) -> bool:
         outcome = self._outcome if self._outcome is not None and self._outcome.code != 0 else None
@@ -231,19 +299,6 @@ class Task(observers.Observer):
     def _stop_watching_signals(self) -> None:
         if self._outside is not None:
             self._outside.close()
-
-
-def _set_environment(order: Order, *, on_slurm: bool) -> None:
-    # The channel and the context are those of the process that submitted us. Under the local executor, our
-    # controller has set the context's root and restarts anew.
-    os.environ.pop(channel.ENV, None)
-    slurm_restarts_it = {"root": "", "restarts": 0} if on_slurm else {}
-    fresh = {"label": order.label, "scope": "", "subfolder": "", "sweep": "", "cwd": "", **slurm_restarts_it}
-    os.environ.update(RunContext.current().to_env(**fresh))
-    options = dict(order.options)
-    if order.array:
-        options["dir"] = os.path.join(options["dir"], os.environ["SLURM_ARRAY_TASK_ID"])
-    os.environ.update(as_attached(options))
 
 
 def _dump(value: object, path: Path) -> None:

@@ -40,6 +40,11 @@ def main(cfg):
     if cfg.x == "unguarded" and not restarts:
         signal.raise_signal(signal.SIGUSR1)
         time.sleep(60)
+    if cfg.x in ("prepares", "handles") and not restarts:
+        if cfg.x == "handles":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        print("holding", flush=True)
+        time.sleep(200)
     found = train(cfg, restarts) if cfg.guarded else {}
     found.update(
         options=vars(preempt.Config()),

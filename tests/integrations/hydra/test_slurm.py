@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.integrations.hydra.conftest import APP
 from tests.integrations.lightning.conftest import PRELOAD
 from tests.support.processes import PACED, ROOT, free_port, warm_tasks
@@ -53,6 +55,23 @@ def test_a_sweep_in_one_batch_job_resumes_where_it_was(app, slurm):
     assert first["seen"] == [[0, 0]] * 4
     assert second["seen"] == [[0, 0], [0, 1], [0, 1], [0, 1]]
     assert Path(first["guard"]).parts[-2:] == ("warn_at=null", "fit")
+
+    slurm.run("scontrol", "requeue", job.id)  # As Slurm may do with a job that has finished.
+    job.wait_for_output("this command is skipped")
+    assert (job.wait(), job.restarts, app.reports()) == ("COMPLETED", 2, [])
+
+
+@pytest.mark.slurm(grace_s=8)
+def test_under_plain_srun_the_group_brings_back_a_job_that_has_no_guard_yet(slurm):
+    cases = ["x=prepares", "x=prepares preempt.mode=lightning", "x=handles preempt.mode=hands_off"]
+    script = f"#SBATCH --open-mode=append\n#SBATCH --partition=cancel\nsrun python {APP} "
+    jobs = [slurm.sbatch(f"{script}{words}\n", env=warm_tasks()) for words in cases]
+    for job in jobs:
+        job.wait_for_output("holding")
+    slurm.run("sbatch", "-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    for job in jobs:
+        assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+    assert len(slurm.requeues()) == 3
 
 
 def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.integrations.lightning.conftest import PRELOAD
-from tests.support.processes import free_port, warm_tasks
+from tests.slurm.batch import HEAD, PLAIN, stays_in_the_first_start
+from tests.support.processes import calling, free_port, warm_tasks
 
 APP = Path(__file__).with_name("preempted.py")
 WHOLE = [
@@ -92,3 +93,19 @@ def test_the_time_limit_the_warning_and_scancel(slurm):
     assert (resumed(slurm, first), resumed(slurm, last)) == (WHOLE[1:], WHOLE[2:])
     assert resumed(slurm, late) == WHOLE[3:]
     assert len(slurm.requeues()) == 3
+
+
+@pytest.mark.slurm(grace_s=8)
+def test_a_managed_job_is_covered_from_the_making_of_its_callback(slurm):
+    def prepare_data():
+        from preempt.integrations.lightning import PreemptCallback
+
+        PreemptCallback()
+        stays_in_the_first_start(None)
+
+    job = slurm.sbatch(
+        f"{HEAD}{PLAIN}\n", *calling(prepare_data), options=["-p", "cancel"], env=warm_tasks(PRELOAD)
+    )
+    job.wait_for_output("working")
+    job.preempt()
+    assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output

@@ -1,9 +1,12 @@
 """Attached executors on a real Slurm, which has no sacct."""
 
 import ctypes
+import errno
 import functools
 import os
 import re
+import signal
+import time
 from unittest import mock
 
 import pytest
@@ -14,6 +17,7 @@ import preempt
 from preempt import PreemptError
 from preempt.integrations.submitit import attach
 from tests.integrations.submitit import work
+from tests.slurm.test_crashes import aborts
 from tests.support.docs import python_blocks
 from tests.support.events import at, hold, raises, say, send
 from tests.support.internals import restarts
@@ -159,7 +163,7 @@ def test_a_job_that_will_not_come_back_raises(cluster):
     )
     declining = made.submit(work.Guarded(stop_at=(2,), goes_on=False))
     contradicting = made.submit(lambda: preempt.Config(signal="USR1"))
-    killed = made.submit(send, "KILL")
+    killed = executor(requeue=False).submit(send, "KILL")
     pending, kept = executor(extra=HELD).map_array(print, range(2))
     pending.cancel()
     cluster.poll(pending.done, "the cancelled task", 20)
@@ -197,19 +201,22 @@ def test_signals_that_find_no_guard(cluster):
 
     made, hasty = executor(signal="USR1"), executor(signal="USR1", lead_s=1)
     stock = made.submit(work.Unguarded())
-    plain = hasty.submit(warn_and_hold)
+    spent = attach(submitit.SlurmExecutor("jobs", max_num_timeout=0), signal="USR1", lead_s=1)
+    spent.update_parameters(ntasks_per_node=2)
+    plain = spent.submit(work.Unguarded())
     # This guard takes its time, and the other never comes again.
     late = executor(signal="USR1").submit(work.count, before=warn_once_the_guard_is_imported)
     after = hasty.submit(work.count, [at("after", warn_and_hold)])
     unpickling = executor(mode="lightning").submit(lambda _: restarts(), work.WarnedWhileUnpickled(1))
     own = executor(mode="hands_off", tasks=2).submit(work.requeue_and_return)
     holding(cluster, stock).set_time_left(110)  # This warning is Slurm's own.
+    holding(cluster, plain, count=2).signal("USR1")
 
     states = ended(cluster, stock, plain, late, after, unpickling, own)
     assert states == [("COMPLETED", 1), ("FAILED", 0), *[("COMPLETED", 1)] * 4]
     assert stock.result() == 1
-    with pytest.raises(FailedJobError, match="timed-out and not checkpointable"):
-        plain.result()
+    with pytest.raises(FailedJobError, match="timed-out too many times"):
+        plain.results()
     assert late.result()["seen"] == [0, 1, 1, 1, 1, 1]
     assert after.result()["seen"] == [0] * 6
     assert unpickling.result() == 1
@@ -229,6 +236,75 @@ def test_a_preemption_ahead_of_the_guard_is_kept_for_it(cluster):
     assert ended(cluster, job) == [("COMPLETED", 1)]
     assert job.result()["seen"] == [0, 1, 1, 1, 1, 1]
     assert recorded(cluster.folder, "end", "preempted", "comes_back") == [(True, True), (False, False)]
+
+
+@pytest.mark.usefixtures("warm")
+@pytest.mark.slurm(grace_s=8)
+def test_a_preemption_anywhere_outside_the_guard_brings_the_job_back(cluster):
+    def stay(*_):
+        if not restarts():
+            work.hold_with_no_guard()
+
+    def hold_the_gil():
+        if not restarts():
+            say("holding")
+            while True:
+                ctypes.PyDLL(None).sleep(120)
+
+    def until_sigterm(then):
+        heard = []
+        signal.signal(signal.SIGTERM, lambda *_: (say("own handler acts"), heard.append(True)))
+        if restarts():
+            return "done"
+        say("holding")
+        wait_for(lambda: heard)
+        time.sleep(0.5)  # A save, which a second delivery would interrupt.
+        return then()
+
+    def made(**options):
+        return executor(extra={"partition": "cancel"}, **options)  # Only our own requeue brings these back.
+
+    jobs = [
+        made().submit(work.count, before=hold_the_gil),
+        made().submit(work.count, [at("after", stay)]),
+        made(mode="lightning").submit(stay),
+        made(mode="hands_off").submit(until_sigterm, lambda: "half done"),
+        made().submit(until_sigterm, lambda: 1 / 0),
+    ]
+    capped = made(max_requeues=0).submit(until_sigterm, lambda: 1 / 0)
+    for job in (*jobs, capped):
+        holding(cluster, job)
+    cluster.run("sbatch", "-p", "high", "-N4", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    cluster.poll(lambda: len(cluster.requeues()) == 5, lambda: "".join(job.stderr() for job in jobs), 120)
+    assert not [job for job in jobs if job.paths.result_pickle.exists()]
+
+    assert ended(cluster, *jobs, capped) == [*[("COMPLETED", 1)] * 5, ("FAILED", 0)]
+    before, after, *others = (job.result() for job in jobs)
+    assert (before["seen"], after["seen"], others) == ([1] * 6, [0] * 6, [None, "done", "done"])
+    assert jobs[3].stdout().count("own handler acts") == 1
+    assert len(cluster.requeues()) == 5
+    with pytest.raises(FailedJobError, match="ZeroDivisionError"):
+        capped.result()
+
+
+@pytest.mark.usefixtures("warm")
+def test_a_crash_comes_back_and_a_finished_job_is_not_run_again(cluster):
+    def stale():
+        if not restarts():
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    crashing = executor(tasks=2).submit(
+        work.count, [at(4, aborts), at("after", lambda _: say("the tail"), attempt=None)], save_every_steps=2
+    )
+    with mock.patch.dict(os.environ, TESTS_WARM_TASKS=""):  # A stand-in cannot tell of an error.
+        unlucky = executor().submit(stale)
+    assert ended(cluster, crashing, unlucky) == [("COMPLETED", 1)] * 2
+    assert (unlucky.result(), len(cluster.requeues())) == (None, 2)
+
+    cluster.run("scontrol", "requeue", crashing.job_id)
+    assert ended(cluster, crashing) == [("COMPLETED", 2)]
+    assert crashing.stdout().count("the tail") == 2 and "this command is skipped" in crashing.stderr()
+    assert [result["seen"][-3:] for result in crashing.results()] == [[1, 1, 1]] * 2
 
 
 def test_the_example_and_the_manual(cluster, sandbox):

@@ -92,6 +92,10 @@ class Unguarded(submitit.helpers.Checkpointable):
         self.calls = 0
 
     def __call__(self):
+        if (env := submitit.JobEnvironment()).global_rank:
+            say("holding")
+            wait_for(lambda: list(Path().glob(f"*/{env.job_id}_0_result.pkl")), "the end of task 0", 240)
+            raise ConnectionError("a peer has gone")
         if not self.calls:
             hold_with_no_guard()
         return self.calls

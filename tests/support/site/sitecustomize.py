@@ -32,7 +32,16 @@ def pace_the_examples():
     time.sleep = paced
 
 
-if os.environ.get("TESTS_WARM_TASKS") and os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+def is_the_task():
+    """Of an attached job, that is the child of its supervisor."""
+    import sys
+
+    if "preempt.integrations._submitit" in sys.orig_argv:
+        return sys.orig_argv[1:3] == ["-u", "-u"]
+    return os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+
+
+if os.environ.get("TESTS_WARM_TASKS") and is_the_task():
     from tests.support.zygote import stand_in
 
     stand_in(os.environ["TESTS_WARM_TASKS"])

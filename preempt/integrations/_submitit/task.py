@@ -116,6 +116,8 @@ class Task(observers.Observer):
                 requeue_and_exit=self._requeue_and_exit,
             )
         apply_mode(config)
+        # Until a guard is made, the supervisor will do. A cover's thread can keep a signal from waking ours.
+        cover.stop()
         for early in dict.fromkeys(self._early):
             if callable(signal.getsignal(early)):
                 signal.raise_signal(early)

@@ -1,7 +1,8 @@
-"""Finds what is wrong with a `JobPlan`, and the edits to the script that would fix it.
+"""Finds what is wrong with a `JobPlan`, and the changes to the script that would fix it.
 
-Each check is a function that yields findings. The edits must work together, so the launch line is judged
-against the `--signal` that we recommend, which may differ from the one that the script has now.
+Each check is a function that yields findings. The changes must work together, so the launch line is judged
+against the `--signal` that we recommend, which may differ from the one that the script has now. For a script
+that deals with stops itself, `own_handling` takes the place of the checks of signals and requeueing.
 """
 
 from __future__ import annotations
@@ -13,46 +14,54 @@ import os
 import re
 from collections.abc import Iterator
 
-from preempt._doctor import signal_path
-from preempt._doctor.directives import Request, appends
-from preempt._doctor.plan import LAUNCHER_WAIT_S, POLL_S, JobPlan
-from preempt._doctor.report import Edit, Finding, Severity
-from preempt._doctor.shell import Command
+from preempt._doctor import own_handling, remedies, signal_path
+from preempt._doctor.directives import appends
+from preempt._doctor.forecast import EVENTS, Forecast, successors
+from preempt._doctor.own_handling import Foresee
+from preempt._doctor.plan import LAUNCHER_WAIT_S, NEW_EACH_TIME, POLL_S, JobPlan
+from preempt._doctor.remedies import recommended_signal
+from preempt._doctor.report import DOUBTS, Finding, Severity
 
-_NEW_EACH_TIME = re.compile(r"\$(\((date|mktemp|uuidgen)\)|\{?(RANDOM|SLURM_RESTART_COUNT)|\$|\{now:)")
-_NON_BLOCKING = ("echo", "printf", "date", "cd", "exit", "disown", "jobs", "true", ":", "for", "trap")
 _FROM_ENVIRONMENT = " It is set in your environment, which outranks the script."
 
 
-def check(plan: JobPlan) -> Iterator[Finding]:
-    for one in (_signal, _launch, _requeue, _preemption, _container, _logs, _folder):
-        yield from one(plan)
+def check(forecast: Forecast, foresee: Foresee) -> list[Finding]:
+    plan = forecast.plan
+    found = [*_mode(plan), *_expedite(plan), *_preemption(forecast), *_container(plan)]
+    if own_handling.applies(plan):
+        found = [dataclasses.replace(finding, changes=()) for finding in found]
+        found += own_handling.check(forecast, foresee)
+    else:
+        found += [*_signal(plan), *_launch(plan), *_requeue(plan)]
+        found += _unexplained(forecast, found)
+        if not (plan.launch.has("run") or plan.slurm_enters_container):
+            changes = remedies.supervise(plan)
+            if changes and not any(changes[0] in finding.changes for finding in found):
+                found.append(own_handling.advice(plan, changes))
+    mended = foresee(tuple(change for finding in found for change in finding.changes))
+    return [*found, *_lead(plan, found), *_logs(plan), *_folder(plan), *_chain(forecast, mended)]
 
 
-def _recommended_signal(plan: JobPlan) -> Request:
-    """The `--signal` to recommend. It keeps each part of the user's own that works."""
-    given, launch = plan.request, plan.launch
-    lead_s = given.lead_s if given else 0
-    if not (plan.save_s < lead_s < (plan.limit_s or math.inf) - POLL_S):
-        lead_s = plan.good_lead_s
-    signal = plan.config.signal
-    to_shell = signal_path.warning(launch, signal, batch=True).fate
-    batch = bool(given and given.batch and to_shell in ("arrives", "unsure"))
-    # Without `exec` we recommend srun rather than B:, since Slurm signals only steps when grace time begins.
-    batch = batch or (not launch.has("srun") and _execs(plan))
-    return Request(signal, lead_s, batch, bool(given and given.reservation))
+def check_directives(plan: JobPlan) -> list[Finding]:
+    """For a script in which no launch line was found."""
+    found = [*_expedite(plan), *_signal(plan), *_requeue(plan)]
+    return [*found, *_lead(plan, found), *_logs(plan)]
 
 
-def _execs(plan: JobPlan) -> bool:
-    return plan.launch.command.words[0].text == "exec" and plan.launch.layers[0].kind != "parent"
+def _unexplained(forecast: Forecast, found: list[Finding]) -> list[Finding]:
+    """No loss or doubt in the forecast goes without a finding."""
+    if any(finding.severity == "error" for finding in found):
+        return []
+    has_doubt = any(finding.code in DOUBTS for finding in found)
+    return [fault for fault in own_handling.faults(forecast) if fault.severity == "error" or not has_doubt]
 
 
 def _directive_finding(
     plan: JobPlan, severity: Severity, code: str, message: str, name: str, new: str
 ) -> Finding:
-    edits = plan.directives.change(name, new)
+    changes = plan.directives.change(name, new)
     return Finding(
-        severity, code, message + _FROM_ENVIRONMENT * (not edits), plan.directives.line(name), edits
+        severity, code, message + _FROM_ENVIRONMENT * (not changes), plan.directives.line(name), changes
     )
 
 
@@ -65,7 +74,7 @@ def _without_a_warning(plan: JobPlan) -> tuple[Severity, str]:
 
 def _signal(plan: JobPlan) -> Iterator[Finding]:
     def finding(severity: Severity, code: str, message: str) -> Finding:
-        return _directive_finding(plan, severity, code, message, "signal", str(_recommended_signal(plan)))
+        return _directive_finding(plan, severity, code, message, "signal", str(recommended_signal(plan)))
 
     severity, consequence = _without_a_warning(plan)
     if not (request := plan.request):
@@ -73,75 +82,97 @@ def _signal(plan: JobPlan) -> Iterator[Finding]:
         yield finding(severity, "no-signal", f"Slurm gives no warning: {why}. {consequence}")
         return
     name = f"SIG{request.signal}"
-    if wrong := plan.mismatch:
+    if request.signal != plan.config.signal:
+        effect = plan.in_python(request.signal)
+        why = effect.why or "stops the job for good: saved, but not requeued"
         yield finding(
-            "error" if wrong.fate == "kills" else severity,
+            severity if effect.fate == "unheard" else "error",
             "wrong-signal",
-            f"Slurm sends {name}, but the guard waits for SIG{plan.config.signal}, so {name} {wrong.why}. "
+            f"Slurm sends {name}, but the guard waits for SIG{plan.config.signal}, so {name} {why}. "
             f"If your code chooses the signal, say so: preempt doctor --signal {request.signal}.",
         )
-    path = signal_path.warning(plan.launch, request.signal, batch=request.batch)
-    if request.batch != _recommended_signal(plan).batch and path.fate in ("kills", "unheard"):
+    path = signal_path.warning(plan.launch, request.signal, plan.site.reach, batch=request.batch)
+    if request.batch != recommended_signal(plan).batch and path.fate != "arrives":
         form = "With B:, the signal goes to the batch shell alone:" if request.batch else "Without B:,"
         fatal = path.fate == "kills"
         message = f"{form} {name} {path.why}." + ("" if fatal else f" {consequence}")
         yield finding("error" if fatal else severity, "signal-unreachable", message)
 
+
+def _lead(plan: JobPlan, found: list[Finding]) -> Iterator[Finding]:
+    """Only the seconds change, unless one of the findings so far rewrites `--signal` already."""
+    if not (request := plan.request):
+        return
+    better = dataclasses.replace(request, lead_s=recommended_signal(plan).lead_s)
     limit_s = plan.limit_s or math.inf
     if request.lead_s >= limit_s - POLL_S:
-        yield finding(
-            "error" if request.lead_s >= limit_s else "warning",
-            "lead-too-long",
+        severity: Severity = "error" if request.lead_s >= limit_s else "warning"
+        code = "lead-too-long"
+        message = (
             f"The warning is due {request.lead_s} s before a time limit of {limit_s:.0f} s, and can be "
-            f"{POLL_S} s early. It comes as the job starts, so an attempt may stop with no work done.",
+            f"{POLL_S} s early. It comes as the job starts, so an attempt may stop with no work done."
         )
     elif plan.save_s > request.lead_s:
-        message = f"Saving takes {plan.save_s:.0f} s, but the warning comes {request.lead_s} s ahead."
-        yield finding(severity, "lead-too-short", f"{message} {consequence}")
+        severity, consequence = _without_a_warning(plan)
+        code = "lead-too-short"
+        message = (
+            f"Saving takes {plan.save_s:.0f} s, but the warning comes {request.lead_s} s ahead. {consequence}"
+        )
+    else:
+        return
+    finding = _directive_finding(plan, severity, code, message, "signal", str(better))
+    earlier = [change for one in found for change in one.changes if change.new.startswith("--signal=")]
+    yield dataclasses.replace(finding, changes=tuple(earlier[:1]) or finding.changes)
 
 
 def _launch(plan: JobPlan) -> Iterator[Finding]:
     """Check that the recommended warning, and SIGTERM, get through the launch line to Python."""
-    request, launch = _recommended_signal(plan), plan.launch
-    line = plan.source.line(launch.start)
-    warned, terminated = (
-        signal_path.warning(launch, request.signal, batch=request.batch),
-        signal_path.termination(launch),
-    )
+    request, launch = recommended_signal(plan), plan.launch
+    warned = signal_path.warning(launch, request.signal, plan.site.reach, batch=request.batch)
+    terminated = signal_path.termination(launch, plan.site.reach)
     severity: Severity = "warning"
     problems = []
     if warned.fate != "arrives":
         problems.append(f"{'' if plan.request else 'With --signal, '}SIG{request.signal} {warned.why}.")
         if warned.fate == "unheard":
             severity = _without_a_warning(plan)[0]
-        elif warned.fate == "kills" and plan.request:
+        elif warned.fate == "kills" and plan.request and plan.request.batch == request.batch:
             severity = "error"
-    if terminated.fate in ("kills", "unheard"):
+    if terminated.fate != "arrives" and not (terminated == warned and terminated.fate == "unsure"):
         problems.append(f"On preemption and scancel, SIGTERM {terminated.why}.")
-        severity = "error"
+        severity = severity if terminated.fate == "unsure" else "error"
     if problems:
-        doubt = severity == "warning" and warned.fate == "unsure"
-        code = "signal-unverified" if doubt else "signal-unreachable"
-        edits = _edits_to_add_preempt_run(plan)
-        if request.batch and launch.layers[0].traps:
-            # The user's own forwarding is needless once the signal goes straight to the tasks.
-            direct = signal_path.warning(launch, request.signal, batch=False).fate == "arrives"
-            to_tasks = plan.directives.change("signal", str(dataclasses.replace(request, batch=False)))
-            edits = to_tasks if direct else to_tasks + edits
-        yield Finding(severity, code, " ".join(problems), line, edits)
+        doubt = severity == "warning" and "unsure" in (warned.fate, terminated.fate)
+        changes = remedies.supervise(plan)
+        if not (changes or launch.has("run")):
+            problems.append("Start training with `srun preempt run -- COMMAND`.")
+        message = " ".join(problems) + remedies.why_this_way(changes)
+        yield Finding(
+            severity, "signal-unverified" if doubt else "signal-unreachable", message, plan.line, changes
+        )
 
 
-def _edits_to_add_preempt_run(plan: JobPlan) -> tuple[Edit, ...]:
-    launch, words = plan.launch, plan.launch.command.words
-    at, prefix = words[min(words[0].text == "exec", len(words) - 1)].start, "preempt run -- "
-    if launch.task_start is not None:
-        at = launch.task_start
-    elif not launch.has("srun") and not _execs(plan):
-        if launch.has("opaque"):
-            prefix = "exec " * (words[0].text != "exec") + prefix  # It may hold an srun or mpirun of its own.
-        else:
-            prefix = "srun --nodes=1 --ntasks=1 " + prefix * (not launch.has("run"))
-    return (plan.source.replace(at, at, prefix),)
+def _mode(plan: JobPlan) -> Iterator[Finding]:
+    if plan.no_handler:
+        yield Finding(
+            "error", "no-handler", f"Nothing would save: {plan.no_handler}. Use mode=managed.", plan.line
+        )
+
+
+def _expedite(plan: JobPlan) -> Iterator[Finding]:
+    site, option = plan.site, plan.directives.get("requeue")
+    if not option or option.variable or not option.value:
+        return
+    if site.name and not site.expedites:
+        message = "--requeue=expedite needs Slurm 25.11 with enable_expedited_requeue. This cluster lacks it."
+        yield _directive_finding(plan, "error", "bad-directive", message, "requeue", "--requeue")
+    else:
+        message = (
+            "With --requeue=expedite, Slurm requeues the job on any exit code but 0, and holds it unless "
+            "a node is at fault. So a failure, `preempt stop` or a used-up max_requeues leaves it waiting "
+            "in the queue, until you cancel or release it."
+        )
+        yield Finding("warning", "requeue-expedite", message, plan.directives.line("requeue"))
 
 
 def _requeue(plan: JobPlan) -> Iterator[Finding]:
@@ -156,25 +187,24 @@ def _requeue(plan: JobPlan) -> Iterator[Finding]:
         message = "Some clusters requeue only jobs that ask for it."
         yield _directive_finding(plan, "note", "requeue-unstated", message, "requeue", "--requeue")
     if not plan.config.requeue:
-        found = re.search(
-            r"^[^#\n]*(?:PREEMPT_REQUEUE|preempt\.requeue)=([^\s;]+)", plan.source.text, re.MULTILINE
+        changes = remedies.turn_requeue_on(plan)
+        message = f"The option requeue is off, {lost}" + " Turn it on." * (not changes)
+        yield Finding(
+            "error", "requeue-off", message, plan.source.line(changes[0].start) if changes else None, changes
         )
-        edits = (plan.source.replace(*found.span(1), "true"),) if found else ()
-        message = f"The option requeue is off, {lost}" + " Unset PREEMPT_REQUEUE." * (not found)
-        yield Finding("error", "requeue-off", message, edits[0].line if edits else None, edits)
 
 
-def _preemption(plan: JobPlan) -> Iterator[Finding]:
-    site = plan.site
+def _preemption(forecast: Forecast) -> Iterator[Finding]:
+    plan, site = forecast.plan, forecast.plan.site
     if not plan.preemptible:
         return
     line = plan.directives.line("partition")
     seconds = plan.seconds_after_term(plan.grace_s)
     takes = f"Saving takes {plan.save_s:.0f} s, but"
     if plan.launcher_kills_workers and LAUNCHER_WAIT_S < plan.save_s <= plan.grace_s + site.kill_wait_s:
-        edits = _edits_to_add_preempt_run(plan)
+        changes = remedies.supervise(plan)
         message = f"{takes} the launcher kills its workers {LAUNCHER_WAIT_S} s after a SIGTERM."
-        yield Finding("error", "grace-too-short", message, edits[0].line, edits)
+        yield Finding("error", "grace-too-short", message, plan.line, changes)
     elif plan.save_s > seconds and site.grace_s is None:
         message = f"{takes} with no grace time preemption leaves {seconds} s. The grace time here is unknown."
         yield Finding("warning", "grace-too-short", message, line)
@@ -192,7 +222,12 @@ def _preemption(plan: JobPlan) -> Iterator[Finding]:
     elif plan.save_s > plan.grace_s > 0:
         message = f"{takes} grace time is {plan.grace_s} s. Only KillWait leaves room to finish."
         yield Finding("warning", "grace-too-short", message, line)
-    if site.preempt_mode == "CANCEL" and not plan.grace_s and site.grace_s is not None:
+    if (
+        site.preempt_mode == "CANCEL"
+        and not plan.grace_s
+        and site.grace_s is not None
+        and not forecast.comes_back("preemption")
+    ):
         fix = "Start training with srun, to hear of grace time." if site.grace_s else "Use one that requeues."
         message = (
             f"The partition {site.partition} cancels a preempted job before it can requeue itself. {fix}"
@@ -206,10 +241,10 @@ def _container(plan: JobPlan) -> Iterator[Finding]:
             f"Unless scontrol works inside {plan.container}, the job cannot requeue itself. "
             "`preempt run`, started outside the container, does it for the job."
         )
-        line = plan.source.line(plan.launch.start)
+        line = plan.line
         # If Slurm itself enters the container, a `preempt run` after srun would be inside it too.
-        edits = () if plan.slurm_enters_container else _edits_to_add_preempt_run(plan)
-        yield Finding("warning", "container", message, line, edits)
+        changes = () if plan.slurm_enters_container else remedies.supervise(plan)
+        yield Finding("warning", "container", message, line, changes)
 
 
 def _logs(plan: JobPlan) -> Iterator[Finding]:
@@ -224,55 +259,16 @@ def _logs(plan: JobPlan) -> Iterator[Finding]:
         yield _directive_finding(plan, "error", "logs-truncated", message, "open-mode", "--open-mode=append")
     for option in plan.launch.srun_options:
         if option.name == "open-mode" and option.value.startswith("t") and srun.keys() & {"output", "error"}:
-            line = plan.source.line(plan.launch.start)
+            line = plan.line
             message = "Each restart empties srun's output file. Give srun --open-mode=append."
             yield Finding("error", "logs-truncated", message, line)
 
 
-def check_shell(plan: JobPlan, commands: list[Command]) -> Iterator[Finding]:
-    """Check the commands around the launch line: redirections that empty a log, and a missing `wait`."""
-    rest = commands[next(at for at, one in enumerate(commands) if one is plan.launch.command) :]
-    length = next((at + 1 for at, one in enumerate(rest) if one.then not in ("|", "|&")), len(rest))
-    yield from _emptied_files(plan, commands, rest[:length])
-    yield from _no_wait(plan, rest[length - 1 :])
-
-
-def _no_wait(plan: JobPlan, rest: list[Command]) -> Iterator[Finding]:
-    """`rest` begins with the launch line's last command. A later command that may block counts as a wait."""
-    if rest[0].then == "&" and all(one.then == "&" or one.words[0].text in _NON_BLOCKING for one in rest):
-        text = plan.source.text
-        end = next((one.words[0].start for one in rest if one.words[0].text == "exit"), None)
-        line = plan.source.line(len(text.rstrip())) + 1 if end is None else plan.source.line(end)
-        message = (
-            "Training runs in the background and nothing waits for it, so the script ends at once, and "
-            "Slurm kills the training and calls the job COMPLETED."
-        )
-        yield Finding(
-            "error", "no-wait", message, plan.source.line(plan.launch.start), (Edit(line, None, "wait"),)
-        )
-
-
-def _emptied_files(plan: JobPlan, commands: list[Command], pipeline: list[Command]) -> Iterator[Finding]:
-    """The files that the shell, rather than Slurm, would empty on a restart."""
-    whole_script = [one for one in commands if [word.text for word in one.words] == ["exec"]]
-    emptied = []
-    for command in [*whole_script, *pipeline]:
-        for operator, file in command.redirects:
-            if re.fullmatch(r"[12&]?>", operator.text) and not file.text.startswith(">("):
-                emptied.append((file.text, plan.source.replace(operator.end, operator.end, ">")))
-        tee, *rest = command.words
-        if tee.text == "tee" and rest and not any(re.match(r"-\w*a|--append", word.text) for word in rest):
-            emptied.append((rest[-1].text, plan.source.replace(tee.end, tee.end, " -a")))
-    for name, edit in emptied:
-        if not name.startswith("/dev/") and not _NEW_EACH_TIME.search(name):
-            yield Finding("error", "logs-truncated", f"Each restart empties {name}.", edit.line, (edit,))
-
-
 def _folder(plan: JobPlan) -> Iterator[Finding]:
-    folder = plan.launch.options().get("dir", "")
-    problem = Finding("error", "folder-changes", "", plan.source.line(plan.launch.start))
+    folder = plan.folder
+    problem = Finding("error", "folder-changes", "", plan.line)
     fix = "Name it after $SLURM_JOB_ID, on a file system that all nodes share, or leave it unset."
-    if _NEW_EACH_TIME.search(folder):
+    if NEW_EACH_TIME.search(folder):
         message = (
             f"The run's folder, {folder}, is a new one on each restart, so the job starts from zero. {fix}"
         )
@@ -284,7 +280,13 @@ def _folder(plan: JobPlan) -> Iterator[Finding]:
         yield dataclasses.replace(problem, severity="warning", message=message)
     array, name = plan.directives.value("array") or "", plan.launch.env.get("PREEMPT_NAME", "")
     named = "$" in name or any("preempt.name=" in word for word in plan.launch.arguments)
-    if folder and "$" not in folder and not named and re.search("[-,]", array):
+    if (
+        folder
+        and "$" not in folder
+        and not named
+        and re.search("[-,]", array)
+        and not (plan.array_runs_in_turn and plan.code.file)
+    ):
         in_turn = array.endswith("%1")
         effect = "goes on with the training of the one before" if in_turn else "refuses it or takes it over"
         message = (
@@ -294,10 +296,43 @@ def _folder(plan: JobPlan) -> Iterator[Finding]:
         yield Finding("warning" if in_turn else "error", "folder-shared", message, problem.line)
     # A launcher's own options, such as a random port, are no part of the run's name.
     own = itertools.dropwhile(lambda word: not word.endswith(".py"), plan.launch.arguments)
-    changing = next((word for word in own if _NEW_EACH_TIME.search(word)), None)
-    if changing and not (folder or plan.config.dir or plan.config.name):
+    changing = next((word for word in own if NEW_EACH_TIME.search(word)), None)
+    if changing and not (folder or plan.config.name or plan.code.computed & {"dir", "name"}):
         message = (
             f"The argument {changing} is new on each restart, and a run's default name comes from its "
             "arguments, so the job would not find its checkpoints. Set the option name or dir."
         )
         yield dataclasses.replace(problem, severity="warning", message=message)
+
+
+def _chain(forecast: Forecast, mended: Forecast) -> Iterator[Finding]:
+    """The jobs of a chain have different ids, and so different folders by default."""
+    plan = forecast.plan
+    submits = {
+        event
+        for one in (forecast, mended)
+        for event, jobs in one.endings.items()
+        if any(map(successors, jobs))
+    }
+    by_id = re.search(r"SLURM_JOB_?ID", plan.folder)
+    if (
+        not (submits or plan.array_runs_in_turn or plan.is_singleton)
+        or "dir" in plan.code.computed
+        or (plan.folder and not by_id)
+    ):
+        return
+    is_the_way_back = bool(submits & {*EVENTS}) or (
+        plan.array_runs_in_turn and not mended.plan.slurm_requeues
+    )
+    which = "The job that this script submits" if submits else "If these jobs are one training: each"
+    folder = "preempt-runs/$SLURM_JOB_NAME" + "-$SLURM_ARRAY_JOB_ID" * (
+        plan.array_runs_in_turn and not submits
+    )
+    if plan.directives.get("array") and not plan.array_runs_in_turn:
+        folder += "-$SLURM_ARRAY_TASK_ID"
+    message = (
+        f"{which} has an id of its own, and so a folder of its own, in which it starts from zero. "
+        "Give the chain one folder, and each training a job name of its own."
+    )
+    changes = () if by_id else (remedies.set_option(plan, "dir", f'"{folder}"'),)
+    yield Finding("error" if is_the_way_back else "warning", "chain-starts-over", message, plan.line, changes)

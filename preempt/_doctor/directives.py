@@ -13,7 +13,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from preempt._doctor.report import Edit, Finding
+from preempt._doctor.report import Finding, TextChange
 from preempt._doctor.shell import Word
 from preempt._doctor.source import ScriptText
 from preempt.config import signal_number
@@ -33,6 +33,11 @@ _SHORT = {
     "J": "job-name",
     "q": "qos",
     "D": "chdir",
+    "c": "cpus-per-task",
+    "n": "ntasks",
+    "N": "nodes",
+    "a": "array",
+    "d": "dependency",
 }
 # Options of sbatch and srun that take no value, or take one only in the same word.
 _SHORT_FLAGS = "hHOsQvVlEuXZ"
@@ -154,19 +159,20 @@ class Directives:
         self._source = source
         self.findings: list[Finding] = []
         self._options: dict[str, Option] = {}
-        self._next_line = 2 if source.text.startswith("#!") else 1
+        self._next_line = self._after(0) if source.text.startswith("#!") else 0
+        """The offset at which a new directive belongs."""
+        self.is_heterogeneous = False
         self.header_end = 0
         """The offset of the first command."""
         words = list(self._words())
-        in_first_component = True
         while words:
             option = take_option(words, lambda word: not _starts_component(word))
             if not option.name and _starts_component(option.value):
-                in_first_component = False
-            elif self._valid(option) and in_first_component:
+                self.is_heterogeneous = True
+            elif self._valid(option) and not self.is_heterogeneous:
                 self._set(option)
-            if in_first_component:
-                self._next_line = source.line(option.end) + 1
+            if not self.is_heterogeneous:
+                self._next_line = self._after(option.end)
         for variable, name in _ENVIRONMENT.items():
             if variable in env and self._valid(option := Option(name, env[variable], variable=variable)):
                 self._set(option)
@@ -181,11 +187,14 @@ class Directives:
         option = self.get(name)
         return self._source.line(option.start) if option and not option.variable else None
 
-    def change(self, name: str, new: str) -> tuple[Edit, ...]:
-        """The edit that puts `new` in place of an option, or adds it. No edit if a variable sets it."""
+    def change(self, name: str, new: str) -> tuple[TextChange, ...]:
+        """The change that puts `new` in place of an option, or adds it. None if a variable sets it."""
         if not (option := self.get(name)):
-            return (Edit(self._next_line, None, f"#SBATCH {new}"),)
-        return () if option.variable else (self._source.replace(option.start, option.end, new),)
+            return (TextChange.line(self._next_line, f"#SBATCH {new}"),)
+        return () if option.variable else (TextChange.replace(option.start, option.end, new),)
+
+    def _after(self, offset: int) -> int:
+        return min(self._source.line_end(offset) + 1, len(self._source.text))
 
     def _set(self, option: Option) -> None:
         if option.name in ("requeue", "no-requeue"):
@@ -221,7 +230,8 @@ class Directives:
                 for meant in difflib.get_close_matches(option.name.lower(), _LONG, n=1, cutoff=0.82):
                     raise ValueError(f"Did you mean --{meant}?")
             elif "requeue" in option.name:
-                if "=" in written and not option.variable:
+                expedites = option.name == "requeue" and option.value.lower().startswith("expedite")
+                if "=" in written and not (option.variable or expedites):
                     raise ValueError("It takes no value: write --requeue.")
             else:
                 _VALUES.get(option.name, str)(option.value)
@@ -238,21 +248,24 @@ class Directives:
     def ignored(self, comments: list[Word]) -> Iterator[Finding]:
         """Findings for the comments that look like directives, but that sbatch passes over in silence."""
         for comment in comments:
-            edit = self._source.replace(comment.start, comment.end, "")
-            if not re.match(r"#SBATCH\s+-", comment.text, re.IGNORECASE) or (edit.new or "").strip():
+            start = self._source.line_start(comment.start)
+            written = self._source.text[start : comment.end]
+            if not re.match(r"\s*#SBATCH\s+-", written, re.IGNORECASE):
                 continue
             meant = "#SBATCH" + comment.text[len("#SBATCH") :]
-            edits: tuple[Edit, ...] = (Edit(edit.line, edit.old, meant),)
+            changes: tuple[TextChange, ...] = (TextChange.replace(start, comment.end, meant),)
             if comment.start > self.header_end:
                 why = f"it comes after the first command, on line {self._source.line(self.header_end)}"
-                edits = (Edit(edit.line, edit.old, None), Edit(self._next_line, None, meant))
-            elif edit.old != meant:
+                changes = (
+                    TextChange.replace(start, comment.end, ""),
+                    TextChange.line(self._next_line, meant),
+                )
+            elif written != meant:
                 why = "#SBATCH must start the line, in capitals"
             else:
                 continue
-            yield Finding(
-                "warning", "ignored-directive", f"sbatch ignores this line: {why}.", edit.line, edits
-            )
+            message = f"sbatch ignores this line: {why}."
+            yield Finding("warning", "ignored-directive", message, self._source.line(start), changes)
 
 
 def _starts_component(word: str) -> bool:

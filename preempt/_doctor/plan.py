@@ -1,22 +1,20 @@
-"""Predicts what preemption, the time limit and scancel would do to one launch line on one cluster.
-
-Each prediction answers three questions. Which signal does Slurm send, and does it reach Python? Is the time
-between that signal and SIGKILL enough for a save? And does Slurm, or the guard, requeue the job?
-"""
+"""One launch line of a script, with the directives, options and cluster that apply to it."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import re
 
-from preempt._doctor import signal_path
+from preempt._doctor import conditions
+from preempt._doctor.code import TrainingCode
 from preempt._doctor.directives import Directives, Request, parse_request, parse_time
 from preempt._doctor.launch import Launch, Layer
-from preempt._doctor.report import Prediction
 from preempt._doctor.saves import PastSave
-from preempt._doctor.signal_path import SignalPath
+from preempt._doctor.signal_path import IGNORED_BY_DEFAULT, SignalPath
 from preempt._doctor.site import Site
-from preempt._doctor.source import ScriptText
+from preempt._doctor.source import Files, ScriptText
+from preempt._doctor.syntax import Node
 from preempt.config import Config
 
 POLL_S = 30
@@ -24,18 +22,39 @@ POLL_S = 30
 LAUNCHER_WAIT_S = 30
 """How long torchrun gives its workers after it has passed on a SIGTERM."""
 MAX_LEAD_S = 65535
-_IGNORED_BY_DEFAULT = ("URG", "CONT")
-_FINAL_STOP = SignalPath("kills", "stops the job for good: saved, but not requeued")
+NEW_EACH_TIME = re.compile(r"\$(\((date|mktemp|uuidgen)\)|\{?(RANDOM|SLURM_RESTART_COUNT)|\$|\{now:)")
+_TASK_COUNTS = ("ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu")
 
 
 @dataclasses.dataclass(frozen=True)
 class JobPlan:
+    name: str
+    """That of the script's file."""
     source: ScriptText
+    files: Files
     directives: Directives
+    tree: Node
     launch: Launch
+    is_only_launch: bool
+    code: TrainingCode
     config: Config
     site: Site
     save: PastSave | None
+    folder: str
+    """The option `dir` as it is written, variables included. Empty for the default."""
+
+    @property
+    def line(self) -> int:
+        return self.source.line(self.launch.start)
+
+    @property
+    def shell_options(self) -> frozenset[str]:
+        return conditions.options(frozenset(), self.source.text.partition("\n")[0].split()[1:])
+
+    def is_own_name(self, sbatch_line: str) -> bool:
+        """Whether a call of sbatch submits this script: by its name, as `$0`, or through a variable."""
+        named = re.search(rf"\$\{{?(0|BASH_SOURCE)|(?<![\w.-]){re.escape(self.name)}(?![\w.-])", sbatch_line)
+        return bool(named or re.search(r"\$\(realpath|\$\(readlink|\$\(scontrol", sbatch_line))
 
     @property
     def request(self) -> Request | None:
@@ -66,10 +85,6 @@ class JobPlan:
         )
 
     @property
-    def requeues(self) -> bool:
-        return self.slurm_requeues and self.config.requeue
-
-    @property
     def container(self) -> str | None:
         """What may keep Slurm's commands from the job: a container with no `preempt run` outside it."""
         if self._job_is_in_container:
@@ -97,34 +112,52 @@ class JobPlan:
         """Why the guard's deadline timer cannot be counted on, if it cannot."""
         if self.config.mode != "managed":
             return f"mode={self.config.mode} has no deadline timer"
-        return (
-            "in a container the deadline timer may have no squeue to ask"
-            if self.launch.has("container")
-            else None
+        return "in a container the deadline timer may have no squeue to ask" if self.container else None
+
+    @property
+    def no_handler(self) -> str | None:
+        """Why nothing would save on a signal in this mode, if that is certain."""
+        mode, launch = self.config.mode, self.launch
+        if mode == "submitit":
+            return "mode=submitit leaves the signals to submitit, which is not part of an sbatch script"
+        if mode == "managed" or (mode == "hands_off" and not self.code.leaves_signals_to_lightning):
+            return None
+        sees_slurm = launch.env.get("SLURM_NTASKS", launch.has("srun") or self.counts_tasks)
+        if launch.has("launcher") or not sees_slurm:
+            return f"in mode={mode} Lightning takes the signals, but only where srun starts each rank"
+        return None
+
+    def in_python(self, signal: str) -> SignalPath:
+        """What Python does with a signal. `arrives` means that it saves and stops."""
+        mode, is_usr = self.config.mode, signal in ("USR1", "USR2")
+        if mode == "managed" and signal in (self.config.signal, "TERM", "INT"):
+            return SignalPath("arrives")
+        if mode == "managed" and is_usr:
+            return SignalPath("unheard", "only saves, and training goes on")
+        if signal in (self.config.signal, "TERM") and not self.no_handler:
+            if mode == "hands_off" and not self.code.leaves_signals_to_lightning:
+                return SignalPath("unsure", "saves and requeues only if your own handler does")
+            return SignalPath("arrives")
+        if signal in IGNORED_BY_DEFAULT or (is_usr and self.launch.has("run")):
+            return SignalPath("unheard", "is ignored")
+        return SignalPath("kills", "stops Python with nothing saved")
+
+    @property
+    def counts_tasks(self) -> bool:
+        """Whether the batch script has SLURM_NTASKS, from which Lightning concludes that srun started it."""
+        return any(map(self.directives.get, _TASK_COUNTS))
+
+    @property
+    def has_one_node(self) -> bool:
+        nodes, tasks = self.directives.value("nodes"), self.directives.value("ntasks")
+        return not self.directives.is_heterogeneous and (
+            nodes in ("1", "1-1") or (not nodes and tasks in (None, "1"))
         )
 
     @property
-    def warning(self) -> SignalPath:
-        """Where the signal that `--signal` asks for ends up, and what it does there."""
-        if not (request := self.request):
-            return SignalPath("unheard")
-        if self.mismatch and request.signal in _IGNORED_BY_DEFAULT:
-            return self.mismatch
-        found = signal_path.warning(self.launch, request.signal, batch=request.batch)
-        return self.mismatch if self.mismatch and found.fate == "arrives" else found
-
-    @property
-    def mismatch(self) -> SignalPath | None:
-        """What Python does with a signal that is not the guard's."""
-        if not self.request or self.request.signal == self.config.signal:
-            return None
-        if self.request.signal in _IGNORED_BY_DEFAULT:
-            return SignalPath("unheard", "is ignored")
-        if self.config.mode == "managed" and self.request.signal in ("USR1", "USR2"):
-            return SignalPath("unheard", "only saves, and training goes on")
-        if self.config.mode == "managed" and self.request.signal in ("TERM", "INT"):
-            return _FINAL_STOP
-        return SignalPath("kills", "stops Python with nothing saved")
+    def has_one_task(self) -> bool:
+        counts = [self.directives.value(name) for name in _TASK_COUNTS]
+        return self.has_one_node and set(counts) <= {None, "1"} and not self.directives.get("ntasks-per-gpu")
 
     @property
     def grace_s(self) -> int:
@@ -140,69 +173,25 @@ class JobPlan:
         """Whether a launcher such as torchrun gets the SIGTERM, and kills its workers soon after."""
         return self.launch.has("launcher") and not self.launch.has("run")
 
+    @property
+    def may_outlive_shell(self) -> bool:
+        """Whether Slurm can lose track of a Python with no srun. `timeout` leaves the process group."""
+        return self.site.tracker == "linuxproc" or (
+            self.site.tracker == "pgid" and self.launch.has("timeout")
+        )
+
     def seconds_after_term(self, grace_s: int = 0) -> int:
         seconds = grace_s + self.site.kill_wait_s
         return min(seconds, LAUNCHER_WAIT_S) if self.launcher_kills_workers else seconds
 
-    def outcomes(self) -> dict[str, Prediction]:
-        cancelled = self._predict(
-            signal_path.termination(self.launch), "SIGTERM", self.seconds_after_term(), False
-        )
-        return {"preemption": self._preemption(), "time_limit": self._time_limit(), "scancel": cancelled}
+    @property
+    def is_singleton(self) -> bool:
+        return "singleton" in (self.directives.value("dependency") or "")
 
-    def _preemption(self) -> Prediction:
-        site = self.site
-        if not self.preemptible:
-            verb = "suspends jobs and resumes them" if site.preempt_mode == "SUSPEND" else "does not preempt"
-            return Prediction(f"partition {site.partition} {verb}, so nothing is lost.")
-        path, name = signal_path.termination(self.launch), "SIGTERM"
-        if site.sends_user_signal and self.request and self.warning.fate != "unheard":
-            path, name = self.warning, f"SIG{self.request.signal}"
-        by_slurm = self.slurm_requeues and site.preempt_mode == "REQUEUE"
-        by_us = self.requeues and self.grace_s > 0 and path.fate != "kills"
-        known = site.preempt_mode is not None or not self.slurm_requeues
-        outcome = self._predict(
-            path, name, self.seconds_after_term(self.grace_s), by_slurm or by_us if known else None
-        )
-        if site.grace_s is None:
-            detail = "The grace time is unknown, and counted as none."
-        elif site.grace_s and not self.grace_s:
-            detail = (
-                f"The {site.grace_s} s of grace time pass unnoticed, as Slurm tells only what srun starts."
-            )
-        else:
-            detail = f"Grace time is {site.grace_s} s, and KillWait {site.kill_wait_s} s."
-        return dataclasses.replace(outcome, text=f"{outcome.text} {detail}")
-
-    def _time_limit(self) -> Prediction:
-        if self.limit_s == math.inf:
-            return Prediction("the job has none.")
-        request, path = self.request, self.warning
-        if request and path.fate != "unheard":
-            name = f"SIG{request.signal}, due {request.lead_s} s before the limit,"
-            if path is _FINAL_STOP:
-                return Prediction(f"{name} {path.why}.", request.lead_s, True, False)
-            return self._predict(path, name, request.lead_s, self.requeues and path.fate != "kills")
-        if self.no_timer:
-            outcome = self._predict(
-                signal_path.termination(self.launch), "SIGTERM", self.seconds_after_term(), False
-            )
-            return dataclasses.replace(outcome, text=f"no warning stops the job. {outcome.text}")
-        # The timer scales its margin to the limit and to the saves that it has measured.
-        text = "no warning stops the job, so the guard's own timer saves ahead of the limit."
-        return Prediction(f"{text} {_requeue_sentence(self.requeues)}", self.good_lead_s, True, self.requeues)
-
-    def _predict(self, path: SignalPath, name: str, seconds: int, comes_back: bool | None) -> Prediction:
-        if path.fate in ("kills", "unheard"):
-            return Prediction(f"{name} {path.why}. {_requeue_sentence(comes_back)}", 0, False, comes_back)
-        fits = self.save_s <= seconds
-        text = f"{name} {path.why or 'reaches Python'}, which leaves {seconds} s to finish the step and save"
-        text += "." if fits else f": too little, as that takes {self.save_s:.0f} s."
-        saves = None if fits and path.fate == "unsure" else fits
-        return Prediction(f"{text} {_requeue_sentence(comes_back)}", seconds, saves, comes_back)
-
-
-def _requeue_sentence(comes_back: bool | None) -> str:
-    if comes_back is None:
-        return "The job comes back, unless the site cancels it with no grace time."
-    return "The job is requeued." if comes_back else "The job does not come back."
+    @property
+    def array_runs_in_turn(self) -> bool:
+        """Whether the script is an array whose tasks follow one another, and do not ask which they are."""
+        array = self.directives.value("array") or ""
+        commands = re.sub(r"(?m)^\s*(#|echo\b).*", "", self.source.text)
+        asks = "SLURM_ARRAY_TASK_ID" in commands + str(self.launch.arguments) or self.code.reads_task_id
+        return array.endswith("%1") and bool(re.search("[-,]", array)) and not asks

@@ -1,21 +1,29 @@
 """Enough of the shell's grammar to see which commands a script would start. Nothing is run.
 
-`shlex` will not do: it knows neither `$(...)` nor here-documents, and gives no positions. Control flow is
-not followed, so the commands of every branch and function are listed in the order in which they stand.
+`shlex` will not do: it knows neither `$(...)` nor here-documents, and gives no positions. The commands of
+every branch and function are listed in the order in which they stand; `syntax` finds how they nest.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import re
+import signal
 from collections.abc import Iterator
 
 _OPERATOR = re.compile(r"&>>?|\d*(?:<<<|<<-?|>>|>&|<&|>\||[<>](?!\())|&&|\|\||\|&|;;|[;&|\n)]|\((?!\()")
 _BLANK = re.compile(r"(?:[ \t\r]|\\\n)*")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(\[[@*]\])?(?::?[-=]([^{}]*))?\})")
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_VARIABLE = re.compile(
+    r"\$(?:([A-Za-z_]\w*|[1-9?!])|\{(PIPESTATUS\[0\]|[A-Za-z_]\w*|[1-9?!])(\[[@*]\])?(?::?[-=]([^{}]*))?\})"
+)
 _KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "time")
 _CLOSERS = ("fi", "done", "esac", "}")
+INERT = frozenset(
+    ": true false echo printf date cat cd pwd ls cp mv rm mkdir touch ln tar rsync sync tee mail logger "  # noqa: SIM905
+    "hostname nvidia-smi squeue sacct ps which type module export unset jobs disown grep tail head".split()
+)
+"""Commands that neither start training nor act on the job."""
 _MAX_VALUE = 10_000  # Assignments can double a value on every line.
 
 
@@ -27,7 +35,7 @@ class Word:
     """Offsets in the script. All words that one variable expands to have that variable's offsets."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Command:
     words: list[Word] = dataclasses.field(default_factory=list)
     env: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -38,8 +46,20 @@ class Command:
     """The operator after this command, such as `&` or `|`."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Statement:
+    """A simple command, or an assignment, as it is written."""
+
+    words: tuple[Word, ...]
+    command: Command | None
+    end: int
+    """The offset after its last word or redirection."""
+
+
 @dataclasses.dataclass
 class Program:
+    tokens: list[Statement | str] = dataclasses.field(default_factory=list)
+    """The statements, and the keywords and operators between them."""
     commands: list[Command] = dataclasses.field(default_factory=list)
     comments: list[Word] = dataclasses.field(default_factory=list)
 
@@ -52,40 +72,62 @@ def parse(text: str, env: dict[str, str] | None = None) -> Program:
     blocks: list[int] = []  # For each open block, the number of commands before it.
     for raw, redirects, then in _statements(text, program.comments):
         targets = [
-            (operator, dataclasses.replace(to, text="".join(_expand(to.text, variables))))
+            (operator, dataclasses.replace(to, text="".join(expand(to.text, variables))))
             for operator, to in redirects
         ]
+        if len(raw) > 1 and raw[0].text == "function":
+            program.tokens += [
+                Statement((raw[1],), None, raw[1].end),
+                *["(", ")"] * (then != "(" or len(raw) > 2),
+            ]
+            del raw[:2]
         while raw and raw[0].text in (*_KEYWORDS, *_CLOSERS):
-            keyword = raw.pop(0).text
+            program.tokens.append(keyword := raw.pop(0).text)
             if keyword in ("{", "if", "do"):
                 blocks.append(len(program.commands))
             elif keyword in ("}", "fi", "done") and blocks:
-                for command in program.commands[blocks.pop() :]:
-                    command.redirects += targets
+                for inner in program.commands[blocks.pop() :]:
+                    inner.redirects += targets
+        written, command = tuple(raw), None
         exporting = bool(raw) and raw[0].text == "export"
         if exporting or (raw and raw[0].text in ("local", "declare", "readonly")):
             exporting = exporting or "-x" in (word.text for word in raw)
             if exporting:
                 exported.update(word.text.partition("=")[0] for word in raw[1:])
-            raw = [word for word in raw if _ASSIGNMENT.match(word.text)]
+            raw = [word for word in raw if ASSIGNMENT.match(word.text)]
         assigned = {}
-        while raw and (found := _ASSIGNMENT.match(raw[0].text)):
+        while raw and (found := ASSIGNMENT.match(raw[0].text)):
             name, adding, value = found.groups()
             if value.startswith("("):
                 items = (item.text for line, _, _ in _statements(value[1:-1], []) for item in line)
-                value = "".join(f" {part}" for item in items for part in _expand(item, variables))
+                value = "".join(f" {part}" for item in items for part in expand(item, variables))
             else:
-                value = "".join(_expand(value, variables, split=False))
+                value = "".join(expand(value, variables, split=False))
             assigned[name] = ((variables.get(name, "") if adding else "") + value)[:_MAX_VALUE]
             del raw[0]
         if not raw:
             variables = variables | assigned
-            continue
-        words = [Word(part, word.start, word.end) for word in raw for part in _expand(word.text, variables)]
+        words = [Word(part, word.start, word.end) for word in raw for part in expand(word.text, variables)]
         if words:
             passed = {name: variables[name] for name in exported & variables.keys()} | assigned
-            program.commands.append(Command(words, passed, variables, targets, then))
+            program.commands.append(command := Command(words, passed, variables, targets, then))
+        if written:
+            end = max(word.end for word in (*written, *(to for _, to in redirects)))
+            program.tokens.append(Statement(written, command, end))
+        program.tokens.append(then)
     return program
+
+
+def signal_name(word: str) -> str:
+    """`USR1` for `SIGUSR1`, `usr1` and `10`, as `trap`, `kill` and `timeout` take them."""
+    by_number = {str(int(each)): each.name for each in signal.Signals} | {"0": "EXIT"}
+    return by_number.get(word, word).upper().removeprefix("SIG")
+
+
+def seconds(word: str) -> float | None:
+    """A duration of `sleep` or `timeout`."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?)([smhd]?)", word)
+    return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1) if found else None
 
 
 def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], list[tuple[Word, Word]], str]]:
@@ -102,6 +144,9 @@ def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], l
             comments.append(Word(text[start:at], start, at))
         elif operator := _OPERATOR.match(text, at):
             at = operator.end()
+            if _in_test(words) and operator[0] != ";":
+                words += [Word(operator[0], start, at)] * (operator[0] != "\n")
+                continue
             if re.search("[<>]", operator[0]):
                 redirect = Word(operator[0], start, at)
                 continue
@@ -121,6 +166,12 @@ def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], l
                 redirects.append((redirect, word))
             redirect = None
     yield words, redirects, ""
+
+
+def _in_test(words: list[Word]) -> bool:
+    """Whether a `[[` is open, in which operators are plain words."""
+    first = next((word.text for word in words if word.text not in _KEYWORDS), "")
+    return first == "[[" and words[-1].text != "]]"
 
 
 def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
@@ -156,7 +207,7 @@ def _end(text: str, start: int, *, one_group: bool = False) -> int:
     return min(at, len(text))
 
 
-def _expand(raw: str, variables: dict[str, str], *, split: bool = True) -> list[str]:
+def expand(raw: str, variables: dict[str, str], *, split: bool = True) -> list[str]:
     """The words that one written word becomes."""
     words = [""]
     quote = ""

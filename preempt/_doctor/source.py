@@ -1,13 +1,17 @@
-"""Reads a script's file, reports a wrong encoding, line end or first line, and makes edits to its lines."""
+"""Reads a script and the files that it names, and turns changes to its text into edits of whole lines."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import dataclasses
+import re
 import shlex
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from preempt._doctor.report import Edit, Finding
+from preempt._doctor.report import Edit, Finding, TextChange
 from preempt.errors import PreemptError
 
 _MAX_BYTES = 4 << 20  # Slurm's own limit, unless the site changes it.
@@ -20,11 +24,62 @@ class ScriptText:
     def line(self, offset: int) -> int:
         return self.text.count("\n", 0, offset) + 1
 
-    def replace(self, start: int, end: int, new: str) -> Edit:
-        """The edit that puts `new` in place of a stretch of the text."""
-        first = self.text.rfind("\n", 0, start) + 1
-        rest = self.text[end:].partition("\n")[0]
-        return Edit(self.line(start), self.text[first:end] + rest, self.text[first:start] + new + rest)
+    def line_start(self, offset: int) -> int:
+        return self.text.rfind("\n", 0, offset) + 1
+
+    def line_end(self, offset: int) -> int:
+        return offset + len(self.text[offset:].partition("\n")[0])
+
+    def changed(self, changes: Iterable[TextChange], start: int = 0, end: int | None = None) -> str:
+        """The text, or the stretch of it that holds all `changes`, once they are made."""
+        text = ""
+        for change in sorted(set(changes)):
+            text += self.text[start : change.start]
+            if change.adds_line:
+                text += "\n" * (text[-1:] not in ("", "\n")) + change.new + "\n"
+            else:
+                text += change.new
+            start = max(start, change.end)
+        return text + self.text[start:end]
+
+    def edits(self, changes: Iterable[TextChange], among: Iterable[TextChange]) -> tuple[Edit, ...]:
+        """`changes` as edits of whole lines. Each also holds those `among` all that touch the same line."""
+        edits = []
+        for change in changes:
+            line = self.line(change.start)
+            if change.adds_line:
+                after_last = change.start == len(self.text) and self.text[-1:] not in ("", "\n")
+                edits.append(Edit(line + after_last, None, change.new))
+                continue
+            fellows = [one for one in among if not one.adds_line and self.line(one.start) == line]
+            start, end = self.line_start(change.start), self.line_end(max(one.end for one in fellows))
+            edits.append(Edit(line, self.text[start:end], self.changed(fellows, start, end) or None))
+        return tuple(dict.fromkeys(edits))
+
+
+@dataclasses.dataclass
+class Files:
+    """Reads the files that a script names, which are looked for in `folders` and then on PATH."""
+
+    folders: list[Path]
+    _texts: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+    def read(self, name: str) -> str | None:
+        if name not in self._texts:
+            self._texts[name] = self._read(re.sub(r"^\$\{?(SLURM_SUBMIT_DIR|PWD)\}?/", "", name))
+        return self._texts[name]
+
+    def interpreter(self, name: str) -> str:
+        """The program that a file's first line names, or nothing."""
+        found = re.match(r"#! *(?:\S*/env +)?(?:\S*/)?(\S+)", self.read(name) or "")
+        return found[1] if found else ""
+
+    def _read(self, name: str) -> str | None:
+        with contextlib.suppress(OSError, ValueError):
+            for path in [*(folder / name for folder in self.folders), Path(shutil.which(name) or "")]:
+                if path.is_file() and path.stat().st_size < 1 << 20:
+                    return path.read_text(errors="replace")
+        return None
 
 
 def load(path: Path) -> tuple[ScriptText, list[Finding]]:
@@ -43,8 +98,8 @@ def load(path: Path) -> tuple[ScriptText, list[Finding]]:
     findings = []
     name = shlex.quote(str(path.absolute() if str(path).startswith("-") else path))
 
-    def refuse(code: str, why: str, offset: int = 0, *edits: Edit) -> None:
-        findings.append(Finding("error", code, f"sbatch {why}", ScriptText(text).line(offset), edits))
+    def refuse(code: str, why: str, offset: int = 0, *changes: TextChange) -> None:
+        findings.append(Finding("error", code, f"sbatch {why}", ScriptText(text).line(offset), changes))
 
     if is_utf16:
         refuse("encoding", "refuses a file in UTF-16. Save it as UTF-8, with no byte-order mark.")
@@ -57,5 +112,7 @@ def load(path: Path) -> tuple[ScriptText, list[Finding]]:
         refuse("line-ends", rf"reads carriage returns as one long line. Run: sed -i 's/\r/\n/g' {name}")
         text = text.replace("\r", "\n")
     if not text.startswith("#!"):
-        refuse("shebang", "refuses a script that does not begin with #!.", 0, Edit(1, None, "#!/bin/bash"))
+        refuse(
+            "shebang", "refuses a script that does not begin with #!.", 0, TextChange.line(0, "#!/bin/bash")
+        )
     return ScriptText(text), findings

@@ -4,7 +4,7 @@ Reads the cluster's settings and the script, which it never runs, and gives the
 lines to change. With no script it reports on the cluster alone; with no Slurm
 it checks what it can.
 
-exit codes: 0 nothing would be lost, 1 work or logs would be lost, 2 bad input
+exit codes: 0 no loss was found, 1 work or logs would be lost, 2 bad input
 """
 
 from __future__ import annotations
@@ -13,16 +13,17 @@ import argparse
 from pathlib import Path
 
 from preempt._doctor.examine import examine
-from preempt._doctor.report import Finding, Report
+from preempt._doctor.report import WHEN, Finding, Report
 from preempt.cli._output import add_json_option, console, print_json, text
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_EVENTS = {"preemption": "On preemption", "time_limit": "At the time limit", "scancel": "On scancel"}
+_KEYS = ("severity", "code", "message", "line", "edits")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs="?", type=Path, metavar="SCRIPT", help="the file given to sbatch")
     parser.add_argument("--signal", help="the warning signal, if your code or its configuration chooses it")
+    parser.add_argument("--mode", help="the guard's mode, if your code or its configuration chooses it")
     parser.add_argument("-p", "--partition", help="the partition, if you give it on sbatch's command line")
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="a run whose save times to check against")
     parser.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
@@ -30,9 +31,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = examine(args.script, signal=args.signal, partition=args.partition, run_dir=args.run_dir)
+    report = examine(
+        args.script, signal=args.signal, mode=args.mode, partition=args.partition, run_dir=args.run_dir
+    )
     if args.json:
-        print_json("doctor", {"ok": not report.count("error"), **vars(report)})
+        findings = [{key: getattr(finding, key) for key in _KEYS} for finding in report.findings]
+        verdict = {"ok": not report.count("error"), "followed": report.followed}
+        print_json("doctor", {**verdict, **vars(report), "findings": findings})
     else:
         _show(report)
     return int(bool(report.count("error") or (args.strict and report.count("warning"))))
@@ -44,15 +49,19 @@ def _show(report: Report) -> None:
         out.print(text(f"{label.capitalize() + ':':9}", "dim"), text(fact), sep="")
     out.print()
     for event, outcome in report.outcomes.items():
-        out.print(text(f"{_EVENTS[event]}: ", "bold"), text(outcome.text), sep="")
+        out.print(text(f"{WHEN[event]}: ", "bold"), text(outcome.text), sep="")
     for finding in report.findings:
         out.print()
         _show_finding(finding, report.script)
     errors, warnings = report.count("error"), report.count("warning")
-    verdict = "Work or logs would be lost" if errors else "Found nothing that would lose work or logs"
+    verdict, style = "Found nothing that would lose work or logs", "bold green"
+    if errors:
+        verdict, style = "Work or logs would be lost", _STYLES["error"]
+    elif not report.followed:
+        verdict, style = "Cannot tell whether work would be lost", _STYLES["warning"]
     counts = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}"
     out.print()
-    out.print(text(f"{verdict} ({counts}).", _STYLES["error"] if errors else "bold green"))
+    out.print(text(f"{verdict} ({counts}).", style))
 
 
 def _show_finding(finding: Finding, script: Path | None) -> None:

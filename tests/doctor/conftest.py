@@ -16,7 +16,7 @@ class Diagnosis:
     def mended(self):
         """The script after every edit that the report gives."""
         lines = self.text.split("\n")
-        edits = {tuple(edit.values()) for finding in self.findings for edit in finding["edits"]}
+        edits = {tuple(edit.values()) for finding in self.report["findings"] for edit in finding["edits"]}
         for line, old, new in sorted(edits, key=lambda edit: (edit[0], bool(edit[1])), reverse=True):
             replaced = old.split("\n") if old else []
             assert lines[line - 1 : line - 1 + len(replaced)] == replaced

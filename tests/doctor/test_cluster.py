@@ -136,7 +136,7 @@ def test_python_gets_to_save_exactly_where_the_doctor_says(slurm, doctor):
         (f"srun {python}", "USR2", "time_limit"),
         (f"srun bash -c 'true && {python}'", "USR2", "time_limit"),
         (f"srun bash -c '{python}; true'", "USR2", "time_limit"),
-        (f"srun timeout 60 {python}", "USR2", "time_limit"),
+        (f"srun timeout 5h {python}", "USR2", "time_limit"),
         (python, "B:USR2", "time_limit"),
         (f"exec {python}", "B:USR2", "time_limit"),
         (f"exec srun {python}", "B:USR2", "time_limit"),
@@ -144,11 +144,13 @@ def test_python_gets_to_save_exactly_where_the_doctor_says(slurm, doctor):
         (f"exec {python}", "USR2", "scancel"),
         (python, "USR2", "scancel"),
     ]
-    jobs = {case: slurm.sbatch(script(*case[:2]), options=["--mem=10"]) for case in cases}
+    # The warning must be due before the guard's timer, which this script lacks.
+    texts = {case: script(case[0], f"{case[1]}@300") for case in cases}
+    jobs = {case: slurm.sbatch(texts[case], options=["--mem=10"]) for case in cases}
     for (_, signal, event), job in jobs.items():
         job.wait_for_output("up")
         job.cancel() if event == "scancel" else job.signal("USR2", batch=signal.startswith("B:"))
     for job in jobs.values():
         job.wait()
     saved = {case: (slurm.folder / f"saved-{job.id}").exists() for case, job in jobs.items()}
-    assert {case: doctor(script(*case[:2])).outcomes[case[2]]["saves"] for case in cases} == saved
+    assert {case: doctor(texts[case]).outcomes[case[2]]["saves"] for case in cases} == saved

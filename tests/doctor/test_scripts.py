@@ -73,7 +73,7 @@ FAULTY = [
     (script("trap 'echo hi' USR2\nsrun python train.py", "B:USR2@120"), ["warning signal-unreachable"]),
     (
         script("trap 'kill -USR2 $!' USR2\nsrun python a.py &\nwait", "B:USR2@120"),
-        ["warning signal-unverified"],
+        ["error job-lost"],
     ),
     (script("python train.py"), UNREACHABLE),
     (script("srun python prepare.py\npython train.py"), UNREACHABLE),
@@ -205,7 +205,8 @@ def test_bad_input_exits_2(doctor, capsys, words, said):
 
 
 PIECES = (
-    "srun python torchrun preempt run -- exec bash -c eval export X= $X ${X $( ( ) ` ' \" \\ # ; | & > <<E -m"
+    "srun python torchrun preempt run -- exec bash -c eval export X= $X ${X $( ( ) ` ' \" \\ # ; | & > <<E "
+    "-m trap TERM wait timeout sbatch if then fi case esac while do done { } [ ] && || exit"
 )
 
 

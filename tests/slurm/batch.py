@@ -1,5 +1,7 @@
 """The tests' training job as a batch job on the real Slurm."""
 
+import math
+
 from tests.support import internals
 from tests.support.events import encode, hang, hold, say
 from tests.support.jobs import TRAIN, at, recorded, results, undisturbed
@@ -31,11 +33,17 @@ def holding(slurm, *events, nodes=2, **how):
 
 def resumes(slurm):
     """The step that each attempt started from."""
-    return recorded(slurm.folder, "resume", "step")
+    return _before_an_extra_start(slurm, "resume", "step")
 
 
 def endings(slurm, *fields):
-    return recorded(slurm.folder, "end", *fields)
+    return _before_an_extra_start(slurm, "end", *fields)
+
+
+def _before_an_extra_start(slurm, kind, *fields):
+    until = min(slurm.extra_starts(), default=math.inf)
+    count = sum(moment < until for moment in recorded(slurm.folder, kind, "at"))
+    return recorded(slurm.folder, kind, *fields)[:count]
 
 
 def finishes_exactly(slurm, job, *, restarts=1, size=2, **spec):

@@ -28,7 +28,8 @@ def test_three_preemptions_in_a_row(slurm):
     finishes_exactly(slurm, job, restarts=3, loader=loader)
     assert endings(slurm, "preempted", "comes_back") == [(True, True)] * 3 + [(False, False)]
     assert job.output.count("was preempted; requeued") == len(slurm.requeues()) == 3
-    assert len(slurm.calls()) <= 3 * 7 + 1  # At the start and at each event: nothing polls.
+    # At the start and at each event: nothing polls.
+    assert len(slurm.calls()) <= 3 * 7 + 1 + len(slurm.extra_starts())
 
 
 def test_preemption_without_grace_is_not_requeued_twice(slurm):
@@ -156,6 +157,7 @@ def test_two_trainings_in_one_script(slurm):
         ("1", "False"),
         ("8", "True"),
         ("6", "False"),
+        *[("8", "True")] * 2 * len(slurm.extra_starts()),
     ]
 
 

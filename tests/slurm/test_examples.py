@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.slurm.batch import resumes
 from tests.support.jobs import recorded
 from tests.support.processes import PACED, ROOT, free_port
 
@@ -11,7 +12,7 @@ EXAMPLES = ROOT / "slurm_examples"
 
 
 def weights(output):
-    (found,) = re.findall(r"^weights (\w+)$", output, re.MULTILINE)
+    (found,) = set(re.findall(r"^weights (\w+)$", output, re.MULTILINE))
     return found
 
 
@@ -28,7 +29,7 @@ def test_an_example_survives_preemption(slurm, sandbox, example, size):
     job.preempt()
     assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
     (stopped_at,) = recorded(slurm.folder, "stop", "step")
-    assert recorded(slurm.folder, "resume", "step") == [0, stopped_at] and "Traceback" not in job.output
+    assert resumes(slurm) == [0, stopped_at] and "Traceback" not in job.output
     calm = sandbox.ranks(EXAMPLES / "train.py", "--epochs=8", "--pause=0", size=size)
     assert calm.wait() == [0] * size
     assert weights(job.output) == weights(calm.output)

@@ -66,17 +66,20 @@ def test_preempted_in_the_final_evaluation(slurm, line):
 @pytest.mark.slurm(grace_s=60)
 @pytest.mark.parametrize("line", [PLAIN, SUPERVISED])
 def test_an_evaluation_that_ends_in_the_grace_time_is_not_done_again(slurm, line):
+    """From Slurm 24.05 the job is started once more all the same, and then only a supervisor can tell."""
+
     def evaluate(_me):
         heard = []
         with preempt.signals.subscribe("TERM", heard.append):
             say("working")
-            wait_for(lambda: heard)
+            wait_for(lambda: heard or internals.restarts())
 
     job = submit(slurm, line=line, nodes=1, after=evaluate)
     job.wait_for_output("working")
     job.preempt()
     finishes_exactly(slurm, job, size=1, restarts=0)
     assert slurm.requeues() == []
+    assert job.output.count("working") == 1 + (line == PLAIN) * len(slurm.extra_starts())
 
 
 @pytest.mark.slurm(grace_s=60)

@@ -5,6 +5,10 @@ A job in the partition `high` preempts jobs in the others:
     main     requeued by Slurm after `grace_s` (the default partition)
     nograce  requeued at once: SIGTERM, then SIGKILL after `kill_wait_s`
     cancel   cancelled after `grace_s`
+
+From Slurm 24.05, a job whose script exits in grace time is still preempted: `main` starts it once more, and
+`cancel` records it as PREEMPTED. Until a fix in 26.05 that also befalls the last start of a job that has
+requeued itself in grace. It all happens here too, but `Job.wait` and `Job.restarts` leave it out.
 """
 
 import contextlib
@@ -23,6 +27,7 @@ import sys
 import tempfile
 import time
 from collections import namedtuple
+from datetime import datetime
 from pathlib import Path
 
 import psutil
@@ -164,6 +169,11 @@ class Cluster:
         """The end of what the daemons wrote."""
         return "\n".join((self.home / "daemons.log").read_text(errors="replace").splitlines()[-40:])
 
+    @property
+    def controller(self):
+        """This cluster's slurmctld, which `suspend` and `resume` can pause."""
+        return psutil.Process(int((self.home / "slurmctld.pid").read_text()))
+
     def run(self, *command, env=None, check=True, timeout=60):
         """Run a command outside any job, and return its standard output."""
         done = subprocess.run(
@@ -204,6 +214,21 @@ class Cluster:
         """Run shell code inside the job, just before each `scontrol requeue` of its own goes through."""
         (self.home / "hook").write_text(snippet)
 
+    def logged(self, message):
+        """When the controller has logged a message that matches this pattern, oldest first."""
+        found = re.findall(rf"^\[(\S+)\] {message}", (self.home / "slurmctld.log").read_text(), re.MULTILINE)
+        return [datetime.fromisoformat(stamp).timestamp() for stamp in found]
+
+    def extra_starts(self, job=r"\d+"):
+        """When Slurm has requeued a job of its own accord, as its script exited."""
+        return self.logged(rf"_job_complete: requeue JobId={job}\b")
+
+    def take_nodes(self, nodes):
+        """Submit a short job in `high` that needs all of these nodes."""
+        count = len(set(self.run("scontrol", "show", "hostnames", nodes).split()))
+        options = ["-p", "high", "--exclusive", "-w", nodes, "-N", count, "-o", os.devnull, "-D", "/"]
+        self.run("sbatch", *options, "--wrap", "true")
+
     def rows(self, *options):
         columns = ",".join(f"{name}:|" for name in _Row._fields)
         lines = self.run("squeue", "-h", "-r", "-t", "all", "-O", columns, *options).splitlines()
@@ -241,12 +266,22 @@ class Job:
 
     @property
     def restarts(self):
-        return max(int(row.RestartCnt) for row in self._rows())
+        return max(map(self._restarts, self._rows()))
+
+    def _restarts(self, row):
+        return int(row.RestartCnt) - len(self.cluster.extra_starts(re.escape(row.JobArrayID)))
+
+    def _end(self, row):
+        """The final state, or None."""
+        exited = rf"_job_complete: JobId={re.escape(row.JobArrayID)}(?:\(\d+\))? done"
+        if row.State == "PREEMPTED" and self.cluster.logged(exited):
+            return "FAILED" if _exit_code(row) else "COMPLETED"
+        return row.State if row.State in _FINAL else None
 
     @property
     def exit_code(self):
         """That of the batch script: negative for a signal."""
-        return os.waitstatus_to_exitcode(int(self._row().exit_code))
+        return _exit_code(self._row())
 
     @property
     def output(self):
@@ -279,11 +314,15 @@ class Job:
                         "scontrol", "update", f"JobId={row.JobArrayID}", "StartTime=now", check=False
                     )
 
+    def look(self):
+        """The final state or None, and the restart count: for a caller that has a loop of its own."""
+        self._hurry(rows := self._rows())
+        row = self._row(rows)
+        return self._end(row), self._restarts(row)
+
     def wait(self, timeout=180):
         """Wait for a final state, across requeues, and return it."""
-        return self._wait(
-            lambda rows: (state := self._row(rows).State) in _FINAL and state, "the end", timeout
-        )
+        return self._wait(lambda rows: self._end(self._row(rows)), "the end", timeout)
 
     def wait_for_state(self, state, timeout=120):
         self._wait(lambda rows: self._row(rows).State == state, state, timeout)
@@ -305,10 +344,7 @@ class Job:
         """
         self.wait_for_state("RUNNING", timeout)
         before = self._rows()
-        nodes = ",".join(row.NodeList for row in before if row.NodeList)
-        count = len(set(self.cluster.run("scontrol", "show", "hostnames", nodes).split()))
-        options = ["-p", "high", "--exclusive", "-w", nodes, "-N", count, "-o", os.devnull, "-D", "/"]
-        self.cluster.run("sbatch", *options, "--wrap", "true")
+        self.cluster.take_nodes(",".join(row.NodeList for row in before if row.NodeList))
         self._wait(lambda rows: rows != before, "the preemption", timeout)
 
     def set_time_left(self, seconds):
@@ -319,6 +355,11 @@ class Job:
     def expire(self):
         """Let the time limit pass. Slurm looks at limits, and `--signal`, every 30 s from its own start."""
         self.set_time_left(1)
+
+
+def _exit_code(row):
+    code, colon, signum = row.exit_code.partition(":")  # Older versions print the wait status.
+    return (-int(signum) or int(code)) if colon else os.waitstatus_to_exitcode(int(code))
 
 
 def _keep(home, parent):

@@ -1,101 +1,136 @@
 """Hit jobs with seeded random faults until enough attempts have been interrupted. Exits 1 on any breach.
 
-A failing trial keeps its folder, and `--only SEED` (with `--on-slurm` if it was) runs it again.
+A trial with a breach keeps its folder, and `--only SEED` runs it again.
 """
 
 import collections
 import concurrent.futures
 import itertools
 import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
 import time
+import traceback
+
+import psutil
 
 from benchmarks import _report
-from benchmarks.chaos.plan import ATTEMPTS, make_trial
+from benchmarks.chaos.faults import SLURM
+from benchmarks.chaos.plan import make_trial
 from benchmarks.chaos.trial import Trial
-from tests.support.slurm import unavailable
+from tests.support import faulty_disk, slurm
+from tests.support.processes import shared_folder
 
-TINY_SEED = 2
-"""Two supervised ranks with no workers: preempted on Slurm, and killed where there is no scheduler."""
+TINY_SEEDS = (1, 2)
+"""Their first attempts are interrupted: one with no scheduler, and one on Slurm."""
 
 
-def run_trial(seed, on_slurm, attempts):
-    plan = make_trial(seed, on_slurm=on_slurm, attempts=attempts)
-    folder = tempfile.mkdtemp(prefix=f"chaos-{seed}-")
+def run_trial(plan):
+    """Returns the hits of each attempt that they cut short, and the breach if there was one."""
+    folder = tempfile.mkdtemp(prefix=f"chaos-{plan['seed']}-")
     trial, breach = Trial(plan, folder), None
     try:
-        trial.run_on_slurm() if on_slurm else trial.run_locally()
-    except AssertionError as error:
-        breach = f"seed {seed}{' on Slurm' * on_slurm}, in {folder}: {error}"
-        for process in trial.sandbox.survivors():
-            process.kill()
-    hits = trial.all_hits()
-    if breach is None:
+        trial.run()
         shutil.rmtree(folder)
-    return plan, hits, breach
+    except AssertionError as error:
+        breach = f"{error}\nIts files are in {folder}"
+    except Exception:
+        breach = f"the trial itself failed, in {folder}:\n{traceback.format_exc()}"
+    cut_short = {
+        n: each.hits for n, each in enumerate(trial.attempts) if each.hits and each.ended != "completed"
+    }
+    return cut_short, breach
 
 
-def soak(pool, workers, seeds, wanted, on_slurm, attempts_a_trial, counts):
-    """Run trials until `wanted` attempts were interrupted, and yield the breaches."""
-    where = "on Slurm" if on_slurm else "local"
-    running = set()
-    while True:
-        if counts["where"][where] < wanted:
-            running |= {
-                pool.submit(run_trial, seed, on_slurm, attempts_a_trial)
-                for seed in itertools.islice(seeds, workers - len(running))
-            }
-        if not running:
-            return
-        done, running = concurrent.futures.wait(running, return_when="FIRST_COMPLETED")
-        for plan, attempts, breach in (future.result() for future in done):
-            facts = {
-                "where": where,
-                "flavour": plan["flavour"],
-                "ranks": plan["size"],
-                "workers": plan["workers"],
-            }
-            for kind, value in facts.items():
-                counts[kind][value] += len(attempts)
-            for phase, name, _ in itertools.chain(*attempts):
-                counts["signals"][name] += 1
-                counts["phases"][phase] += 1
-            counts["trials"]["breached" if breach else "exact"] += 1
-            progress = f"{counts['where'][where]}/{wanted}"
-            print(f"seed {plan['seed']} {where}: {'BREACH' if breach else 'ok'}; {progress}", flush=True)
-            if breach:
-                yield breach
+def run_trials(plans, most):
+    """Yield each plan with its result. Most trials mainly wait, so one is added while a core has room."""
+    shared_folder()  # Before the fork, so that the workers share their fork servers.
+    cores, running = len(os.sched_getaffinity(0)), {}
+    with concurrent.futures.ProcessPoolExecutor(most, multiprocessing.get_context("fork")) as pool:
+        while True:
+            spare = psutil.cpu_percent() < 85
+            room = min(most - len(running), max(cores + 1 - len(running), spare))
+            running |= {pool.submit(run_trial, plan): plan for plan in itertools.islice(plans, room)}
+            if not running:
+                return
+            time.sleep(0.5)
+            for future in [future for future in running if future.done()]:
+                yield running.pop(future), *future.result()
+
+
+def enough_plans(first_seed, wanted, so_far, with_slurm):
+    """Those for Slurm take longest, and so come first. Local ones make up for hits that stopped nothing."""
+    plans = (make_trial(seed) for seed in itertools.count(first_seed))
+    planned, plans = [], (plan for plan in plans if with_slurm or plan["launch"] not in SLURM)
+    while sum(len(plan["attempts"]) for plan in planned) < wanted:
+        planned.append(next(plans))
+    yield from sorted(planned, key=lambda plan: plan["launch"] not in SLURM)
+    local = (plan for plan in plans if plan["launch"] not in SLURM)
+    yield from itertools.takewhile(lambda _: so_far() < wanted, local)
+
+
+def count(counts, plan, cut_short):
+    facts = {
+        "where": "on Slurm" if plan["launch"] in SLURM else "local",
+        "launch": plan["launch"],
+        "flavour": plan["flavour"],
+        "ranks": plan["size"],
+        "workers": plan["workers"],
+        "helpers": plan["helpers"] or "none",
+    }
+    for number, hits in cut_short.items():
+        for kind, value in facts.items():
+            counts[kind][value] += 1
+        counts["faults"][plan["attempts"][number][0].get("fault", "burst of signals")] += 1
+        for hit in hits:
+            counts["hits"][hit.name] += 1
+            counts["phases"][hit.phase] += 1
+            if hit.name in ("USR1", "USR2", "TERM", "INT"):
+                counts["signalled"][hit.to] += 1
+
+
+def parse_arguments():
+    parser = _report.parser(__doc__)
+    parser.add_argument("--interruptions", type=int, default=1000, help="stop after this many")
+    parser.add_argument("--seed", type=int, default=0, help="the first trial's seed")
+    parser.add_argument("--jobs", type=int, default=24, help="the most trials at a time")
+    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run just these trials")
+    parser.add_argument("--no-slurm", action="store_true", help="pass over the trials that need Slurm")
+    args = parser.parse_args()
+    if reason := faulty_disk.unavailable() or (not args.no_slurm and slurm.unavailable()):
+        parser.error(reason)
+    return args
 
 
 def main():
-    parser = _report.parser(__doc__)
-    parser.add_argument("--local", type=int, default=450, help="interruptions with no scheduler")
-    parser.add_argument("--slurm", type=int, default=50, help="interruptions on a private Slurm")
-    parser.add_argument("--seed", type=int, default=0, help="the first trial's seed")
-    parser.add_argument("--jobs", type=int, default=3, help="trials at a time")
-    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="run just these trials")
-    parser.add_argument("--on-slurm", action="store_true", help="with --only")
-    args = parser.parse_args()
+    args = parse_arguments()
+    counts, began, breached = collections.defaultdict(collections.Counter), time.monotonic(), []
     if args.tiny:
-        args.local, args.slurm, args.jobs, args.seed = 1, 1, 1, TINY_SEED
-    goals = {args.on_slurm: sys.maxsize} if args.only else {True: args.slurm, False: args.local}
-    if goals.get(True) and (reason := unavailable()):
-        parser.error(reason)
-    counts, began, breaches = collections.defaultdict(collections.Counter), time.monotonic(), 0
-    with concurrent.futures.ProcessPoolExecutor(args.jobs, multiprocessing.get_context("fork")) as pool:
-        for on_slurm, wanted in goals.items():
-            seeds = iter(args.only or itertools.count(args.seed))
-            for breach in soak(
-                pool, args.jobs, seeds, wanted, on_slurm, 1 if args.tiny else ATTEMPTS, counts
-            ):
-                breaches += 1
-                print(breach, file=sys.stderr, flush=True)
+        plans = (make_trial(seed, attempts=1) for seed in TINY_SEEDS)
+    elif args.only:
+        plans = map(make_trial, args.only)
+    else:
+        plans = enough_plans(args.seed, args.interruptions, counts["where"].total, not args.no_slurm)
+    for plan, cut_short, breach in run_trials(plans, args.jobs):
+        count(counts, plan, cut_short)
+        counts["trials"]["breached" if breach else "exact"] += 1
+        what = f"seed {plan['seed']}, {plan['kind']}, {plan['launch']}"
+        progress = f"{counts['where'].total():>4} interruptions, {time.monotonic() - began:>4.0f} s"
+        print(f"{progress}: {what}: {'BREACH' if breach else 'ok'}", flush=True)
+        if breach:
+            breached.append(plan["seed"])
+            print(f"{breach}\nTo replay it: python -m benchmarks.chaos --only {plan['seed']}\n", flush=True)
     for kind, counter in counts.items():
-        print(f"{kind}: {', '.join(f'{name} {count}' for name, count in sorted(counter.items()))}")
-    print(f"{counts['where'].total()} interruptions, {breaches} breaches, {time.monotonic() - began:.0f} s")
-    return int(breaches > 0)
+        separator = "; " if kind == "faults" else ", "  # Their names have commas.
+        print(f"{kind}: {separator.join(f'{name} {number}' for name, number in sorted(counter.items()))}")
+    print(
+        f"{counts['where'].total()} interruptions, {len(breached)} breaches, {time.monotonic() - began:.0f} s"
+    )
+    if breached:
+        print("To replay them: python -m benchmarks.chaos --only", *sorted(breached))
+    return int(bool(breached))
 
 
 if __name__ == "__main__":

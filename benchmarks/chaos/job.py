@@ -1,4 +1,4 @@
-"""One attempt of a trial: a small training, with tripwires that fire the planned faults."""
+"""One attempt of a trial: a small training, with tripwires that ask the `Injector` for the planned hits."""
 
 import collections
 import contextlib
@@ -7,90 +7,89 @@ import importlib
 import json
 import os
 import pathlib
-import signal
-import subprocess
+import resource
+import socket
 import threading
 import time
 
-import psutil
+from benchmarks.chaos import helpers
+from benchmarks.chaos.faults import AFTER, BEFORE, FAULTS
+from preempt._context import RunContext
 
 trial = json.loads(pathlib.Path("trial.json").read_text())
-attempt = int(os.environ["CHAOS_ATTEMPT"]) + int(os.environ.get("SLURM_RESTART_COUNT", 0))
+restarts = int(os.environ.get("SLURM_RESTART_COUNT", RunContext.current().restarts))
+attempt = int(os.environ["CHAOS_FIRST_ATTEMPT"]) + restarts
+strikes = trial["attempts"][attempt] if attempt < len(trial["attempts"]) else []
 visits = collections.Counter()
-
-
-def hit(plan, phase):
-    name = plan["signal"]
-    with open(f"hits-{attempt}.log", "a") as log:
-        print(phase, name, *plan["ranks"], file=log)
-    if name == "scancel":
-        subprocess.run(["scancel", os.environ["SLURM_JOB_ID"]], check=True)
-    elif name == "preempt":
-        nodes = ["-w", os.environ["SLURM_JOB_NODELIST"], "-N", os.environ["SLURM_JOB_NUM_NODES"]]
-        outside = {
-            key: value
-            for key, value in os.environ.items()
-            if not key.startswith("SLURM_") or key == "SLURM_CONF"
-        }
-        command = [
-            "sbatch",
-            "-Q",
-            "-p",
-            "high",
-            "--exclusive",
-            *nodes,
-            "-o",
-            os.devnull,
-            "-D",
-            "/",
-            "--wrap",
-            "true",
-        ]
-        subprocess.run(command, env=outside, check=True)
-    elif phase == "imports":
-        for pid in (os.getppid(), *[os.getpid()] * plan["tree"]):
-            os.kill(pid, signal.Signals[f"SIG{name}"])
-    else:
-        victims = []
-        for rank in sorted(plan["ranks"], key=lambda rank: rank == me()):  # Ourselves last.
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(int(pathlib.Path(f"pid-{attempt}-{rank}").read_text()))
-                victims.append(process)
-                if plan["tree"] and name not in ("KILL", "STOP") and (workers := process.children()):
-                    # From outside, as Slurm does it: a worker obeys a SIGTERM from its own parent.
-                    pids = " ".join(str(worker.pid) for worker in workers)
-                    subprocess.run(f"kill -{name} {pids}", shell=True, stderr=subprocess.DEVNULL)
-        for victim in victims:
-            with contextlib.suppress(psutil.Error):
-                victim.send_signal(signal.Signals[f"SIG{name}"])
-
-
-def reach(phase):
-    visits[phase] += 1
-    for strike in trial["attempts"][attempt] if attempt < len(trial["attempts"]) else []:
-        if (strike["phase"], strike["nth"], strike["by"]) == (phase, visits[phase], me()):
-            for plan in strike["hits"]:
-                if plan["after_s"]:
-                    timer = threading.Timer(plan["after_s"], hit, [plan, phase])
-                    timer.daemon = True
-                    timer.start()
-                else:
-                    hit(plan, phase)
-    if phase == "forward" and "SLURM_JOB_ID" in os.environ and os.path.exists(f"hits-{attempt}.log"):
-        time.sleep(0.3)  # Slurm takes a second to act, in which this tiny job would finish.
+pauses_s = collections.deque()
+"""For the next steps. A signal that is still on its way must not find this tiny training finished."""
 
 
 def me():
     return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
 
 
-def tripwire(owner, name, phase, when=lambda *_: True):
+def ask(**request):
+    """Returns once the injector has done it."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.connect(os.environ["CHAOS_INJECTOR"])
+        connection.send(json.dumps({"attempt": attempt, "rank": me(), **request}).encode())
+        connection.recv(1)
+
+
+def fire(hit, phase):
+    ask(hit=hit, phase=phase, steps=visits["forward"])
+    if hit["name"] == "ECC":
+        import torch
+
+        raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+    if trial["kind"] == "faults" or hit["name"] in ("preemption", "scancel"):
+        pauses_s.extend([0.2, 0.5, 1, 2, 3, 3, 3])
+
+
+def reach(phase):
+    visits[phase] += 1
+    for strike in strikes:
+        if (strike["phase"], strike["nth"]) != (phase, visits[phase]):
+            continue
+        if phase in BEFORE + AFTER:  # No collective keeps the ranks together here.
+            pathlib.Path(f"ready-{attempt}-{me()}").touch()
+            while (
+                strike["by"] == me() and len(list(pathlib.Path().glob(f"ready-{attempt}-*"))) < trial["size"]
+            ):
+                time.sleep(0.02)
+        if strike["by"] == me():
+            set_off(strike)
+
+
+def set_off(strike):
+    for hit in strike["hits"]:
+        if hit["after_s"]:
+            timer = threading.Timer(hit["after_s"], fire, [hit, strike["phase"]])
+            timer.daemon = True
+            timer.start()
+        else:
+            fire(hit, strike["phase"])
+    while "fault" in strike and FAULTS[strike["fault"]].endless:
+        time.sleep(1)
+
+
+def begin_a_step(use_helpers):
+    reach("forward")
+    if trial["disk"]:
+        pathlib.Path(f"disk/data-{me()}").read_bytes()
+    use_helpers(lambda: reach("helpers"))
+    if pauses_s:
+        time.sleep(pauses_s.popleft())
+
+
+def tripwire(owner, name, action, when=lambda *_: True):
     real = getattr(owner, name)
 
     @functools.wraps(real)
     def tripped(*args, **kwargs):
         if when(*args):
-            reach(phase)
+            action()
         return real(*args, **kwargs)
 
     setattr(owner, name, tripped)
@@ -101,29 +100,34 @@ def trip_inside_preempt():
     from preempt._lifecycle import attempt, finalize
     from preempt.checkpoint import manager
 
-    tripwire(manager.CheckpointManager, "restore", "restore")
-    tripwire(finalize, "_requeue_if_decided", "requeue")
-    tripwire(attempt.Attempt, "_release", "exit")
+    tripwire(manager.CheckpointManager, "restore", lambda: reach("restore"))
+    tripwire(finalize, "_requeue_if_decided", lambda: reach("requeue"))
+    tripwire(attempt.Attempt, "_release", lambda: reach("exit"))
 
 
 def rank_main(rank=None):
     if rank is not None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    pathlib.Path(f"pid-{attempt}-{me()}").write_text(str(os.getpid()))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ask(pid=os.getpid(), slurm_task=os.environ.get("SLURM_TASK_PID"))
     reach("imports")
     import torch
 
-    trip_inside_preempt()
-    tripwire(torch.nn.Dropout, "forward", "forward", lambda layer, *_: layer.training)
-    tripwire(torch.Tensor, "backward", "collective")
-    tripwire(pathlib.Path, "rename", "commit")
     training = importlib.import_module(f"benchmarks.chaos.{trial['flavour']}_training")
-    result = training.train(me(), trial["size"], trial["workers"], {**trial["options"], "dir": "run"}, reach)
+    options = {**trial["options"], "dir": "disk/run" if trial["disk"] else "run"}
+    with contextlib.ExitStack() as cleanup:
+        use_helpers = helpers.user(trial["helpers"], cleanup)
+        trip_inside_preempt()
+        tripwire(torch.nn.Dropout, "forward", lambda: begin_a_step(use_helpers), lambda it, *_: it.training)
+        tripwire(torch.Tensor, "backward", lambda: reach("collective"))
+        tripwire(pathlib.Path, "rename", lambda: reach("commit"))
+        result = training.train(me(), trial["size"], trial["workers"], options, reach)
+    reach("evaluation")
     pathlib.Path(f"result-{me()}.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    if trial["supervised"] and "SLURM_JOB_ID" not in os.environ:
+    if trial["launch"] == "spawn":
         from preempt.launch.spawn import run_ranks
 
         run_ranks(rank_main, (), trial["size"], "fork")

@@ -126,5 +126,6 @@ def train(_rank, size, workers, options, reach):
         enable_model_summary=False,
     )
     model = Model(workers, reach)
+    reach("preparation")
     trainer.fit(model)
     return model.result

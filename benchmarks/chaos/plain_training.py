@@ -38,7 +38,9 @@ def digest(module):
 def train(rank, size, workers, options, reach):
     """Calls `reach` with the phases that only the training knows. Returns what this rank ends with."""
     dist.init_process_group("gloo", rank=rank, world_size=size)
-    with preempt.Guard(**options) as guard:
+    guard = preempt.Guard(**options)
+    reach("preparation")
+    with guard:
         seed(rank)
         layers = [torch.nn.Linear(4, 16), torch.nn.Dropout(0.2), torch.nn.Tanh(), torch.nn.Linear(16, 1)]
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))

@@ -1,183 +1,226 @@
-"""Runs one trial to its end, and checks every attempt. Any breach of the promise is an AssertionError."""
+"""Runs one trial to its end, submitting the job again whenever it has ended unfinished."""
 
-import functools
-import itertools
+import contextlib
+import fcntl
 import json
+import os
 import signal
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos.plan import ATTEMPTS
+from benchmarks.chaos import oracle
+from benchmarks.chaos.faults import SLURM
+from benchmarks.chaos.injector import PAUSE_S, TIME_LIMIT, Injector
+from benchmarks.chaos.plan import SUPERVISED
 from preempt._context import RunContext
 from preempt._run import record
-from tests.support.processes import Ranks, Sandbox, free_port, wait_for
+from tests.support.faulty_disk import FaultyDisk
+from tests.support.processes import Ranks, Sandbox, clean_env, free_port, shared_folder, warm_tasks
 from tests.support.slurm import Cluster
 
 JOB = Path(__file__).with_name("job.py")
-PRELOADS = {"plain": (), "lightning": ("preempt.integrations.lightning", "torchdata.stateful_dataloader")}
-CODES = {"USR2": 75, "TERM": 143, "INT": 130, "KILL": 75, "STOP": 75}
 PATIENCE_S = 120
-
-
-def restart_env(root, restarts):
-    """What `preempt run --restart` gives a command that it has run `restarts` times before."""
-    return RunContext(str(root), restarts).to_env()
+"""For each attempt. The clock runs slower on a machine that has over four processes waiting for each core."""
+_ENDINGS = {
+    (0,): "completed",
+    (1,): "failed",
+    (143,): "terminated",
+    "COMPLETED": "completed",
+    "FAILED": "failed",
+}
 
 
 def results(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("result-*.json"))]
 
 
-@functools.cache
-def undisturbed(flavour, size, workers):
-    plan = {"flavour": flavour, "size": size, "workers": workers}
-    with tempfile.TemporaryDirectory() as folder:
-        trial = Trial({**plan, "supervised": False, "options": {}, "attempts": []}, folder)
-        ranks = trial.sandbox.ranks(JOB, size=size, env={"CHAOS_ATTEMPT": 0}, preload=trial.preload)
-        assert ranks.wait(PATIENCE_S) == [0] * size, ranks.output
-        return results(trial.folder)
+def undisturbed(plan):
+    """What the same training ends with when it is left alone. All workers share one run of each."""
+    job = {key: plan[key] for key in ("flavour", "size", "workers")}
+    with (shared_folder() / "-".join(map(str, ["undisturbed", *job.values()]))).open("a+") as known:
+        fcntl.flock(known, fcntl.LOCK_EX)
+        known.seek(0)
+        if text := known.read():
+            return json.loads(text)
+        calm = {"kind": "faults", "launch": "ranks", "helpers": None, "disk": False, "options": {}}
+        with tempfile.TemporaryDirectory() as folder:
+            Trial(job | calm | {"attempts": []}, folder).complete()
+            json.dump(found := results(Path(folder)), known)
+        return found
 
 
 class Trial:
+    """Any breach of the promise is an AssertionError."""
+
     def __init__(self, plan, folder):
         self.plan, self.sandbox = plan, Sandbox(folder)
-        self.folder, self.run_dir = self.sandbox.folder, self.sandbox.folder / "run"
-        self.preload = PRELOADS[plan["flavour"]]
+        self.folder = self.sandbox.folder
+        self.disk = FaultyDisk(self.folder / "disk") if plan["disk"] else None
+        self.run_dir = (self.disk.backing if self.disk else self.folder) / "run"
+        self.injector = Injector(plan["launch"], self.run_dir, self.disk)
+        self.attempts = self.injector.attempts
+        self._supervised = plan["launch"] in SUPERVISED
         (self.folder / "trial.json").write_text(json.dumps(plan))
 
-    def hits(self, attempt):
-        """The (phase, signal, ranks) that were really fired."""
-        path = self.folder / f"hits-{attempt}.log"
-        lines = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
-        return [(phase, name, set(map(int, ranks))) for phase, name, *ranks in lines]
+    def run(self):
+        self.complete()
+        oracle.check_the_end(self.run_dir, results(self.folder), undisturbed(self.plan))
 
-    def all_hits(self):
-        return [hits for attempt in range(ATTEMPTS) if (hits := self.hits(attempt))]
+    def complete(self):
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._kill_survivors)
+            stack.enter_context(self.injector)
+            cluster = stack.enter_context(self._cluster()) if self.plan["launch"] in SLURM else None
+            if self.disk:
+                stack.enter_context(self.disk)
+                self._furnish_the_disk()
+            stack.callback(self.injector.heal)
+            while not (self.attempts and self.attempts[-1].ended == "completed"):
+                first = len(self.attempts)
+                assert first <= len(self.plan["attempts"]), f"undisturbed, it ended {self.attempts[-1].ended}"
+                self._run_a_job(cluster, first) if cluster else self._run_locally(first)
 
-    def run_locally(self):
-        for attempt in range(ATTEMPTS + 1):
-            env = {"CHAOS_ATTEMPT": attempt, **restart_env(self.folder, attempt)}
-            size = self.plan["size"]
-            if self.plan["supervised"]:
-                env |= {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-                ranks = Ranks([self.sandbox.python(JOB, env=env, preload=self.preload)])
-            else:
-                ranks = self.sandbox.ranks(JOB, size=size, env=env, preload=self.preload)
-            before = len(record.read(self.run_dir))
-            codes = self._wait(ranks)
-            self.sandbox.close()
-            self._check_attempt(attempt, codes, ranks.output, record.read(self.run_dir)[before:])
-            if not any(codes):
-                break
-        assert not any(codes), f"an undisturbed attempt ended with {codes}"
-        self._check_the_end()
+    def _kill_survivors(self):
+        for process in self.sandbox.survivors():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
-    def _wait(self, ranks):
-        def frozen(process):
-            try:
-                return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-            except psutil.Error:
-                return False
+    def _cluster(self):
+        grace_s = 60 if self.plan["kind"] == "bursts" else 20 + PAUSE_S * self.plan["pauses"]
+        return Cluster(self.folder, grace_s=grace_s, kill_wait_s=15, proctrack=self.plan["proctrack"])
 
-        wait_for(
-            lambda: all(p.poll() is not None or frozen(p) for p in ranks),
-            lambda: f"a hang:\n{ranks.output}",
-            PATIENCE_S,
-        )
-        for process in filter(frozen, ranks):
-            process.signal(signal.SIGKILL)  # As the requeue would.
-        return ranks.wait()
+    def _furnish_the_disk(self):
+        """Beside the run's folder it has the data, the job's own folder, and a folder in PATH."""
+        for rank in range(self.plan["size"]):
+            (self.disk.backing / f"data-{rank}").write_text("samples")
+        for name in ("preempt-runs", "bin"):
+            (self.disk.backing / name).mkdir()
+        (self.folder / "preempt-runs").symlink_to(self.disk.path / "preempt-runs")
 
-    def _has_a_damaged_checkpoint(self):
-        """A resume keeps one under this name."""
-        return any(self.run_dir.glob("step-*.damaged*"))
-
-    def _gave_up_for_lack_of_progress(self):
-        """Three attempts in a row have saved no new step, and so the last has failed the job."""
-        ends = [event for event in record.read(self.run_dir) if event["event"] == "end"][-3:]
-        if len(ends) < 3 or any(end["progressed"] for end in ends):
-            return False
-        raised = ends[-1]["outcome"] == "failed" and ends[-1]["cause"] in (None, "terminated")
-        return ends[-1]["code"] == 1 and not raised
-
-    def _check_attempt(self, attempt, codes, output, events):
-        hits = self.hits(attempt)
-        story = f"attempt {attempt}: {hits} ended with {codes}\n{output}"
-        names = {name for _, name, _ in hits}
-        ends = [event for event in events if event["event"] == "end"]
-        finished = (self.run_dir / "finished.json").exists()
-        deadly = names & {"KILL", "STOP"}
-        assert len(ends) <= 1 or deadly, f"it ended twice; {story}"
-        assert not self._has_a_damaged_checkpoint(), f"a corrupt checkpoint; {story}"
-        assert finished or 0 not in codes, f"an unfinished job looks finished; {story}"
-        allowed = {CODES[name] for name in names - {"USR1"}} | ({0} if finished else set())
-        if self._gave_up_for_lack_of_progress() or (finished and deadly):
-            allowed.add(1)
-        if deadly:
-            allowed |= {-signal.SIGKILL, 1} if self.plan["supervised"] and not ends else {-signal.SIGKILL}
-        if names and (ends or any(phase == "imports" for phase, _, _ in hits)):
-            # Outside the guard's block, a signal is the process's own affair again.
-            late = {-signal.Signals[f"SIG{name}"] for name in names}
-            allowed |= late | ({1} if late and self.plan["supervised"] else set())
-        assert set(codes) <= allowed, f"a wrong exit code; {story}"
-        if ends and not deadly and ends[0]["outcome"] != "aborted":
-            assert ends[0]["outcome"] in ("stopped", "finished"), f"no clean stop; {story}"
-            assert {code for code in codes if code >= 0} <= {ends[0]["code"]} or finished, (
-                f"ranks differ; {story}"
-            )
-            assert ends[0]["saved_step"] == ends[0]["step"], f"work was lost; {story}"
-
-    def run_on_slurm(self):
-        line = f"srun {'preempt run -- ' * self.plan['supervised']}python {JOB}\n"
-        attempt = 0
-        with Cluster(self.folder, grace_s=60, kill_wait_s=30) as cluster:
-            while True:
-                env = {"CHAOS_ATTEMPT": attempt, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-                options = [f"--nodes={self.plan['size']}", "--ntasks-per-node=1", "--open-mode=append"]
-                asked = len(cluster.requeues())
-                job = cluster.sbatch(line, options=options, env=env)
-                state, restarts = job.wait(PATIENCE_S * ATTEMPTS), job.restarts
-                self.sandbox.close()
-                self._check_job(
-                    job, state, range(attempt, attempt + restarts + 1), len(cluster.requeues()) - asked
-                )
-                attempt += restarts + 1
-                if state == "COMPLETED":
-                    break
-                assert attempt <= ATTEMPTS, f"an undisturbed attempt ended {state}:\n{job.output}"
-        self._check_the_end()
-
-    def _check_job(self, job, state, attempts, requeues):
-        names = [{name for _, name, _ in self.hits(attempt)} for attempt in attempts]
-        story = f"attempts {list(map(self.hits, attempts))} ended {state}\n{job.output}"
-        finished = (self.run_dir / "finished.json").exists()
-        assert not self._has_a_damaged_checkpoint(), f"a corrupt checkpoint; {story}"
-        assert finished or state != "COMPLETED", f"an unfinished job looks finished; {story}"
-        assert all(each & {"USR2", "KILL", "preempt"} for each in names[:-1]), f"a wrong requeue; {story}"
-        # A killed rank may have had its scontrol under way, and a scancel makes one that does nothing.
-        spare = sum(bool(each & {"KILL", "scancel"}) for each in names)
-        assert requeues <= len(attempts) - 1 + spare, f"a double requeue; {story}"
-        if state != "COMPLETED" and not finished:
-            killed = set().union(*(ranks for _, name, ranks in self.hits(attempts[-1]) if name == "KILL"))
-            for_good = names[-1] & {"TERM", "INT", "scancel"} or len(killed) == self.plan["size"]
-            # A scancel may also find the job in the queue, just after its requeue.
-            assert for_good or state == "CANCELLED" or self._gave_up_for_lack_of_progress(), (
-                f"the job was lost; {story}"
-            )
-        assert state != "CANCELLED" or any("scancel" in each for each in names), story
-
-    def _check_the_end(self):
-        events = [event for event in record.read(self.run_dir) if event["event"] in ("save", "resume")]
-        for earlier, later in itertools.pairwise(events):
-            assert later["step"] >= earlier["step"], (
-                f"a checkpoint was lost: {earlier} is followed by {later}"
-            )
-        got = results(self.folder)
-        wanted = undisturbed(self.plan["flavour"], self.plan["size"], self.plan["workers"])
-        assert len(got) == len(wanted), "a rank left no result"
-        differing = {
-            key for mine, calm in zip(got, wanted, strict=True) for key in calm if mine[key] != calm[key]
+    def _environment(self, first):
+        return {
+            "CHAOS_FIRST_ATTEMPT": first,
+            "CHAOS_INJECTOR": self.injector.address,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+            "TESTS_LAZY_GC": 1,
+            "WANDB_MODE": "offline",
+            "WANDB_ERROR_REPORTING": "false",
+            **{f"WANDB_{name}_DIR": self.folder / "wandb" for name in ("CACHE", "CONFIG", "DATA")},
         }
-        assert not differing, f"the final {sorted(differing)} differ from an undisturbed run's"
+
+    def _preload(self):
+        lightning = ("preempt.integrations.lightning", "torchdata.stateful_dataloader")
+        return lightning * (self.plan["flavour"] == "lightning") + ("wandb",) * (
+            self.plan["helpers"] == "wandb"
+        )
+
+    def _start(self, first):
+        launch, size = self.plan["launch"], self.plan["size"]
+        if launch == "preempt run --restart":
+            env = self._environment(first) | {
+                "PATH": f"{self.folder}/disk/bin{os.pathsep}{clean_env()['PATH']}"
+            }
+            ranks = Ranks([self.sandbox.start(*launch.split(), "--", sys.executable, JOB, env=env)])
+        else:
+            # The trial restarts these itself, and tells them so as `preempt run --restart` would.
+            env = self._environment(0) | RunContext(str(self.folder), first).to_env()
+            if launch == "ranks":
+                return self.sandbox.ranks(JOB, size=size, env=env, preload=self._preload())
+            ranks = Ranks([self.sandbox.python(JOB, env=env | {"WORLD_SIZE": size}, preload=self._preload())])
+        self.injector.launcher_pid = ranks[0].pid
+        return ranks
+
+    def _run_locally(self, first):
+        self.injector.attempt(first)
+        known_events, ranks = len(record.read(self.run_dir)), self._start(first)
+
+        def frozen(process):
+            with contextlib.suppress(psutil.Error):
+                stopped = "STOP" in self.attempts[-1].names
+                return stopped and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+
+        with self._telling(first, lambda: ranks.output):
+            self._serve_until(lambda: all(each.poll() is not None or frozen(each) for each in ranks), 0.03)
+            for process in filter(frozen, ranks):
+                process.signal(signal.SIGKILL)  # As the requeue would.
+            codes = ranks.wait()
+            distinct = tuple(set(codes))
+            asks_for_more = distinct == (os.EX_TEMPFAIL,) and self.plan["launch"] != "preempt run --restart"
+            self._conclude(first, "again" if asks_for_more else _ENDINGS.get(distinct, f"exit {codes}"))
+            if self.plan["kind"] == "bursts":
+                events = record.read(self.run_dir)[known_events:]
+                oracle.check_local_burst(self.run_dir, self.attempts, self._supervised, codes, events)
+
+    def _run_a_job(self, cluster, first):
+        plan, asked = self.plan, len(cluster.requeues())
+        self.injector.attempt(first)
+        job = self.injector.job = cluster.sbatch(
+            f'PATH="$PWD/disk/bin:$PATH"\nsrun {"preempt run -- " * self._supervised}python "$@"\n',
+            JOB,
+            options=[
+                *(f"--nodes={plan['size']}", "--ntasks-per-node=1", "--open-mode=append"),
+                *(f"--partition={plan['partition']}", f"--time={TIME_LIMIT}"),
+            ],
+            env=self._environment(first) | ({} if plan["cold"] else warm_tasks(self._preload())),
+        )
+
+        def has_ended():
+            if self.injector.controller_is_paused:
+                return False
+            state, restarts = job.look()
+            if first + restarts >= len(self.attempts):
+                self.injector.heal()  # A process that waits for the disk cannot be killed.
+            return state
+
+        with self._telling(first, lambda: job.output):
+            state = self._serve_until(has_ended, 0.5)
+            self.injector.attempt(first + job.restarts)
+            self._conclude(first, _ENDINGS.get(state, state))
+            oracle.check_requeues(self.attempts[first:], len(cluster.requeues()) - asked)
+            if plan["kind"] == "bursts":
+                oracle.check_slurm_bursts(
+                    self.run_dir, self.attempts[first:], self._supervised, plan["size"], state
+                )
+
+    def _serve_until(self, condition, every_s):
+        attempts, waited_s, cores = None, 0, len(os.sched_getaffinity(0))
+        while not (value := condition()):
+            if attempts != len(self.attempts):
+                attempts, waited_s = len(self.attempts), 0
+            assert waited_s < PATIENCE_S, "a hang"
+            assert attempts <= len(self.plan["attempts"]) + 2, "it comes back for no reason"
+            began = time.monotonic()
+            self.injector.serve(every_s)
+            waited_s += (time.monotonic() - began) / max(1, os.getloadavg()[0] / cores / 4)
+        return value
+
+    def _conclude(self, first, ended):
+        """Note how a submission has ended, and check what holds for every launch."""
+        for attempt in self.attempts[first:]:
+            attempt.ended = "again"
+        self.attempts[-1].ended, self.attempts[-1].saved_after = ended, self.injector.saved_step()
+        self.injector.heal()
+        self.sandbox.close()
+        oracle.check_checkpoints(self.run_dir, self.attempts)
+        if self.plan["kind"] == "faults":
+            for number in range(first, len(self.attempts)):
+                strikes = self.plan["attempts"][number : number + 1]
+                oracle.check_single_fault(strikes and strikes[0], self.attempts[: number + 1])
+
+    @contextlib.contextmanager
+    def _telling(self, first, output):
+        """Add a submission's story to a breach."""
+        try:
+            yield
+        except AssertionError as breach:
+            story = [
+                f"attempt {number}: from step {each.saved_before}, {each.hits}, ended: {each.ended}"
+                for number, each in enumerate(self.attempts[first:], first)
+            ]
+            self.injector.heal()
+            raise AssertionError("\n".join([str(breach), *story, output()])) from None

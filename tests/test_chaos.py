@@ -15,7 +15,7 @@ def test_a_run_of_the_default_length_has_every_fault_several_times():
     assert min(map(planned.count, FAULTS)) >= 5
 
 
-@pytest.mark.parametrize("seed", [3, 14])
+@pytest.mark.parametrize("seed", [17, 26])
 def test_bursts_of_signals_cost_nothing(sandbox, seed):
     trial = Trial(make_trial(seed, attempts=3) | {"workers": 0}, sandbox.folder)
     trial.run()

@@ -23,7 +23,7 @@ from benchmarks.chaos.trial import Trial
 from tests.support import faulty_disk, slurm
 from tests.support.processes import shared_folder
 
-TINY_SEEDS = (1, 2)
+TINY_SEEDS = (7, 16)
 """Their first attempts are interrupted: one with no scheduler, and one on Slurm."""
 
 

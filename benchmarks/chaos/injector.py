@@ -112,7 +112,10 @@ class Injector:
                     request = json.loads(connection.recv(4096))
                 except (OSError, ValueError):  # An earlier hit has killed or frozen the rank.
                     continue
-                self._obey(request)
+                if self.job and self.job.cluster.extra_starts(self.job.id):  # No attempt of the plan's.
+                    connection.send(b"!")
+                else:
+                    self._obey(request)
         for undo in [undo for undo, due in self._timers.items() if due < time.monotonic()]:
             del self._timers[undo]
             undo()

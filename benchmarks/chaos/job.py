@@ -30,11 +30,11 @@ def me():
 
 
 def ask(**request):
-    """Returns once the injector has done it."""
+    """Returns once the injector has done it, with whether this start is to be left alone."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.connect(os.environ["CHAOS_INJECTOR"])
         connection.send(json.dumps({"attempt": attempt, "rank": me(), **request}).encode())
-        connection.recv(1)
+        return bool(connection.recv(1))
 
 
 def fire(hit, phase):
@@ -109,7 +109,8 @@ def rank_main(rank=None):
     if rank is not None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ask(pid=os.getpid(), slurm_task=os.environ.get("SLURM_TASK_PID"))
+    if ask(pid=os.getpid(), slurm_task=os.environ.get("SLURM_TASK_PID")):
+        strikes.clear()
     reach("imports")
     import torch
 

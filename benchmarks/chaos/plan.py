@@ -16,10 +16,10 @@ _SHARES = {
     ("bursts", "spawn"): 4,
     ("bursts", "srun python"): 2,
     ("bursts", "srun preempt run"): 1,
-    ("faults", "ranks"): 14,
-    ("faults", "preempt run --restart"): 3,
+    ("faults", "ranks"): 16,
+    ("faults", "preempt run --restart"): 2,
     ("faults", "srun python"): 13,
-    ("faults", "srun preempt run"): 7,
+    ("faults", "srun preempt run"): 6,
 }
 _DECK = random.Random(0).sample(list(_SHARES), sum(_SHARES.values()), counts=list(_SHARES.values()))
 """The seeds go round this, so that each launch has its share of a short run too."""
@@ -57,7 +57,7 @@ def _job(dice, kind, launch):
     cold = launch in RUN or (launch == "srun python" and dice.random() < 0.1)
     if cold:
         flavour = "lightning" if launch in SLURM and dice.random() < 0.06 else "light"
-        size = 1 if flavour == "lightning" or launch not in SLURM else dice.choice([1, 1, 2])
+        size = 1 if flavour == "lightning" or launch not in SLURM else dice.choice([1, 1, 1, 2])
     else:
         flavour = _weighted(dice, {"plain": 6, "lightning": 1})
         size = dice.choice([2, 2, 2, 3, 4] if kind == "bursts" and launch not in SLURM else [1, 1, 2, 2])

@@ -178,7 +178,7 @@ class Trial:
             return state
 
         with self._telling(first, lambda: job.output):
-            state = self._serve_until(has_ended, 0.5)
+            state = self._serve_until(has_ended, 1)
             self.injector.attempt(first + job.restarts)
             self._conclude(first, _ENDINGS.get(state, state))
             oracle.check_requeues(self.attempts[first:], len(cluster.requeues()) - asked)

@@ -32,9 +32,13 @@ def test_single_faults_cost_nothing(sandbox):
 
 
 @pytest.mark.parametrize(
-    ("options", "breach"),
-    [({"exact": False}, "differ from an undisturbed run's"), ({"mode": "hands_off"}, "it ended as 'exit")],
+    ("flaw", "breach"),
+    [
+        ({"options": {"exact": False}, "workers": 1}, "differ from an undisturbed run's"),
+        ({"options": {"mode": "hands_off"}}, "it ended as 'exit"),
+    ],
+    ids=["inexact", "killed"],
 )
-def test_a_job_that_is_not_protected_is_a_breach(sandbox, options, breach):
+def test_a_job_that_is_not_protected_is_a_breach(sandbox, flaw, breach):
     with pytest.raises(AssertionError, match=breach):
-        Trial(trial_of("ranks", ["warning"], **SMALL, options=options), sandbox.folder).run()
+        Trial(trial_of("ranks", ["warning"], **SMALL | flaw), sandbox.folder).run()

@@ -24,7 +24,7 @@ from tests.support.slurm import Cluster
 
 JOB = Path(__file__).with_name("job.py")
 PATIENCE_S = 120
-"""For each attempt. The clock runs slower on a machine that has over four processes waiting for each core."""
+"""For each attempt. This clock runs slower while the load is over four for each core."""
 _ENDINGS = {
     (0,): "completed",
     (1,): "failed",
@@ -90,8 +90,8 @@ class Trial:
                 process.kill()
 
     def _cluster(self):
-        grace_s = 60 if self.plan["kind"] == "bursts" else 20 + PAUSE_S * self.plan["pauses"]
-        return Cluster(self.folder, grace_s=grace_s, kill_wait_s=15, proctrack=self.plan["proctrack"])
+        grace_s = 60 if self.plan["kind"] == "bursts" else 30 + PAUSE_S * self.plan["pauses"]
+        return Cluster(self.folder, grace_s=grace_s, kill_wait_s=30, proctrack=self.plan["proctrack"])
 
     def _furnish_the_disk(self):
         """Beside the run's folder it has the data, the job's own folder, and a folder in PATH."""

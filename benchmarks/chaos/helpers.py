@@ -3,36 +3,44 @@
 import concurrent.futures
 import functools
 import multiprocessing
+import os
 import random
 import time
 
 
-def _slow_double(number):
-    time.sleep(0.02)
+def _double_when_told(begun, go, number):
+    os.write(begun, b".")
+    os.read(go, 1)
     return 2 * number
 
 
-def _pool(cleanup):
-    pool = cleanup.enter_context(multiprocessing.get_context("fork").Pool(2))
+def _held_at_work(submit):
+    """`submit` gives two forked workers a task each, and returns a function that waits for the results."""
+    (has_begun, begun), (go, let_go) = os.pipe(), os.pipe()
 
     def use(meanwhile):
-        pending = pool.map_async(_slow_double, [1, 2])
-        meanwhile()
-        assert pending.get() == [2, 4]
+        results = submit(functools.partial(_double_when_told, begun, go), [1, 2])
+        for _ in range(2):
+            os.read(has_begun, 1)
+        try:
+            meanwhile()
+        finally:
+            os.write(let_go, b"..")
+        assert list(results()) == [2, 4]
 
+    return use
+
+
+def _pool(cleanup):
+    use = _held_at_work(lambda *work: pool.map_async(*work).get)  # First, so that the workers get its pipes.
+    pool = cleanup.enter_context(multiprocessing.get_context("fork").Pool(2))
     return use
 
 
 def _executor(cleanup):
     executor = concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("fork"))
-    cleanup.enter_context(executor)
-
-    def use(meanwhile):
-        pending = executor.map(_slow_double, [1, 2])
-        meanwhile()
-        assert list(pending) == [2, 4]
-
-    return use
+    cleanup.enter_context(executor)  # It forks at the first task.
+    return _held_at_work(lambda *work: functools.partial(list, executor.map(*work)))
 
 
 def _wandb(_cleanup):

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import signal as _signal
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ ATTACHED_ENV = "_PREEMPT_ATTACHED"
 MODES = ("managed", "hands_off", "lightning", "submitit")
 UNSET = "default"
 """Leaves `save_every_s` to the next source. None does that for the other options, but turns this one off."""
+VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}", re.ASCII)
 _OFF = ("none", "null", "off")
 
 
@@ -45,6 +47,7 @@ class Config:
     peer_timeout_s: float = 60.0
     hang_timeout_s: float | None = None
     exact: bool = True
+    abandon_unfinished: bool = False
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         chosen = given(config, **options)
@@ -57,6 +60,8 @@ class Config:
         overrides = RunContext.current().overrides
         values = {**_from_environment(), **attached, **chosen}
         values.update({name: _parse(name, value, name) for name, value in overrides.items()})
+        if values.get("dir") is not None:
+            values["dir"] = _expand_variables(values["dir"])
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, values.get(field.name, field.default))
         object.__setattr__(self, "_given", chosen)
@@ -167,6 +172,19 @@ def _folder(value: Any) -> Path:
     return Path(value).expanduser()
 
 
+def _expand_variables(folder: Path) -> Path:
+    """Not in `_folder`: what was given travels to the job as it is, where `$SLURM_JOB_ID` has its value."""
+    # `os.path.expandvars` would turn "$EMPTY/runs" into "/runs".
+    text = VARIABLE.sub(lambda match: os.environ.get(match[1] or match[2]) or match[0], str(folder))
+    if text == str(folder):
+        return folder
+    # A folder that really has a "$" in its name keeps it. One that is named "$SCRATCH" is an accident, and
+    # counts only for the runs that are in it already.
+    first = next(path for path in reversed([folder, *folder.parents]) if VARIABLE.search(path.name))
+    literal = folder if VARIABLE.match(first.name) else first
+    return folder if os.path.isdir(Path(RunContext.current().cwd, literal)) else Path(text).expanduser()
+
+
 def _name(value: Any) -> str:
     text = str(value)
     if isinstance(value, bool) or not isinstance(value, str | int) or text.strip() in ("", ".", ".."):
@@ -233,4 +251,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "peer_timeout_s": _seconds,
     "hang_timeout_s": _or_off(_seconds),
     "exact": _flag,
+    "abandon_unfinished": _flag,
 }

@@ -96,9 +96,15 @@ class Guard:
         restored = self._open("resume()").resume(objects)
         return restored.path if restored else None
 
-    def epochs(self, n: int) -> Iterator[int]:
-        """Epoch numbers from where the run stopped up to `n`, with a safe point between epochs."""
-        return self._open("epochs()").loops.epochs(n)
+    def epochs(self, n: int, *, start: int = 0) -> Iterator[int]:
+        """Epoch numbers from where the run stopped up to `n`, with a safe point between epochs.
+
+        `start` is the first epoch when the run has no checkpoint, for a script that has loaded its own.
+        """
+        attempt = self._open("epochs()")
+        epochs = attempt.loops.epochs(n, start)
+        attempt.identity.on_loop("the number of epochs", int(n), start=start)
+        return epochs
 
     def batches(
         self, loader: Iterable[Any], *, name: str = "train", until_step: int | None = None
@@ -108,7 +114,11 @@ class Guard:
         Calls the sampler's `set_epoch`. With `until_step` it cycles through epochs until that many steps
         are done. Each training loader has its own `name`; validation loaders are not wrapped.
         """
-        return self._open("batches()").loops.batches(loader, name=name, until_step=until_step)
+        attempt = self._open("batches()")
+        batches = attempt.loops.batches(loader, name=name, until_step=until_step)
+        if batches.until_step is not None:
+            attempt.identity.on_loop("until_step", batches.until_step)
+        return batches
 
     def step(self) -> None:
         """Count a finished step, and save or stop here if the ranks have agreed to.

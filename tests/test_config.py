@@ -27,6 +27,7 @@ def test_the_defaults():
         "peer_timeout_s": 60,
         "hang_timeout_s": None,
         "exact": True,
+        "abandon_unfinished": False,
     }
 
 

@@ -13,7 +13,7 @@ SIGNATURES = {
     "Config": "(config=None, /, **options)",
     "Guard": "(config=None, /, **options)",
     "Guard.batches": "(self, loader, *, name='train', until_step=None)",
-    "Guard.epochs": "(self, n)",
+    "Guard.epochs": "(self, n, *, start=0)",
     "Guard.finish": "(self)",
     "Guard.on_checkpoint": "(self, fn)",
     "Guard.request_stop": "(self, reason='', *, requeue=True)",

@@ -83,8 +83,8 @@ class Progress:
         if exact:
             self._undo.enter_context(steady_persistent_loaders())
 
-    def epochs(self, n: int) -> Iterator[int]:
-        return self._run_epochs(_count("epochs(n)", n))
+    def epochs(self, n: int, start: int = 0) -> Iterator[int]:
+        return self._run_epochs(_count("epochs(n)", n), _count("epochs(start=)", start))
 
     def batches(self, loader: Any, *, name: str = "train", until_step: int | None = None) -> Batches:
         check_loader(loader)
@@ -225,14 +225,14 @@ class Progress:
             self._epochs.track(self._host.steps - self._counted_at)
         self._counted_at = self._host.steps
 
-    def _run_epochs(self, n: int) -> Iterator[int]:
+    def _run_epochs(self, n: int, start: int) -> Iterator[int]:
         if not self._start_loop():
             return
         ordinal, self._epoch_loops_met = self._epoch_loops_met, self._epoch_loops_met + 1
         if ordinal < self._epochs.ordinal:
             return  # This loop was over before the stop.
         if ordinal > self._epochs.ordinal:
-            self._epochs = EpochLoop(ordinal)
+            self._epochs = EpochLoop(ordinal, start)
         elif (point := self._resume_point()) and point.position.name is None:
             self._finish_restore()
         while (epochs := self._epochs).ordinal == ordinal and epochs.epoch < n and not epochs.left_by_break:

@@ -25,6 +25,8 @@ from preempt._lifecycle.deadline import Deadline
 from preempt._lifecycle.failures import FailureHandler
 from preempt._lifecycle.finalize import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
+from preempt._lifecycle.identity import Identity
+from preempt._lifecycle.identity import TrainerSetup as TrainerSetup
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.monitor import Monitor
 from preempt._lifecycle.observers import Observer
@@ -91,6 +93,7 @@ class Attempt:
             life, self._coordinator, self._folder, self._saver, self._handlers, self._finalizer
         )
         life.observe(self._finalizer)
+        self.identity = Identity(self._folder, self._coordinator, life.job)
         self.loops = Progress(self, exact=config.exact)
         self.framework_state: Callable[[], dict[str, Any]] | None = None
         """The model and optimizers that an adapter saves in its framework's own files."""
@@ -191,6 +194,7 @@ class Attempt:
         self,
         objects: Mapping[str, object] | None,
         framework_state: Callable[[], dict[str, Any]] | None = None,
+        setup: TrainerSetup | None = None,
     ) -> Restored | None:
         """Collective: track `objects`, and load the newest checkpoint into them."""
         if self._lifecycle.event(Resumed):
@@ -201,13 +205,14 @@ class Attempt:
         with self._collectively():
             self._raise_if_failed()
             self._join()
-            self._coordinator.barrier("resume()")
+            self.identity.claim({name: item.obj for name, item in tracked.items.items()}, setup)
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
             if objects is None and restored is not None and self.hooks:
                 raise PreemptError(
                     f"{restored.path} holds this run's earlier work, which nothing has loaded. "
                     "Call guard.resume() first, and load your files from the folder that it returns."
                 )
+            self.identity.on_restore(restored=restored is not None)
             self.fix_buckets(unwrapped := [item.obj for item in tracked.items.values()])
             self.loops.begin(unwrapped)
             if restored is not None:
@@ -327,6 +332,7 @@ class Attempt:
                 "the process group was made after guard.resume(), so each rank would act by itself. "
                 "Call init_process_group first."
             )
+        self.identity.on_step(saves_itself=self.saves_itself)
         for observer in self._lifecycle.observers:
             if is_step and observer.every_step:
                 observer.on_step()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from preempt._run.files import read_json, write_json
+from preempt._run.own_files import OwnJson
 
-FILE = "finished.json"
+_FILE = OwnJson("finished.json", ("key", "number", "step"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,21 +17,24 @@ class Start:
     number: str
     """Differs between those starts."""
 
+    @property
+    def is_first(self) -> bool:
+        return not self.number.strip("0.")
+
     def follows(self, earlier: Start) -> bool:
         """Whether this is the same job, running once more. A new job may go on training."""
         return self.key is not None and self.key == earlier.key and self.number != earlier.number
 
 
 def write(run_dir: Path, start: Start, step: int) -> None:
-    write_json(run_dir / FILE, {"format": 1, **vars(start), "step": step}, durable=True)
+    _FILE.write(run_dir, {**vars(start), "step": step})
 
 
 def read(run_dir: Path) -> tuple[Start, int] | None:
     """The start that finished the run, and its step."""
-    data = read_json(run_dir / FILE) or {}
-    return (Start(data["key"], data["number"]), data["step"]) if data.keys() >= {"key", "number"} else None
+    data = _FILE.read(run_dir)
+    return (Start(data["key"], data["number"]), data["step"]) if data else None
 
 
 def remove(run_dir: Path) -> None:
-    if read(run_dir) is not None:  # Else the file is the user's.
-        (run_dir / FILE).unlink()
+    _FILE.remove(run_dir)

@@ -1,4 +1,8 @@
-"""The run's folder as one rank sees it. Rank 0 alone holds it and writes to it."""
+"""The run's folder as one rank sees it. Rank 0 alone holds it and writes to it.
+
+A derived name counts the job's trainings, so after a restart it may lead to another training's run. Where it
+could, the folder is taken only at `claim`, when it is known what this training starts from.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,12 @@ from typing import Any
 
 from preempt import _process
 from preempt._context import RunContext
-from preempt._run import record, run_dir
+from preempt._log import log
+from preempt._run import origin, record, run_dir, run_dir_checks
+from preempt._run.earlier_runs import Series
 from preempt._run.run import Run, RunInfo
 from preempt._scheduler import Job
-from preempt.config import Config
+from preempt.config import VARIABLE, Config
 from preempt.errors import PreemptError
 from preempt.notice import Notice
 from preempt.sync import group, store
@@ -29,6 +35,7 @@ class RunFolder:
         # A relative `dir` is resolved now, before the script can change its working folder.
         self._located = self._locate() if config.dir else None
         self._preview: RunInfo | None = None
+        self._size = 1
         self.agreed: RunInfo | None = None
         """What rank 0 found in the folder, once the ranks have met."""
         self.held: Run | None = None
@@ -38,7 +45,7 @@ class RunFolder:
         if self.agreed is not None:
             return Path(self.agreed.dir)
         where = self._located or self._locate()
-        folder = where.dir if where else Path(self.info().dir)
+        folder = self._first_guess(where).dir if where else Path(self.info().dir)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -49,7 +56,7 @@ class RunFolder:
         key = f"preempt/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._ordinal}"
         if group.likely_rank() == 0:
             if self._preview is None:
-                where = self._choose()
+                where = self._first_guess(self._choose())
                 self._preview = RunInfo.read(where, self._job, record.read(where.dir), None)
             if shared is not None:
                 shared.set(key, json.dumps(vars(self._preview)))
@@ -67,14 +74,64 @@ class RunFolder:
         return self._preview
 
     def open(self, size: int) -> RunInfo:
-        """On rank 0: lock the folder, and begin an attempt in its record."""
-        run_id = self._preview.run_id if self._preview else None
+        """On rank 0: lock the folder and begin an attempt in its record, unless that waits for `claim`."""
+        self._size = size
         if not group.is_up() and group.task():  # The tasks of one srun each train a model of their own.
             self._name += f"-task{group.task()}"
-        self.held = Run(self._choose(), self._job, size, _process.host(), run_id)
+        where, series = self._choose(), Series(self._choose(), self._job)
+        self._warn_of_a_variable()
+        if series.is_in_doubt or (series.runs and (self._config.abandon_unfinished or origin.of_trial())):
+            where = self._first_guess(where)
+            run_id = self._preview.run_id if self._preview else None
+            self._preview = RunInfo.read(where, self._job, record.read(where.dir), run_id)
+            return self._preview
+        return self._take(where)
+
+    def claim(self, facts: origin.Facts) -> RunInfo:
+        """On rank 0, after `open`: settle which run is that of the training with these facts."""
+        if self.held is not None:
+            return self.held.info
+        where, doubt = Series(self._choose(), self._job).choose(
+            facts, abandon=self._config.abandon_unfinished
+        )
+        if doubt:
+            log.warning("%s. To leave no doubt, give each training a name of its own.", doubt)
+        guess = self.path()
+        self.agreed = self._take(where)
+        if where.dir != guess:
+            log.info("this training's run folder is %s; guard.dir and guard.run_id change with it", where.dir)
+        return self.agreed
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(self._choose().series)
+
+    @property
+    def position(self) -> str:
+        """On rank 0: the folder's name, if the order of the trainings alone had decided."""
+        return self._choose().dir.name
+
+    def _first_guess(self, position: run_dir.RunDir) -> run_dir.RunDir:
+        """A sweeper's trial is known from the start, and its position means nothing."""
+        trial = origin.of_trial() if position.series else {}
+        return Series(position, self._job).choose(trial, abandon=False)[0] if trial else position
+
+    def _take(self, where: run_dir.RunDir) -> RunInfo:
+        run_dir_checks.refuse_to_start_over(where, self._job, abandon=self._config.abandon_unfinished)
+        run_id = self._preview.run_id if self._preview and self._preview.dir == str(where.dir) else None
+        self.held = Run(where, self._job, self._size, _process.host(), run_id)
         return self.held.info
 
-    def adopt(self, info: RunInfo) -> None:
+    def _warn_of_a_variable(self) -> None:
+        for part in self._config.dir.parts if self._config.dir else ():
+            if found := VARIABLE.match(part):
+                log.warning(
+                    "%s in dir is taken as it is, since it is not set or a folder has that very name: "
+                    "checkpoints go to %s",
+                    *(found[0], self._choose().dir),
+                )
+
+    def adopt(self, info: RunInfo | None) -> None:
         self.agreed = info
 
     def record(self, event: str, **fields: Any) -> None:

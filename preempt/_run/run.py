@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from preempt._context import RunContext
-from preempt._run import finished_marker, record, run_dir, run_dir_checks
-from preempt._run.files import read_json, write_json
+from preempt._run import finished_marker, notes, record, run_dir, run_dir_checks
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
 from preempt._run.run_dir import IDENTITY, RunDir
@@ -43,7 +42,7 @@ class RunInfo:
     def read(
         cls, where: RunDir, job: Job | None, events: list[dict[str, Any]], run_id: str | None
     ) -> RunInfo:
-        identity = read_json(where.dir / IDENTITY) or {}
+        identity = IDENTITY.read(where.dir) or {}
         starts = [event for event in events if event["event"] == "start"]
         mine = {event["attempt"] for event in starts if event.get("key") == run_dir.job_key(job)}
         ends = {event["attempt"]: event for event in events if event["event"] == "end"}
@@ -73,19 +72,18 @@ class Run:
         self, where: RunDir, job: Job | None, world_size: int, host: str, run_id: str | None
     ) -> None:
         self.dir = where.dir
-        self._where, self._job = where, job
+        self._job = job
         key, restart = run_dir.job_key(job), run_dir.restart_number(job)
-        run_dir_checks.refuse_to_start_over(where, job)
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
+            run_dir_checks.refuse_to_overwrite(self.dir)
             self._lock = Lock(self.dir, key, restart)
             try:
                 events = record.read(self.dir)
                 run_dir_checks.check_for_siblings(self.dir, events, job)
                 self.info = RunInfo.read(where, job, events, run_id)
-                if read_json(self.dir / IDENTITY) is None:
-                    identity = {"format": 1, "run_id": self.info.run_id, "script": run_dir.script()}
-                    write_json(self.dir / IDENTITY, identity, durable=True)
+                if IDENTITY.read(self.dir) is None:
+                    IDENTITY.write(self.dir, {"run_id": self.info.run_id, "script": run_dir.script()})
             except BaseException:
                 self._lock.release()
                 raise
@@ -114,11 +112,15 @@ class Run:
 
     def mark_finished(self, step: int) -> None:
         finished_marker.write(self.dir, run_dir.this_start(self._job), step)
+        notes.remove(self.dir, self._job)
 
     def close(self, step: int, *, comes_back: bool) -> None:
         """`comes_back` if the job may be started again, and must then come to this folder."""
         if comes_back:
-            run_dir_checks.note_stopped_run(self._where, self._job)
+            has_saved = any(self.dir.glob("step-*"))
+            notes.write_at_stop(self.dir, self._job, holds_work=has_saved)
+        else:
+            notes.mark_failed(self.dir, self._job)  # If it has finished, there is no note.
         self._lock.release(attempt=self.info.attempt, step=step)
 
     def _note_death(self, events: list[dict[str, Any]]) -> None:

@@ -15,11 +15,12 @@ from pathlib import Path
 
 from preempt._context import RunContext
 from preempt._run import finished_marker
+from preempt._run.own_files import OwnJson
 from preempt._scheduler import Job
 from preempt.config import Config
 
 RUNS = "preempt-runs"
-IDENTITY = "run.json"
+IDENTITY = OwnJson("run.json", ("run_id", "script"))
 _ordinals: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
@@ -30,6 +31,8 @@ class RunDir:
     """The folder's name was derived, so a requeued job must derive the same one."""
     resume_with: str
     """The `dir` with which a new job goes on from this folder."""
+    series: str = ""
+    """If the folder's name is a matter of order: a pattern for those of the command's other trainings."""
 
 
 def script() -> str:
@@ -75,6 +78,16 @@ def job_folder(job: Job | None) -> Path | None:
     return slurm_folder(job) if job and job.is_batch() else None
 
 
+def job_folder_in_use(job: Job | None) -> Path | None:
+    """As `job_folder`, but it reads the disk, to find the runs of a job that `scontrol` has renamed."""
+    folder = job_folder(job)
+    if folder is None or job is None or not job.restarts or RunContext.current().root:
+        return folder
+    named_alike = itertools.chain([folder], folder.parent.glob(f"*-{job.id}"))
+    marks = ("*/*.jsonl", "*/*/*.jsonl", ".stopped-*")
+    return next((each for each in named_alike if any(any(each.glob(mark)) for mark in marks)), folder)
+
+
 def new_folder(label: str) -> Path:
     return Path.cwd() / RUNS / f"{tidy(label)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
@@ -86,12 +99,21 @@ def locate(config: Config, job: Job | None, name: str) -> RunDir | None:
     if config.dir is not None:
         base = Path(context.cwd, config.dir).absolute()
         return RunDir(base / part / (config.name or ""), False, str(base))
-    if root := job_folder(job):
+    if root := job_folder_in_use(job):
         if config.name and not part:  # A name from code, which all jobs of a sweep may have.
             root /= number_in_sweep(context.sweep)
         folder = root / part / config.name if config.name else _unfinished(root / part, name, job)
-        return RunDir(folder, True, str(root if config.name else folder))
+        return RunDir(
+            folder, True, str(root if config.name else folder), "" if config.name else _series(name)
+        )
     return None
+
+
+def _series(name: str) -> str:
+    command, ordinal, task = re.split(r"-([\d.]+)(?=(?:-task\d+)?$)", name)
+    # Hydra numbers the jobs of a sweep, and they are no series.
+    job_of_sweep = ordinal[: ordinal.find(".") + 1] if RunContext.current().sweep else ""
+    return re.escape(f"{command}-{job_of_sweep}") + rf"[\d.]+{task}(-run\d+)?"
 
 
 def _unfinished(parent: Path, name: str, job: Job | None) -> Path:

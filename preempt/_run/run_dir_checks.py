@@ -2,68 +2,98 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import finished_marker, record, run_dir
-from preempt._run.files import read_json, write_json
+from preempt._run import callers, finished_marker, lock, notes, record, run_dir
+from preempt._run.files import read_json
 from preempt._run.run_dir import IDENTITY, RunDir
 from preempt._scheduler import Job
 from preempt.errors import PreemptError
 
-_NOTE = ".stopped-"
+_abandoned: set[Path] = set()
 _TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 
 
-def note_stopped_run(where: RunDir, job: Job | None) -> None:
-    """Note a folder of the user's choosing in the job's own, where the next attempt will look."""
-    if not where.in_job_folder and (root := run_dir.job_folder(job)):
-        with contextlib.suppress(OSError):
-            root.mkdir(parents=True, exist_ok=True)
-            write_json(root / f"{_NOTE}{run_dir.tag(where.dir)}", {"dir": str(where.dir)})
+def holds_a_run(folder: Path) -> bool:
+    return IDENTITY.read(folder) is not None or bool(record.read(folder))
 
 
-def refuse_to_start_over(where: RunDir, job: Job | None) -> None:
-    """A requeued job whose folder is new may not leave an unfinished run of the same script behind."""
-    restart = run_dir.restart_number(job)
-    if not restart or os.path.exists(where.dir / IDENTITY):
+def refuse_to_overwrite(folder: Path) -> None:
+    """Other processes look for the lock and the markers by name, so these cannot take another."""
+    if holds_a_run(folder):
         return
-    if where.in_job_folder:
-        others = [identity.parent for identity in sorted(where.dir.parent.glob(f"*/{IDENTITY}"))]
-    else:
-        root = run_dir.job_folder(job)
-        notes = map(read_json, sorted(root.glob(f"{_NOTE}*")) if root else ())
-        others = [Path(note["dir"]) for note in notes if note]
-    if (other := next((each for each in others if _is_waiting(each, restart)), None)) is None:
+    keys = {folder / lock.FILE: "pid", **dict.fromkeys(folder.glob(".ending-[0-9]*"), "code")}
+    for path, key in keys.items():
+        if path.is_file() and path.read_bytes().strip() and key not in (read_json(path) or {}):
+            raise PreemptError(
+                f"{path} is not a file of preempt's, which needs that name and would overwrite it. "
+                "Rename it, or set name, which gives the run a subfolder."
+            )
+
+
+def refuse_to_start_over(where: RunDir, job: Job | None, *, abandon: bool) -> None:
+    """A requeued job whose folder is new may not have lost a run, or leave one of the same script behind."""
+    if not run_dir.restart_number(job) or holds_a_run(where.dir):
+        return
+    noted = notes.read(job)
+    for note in noted:
+        # A script may remove the folder of a training that it has given up.
+        is_needed = note.dir == where.dir or (
+            note.script == run_dir.script() and not (abandon or note.failed)
+        )
+        if note.holds_work and is_needed and not holds_a_run(note.dir):
+            raise PreemptError(
+                f"this job was requeued, but its run {note.dir} is gone, and it would train from zero. The "
+                "folder may be on a node's own disk, on a file system that is not mounted, or moved. Put it "
+                "back, or set dir to a folder that all nodes share. To start over, submit a new job."
+            )
+    others = sorted(where.dir.parent.glob("*")) if where.in_job_folder else [note.dir for note in noted]
+    other = next(filter(_is_of_this_script, waiting_runs(others, job)), None)
+    if other is None:
         return
     finding = f"this job was requeued, but its run {where.dir} is new, while {other} is unfinished."
-    if where.in_job_folder:
+    if abandon:
+        if other not in _abandoned:
+            log.warning("%s That one is left as it is, since abandon_unfinished is set.", finding)
+        _abandoned.add(other)
+    elif where.in_job_folder and callers.trial_parameters() is not None:
         raise PreemptError(
-            f"{finding} Its arguments or its name probably differ on each start, and it would train from "
-            f"zero. Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run."
+            f"{finding} The sweeper has picked another trial. Run the interrupted one again first, with the "
+            "same parameters, or set abandon_unfinished=true to give it up."
         )
-    if any(map(_TIME_STAMP.search, set(where.dir.parts) - set(other.parts))):
+    elif where.in_job_folder:
+        raise PreemptError(
+            f"{finding} Its arguments, name or settings probably differ on each start, and it would train "
+            f"from zero. Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run. If "
+            "it is meant to start others, as a sweep's agent does, set abandon_unfinished=true."
+        )
+    elif any(map(_TIME_STAMP.search, set(where.dir.parts) - set(other.parts))):
         raise PreemptError(
             f"{finding} Its dir has the time in it, and it would train from zero. "
             "Leave dir unset, or give it a fixed one, such as that run's to go on with it."
         )
-    # It may only be taking its trainings in another order.
-    log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)
+    else:  # It may only be taking its trainings in another order.
+        log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)
 
 
-def _is_waiting(folder: Path, restart: int) -> bool:
-    if (read_json(folder / IDENTITY) or {}).get("script") != run_dir.script() or finished_marker.read(folder):
-        return False
-    events = record.read(folder)
-    starts = [event for event in events if event["event"] == "start"]
-    # A run that is going on beside us, or whose failure the script caught, is another training.
-    given_up = events[-1:] and events[-1].get("outcome") == "failed" and not events[-1]["comes_back"]
-    return bool(starts and starts[-1]["restart"] < restart and not given_up)
+def waiting_runs(folders: Iterable[Path], job: Job | None) -> Iterator[Path]:
+    """Those that an earlier start of the job has left unfinished."""
+    for folder in folders:
+        events = [] if finished_marker.read(folder) else record.read(folder)
+        starts = [event for event in events if event["event"] == "start"]
+        # A run that is going on beside us, or whose failure the script caught, is another training.
+        given_up = events[-1:] and events[-1].get("outcome") == "failed" and not events[-1]["comes_back"]
+        if starts and starts[-1]["restart"] < run_dir.restart_number(job) and not given_up:
+            yield folder
+
+
+def _is_of_this_script(folder: Path) -> bool:
+    return (IDENTITY.read(folder) or {}).get("script") == run_dir.script()
 
 
 def check_for_siblings(folder: Path, events: list[dict[str, Any]], job: Job | None) -> None:

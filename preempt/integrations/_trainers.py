@@ -20,7 +20,7 @@ from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import Config
 from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard, attempt_of
-from preempt.integrations import _modes
+from preempt.integrations import _modes, _trainer_setup
 
 _C = TypeVar("_C", bound="GuardedCallback")
 _finished: collections.Counter[tuple[Path | None, str | None]] = collections.Counter()
@@ -126,9 +126,8 @@ class TrainerAdapter(contextlib.ExitStack):
         self.guard.on_checkpoint(self._save)
         # The script may yet split its data at random, and must get the same numbers as in the first attempt.
         with _same_rng():
-            return self.attempt.resume(
-                {"trainer": per_rank(self.own), self.SHARED_KEY: self.shared}, self.learned
-            )
+            objects = {"trainer": per_rank(self.own), self.SHARED_KEY: self.shared}
+            return self.attempt.resume(objects, self.learned, _trainer_setup.describe(self.trainer))
 
     def note_step(self) -> None:
         """The optimizer has stepped. That is counted at the next safe point, unless training ends first."""

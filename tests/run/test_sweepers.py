@@ -1,0 +1,131 @@
+"""Where a sweeper picks the trials, a trial gets only a run with its own parameters."""
+
+import types
+
+import optuna
+import pytest
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+from optuna.trial import TrialState
+
+from preempt import Guard, PreemptError
+from tests.support.docs import python_blocks
+from tests.support.jobs import recorded
+from tests.support.processes import warm_tasks
+
+pytestmark = pytest.mark.slow
+
+
+def add_up(rate, stops, late=lambda: 1, **options):
+    """Ten steps of `rate`. Nothing that is tracked says what the rate is."""
+    state = {"total": 0.0}
+    with Guard(**options) as guard:
+        guard.resume(state=state)
+        rate *= late()
+        while guard.steps < 10:
+            state["total"] += rate
+            if stops and guard.steps == 4 and not guard.restarts:
+                guard.request_stop()
+            guard.step()
+    return state["total"]
+
+
+def objective(trial, **options):
+    return add_up(trial.suggest_float("rate", 0.01, 1), trial.number == 2, **options)
+
+
+def optimize(study, **options):
+    study.optimize(lambda trial: objective(trial, **options), n_trials=4)
+
+
+def ask_and_tell(study, **options):
+    for _ in range(4):
+        trial = study.ask()
+        study.tell(trial, add_up(trial.suggest_float("rate", 0.01, 1), trial.number == 2, **options))
+
+
+def suggest_inside_the_guard(study, **options):
+    def late(trial):
+        return add_up(1, trial.number == 2, lambda: trial.suggest_float("rate", 0.01, 1), **options)
+
+    study.optimize(late, n_trials=4)
+
+
+def right_scores(study):
+    trials = study.get_trials(states=[TrialState.COMPLETE])
+    assert [each.value for each in trials] == pytest.approx([10 * each.params["rate"] for each in trials])
+    return len(trials)
+
+
+@pytest.mark.parametrize("search", [optimize, ask_and_tell, suggest_inside_the_guard])
+def test_new_trials_are_refused_until_the_interrupted_one_is_abandoned(starts, search):
+    study = optuna.create_study()
+    with starts():
+        search(study)
+    with starts(), pytest.raises(PreemptError, match=r"picked another trial.*abandon_unfinished"):
+        search(study)
+    with starts():
+        search(study, abandon_unfinished=True)
+    assert right_scores(study) == 6
+
+
+def test_a_seeded_study_that_is_replayed_keeps_its_work(starts, warnings):
+    for _ in range(2):
+        with starts():
+            optimize(study := optuna.create_study(sampler=optuna.samplers.RandomSampler(0)))
+    assert right_scores(study) == 4 and not warnings()
+    assert recorded("job", "resume", "step") == [0, 0, 0, 10, 10, 5, 0]
+
+
+def test_an_interrupted_trial_that_is_queued_again_resumes_and_the_next_is_new(starts):
+    study = optuna.create_study()
+    with starts():
+        optimize(study)
+    study.enqueue_trial(study.trials[2].params)
+    with starts():
+        optimize(study)
+        assert add_up(3, False) == 30  # The last training, after the study, is no trial.
+    assert right_scores(study) == 6
+    assert recorded("job", "resume", "step") == [0, 0, 0, 5, 0, 0, 0, 0]
+
+
+def test_trials_that_share_a_dir_are_refused(starts):
+    with pytest.raises(PreemptError, match=r"another training's run: rate was 0\.\d+ and is 0\.\d+ now"):
+        optimize(optuna.create_study(), dir="run")
+
+
+def as_hyperopt(rate, monkeypatch):
+    """No other sweeper is installed, so this is a function with its module's name, which calls ours."""
+    fmin = types.FunctionType((lambda fn, point: fn(point)).__code__, {"__name__": "hyperopt.fmin"})
+    return fmin(lambda point: add_up(point["rate"], rate == 2), {"rate": rate})
+
+
+def as_hydra_plugin(rate, monkeypatch):
+    hydra = {"sweeper": {"_target_": "a.Sweeper"}, "job": {"num": 0}, "overrides": {"task": [f"rate={rate}"]}}
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", OmegaConf.create({"hydra": hydra}))
+    return add_up(rate, rate == 2)
+
+
+@pytest.mark.parametrize("run_trial", [as_hyperopt, as_hydra_plugin])
+def test_other_sweepers(starts, monkeypatch, run_trial):
+    with starts():
+        [run_trial(rate, monkeypatch) for rate in (1, 2)]
+    with starts():
+        with pytest.raises(PreemptError, match="picked another trial"):
+            run_trial(3, monkeypatch)
+        assert [run_trial(rate, monkeypatch) for rate in (2, 3)] == [20, 30]
+    assert recorded("job", "resume", "step") == [0, 0, 5, 0]
+
+
+def test_the_manuals_optuna_recipe_resumes_the_interrupted_trial(slurm):
+    (recipe,) = [block for block in python_blocks("docs/guard.md") if "optuna" in block]
+    stop = "(trial.number, guard.steps, guard.restarts) == (2, 4, 0) and guard.request_stop()"
+    (slurm.folder / "study.py").write_text(recipe.replace("guard.step()", f"{stop}; guard.step()"))
+    job = slurm.sbatch("#!/bin/bash\n#SBATCH --requeue\nsrun python study.py\n", env=warm_tasks())
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+    assert recorded(slurm.folder, "resume", "step") == [0, 0, 0, 5, 0]
+
+    trials = optuna.load_study(study_name="study", storage=f"sqlite:///{slurm.folder}/study.db").trials
+    undisturbed = {}
+    exec(recipe.partition("study = ")[0].replace("runs/study", str(slurm.folder / "alone")), undisturbed)
+    assert [each.value for each in trials] == [undisturbed["objective"](each) for each in trials]

@@ -112,12 +112,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def no_leaks(monkeypatch):
+def no_leaks(monkeypatch, tmp_path_factory):
     """Hide any surrounding Slurm job, and fail a test that leaves a handler or one of our threads."""
     for name in list(os.environ):
         if name.startswith(("SLURM_", "PREEMPT_", "_PREEMPT_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SLURM_CONF", os.devnull)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
     before = [signal.getsignal(signum) for signum in _WATCHED]
     yield
     internals.forget_the_job()

@@ -54,11 +54,12 @@ class Timebox:
     Each runs on a thread. While an earlier one still hangs, the next is not even tried.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_s: float | None = None) -> None:
+        self._timeout_s = timeout_s
         self._stuck: threading.Thread | None = None
 
     def run(self, work: Callable[[], _T]) -> _T | None:
-        """The result of `work`, or None after an `OSError` or `waits.disk_s`."""
+        """The result of `work`, or None after an `OSError` or the timeout, by default `waits.disk_s`."""
         if self._stuck is not None and self._stuck.is_alive():
             return None
         results: list[_T] = []
@@ -68,7 +69,7 @@ class Timebox:
                 results.append(work())
 
         thread = start("disk", attempt)
-        thread.join(waits.disk_s)
+        thread.join(self._timeout_s or waits.disk_s)
         if thread.is_alive():
             self._stuck = thread
         return results[0] if results else None

@@ -181,9 +181,13 @@ class Attempt:
         if self.phase is Phase.ENTERED:
             self._coordinator.join(self._folder, self._monitor.clock)
             self._finalizer.tell_progress()
+            self._announce()
             if self.rank == 0 and self._lifecycle.managed:
-                self._undo.enter_context(siblings.announced(self._lifecycle.job, self.run))
                 log.info("signals: %s; run folder: %s", describe_owners(self.config.signal), self.dir)
+
+    def _announce(self) -> None:
+        if self._folder.held is not None and self._lifecycle.managed:
+            self._undo.enter_context(siblings.announced(self._lifecycle.job, self.run))
 
     def ready(self) -> None:
         """Collective the first time: resume, with no objects, if the script has not."""
@@ -205,7 +209,11 @@ class Attempt:
         with self._collectively():
             self._raise_if_failed()
             self._join()
-            self.identity.claim({name: item.obj for name, item in tracked.items.items()}, setup)
+            was_a_guess = self._folder.agreed is None
+            self.identity.claim(objects and {name: item.obj for name, item in tracked.items.items()}, setup)
+            if was_a_guess:
+                self._finalizer.tell_progress()
+                self._announce()
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
             if objects is None and restored is not None and self.hooks:
                 raise PreemptError(

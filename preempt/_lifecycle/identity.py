@@ -45,45 +45,55 @@ class Identity:
         self._origin = RunOrigin()
         self._lengths: dict[str, list[Any]] | None = None
         """What the run's earlier attempts were to run for, on every rank. None until `claim`."""
-        self._length: dict[str, int] = {}
+        self._waiting_lengths: list[dict[str, list[Any]]] = []
+        """If the run has finished: the same for each of the job's unfinished runs."""
+        self._length: dict[str, Any] = {}
         self._is_restored = self._has_stepped = self._suspects_own_checkpoint = False
 
-    def claim(self, objects: Mapping[str, Any], setup: TrainerSetup | None) -> None:
-        """Settle the run's folder, before anything is loaded into `objects`."""
-        self._objects, self._setup = objects, setup
+    def claim(self, objects: Mapping[str, Any] | None, setup: TrainerSetup | None) -> None:
+        """Settle the run's folder, before anything is loaded. `objects` is None if nobody called `resume`."""
+        self._objects, self._setup = objects or {}, setup
+        self._length = dict(setup.length) if setup else self._length
 
         def on_rank_0(ranks: list[Any]) -> dict[str, Any]:
             try:
-                self._facts = self._gather_facts(len(ranks))
+                # Without `resume`, the script has gone by `guard.dir` or `guard.finished`, so they must hold.
+                self._facts = self._gather_facts(len(ranks), of_callers_only=objects is None)
                 run = self._folder.claim(self._facts)
+                self._folder.adopt(run)
                 self._origin = RunOrigin.read(self._folder.path())
-                self._refuse_anothers_run(run)
+                waiting = self._folder.waiting_runs() if run.finished_at is not None else []
+                self._refuse_anothers_run(run, job_waits=bool(waiting))
             except PreemptError as error:
-                return {"error": str(error), "is_held": self._folder.held is not None}
-            return {"run": vars(run), "lengths": self._origin.seen.get(Kind.LENGTH, {})}
+                return {"error": str(error)}
+            origins = [self._origin, *map(RunOrigin.read, waiting)]
+            return {"run": vars(run), "lengths": [each.seen.get(Kind.LENGTH, {}) for each in origins]}
 
         reply = self._coordinator.exchange("resume()", None, on_rank_0)
         if "error" in reply:
-            if not reply["is_held"]:
-                self._folder.adopt(None)  # Or this failure would go into the record of another training.
             raise PreemptError(reply["error"])
         self._folder.adopt(RunInfo(**reply["run"]))
-        self._lengths = reply["lengths"]
+        self._lengths, *self._waiting_lengths = reply["lengths"]
         self._check_length()
 
-    def _gather_facts(self, ranks: int) -> Facts:
-        setup = self._setup
-        facts = origin.of_objects({"the model": setup.model} if setup else self._objects, ranks)
-        if setup is not None:
-            given = origin.plain_values("", setup.hyperparameters)
-            facts[Kind.LENGTH] = dict(setup.length)
-            facts[Kind.HYPERPARAMETER] = {name: v for name, v in given.items() if isinstance(v, float)}
-            facts[Kind.VALUE] = {name: v for name, v in given.items() if not isinstance(v, float)}
-        if run_dir.job_key(self._job) is not None:
-            facts |= origin.of_surroundings()
-        return facts | origin.of_trial()
+    def _gather_facts(self, ranks: int, *, of_callers_only: bool) -> Facts:
+        setup, facts = self._setup, {}
+        try:
+            may_restart = run_dir.job_key(self._job) is not None
+            facts |= origin.of_callers() if may_restart else origin.of_trial()
+            if not of_callers_only:
+                facts |= origin.of_code()
+                facts |= origin.of_objects({"the model": setup.model} if setup else self._objects, ranks)
+            if setup is not None:
+                given = origin.plain_values("", setup.hyperparameters)
+                facts[Kind.LENGTH] = dict(setup.length)
+                facts[Kind.HYPERPARAMETER] = {name: v for name, v in given.items() if isinstance(v, float)}
+                facts[Kind.VALUE] = {name: v for name, v in given.items() if not isinstance(v, float)}
+        except Exception as error:  # These are the user's objects, and may do anything.
+            log.warning("what this training starts from can be noted only in part: %r", error)
+        return facts
 
-    def _refuse_anothers_run(self, run: RunInfo) -> None:
+    def _refuse_anothers_run(self, run: RunInfo, *, job_waits: bool) -> None:
         if self._folder.is_derived:
             return
         folder, facts = self._folder.path(), self._facts
@@ -92,13 +102,16 @@ class Identity:
         swept = RunContext.current().subfolder
         found = [] if swept else matching.describe(self._origin, {Kind.TRIAL: picked}, Kind.TRIAL)
         if run.finished_at is not None:
-            found += matching.firm_differences(self._origin, facts)
+            found += [] if job_waits else matching.firm_differences(self._origin, facts)
             if self._setup and (
                 other := earlier_runs.better_fit(folder, facts, self._setup.method, self._job)
             ):
                 found.append(f"it looks like the one in {other}")
         if found:
-            raise PreemptError(_not_its_run(run, found))
+            raise PreemptError(
+                f"{run.dir} holds another training's run: {listed(found, 3)}. This one would end with that "
+                "one's weights. Give each training a name of its own, as in name=f'seed-{seed}'."
+            )
 
     def on_restore(self, *, restored: bool) -> None:
         """The objects have been loaded, if there was a checkpoint."""
@@ -113,7 +126,7 @@ class Identity:
             self._origin = RunOrigin(first=facts)  # Whatever is saved from now on stems from this start.
         start = run_dir.this_start(self._job).number
         self._origin = dataclasses.replace(self._origin, start=start, position=self._folder.position)
-        self._note({**facts, Kind.LENGTH: facts.get(Kind.LENGTH, self._length)})
+        self._note({**facts, Kind.LENGTH: self._length})
 
     def _warn_of_changes(self) -> None:
         first, facts, folder = self._origin.first, self._facts, self._folder.path()
@@ -128,12 +141,12 @@ class Identity:
             return
         # A script that has loaded its own checkpoint brings other counters on each start.
         has_loaded = matching.has_loaded_weights(RunOrigin.of(first), facts)
-        loaded = origin.settings(self._objects)
+        changes = _changes(first, facts, Kind.VALUE)
+        loaded = origin.settings(self._objects) if changes else {}
         overridden = [
-            f"{name} is {loaded[kind][name]!r}, not {now!r}"
-            for kind in (Kind.HYPERPARAMETER, Kind.VALUE)
-            for name, (then, now) in _changes(first, facts, kind).items()
-            if loaded[kind].get(name, now) != now and (loaded[kind][name] == then or not has_loaded)
+            f"{name} is {loaded[name]!r}, not {now!r}"
+            for name, (then, now) in changes.items()
+            if loaded.get(name, now) != now and (loaded[name] == then or not has_loaded)
         ]
         if overridden:
             log.warning(
@@ -171,8 +184,20 @@ class Identity:
         run, earlier = self._folder.info(), RunOrigin(seen={Kind.LENGTH: self._lengths or {}})
         asked: Facts = {Kind.LENGTH: {name: length for name, length in self._length.items() if length}}
         found = matching.describe(earlier, asked, Kind.LENGTH, if_steady=True)
-        if found and run.finished_at is not None:
-            raise PreemptError(_not_its_run(run, found))
+        if not found or run.finished_at is None:
+            return
+        finding = (
+            f"this job has finished the run in {run.dir}, and trains no more in it, but {listed(found)}."
+        )
+        others = [RunOrigin(seen={Kind.LENGTH: each}) for each in self._waiting_lengths]
+        # A script that was edited is on its way to an unfinished run, which is not of this length either.
+        if not others or not all(each.differs(asked, Kind.LENGTH) for each in others):
+            raise PreemptError(
+                f"{finding} If this is another training, give it a name of its own. To extend that run, "
+                "submit a new job with its dir."
+            )
+        if self._folder.held is not None:
+            log.warning("%s To extend that run, submit a new job with its dir.", finding)
 
     def on_step(self, *, saves_itself: bool) -> None:
         if self._has_stepped:
@@ -182,7 +207,7 @@ class Identity:
             return
         if not saves_itself:
             self._warn_of_own_checkpoint()
-            notes.write_at_first_step(self._folder.path(), self._job)
+            notes.write(self._folder.path(), self._job, holds_work=True)
         late = origin.of_trial() if Kind.TRIAL in self._facts else {}  # It may suggest more on the way.
         if self._setup is not None:
             late[Kind.HYPERPARAMETER] = origin.plain_values("", self._setup.later_hyperparameters())
@@ -214,10 +239,3 @@ def _changes(first: Facts, facts: Facts, kind: Kind) -> dict[str, tuple[Any, Any
     return {
         name: (then[name], now) for name, now in facts.get(kind, {}).items() if then.get(name, now) != now
     }
-
-
-def _not_its_run(run: RunInfo, differences: list[str]) -> str:
-    return (
-        f"{run.dir} holds another training's run: {listed(differences, 3)}. This one would end with that "
-        "one's weights. Give each training a name of its own, as in name=f'seed-{seed}'."
-    )

@@ -45,6 +45,11 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return found
 
 
+def argument_names(frame: FrameType) -> list[str]:
+    found = inspect.getargs(frame.f_code)
+    return [name for name in (*found.args, found.varargs, found.varkw) if name and name != "self"]
+
+
 def trial_parameters() -> dict[str, Any] | None:
     """None unless a sweeper has picked this training. Empty if it has, but we cannot see what it picked.
 
@@ -91,9 +96,8 @@ def _of_any_objective() -> dict[str, Any] | None:
     """The arguments of the function that a sweeper has called."""
     for objective, caller in itertools.pairwise(_frames()):
         if _package(caller) in _SWEEPERS:
-            values, arguments = variables(objective), inspect.getargs(objective.f_code)
-            names = [*arguments.args, arguments.varargs, arguments.varkw]
-            return {name: values.get(name) for name in names if name and name != "self"}
+            values = variables(objective)
+            return {name: values.get(name) for name in argument_names(objective)}
     return None
 
 

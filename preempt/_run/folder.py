@@ -6,6 +6,7 @@ could, the folder is taken only at `claim`, when it is known what this training 
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import json
 import os
@@ -37,14 +38,14 @@ class RunFolder:
         self._preview: RunInfo | None = None
         self._size = 1
         self.agreed: RunInfo | None = None
-        """What rank 0 found in the folder, once the ranks have met."""
+        """What rank 0 found in the folder, once the ranks have met and it has taken that."""
         self.held: Run | None = None
         """On rank 0, from then until the guard closes."""
 
     def path(self) -> Path:
         if self.agreed is not None:
             return Path(self.agreed.dir)
-        where = self._located or self._locate()
+        where = None if self._preview and self._preview.is_a_guess else self._located or self._locate()
         folder = self._first_guess(where).dir if where else Path(self.info().dir)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
@@ -83,8 +84,8 @@ class RunFolder:
         if series.is_in_doubt or (series.runs and (self._config.abandon_unfinished or origin.of_trial())):
             where = self._first_guess(where)
             run_id = self._preview.run_id if self._preview else None
-            self._preview = RunInfo.read(where, self._job, record.read(where.dir), run_id)
-            return self._preview
+            guess = RunInfo.read(where, self._job, record.read(where.dir), run_id)
+            return dataclasses.replace(guess, is_a_guess=True)
         return self._take(where)
 
     def claim(self, facts: origin.Facts) -> RunInfo:
@@ -96,11 +97,14 @@ class RunFolder:
         )
         if doubt:
             log.warning("%s. To leave no doubt, give each training a name of its own.", doubt)
-        guess = self.path()
-        self.agreed = self._take(where)
-        if where.dir != guess:
+        if str(where.dir) != self.info().dir:
             log.info("this training's run folder is %s; guard.dir and guard.run_id change with it", where.dir)
-        return self.agreed
+        return self._take(where)
+
+    def waiting_runs(self) -> list[Path]:
+        """On rank 0: the job's other runs that an earlier start has left unfinished."""
+        here = self.held.dir if self.held else None
+        return [each for each in run_dir_checks.waiting_beside(self._choose(), self._job) if each != here]
 
     @property
     def is_derived(self) -> bool:
@@ -112,9 +116,12 @@ class RunFolder:
         return self._choose().dir.name
 
     def _first_guess(self, position: run_dir.RunDir) -> run_dir.RunDir:
-        """A sweeper's trial is known from the start, and its position means nothing."""
-        trial = origin.of_trial() if position.series else {}
-        return Series(position, self._job).choose(trial, abandon=False)[0] if trial else position
+        """Before `claim`. The script may yet set its seed, so only what its callers tell counts."""
+        series = Series(position, self._job)
+        try:
+            return series.choose(origin.of_callers() if series.runs else {}, abandon=False)[0]
+        except PreemptError:  # More evidence may settle it.
+            return position
 
     def _take(self, where: run_dir.RunDir) -> RunInfo:
         run_dir_checks.refuse_to_start_over(where, self._job, abandon=self._config.abandon_unfinished)
@@ -131,8 +138,11 @@ class RunFolder:
                     *(found[0], self._choose().dir),
                 )
 
-    def adopt(self, info: RunInfo | None) -> None:
-        self.agreed = info
+    def adopt(self, info: RunInfo) -> None:
+        if info.is_a_guess:
+            self._preview = info
+        else:
+            self.agreed = info
 
     def record(self, event: str, **fields: Any) -> None:
         if self.held is not None:

@@ -18,8 +18,9 @@ import math
 import os
 import random
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from torch.nn.parameter import is_lazy
 
 from preempt._run import callers
 from preempt._run.run_dir import IDENTITY
+from preempt._run.run_dir_checks import TIME_STAMP
 
 
 class Kind(str, enum.Enum):
@@ -38,9 +40,10 @@ class Kind(str, enum.Enum):
     SIZE = "size"  # Of each module, and the number of ranks.
     LENGTH = "length"  # How long the training is to run.
     SEED = "seed"
-    HYPERPARAMETER = "hyperparameter"  # The numbers of optimizers, and those that a trainer was given.
-    VALUE = "value"  # In tracked dicts and schedulers.
+    HYPERPARAMETER = "hyperparameter"  # The numbers that optimizers or a trainer were made with.
+    VALUE = "value"  # In tracked dicts, schedulers and parameter groups, which a checkpoint replaces.
     CODE = "code"  # The text of the lines that led to the guard.
+    ARGUMENT = "argument"  # Of the script's functions that led to the guard.
     VARIABLE = "variable"  # Of the script: its loop over folds, say.
     WEIGHTS = "weights"
     RNG = "rng"
@@ -50,13 +53,16 @@ class Kind(str, enum.Enum):
 Facts = dict[str, dict[str, Any]]
 """By kind and name."""
 
+RANKS = "the number of ranks"
 _STORED_KEYS = {"first": "first", "seen": "seen", "start": "start", "position": "position"}
 _MOST_VALUES, _MOST_SEEN, _MOST_TENSORS, _MOST_ELEMENTS = 300, 64, 32, 64
 _CLOCK = 10**9  # Numbers from here on are times, or were drawn at random. People choose smaller ones.
-_TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 _OF_THE_LAUNCHER = re.compile(
     r"_|(SLURM|SRUN|SBATCH|PMI|OMPI|TORCHELASTIC|MASTER_|PREEMPT_|CUDA_|ROCR_|GPU_|ZE_|XDG_|SSH_|KRB5|TMP)"
     r"|(HOSTNAME|OLDPWD|SHLVL)$|.*(PID|PORT|RESTART|ATTEMPT)"
+)
+_OF_THE_START = re.compile(
+    r"(?<![a-z])(port|pid|rank|world|gpus?|device|workers|restarts?|attempt|resume|start|time)(?![a-z])"
 )
 _SECRET = re.compile(r"key|token|secret|passw|credential", re.IGNORECASE)
 
@@ -95,6 +101,9 @@ class RunOrigin:
                 if value not in seen and len(seen) < _MOST_SEEN:
                     seen.append(value)
 
+    def names(self, kinds: Iterable[Kind]) -> set[tuple[str, str]]:
+        return {(kind, name) for kind in kinds for name in self.seen.get(kind, ())}
+
     def agrees(self, facts: Facts, kinds: Iterable[Kind]) -> set[tuple[str, str]]:
         return {
             (kind, name)
@@ -115,13 +124,15 @@ class RunOrigin:
 
 def of_objects(objects: Mapping[str, Any], ranks: int) -> Facts:
     """Of the tracked objects, before a checkpoint is loaded into them."""
-    sizes, weights = {"the number of ranks": ranks}, {}
+    sizes, weights, hyperparameters = {RANKS: ranks}, {}, {}
     for name, obj in objects.items():
         if isinstance(obj, torch.nn.Module):
             tensors = [each for each in obj.parameters() if not is_lazy(each)]
             sizes[f"the size of {name}"] = sum(each.numel() for each in tensors)
             trained = [each for each in tensors if each.requires_grad]
             weights[name] = _digest_of_samples(tensors, trained, list(obj.buffers()))
+        elif isinstance(obj, torch.optim.Optimizer):  # A script's own checkpoint changes only the groups.
+            hyperparameters |= _numbers(plain_values(name, getattr(obj, "defaults", {})))
         elif isinstance(obj, dict) and (found := [v for _, v in _leaves(name, obj) if torch.is_tensor(v)]):
             weights[name] = _digest_of_samples(found)
     seed = torch.initial_seed()
@@ -135,13 +146,14 @@ def of_objects(objects: Mapping[str, Any], ranks: int) -> Facts:
         Kind.WEIGHTS: weights,
         Kind.SEED: {"torch's seed": seed} if seed < _CLOCK else {},
         Kind.RNG: {name: xxhash.xxh32_hexdigest(state) for name, state in generators.items()},
-        **settings(objects),
+        Kind.HYPERPARAMETER: hyperparameters,
+        Kind.VALUE: settings(objects),
     }
 
 
-def settings(objects: Mapping[str, Any]) -> Facts:
+def settings(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The plain values that a checkpoint would replace."""
-    hyperparameters, values = {}, {}
+    values = {}
     for name, obj in objects.items():
         if isinstance(obj, torch.optim.Optimizer):
             for index, group in enumerate(obj.param_groups[:_MOST_TENSORS]):
@@ -149,33 +161,40 @@ def settings(objects: Mapping[str, Any]) -> Facts:
                 options = {key: group[key] for key in getattr(obj, "defaults", ()) if key in group}
                 if "lr" in options:  # As it was before a scheduler changed it.
                     options["lr"] = group.get("initial_lr", group["lr"])
-                found = plain_values(label, options)
-                hyperparameters |= {key: v for key, v in found.items() if not isinstance(v, bool | str)}
+                values |= _numbers(plain_values(label, options))
         elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
             options = {k: v for k, v in vars(obj).items() if not k.startswith(("_", "last_", "base_lrs"))}
             values |= plain_values(name, options)
         elif isinstance(obj, dict):
             values |= plain_values(name, obj)
-    return {Kind.HYPERPARAMETER: hyperparameters, Kind.VALUE: values}
+    return values
 
 
-def of_surroundings() -> Facts:
-    """Of the script and its environment. Only short digests are kept, since any of it may be private."""
-    lines, variables = [], {}
-    for depth, frame in enumerate(callers.user_frames()):
-        lines.append(callers.source_line(frame))
-        where = f"{frame.f_code.co_name}#{depth}"
+def of_callers() -> Facts:
+    """Of the script and its environment. Texts may be private, so only short digests of them are kept."""
+    arguments, variables = {}, {}
+    for depth, frame in enumerate(reversed(list(callers.user_frames()))):
+        where, parameters = f"{frame.f_code.co_name}#{depth}", callers.argument_names(frame)
         variables[f"line in {where}"] = frame.f_lineno
         for name, value in callers.variables(frame).items():
-            is_plain = value is None or (type(value) in (int, float, str) and _is_plain(value))
-            if is_plain and not name.startswith("_"):
+            if name in parameters:
+                for path, plain in plain_values(name, value).items():
+                    (variables if _OF_THE_START.search(path) else arguments)[f"{path} in {where}"] = plain
+            elif not name.startswith("__") and type(value) in (int, float, str) and _is_plain(value):
                 variables[f"{name} in {where}"] = value
     environment = {name: text for name, text in os.environ.items() if not _OF_THE_LAUNCHER.match(name)}
+    numbers = {name: v for name, v in _numbers(arguments).items() if not _SECRET.search(name)}
     return {
-        Kind.CODE: _digests({"the code that leads here": lines}),
+        Kind.ARGUMENT: _digests(arguments) | numbers,
         Kind.VARIABLE: _digests(variables),
         Kind.ENVIRONMENT: _digests(environment),
+        **of_trial(),
     }
+
+
+def of_code() -> Facts:
+    lines = [callers.source_line(frame) for frame in callers.user_frames()]
+    return {Kind.CODE: _digests({"the code that leads here": lines})}
 
 
 def of_trial() -> Facts:
@@ -190,38 +209,46 @@ def plain_values(name: str, container: Any) -> dict[str, Any]:
     """The numbers and short texts in a config, by their paths."""
     found = {}
     for path, value in _leaves(name, container):
-        is_scalar = torch.is_tensor(value) and path.endswith("['lr']") and value.numel() == 1
-        plain = value.item() if is_scalar or isinstance(value, np.generic) else value
-        is_secret = isinstance(plain, str) and _SECRET.search(path)
+        cls = type(value)  # `isinstance` would wake a lazy proxy.
+        is_scalar = issubclass(cls, torch.Tensor) and path.endswith("['lr']") and value.numel() == 1
+        plain = value.item() if is_scalar or issubclass(cls, np.generic) else value
+        plain = str(value) if issubclass(cls, PurePath) else plain
+        is_secret = type(plain) is str and _SECRET.search(path)
         if type(plain) in (bool, int, float, str) and _is_plain(plain) and not is_secret:
             found[path] = plain
     return found
 
 
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if type(value) in (int, float)}
+
+
 def _is_plain(value: float | str) -> bool:
     if isinstance(value, str):
-        return len(value) <= 200 and not _TIME_STAMP.search(value)
+        return len(value) <= 200 and not TIME_STAMP.search(value)
     return abs(value) < _CLOCK and not math.isnan(value)
 
 
 def _leaves(path: str, node: Any) -> Iterator[tuple[str, Any]]:
     def walk(path: str, node: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        if isinstance(node, argparse.Namespace) or dataclasses.is_dataclass(type(node)):
+        cls, omegaconf = type(node), sys.modules.get("omegaconf")
+        if omegaconf and issubclass(cls, omegaconf.Container):
+            node = omegaconf.OmegaConf.to_container(node)  # Unresolved: a resolver may draw random numbers.
+        elif issubclass(cls, argparse.Namespace) or dataclasses.is_dataclass(cls):
             node = getattr(node, "__dict__", {})
-        if isinstance(node, list | tuple) and len(node) <= 8:  # A longer one is a history, and no setting.
+        if type(node) in (list, tuple) and len(node) <= 8:  # A longer one is a history, and no setting.
             node = dict(enumerate(node))
-        if not isinstance(node, Mapping) or depth > 6:
+        if not issubclass(type(node), dict) or depth > 6:  # Other mappings may read their values from disk.
             yield path, node
             return
-        for key in node:
-            with contextlib.suppress(Exception):  # A config may have a value that cannot be resolved.
-                yield from walk(f"{path}[{key!r}]" if path else str(key), node[key], depth + 1)
+        for key, value in list(itertools.islice(dict.items(node), _MOST_VALUES)):
+            yield from walk(f"{path}[{key!r}]" if path else str(key), value, depth + 1)
 
     return itertools.islice(walk(path, node, 0), _MOST_VALUES)
 
 
 def _digests(values: Mapping[str, Any]) -> dict[str, str]:
-    shown = itertools.islice((name for name in values if not _SECRET.search(name)), _MOST_VALUES)
+    shown = (name for name in values if not _SECRET.search(name))
     return {name: xxhash.xxh32_hexdigest(ascii(values[name]).encode())[:5] for name in shown}
 
 

@@ -37,6 +37,8 @@ class RunInfo:
     """The step of the newest checkpoint that the record knows of."""
     last_save_is_ours: bool
     """Whether this job made it, in an earlier attempt."""
+    is_a_guess: bool = False
+    """The folder may turn out to be another training's, so nothing is written to it yet."""
 
     @classmethod
     def read(
@@ -117,8 +119,7 @@ class Run:
     def close(self, step: int, *, comes_back: bool) -> None:
         """`comes_back` if the job may be started again, and must then come to this folder."""
         if comes_back:
-            has_saved = any(self.dir.glob("step-*"))
-            notes.write_at_stop(self.dir, self._job, holds_work=has_saved)
+            notes.write(self.dir, self._job, holds_work=any(self.dir.glob("step-*")))
         else:
             notes.mark_failed(self.dir, self._job)  # If it has finished, there is no note.
         self._lock.release(attempt=self.info.attempt, step=step)

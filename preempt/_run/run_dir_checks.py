@@ -16,7 +16,7 @@ from preempt._scheduler import Job
 from preempt.errors import PreemptError
 
 _abandoned: set[Path] = set()
-_TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
+TIME_STAMP = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -40,8 +40,7 @@ def refuse_to_start_over(where: RunDir, job: Job | None, *, abandon: bool) -> No
     """A requeued job whose folder is new may not have lost a run, or leave one of the same script behind."""
     if not run_dir.restart_number(job) or holds_a_run(where.dir):
         return
-    noted = notes.read(job)
-    for note in noted:
+    for note in notes.read(job):
         # A script may remove the folder of a training that it has given up.
         is_needed = note.dir == where.dir or (
             note.script == run_dir.script() and not (abandon or note.failed)
@@ -52,16 +51,17 @@ def refuse_to_start_over(where: RunDir, job: Job | None, *, abandon: bool) -> No
                 "folder may be on a node's own disk, on a file system that is not mounted, or moved. Put it "
                 "back, or set dir to a folder that all nodes share. To start over, submit a new job."
             )
-    others = sorted(where.dir.parent.glob("*")) if where.in_job_folder else [note.dir for note in noted]
-    other = next(filter(_is_of_this_script, waiting_runs(others, job)), None)
+    other = next(filter(_is_of_this_script, waiting_beside(where, job)), None)
     if other is None:
         return
     finding = f"this job was requeued, but its run {where.dir} is new, while {other} is unfinished."
-    if abandon:
+    is_a_trial = where.in_job_folder and callers.trial_parameters() is not None
+    if abandon or (is_a_trial and "origin" not in (IDENTITY.read(other) or {})):
         if other not in _abandoned:
-            log.warning("%s That one is left as it is, since abandon_unfinished is set.", finding)
+            why = "abandon_unfinished is set" if abandon else "it does not say which trial it belongs to"
+            log.warning("%s That one is left as it is, since %s.", finding, why)
         _abandoned.add(other)
-    elif where.in_job_folder and callers.trial_parameters() is not None:
+    elif is_a_trial:
         raise PreemptError(
             f"{finding} The sweeper has picked another trial. Run the interrupted one again first, with the "
             "same parameters, or set abandon_unfinished=true to give it up."
@@ -72,13 +72,21 @@ def refuse_to_start_over(where: RunDir, job: Job | None, *, abandon: bool) -> No
             f"from zero. Give it a fixed name, such as PREEMPT_NAME={other.name} to go on with that run. If "
             "it is meant to start others, as a sweep's agent does, set abandon_unfinished=true."
         )
-    elif any(map(_TIME_STAMP.search, set(where.dir.parts) - set(other.parts))):
+    elif any(map(TIME_STAMP.search, set(where.dir.parts) - set(other.parts))):
         raise PreemptError(
             f"{finding} Its dir has the time in it, and it would train from zero. "
             "Leave dir unset, or give it a fixed one, such as that run's to go on with it."
         )
     else:  # It may only be taking its trainings in another order.
         log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)
+
+
+def waiting_beside(where: RunDir, job: Job | None) -> Iterator[Path]:
+    """The job's waiting runs of the same kind as `where`: in the job's folder, or in the user's."""
+    if where.in_job_folder:
+        return waiting_runs(sorted(where.dir.parent.glob("*")), job)
+    root = run_dir.job_folder_in_use(job)
+    return waiting_runs((note.dir for note in notes.read(job) if root not in note.dir.parents), job)
 
 
 def waiting_runs(folders: Iterable[Path], job: Job | None) -> Iterator[Path]:

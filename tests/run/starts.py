@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import itertools
+import json
+from pathlib import Path
 
 import torch
 
@@ -26,6 +28,13 @@ class Starts:
         self.new_process()
         with contextlib.suppress(Preempted):
             yield
+
+
+def forget_origins():
+    """Make the job's runs look as version 0.1 has left them."""
+    for path in Path("job").glob("*/run.json"):
+        identity = json.loads(path.read_text())
+        path.write_text(json.dumps({key: identity[key] for key in ("format", "run_id", "script")}))
 
 
 def stop_once(guard, step):

@@ -1,9 +1,11 @@
 """The user's `dir`: variables in it, the user's files in it, and a requeued job that finds it gone."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from preempt import Config, Guard, Preempted, PreemptError
 from preempt._run import history
@@ -115,6 +117,39 @@ def test_without_a_home_a_stop_still_leaves_its_note(slurm_start, monkeypatch):
     slurm_start(1)
     with pytest.raises(PreemptError, match="is gone"):
         train(dir="run")
+
+
+def test_a_stalled_home_holds_nothing_up(slurm_start, monkeypatch, disk):
+    monkeypatch.setenv("XDG_STATE_HOME", str(disk.path))
+    with disk.stalled():
+        shutil.rmtree(stopped(dir="run"))
+        slurm_start(1)
+        with pytest.raises(PreemptError, match="is gone"):
+            train(dir="run")
+        assert train(dir="other", abandon_unfinished=True)[1] == 0
+
+
+def test_a_finished_run_leaves_no_note(slurm_start, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    stopped(dir="run")
+    assert len(list(tmp_path.rglob("*.note"))) == 2
+    slurm_start(1)
+    train(dir="run")
+    assert not list(tmp_path.rglob("*.note"))
+
+
+def test_a_training_tells_the_others_of_the_folder_that_it_has_taken(slurm_start):
+    train(1)
+    folder = stopped(seed=2)
+    slurm_start(1)
+    torch.manual_seed(2)
+    with Guard() as guard:
+        guard.resume(
+            model=(model := torch.nn.Linear(2, 1)), optimizer=torch.optim.SGD(model.parameters(), 0.1)
+        )
+        assert [json.loads(each.read_text())["dir"] for each in folder.parent.glob(".training-*")] == [
+            str(folder)
+        ]
 
 
 def test_folders_that_a_job_may_do_without(slurm_start):

@@ -1,6 +1,6 @@
 """After a restart, each of a job's trainings gets its own checkpoint, or says that it cannot tell."""
 
-import json
+import argparse
 import os
 import random
 import sys
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from preempt import Guard, PreemptError
 from preempt._run import origin
-from tests.run.starts import stop_once, train
+from tests.run.starts import forget_origins, stop_once, train
 from tests.support import internals
 from tests.support.jobs import recorded
 from tests.support.processes import calling
@@ -78,7 +78,7 @@ def test_trainings_that_nothing_tells_apart_go_by_order_with_a_warning(starts, w
     assert "nothing but the order tells it from" in warnings()
 
 
-@pytest.mark.parametrize("what", ["seed", "learning rate"])
+@pytest.mark.parametrize("what", TRAININGS)
 def test_a_restart_between_two_trainings_starts_the_second_afresh(starts, warnings, what):
     first, second = TRAININGS[what][:2]
     with starts():
@@ -90,18 +90,111 @@ def test_a_restart_between_two_trainings_starts_the_second_afresh(starts, warnin
 
 
 @pytest.mark.parametrize("options", [{}, {"dir": "run"}])
-def test_a_finished_run_is_not_passed_off_as_a_longer_one(starts, options):
+def test_a_finished_run_is_not_passed_off_as_a_longer_one(starts, options, monkeypatch):
+    monkeypatch.setattr("preempt._run.callers.variables", lambda _frame: {})
     with starts():
         train(epochs=2, **options)
     with starts(), pytest.raises(PreemptError, match="the number of epochs was 2 and is 5 now"):
         train(epochs=5, **options)
 
 
-def test_a_finished_run_that_differs_in_a_variable_alone_is_named(starts, warnings):
-    for data in (1.0, 0.5):
+@pytest.mark.parametrize("named", [False, True])
+def test_a_script_that_is_edited_to_more_epochs_in_the_queue_goes_on(starts, warnings, named):
+    began = []
+    for epochs in (2, 4):
         with starts():
-            train(data=data)
-    assert "it differs from that run in data" in warnings()
+            for seed, stop_at in ((1, None), (2, 3)):
+                weights, at = train(seed, epochs=epochs, stop_at=stop_at, dir=str(seed) if named else None)
+                began.append(at)
+    assert began == [0, 4, 3] and [weights] == undisturbed([{"seed": 2, "epochs": 4}])
+    assert warnings().count("the number of epochs was 2 and is 4 now") == 1
+
+
+def test_a_new_job_extends_a_finished_run(starts, warnings):
+    train(epochs=2, dir="run")
+    with starts():
+        assert train(epochs=5, dir="run") == (undisturbed([{"epochs": 5}])[0], 4) and not warnings()
+
+
+@pytest.mark.parametrize("options", [{}, {"dir": "run"}])
+def test_an_unseeded_script_that_reloads_its_own_optimizer_stays_finished(starts, warnings, options):
+    for lr in (0.1, 0.001):
+        with starts(), Guard(**options) as guard:
+            torch.seed()
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            optimizer.param_groups[0]["lr"] = lr
+            guard.resume(model=model, optimizer=optimizer)
+            assert guard.finished == (lr != 0.1)
+
+
+def test_a_finished_run_that_differs_in_the_environment_alone_is_named(starts, warnings, monkeypatch):
+    for fold in "ab":
+        monkeypatch.setenv("FOLD", fold)
+        with starts():
+            train()
+    assert "it differs from that run in FOLD" in warnings()
+
+
+def test_a_loop_over_the_configs_that_are_left(starts, warnings):
+    def fit(config):
+        return train(data=config.data, stop_at=3 if config.data == 0.5 else None)[0]
+
+    done = []
+    for _ in range(2):
+        with starts():
+            for _index, each in enumerate(TRAININGS["data"][len(done) :]):
+                done.append(fit(argparse.Namespace(**each)))
+    assert done == undisturbed(TRAININGS["data"]) and not warnings()
+
+
+def test_evidence_for_two_runs_is_refused_and_neither_is_touched(starts):
+    def fit(index, fold):
+        train(stop_at=3 if fold else None)
+
+    def script(folds):
+        for pair in enumerate(folds):
+            fit(*pair)
+
+    with starts():
+        script([0, 1])
+    with starts(), pytest.raises(PreemptError, match=r"index .* the finished run .* but fold .* unfinished"):
+        script([1])
+    assert recorded("job", "end", "outcome") == ["finished", "stopped"]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_script_that_asks_before_resume_whether_it_has_finished(starts, warnings, skips):
+    def fit(seed):
+        with Guard() as guard:
+            if guard.finished:
+                return
+            torch.manual_seed(seed)
+            guard.resume(state={})
+            while guard.steps < 4:
+                stop_once(guard, 2 if seed == 3 else None)
+                guard.step()
+                steps.append(seed)
+
+    steps = []
+    for restart in range(2):
+        with starts():
+            list(map(fit, [3] if skips and restart else [1, 2, 3]))
+    assert steps == [1] * 4 + [2] * 4 + [3] * 3  # The stop's step raises before it is counted here.
+    assert len(list(Path("job").glob("*/run.json"))) == 3 and not warnings()
+
+
+def test_a_failure_before_resume_goes_into_no_other_trainings_record(starts):
+    with starts():
+        train(1)
+        train(2, stop_at=3)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # So it joins on entry.
+    try:
+        with starts(), pytest.raises(KeyError), Guard():
+            raise KeyError
+    finally:
+        dist.destroy_process_group()
+    assert recorded("job", "end", "outcome") == ["finished", "stopped"]
 
 
 def test_a_skipped_stage(starts, warnings):
@@ -149,10 +242,8 @@ def test_runs_with_no_evidence_go_by_order(starts, warnings):
     for _ in range(2):
         with starts():
             began = [train(seed, stop_at=stop_at)[1] for seed, stop_at in ((1, None), (2, 3))]
-        for path in Path("job").glob("*/run.json"):
-            identity = json.loads(path.read_text())
-            path.write_text(json.dumps({key: identity[key] for key in ("format", "run_id", "script")}))
-    assert began == [6, 3] and not warnings()
+        forget_origins()
+    assert began == [6, 3] and "has noted only its order" in warnings()
 
 
 @pytest.mark.parametrize("abandon", [False, True])
@@ -219,7 +310,7 @@ def test_all_ranks_go_to_the_run_that_rank_0_has_recognized(sandbox):
 def test_looking_at_the_script_keeps_none_of_its_objects_alive():
     loaded = torch.zeros(1)
     alive = weakref.ref(loaded)
-    origin.of_surroundings()
+    origin.of_callers()
     del loaded
     assert alive() is None
 

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from optuna.trial import TrialState
 
 from preempt import Guard, PreemptError
+from tests.run.starts import forget_origins
 from tests.support.docs import python_blocks
 from tests.support.jobs import recorded
 from tests.support.processes import warm_tasks
@@ -87,6 +88,29 @@ def test_an_interrupted_trial_that_is_queued_again_resumes_and_the_next_is_new(s
         assert add_up(3, False) == 30  # The last training, after the study, is no trial.
     assert right_scores(study) == 6
     assert recorded("job", "resume", "step") == [0, 0, 0, 5, 0, 0, 0, 0]
+
+
+def test_the_best_trials_final_training_is_not_taken_for_that_trial(starts):
+    def final(best):
+        return add_up(2 * best.params["rate"], True)
+
+    study = optuna.create_study()
+    with starts():
+        study.optimize(objective, n_trials=2)
+        final(study.best_trial)
+    with starts():
+        assert final(study.best_trial) == pytest.approx(2 * study.best_value)
+    assert recorded("job", "resume", "step") == [0, 0, 0, 5]
+
+
+def test_a_study_that_an_earlier_version_began_goes_on_with_new_runs(starts, warnings):
+    study = optuna.create_study()
+    with starts():
+        optimize(study)
+    forget_origins()
+    with starts():
+        optimize(study)
+    assert right_scores(study) == 6 and "does not say which trial" in warnings()
 
 
 def test_trials_that_share_a_dir_are_refused(starts):

@@ -121,12 +121,15 @@ def test_without_a_home_a_stop_still_leaves_its_note(slurm_start, monkeypatch):
 
 def test_a_stalled_home_holds_nothing_up(slurm_start, monkeypatch, disk):
     monkeypatch.setenv("XDG_STATE_HOME", str(disk.path))
-    with disk.stalled():
+    disk.stall()
+    try:
         shutil.rmtree(stopped(dir="run"))
         slurm_start(1)
         with pytest.raises(PreemptError, match="is gone"):
             train(dir="run")
         assert train(dir="other", abandon_unfinished=True)[1] == 0
+    finally:
+        disk.heal()
 
 
 def test_a_finished_run_leaves_no_note(slurm_start, monkeypatch, tmp_path):

@@ -61,8 +61,9 @@ _OF_THE_LAUNCHER = re.compile(
     r"_|(SLURM|SRUN|SBATCH|PMI|OMPI|TORCHELASTIC|MASTER_|PREEMPT_|CUDA_|ROCR_|GPU_|ZE_|XDG_|SSH_|KRB5|TMP)"
     r"|(HOSTNAME|OLDPWD|SHLVL)$|.*(PID|PORT|RESTART|ATTEMPT)"
 )
-_OF_THE_START = re.compile(
-    r"(?<![a-z])(port|pid|rank|world|gpus?|device|workers|restarts?|attempt|resume|start|time)(?![a-z])"
+_OF_THE_START = re.compile(  # Variables with these words change when one and the same training starts again.
+    r"(?<![a-z])(port|pid|rank|world|gpus?|device|workers|restarts?|attempt|resume|start|time|ckpt|checkpoint)"
+    r"(?![a-z])"
 )
 _SECRET = re.compile(r"key|token|secret|passw|credential", re.IGNORECASE)
 
@@ -177,11 +178,13 @@ def of_callers() -> Facts:
         where, parameters = f"{frame.f_code.co_name}#{depth}", callers.argument_names(frame)
         variables[f"line in {where}"] = frame.f_lineno
         for name, value in callers.variables(frame).items():
-            if name in parameters:
-                for path, plain in plain_values(name, value).items():
-                    (variables if _OF_THE_START.search(path) else arguments)[f"{path} in {where}"] = plain
-            elif not name.startswith("__") and type(value) in (int, float, str) and _is_plain(value):
-                variables[f"{name} in {where}"] = value
+            is_scalar = value is None or type(value) in (int, float, str)
+            if name in parameters or (is_scalar and not name.startswith("__")):
+                found = {name: None} if value is None else plain_values(name, value)
+                steady = {
+                    f"{path} in {where}": v for path, v in found.items() if not _OF_THE_START.search(path)
+                }
+                (arguments if name in parameters else variables).update(steady)
     environment = {name: text for name, text in os.environ.items() if not _OF_THE_LAUNCHER.match(name)}
     numbers = {name: v for name, v in _numbers(arguments).items() if not _SECRET.search(name)}
     return {

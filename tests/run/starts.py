@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from preempt import Guard, Preempted
-from preempt._run import run_dir
+from preempt._run import run_dir, run_dir_checks
 from tests.support import internals
 
 
@@ -21,6 +21,7 @@ class Starts:
 
     def new_process(self):
         self._monkeypatch.setattr(run_dir, "_ordinals", collections.defaultdict(itertools.count))
+        self._monkeypatch.setattr(run_dir_checks, "_abandoned", set())
 
     @contextlib.contextmanager
     def __call__(self):

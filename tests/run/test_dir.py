@@ -1,6 +1,7 @@
 """The user's `dir`: variables in it, the user's files in it, and a requeued job that finds it gone."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -119,17 +120,19 @@ def test_without_a_home_a_stop_still_leaves_its_note(slurm_start, monkeypatch):
         train(dir="run")
 
 
-def test_a_stalled_home_holds_nothing_up(slurm_start, monkeypatch, disk):
-    monkeypatch.setenv("XDG_STATE_HOME", str(disk.path))
-    disk.stall()
+def test_a_stalled_home_holds_nothing_up(slurm_start, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    shutil.rmtree(stopped(dir="run"))
+    (note,) = tmp_path.glob("home/preempt/*")
+    note.unlink()
+    os.mkfifo(note)  # Whoever opens it waits.
+    slurm_start(1)
     try:
-        shutil.rmtree(stopped(dir="run"))
-        slurm_start(1)
         with pytest.raises(PreemptError, match="is gone"):
             train(dir="run")
         assert train(dir="other", abandon_unfinished=True)[1] == 0
     finally:
-        disk.heal()
+        os.close(os.open(note, os.O_WRONLY | os.O_NONBLOCK))
 
 
 def test_a_finished_run_leaves_no_note(slurm_start, monkeypatch, tmp_path):

@@ -129,8 +129,8 @@ def test_an_unseeded_script_that_reloads_its_own_optimizer_stays_finished(starts
 
 
 def test_a_finished_run_that_differs_in_the_environment_alone_is_named(starts, warnings, monkeypatch):
-    for fold in "ab":
-        monkeypatch.setenv("FOLD", fold)
+    for pair in (("FOLD", "a"), ("FOLD", "b")):
+        monkeypatch.setenv(*pair)
         with starts():
             train()
     assert "it differs from that run in FOLD" in warnings()
@@ -170,7 +170,7 @@ def test_a_script_that_asks_before_resume_whether_it_has_finished(starts, warnin
             if guard.finished:
                 return
             torch.manual_seed(seed)
-            guard.resume(state={})
+            guard.resume()
             while guard.steps < 4:
                 stop_once(guard, 2 if seed == 3 else None)
                 guard.step()

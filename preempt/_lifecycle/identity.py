@@ -77,7 +77,8 @@ class Identity:
         self._check_length()
 
     def _gather_facts(self, ranks: int, *, of_callers_only: bool) -> Facts:
-        setup, facts = self._setup, {}
+        setup = self._setup
+        facts: Facts = {}
         try:
             may_restart = run_dir.job_key(self._job) is not None
             facts |= origin.of_callers() if may_restart else origin.of_trial()

@@ -19,7 +19,7 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -125,7 +125,8 @@ class RunOrigin:
 
 def of_objects(objects: Mapping[str, Any], ranks: int) -> Facts:
     """Of the tracked objects, before a checkpoint is loaded into them."""
-    sizes, weights, hyperparameters = {RANKS: ranks}, {}, {}
+    sizes, weights = {RANKS: ranks}, {}
+    hyperparameters: dict[str, Any] = {}
     for name, obj in objects.items():
         if isinstance(obj, torch.nn.Module):
             tensors = [each for each in obj.parameters() if not is_lazy(each)]
@@ -154,7 +155,7 @@ def of_objects(objects: Mapping[str, Any], ranks: int) -> Facts:
 
 def settings(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The plain values that a checkpoint would replace."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, obj in objects.items():
         if isinstance(obj, torch.optim.Optimizer):
             for index, group in enumerate(obj.param_groups[:_MOST_TENSORS]):
@@ -173,7 +174,8 @@ def settings(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def of_callers() -> Facts:
     """Of the script and its environment. Texts may be private, so only short digests of them are kept."""
-    arguments, variables = {}, {}
+    arguments: dict[str, Any] = {}
+    variables: dict[str, Any] = {}
     for depth, frame in enumerate(reversed(list(callers.user_frames()))):
         where, parameters = f"{frame.f_code.co_name}#{depth}", callers.argument_names(frame)
         variables[f"line in {where}"] = frame.f_lineno
@@ -255,7 +257,7 @@ def _digests(values: Mapping[str, Any]) -> dict[str, str]:
     return {name: xxhash.xxh32_hexdigest(ascii(values[name]).encode())[:5] for name in shown}
 
 
-def _digest_of_samples(*groups: list[torch.Tensor]) -> str:
+def _digest_of_samples(*groups: Sequence[torch.Tensor]) -> str:
     digest = xxhash.xxh3_64()
     for tensors in groups:
         for tensor in tensors[:: -(1 + len(tensors) // _MOST_TENSORS)]:  # From the end, where a new head is.

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from preempt import _threads
 
@@ -107,9 +108,13 @@ class Wakeup:
 def _take_pending_signals() -> None:
     """The kernel gives a signal to one thread, and it stays pending while that one waits for a stalled disk.
 
-    A thread whose mask changes looks at the pending signals anew, and takes them.
+    A thread whose mask changes looks at the pending signals anew, and takes them. A main thread in any other
+    state must get its signal itself, or it would sleep on, and its Python handler would not run.
     """
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
+    with contextlib.suppress(OSError):
+        if b"\nState:\tD" in Path("/proc/self/status").read_bytes():
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _identity(fd: int) -> tuple[int, int] | None:

@@ -454,6 +454,14 @@ def set_layer_versions(state: Any, versions: Any) -> None:
     state._metadata = versions
 
 
+def wrapped_tensors(tensor: Any) -> tuple[list[Any], Any] | None:
+    """The tensors inside a subclass, and its other fields. None if the class does not tell."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    names, fields = tensor.__tensor_flatten__()
+    return [getattr(tensor, name) for name in names], fields
+
+
 SKIP_CRC = TorchFeature(
     ("torch.utils.serialization:config.patch", "torch.utils.serialization:config.save.compute_crc32"),
     "saves also compute the zip format's CRC, and take longer",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -10,21 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from preempt._lifecycle.lifecycle import Lifecycle
+from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import StopAgreed
 from preempt._log import log, size_text
-from preempt._outcome import AttemptProgress
+from preempt._outcome import AttemptProgress, Outcome
 from preempt._peers import Peers
-from preempt._run import finished_marker, run_dir
+from preempt._run import finished_marker, lock, run_dir
 from preempt._run.folder import RunFolder
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.state import Tracked
+from preempt.checkpoint.untracked import OptimizerWatch
 from preempt.errors import CheckpointError
 from preempt.notice import Notice
 
 _MAX_FAILURES = 3
+_UNTRACKED = "untracked_optimizers"  # A stored key, beside those of the loops.
 
 
-class Saver:
+class Saver(Observer):
     """`restore` comes first. It and the saves are collective, and for the training thread."""
 
     def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: list[Callable[[Path], Any]]) -> None:
@@ -35,10 +39,24 @@ class Saver:
         self.save_s = 0.0
         self.is_busy = self._warned = False
         self.error: CheckpointError | None = None
-        """Set once periodic saves have failed too often to go on."""
+        """Set once training must not go on: saves fail too often, the folder is lost, or work was dropped."""
+        self._unsavable = False
+        self._lock: lock.Lock | None = None
+        self._optimizers = OptimizerWatch(lambda: lifecycle.gate.steps, self._fail)
         self._pending: Future[None] | None = None
         self._saved_at: float | None = None
         self._saved_point: int | None = None
+        lifecycle.observe(self)
+
+    def on_open(self) -> None:
+        self._optimizers.start()
+
+    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
+        if not forced:
+            self._optimizers.stop()
+
+    def leave_saving_to_the_script(self) -> None:
+        self._optimizers.stop()
 
     def progress(self) -> AttemptProgress:
         run, steps = self._folder.agreed, self._lifecycle.gate.steps
@@ -50,7 +68,7 @@ class Saver:
             saved_step=saved_step,
             progressed=saved_step > self.first_step,
             self_saved=self_saved,
-            run_dir=run.dir if run else None,
+            run_dir=run.dir if run and not (self._lock and self._lock.loss) else None,
             attempt=run.attempt if run else 0,
             resume_with=self._folder.how_to_resume(),
         )
@@ -58,7 +76,12 @@ class Saver:
     def restore(self, tracked: Tracked, peers: Peers, loop_state: Callable[..., Any]) -> Restored | None:
         run, self._restoring_since = self._folder.info(), time.monotonic()
         self.tracked, self._loop_state, self.save_s = tracked, loop_state, run.save_s
-        self._manager = CheckpointManager(Path(run.dir), peers, keep=self._lifecycle.config.keep)
+        if peers.rank == 0:
+            self._lock = lock.held(Path(run.dir))
+            self._lock.on_loss(self._fail)
+        self._manager = CheckpointManager(
+            Path(run.dir), peers, keep=self._lifecycle.config.keep, check_owner=self._check_owner
+        )
         with self._busy():
             restored = self._manager.restore(tracked)
         if restored is None and run.last_save is not None and run.finished_at is None:
@@ -70,6 +93,9 @@ class Saver:
                 )
             if peers.rank == 0:
                 log.warning("%s, so training starts from zero", gone)
+        notes = restored.private.pop(_UNTRACKED, []) if restored else []
+        resized = restored is not None and restored.world_size != peers.size
+        self._optimizers.resume(tracked, self._hooks, notes, rank=peers.rank, resized=resized)
         return restored
 
     def continue_from(self, restored: Restored | None) -> bool:
@@ -107,8 +133,9 @@ class Saver:
 
     def save(self, kind: str, notice: Notice | None = None) -> Saved:
         """Save now. `kind` goes in the record: stop, final or asked."""
-        with self._busy():
-            saved = self._manager.save(self.tracked, **self._contents(final=kind == "final"))
+        left_s = notice.at + self._lifecycle.config.lead_s - time.time() if notice else math.inf
+        with self._busy(), self._contents(final=kind == "final") as contents:
+            saved = self._manager.save(self.tracked, **contents, within_s=left_s)
         self._committed(saved, kind, notice)
         return saved
 
@@ -130,7 +157,8 @@ class Saver:
         with self._busy():
             if self.error is not None:
                 raise self.error
-            future = self._manager.save_in_background(self.tracked, **self._contents(final=False))
+            with self._contents(final=False) as contents:
+                future = self._manager.save_in_background(self.tracked, **contents)
         done = self._pending = Future()
         future.add_done_callback(lambda _: self._collect(future, done))
 
@@ -141,17 +169,27 @@ class Saver:
 
     def close(self) -> None:
         life = self._lifecycle
+        self._optimizers.stop()
         with contextlib.suppress(Exception):
             if self._pending is not None:
                 self._pending.result(1.0 if life.size > 1 else life.config.peer_timeout_s)
             self._manager.close()
+
+    def _check_owner(self) -> None:
+        assert self._lock is not None
+        self._lock.check()
+
+    def _fail(self, error: CheckpointError) -> None:
+        """From any thread: end training at its next safe point, and save nothing more."""
+        self.error, self._unsavable = error, True
+        self._lifecycle.gate.close()
 
     def _collect(self, future: Future[Saved], done: Future[None]) -> None:
         try:
             error = future.exception()
             if error is None:
                 self._committed(future.result(), "periodic", None)
-            elif isinstance(error, Exception):
+            elif isinstance(error, Exception) and not self._unsavable:
                 self._failures += 1
                 if self._failures >= _MAX_FAILURES:
                     text = f"{self._failures} periodic saves in a row have failed: {error}"
@@ -163,15 +201,20 @@ class Saver:
             self._saved_at = time.monotonic()
             done.set_result(None)
 
-    def _contents(self, *, final: bool) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _contents(self, *, final: bool) -> Iterator[dict[str, Any]]:
+        if self.error is not None and self._unsavable:
+            raise self.error
         gate, attempt = self._lifecycle.gate, self._folder.info().attempt
         self._saved_point = gate.point
-        return {
-            "step": gate.steps,
-            "info": {"final": {"attempt": attempt, "start": vars(self._start)}} if final else {},
-            "private": self._loop_state(final=final),
-            "hooks": list(self._hooks),
-        }
+        with self._optimizers.saving(final=final) as notes:
+            yield {
+                "step": gate.steps,
+                "info": {"final": {"attempt": attempt, "start": vars(self._start)}} if final else {},
+                "private": {**self._loop_state(final=final), **({_UNTRACKED: notes} if notes else {})},
+                "hooks": list(self._hooks),
+                "trained": self._optimizers.weights(),
+            }
 
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         path, step, seconds, lead_s = saved.path, saved.step, saved.seconds, self._lifecycle.config.lead_s

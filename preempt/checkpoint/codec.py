@@ -254,6 +254,7 @@ class Encoder:
     def __init__(self) -> None:
         self.sharded: dict[str, Any] = {}
         self.bytes = 0  # Of this rank's tensors, without its shards.
+        self.on_cpu = True
         self._storages: set[tuple[torch.device, int]] = set()
         self._loadable: set[type] = set()
         self._first_ranks: dict[int, int] = {}
@@ -274,6 +275,8 @@ class Encoder:
                 item if _is_plain(item) else self._encode(item, (*keys, i)) for i, item in enumerate(value)
             )
         if type(value) in (dict, OrderedDict) and TAG not in value and all(map(_is_plain, value)):
+            if tree.is_flat(value) and all(map(_is_plain, value.values())):
+                return value.copy() if type(value) is dict else tree.like(value, value.values())
             return tree.like(value, (self._encode(item, (*keys, key)) for key, item in value.items()))
         try:
             parts = _split(value)
@@ -293,6 +296,7 @@ class Encoder:
         if is_dtensor(tensor):
             return {TAG: "sharded", "value": self._collect_dtensor(tensor, keys)}
         tensor = tensor.detach()  # Also drops attributes, which would be pickled along.
+        self.on_cpu &= tensor.is_cpu
         if type(tensor) is not torch.Tensor and type(tensor) not in self._loadable:
             self._loadable.add(type(_checked_loadable(tensor, keys)))
         if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
@@ -348,7 +352,7 @@ def _checked_loadable(value: Any, keys: tree.Keys) -> Any:
 
 def expose(node: Any) -> Any:
     """Encoded state with a `Sharded` leaf for each DTensor, so that all its tensors can be found by keys."""
-    if not tree.is_branch(node):
+    if not tree.is_branch(node) or tree.is_flat(node):
         return node
     if isinstance(node, dict) and node.get(TAG) == "sharded":
         return Sharded(*node["value"])
@@ -361,4 +365,6 @@ def decode(node: Any) -> Any:
         return node
     if isinstance(node, dict) and TAG in node:
         return _JOIN[node[TAG]](decode(node["value"]))
+    if type(node) is dict and tree.is_flat(node):
+        return node.copy()
     return tree.like(node, (decode(child) for _, child in tree.children(node)))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from preempt._peers import Peers
+from preempt.checkpoint.storage import StorageError, may_pass
 from preempt.errors import CheckpointError
 
 
@@ -28,18 +29,19 @@ def run_together(
     """Collective: every rank does `work`, then `on_rank_0` gets their results. All return its result.
 
     If either raises anywhere, rank 0 calls `undo`, and all ranks raise the same `CheckpointError`, which
-    starts with `context`. It has the original as its cause on the rank that failed.
+    starts with `context`. It has the original as its cause on the rank that failed, and is a `StorageError`
+    if all the faults may pass.
     """
     cause: Exception | None = None
     try:
         report = {"value": work()}
     except Exception as error:
-        cause, report = error, {"error": describe(error)}
+        cause, report = error, {"error": describe(error), "may_pass": may_pass(error)}
 
     def combine(reports: list[dict[str, Any]]) -> dict[str, Any]:
         nonlocal cause
         if failed := [rank for rank, report in enumerate(reports) if "error" in report]:
-            problem = reports[failed[0]]["error"]
+            problem, passing = reports[failed[0]]["error"], all(reports[n]["may_pass"] for n in failed)
             if len(failed) < len(reports) or any(report["error"] != problem for report in reports):
                 others = f" (and {len(failed) - 1} more)" if failed[1:] else ""
                 problem = f"on rank {failed[0]}{others}, {problem}"
@@ -47,11 +49,12 @@ def run_together(
             try:
                 return {"value": on_rank_0([report["value"] for report in reports])}
             except Exception as error:
-                cause, problem = error, describe(error)
+                cause, problem, passing = error, describe(error), may_pass(error)
         undo()
-        return {"error": problem}
+        return {"error": problem, "may_pass": passing}
 
     outcome = peers.gather_and_broadcast(f"checkpoint/{topic}", report, combine)
     if "error" in outcome:
-        raise CheckpointError(f"{context}: {outcome['error']}") from cause
+        kind = StorageError if outcome["may_pass"] else CheckpointError
+        raise kind(f"{context}: {outcome['error']}") from cause
     return outcome["value"]

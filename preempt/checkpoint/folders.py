@@ -11,13 +11,15 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from preempt._log import log
+from preempt.checkpoint import storage
 from preempt.checkpoint.files import sync
-from preempt.checkpoint.manifest import MANIFEST, OURS, Manifest
-from preempt.errors import CheckpointError
+from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, OURS, Manifest
+from preempt.errors import CheckpointError, PreemptError
 
 # `.preempt` is for a step whose plain name a folder of the user's has taken.
 _CHECKPOINT = re.compile(r"step-(\d+)(?:\.preempt(?:-\d+)?|\.previous-(\d+))?", re.ASCII)
@@ -40,12 +42,15 @@ def sweep(folder: Path) -> None:
     """Remove what killed jobs left half-written or half-removed."""
     for path in folder.iterdir():
         if _SCRATCH.fullmatch(path.name):
+            # By a rename first: a job that has lost the folder may be alive, and about to commit this one.
+            with contextlib.suppress(OSError):
+                path = path.rename(scratch(folder, "trash"))
             shutil.rmtree(path, ignore_errors=True)
 
 
 def _is_ours(path: Path) -> bool:
     try:
-        names = os.listdir(path)
+        names = os.listdir(path) if storage.exists(path) else []
     except (FileNotFoundError, NotADirectoryError):
         return False
     except OSError:
@@ -94,21 +99,29 @@ def mark_damaged(path: Path) -> None:
     path.rename(_unused(path.parent, f"{path.name}.damaged"))
 
 
-def prune(newest: Path, step: int, keep: int) -> None:
-    """Remove all but `keep` checkpoints up to `step`, and earlier saves of one step. Never raises."""
+def prune(newest: Path, step: int, keep: int, check_owner: Callable[[], None]) -> None:
+    """Remove all but `keep` checkpoints up to `step`, and earlier saves of one step. Never raises.
+
+    The newest one with finite weights stays in any case.
+    """
     kept = {step}
     try:
+        has_finite = NON_FINITE not in Manifest.read(newest).info
         for entry in entries(newest.parent):
             if entry.path == newest or entry.step > step or entry.path.is_symlink():
                 continue
-            # A folder with no readable manifest stays, since we cannot tell which of its files are ours.
-            with contextlib.suppress(CheckpointError):
+            try:
                 manifest = Manifest.read(entry.path)
-                if len(kept) < keep and entry.step not in kept:
-                    kept.add(entry.step)
-                else:
-                    _remove(entry.path, manifest)
-    except OSError as error:
+            except CheckpointError:
+                continue  # It stays, since we cannot tell which of its files are ours.
+            finite = NON_FINITE not in manifest.info
+            if (len(kept) < keep and entry.step not in kept) or (finite and not has_finite):
+                kept.add(entry.step)
+                has_finite |= finite
+            else:
+                check_owner()
+                _remove(entry.path, manifest)
+    except (OSError, PreemptError) as error:
         log.warning("could not remove an old checkpoint from %s: %s", newest.parent, error)
 
 

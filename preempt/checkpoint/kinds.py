@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import sys
+import contextlib
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,9 +46,34 @@ class Stateful:
         # torchdata's loader would start its workers for this, and draw from the global RNG.
         return {} if isinstance(self.obj, torch.utils.data.DataLoader) else self.get()
 
-    def buffers(self) -> Collection[int]:
-        """The addresses of tensors that may well differ between ranks, however large they are."""
+    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors in it that can be trained, by name. Not a collective, as `get` may be."""
         return ()
+
+    @property
+    def picks_weights(self) -> bool:
+        """Whether its state may leave out some of `weights`."""
+        return False
+
+    def saves(self, optimizer: Any) -> bool:
+        """Whether its state is sure to include that of `optimizer`."""
+        return False
+
+    def saves_weights_of(self, optimizer: Any) -> bool:
+        """The same for weights that are not among `weights`, such as master copies."""
+        return False
+
+    def write_files(self, folder: Path) -> None:
+        """Collective: save what only the object itself can, in its own format."""
+
+    def read_files(self, folder: Path) -> None:
+        """Collective: load that."""
+
+    @property
+    def shows_what_it_loaded(self) -> bool:
+        """Loaders and their parts keep a loaded state aside until their next pass begins."""
+        data = torch.utils.data
+        return not isinstance(self.obj, data.DataLoader | data.IterableDataset | data.Sampler)
 
     def describe(self) -> dict[str, Any]:
         """What `check` needs to know beside the state."""
@@ -78,10 +104,17 @@ class Dict(Stateful):
     def get(self) -> Any:
         return dict(self.obj)
 
+    def _trained(self) -> dict[tree.Keys, Any]:
+        return tree.find(self.get(), lambda leaf: _has_shape(leaf) and leaf.is_leaf and leaf.requires_grad)
+
+    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
+            return [(tree.spell((self.name, *keys)), weight) for keys, weight in self._trained().items()]
+        return ()
+
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         # Other tensors are simply replaced, but an optimizer holds on to these.
-        trained = tree.find(self.get(), lambda leaf: _has_shape(leaf) and leaf.is_leaf and leaf.requires_grad)
-        if problems := _wrong_shapes(self.name, dict(tree.leaves(saved)), trained):
+        if problems := _wrong_shapes(self.name, tree.find(saved, _has_shape), self._trained()):
             raise CheckpointError("; ".join(problems))
 
     def load(self, saved: Any) -> None:
@@ -129,9 +162,13 @@ class Module(Stateful):
             )
         return plain
 
-    def buffers(self) -> Collection[int]:
-        buffers = self.obj.buffers()
-        return {b.data_ptr() for b in buffers if type(b) is torch.Tensor and b.layout is torch.strided}
+    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        found = dict(self.obj.named_parameters())
+        return [(tree.spell((self.name, new)), found[key]) for key, new in self._plain_keys(found).items()]
+
+    @property
+    def picks_weights(self) -> bool:
+        return any(type(module).state_dict is not nn.Module.state_dict for module in self.obj.modules())
 
     def _adaptable(self) -> tuple[str, ...]:
         """The prefixes of layers with their own way to load, which may resize or rename what they get."""
@@ -191,6 +228,10 @@ def _parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def parameters_of(optimizer: Any, name: str) -> list[tuple[str, torch.Tensor]]:
+    return [(f"parameter {number} of {name}", each) for number, each in enumerate(_parameters(optimizer))]
+
+
 class Optimizer(Stateful):
     """An optimizer, by its own `state_dict`.
 
@@ -212,6 +253,12 @@ class Optimizer(Stateful):
         while isinstance(getattr(inner, "optimizer", None), torch.optim.Optimizer):
             inner = inner.optimizer
         return inner
+
+    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return parameters_of(self.obj, self.name)
+
+    def saves(self, optimizer: Any) -> bool:
+        return any(getattr(each, "state", None) is optimizer.state for each in (self.obj, self._inner))
 
     def describe(self) -> dict[str, Any]:
         groups = [group["params"] for group in self.obj.param_groups]
@@ -319,18 +366,3 @@ class Zero(Optimizer):
 def merge(parts: list[dict[str, Any]]) -> dict[str, Any]:
     """The state of a whole optimizer, from those of its partitions."""
     return {**parts[0], "state": {index: state for part in parts for index, state in part["state"].items()}}
-
-
-def adapt(name: str, obj: Any, others: Collection[Stateful]) -> Stateful | None:
-    """The handler for `obj`, if it can be tracked. `others` will hold all of the tracked objects."""
-    zero = sys.modules.get("torch.distributed.optim")  # Whoever has such an optimizer has imported it.
-    if isinstance(obj, getattr(zero, "ZeroRedundancyOptimizer", ())):
-        return Zero(name, obj, others)
-    if isinstance(obj, nn.Module):
-        return Module(name, obj)
-    if isinstance(obj, torch.optim.Optimizer):
-        return Optimizer(name, obj, others)
-    methods = [getattr(obj, method, None) for method in ("state_dict", "load_state_dict")]
-    if all(map(callable, methods)) and not isinstance(obj, type):
-        return Stateful(name, obj)
-    return Dict(name, obj, others) if isinstance(obj, dict) else None

@@ -8,14 +8,16 @@ world size it starts from rank 0's, and DTensors are read in the layout that the
 from __future__ import annotations
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from preempt.checkpoint import tree
+from preempt.checkpoint import storage, tree
 from preempt.checkpoint.codec import Encoder, Sharded, decode, expose, is_dtensor
 from preempt.checkpoint.collective import describe
+from preempt.checkpoint.comparison import mismatches
 from preempt.checkpoint.kinds import Stateful, listed, merge
 from preempt.checkpoint.manifest import STATE, Manifest, rank_file
 from preempt.checkpoint.state import Tracked
@@ -23,7 +25,7 @@ from preempt.errors import CheckpointError
 
 
 class Load:
-    """Construction reads and checks, and changes nothing. `apply` then fills the objects."""
+    """Construction reads and checks, and changes nothing. `apply` fills the objects, and `verify` looks."""
 
     def __init__(self, path: Path, manifest: Manifest, tracked: Tracked, rank: int, size: int) -> None:
         self._path, self._tracked, self._rank = path, tracked, rank
@@ -33,6 +35,7 @@ class Load:
         self._own = self._read(rank_file(0 if self._resized else rank))
         self.private = decode(expose(self._own["private"]))
         self._states = {}
+        self._loaded: dict[str, Any] = {}
         for name, item in tracked.items.items():
             state, notes = self._find(name, item)
             if notes["kind"] != item.kind:
@@ -45,8 +48,8 @@ class Load:
         # Mapped only to pick parts out. Optimizers keep the tensors that they are given, and a mapping
         # would turn into a bus error once NFS has removed the file.
         if (name, mmap) not in self._files:
-            file = torch.load(self._path / name, map_location="cpu", weights_only=True, mmap=mmap)
-            self._files[name, mmap] = file
+            path = storage.require_name(self._path / name)
+            self._files[name, mmap] = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         return self._files[name, mmap]
 
     def _find(self, name: str, item: Stateful) -> tuple[Any, dict[str, Any]]:
@@ -69,9 +72,23 @@ class Load:
         for name in sorted(self._states, key=lambda name: self._tracked.items[name].kind != "module"):
             item, (state, notes) = self._tracked.items[name], self._states.pop(name)
             try:
-                item.load(decode(self._with_shards(item, _on_devices(state, notes["devices"]))))
+                state = self._loaded[name] = self._with_shards(item, _on_devices(state, notes["devices"]))
+                item.load(decode(state))
+                item.read_files(self._path)
             except Exception as error:
                 raise CheckpointError(f"{name} refused its state: {describe(error)}") from error
+
+    def verify(self) -> list[str]:
+        """A few keys of each object whose live value is not the saved one. Collective if `state_dict` is."""
+        found: list[str] = []
+        for name, item in self._tracked.items.items():
+            saved = self._loaded.pop(name)
+            try:
+                if item.shows_what_it_loaded:
+                    found += itertools.islice(mismatches(name, saved, item.get()), 3)
+            except Exception as error:
+                found.append(f"{name} (whose state cannot be taken now: {describe(error)})")
+        return found
 
     @functools.cached_property
     def _mesh(self) -> Any:
@@ -99,6 +116,10 @@ class Load:
                 if is_dtensor(model) and same_shape and (leaf.dim() or keys in live):
                     values[keys] = sharded.split(leaf, model)
                 continue
+            shard = None if self._resized else self._own.get("shards", {}).get(leaf.key)
+            if shard is not None and same_shape and is_dtensor(model) and sharded.fits(shard, leaf, model):
+                values[keys] = sharded.around(shard, model)
+                continue
             if same_shape and item.fills_in_place:
                 target = model.detach()
             elif same_shape:
@@ -109,7 +130,7 @@ class Load:
                 )
             values[keys] = wanted[leaf.key] = target
         if wanted:
-            sharded.load(wanted, self._path)
+            storage.retry(lambda: sharded.load(dict(wanted), self._path))
         return tree.replace(state, values)
 
 

@@ -8,9 +8,12 @@ Every stage ends with an exchange between the ranks (`collective`), so all of th
 
 from __future__ import annotations
 
+import functools
 import json
+import math
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +21,17 @@ from typing import Any
 
 from preempt._log import log
 from preempt._peers import Peers
-from preempt.checkpoint import folders, preflight
+from preempt.checkpoint import folders, preflight, storage
 from preempt.checkpoint.collective import run_together
+from preempt.checkpoint.kinds import listed
 from preempt.checkpoint.loading import Load
-from preempt.checkpoint.manifest import Damaged, Manifest
+from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, Damaged, Manifest
 from preempt.checkpoint.memory import Arena
-from preempt.checkpoint.saving import Hook, Save
+from preempt.checkpoint.saving import Hook, Save, Weights
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
+
+_TRIES_IN_ANY_CASE = 3
 
 
 @dataclass(frozen=True)
@@ -50,23 +56,29 @@ class CheckpointManager:
     """Saves to, and restores from, a folder that the caller has locked.
 
     All methods but `close` are collectives, and fail with the same `CheckpointError` on every rank.
+    Rank 0 calls `check_owner` before each change to the folder. It raises if another job has taken the lock.
     """
 
-    def __init__(self, folder: Path, peers: Peers, *, keep: int) -> None:
-        self._folder, self._peers, self._keep = folder, peers, keep
+    def __init__(
+        self, folder: Path, peers: Peers, *, keep: int, check_owner: Callable[[], None] = lambda: None
+    ) -> None:
+        self._folder, self._peers, self._keep, self._check_owner = folder, peers, keep, check_owner
         self._arena = Arena()
-        self._logged_no_room = False
+        self._logged_no_room = self._non_finite = False
 
     def restore(self, tracked: Tracked) -> Restored | None:
         """Check that saving will work, then load the newest good checkpoint. `None` if there is none."""
         folder, peers = self._folder, self._peers
         preflight.check_state(folder, peers, tracked)
         preflight.check_folder(folder, peers)
+
+        def find() -> list[str]:
+            self._check_owner()
+            folders.sweep(folder)  # First, so that a job that has lost the folder can commit nothing more.
+            return [entry.path.name for entry in folders.entries(folder)]
+
         names = run_together(
-            peers,
-            "list",
-            f"could not read {folder}",
-            on_rank_0=lambda _: [entry.path.name for entry in folders.entries(folder)],
+            peers, "list", f"could not read {folder}", on_rank_0=lambda _: storage.retry(find)
         )
         restored, damaged = None, {}
         for path in (folder / name for name in names):
@@ -83,9 +95,9 @@ class CheckpointManager:
             )
 
         def tidy(_: object) -> None:
-            folders.sweep(folder)
             for path in damaged:
-                folders.mark_damaged(path)
+                self._check_owner()
+                storage.retry(functools.partial(folders.mark_damaged, path))
 
         run_together(peers, "tidy", f"could not tidy {folder}", on_rank_0=tidy)
         return restored
@@ -93,17 +105,32 @@ class CheckpointManager:
     def _verify(self, path: Path) -> str | None:
         """What is damaged in a checkpoint, if anything. The ranks share the reading."""
 
-        def work() -> str | None:
+        peers, context = self._peers, f"could not load {path}"
+
+        def damage_in(check: Callable[[], None]) -> str | None:
             try:
-                manifest = Manifest.read(path)
-                for name in manifest.share(self._peers.rank, self._peers.size):
-                    manifest.verify(path, name)
+                storage.retry(check)
             except Damaged as damage:
                 return str(damage)
             return None
 
+        def check_share() -> None:
+            storage.require_name(path / MANIFEST)
+            manifest = Manifest.read(path)
+            for name in manifest.share(peers.rank, peers.size):
+                manifest.verify(path, name)
+
         found: str | None = run_together(
-            self._peers, "verify", f"could not load {path}", work, lambda all: next(filter(None, all), None)
+            peers,
+            "names",
+            context,
+            on_rank_0=lambda _: damage_in(lambda: Manifest.read(path).check_names(path)),
+        ) or run_together(
+            peers,
+            "verify",
+            context,
+            lambda: damage_in(check_share),
+            lambda all: next(filter(None, all), None),
         )
         return found
 
@@ -115,9 +142,11 @@ class CheckpointManager:
             manifest = Manifest.read(path)
             read.append((manifest, Load(path, manifest, tracked, peers.rank, peers.size)))
 
-        run_together(peers, "fit", context, work)
+        run_together(peers, "fit", context, lambda: storage.retry(work))
         manifest, load = read[0]
         run_together(peers, "load", context, load.apply)
+        run_together(peers, "compare", context, load.verify, lambda ranks: _warn_of_mismatches(path, ranks))
+        self._warn_if_non_finite(manifest.info.get(NON_FINITE), path)
         if manifest.world_size != peers.size and peers.rank == 0:
             log.warning(
                 "the world size was %d and is now %d, so the run is no longer bit-exact",
@@ -129,15 +158,45 @@ class CheckpointManager:
         )
 
     def save(
-        self, tracked: Tracked, *, step: int, info: dict[str, Any], private: Any, hooks: Sequence[Hook]
+        self,
+        tracked: Tracked,
+        *,
+        step: int,
+        info: dict[str, Any],
+        private: Any,
+        hooks: Sequence[Hook],
+        trained: Weights = (),
+        within_s: float = math.inf,
     ) -> Saved:
-        """Write a checkpoint straight from the objects, and return once it is committed."""
-        save = Save(self._folder, self._peers, step, None)
-        save.take(tracked, private, hooks)
-        return self._commit(save, step, info)
+        """Write a checkpoint straight from the objects, and return once it is committed.
+
+        `trained` are further weights that should be finite. After a passing fault the save begins again,
+        hooks included, as long as it may still end `within_s`.
+        """
+        deadline, pauses = time.monotonic() + within_s, enumerate(storage.PAUSES_S, 1)
+        while True:
+            began, save = time.monotonic(), Save(self._folder, self._peers, step, None, self._check_owner)
+            try:
+                save.take(tracked, private, hooks, trained)
+                return self._commit(save, step, info)
+            except storage.StorageError as error:
+                tries, pause_s = next(pauses, (0, 0.0))
+                in_time = tries < _TRIES_IN_ANY_CASE or 2 * time.monotonic() - began + pause_s < deadline
+                if not (tries and self._peers.gather_and_broadcast("checkpoint/again", in_time, all)):
+                    raise
+                if self._peers.rank == 0:
+                    log.warning("%s; trying again in %g s", error, pause_s)
+            time.sleep(pause_s)
 
     def save_in_background(
-        self, tracked: Tracked, *, step: int, info: dict[str, Any], private: Any, hooks: Sequence[Hook]
+        self,
+        tracked: Tracked,
+        *,
+        step: int,
+        info: dict[str, Any],
+        private: Any,
+        hooks: Sequence[Hook],
+        trained: Weights = (),
     ) -> Future[Saved]:
         """Copy the state, and write it on a thread; or write it now, where that cannot be.
 
@@ -145,7 +204,8 @@ class CheckpointManager:
         """
         future: Future[Saved] = Future()
         future.set_running_or_notify_cancel()
-        save = Save(self._folder, self._peers, step, self._arena if self._peers.any_thread else None)
+        arena = self._arena if self._peers.any_thread else None
+        save = Save(self._folder, self._peers, step, arena, self._check_owner)
         info = json.loads(json.dumps(info))  # The caller's may change meanwhile.
 
         def commit() -> None:
@@ -155,7 +215,7 @@ class CheckpointManager:
                 future.set_exception(error)
 
         try:
-            save.take(tracked, private, hooks)
+            save.take(tracked, private, hooks, trained)
             if save.in_background:
                 threading.Thread(target=commit, name="preempt-save", daemon=True).start()
                 return future
@@ -170,8 +230,32 @@ class CheckpointManager:
 
     def _commit(self, save: Save, step: int, info: dict[str, Any]) -> Saved:
         path, size, seconds = save.commit(info, self._keep)
+        self._warn_if_non_finite(save.non_finite, path)
         return Saved(path, step, size, seconds)
+
+    def _warn_if_non_finite(self, name: str | None, path: Path) -> None:
+        if name and not self._non_finite and self._peers.rank == 0:
+            log.warning(
+                "%s has NaN or infinite values in %s. The last checkpoint with finite weights is kept: "
+                "to go back to it, remove the later ones.",
+                name,
+                path,
+            )
+        self._non_finite = bool(name)
 
     def close(self) -> None:
         """Free the memory that background saves copy into."""
         self._arena.free()
+
+
+def _warn_of_mismatches(path: Path, ranks: list[list[str]]) -> None:
+    """No error, since an object may well leave out what does not matter, such as a clock."""
+    if keys := dict.fromkeys(key for found in ranks for key in found):
+        wrong = [rank for rank, found in enumerate(ranks) if found]
+        log.warning(
+            "after loading %s, %s is not what was saved%s. If training depends on that, the run is no longer "
+            "exact: see that the object's load_state_dict restores it.",
+            path,
+            listed(keys),
+            f" on rank {listed(wrong)}" if len(wrong) < len(ranks) else "",
+        )

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from preempt.checkpoint import storage
 from preempt.checkpoint.files import Checksum, Writer, checksum
 from preempt.errors import CheckpointError
 
@@ -19,6 +20,10 @@ MANIFEST = "preempt-manifest.json"
 OURS = "preempt"
 STATE = f"{OURS}/state.pt"
 SHARDED = f"{OURS}/sharded"
+
+
+NON_FINITE = "non_finite"
+"""In a manifest's `info`: the name of a weight that was NaN or infinite."""
 
 
 def rank_file(rank: int) -> str:
@@ -52,6 +57,8 @@ class Manifest:
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST
         try:
+            if not storage.exists(path):
+                raise Damaged(f"{path} is missing")
             fields = json.loads(path.read_bytes())
             version = fields["format"]
             if version > FORMAT:
@@ -74,20 +81,26 @@ class Manifest:
         """The files that one of `size` ranks verifies, shared out by size."""
         return sorted(self.files, key=lambda name: (-self.files[name]["bytes"], name))[rank::size]
 
+    def check_names(self, folder: Path) -> None:
+        """For one rank to call. Another that does not find a file then knows that it only has to wait."""
+        for name in self.files:
+            if not storage.exists(folder / name):
+                raise Damaged(f"{folder / name} is missing")
+
     def verify(self, folder: Path, name: str) -> None:
         path, expected = folder / name, self.files[name]
         try:
-            if (size := path.stat().st_size) != expected["bytes"]:
-                raise Damaged(f"{path} has {size} bytes instead of {expected['bytes']}")
-            if checksum(path) != expected:
-                raise Damaged(f"{path} does not match its checksum")
-        except FileNotFoundError:
+            found = checksum(storage.require_name(path))
+        except IsADirectoryError:
             raise Damaged(f"{path} is missing") from None
         except OSError as error:
             raise _unreadable(path, error) from error
+        if found["bytes"] != expected["bytes"]:
+            raise Damaged(f"{path} has {found['bytes']} bytes instead of {expected['bytes']}")
+        if found != expected:
+            raise Damaged(f"{path} does not match its checksum")
 
 
 def _unreadable(path: Path, error: OSError) -> CheckpointError:
-    # A wrong permission is no damage. Loading an older checkpoint would hide the problem and lose work.
-    kind = CheckpointError if isinstance(error, PermissionError) else Damaged
-    return kind(f"{path} cannot be read: {error.strerror}")
+    # That is no damage. Loading an older checkpoint would hide the problem and lose work.
+    return CheckpointError(f"{path} cannot be read: {error.strerror}")

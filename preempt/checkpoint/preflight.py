@@ -5,15 +5,13 @@ from __future__ import annotations
 import io
 import shutil
 import socket
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from preempt._peers import Peers
-from preempt._waits import waits
-from preempt.checkpoint import folders
+from preempt.checkpoint import folders, storage
 from preempt.checkpoint.codec import decode, expose
 from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.files import naming, without_crc
@@ -32,7 +30,7 @@ def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
 
     def work() -> list[list[str]]:
         capture = Capture(tracked, None, trial=True)
-        everything = [capture.shared, capture.rank_state()]
+        everything = [capture.shared, capture.rank_state({})]
         with without_crc():
             torch.save(everything, _NullFile())  # type: ignore[arg-type]
         decode(expose(everything))
@@ -58,14 +56,11 @@ def check_folder(folder: Path, peers: Peers) -> None:
     probe = folder / name
 
     def look() -> None:
-        deadline = time.monotonic() + waits.shared_folder_s
-        while not (probe / "first").exists():
-            if time.monotonic() > deadline:
-                raise CheckpointError(
-                    f"{socket.gethostname()} does not see what rank 0 wrote there on {host}. "
-                    "Set dir to a folder on a file system that all nodes share."
-                )
-            time.sleep(0.05)
+        if not storage.retry(lambda: storage.wait_for_name(probe / "first")):
+            raise CheckpointError(
+                f"{socket.gethostname()} does not see what rank 0 wrote there on {host}. "
+                "Set dir to a folder on a file system that all nodes share."
+            )
         _write_in(probe, str(peers.rank))
 
     def remove(_: object = None) -> None:
@@ -75,6 +70,9 @@ def check_folder(folder: Path, peers: Peers) -> None:
 
 
 def _write_in(folder: Path, name: str) -> None:
-    folder.mkdir(exist_ok=True)
-    with naming(folder / name):
-        (folder / name).write_bytes(b"preempt\n")
+    def write() -> None:
+        folder.mkdir(exist_ok=True)
+        with naming(folder / name):
+            (folder / name).write_bytes(b"preempt\n")
+
+    storage.retry(write)

@@ -2,9 +2,10 @@
 
 1. Open: rank 0 makes a staging folder, and the ranks say how much memory is free for copies.
 2. Plan: each rank runs the hooks and takes its state. Rank 0 checks that the ranks agree on what they track,
-   decides whether the copies fit in memory, and sends fingerprints of its state.
-3. Write: rank 0 writes the state that the ranks share. The others write only what differs from it. In a
-   background save the files go to memory first, and training goes on after this stage.
+   and decides whether the copies fit in memory.
+3. Write: rank 0 writes the state that the ranks share, and meanwhile sends its digests. The others write
+   only what differs from it. In a background save the files go to memory first, and training goes on after
+   this stage.
 4. Commit: each rank makes its files durable. Rank 0 then writes the manifest and renames the folder.
 
 Until that rename the checkpoint does not exist, so a kill at any stage leaves the last one in force.
@@ -17,34 +18,52 @@ import shutil
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from preempt import _threads
 from preempt._peers import Peers
-from preempt.checkpoint import folders, memory
+from preempt.checkpoint import folders, memory, tree
 from preempt.checkpoint.collective import describe, run_together
+from preempt.checkpoint.digests import Digests
 from preempt.checkpoint.files import Writer, checksum, sync
-from preempt.checkpoint.manifest import MANIFEST, OURS, STATE, Manifest, rank_file
+from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, OURS, STATE, Manifest, rank_file
 from preempt.checkpoint.state import Capture, Tracked
+from preempt.checkpoint.weights import first_non_finite
 from preempt.errors import CheckpointError
 
 if TYPE_CHECKING:
     from preempt.checkpoint.sharded import Shards
 
 Hook = Callable[[Path], None]
+Differences = dict[str, dict[tree.Keys, Any]]
+Weights = Iterable[tuple[str, torch.Tensor]]
 
 
 class Save:
     """`take` runs on the training thread. Once it returns, `commit` needs none of the tracked objects."""
 
-    def __init__(self, folder: Path, peers: Peers, step: int, arena: memory.Arena | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        peers: Peers,
+        step: int,
+        arena: memory.Arena | None,
+        check_owner: Callable[[], None],
+    ) -> None:
+        self._check_owner = check_owner
         self._folder, self._peers, self._step, self._arena = folder, peers, step, arena
         self._started = time.monotonic()
         self._staging: Path | None = None
         self._failure: Exception | None = None
         self._shards: Shards | None = None
         self.in_background = arena is not None
+        self.non_finite: str | None = None
+        """A weight that is NaN or infinite: on this rank, and after the commit on any."""
 
     def _run_together(
         self, topic: str, work: Callable[[], Any], on_rank_0: Callable[[list[Any]], Any]
@@ -56,7 +75,7 @@ class Save:
         if self._staging is not None:
             shutil.rmtree(self._staging, ignore_errors=True)
 
-    def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook]) -> None:
+    def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook], trained: Weights) -> None:
         """Collective: run the hooks, then write the state, or copy it if this is a background save."""
         opened = self._run_together("open", self._host_and_memory, self._open)
         self._staging = self._folder / opened["staging"]
@@ -68,7 +87,7 @@ class Save:
         captured: list[Capture] = []  # Not an attribute: it must not keep tensors alive in the background.
 
         def prepare() -> dict[str, Any]:
-            self._run(hooks)
+            self._run([*(item.write_files for item in tracked.items.values()), *hooks])
             captured.append(Capture(tracked, private))
             return self._report(captured[0], sorted(tracked.items))
 
@@ -80,10 +99,7 @@ class Save:
             writer.hold_in(self._arena, max(self._arena.touched, self._need) + self._plan["slack"])
         else:
             writer.hold_in(None)
-        try:
-            self._write(captured[0])
-        except Exception as error:
-            self._failure = error  # The others learn of it in `commit`.
+        self._write(captured[0], tracked.weights(trained))
 
     def _host_and_memory(self) -> tuple[str, int]:
         return socket.gethostname(), memory.spare_memory() if self._arena is not None else 0
@@ -93,6 +109,7 @@ class Save:
         self._spare: dict[str, int] = {}
         for host, spare in ranks:
             self._spare[host] = min(spare, self._spare.get(host, spare))
+        self._check_owner()
         self._staging = folders.scratch(self._folder, "staging")
         self._staging.mkdir()
         share = min(self._spare[host] // count for host, count in Counter(self._hosts).items())
@@ -123,7 +140,6 @@ class Save:
             "written": self._writer.names(),
             "sharded": bool(capture.sharded),
             "growth": max(0, self._need - self._touched),
-            "fingerprints": capture.fingerprints() if first and self._peers.size > 1 else None,
         }
 
     def _make_plan(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
@@ -151,39 +167,75 @@ class Save:
         return {
             "fits": self._arena is not None and slack >= 0,
             "slack": slack,
-            "fingerprints": reports[0]["fingerprints"],
             "to_read": plain,
             # Only the node that wrote a file can sync it, and we do not know which one that was.
             "syncers": list({host: rank for rank, host in enumerate(self._hosts)}.values()),
         }
 
-    def _write(self, capture: Capture) -> None:
-        if self._shards is not None and self._writer.arena is not None:
-            self._shards.copy_to(self._writer.arena)
-        if self._peers.rank == 0:
-            self._writer.save(capture.shared, STATE)
+    def _write(self, capture: Capture, weights: dict[str, torch.Tensor]) -> None:
+        """Collective. The other ranks learn of a failure in `commit`."""
+        first, inspected = self._peers.rank == 0, Future[Differences]()
+
+        def inspect() -> None:
+            try:
+                inspected.set_result(self._inspect(capture, weights))
+            except BaseException as error:
+                inspected.set_exception(error)
+
+        # Another thread would read a device's memory without waiting for this thread's stream.
+        on_cpu = capture.on_cpu and all(weight.is_cpu for weight in weights.values())
+        if first and on_cpu and self._peers.any_thread:
+            _threads.start("inspect", inspect)
         else:
-            capture.compare(self._plan["fingerprints"])
-        self._writer.save(capture.rank_state(), rank_file(self._peers.rank))
+            inspect()
+        try:
+            if self._shards is not None and self._writer.arena is not None:
+                self._shards.copy_to(self._writer.arena)
+            if first:
+                self._writer.save(capture.shared, STATE)
+            self._writer.save(
+                capture.rank_state({} if first else inspected.result()), rank_file(self._peers.rank)
+            )
+        except Exception as error:
+            self._failure = error
+        inspected.result()
+
+    def _inspect(self, capture: Capture, weights: dict[str, torch.Tensor]) -> Differences:
+        """Collective: read all of the state, and return where it differs from rank 0's."""
+        differences = {}
+        if self._peers.size > 1:
+            digests = {name: Digests(state) for name, state in capture.shared.items()}
+            mine = {name: each.text for name, each in digests.items()} if self._peers.rank == 0 else None
+            theirs = self._peers.gather_and_broadcast("checkpoint/digests", mine, lambda all: all[0])
+            differences = {name: each.differences(theirs[name]) for name, each in digests.items()}
+        self.non_finite = first_non_finite(weights)
+        return {name: values for name, values in differences.items() if values}
 
     def commit(self, info: dict[str, Any], keep: int) -> tuple[Path, int, float]:
         """Collective: make all files durable, commit and prune. Returns the folder, its size and the time."""
 
-        def on_rank_0(parts: list[dict[str, Any]]) -> tuple[str, int]:
+        def on_rank_0(reports: list[list[Any]]) -> tuple[str, int, str | None]:
             assert self._staging is not None
+            parts = [sums for sums, _ in reports]
+            non_finite = next((name for _, name in reports if name), None)
             if self._sharding:
                 from preempt.checkpoint.sharded import index
 
                 index(writer := Writer(self._staging), self._sharding)
                 parts.append(writer.finish())
             files = dict(sorted(item for part in parts for item in part.items()))
-            manifest = Manifest(self._step, self._peers.size, self._objects, info, files, self._links)
+            facts = {**info, NON_FINITE: non_finite} if non_finite else info
+            manifest = Manifest(self._step, self._peers.size, self._objects, facts, files, self._links)
             manifest.write(self._staging)
+            # If this job is paused right here, the one that takes the folder removes our staging folder.
+            self._check_owner()
             path = folders.commit(self._staging, self._step)
-            folders.prune(path, self._step, keep)
-            return path.name, sum(file["bytes"] for file in files.values())
+            folders.prune(path, self._step, keep, self._check_owner)
+            return path.name, sum(file["bytes"] for file in files.values()), non_finite
 
-        name, size = self._run_together("commit", self._finish, on_rank_0)
+        name, size, self.non_finite = self._run_together(
+            "commit", lambda: (self._finish(), self.non_finite), on_rank_0
+        )
         return self._folder / name, size, time.monotonic() - self._started
 
     def _finish(self) -> dict[str, Any]:

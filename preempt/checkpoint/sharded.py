@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, empty
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
 from preempt import _torch_private as private
 from preempt.checkpoint.codec import Sharded
@@ -167,6 +167,19 @@ def blank(saved: Sharded, mesh: Any) -> torch.Tensor:
     dims = saved.placements if len(saved.placements) == mesh.ndim else [None] * mesh.ndim
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
     return empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
+
+
+def fits(shard: torch.Tensor, saved: Sharded, model: Any) -> bool:
+    """Whether `model` is laid out as the tensor was of which this rank saved `shard`."""
+    dims = tuple(getattr(how, "dim", None) for how in model.placements)
+    return dims == saved.placements and shard.shape == model.detach().to_local().shape
+
+
+def around(shard: torch.Tensor, model: Any) -> torch.Tensor:
+    """A DTensor like `model`, with `shard` as this rank's part. Not a collective."""
+    return DTensor.from_local(
+        shard.to(model.device), model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
 
 
 def split(whole: torch.Tensor, model: Any) -> torch.Tensor:

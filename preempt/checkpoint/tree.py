@@ -35,6 +35,13 @@ def is_branch(node: Any) -> bool:
     return type(node) in BRANCHES
 
 
+def is_flat(node: Any) -> bool:
+    """Whether `node` is a dict, list or tuple of plain values, which is quick to tell."""
+    if type(node) not in BRANCHES:
+        return False
+    return PRIMITIVES.issuperset(map(type, node.values() if isinstance(node, dict) else node))
+
+
 def leaves(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     if is_branch(node) and node:
         for key, child in children(node):
@@ -49,11 +56,33 @@ def replace(node: Any, values: dict[Keys, Any], keys: Keys = ()) -> Any:
         return values[keys]
     if not values or not is_branch(node):
         return node
-    return like(node, (replace(child, values, (*keys, key)) for key, child in children(node)))
+    below: dict[Any, dict[Keys, Any]] = {}
+    for path, value in values.items():
+        below.setdefault(path[len(keys)], {})[path] = value
+    return like(
+        node,
+        (
+            replace(child, below[key], (*keys, key)) if key in below else child
+            for key, child in children(node)
+        ),
+    )
 
 
 def find(node: Any, wanted: Callable[[Any], bool]) -> dict[Keys, Any]:
-    return {keys: leaf for keys, leaf in leaves(node) if wanted(leaf)}
+    """The leaves that are `wanted`, which no plain value is."""
+    found = {}
+
+    def search(node: Any, keys: Keys) -> None:
+        if type(node) not in BRANCHES:
+            if wanted(node):
+                found[keys] = node
+        elif not is_flat(node):
+            for key, child in children(node):
+                if type(child) not in PRIMITIVES:
+                    search(child, (*keys, key))
+
+    search(node, ())
+    return found
 
 
 def spell(keys: Keys) -> str:

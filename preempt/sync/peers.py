@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Combine = Callable[[list[Any]], Any]
 
 _INLINE_BYTES = 2048
+_MESSAGE_BYTES = 4 << 20  # The store drops a connection that sends 8 MiB at once.
 
 
 class OutOfStep(PreemptError):
@@ -76,7 +77,10 @@ class StorePeers:
         key = f"{self._channel}/{self.meetings}"
         try:
             with event_log.using_store():
-                event_log.store.append(f"{key}/values", json.dumps([self.rank, topic, value]) + "\n")
+                if len(text := json.dumps([self.rank, topic, value])) > _MESSAGE_BYTES:
+                    _put(event_log.store, own_key := f"{key}/value-{self.rank}", text)
+                    text = json.dumps(own_key)
+                event_log.store.append(f"{key}/values", text + "\n")
                 event_log.store.add(f"{key}/count", 1)
                 if self.rank == 0:
                     self._combine_on_rank_0(key, combine, last)
@@ -90,7 +94,9 @@ class StorePeers:
         while store.add(f"{key}/count", 0) < self.size:
             event_log.raise_if_failed()
             time.sleep(min(0.0005 + (time.monotonic() - began) / 50, 0.1))
-        entries = sorted(map(json.loads, store.get(f"{key}/values").splitlines()), key=lambda each: each[0])
+        lines = map(json.loads, store.get(f"{key}/values").splitlines())
+        entries = [_take(store, line) if isinstance(line, str) else line for line in lines]
+        entries.sort(key=lambda each: each[0])
         # Everyone has come here, so everyone has read the meeting before.
         for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/reply"):
             store.delete_key(old)
@@ -101,7 +107,7 @@ class StorePeers:
             "last": last and "result" in reply,
         }
         if len(text := json.dumps(reply)) > _INLINE_BYTES and not last:
-            store.set(f"{key}/reply", text)  # The log is kept for good, so it takes only small values.
+            _put(store, f"{key}/reply", text)  # The log is kept for good, so it takes only small values.
         else:
             event["reply"] = reply
         event_log.post(event)
@@ -110,6 +116,17 @@ class StorePeers:
         with self._event_log.changed:
             self._results[event["meeting"]] = event
             self._event_log.changed.notify_all()
+
+
+def _put(store: Store, key: str, text: str) -> None:
+    for start in range(0, len(text), _MESSAGE_BYTES):
+        store.append(key, text[start : start + _MESSAGE_BYTES])
+
+
+def _take(store: Store, key: str) -> Any:
+    value = json.loads(store.get(key))
+    store.delete_key(key)
+    return value
 
 
 def _reply(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]) -> dict[str, Any]:

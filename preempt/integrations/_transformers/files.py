@@ -12,9 +12,10 @@ import torch
 from transformers import PreTrainedModel
 from transformers.trainer_callback import ExportableState
 
-from preempt.integrations._patches import replaced
+from preempt.checkpoint.manager import Restored
+from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import TrainerAdapter
-from preempt.integrations._transformers import private
+from preempt.integrations._transformers import adapters, private
 
 
 class NativeFiles(TrainerAdapter):
@@ -30,6 +31,13 @@ class NativeFiles(TrainerAdapter):
             name: getattr(self.trainer, name).state_dict() for name in ("model", "optimizer", "lr_scheduler")
         }
 
+    def resume(self) -> Restored | None:
+        restored = super().resume()
+        adapters.check(self.trainer, restored and restored.path)
+        if restored and adapters.has_saved(self.trainer, restored.path) and private.has("report keys"):
+            self.enter_context(private.replace(self.trainer, "report keys", nothing))  # The frozen ones.
+        return restored
+
     def write(self, folder: Path) -> None:
         # The trainer's own save would also push to the Hub, take the staging folder for the best model's,
         # and leave out the optimizer under `save_only_model`.
@@ -40,6 +48,7 @@ class NativeFiles(TrainerAdapter):
                 as_it_is = functools.partial(model.save_pretrained, save_original_format=False)
                 undo.enter_context(replaced(model, "save_pretrained", as_it_is))
             private.save_model(trainer, str(folder))
+            adapters.save(trainer, folder)
             plain_files = {
                 "save optimizer": {"optimizer.pt": trainer.optimizer, "scheduler.pt": trainer.lr_scheduler},
                 "save scaler": {"scaler.pt": trainer.accelerator.scaler},

@@ -30,6 +30,7 @@ _METHODS = {
     "save optimizer": "_save_optimizer_and_scheduler output_dir",
     "save scaler": "_save_scaler output_dir",
     "save rng": "_save_rng_state output_dir",
+    "report keys": "_issue_warnings_after_load load_result",
     "load rng": "_load_rng_state",
     "load callbacks": "_load_callback_state",
 }

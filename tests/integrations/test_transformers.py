@@ -215,6 +215,49 @@ def test_a_new_job_with_more_steps_goes_on_in_the_middle_of_the_epoch(jobs):
     jobs.assert_same("grown", "whole", but=["notes", "log"])
 
 
+def test_every_way_to_attach_an_adapter_resumes_with_what_trains_beside_it(jobs):
+    pytest.importorskip("peft")
+    ways, runs = ("get_peft_model", "add_adapter", "inject", "two", "mixed", "prompt"), []
+    for way in ways:
+        how = {"model": way, "args": {"max_steps": 3, "label_names": ["labels"]}}
+        runs += [{"name": f"calm-{way}", **how}, {"name": way, "restless": True, **how}]
+    output = jobs.run(*runs)
+    assert "missing keys" not in output and "no checkpoint holds" not in output
+    for way in ways:
+        assert jobs.result(way)["stops"] == [1, 2]
+        jobs.assert_same(way, f"calm-{way}")
+    saved = torch.load(jobs.folder / "get_peft_model/run/step-3/pytorch_model.bin")
+    assert not [key for key in saved if "word_embeddings" in key]
+
+
+def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_weights(jobs):
+    pytest.importorskip("peft")
+
+    def story():
+        import peft
+
+        from tests.integrations.transformers_job import make_model, make_trainer
+
+        def train(folder, steps):
+            trainer = make_trainer(folder, [], model="get_peft_model", args={"max_steps": steps})
+            trainer.train()
+            return trainer.model
+
+        def adapter(model):
+            return {key: value.tolist() for key, value in peft.get_peft_model_state_dict(model).items()}
+
+        assert adapter(train("new", 2)) == adapter(
+            peft.PeftModel.from_pretrained(make_model(), "new/run/step-2")
+        )
+        sys.modules["preempt.integrations._transformers.adapters"].save = lambda *_: None
+        train("old", 2)
+        sys.modules["preempt.integrations._trainers"]._finished.clear()
+        with pytest.raises(preempt.PreemptError, match=r"has the adapter alone, and lacks .*LayerNorm"):
+            train("old", 4)
+
+    jobs.call(story)
+
+
 def test_what_cannot_work_is_refused_before_training(jobs):
     def try_each():
         from tests.integrations.transformers_job import PreemptCallback, Trainer, make_trainer

@@ -26,6 +26,7 @@ RANK = int(os.environ.get("RANK", 0))
 CLOCKS = ("runtime", "per_second", "preparation_time")
 SMALL = {"vocab_size": 64, "hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"intermediate_size": 20, "max_position_embeddings": 8}
+ADAPTERS = ("get_peft_model", "add_adapter", "inject", "two", "mixed", "prompt")
 
 
 class Samples(torch.utils.data.Dataset):
@@ -59,6 +60,27 @@ def make_model(kind="bert"):
     model = transformers.BertForSequenceClassification(transformers.BertConfig(**SMALL))
     if kind == "norm":
         model.dropout = torch.nn.BatchNorm1d(12)
+    return with_adapter(model, kind) if kind in ADAPTERS else model
+
+
+def with_adapter(model, how):
+    """With LayerNorms that train beside the adapter, and a BatchNorm whose statistics move."""
+    import peft
+
+    model.dropout, lora = torch.nn.BatchNorm1d(12), peft.LoraConfig(r=2, target_modules=["query"])
+    if how == "add_adapter":
+        model.add_adapter(lora)
+    elif how == "inject":
+        peft.inject_adapter_in_model(lora, model)
+    elif how == "prompt":
+        model = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2))
+    else:
+        model = peft.get_peft_model(model, lora, "named" if how == "two" else "default", mixed=how == "mixed")
+    if how == "two":
+        model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["key"], init_lora_weights=False))
+        model.base_model.set_adapter(["named", "other"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad |= "LayerNorm" in name
     return model
 
 

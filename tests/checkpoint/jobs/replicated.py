@@ -3,6 +3,7 @@
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.two_tensor import TwoTensor
 
 from preempt.checkpoint.marks import per_rank
 from tests.checkpoint.helpers import frozen, network, train
@@ -62,6 +63,35 @@ def replicas_are_written_once_and_differences_by_each():
     assert frozen(**objects) == frozen(model=first, unmarked=unmarked, lopsided=lopsided)
 
 
+def one_element_that_differs_comes_back():
+    def make(rank):
+        tensors = {kind: torch.zeros(300, 300) for kind in ("plain", "sparse", "wrapped")}
+        for tensor in tensors.values():
+            tensor[123, 45] = rank
+        wrapped = TwoTensor(torch.zeros(300, 300), tensors["wrapped"])
+        return {**tensors, "sparse": tensors["sparse"].to_sparse(), "wrapped": wrapped}
+
+    torch.serialization.add_safe_globals([TwoTensor])
+    run, state = run_in("element"), {}
+    for save in (run.save, lambda *args, **objects: run.start(*args, **objects).result(60)):
+        save(1, state=make(RANK))
+        run.restore(state=state)
+        found = state["plain"], state["sparse"].to_dense(), state["wrapped"].b
+        assert [tensor[123, 45] for tensor in found] == [RANK] * 3
+
+
+def one_ranks_bad_weights_and_bad_load_are_named():
+    run, model = run_in("checks"), torch.nn.Linear(2, 2)
+    model.bias.data[0] = torch.nan if RANK else 0
+    run.save(1, expert=model)
+
+    def spoil(*_):
+        model.weight.data.mul_(1 + RANK)
+
+    model.register_load_state_dict_post_hook(spoil)
+    run.restore(expert=model)
+
+
 def marked_state_goes_to_its_rank():
     run, state = run_in("marked"), {}
     if SIZE == 2:
@@ -83,6 +113,12 @@ def zero_is_dealt_out_again():
 
 
 if SIZE == 2:
-    main(resumes_exactly, replicas_are_written_once_and_differences_by_each, marked_state_goes_to_its_rank)
+    main(
+        resumes_exactly,
+        replicas_are_written_once_and_differences_by_each,
+        one_element_that_differs_comes_back,
+        one_ranks_bad_weights_and_bad_load_are_named,
+        marked_state_goes_to_its_rank,
+    )
 else:
     main(marked_state_goes_to_its_rank, zero_is_dealt_out_again)

@@ -5,9 +5,11 @@ from collections import defaultdict
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import FullStateDictConfig, StateDictType, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import ones as sharded_ones
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.checkpoint.helpers import frozen, network, train
 from tests.checkpoint.jobs.common import RANK, SIZE, all_fail, main, run_in
@@ -111,6 +113,45 @@ def replicas_of_a_shard_are_written_once():
     assert frozen(state=state) == frozen(state=make(1))
 
 
+def a_subclass_inside_an_optimizers_dtensor_stays_one():
+    torch.serialization.add_safe_globals([TwoTensor])
+    run, first, second = run_in("subclass"), build(0), build(1)
+    weight = first["model"][0].weight
+    pair = TwoTensor(*(torch.full_like(weight.to_local(), RANK + n) for n in (1, 5)))
+    first["optimizer"].state[weight] = {
+        "step": torch.ones(()),
+        "pair": DTensor.from_local(pair, weight.device_mesh, weight.placements),
+    }
+    run.start(1, **first).result(60)
+    run.restore(**second)
+    loaded = second["optimizer"].state[second["model"][0].weight]["pair"].to_local()
+    assert torch.equal(loaded.a, pair.a) and torch.equal(loaded.b, pair.b)
+
+
+def fsdp1_resumes_exactly_or_is_refused():
+    def make(seed, *mode):
+        torch.manual_seed(seed)
+        model = FSDP(torch.nn.Embedding(5000, 8), device_id=torch.device("cpu"))
+        FSDP.set_state_dict_type(model, *mode)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.tensor([1111, 4321])).square().sum().backward()
+        optimizer.step()
+        return [each.tolist() for each in model.parameters()]
+
+    for rank0_only in (False, True):
+        mode = StateDictType.FULL_STATE_DICT, FullStateDictConfig(rank0_only=rank0_only)
+        run, first, second = run_in(f"fsdp1-{rank0_only}"), make(0, *mode), make(1, *mode)
+        step(**first)
+        run.save(1, **first)
+        run.restore(**second)
+        assert step(**second) == step(**first)
+    with all_fail("ShardedTensors. Leave its state_dict_type"):
+        run_in("fsdp1").restore(**make(0, StateDictType.SHARDED_STATE_DICT))
+
+
 def faults():
     with all_fail(r"model\['0.weight'\] has shape \(8, 4\) in the checkpoint and \(9, 4\) now"):
         run_in("Adam").restore(**build(0, width=9))
@@ -133,6 +174,8 @@ if SIZE == 2:
         dtensors_in_a_dict,
         stages_keep_their_own_tensors,
         replicas_of_a_shard_are_written_once,
+        a_subclass_inside_an_optimizers_dtensor_stays_one,
+        fsdp1_resumes_exactly_or_is_refused,
         faults,
     )
 else:

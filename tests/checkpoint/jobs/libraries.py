@@ -1,0 +1,83 @@
+"""torchao's 8-bit optimizer and DeepSpeed's engine, through a guard. The argument names the package."""
+
+import functools
+import os
+import sys
+
+import torch
+from torch import nn
+
+import preempt
+from tests.checkpoint.jobs.common import RANK, SIZE, main
+
+os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(RANK), LOCAL_SIZE=str(SIZE))
+
+
+def layers():
+    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+
+
+def loss_of(model, number):
+    data = torch.randn(4, 256, generator=torch.Generator().manual_seed(10 * number + RANK))
+    return model(data.to(next(model.parameters()).dtype)).float().square().mean()
+
+
+def eight_bit(sharding):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torchao.optim import AdamW8bit
+
+    torch.compiler.set_stance("force_eager")
+    model = layers()
+    if sharding == "fsdp1":
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    elif sharding == "fsdp2":
+        fully_shard(model)
+    optimizer = AdamW8bit(model.parameters(), 0.01)
+
+    def step(number):
+        optimizer.zero_grad()
+        (loss := loss_of(model, number)).backward()
+        optimizer.step()
+        return loss.item()
+
+    return {"model": model, "optimizer": optimizer}, step
+
+
+def zero(stage):
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would need a compiler.
+    model = layers()
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": stage}}
+    engine, optimizer, *_ = deepspeed.initialize(
+        model=model,
+        optimizer=torch.optim.AdamW(model.parameters()),
+        config={**config, "bf16": {"enabled": True}},
+    )
+
+    def step(number):
+        engine.backward(loss := loss_of(engine, number))
+        engine.step()
+        return loss.item()
+
+    return {"engine": engine, **({"optimizer": optimizer} if stage == 2 else {})}, step
+
+
+def resumes_exactly(build, how):
+    losses = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        objects, step = build(how)
+        with preempt.Guard(dir=f"run-{how}") as guard:
+            guard.resume(**objects)
+            while guard.steps < 3:
+                step(guard.steps)
+                guard.step()
+        losses.append([step(number) for number in range(3, 6)])
+    assert losses[0] == losses[1], how
+
+
+build, ways = {"torchao": (eight_bit, ("experts", "fsdp1", "fsdp2")), "deepspeed": (zero, (2, 3))}[
+    sys.argv[1]
+]
+main(*(functools.partial(resumes_exactly, build, how) for how in ways))

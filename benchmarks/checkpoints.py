@@ -4,14 +4,21 @@
 
 The state is a model with its Adam moments. All probes take turns, round after round, and each ratio is of
 their medians. Exits 1 if a target is missed. To add a row, write a `@probe` and add a `Row` that names it.
+
+The rows for four ranks have the same state on each, as under DDP, so that three of them only compare it.
+Their time is the slowest rank's. The peer of their stall is a `clone()` on each, as they may share cores.
 """
 
 import argparse
+import contextlib
 import ctypes
+import functools
 import logging
+import multiprocessing
 import os
 import re
 import shutil
+import socket
 import statistics
 import tempfile
 import time
@@ -21,6 +28,7 @@ from pathlib import Path
 
 import lightning
 import torch
+import torch.distributed as dist
 
 from benchmarks._report import Report, parser
 from preempt._log import size_text
@@ -28,9 +36,12 @@ from preempt.checkpoint import tree
 from preempt.checkpoint.files import write_file
 from preempt.checkpoint.manager import CheckpointManager
 from preempt.checkpoint.state import Tracked
-from preempt.sync.peers import Alone
+from preempt.sync import store
+from preempt.sync.event_log import EventLog
+from preempt.sync.peers import Alone, StorePeers
 
 WIDTH = 1024
+RANKS = 4
 TINY_SIZE = 12 << 20  # One layer.
 
 
@@ -53,6 +64,10 @@ ROWS = [
     Row("Background stall, later", "later_stall", "clone", 1.5),
     Row("Background stall, later", "later_stall", "copy_in_place", None),
     Row("Verified load", "load", "torch_load", 1.5),
+    Row("Four ranks: save", "ranks_save", "raw_write", 1.2),
+    Row("Four ranks: first stall", "ranks_first_stall", "ranks_clone", 1.5),
+    Row("Four ranks: later stall", "ranks_later_stall", "ranks_clone", 1.5),
+    Row("Four ranks: later stall", "ranks_later_stall", "clone", None),
 ]
 
 PROBES = {}
@@ -123,8 +138,8 @@ def timed(function, *args, **kwargs):
     return seconds
 
 
-def manager_in(folder):
-    return CheckpointManager(folder, Alone(), keep=1)
+def manager_in(folder, peers=None):
+    return CheckpointManager(folder, peers or Alone(), keep=1)
 
 
 @probe
@@ -228,6 +243,88 @@ def load(job, folder):
     return timed(manager_in(folder).restore, fresh)
 
 
+def on_all_ranks(function):
+    """A probe that runs `function(job, manager)` on each rank at once, and returns the longest time."""
+
+    @functools.wraps(function)
+    def on_rank_0(job, folder):
+        job.peers.gather_and_broadcast("next", [function.__name__, str(folder)], lambda values: values[0])
+        return on_rank_0.on_each(job, folder)
+
+    def on_each(job, folder):
+        seconds = function(job, manager_in(folder, job.peers))
+        return job.peers.gather_and_broadcast("seconds", seconds, max)
+
+    on_rank_0.on_each = on_each
+    return probe(on_rank_0)
+
+
+@on_all_ranks
+def ranks_save(job, manager):
+    return timed(job.save, manager)
+
+
+@on_all_ranks
+def ranks_clone(job, manager):
+    return clone(job, None)
+
+
+@on_all_ranks
+def ranks_first_stall(job, manager):
+    return job.stall(manager, 1)
+
+
+@on_all_ranks
+def ranks_later_stall(job, manager):
+    job.stall(manager, 1)
+    return job.stall(manager, 2)
+
+
+@contextlib.contextmanager
+def as_rank(job, rank, server):
+    """Gives `job` the peers that a guard's saves have."""
+    event_log = EventLog(*(store.connect(server, "job") for _ in range(2)), rank, RANKS, print)
+    job.peers = StorePeers(event_log, "save")
+    event_log.start()
+    yield
+    job.peers.gather_and_broadcast("end", None, lambda _: None, last=True)
+    event_log.close(10)
+
+
+def follow_rank_0(job, rank, ports):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    for tensor in job.tensors:
+        tensor.mul_(1)  # So that this rank reads memory of its own, as a real one does.
+    with as_rank(job, rank, dist.TCPStore("127.0.0.1", ports.get())):
+        job.peers.gather_and_broadcast("ready", None, None)
+        while order := job.peers.gather_and_broadcast("next", None, None):
+            PROBES[order[0]].on_each(job, Path(order[1]))
+
+
+@contextlib.contextmanager
+def with_other_ranks(job):
+    context = multiprocessing.get_context("fork")
+    ports = context.SimpleQueue()
+    others = [
+        context.Process(target=follow_rank_0, args=(job, n, ports), daemon=True) for n in range(1, RANKS)
+    ]
+    for process in others:
+        process.start()
+    listener = socket.create_server(("127.0.0.1", 0))  # torch's own would listen on all addresses.
+    port = listener.getsockname()[1]
+    server = dist.TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    for _ in others:
+        ports.put(port)
+    with as_rank(job, 0, server):
+        job.peers.gather_and_broadcast("ready", None, lambda _: None)
+        yield
+        job.peers.gather_and_broadcast("next", None, lambda _: None)
+    for process in others:
+        process.join(60)
+
+
 def measure(job, root, rows, rounds):
     """The median of each probe that `rows` name."""
     wanted = {name for row in rows for name in (row.ours, row.peer)}
@@ -271,7 +368,9 @@ def main():
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     with tempfile.TemporaryDirectory(prefix="preempt-benchmark-", dir=args.dir) as root:
-        medians = measure(Job(args.size, root), root, ROWS, args.rounds)
+        job = Job(args.size, root)
+        with with_other_ranks(job):
+            medians = measure(job, root, ROWS, args.rounds)
     print(f"{size_text(medians['state_size'])} of state, medians of {args.rounds} rounds")
     report = Report(args.tiny)
     show(report, ROWS, medians)

@@ -72,7 +72,7 @@ def _wait(run_dir: Path, attempt: int, request: str, timeout_s: float) -> tuple[
         if now - began > timeout_s:
             break
         if now - looked > waits.lock_beat_s:
-            holder = (read_json(run_dir / lock.FILE) or {}).get("attempt", attempt)
+            holder = (read_json(lock.path(run_dir)) or {}).get("attempt", attempt)
             alive, looked = holder == attempt and history.is_alive(run_dir), time.monotonic()
         time.sleep(0.05)
         with contextlib.suppress(OSError):

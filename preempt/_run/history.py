@@ -104,12 +104,12 @@ def read(run_dir: Path) -> History:
     alive = is_alive(run_dir)
     events = record.read(run_dir)  # It may have ended, or started again, while we looked.
     alive = alive or len(summarize(run_dir, events).attempts) > len(before.attempts)
-    return summarize(run_dir, events, read_json(run_dir / lock.FILE), time.time() if alive else None)
+    return summarize(run_dir, events, read_json(lock.path(run_dir)), time.time() if alive else None)
 
 
 def is_alive(run_dir: Path) -> bool:
     """Whether a process holds the run. Trying the flock would tell, but could turn away a job that starts."""
-    beat = read_json(run_dir / lock.FILE) or {}
+    beat = read_json(lock.path(run_dir)) or {}
     at, pid = _number(beat, "at"), _count(beat, "pid")
     if beat.get("released") or at is None or not pid:
         return False
@@ -121,7 +121,7 @@ def is_alive(run_dir: Path) -> bool:
             return True
     # A container may share our host's name, but not its pids.
     time.sleep(min(max(at + 1.25 * waits.lock_beat_s - time.time(), 0), 2 * waits.lock_beat_s))
-    later = read_json(run_dir / lock.FILE) or beat
+    later = read_json(lock.path(run_dir)) or beat
     return later != beat and not later.get("released")
 
 

@@ -28,7 +28,7 @@ class Waits:
     """Between two heartbeats in a run's lock file."""
     marker_silence_s: float = 4.0
     """A process that is finalizing for all, and is silent for this long, counts as dead."""
-    shared_folder_s: float = 10.0
+    shared_folder_s: float = 70.0
     """For a folder that one node has made to show on the others."""
     requeue_pauses_s: Sequence[float] = (0.0, 1.0, 3.0)
     """Before each try of `scontrol requeue`."""

@@ -296,6 +296,7 @@ class Attempt:
         if self.has_stopped and self._orderly.decided is None:
             return True
         self.saves_itself = True
+        self._saver.leave_saving_to_the_script()
         self._check_running(is_step=True)
         with self._collectively():
             notice = self._agree(None)

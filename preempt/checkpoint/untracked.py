@@ -1,11 +1,13 @@
 """Notices optimizers and trained weights that no checkpoint holds, and a resume that has dropped them.
 
-torch tells us of every optimizer's step. One that steps on both sides of a safe point has work to lose. If
-it or its weights are not among the tracked objects, a warning names it.
+torch tells us of every optimizer's step. One that carries something over a safe point has work to lose, and
+is called lasting. One that an inner loop makes anew, or resets, in each step is not. If a lasting optimizer
+or its weights are not among the tracked objects, a warning names it.
 
 That alone is no error, since the script may save them by itself in any way. So each checkpoint gets a note
-with a few sums of their values, then and at the start of training. At the optimizer's first step after a
-resume, its sums show whether anything has put the work back.
+with a few sums of their values, then and at the start of training. An optimizer's sums before its first step
+after a resume show whether anything has put the work back. Optimizers are known only by class and size, so
+the error waits until that one has proved lasting, or until the next save.
 """
 
 from __future__ import annotations
@@ -14,9 +16,9 @@ import contextlib
 import gc
 import math
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -25,20 +27,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from preempt._log import log
-from preempt.checkpoint import tree
+from preempt.checkpoint import sums
 from preempt.checkpoint.kinds import Stateful, listed, parameters_of
 from preempt.checkpoint.marks import Deferred
 from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.weights import local_data
+from preempt.checkpoint.sums import Loss, Sums
 from preempt.errors import CheckpointError
 
-Sums = dict[str, Any]
-"""Of an optimizer's `state`, of the `rates` that a scheduler sets, and of its `weights` by number."""
 Note = dict[str, Any]
 """An optimizer's `name`, its `loose` weights, whether it is `lasting`, and sums: `start` and `saved`."""
 
-_DROPPED = 0.8  # Weights that are this share of training's distance away from the saved ones were not loaded.
-_SHORT_LIVED = 3  # After this many optimizers of one name in one step each, further ones are not looked at.
+_SHORT_LIVED = 3  # Once this many steps have each made an optimizer of one name, the next ones get no sums.
+_MOST_WARNINGS = 5  # A script may have an optimizer for each parameter.
 _FIX = "Pass the model and the optimizer to guard.resume(), or save them in guard.on_checkpoint()"
 
 
@@ -46,14 +46,16 @@ _FIX = "Pass the model and the optimizer to guard.resume(), or save them in guar
 class _Seen:
     name: str
     first_step: int
-    first: Sums
+    next_look: float
+    """The step at which to see whether it has become lasting."""
+    first: Sums | None
     """Before its first step in this attempt."""
+    copies: set[int]
+    """The weights that were copies of tracked ones then."""
     start: Sums
-    """The same for the whole run."""
+    """Before its first step in the whole run."""
+    spans_steps: bool = False
     lasting: bool = False
-    """It has stepped on both sides of a safe point, unlike one that an inner loop makes and drops."""
-    warned: bool = False
-    dropped: list[str] = field(default_factory=list)
 
 
 class OptimizerWatch:
@@ -64,11 +66,14 @@ class OptimizerWatch:
     def __init__(self, steps: Callable[[], int], fail: Callable[[CheckpointError], None]) -> None:
         self._steps, self._fail = steps, fail
         self._seen: weakref.WeakKeyDictionary[Optimizer, _Seen] = weakref.WeakKeyDictionary()
-        self._brief: Counter[str] = Counter()  # By name, the optimizers that have not proved lasting.
-        self._notes: list[Note] = []  # From the checkpoint, for optimizers that have not stepped since.
+        self._made_in: defaultdict[str, set[int]] = defaultdict(set)  # By name, since one spanned two steps.
+        self._notes: list[Note] = []  # From the checkpoint, and not yet matched with an optimizer.
+        self._suspected: list[tuple[Note, Loss]] = []
+        self._explained: set[str] = set()  # The names that need no warning, or no further one.
         self._items: list[Stateful] = []
         self._hooks: Sequence[Any] = ()
-        self._rank, self._resized = 0, False
+        self._rank = self._warnings = 0
+        self._resized = self._has_trained = False
 
     def start(self) -> None:
         self.stop()
@@ -78,7 +83,7 @@ class OptimizerWatch:
     def stop(self) -> None:
         if OptimizerWatch._hook is not None:
             OptimizerWatch._hook.remove()
-        OptimizerWatch._hook, self._notes = None, []
+        OptimizerWatch._hook, self._notes, self._suspected = None, [], []
         self._seen.clear()
 
     def resume(
@@ -87,23 +92,27 @@ class OptimizerWatch:
         """`hooks` is the guard's own list, which may yet grow."""
         self._items, self._hooks, self._rank, self._resized = [*tracked.items.values()], hooks, rank, resized
         self._notes = list(notes) if OptimizerWatch._hook else []
-        if self._items or hooks:  # Any step so far was a warm-up.
+        # With no call of resume(), the first step comes before this. Any other step so far was a warm-up.
+        if self._items or not self._steps():
             self._seen.clear()
-        for seen in list(self._seen.values()):  # With no call of resume(), the first step comes before this.
-            seen.first_step = -1
-            self._compare(seen)
+        self._has_trained = bool(self._seen)
+        for seen in list(self._seen.values()):
+            self._match(seen)
 
     def weights(self) -> list[tuple[str, torch.Tensor]]:
         """Those of all the optimizers that are in use, tracked or not."""
-        lasting = [(each, seen) for each, seen in self._seen.items() if seen.lasting]
-        return [pair for each, seen in lasting for pair in parameters_of(each, seen.name)]
+        last = self._steps() - 1
+        used = [
+            (each, seen) for each, seen in self._seen.items() if seen.spans_steps or seen.first_step >= last
+        ]
+        return [pair for each, seen in used for pair in parameters_of(each, seen.name)]
 
     @contextlib.contextmanager
     def saving(self, *, final: bool) -> Iterator[list[Note]]:
         """Around a save. Yields the notes for it, and then warns of optimizers that nothing has asked."""
-        if final and self._notes:
-            self._compare_idle_optimizers()
-        notes, unasked = list(self._notes), dict[Optimizer, Note]()
+        self._check_unmatched_notes(final=final)
+        notes = [note for note in self._notes if note["lasting"] or not self._has_trained]
+        unasked: dict[Optimizer, Note] = {}
 
         def on_state_dict(optimizer: Optimizer) -> None:
             if (note := unasked.pop(optimizer, None)) and self._has_framework:  # Which will load it, too.
@@ -116,14 +125,16 @@ class OptimizerWatch:
                     unasked[optimizer] = self._note(optimizer, seen)
                     notes.append(unasked[optimizer])
                     undo.callback(optimizer.register_state_dict_pre_hook(on_state_dict).remove)
+                if seen.start and not seen.lasting:  # Its weights may have been frozen until now.
+                    seen.next_look = min(seen.next_look, self._steps())
             yield notes
         for optimizer, note in unasked.items():
             has_own_way = type(optimizer).state_dict is not Optimizer.state_dict
             if note["lasting"] and note["saved"].get("state") and not has_own_way:
-                self._warn(self._seen[optimizer], state=True, weights={})
+                self._warn(note["name"], state=True, weights={})
 
     def _note(self, optimizer: Optimizer, seen: _Seen) -> Note:
-        loose = self._loose_weights(optimizer, or_unsure=True) if "weights" in seen.start else {}
+        loose = self._loose_weights(optimizer) if "weights" in seen.start else {}
         about = {"name": seen.name, "loose": self._describe(loose), "lasting": seen.lasting}
         return {**about, "start": seen.start, "saved": self._sums(optimizer, loose)}
 
@@ -132,22 +143,40 @@ class OptimizerWatch:
             return
         seen = self._seen.get(optimizer)
         if seen is None:
-            self._compare(self._add(optimizer))
-        elif not seen.lasting and self._steps() != seen.first_step:
-            seen.lasting = True
-            self._brief[seen.name] -= 1
-            self._raise_if_dropped(seen)
-            if seen.start and not self._hooks:  # What hooks save shows only once they run.
-                self._warn_if_out_of_reach(optimizer, seen)
+            self._add(optimizer)
+        elif self._steps() >= seen.next_look:
+            self._look(optimizer, seen)
 
     def _add(self, optimizer: Optimizer) -> _Seen:
-        name, sums = _name(optimizer), {}
-        alive = sum(seen.name == name and not seen.lasting for seen in self._seen.values())
-        if self._brief[name] - alive < _SHORT_LIVED:
-            sums = self._sums(optimizer, self._loose_weights(optimizer, or_unsure=True))
-        self._brief[name] += 1
-        seen = self._seen[optimizer] = _Seen(name, self._steps(), sums, sums)
+        name, step, self._has_trained = _name(optimizer), self._steps(), True
+        made_in, first, copies = self._made_in[name], None, set[int]()
+        if step in made_in or len(made_in) < _SHORT_LIVED:
+            made_in.add(step)
+            first, copies = self._sums_and_copies(optimizer)
+        seen = self._seen[optimizer] = _Seen(name, step, step + 1, first, copies, first or {})
+        self._match(seen)
         return seen
+
+    def _look(self, optimizer: Optimizer, seen: _Seen) -> None:
+        """At its first step after a safe point: see whether it has carried anything over."""
+        self._made_in.pop(seen.name, None)
+        seen.spans_steps, seen.next_look = True, math.inf
+        if seen.first is None:
+            self._add(optimizer).spans_steps = True
+        if not seen.first or seen.lasting:
+            return
+        now, copies = self._sums_and_copies(optimizer)
+        if not now.get("rates") and sums.without(now, copies) == sums.without(seen.first, seen.copies):
+            seen.next_look = (
+                2 * self._steps() - seen.first_step
+            )  # Ever more seldom, so that it costs nothing.
+            return
+        seen.lasting = True
+        if closest := self._closest(seen.name, sums.without(seen.first, seen.copies & copies)):
+            self._claim(closest[0], seen)
+            self._report(*closest)
+        if not self._hooks:  # What hooks save shows only once they run.
+            self._warn_if_out_of_reach(optimizer, seen.name, now)
 
     # What the tracked objects hold.
 
@@ -155,7 +184,7 @@ class OptimizerWatch:
     def _has_framework(self) -> bool:
         return any(isinstance(item.obj, Deferred) for item in self._items)
 
-    def _loose_weights(self, optimizer: Optimizer, *, or_unsure: bool) -> dict[int, torch.Tensor]:
+    def _loose_weights(self, optimizer: Optimizer, *, or_unsure: bool = True) -> dict[int, torch.Tensor]:
         """By number, those in no tracked object, `or_unsure` ones in a module that picks what it saves."""
         if self._has_framework or any(item.saves_weights_of(optimizer) for item in self._items):
             return {}
@@ -167,14 +196,22 @@ class OptimizerWatch:
         return loose
 
     def _sums(self, optimizer: Optimizer, loose: dict[int, torch.Tensor]) -> Sums:
-        sums: Sums = {}
+        found: Sums = {}
         with contextlib.suppress(Exception), torch.no_grad():  # An odd optimizer must not cost the step.
             if not any(item.saves(optimizer) for item in self._items):
-                sums["state"] = _sums_of_state(optimizer)
-                sums["rates"] = [float(each["lr"]) for each in optimizer.param_groups if "initial_lr" in each]
+                found |= sums.of_state(optimizer)
             if loose:
-                sums["weights"] = {number: _sums_of(weight) for number, weight in loose.items()}
-        return sums
+                found["weights"] = {number: sums.of_tensor(weight) for number, weight in loose.items()}
+        return found
+
+    def _sums_and_copies(self, optimizer: Optimizer) -> tuple[Sums, set[int]]:
+        loose = self._loose_weights(optimizer)
+        found, own, shapes = self._sums(optimizer, loose), {*loose.values()}, {*map(_shape, loose.values())}
+        tracked = (each for item in self._items if item.kind != "optimizer" for _, each in item.weights())
+        with contextlib.suppress(Exception):
+            if loose:
+                return found, sums.copies(found, (w for w in tracked if _shape(w) in shapes and w not in own))
+        return found, set()
 
     # Warnings.
 
@@ -185,22 +222,23 @@ class OptimizerWatch:
             [names.get(id(each), f"parameter {n} of shape {_shape(each)}") for n, each in weights.items()], 3
         )
 
-    def _warn_if_out_of_reach(self, optimizer: Optimizer, seen: _Seen) -> None:
-        reachable, sums = _reachable([item.obj for item in self._items]), self._sums(optimizer, {})
+    def _warn_if_out_of_reach(self, optimizer: Optimizer, name: str, now: Sums) -> None:
+        reachable = _reachable([item.obj for item in self._items])
         weights = {
             number: weight
             for number, weight in self._loose_weights(optimizer, or_unsure=False).items()
             if id(weight) not in reachable and (weight.requires_grad or weight.grad is not None)
         }
-        state = bool(sums.get("state") or sums.get("rates")) and id(optimizer) not in reachable
-        self._warn(seen, state=state, weights=weights)
+        state = bool(now.get("state") or now.get("rates")) and id(optimizer) not in reachable
+        self._warn(name, state=state, weights=weights)
 
-    def _warn(self, seen: _Seen, *, state: bool, weights: dict[int, torch.Tensor]) -> None:
-        lost = [f"the state of {seen.name}"] if state else []
+    def _warn(self, name: str, *, state: bool, weights: dict[int, torch.Tensor]) -> None:
+        lost = [f"the state of {name}"] if state else []
         if weights:
-            lost.append(f"weights that {'it' if state else seen.name} trains ({self._describe(weights)})")
-        if lost and not seen.warned and self._rank == 0:
-            seen.warned = True
+            lost.append(f"weights that {'it' if state else name} trains ({self._describe(weights)})")
+        if lost and name not in self._explained and self._warnings < _MOST_WARNINGS and self._rank == 0:
+            self._explained.add(name)
+            self._warnings += 1
             log.warning(
                 "no checkpoint holds %s. Unless the script restores that by itself, a resume will be "
                 "refused. %s.",
@@ -210,50 +248,70 @@ class OptimizerWatch:
 
     # After a resume.
 
-    def _compare(self, seen: _Seen) -> None:
-        notes, first = [note for note in self._notes if note["name"] == seen.name], seen.first
-        if not notes or not first:
+    def _loss(self, note: Note, live: Sums) -> Loss:
+        if self._resized:  # A rank now has another part of a sharded weight.
+            live = {**live, "weights": {}}
+        return sums.loss(note["start"], note["saved"], live, by_rates=not self._hooks)
+
+    def _closest(self, name: str, live: Sums) -> tuple[Note, Loss] | None:
+        """Twins have one name, as the two halves of a GAN may."""
+        alike = [note for note in self._notes if note["name"] == name]
+        return min(((note, self._loss(note, live)) for note in alike), key=lambda pair: pair[1], default=None)
+
+    def _claim(self, note: Note, seen: _Seen) -> None:
+        self._notes = [each for each in self._notes if each is not note]
+        self._suspected = [pair for pair in self._suspected if pair[0] is not note]
+        seen.start = note["start"]
+
+    def _match(self, seen: _Seen) -> None:
+        """At an optimizer's first step, when it may yet turn out to be another than the note's."""
+        if not (seen.first and (closest := self._closest(seen.name, seen.first))):
             return
-        note = min(notes, key=lambda note: _distances(note, first)[0])  # Twins have one name.
-        self._notes.remove(note)
-        seen.start, saved = note["start"], note["saved"]
-        # The rates may well be back at their start, so they count only where nothing else can tell.
-        key = "state" if self._hooks or saved.get("state") else "rates"
-        if key in first and first[key] == seen.start.get(key) != saved.get(key, first[key]):
-            seen.dropped.append(f"the state of {seen.name}")
-        # With another world size, a rank has another part of a sharded weight.
-        left, trained = (0.0, 0.0) if self._resized else _distances(note, first)
-        if left and left >= _DROPPED * trained:
-            seen.dropped.append(f"weights that {seen.name} trained ({note['loose']})")
-        elif left and not self._hooks and self._rank == 0:
-            log.warning(
-                "weights that %s trains (%s) are not what they were at the last save, so the run is no "
-                "longer exact. %s.",
-                seen.name,
-                note["loose"],
-                _FIX,
-            )
-        if note["lasting"]:  # Else it may be made anew in each step, as its second step will show.
-            self._raise_if_dropped(seen)
+        note, loss = closest
+        if loss.is_none and note["saved"].keys() == seen.first.keys():
+            self._claim(note, seen)
+            if note["lasting"]:
+                seen.lasting = True
+                self._explained.add(seen.name)
+        elif note["lasting"] and (loss.state or loss.weights):
+            self._suspected.append(closest)
 
-    def _compare_idle_optimizers(self) -> None:
-        """Training may have had no step left for them, and would end with untrained weights."""
-        names = {note["name"] for note in self._notes if note["lasting"] and "weights" in note["saved"]}
-        for each in gc.get_objects() if names else ():
-            is_optimizer = issubclass(type(each), Optimizer) and "param_groups" in vars(each)
-            if is_optimizer and each not in self._seen and (name := _name(each)) in names:
-                sums = self._sums(each, self._loose_weights(each, or_unsure=True))
-                self._compare(_Seen(name, -1, {"weights": sums.get("weights", {})}, {}))
+    def _check_unmatched_notes(self, *, final: bool) -> None:
+        """Their optimizers may have had one step since the resume, or none, and training may be over."""
+        suspected, self._suspected = self._suspected, []
+        idle = [note for note in self._notes if final and note["lasting"] and "weights" in note["saved"]]
+        if not (suspected or idle):
+            return
+        waiting = defaultdict(list)
+        for each in gc.get_objects():
+            if issubclass(type(each), Optimizer) and "param_groups" in vars(each) and each not in self._seen:
+                waiting[_name(each)].append(self._sums(each, self._loose_weights(each)))
+        for note, loss in suspected:
+            alike = [live for live in waiting[note["name"]] if live.keys() == note["saved"].keys()]
+            if not any(self._loss(note, live).is_none for live in alike):
+                self._report(note, loss)
+        for note in idle:
+            alike = [{"weights": live["weights"]} for live in waiting[note["name"]] if "weights" in live]
+            if alike:
+                loss = min(self._loss(note, live) for live in alike)
+                # Where others have trained on, these weights may belong to a stage that is over.
+                self._report(note, Loss(False, False, loss.distance) if self._has_trained else loss)
 
-    def _raise_if_dropped(self, seen: _Seen) -> None:
-        if seen.dropped:
+    def _report(self, note: Note, loss: Loss) -> None:
+        name, weights = note["name"], f"weights that {note['name']} trained ({note['loose']})"
+        if dropped := [f"the state of {name}"] * loss.state + [weights] * loss.weights:
             error = CheckpointError(
-                f"the run has resumed without {', and without '.join(seen.dropped)}, which its checkpoint "
+                f"the run has resumed without {', and without '.join(dropped)}, which its checkpoint "
                 f"does not hold. {_FIX}, and start a new run in another dir. A script that keeps its own "
                 "checkpoints calls guard.should_stop() in place of guard.step()."
             )
             self._fail(error)
             raise error
+        if loss.distance and not self._hooks and self._rank == 0:
+            self._explained.add(name)
+            log.warning(
+                "%s are not what they were at the last save, so the run may differ. %s.", weights, _FIX
+            )
 
 
 def _shape(weight: torch.Tensor) -> tuple[int, ...]:
@@ -263,42 +321,6 @@ def _shape(weight: torch.Tensor) -> tuple[int, ...]:
 def _name(optimizer: Optimizer) -> str:
     size = sum(math.prod(_shape(weight)) for _, weight in parameters_of(optimizer, ""))
     return f"the {type(optimizer).__name__} over {size:,} parameters"
-
-
-def _sums_of(tensor: torch.Tensor) -> list[float]:
-    """Of up to 16 stretches. Their distance from another tensor's is about that between the tensors."""
-    sums = []
-    for data in local_data(tensor):
-        count = min(16, data.numel())
-        rows = data.reshape(-1)[: data.numel() // count * count].view(count, -1)
-        sums += rows.sum(1, dtype=torch.float32).nan_to_num().tolist()
-    return sums
-
-
-def _sums_of_state(optimizer: Optimizer) -> list[float]:
-    values = (value for state in list(optimizer.state.values())[:4] for _, value in tree.leaves(state))
-    sums = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            sums += _sums_of(value)
-        elif isinstance(value, int | float):
-            sums.append(value)
-    return sums
-
-
-def _distances(note: Note, live: Sums) -> tuple[float, float]:
-    """For the weights that are not as they were saved: how far off they are, and were at the start."""
-    left = trained = 0.0
-    for number, saved in note["saved"].get("weights", {}).items():
-        now, start = (sums.get("weights", {}).get(number, ()) for sums in (live, note["start"]))
-        noise = 1e-6 * math.hypot(*saved)  # Another device adds in another order.
-        if (
-            len(now) == len(start) == len(saved)
-            and min(math.dist(now, saved), math.dist(start, saved)) > noise
-        ):
-            left += math.dist(now, saved)
-            trained += math.dist(start, saved)
-    return left, trained
 
 
 def _reachable(objects: list[Any]) -> set[int]:

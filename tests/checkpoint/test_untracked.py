@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from preempt import Guard, Preempted
+from preempt.checkpoint import sums
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import batch, network, train
 
@@ -89,7 +90,31 @@ def a_weight_beside_the_model(guard, stop):
     loop(guard, stop, lambda n: (scale.sum().backward(), optimizer.step(), train(model, optimizer, [n])))
 
 
+def a_copy_trains_and_the_original_is_tracked(guard, stop):
+    student = copy.deepcopy(teacher := network())
+    guard.resume(teacher=teacher, optimizer=(optimizer := torch.optim.SGD(student.parameters(), lr=0.1)))
+    loop(guard, stop, lambda number: train(student, optimizer, [number]))
+
+
+def a_loose_part_is_frozen_at_first(guard, stop):
+    model, head = network(), nn.Linear(5, 1).requires_grad_(False)
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.1)
+    guard.resume(model=model, optimizer=optimizer)
+    loop(guard, stop, lambda n: train(nn.Sequential(model, head.requires_grad_(n >= 2)), optimizer, [n]))
+
+
+def many_rates_are_tried_first(guard, stop):
+    guard.resume(model=(model := network()))
+    for _ in range(6):
+        train(twin := copy.deepcopy(model), torch.optim.Adam(twin.parameters()), [0])
+    optimizer = torch.optim.Adam(model.parameters())
+    loop(guard, stop, lambda number: train(model, optimizer, [number]))
+
+
 LOSSES = {
+    "a copy": (a_copy_trains_and_the_original_is_tracked, "weights that the SGD"),
+    "thawed": (a_loose_part_is_frozen_at_first, r"parameter 6 of shape \(1, 5\)"),
+    "after a search": (many_rates_are_tried_first, "state of the Adam"),
     "no resume()": (tracking(), r"state of the AdamW over 101 parameters.*weights that"),
     "no optimizer": (tracking("model"), "the state of the AdamW over 101 parameters[.,] "),
     "no model": (tracking("optimizer"), r"weights that the AdamW .*parameter 0 of shape \(8, 4\)"),
@@ -122,7 +147,7 @@ def test_the_warning_comes_in_the_second_step(caplog):
     assert heard == [0, *[1] * (STEPS - 1)]
 
 
-@pytest.mark.parametrize("stop_at", [1, STEPS])
+@pytest.mark.parametrize("stop_at", [1, STEPS - 1, STEPS])
 def test_a_stop_at_the_first_or_the_last_step_is_no_way_round(stop_at):
     with pytest.raises(CheckpointError, match="weights that the AdamW"):
         stop_and_resume(tracking(), stop_at)
@@ -217,6 +242,61 @@ def has_an_inner_loop(guard, stop):
     return weights(model)
 
 
+def reuses_its_inner_optimizer(guard, stop):
+    optimizer = torch.optim.Adam((model := network()).parameters())
+    inner = torch.optim.SGD((twin := network(1)).parameters(), lr=0.1)
+    noise = torch.zeros(6, 4, requires_grad=True)
+    attack = torch.optim.Adam([noise], lr=0.1)
+    guard.resume(model=model, optimizer=optimizer)
+
+    def step(number):
+        twin.load_state_dict(model.state_dict())
+        noise.detach().zero_()
+        attack.state.clear()
+        for _ in range(2):
+            inner.zero_grad(), attack.zero_grad()
+            twin(batch(number) + noise).square().mean().backward()
+            inner.step(), attack.step()
+        for mine, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            mine.grad = (mine - theirs).detach()
+        optimizer.step()
+
+    loop(guard, stop, step)
+    return weights(model)
+
+
+def is_a_gan_with_an_average(guard, stop):
+    halves = {"g": network(0), "d": network(1)}
+    optimizers = {f"opt_{name}": torch.optim.Adam(half.parameters()) for name, half in halves.items()}
+    average = torch.optim.swa_utils.AveragedModel(halves["g"])
+    guard.resume(**halves, **optimizers, average=average)
+
+    def step(number):
+        for name in "dg"[: 1 + number % 2]:
+            train(halves[name], optimizers[f"opt_{name}"], [number])
+        average.update_parameters(halves["g"])
+        probe = nn.Linear(4, 1)
+        train(probe, torch.optim.Adam(probe.parameters()), [0, 1])
+
+    loop(guard, stop, step)
+    return weights(average), weights(halves["d"])
+
+
+def searches_for_a_rate_and_saves_in_a_hook(guard, stop):
+    """The search's optimizer has the name of the real one, and none of its state."""
+    model = network()
+    train(twin := copy.deepcopy(model), optimizer := torch.optim.Adam(twin.parameters()), [0])
+    folder = guard.resume()
+    train(twin, search := torch.optim.Adam(twin.parameters(), lr=1.0), [0, 1])
+    optimizer = torch.optim.Adam(model.parameters(), lr=search.defaults["lr"] / 100)
+    for part, state in zip((model, optimizer), torch.load(folder / "mine.pt"), strict=True) if folder else ():
+        part.load_state_dict(state)
+    guard.on_checkpoint(lambda to: torch.save([model.state_dict(), optimizer.state_dict()], to / "mine.pt"))
+    guard.save()
+    loop(guard, stop, lambda number: train(model, optimizer, [number]))
+    return weights(model)
+
+
 class Bundle:
     """Holds a model and its optimizer, and gives copies of their states."""
 
@@ -288,6 +368,7 @@ def compiles_its_step(guard, stop):
     "script",
     [
         *(saves_in_a_hook, saves_by_itself, has_no_state, has_an_inner_loop),
+        *(reuses_its_inner_optimizer, is_a_gan_with_an_average, searches_for_a_rate_and_saves_in_a_hook),
         *(tracks_a_bundle, tracks_a_wrapper, warms_up_and_freezes),
         pytest.param(compiles_its_step, marks=pytest.mark.soak),
     ],
@@ -302,3 +383,54 @@ def test_a_script_that_saves_on_its_way_out_goes_on_in_spite_of_the_warning():
         return saves_by_itself(guard, stop, own_stops=False)
 
     assert stop_and_resume(script, 5) == attempt(script, "calm")
+
+
+def test_a_script_that_goes_back_to_an_older_checkpoint_of_its_own_goes_on():
+    def script(guard, stop):
+        parts = (model := network()), torch.optim.Adam(model.parameters())
+        done, mine = 0, guard.dir / "mine.pt"
+        if mine.exists():
+            done, *states = torch.load(mine)
+            for part, state in zip(parts, states, strict=True):
+                part.load_state_dict(state)
+        for number in range(done, 20):
+            train(*parts, [number])
+            if number == 0:
+                torch.save([1, *(part.state_dict() for part in parts)], mine)
+            stop(number + 1)
+            guard.step()
+        return weights(model)
+
+    assert stop_and_resume(script, 18) == attempt(script, "calm")
+
+
+def test_untracked_weights_of_a_stage_that_is_over_do_not_cost_the_final_save():
+    def script(guard, stop):
+        model, head = network(), nn.Linear(5, 1)
+        first, second = torch.optim.Adam(head.parameters()), torch.optim.Adam(model.parameters())
+        guard.resume(model=model, optimizer=second)
+        stages = (nn.Sequential(model, head), first), (model, second)
+        loop(guard, stop, lambda number: train(*stages[number >= 3], [number]))
+        guard.finish()
+        return weights(model)
+
+    assert stop_and_resume(script, 5) == attempt(script, "calm")
+
+
+def test_steps_in_which_nothing_is_new_read_no_tensor(monkeypatch):
+    def script(guard, stop):
+        optimizer = torch.optim.Adam((model := network()).parameters())
+        inner = torch.optim.SGD((twin := network(1)).parameters())
+        guard.resume(model=model, optimizer=optimizer)
+        for number in range(64):
+            twin.load_state_dict(model.state_dict())
+            train(twin, inner, [number])
+            train(probe := nn.Linear(4, 1), torch.optim.SGD(probe.parameters()), [number])
+            train(model, optimizer, [number])
+            guard.step()
+        return set(reads)
+
+    reads, local_data = [], sums.local_data
+    with Guard(dir="run") as guard:
+        monkeypatch.setattr(sums, "local_data", lambda each: reads.append(guard.steps) or local_data(each))
+        assert script(guard, None) == {0, 1, 2, 4, 8, 16, 32}

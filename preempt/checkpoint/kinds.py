@@ -71,9 +71,8 @@ class Stateful:
 
     @property
     def shows_what_it_loaded(self) -> bool:
-        """Loaders and their parts keep a loaded state aside until their next pass begins."""
-        data = torch.utils.data
-        return not isinstance(self.obj, data.DataLoader | data.IterableDataset | data.Sampler)
+        """Loaders, samplers and streams keep a loaded state aside until their next pass begins."""
+        return self.kind != "object" or not isinstance(self.obj, Iterable)
 
     def describe(self) -> dict[str, Any]:
         """What `check` needs to know beside the state."""

@@ -85,7 +85,10 @@ class Load:
             saved = self._loaded.pop(name)
             try:
                 if item.shows_what_it_loaded:
-                    found += itertools.islice(mismatches(name, saved, item.get()), 3)
+                    live = item.get()
+                    if item.kind == "module":  # `check` lets other keys pass only if a hook may rename them.
+                        saved = {key: value for key, value in saved.items() if key in live}
+                    found += itertools.islice(mismatches(name, saved, live), 3)
             except Exception as error:
                 found.append(f"{name} (whose state cannot be taken now: {describe(error)})")
         return found

@@ -64,7 +64,8 @@ class CheckpointManager:
     ) -> None:
         self._folder, self._peers, self._keep, self._check_owner = folder, peers, keep, check_owner
         self._arena = Arena()
-        self._logged_no_room = self._non_finite = False
+        self._logged_no_room = False
+        self._non_finite: tuple[int, str] | None = None  # The newest checkpoint's step, and such a weight.
 
     def restore(self, tracked: Tracked) -> Restored | None:
         """Check that saving will work, then load the newest good checkpoint. `None` if there is none."""
@@ -146,7 +147,7 @@ class CheckpointManager:
         manifest, load = read[0]
         run_together(peers, "load", context, load.apply)
         run_together(peers, "compare", context, load.verify, lambda ranks: _warn_of_mismatches(path, ranks))
-        self._warn_if_non_finite(manifest.info.get(NON_FINITE), path)
+        self._note_non_finite(manifest.info.get(NON_FINITE), manifest.step, path)
         if manifest.world_size != peers.size and peers.rank == 0:
             log.warning(
                 "the world size was %d and is now %d, so the run is no longer bit-exact",
@@ -229,11 +230,14 @@ class CheckpointManager:
         return future
 
     def _commit(self, save: Save, step: int, info: dict[str, Any]) -> Saved:
+        # A framework's weights are known only from its optimizer's first step on.
+        if self._non_finite and self._non_finite[0] == step and not save.knows_weights:
+            save.non_finite = self._non_finite[1]
         path, size, seconds = save.commit(info, self._keep)
-        self._warn_if_non_finite(save.non_finite, path)
+        self._note_non_finite(save.non_finite, step, path)
         return Saved(path, step, size, seconds)
 
-    def _warn_if_non_finite(self, name: str | None, path: Path) -> None:
+    def _note_non_finite(self, name: str | None, step: int, path: Path) -> None:
         if name and not self._non_finite and self._peers.rank == 0:
             log.warning(
                 "%s has NaN or infinite values in %s. The last checkpoint with finite weights is kept: "
@@ -241,7 +245,7 @@ class CheckpointManager:
                 name,
                 path,
             )
-        self._non_finite = bool(name)
+        self._non_finite = (step, name) if name else None
 
     def close(self) -> None:
         """Free the memory that background saves copy into."""

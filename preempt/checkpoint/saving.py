@@ -62,6 +62,7 @@ class Save:
         self._failure: Exception | None = None
         self._shards: Shards | None = None
         self.in_background = arena is not None
+        self.knows_weights = False
         self.non_finite: str | None = None
         """A weight that is NaN or infinite: on this rank, and after the commit on any."""
 
@@ -208,7 +209,7 @@ class Save:
             mine = {name: each.text for name, each in digests.items()} if self._peers.rank == 0 else None
             theirs = self._peers.gather_and_broadcast("checkpoint/digests", mine, lambda all: all[0])
             differences = {name: each.differences(theirs[name]) for name, each in digests.items()}
-        self.non_finite = first_non_finite(weights)
+        self.knows_weights, self.non_finite = bool(weights), first_non_finite(weights)
         return {name: values for name, values in differences.items() if values}
 
     def commit(self, info: dict[str, Any], keep: int) -> tuple[Path, int, float]:

@@ -9,6 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from preempt.checkpoint import digests, tree
 from preempt.checkpoint.digests import Digests, digest
+from preempt.checkpoint.state import Tracked
 from tests.checkpoint.helpers import Run, network, train
 
 TENSORS = {
@@ -89,6 +90,22 @@ def test_what_a_load_has_not_restored_is_named(run, caplog):
     assert "model" not in message.replace(str(run.folder), "") and "good" not in message
 
 
+def test_a_hook_that_renames_keys_and_a_sampler_that_loads_later_are_no_mismatch(run, caplog):
+    class Sampler(Meter):
+        def __iter__(self):
+            yield 0
+
+    def rename(_module, state, *_):
+        for key in list(state):
+            state[key.replace("old", "new")] = state.pop(key)
+
+    run.save(1, model=nn.ModuleDict({"old": (old := network(0))}), sampler=Sampler(1))
+    model = nn.ModuleDict({"new": network(1)})
+    model.register_load_state_dict_pre_hook(rename)
+    run.restore(model=model, sampler=Sampler(0, restores=False))
+    assert torch.equal(model["new"][0].weight, old[0].weight) and caplog.text == ""
+
+
 def test_a_state_with_a_clock_in_it_still_resumes(run):
     meter = Meter(1)
     meter.state_dict = lambda: {"at": time.time()}
@@ -109,6 +126,16 @@ def test_the_last_finite_checkpoint_outlives_those_that_are_not(tmp_path, caplog
     assert caplog.text.count("NaN or infinite") == 2
     run.save(7, model=network())
     assert run.names() == ["step-6", "step-7"]
+
+
+def test_a_save_that_sees_no_weights_does_not_make_a_step_finite(tmp_path):
+    run, weight = Run(tmp_path, keep=1), nn.Parameter(torch.ones(2))
+    for step in (1, 2):
+        run.manager.save(Tracked({}), step=step, info={}, private=None, hooks=[], trained=[("w", weight)])
+        weight.data[0] = torch.nan
+    (run := Run(tmp_path, keep=1)).restore()
+    run.save(2)
+    assert run.names() == ["step-1", "step-2"]
 
 
 def test_large_weights_and_an_infinite_mask_are_fine(run, caplog):

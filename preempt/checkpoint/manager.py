@@ -230,7 +230,7 @@ class CheckpointManager:
         return future
 
     def _commit(self, save: Save, step: int, info: dict[str, Any]) -> Saved:
-        # A framework's weights are known only from its optimizer's first step on.
+        # Weights that a hook saves are known only from their optimizer's first step on.
         if self._non_finite and self._non_finite[0] == step and not save.knows_weights:
             save.non_finite = self._non_finite[1]
         path, size, seconds = save.commit(info, self._keep)

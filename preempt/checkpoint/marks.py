@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,9 @@ class Deferred:
     A checkpoint hook gives the state to `provide`. A resume leaves it in `saved`, for the adapter to apply.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model: Callable[[], Any] = lambda: None) -> None:
+        self.model = model
+        """Gives the module that the framework saves in its own files, if that has the weights that train."""
         self._provided: dict[Any, Any] = {}
         self.saved: dict[Any, Any] = {}
 

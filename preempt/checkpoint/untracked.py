@@ -29,9 +29,9 @@ from torch.utils.hooks import RemovableHandle
 from preempt._log import log
 from preempt.checkpoint import sums
 from preempt.checkpoint.kinds import Stateful, listed, parameters_of
-from preempt.checkpoint.marks import Deferred
 from preempt.checkpoint.state import Tracked
 from preempt.checkpoint.sums import Loss, Sums
+from preempt.checkpoint.wrappers import Framework
 from preempt.errors import CheckpointError
 
 Note = dict[str, Any]
@@ -39,7 +39,6 @@ Note = dict[str, Any]
 
 _SHORT_LIVED = 3  # Once this many steps have each made an optimizer of one name, the next ones get no sums.
 _MOST_WARNINGS = 5  # A script may have an optimizer for each parameter.
-_FIX = "Pass the model and the optimizer to guard.resume(), or save them in guard.on_checkpoint()"
 
 
 @dataclass
@@ -115,7 +114,10 @@ class OptimizerWatch:
         unasked: dict[Optimizer, Note] = {}
 
         def on_state_dict(optimizer: Optimizer) -> None:
-            if (note := unasked.pop(optimizer, None)) and self._has_framework:  # Which will load it, too.
+            note = unasked.pop(optimizer, None)
+            if (
+                note and self._has_framework and "weights" not in note["saved"]
+            ):  # It will load the state, too.
                 notes.remove(note)
 
         with contextlib.ExitStack() as undo:
@@ -175,18 +177,27 @@ class OptimizerWatch:
         if closest := self._closest(seen.name, sums.without(seen.first, seen.copies & copies)):
             self._claim(closest[0], seen)
             self._report(*closest)
-        if not self._hooks:  # What hooks save shows only once they run.
+        if self._has_framework:
+            self._warn_if_beside_the_model(optimizer, seen.name)
+        elif not self._hooks:  # What hooks save shows only once they run.
             self._warn_if_out_of_reach(optimizer, seen.name, now)
 
     # What the tracked objects hold.
 
     @property
     def _has_framework(self) -> bool:
-        return any(isinstance(item.obj, Deferred) for item in self._items)
+        return any(isinstance(item, Framework) for item in self._items)
+
+    @property
+    def _fix(self) -> str:
+        if self._has_framework:
+            return "Make all trained weights parameters of the model, and give all optimizers to the trainer"
+        return "Pass the model and the optimizer to guard.resume(), or save them in guard.on_checkpoint()"
 
     def _loose_weights(self, optimizer: Optimizer, *, or_unsure: bool = True) -> dict[int, torch.Tensor]:
         """By number, those in no tracked object, `or_unsure` ones in a module that picks what it saves."""
-        if self._has_framework or any(item.saves_weights_of(optimizer) for item in self._items):
+        is_unknown = self._has_framework and not any(item.weights() for item in self._items)
+        if is_unknown or any(item.saves_weights_of(optimizer) for item in self._items):
             return {}
         loose = dict(enumerate(weight for _, weight in parameters_of(optimizer, "")))
         for item in sorted(self._items, key=lambda item: item.kind != "module"):
@@ -232,6 +243,15 @@ class OptimizerWatch:
         state = bool(now.get("state") or now.get("rates")) and id(optimizer) not in reachable
         self._warn(name, state=state, weights=weights)
 
+    def _warn_if_beside_the_model(self, optimizer: Optimizer, name: str) -> None:
+        loose = self._loose_weights(optimizer)
+        # An optimizer with only another module's parameters may be a callback's, which saves that module.
+        is_apart = len(loose) == len(parameters_of(optimizer, ""))
+        if not (is_apart and all(isinstance(weight, torch.nn.Parameter) for weight in loose.values())):
+            self._warn(
+                name, state=False, weights={n: each for n, each in loose.items() if each.requires_grad}
+            )
+
     def _warn(self, name: str, *, state: bool, weights: dict[int, torch.Tensor]) -> None:
         lost = [f"the state of {name}"] if state else []
         if weights:
@@ -243,7 +263,7 @@ class OptimizerWatch:
                 "no checkpoint holds %s. Unless the script restores that by itself, a resume will be "
                 "refused. %s.",
                 " or ".join(lost),
-                _FIX,
+                self._fix,
             )
 
     # After a resume.
@@ -300,17 +320,21 @@ class OptimizerWatch:
     def _report(self, note: Note, loss: Loss) -> None:
         name, weights = note["name"], f"weights that {note['name']} trained ({note['loose']})"
         if dropped := [f"the state of {name}"] * loss.state + [weights] * loss.weights:
+            other_way = (
+                " A script with its own checkpoints calls guard.should_stop() in place of guard.step()."
+            )
             error = CheckpointError(
                 f"the run has resumed without {', and without '.join(dropped)}, which its checkpoint "
-                f"does not hold. {_FIX}, and start a new run in another dir. A script that keeps its own "
-                "checkpoints calls guard.should_stop() in place of guard.step()."
+                f"does not hold. {self._fix}, and start a new run in another dir."
+                + other_way
+                * (not self._has_framework)
             )
             self._fail(error)
             raise error
         if loss.distance and not self._hooks and self._rank == 0:
             self._explained.add(name)
             log.warning(
-                "%s are not what they were at the last save, so the run may differ. %s.", weights, _FIX
+                "%s are not what they were at the last save, so the run may differ. %s.", weights, self._fix
             )
 
 

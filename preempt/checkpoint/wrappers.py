@@ -1,19 +1,20 @@
-"""The kinds of tracked objects that FSDP1 and DeepSpeed make, and the choice among all kinds."""
+"""The kinds of tracked objects that FSDP1, DeepSpeed and trainers make, and the choice among all kinds."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from preempt.checkpoint import storage
+from preempt.checkpoint import storage, tree
 from preempt.checkpoint.kinds import Dict, Module, Optimizer, Stateful, Zero
+from preempt.checkpoint.marks import Deferred
 from preempt.errors import CheckpointError
 
 
@@ -57,6 +58,10 @@ class DeepSpeedEngine(Module):
 
     shows_what_it_loaded = False
 
+    def __init__(self, name: str, obj: Any, given: Collection[Any]) -> None:
+        super().__init__(name, obj)
+        self._is_alone = obj.optimizer is not None and not any(each is obj.optimizer for each in given)
+
     def get(self) -> Any:
         return {}
 
@@ -66,8 +71,7 @@ class DeepSpeedEngine(Module):
     saves_weights_of = saves
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        if saved and self.obj.zero_optimization_partition_weights():
-            raise CheckpointError(f"it has no weights for {self.name}, which ZeRO-3 had partitioned")
+        """DeepSpeed does that as it loads."""
 
     def load(self, saved: Any) -> None:
         if saved:
@@ -78,8 +82,14 @@ class DeepSpeedEngine(Module):
 
     def read_files(self, folder: Path) -> None:
         tag = f"deepspeed-{self.name}"
-        if storage.exists(folder / tag) and self.obj.load_checkpoint(str(folder), tag=tag)[0] is None:
-            raise CheckpointError(f"DeepSpeed found no checkpoint for this rank in {folder / tag}")
+        if storage.exists(folder / tag):
+            if self.obj.load_checkpoint(str(folder), tag=tag)[0] is None:
+                raise CheckpointError(f"DeepSpeed found no checkpoint for this rank in {folder / tag}")
+        elif self._is_alone and not any(folder.rglob("*model_states.pt")):  # The script's hook writes those.
+            raise CheckpointError(
+                "it was saved as a plain module, without DeepSpeed's master weights and optimizer. "
+                "Start a new run, whose checkpoints will hold them."
+            )
 
 
 class DeepSpeedOptimizer(Stateful):
@@ -93,11 +103,24 @@ class DeepSpeedOptimizer(Stateful):
             super().load(saved)
 
 
+class Framework(Stateful):
+    """Stands for a trainer, which saves its model and optimizers in its own files."""
+
+    shows_what_it_loaded = False
+
+    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        model = self.obj.model()
+        found = model.named_parameters() if isinstance(model, nn.Module) else ()
+        return [(tree.spell(("model", key)), weight) for key, weight in found]
+
+
 def adapt(name: str, obj: Any, others: Collection[Stateful], given: Collection[Any]) -> Stateful | None:
     """The handler for `obj`, if it can be tracked. `others` will hold the handlers of all that is `given`."""
+    if isinstance(obj, Deferred):
+        return Framework(name, obj)
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
     if isinstance(obj, engine):
-        return DeepSpeedEngine(name, obj)
+        return DeepSpeedEngine(name, obj, given)
     if type(obj).__module__.startswith("deepspeed.runtime.") and any(
         isinstance(each, engine) and each.optimizer is obj for each in given
     ):

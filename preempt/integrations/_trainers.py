@@ -104,11 +104,15 @@ class TrainerAdapter(contextlib.ExitStack):
         self.trainer, self.guard, self.attempt = trainer, guard, attempt_of(guard)
         self.own = Deferred()
         """What the framework's files leave out, for each rank. An adapter on public hooks leaves it empty."""
-        self.shared = Deferred()
+        self.shared = Deferred(self._saved_model)
         """The same for large tensors, which are written once if all ranks hold them alike."""
         self.validation_s: float | None = None
         """The longest so far."""
         self._uncounted = False
+
+    def _saved_model(self) -> Any:
+        model = getattr(self.trainer, "model_wrapped", self.trainer.model)
+        return None if type(model).__module__.startswith("deepspeed.") else model  # It trains master copies.
 
     def write(self, folder: Path) -> None:
         """Collective: write the framework's files."""

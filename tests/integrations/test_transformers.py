@@ -216,8 +216,17 @@ def test_a_new_job_with_more_steps_goes_on_in_the_middle_of_the_epoch(jobs):
 
 
 def test_every_way_to_attach_an_adapter_resumes_with_what_trains_beside_it(jobs):
-    pytest.importorskip("peft")
-    ways, runs = ("get_peft_model", "add_adapter", "inject", "two", "mixed", "prompt"), []
+    ways = (
+        "get_peft_model",
+        "from_pretrained",
+        "add_adapter",
+        "load_adapter",
+        "inject",
+        "two",
+        "mixed",
+        "prompt",
+    )
+    runs = []
     for way in ways:
         how = {"model": way, "args": {"max_steps": 3, "label_names": ["labels"]}}
         runs += [{"name": f"calm-{way}", **how}, {"name": way, "restless": True, **how}]
@@ -231,8 +240,6 @@ def test_every_way_to_attach_an_adapter_resumes_with_what_trains_beside_it(jobs)
 
 
 def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_weights(jobs):
-    pytest.importorskip("peft")
-
     def story():
         import peft
 
@@ -256,6 +263,24 @@ def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_
             train("old", 4)
 
     jobs.call(story)
+
+
+def test_a_weight_that_trains_outside_the_model_is_named_and_its_resume_refused(jobs):
+    def story():
+        from tests.integrations.transformers_job import make_trainer
+
+        def train(**how):
+            trainer, scale = make_trainer("loose", [], **how), torch.nn.Parameter(torch.ones(()))
+            trainer.optimizer = torch.optim.AdamW([*trainer.model.parameters(), scale])
+            trainer.model.classifier.register_forward_hook(lambda _module, _inputs, logits: logits * scale)
+            trainer.train()
+
+        with pytest.raises(preempt.Preempted):
+            train(events=[at(("step", 3), lambda me: me.guard.request_stop())])
+        with pytest.raises(preempt.PreemptError, match=r"resumed without weights .* of shape \(\)"):
+            train()
+
+    assert "no checkpoint holds weights that the AdamW" in jobs.call(story)
 
 
 def test_what_cannot_work_is_refused_before_training(jobs):

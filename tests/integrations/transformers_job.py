@@ -26,7 +26,16 @@ RANK = int(os.environ.get("RANK", 0))
 CLOCKS = ("runtime", "per_second", "preparation_time")
 SMALL = {"vocab_size": 64, "hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"intermediate_size": 20, "max_position_embeddings": 8}
-ADAPTERS = ("get_peft_model", "add_adapter", "inject", "two", "mixed", "prompt")
+ADAPTERS = (
+    "get_peft_model",
+    "add_adapter",
+    "inject",
+    "two",
+    "mixed",
+    "prompt",
+    "from_pretrained",
+    "load_adapter",
+)
 
 
 class Samples(torch.utils.data.Dataset):
@@ -70,6 +79,12 @@ def with_adapter(model, how):
     model.dropout, lora = torch.nn.BatchNorm1d(12), peft.LoraConfig(r=2, target_modules=["query"])
     if how == "add_adapter":
         model.add_adapter(lora)
+    elif how in ("from_pretrained", "load_adapter"):
+        peft.get_peft_model(make_model(), lora).save_pretrained("adapter")
+        if how == "load_adapter":
+            model.load_adapter("adapter", is_trainable=True)
+        else:
+            model = peft.PeftModel.from_pretrained(model, "adapter", is_trainable=True)
     elif how == "inject":
         peft.inject_adapter_in_model(lora, model)
     elif how == "prompt":

@@ -1,6 +1,10 @@
-"""torchao's 8-bit optimizer and DeepSpeed's engine, through a guard. The argument names the package."""
+"""The 8-bit optimizers of torchao and bitsandbytes, and DeepSpeed's engine, through a guard.
+
+The argument names the package.
+"""
 
 import functools
+import importlib
 import os
 import sys
 
@@ -24,8 +28,8 @@ def loss_of(model, number):
 
 def eight_bit(sharding):
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-    from torchao.optim import AdamW8bit
 
+    AdamW8bit = importlib.import_module(f"{sys.argv[1]}.optim").AdamW8bit
     torch.compiler.set_stance("force_eager")
     model = layers()
     if sharding == "fsdp1":
@@ -77,7 +81,9 @@ def resumes_exactly(build, how):
     assert losses[0] == losses[1], how
 
 
-build, ways = {"torchao": (eight_bit, ("experts", "fsdp1", "fsdp2")), "deepspeed": (zero, (2, 3))}[
-    sys.argv[1]
-]
+build, ways = {
+    "torchao": (eight_bit, ("experts", "fsdp1", "fsdp2")),
+    "bitsandbytes": (eight_bit, ("experts",)),
+    "deepspeed": (zero, (0, 2, 3)),
+}[sys.argv[1]]
 main(*(functools.partial(resumes_exactly, build, how) for how in ways))

@@ -42,7 +42,7 @@ _MOST_WARNINGS = 5  # A script may have an optimizer for each parameter.
 
 
 @dataclass
-class _Seen:
+class _Watched:
     name: str
     first_step: int
     next_look: float
@@ -64,7 +64,7 @@ class OptimizerWatch:
 
     def __init__(self, steps: Callable[[], int], fail: Callable[[CheckpointError], None]) -> None:
         self._steps, self._fail = steps, fail
-        self._seen: weakref.WeakKeyDictionary[Optimizer, _Seen] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[Optimizer, _Watched] = weakref.WeakKeyDictionary()
         self._made_in: defaultdict[str, set[int]] = defaultdict(set)  # By name, since one spanned two steps.
         self._notes: list[Note] = []  # From the checkpoint, and not yet matched with an optimizer.
         self._suspected: list[tuple[Note, Loss]] = []
@@ -135,7 +135,7 @@ class OptimizerWatch:
             if note["lasting"] and note["saved"].get("state") and not has_own_way:
                 self._warn(note["name"], state=True, weights={})
 
-    def _note(self, optimizer: Optimizer, seen: _Seen) -> Note:
+    def _note(self, optimizer: Optimizer, seen: _Watched) -> Note:
         loose = self._loose_weights(optimizer) if "weights" in seen.start else {}
         about = {"name": seen.name, "loose": self._describe(loose), "lasting": seen.lasting}
         return {**about, "start": seen.start, "saved": self._sums(optimizer, loose)}
@@ -149,17 +149,17 @@ class OptimizerWatch:
         elif self._steps() >= seen.next_look:
             self._look(optimizer, seen)
 
-    def _add(self, optimizer: Optimizer) -> _Seen:
+    def _add(self, optimizer: Optimizer) -> _Watched:
         name, step, self._has_trained = _name(optimizer), self._steps(), True
         made_in, first, copies = self._made_in[name], None, set[int]()
         if step in made_in or len(made_in) < _SHORT_LIVED:
             made_in.add(step)
             first, copies = self._sums_and_copies(optimizer)
-        seen = self._seen[optimizer] = _Seen(name, step, step + 1, first, copies, first or {})
+        seen = self._seen[optimizer] = _Watched(name, step, step + 1, first, copies, first or {})
         self._match(seen)
         return seen
 
-    def _look(self, optimizer: Optimizer, seen: _Seen) -> None:
+    def _look(self, optimizer: Optimizer, seen: _Watched) -> None:
         """At its first step after a safe point: see whether it has carried anything over."""
         self._made_in.pop(seen.name, None)
         seen.spans_steps, seen.next_look = True, math.inf
@@ -278,12 +278,12 @@ class OptimizerWatch:
         alike = [note for note in self._notes if note["name"] == name]
         return min(((note, self._loss(note, live)) for note in alike), key=lambda pair: pair[1], default=None)
 
-    def _claim(self, note: Note, seen: _Seen) -> None:
+    def _claim(self, note: Note, seen: _Watched) -> None:
         self._notes = [each for each in self._notes if each is not note]
         self._suspected = [pair for pair in self._suspected if pair[0] is not note]
         seen.start = note["start"]
 
-    def _match(self, seen: _Seen) -> None:
+    def _match(self, seen: _Watched) -> None:
         """At an optimizer's first step, when it may yet turn out to be another than the note's."""
         if not (seen.first and (closest := self._closest(seen.name, seen.first))):
             return

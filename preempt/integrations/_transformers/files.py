@@ -33,7 +33,7 @@ class NativeFiles(TrainerAdapter):
 
     def resume(self) -> Restored | None:
         restored = super().resume()
-        adapters.check(self.trainer, restored and restored.path)
+        adapters.check(self.trainer, restored.path if restored else None)
         if restored and adapters.has_saved(self.trainer, restored.path) and private.has("report keys"):
             self.enter_context(private.replace(self.trainer, "report keys", nothing))  # The frozen ones.
         return restored

@@ -142,6 +142,12 @@ def restart_iterator(iterator: Any, loader: Any, message: object) -> None:
     iterator._reset(loader)
 
 
+def send_before_later_passes(iterator: Any, message: object) -> None:
+    """Have persistent workers that are about to start unpickle `message` before each pass but the first."""
+    if getattr(iterator, "_shared_seed", _ABSENT) is None:
+        iterator._shared_seed = message
+
+
 def end_iterator(iterator: Any, loader: Any) -> None:
     """End the iterator's workers now. Garbage collection would do it at some later time."""
     if loader._iterator is iterator:
@@ -226,6 +232,20 @@ TORCHDATA_START_STATE = "next_iter_state"
 """The loader's field for the state that its next iterator starts from."""
 TORCHDATA_DATASET_KEYS = ("dataset_state", "dataset_iter_state")
 """Where a loader's state has that of the dataset, and that of the dataset's iterator."""
+
+
+def has_early_iterator(loader: Any) -> bool:
+    """Whether `state_dict()` has already made the iterator of a `StatefulDataLoader`'s next whole pass."""
+    return bool(loader._initial_iter_for_state_dict) and not getattr(loader._iterator, "_num_yielded", 0)
+
+
+def torchdata_state(iterator: Any) -> Any:
+    """The iterator's `state_dict()`, without the message of `restart_iterator`."""
+    state = iterator.state_dict()
+    main = state.get("_snapshot", {}).get("_main_snapshot", {})
+    if not isinstance(main.get("_shared_seed", 0), int):
+        main["_shared_seed"] = None
+    return state
 
 
 def give_iterator(loader: Any, iterator: Any) -> None:
@@ -365,6 +385,13 @@ def reverse_reducer(ddp: Any) -> None:
 def keep_parameter_order(ddp: Any) -> None:
     """Tell DDP that the gradients came in the reducer's order. It then lays out its buckets for good."""
     ddp.reducer._push_all_rebuilt_params()
+
+
+def fsdp_holds_gradients(module: Any) -> bool:
+    """Whether FSDP2 keeps this module's gradients out of `.grad`. False if we cannot tell."""
+    state = getattr(module, "_get_fsdp_state", lambda: None)()
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return not all(getattr(group, "reduce_grads", True) for group in groups)
 
 
 # Process groups.

@@ -14,23 +14,15 @@ import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch.distributed as dist
-
-from preempt._exact import stored
+from preempt._exact import hazards, plain, stored
 from preempt._exact.loader_adapter import LoaderAdapter
-from preempt._exact.owned import OwnedState
-from preempt._exact.passes import Pass, PassContext, begin_pass
+from preempt._exact.other_loaders import world as world
+from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
 from preempt._exact.rng import State
 from preempt._exact.source import END
+from preempt._exact.stream_pass import StreamPass
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
-
-
-def world() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
 
 
 def check_loader(loader: object) -> None:
@@ -72,6 +64,7 @@ class Cursor:
         self._next_stream_state: Any = None
         self._log_once = functools.partial(_log_once, name, set())
         self._initial_digests: dict[str, int] = {}  # Of the loader's own state, in the first attempt.
+        self._carried: dict[str, int] = {}  # The digests of what a load between two epochs has replaced.
         self._bind(loader)
 
     def rebind(self, loader: Any) -> None:
@@ -82,7 +75,7 @@ class Cursor:
     def _bind(self, loader: Any) -> None:
         self.loader = loader
         self._adapter = adapter = LoaderAdapter(loader, exact=self._exact)
-        self._owned = owned = OwnedState(adapter.roots(), adapter.sampler, adapter.dataset)
+        self._owned = owned = adapter.find_owned_state()
         self._context = PassContext(self.name, adapter, owned, world()[0], self._prefetched, self._log_once)
         # `load_state_dict` takes a value that has its initial digest for one that the script did not set.
         # If each new loader starts with the same value, the script does set it, so we forget that digest.
@@ -90,11 +83,34 @@ class Cursor:
         kept = {path: digest for path, digest in self._initial_digests.items() if fresh.get(path) != digest}
         self._initial_digests = kept if self.passes else fresh
         self._pass = self._loaded = None
-        if adapter.workers and not getattr(adapter.core, "in_order", True):
-            self._log_once(
-                logging.WARNING,
-                "with in_order=False its order depends on timing, so a resumed run is not bit-exact, and may "
-                "repeat or miss a few batches. Set in_order=True.",
+        self._changes = hazards.DatasetChanges(
+            adapter.dataset, gets_epoch=adapter.streams and hasattr(adapter.dataset, "set_epoch")
+        )
+        for hazard in hazards.of_loader(loader, adapter.core):
+            self._warn_of_hazard(hazard)
+
+    def _warn_of_hazard(self, text: str) -> None:
+        if not world()[0]:  # The ranks have loaders of one kind.
+            self._log_once(logging.WARNING, text)
+
+    def check_rebuilt(self, loader: Any) -> None:
+        """Before `rebind`, for a script that resumes between two epochs with the next epoch's loader.
+
+        We then give the new loader the old one's state, since we cannot tell that it is another.
+        """
+        if self._pass is None:
+            return
+        new = LoaderAdapter(loader, exact=False)
+        if self._adapter.persistent and new.persistent and new.core is not self._adapter.core:
+            self._warn_of_hazard(
+                "it is built anew and has persistent workers, so a run that stops between two epochs is not "
+                "bit-exact. Build it once, or set persistent_workers=False."
+            )
+        carried, self._carried = self._carried, {}
+        if carried and carried.items() & new.find_owned_state().initial_digests.items():
+            self._warn_of_hazard(
+                "it is built anew for each epoch, but the first epoch after the stop took over the state of "
+                "the one before, so the run is not bit-exact. Build it once."
             )
 
     def __len__(self) -> int:
@@ -123,8 +139,15 @@ class Cursor:
             self.passes += 1
             self.position = 0
         self._had_workers = self._adapter.worker_start_state is not None
-        self._adapter.set_epoch(self._epoch)
-        self._pass = begin_pass(self._context, self.passes, self.position, saved, self._next_stream_state)
+        previous = None if self._pass is None else self._pass.state_for_replay()
+        self._adapter.begin_pass(self.passes, self._epoch)
+        if self._adapter.persistent and (change := self._changes.at_pass()):
+            self._warn_of_hazard(change)
+        common = self._context, self.passes, self.position, saved
+        if (adapter := self._adapter).streams or adapter.custom or not adapter.transparent:
+            self._pass = StreamPass(*common, self._next_stream_state, previous)
+        else:
+            self._pass = (MapPass if adapter.patched else UnpatchedMapPass)(*common)
         self._next_stream_state, self.is_open = None, True
 
     def draw(self) -> Any:
@@ -142,6 +165,7 @@ class Cursor:
         """Give up the rest of the pass."""
         if self.is_open and self._pass is not None:
             self.is_open = False
+            self._pass.watch_counters()
             self._pass.end()
 
     def close(self) -> None:
@@ -162,6 +186,8 @@ class Cursor:
         if not 0 <= position <= self.position:
             raise PreemptError(f"loader {self.name!r} gave {self.position} batches, not consumed={consumed}")
         open_pass, next_stream_state = None, None
+        if self._pass is not None and self.is_open:
+            self._pass.watch_counters()
         if self._pass is not None and not between and (self.is_open or consumed is not None):
             open_pass = dict(self._pass.state_dict(position))
         elif self._pass is not None:
@@ -232,9 +258,12 @@ class Cursor:
             )
             saved["next_stream_state"], open_pass = None, open_pass and {}
         self._initial_digests = first = saved["initial_digests"]
-        untouched = {path for path, digest in owned.initial_digests.items() if first.get(path) == digest}
+        untouched = owned.untouched(first)
         force = in_place or open_pass is not None
-        owned.restore({path: value for path, value in saved["owned"].items() if force or path in untouched})
+        taken = {path: value for path, value in saved["owned"].items() if force or path in untouched}
+        owned.load(taken)
+        changed = (path for path, value in taken.items() if plain.digest(value) != first.get(path))
+        self._carried = {} if force else {path: first[path] for path in changed}
         self._adapter.load_worker_start_state(saved["worker_start_state"])
         self._next_stream_state = saved["next_stream_state"]
         self._loaded = saved | {
@@ -261,6 +290,7 @@ class Cursors:
         if name not in self._cursors:
             self._cursors[name] = Cursor(loader, name=name, exact=self._exact)
         elif self[name].loader is not loader:
+            self[name].check_rebuilt(loader)
             self[name].rebind(loader)
         return self[name]
 

@@ -7,15 +7,29 @@ from typing import Any
 
 import torch
 
+from preempt._exact import hazards
+from preempt._exact.other_loaders import world
+from preempt._log import log
 
-def capture(objects: Iterable[Any]) -> dict[int, torch.Tensor]:
+_HAZARD = -1  # The stored key for the reason why these gradients are not enough to go on from.
+
+
+def capture(objects: list[Any]) -> dict[int, Any]:
     """This rank's gradients, by the parameter's number among those of the optimizers in `objects`."""
     gradients = (parameter.grad for parameter in _parameters(objects))
-    return {number: _local(each).detach() for number, each in enumerate(gradients) if each is not None}
+    saved = {number: _local(each).detach() for number, each in enumerate(gradients) if each is not None}
+    hazard = hazards.of_waiting_gradients(objects, world()[1])
+    return saved if hazard is None else {**saved, _HAZARD: hazard}
 
 
 @torch.no_grad()
-def restore(objects: Iterable[Any], saved: dict[int, torch.Tensor]) -> None:
+def restore(objects: Iterable[Any], saved: dict[int, Any]) -> None:
+    if _HAZARD in saved and not world()[0]:
+        log.warning(
+            "the run stopped inside a gradient accumulation, which with %s cannot be resumed bit-exactly. "
+            "Take an optimizer step on each epoch's last batch.",
+            saved[_HAZARD],
+        )
     for number, parameter in enumerate(_parameters(objects)):
         if number not in saved:
             continue

@@ -12,32 +12,23 @@ loader is only iterated.
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakValueDictionary
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from preempt import _torch_private as private
-from preempt._exact import rng, stored
+from preempt._exact import datasets_streams, other_loaders, rng, stored
 from preempt._exact.owned import OwnedState, inner_samplers
+from preempt._exact.parts import is_from
 
-_followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""By id: the loaders whose workers' seed a `Cursor` looks after."""
-
-
-def _is(value: object, packages: str | tuple[str, ...], name: str | None = None) -> bool:
-    """Whether `value` has a class of this name, or of any name, from `packages`. It imports nothing."""
-    return any(
-        kind.__module__.startswith(packages) and name in (None, kind.__name__) for kind in type(value).__mro__
-    )
+# `progress` takes these from here.
+check_steady_persistent_loaders = other_loaders.check_steady_persistent_loaders
+steady_persistent_loaders = other_loaders.steady_persistent_loaders
 
 
 def is_torchdata(loader: object) -> bool:
-    return _is(loader, "torchdata.", "StatefulDataLoader")
+    return is_from(loader, "torchdata.", "StatefulDataLoader")
 
 
 def is_stateful(value: object) -> bool:
@@ -53,21 +44,21 @@ class LoaderAdapter:
         looks_ahead: Whether a wrapper loads each batch while the one before it is still to be trained on.
         transparent: Whether the wrappers are known to yield one batch for each of the core's.
         iterator: torch's own iterator, in the newest pass, if we made it.
-        worker_start_state: The random state and the epoch in which the persistent workers were first started.
+        worker_start_state: The random state, epoch and pass in which the persistent workers first started.
     """
 
     def __init__(self, loader: Any, *, exact: bool) -> None:
         self.loader = core = loader
-        self._in_fabric = _is(
+        self._in_fabric = is_from(
             loader, ("lightning.fabric.", "lightning_fabric.")
         ) and private.FABRIC.available(warn=exact, FabricDataLoader=loader)
         if self._in_fabric:
             core = private.inside_fabric(loader)
         # Accelerate's loaders pass for a `DataLoader` with `isinstance`, though their types are none.
-        self.looks_ahead = _is(core, "accelerate.") and isinstance(core, DataLoader)
+        self.looks_ahead = is_from(core, "accelerate.") and isinstance(core, DataLoader)
         self.transparent = True
         if self.looks_ahead and private.ACCELERATE.available(warn=exact, AccelerateLoader=core):
-            is_shard = _is(core, "accelerate.", "DataLoaderShard")
+            is_shard = is_from(core, "accelerate.", "DataLoaderShard")
             core, dropped = private.inside_accelerate(core)
             self.transparent = is_shard and not dropped
         self.core: Any = core if issubclass(type(core), DataLoader) and hasattr(core, "collate_fn") else None
@@ -76,7 +67,7 @@ class LoaderAdapter:
             self.patched = private.TORCHDATA.available()
         self.iterator: Any = None
         self._iterated = False
-        self.epoch = 0
+        self.epoch = self.pass_number = 0
         self.worker_start_state: rng.State | None = None
 
     @property
@@ -91,6 +82,11 @@ class LoaderAdapter:
     @property
     def dataset(self) -> Any:
         return getattr(self.loader if self.core is None else self.core, "dataset", None)
+
+    @property
+    def stream(self) -> Any:
+        """What gives the samples: the dataset, or else the loader itself."""
+        return self.loader if self.core is None else self.core.dataset
 
     @property
     def sampler_field(self) -> str:
@@ -120,6 +116,9 @@ class LoaderAdapter:
             parts |= {"dataset": self.dataset, "collate_fn": self.core.collate_fn}
         return stored.encode(stored.ROOTS, parts)
 
+    def find_owned_state(self) -> OwnedState:
+        return OwnedState(self.roots(), self.sampler, self.dataset, counts=not is_stateful(self.stream))
+
     def length(self) -> int | None:
         # A `DataLoader` remembers the length that it gave, and then warns of every batch beyond it.
         fields = {} if self.core is None else vars(self.core)
@@ -130,6 +129,10 @@ class LoaderAdapter:
             return None
         finally:
             fields.update(before)
+
+    def begin_pass(self, number: int, epoch: int) -> None:
+        self.pass_number = number
+        self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -146,7 +149,7 @@ class LoaderAdapter:
     def iterate(self, owned: OwnedState) -> Iterator[Any]:
         """Begin a pass through public API alone."""
         if self.core is not None:
-            _followed[id(self.core)] = self.core
+            other_loaders.followed[id(self.core)] = self.core
         if not (self._iterated or self.streams):
             self._use_up_first_iteration(owned)
         self._iterated = True
@@ -166,10 +169,20 @@ class LoaderAdapter:
             elif self.looks_ahead and is_torchdata(self.core):
                 iter(self.core)  # The first call returns an iterator that Accelerate made in `prepare`.
 
+    @property
+    def passes_of_workers(self) -> int:
+        """How many passes came before this one in the persistent workers of an undisturbed run."""
+        start = self.worker_start_state
+        return 0 if start is None else self.pass_number - int(start.get("pass_number", 1))
+
     def _note_worker_start(self, owned: OwnedState) -> None:
         """Called just before an iterator is made. Keeps the state if this starts persistent workers."""
         if self.persistent and self.worker_start_state is None:
-            self.worker_start_state = {**owned.snapshot(), "epoch": self.epoch}
+            self.worker_start_state = {
+                **owned.snapshot(),
+                "epoch": self.epoch,
+                "pass_number": self.pass_number,
+            }
 
     @contextlib.contextmanager
     def intercept(self, make: Callable[[], Any]) -> Iterator[None]:
@@ -184,7 +197,7 @@ class LoaderAdapter:
         """The core with other values in `fields`. A `StatefulDataLoader` starts from `start_state`."""
         copy: Any = object.__new__(kind or type(self.core))
         vars(copy).update(vars(self.core), **fields, **{private.TORCHDATA_START_STATE: start_state})
-        _followed[id(copy)] = copy
+        other_loaders.followed[id(copy)] = copy
         return copy
 
     def start(
@@ -226,7 +239,11 @@ class LoaderAdapter:
         """Persistent workers keep the dataset as it was at their start, whatever `set_epoch` does later."""
         now = self.epoch
         if self.worker_start_state is not None and self.streams:
+            # These keep their epoch in shared memory, so their workers do see each new one.
+            shared = [(stream, stream.epoch) for stream in datasets_streams.find(self.stream)]
             self.set_epoch(self.worker_start_state["epoch"])
+            for stream, epoch in shared:
+                stream.set_epoch(epoch)
         try:
             yield
         finally:
@@ -238,39 +255,3 @@ class LoaderAdapter:
         iterator, self.iterator = self.iterator, None
         if iterator is not None:
             private.end_iterator(iterator, self.core)
-
-
-def check_steady_persistent_loaders() -> None:
-    """Warn if `steady_persistent_loaders` has no effect. That one may run before the ranks are known."""
-    private.ITERATOR_CLASS.available()
-
-
-@contextlib.contextmanager
-def steady_persistent_loaders() -> Iterator[None]:
-    """Keep other loaders with persistent workers, for validation say, from moving torch's generator.
-
-    Such a loader draws a seed on its first pass only. A resumed run has a first pass of its own, and
-    that one extra draw would shift every later shuffle and dropout mask.
-    """
-    if not private.ITERATOR_CLASS.available(warn=False):
-        yield
-        return
-    kind = private.iterator_class()
-    original = inspect.getattr_static(kind, "__init__")
-
-    @functools.wraps(original)
-    def init(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        if not loader.persistent_workers or id(loader) in _followed:
-            original(self, loader, *args, **kwargs)
-            return
-        generator = torch.default_generator if loader.generator is None else loader.generator
-        before = generator.get_state()
-        original(self, loader, *args, **kwargs)
-        generator.set_state(before)
-
-    kind.__init__ = init
-    try:
-        yield
-    finally:
-        if kind.__init__ is init:
-            kind.__init__ = original

@@ -1,34 +1,23 @@
-"""State that a loader's parts keep for themselves: generators, and whatever a custom sampler changes.
+"""State that a loader's parts keep for themselves: generators, counters, and what a custom sampler changes.
 
-A dataset or a transform often has a generator as an attribute, and a custom sampler may shuffle a list in
-place or count its epochs. The order of the next pass depends on these, and no `state_dict` holds them. So we
-walk the attributes of the loader's parts, to a bounded depth, and save what we find under its path. A resumed
-script builds the same objects, so the same path finds the same thing again.
+A dataset or a transform often has a generator, a stream may count its passes, and a custom sampler may
+shuffle a list in place. The order of the next pass depends on these, and no `state_dict` holds them. So we
+save what `parts` finds of them, each under its path.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
 import random
-import types
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from preempt._exact import plain, rng
+from preempt._exact import parts, plain, rng
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-# `rng` saves these. They are the objects behind the functions of `random` and `np.random`.
-_GLOBAL_GENERATORS = [getattr(method, "__self__", None) for method in (random.random, np.random.normal)]
-_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, logging.Logger)
-# Enough for loader -> Subset -> ConcatDataset -> dataset -> Compose -> transform, but not for all the data.
-_DEPTH, _WIDTH, _OBJECTS = 9, 64, 2000
 _STOCK = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -49,54 +38,16 @@ def is_stock(sampler: object) -> bool:
 def inner_samplers(sampler: Any, path: str = "sampler", depth: int = 6) -> Iterator[tuple[str, Any]]:
     """A sampler and those that it wraps, outermost first."""
     yield path, sampler
-    for name, value in _attributes(sampler).items() if depth else ():
-        several = isinstance(value, list | tuple) and len(value) <= _WIDTH
+    for name, value in parts.attributes(sampler).items() if depth else ():
+        several = isinstance(value, list | tuple) and len(value) <= parts.WIDTH
         for index, item in enumerate(value if several else [value]):
             named = name in ("sampler", "batch_sampler") and item is not None
             if named or isinstance(item, data.Sampler):
                 yield from inner_samplers(item, f"{path}.{name}.{index}", depth - 1)
 
 
-def find_generators(roots: dict[str, Any]) -> dict[str, Any]:
-    """The generators that can be reached from `roots` through attributes and small containers, by path."""
-    found = {}
-    seen = {id(torch.default_generator), *map(id, _GLOBAL_GENERATORS)}
-    queue = deque((path, value, 0) for path, value in roots.items())
-    for _ in range(_OBJECTS):
-        if not queue:
-            break
-        path, value, depth = queue.popleft()
-        if id(value) in seen or isinstance(value, random.SystemRandom):
-            continue
-        seen.add(id(value))
-        if isinstance(value, _GENERATORS):
-            found[path] = value
-        elif depth < _DEPTH:
-            queue.extend(
-                (f"{path}.{key}", item, depth + 1)
-                for key, item in _children(value)
-                if type(item) not in plain.ATOMS and not isinstance(item, _OPAQUE)
-            )
-    return found
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    found = getattr(value, "__dict__", None)
-    return found if isinstance(found, dict) else {}
-
-
-def _children(value: Any) -> Iterable[tuple[object, Any]]:
-    if type(value) in (list, tuple):
-        return enumerate(value) if len(value) <= _WIDTH else ()
-    if type(value) is dict:
-        return (
-            [item for item in value.items() if type(item[0]) in plain.ATOMS] if len(value) <= _WIDTH else ()
-        )
-    if isinstance(value, functools.partial):
-        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if isinstance(value, types.MethodType):
-        return [("self", value.__self__)]
-    return _attributes(value).items()
+def digest_generator(generator: Any) -> int:
+    return plain.digest(_read(generator))
 
 
 def seed_generator(generator: Any, seed: int) -> None:
@@ -128,34 +79,67 @@ def _write(generator: Any, state: Any) -> None:
 
 
 class OwnedState:
-    """Snapshots of one loader's generators and of its custom samplers' plain attributes.
+    """Snapshots of one loader's generators, of its data's counters and of custom samplers' plain attributes.
 
     A sampler's `state_dict` is no help here: some hold a position, which a replay would apply twice.
     """
 
-    def __init__(self, roots: dict[str, Any], sampler: object, dataset: object) -> None:
-        self._roots, self._dataset = roots, dataset
-        parts = inner_samplers(sampler) if sampler is not None else ()
-        self._custom = {path: part for path, part in parts if not is_stock(part)}
+    def __init__(self, roots: dict[str, Any], sampler: object, dataset: object, *, counts: bool) -> None:
+        """`counts` says that the data has no `state_dict`, which would hold its counters."""
+        self._saved_counters: set[str] = set()
+        self._roots, self._dataset, self._counts = roots, dataset, counts
+        samplers = inner_samplers(sampler) if sampler is not None else ()
+        self._custom = {path: part for path, part in samplers if not is_stock(part)}
         self.initial_digests = {path: plain.digest(value) for path, value in self.capture().items()}
 
     def _fields(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        shared = {id(value) for value in (self._dataset, *_attributes(self._dataset).values())}
+        shared = {id(value) for value in (self._dataset, *parts.attributes(self._dataset).values())}
         for path, sampler in self._custom.items():
-            fields = _attributes(sampler)
+            fields = parts.attributes(sampler)
             for name, value in list(fields.items()):
                 if type(value) in plain.ATOMS or id(value) not in shared:  # The data itself may be huge.
                     yield f"{path}:{name}", fields, name
+        yield from self._counters()
+
+    def _counters(self) -> Iterator[tuple[str, dict[str, Any], str]]:
+        if self._counts:
+            yield from parts.counters({key: root for key, root in self._roots.items() if key != "sampler"})
+
+    def counters(self) -> rng.State:
+        return {path: fields[name] for path, fields, name in self._counters()}
+
+    def unsaved_counters(self) -> rng.State:
+        return {path: value for path, value in self.counters().items() if path not in self._saved_counters}
+
+    def save_counters_changed_since(self, snapshot: rng.State) -> None:
+        """Only loading's counters are saved. The script sets its own again, perhaps to another value."""
+        before = snapshot["owned"]
+        self._saved_counters |= {
+            path for path, now in self.counters().items() if before.get(path, now) != now
+        }
+
+    def load(self, state: rng.State) -> None:
+        """`restore`, from a checkpoint."""
+        self._saved_counters |= state.keys()
+        self.restore(state)
+
+    def untouched(self, first: dict[str, int]) -> set[str]:
+        """The paths that began as in the first attempt, whose `initial_digests` were `first`."""
+        same = {path for path, digest in self.initial_digests.items() if first.get(path) == digest}
+        # An object with another seed was built for this epoch, so it has not counted the earlier ones.
+        counters = {path: path.rpartition(":") for path in self.counters()}
+        new = {part for path, (part, _, name) in counters.items() if "seed" in name and path not in same}
+        return same - {path for path, (part, _, _) in counters.items() if part in new}
 
     def capture(self) -> rng.State:
-        state = {path: _read(generator) for path, generator in find_generators(self._roots).items()}
+        state = {path: _read(generator) for path, generator in parts.generators(self._roots).items()}
         for path, fields, name in self._fields():
             with contextlib.suppress(plain.NotPlain, RecursionError):
                 state[path] = plain.encode(fields[name])
         return state
 
     def restore(self, state: rng.State) -> None:
-        for path, generator in find_generators(self._roots).items():
+        for path, generator in parts.generators(self._roots).items():
             if path in state:
                 _write(generator, state[path])
         for path, fields, name in self._fields():
@@ -197,4 +181,5 @@ class OwnedState:
                 if path in state
             )
         }
+        fixed |= self.unsaved_counters().keys()
         return [{path: value for path, value in state.items() if path not in fixed} for state in snapshots]

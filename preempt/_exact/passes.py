@@ -5,9 +5,8 @@ and move to the saved position. Then we put the generators back, so that the scr
 move depends on the loader:
 
 - `MapPass` runs only the sampler, so the skipped samples are never loaded.
-- `StreamPass` loads the stream's own `state_dict` if it has one. If not, it replays the pass: it loads the
-  batches again and drops them.
 - `UnpatchedMapPass` replays a map-style loader whose iterator we may not, or cannot, make ourselves.
+- `stream_pass` has the one for all other iterables.
 """
 
 from __future__ import annotations
@@ -22,14 +21,11 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from preempt import _torch_private as private
-from preempt._exact import plain, rng, seeds
-from preempt._exact.loader_adapter import LoaderAdapter, is_stateful, is_torchdata
+from preempt._exact import seeds
+from preempt._exact.loader_adapter import LoaderAdapter, is_stateful
 from preempt._exact.owned import OwnedState, is_stock
 from preempt._exact.rng import State
 from preempt._exact.source import END, Source, jump, read_past
-
-_TORCHDATA = object()
 
 
 @dataclass(frozen=True)
@@ -42,14 +38,6 @@ class PassContext:
     rank: int
     prefetched: bool
     log_once: Callable[[int, str], None]  # Takes a level, and a sentence about this loader.
-
-
-def begin_pass(context: PassContext, number: int, start: int, saved: State | None, stream_state: Any) -> Pass:
-    """The right kind of pass for the loader. `stream_state` is the last pass's `next_stream_state()`."""
-    adapter = context.adapter
-    if adapter.streams or adapter.custom or not adapter.transparent:
-        return StreamPass(context, number, start, saved, stream_state)
-    return (MapPass if adapter.patched else UnpatchedMapPass)(context, number, start, saved)
 
 
 class Pass:
@@ -74,6 +62,14 @@ class Pass:
     def next_stream_state(self) -> Any:
         """The state in which a stream will begin its next pass."""
         return None
+
+    def state_for_replay(self) -> Any:
+        """`next_stream_state()`, if a resume will have to replay the next pass from it."""
+        return None
+
+    def watch_counters(self) -> None:
+        """Have the counters saved that this pass has changed."""
+        self._owned.save_counters_changed_since(self._source.at_iter)
 
     def end(self) -> None:
         self._source.close()
@@ -219,6 +215,10 @@ class MapPass(Pass):
     def state_dict(self, position: int) -> State:
         return super().state_dict(position) if self._has_iterator else dict(self._saved or {})
 
+    def watch_counters(self) -> None:
+        if self._has_iterator:
+            super().watch_counters()
+
     def end(self) -> None:
         self._batches = iter(())
         if self._has_iterator:
@@ -256,175 +256,3 @@ class UnpatchedMapPass(Pass):
         if self._wrapped:
             state["at_iter"] = state["at_first_item"] or state["at_iter"]
         return self._of_sampler(state)
-
-
-class StreamPass(Pass):
-    """Any other iterable. The source is its batches."""
-
-    def __init__(
-        self, context: PassContext, number: int, start: int, saved: State | None, stream_state: Any
-    ) -> None:
-        super().__init__(context, number, start, saved)
-        adapter = self._adapter
-        self._holder = self._find_state_holder()
-        self._before_newest: State | None = None  # The state before the newest batch, if it is prefetched.
-        self._has_iterator = False
-        # The stream's state is from the middle of this pass, or from the end of the last one, or None.
-        self._mid_pass = bool(saved and saved.get("stream_state") is not None and self._holder is not None)
-        self._from_last_pass = stream_state is not None and not self._mid_pass
-        self._state = plain.decode(saved["stream_state"] if saved and self._mid_pass else stream_state)
-        listed = type(adapter.loader) in (list, tuple, range)
-        in_workers = adapter.workers and adapter.transparent and not adapter.custom
-        with self._opening(isolate=not (listed or in_workers)), adapter.intercept(self._make_iterator):
-            if self._state is not None and self._holder is not None and self._holder is not _TORCHDATA:
-                self._holder.load_state_dict(self._state)
-                if self._from_last_pass:
-                    adapter.set_epoch(adapter.epoch)  # The state may hold the last pass's epoch.
-            self._iterate()
-            if saved and self._mid_pass:
-                self._source.adopt(saved, start)
-            elif saved is not None:
-                same = self._source.replay(saved, start, jump) if listed else self._replay(saved, self._why())
-                if not same:
-                    self._warn_of_difference("it gives other batches")
-
-    def _iterate(self) -> None:
-        adapter = self._adapter
-        if adapter.patched:
-            self._batches = iter(adapter.loader)
-        else:
-            self._batches = iter(()) if self._ended_before_stop else adapter.iterate(self._owned)
-        self._source.read_from(self._batches)
-
-    @property
-    def _ended_before_stop(self) -> bool:
-        """Whether the stream ran out as it filled a short last batch. Asked for more, it might start over."""
-        return bool(self._mid_pass and self._saved and self._saved["stream_ended"])
-
-    def _find_state_holder(self) -> Any:
-        """What holds the position: an object with `state_dict`, `_TORCHDATA` for its iterator, or None."""
-        adapter = self._adapter
-        if adapter.looks_ahead or not adapter.streams:
-            return None
-        if adapter.core is None:
-            return adapter.loader if is_stateful(adapter.loader) else None
-        if adapter.custom:
-            return None
-        if is_stateful(adapter.dataset) and not adapter.workers and not is_torchdata(adapter.core):
-            return adapter.dataset
-        if not adapter.patched or not (is_torchdata(adapter.core) or is_stateful(adapter.dataset)):
-            return None
-        return _TORCHDATA if private.torchdata_loader() and private.TORCHDATA.available() else None
-
-    def _why(self) -> str:
-        """Why this pass is replayed."""
-        adapter = self._adapter
-        if not self._saved:
-            return "the saved position cannot be used as it is"
-        if adapter.looks_ahead or (adapter.core is not None and adapter.custom):
-            return f"a {type(adapter.loader).__name__} does not tell where its dataset stands"
-        if adapter.core is not None and is_stateful(adapter.dataset) and not adapter.patched:
-            return "it is not patched to read the state of its dataset"
-        if adapter.workers and is_stateful(adapter.dataset) and self._holder is None:
-            return "its state is in the workers. Install torchdata to resume at once."
-        return "it has no saved state. Give the dataset state_dict and load_state_dict to resume at once."
-
-    def _make_iterator(self) -> Any:
-        self._has_iterator = True
-        if not (self._mid_pass and self._saved):
-            return self._start_iterator()
-        with self._owned.fork_rng():  # Under a wrapper this runs only at the first batch, after `_opening`.
-            rng.restore(self._saved["at_iter"]["rng"])
-            iterator = self._start_iterator()
-        if self._ended_before_stop:
-            private.end_stream(iterator)
-        return iterator
-
-    def _start_iterator(self) -> Any:
-        adapter = self._adapter
-        if self._holder is _TORCHDATA:
-            return self._start_with_torchdata()
-        if not adapter.persistent:
-            return adapter.start(adapter.shallow_copy(), self._owned)
-        # Reseed persistent workers for each pass. Their generators cannot be saved, and would otherwise go
-        # on from where the last pass left them.
-        copy = adapter.shallow_copy(worker_init_fn=seeds.WorkerInit(adapter.core))
-        return adapter.start(copy, self._owned, message=seeds.ReseedMessage(self._salt))
-
-    def _start_with_torchdata(self) -> Any:
-        """Only a `StatefulDataLoader` can fetch the state from workers, so a plain loader is run as one."""
-        adapter = self._adapter
-        fields: dict[str, Any] = {"worker_init_fn": seeds.StatefulWorkerInit(adapter.core)}
-        if not is_torchdata(adapter.core):
-            fields |= {"kind": private.torchdata_loader(), "snapshot_every_n_steps": 1}
-        copy = adapter.shallow_copy(start_state=self._state, **fields)
-        if self._state is not None and not self._from_last_pass:
-            return adapter.start_mid_pass(copy, self._owned)
-        if self._from_last_pass and not adapter.persistent:
-            with self._owned.fork_rng():  # Making an iterator hands the dataset its state.
-                private.new_iterator(copy)
-            adapter.set_epoch(adapter.epoch)
-        return adapter.start(copy, self._owned)
-
-    def draw(self) -> Any:
-        source = self._source
-        if self._context.prefetched and self._holder is not None and source.drawn and not source.ahead:
-            self._before_newest = self._snapshot()
-        if self._has_iterator or not self._adapter.patched:
-            batch = source.draw()
-        else:
-            with self._adapter.intercept(self._make_iterator):
-                batch = source.draw()
-        if self._from_last_pass:
-            self._from_last_pass = False
-            if batch is END:  # The stream took the end of the last pass for its position. Start it again.
-                self._state = None
-                rng.restore(source.at_iter["rng"])
-                isolate = source.isolated_rng is not None
-                with self._opening(isolate=isolate), self._adapter.intercept(self._make_iterator):
-                    self._iterate()
-                    return self._source.draw()
-        return batch
-
-    def _stream_state(self) -> Any:
-        iterator = self._adapter.iterator
-        if self._holder is not _TORCHDATA:
-            state = None if self._holder is None else self._holder.state_dict()
-        elif iterator is None or not seeds.holds_position(state := iterator.state_dict()):
-            return None
-        try:
-            return plain.encode(state)
-        except plain.NotPlain as error:
-            self._context.log_once(
-                logging.WARNING,
-                f"its state holds {error}, which a checkpoint cannot, so a resumed run will replay the "
-                "epoch. Keep to dicts, lists, arrays, tensors, numbers and strings.",
-            )
-            return None
-
-    def _snapshot(self) -> State:
-        # A dataset's state is of use only if we can also tell whether the dataset has run out.
-        adapter = self._adapter
-        ended = private.stream_has_ended(adapter.iterator if adapter.patched else self._batches)
-        usable = self._source.drawn and (adapter.patched or adapter.core is None or ended is not None)
-        state = self._stream_state() if usable else None
-        return {**self._source.state_dict(), "stream_state": state, "stream_ended": bool(ended)}
-
-    def state_dict(self, position: int) -> State:
-        if self._saved and self._saved.get("stream_state") is not None and position == self._start:
-            return self._saved
-        if position == self._source.drawn:
-            return self._snapshot()
-        state, earlier = self._source.state_dict(), self._before_newest
-        if earlier is None or earlier["stream_state"] is None or position != earlier["drawn"]:
-            return state
-        if state["isolated_rng"]:
-            state["isolated_rng"]["rng"] = earlier["isolated_rng"]["rng"]
-        return {**state, "stream_state": earlier["stream_state"], "stream_ended": earlier["stream_ended"]}
-
-    def next_stream_state(self) -> Any:
-        return None if self._adapter.workers and not self._adapter.persistent else self._stream_state()
-
-    def end(self) -> None:
-        self._batches = iter(())
-        super().end()

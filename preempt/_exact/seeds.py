@@ -18,10 +18,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from preempt import _torch_private as private
-from preempt._exact import owned, rng, stored
+from preempt._exact import datasets_streams, hazards, owned, parts, rng, stored
 
 _MASK = (1 << 64) - 1
 _own_generators: list[Any] = []  # In a worker: those of its copy of the dataset.
+_worker_init: list[WorkerInit] = []  # In a worker: the one that started it.
 
 
 def _seed(generators: list[Any], numbers: tuple[int, ...]) -> None:
@@ -32,22 +33,26 @@ def _seed(generators: list[Any], numbers: tuple[int, ...]) -> None:
         owned.seed_generator(generator, hash((seed, number)) & _MASK)
 
 
-def _generators(dataset: object, collate_fn: object) -> list[Any]:
-    return list(owned.find_generators({"dataset": dataset, "collate": collate_fn}).values())
+def _generators(dataset: object, collate_fn: object) -> dict[str, Any]:
+    roots = {"dataset": dataset, "collate": collate_fn}
+    # A stream of `datasets` only copies its generators, and all ranks must shuffle it alike to share it out.
+    stages = (part for _, part in parts.walk(roots) if parts.is_from(part, datasets_streams.MODULE))
+    fixed = {id(value) for stage in stages for value in parts.attributes(stage).values()}
+    return {path: each for path, each in parts.generators(roots).items() if id(each) not in fixed}
 
 
-class ReseedMessage:
-    """Sent to a persistent worker before a pass over a stream: unpickling it seeds that worker."""
+class NewPassMessage:
+    """Sent to a persistent worker before a pass over a stream: unpickling it calls `begin_pass` there."""
 
-    def __init__(self, salt: int) -> None:
-        self._salt = salt
+    def __init__(self, salt: int, earlier_passes: int) -> None:
+        self._arguments = salt, earlier_passes
 
-    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
-        return _seed_for_pass, (self._salt,)
+    def __reduce__(self) -> tuple[Callable[[int, int], None], tuple[int, int]]:
+        return _begin_pass, self._arguments
 
 
-def _seed_for_pass(salt: int) -> None:
-    _seed(_own_generators, (_worker().seed, salt))
+def _begin_pass(salt: int, earlier_passes: int) -> None:
+    _worker_init[0].begin_pass(salt, earlier_passes)
 
 
 def _worker() -> Any:
@@ -65,10 +70,65 @@ class WorkerInit:
     def __call__(self, worker_id: int) -> None:
         if self._fn is not None:
             self._fn(worker_id)
+        _worker_init[:] = [self]
         self.prepare(_worker().dataset)
 
     def prepare(self, dataset: Any) -> None:
-        _own_generators[:] = _generators(dataset, self._collate_fn)
+        _own_generators[:] = _generators(dataset, self._collate_fn).values()
+
+    def begin_pass(self, salt: int, earlier_passes: int) -> None:
+        """In a persistent worker, before each pass over a stream but the first."""
+
+
+class StreamWorkerInit(WorkerInit):
+    """For a persistent worker over a stream with no state: seeds each pass, and keeps up its counters.
+
+    A resumed worker has begun one pass, where an undisturbed one has been through many. That one beginning
+    shows by how much a pass moves each counter, so we add the rest.
+    """
+
+    def prepare(self, dataset: Any) -> None:
+        generators = _generators(dataset, self._collate_fn)
+        _own_generators[:] = (each for path, each in generators.items() if not parts.leads_through_code(path))
+        # Workers and ranks that begin with one global generator may rely on shuffling their shards alike.
+        others = (each for path, each in generators.items() if parts.leads_through_code(path))
+        self._origins = [(generator, owned.digest_generator(generator)) for generator in others]
+        found = parts.counters({"dataset": dataset})
+        self._counters = {path: (fields, name, fields[name]) for path, fields, name in found}
+        self._strides: dict[str, int] = {}
+        self._passes = 1
+        private.wrap_fetch_in_worker(dataset, self._measuring)
+
+    def _moves(self) -> dict[str, int]:
+        counters = self._counters.items()
+        return {
+            path: own[name] - first for path, (own, name, first) in counters if type(own.get(name)) is int
+        }
+
+    def _measuring(self, fetch: private.Fetch, _has_ended: Callable[[], bool]) -> private.Fetch:
+        def fetch_and_measure(index: Any) -> Any:
+            try:
+                return fetch(index)
+            finally:
+                self._strides = self._strides or self._moves()
+
+        return fetch_and_measure if self._counters else fetch
+
+    def begin_pass(self, salt: int, earlier_passes: int) -> None:
+        _seed(_own_generators, (_worker().seed, salt))
+        for generator, origin in self._origins:
+            owned.seed_generator(generator, hash((origin, earlier_passes)) & _MASK)
+        for path, moved in self._moves().items():
+            (fields, name, first), stride = self._counters[path], self._strides.get(path, 0)
+            if moved == stride * self._passes:
+                fields[name] = first + stride * earlier_passes
+            else:
+                hazards.warn_from_worker(
+                    f"{path.replace(':', '.')} changes during a pass in persistent workers, where no "
+                    "checkpoint reaches it, so a resumed run may shuffle as an earlier epoch did. Set "
+                    "persistent_workers=False, or give the dataset state_dict and load_state_dict."
+                )
+        self._passes = earlier_passes + 1
 
 
 class MapWorkerInit(WorkerInit):
@@ -98,11 +158,16 @@ class StatefulWorkerInit(WorkerInit):
     """
 
     def prepare(self, dataset: Any) -> None:
+        self._streams = datasets_streams.follow(dataset)
         self._save = getattr(dataset, "state_dict", lambda: None)
         self._load = getattr(dataset, "load_state_dict", lambda _: None)
         self._done = self._was_done = False
         vars(dataset).update(state_dict=self._state_dict, load_state_dict=self._load_state_dict)
         private.wrap_fetch_in_worker(dataset, self._stopping)
+
+    def begin_pass(self, salt: int, earlier_passes: int) -> None:
+        for stream in self._streams:
+            stream.begin_pass(resumed=False)
 
     def _state_dict(self) -> dict[str, Any]:
         # The generators are in a tuple, because torchdata takes dicts apart to compare them.
@@ -113,6 +178,8 @@ class StatefulWorkerInit(WorkerInit):
         state = stored.decode(stored.WORKER, saved)
         if state["dataset_state"] is not None:
             self._load(state["dataset_state"])
+        for stream in self._streams:
+            stream.begin_pass(resumed=True)
         rng.restore(state["rng"][0])
         self._was_done = state["ended"]
 
@@ -150,7 +217,7 @@ def seed_in_main_process(iterator: Any, loader: Any, salt: int, start: int, load
 
     The first `loaded_before` batches had been loaded before the stop, so they must leave no trace now.
     """
-    generators, isolated = _generators(loader.dataset, loader.collate_fn), rng.IsolatedRng()
+    generators, isolated = list(_generators(loader.dataset, loader.collate_fn).values()), rng.IsolatedRng()
     base, positions = private.base_seed(iterator), itertools.count(start)
 
     def seeding(fetch: private.Fetch) -> private.Fetch:

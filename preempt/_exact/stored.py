@@ -60,6 +60,7 @@ _PASS: Layout = {
     "isolated_rng": ("aside", {"rng": "rng", "shared_origins": "twins"}),
     "stream_state": "own",
     "stream_ended": "ran_out",
+    "start_state": "start_state",
 }
 CURSOR: Layout = {
     "passes": "passes",
@@ -69,7 +70,7 @@ CURSOR: Layout = {
     "open_pass": ("pass", _PASS),
     "owned": "now",
     "initial_digests": "origin",
-    "worker_start_state": ("birth", {**_SNAPSHOT, "epoch": "epoch"}),
+    "worker_start_state": ("birth", {**_SNAPSHOT, "epoch": "epoch", "pass_number": "pass_number"}),
     "next_stream_state": "carry",
     "resized": "resized",
 }

@@ -1,0 +1,209 @@
+"""State in and around a loader that no `state_dict` holds. It comes back, or a warning names it."""
+
+import logging
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from preempt._exact import gradients
+from preempt._exact.cursor import Cursor
+from tests.exact.harness import Attempt, Noisy, assert_exact
+from tests.exact.test_cursor import ShufflesInPlace, accelerated, epochs_of, sampled, warnings_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
+PERSISTENT = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True}
+RNG = np.random.default_rng()
+
+
+@pytest.fixture
+def said(tmp_path):
+    """The warnings so far, those of forked workers included."""
+    handler, log = logging.FileHandler(tmp_path / "log"), logging.getLogger("preempt")
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
+    yield lambda: (tmp_path / "log").read_text().splitlines()
+    log.removeHandler(handler)
+    handler.close()
+
+
+def jitter():
+    return RNG.random()
+
+
+class UsesAGlobal(Noisy):
+    def __init__(self, size):
+        super().__init__(size)
+        RNG.bit_generator.state = np.random.PCG64(0).state
+
+    def __getitem__(self, index):
+        return index + jitter()
+
+
+class Transformed(Noisy):
+    def __init__(self, size):
+        super().__init__(size)
+        rng = random.Random(0)
+        self.transform = lambda value: value + rng.random()
+
+    def __getitem__(self, index):
+        return self.transform(index)
+
+
+class CountsCalls(Noisy):
+    def __init__(self, size):
+        super().__init__(size)
+        self.calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return random.Random(self.calls).random()
+
+
+class CountsPasses(IterableDataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(100), 4))
+
+
+class CountsAsItGoes(CountsPasses):
+    def __iter__(self):
+        for index in range(4):
+            self.epoch += 1
+            yield index + self.epoch
+
+
+class SharesOutByAGlobal(IterableDataset):
+    def __iter__(self):
+        return iter(RNG.permutation(40)[get_worker_info().id :: 2].tolist())
+
+
+class Scaled(Noisy):
+    def __init__(self, size):
+        super().__init__(size)
+        self.epoch, self.label = 0, ""
+
+    def __getitem__(self, index):
+        return index * self.epoch
+
+
+@pytest.mark.parametrize(
+    ("make", "points"),
+    [
+        (lambda: DataLoader(UsesAGlobal(4), 2), None),
+        (lambda: DataLoader(UsesAGlobal(4), 2, **PERSISTENT), [3]),
+        (lambda: DataLoader(Transformed(4), 2), None),
+        (lambda: DataLoader(CountsCalls(4), 2, shuffle=True), None),
+        (lambda: DataLoader(CountsPasses(), 2), None),
+        (lambda: DataLoader(CountsPasses(), 2, **PERSISTENT), [5, 6]),
+    ],
+)
+def test_generators_in_code_and_counters_come_back(make, points, said):
+    assert_exact(epochs_of(make), points)
+    assert not said()
+
+
+def test_a_counter_that_the_script_sets_keeps_its_value(said):
+    def script(run):
+        loader = DataLoader(Scaled(2))
+        for epoch in run.epochs(3):
+            loader.dataset.epoch = epoch % 2
+            for batch in run.batches(loader):
+                run.note(batch)
+                run.step()
+
+    assert_exact(script)
+    assert not said()
+
+
+def test_persistent_workers_still_shuffle_alike_with_a_global_generator():
+    cursor = Cursor(DataLoader(SharesOutByAGlobal(), 20, **{**PERSISTENT, "num_workers": 2}))
+    first, second = (torch.cat(list(cursor.open())).tolist() for _ in range(2))
+    cursor.close()
+    assert first != second and sorted(first) == sorted(second) == list(range(40))
+
+
+def test_a_count_that_only_persistent_workers_know_is_named(said):
+    Attempt().run(epochs_of(lambda: DataLoader(CountsAsItGoes(), 2, **PERSISTENT)))
+    (message,) = said()
+    assert "dataset.epoch changes during a pass" in message
+
+
+@pytest.mark.parametrize(("name", "named"), [("epoch", ["dataset.epoch"]), ("label", [])])
+def test_a_change_that_persistent_workers_miss_is_named_if_loading_reads_it(name, named, said):
+    def script(run):
+        loader = DataLoader(Scaled(1), **PERSISTENT)
+        for epoch in run.epochs(3):
+            setattr(loader.dataset, name, epoch)
+            list(run.batches(loader))
+
+    Attempt().run(script)
+    assert [message.split(" has changed")[0].split()[-1] for message in said()] == named
+
+
+def rebuilding(make):
+    def script(run):
+        for _ in run.epochs(3):
+            for _ in run.batches(make()):
+                run.step()
+
+    return script
+
+
+def test_a_loader_that_is_built_anew_with_persistent_workers_is_named(said):
+    Attempt().run(rebuilding(lambda: DataLoader(range(1), **PERSISTENT)))
+    (message,) = said()
+    assert "built anew and has persistent workers" in message
+
+
+def test_a_new_sampler_that_took_over_an_old_ones_state_is_named(said):
+    script = rebuilding(lambda: sampled(ShufflesInPlace()))
+    saved = Attempt(stop_at="all").run(script).checkpoints
+    Attempt(saved[1]).run(script)
+    assert not said()
+    Attempt(saved[3]).run(script)  # Between the first two epochs.
+    (message,) = said()
+    assert "took over the state" in message
+
+
+def validating(make):
+    def script(run):
+        loader, validation = DataLoader(Noisy(4), 2, shuffle=True), make()
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                run.note(batch)
+                run.step()
+            list(validation)
+
+    return script
+
+
+class SeedsEachSample(Noisy):
+    def __getitem__(self, index):
+        random.seed(index)
+        return random.random()
+
+
+@pytest.mark.parametrize(("dataset", "warnings"), [(Noisy(2), 1), (range(2), 0), (SeedsEachSample(2), 0)])
+def test_augmentation_in_the_persistent_workers_of_another_loader_is_named(dataset, warnings, said):
+    Attempt().run(validating(lambda: DataLoader(dataset, **PERSISTENT)))
+    assert ["Noisy draws random numbers" in message for message in said()] == [True] * warnings
+
+
+def test_accelerates_stateful_validation_loader_does_not_shift_training():
+    assert_exact(validating(lambda: accelerated(DataLoader(range(2)), use_stateful_dataloader=True)))
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_an_accumulation_that_accelerate_carries_over_is_named_on_resume(sync, caplog):
+    accelerate = pytest.importorskip("accelerate")
+    plugin = accelerate.utils.GradientAccumulationPlugin(num_steps=2, sync_with_dataloader=sync)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_plugin=plugin)
+    objects = [accelerator.prepare(torch.optim.SGD([torch.ones(1, requires_grad=True)]))]
+    gradients.restore(objects, gradients.capture(objects))
+    assert ["sync_with_dataloader=False" in message for message in warnings_in(caplog)] == [True] * (not sync)

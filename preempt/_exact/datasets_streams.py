@@ -108,13 +108,17 @@ class FollowedStream:
     def __init__(self, stream: Any, *, goes_on: bool) -> None:
         self._stream, self._goes_on = stream, goes_on
         self._used: Any = None
-        self._begun, self._resumed = goes_on, False
+        self._begun, self._resumed, self._empty = goes_on, False, False
         vars(stream).update({"state_dict": self.state_dict, _PREPARE: self.prepare})
 
     def begin_pass(self, *, resumed: bool) -> None:
         if self._resumed and not self._goes_on:  # A pass that was resumed at its end has not used its state.
             self.drop_loaded_state()
-        self._begun, self._resumed = self._goes_on, resumed
+        self._begun, self._resumed, self._empty = self._goes_on, resumed, False
+
+    def end_at_once(self) -> None:
+        """Give no samples the next time, so that the dataset around the stream ends its last pass."""
+        self._empty = not self._goes_on
 
     @property
     def is_left_over(self) -> bool:
@@ -140,6 +144,8 @@ class FollowedStream:
         stream, self._used, self._begun = self._stream, self._waiting(), True
         if self._resumed and self._used and self._used.get(_POSITION):
             stream.set_epoch(self._used["epoch"])  # The dataset around the stream may count the epochs.
+        if self._empty:
+            stream, self._empty = stream.take(0), False
         return getattr(type(stream), _PREPARE)(stream, *args, **kwargs)
 
     def _waiting(self) -> Any:

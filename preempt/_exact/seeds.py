@@ -157,6 +157,11 @@ class StatefulWorkerInit(WorkerInit):
     a dataset for more after a resume, and one that starts over would give its share twice.
     """
 
+    def __init__(self, loader: Any, *, from_last_pass: bool) -> None:
+        """A state `from_last_pass` is that of the last batch. The worker runs on from it to the end."""
+        super().__init__(loader)
+        self._from_last_pass = from_last_pass
+
     def prepare(self, dataset: Any) -> None:
         self._streams = datasets_streams.follow(dataset)
         self._save = getattr(dataset, "state_dict", lambda: None)
@@ -180,6 +185,8 @@ class StatefulWorkerInit(WorkerInit):
             self._load(state["dataset_state"])
         for stream in self._streams:
             stream.begin_pass(resumed=True)
+            if self._from_last_pass:
+                stream.end_at_once()
         rng.restore(state["rng"][0])
         self._was_done = state["ended"]
 

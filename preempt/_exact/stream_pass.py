@@ -155,7 +155,8 @@ class StreamPass(Pass):
     def _start_with_torchdata(self) -> Any:
         """Only a `StatefulDataLoader` can fetch the state from workers, so a plain loader is run as one."""
         adapter = self._adapter
-        fields: dict[str, Any] = {"worker_init_fn": seeds.StatefulWorkerInit(adapter.core)}
+        init = seeds.StatefulWorkerInit(adapter.core, from_last_pass=self._from_last_pass)
+        fields: dict[str, Any] = {"worker_init_fn": init}
         if not is_torchdata(adapter.core):
             fields |= {"kind": private.torchdata_loader(), "snapshot_every_n_steps": 1}
         copy = adapter.shallow_copy(start_state=self._state, **fields)

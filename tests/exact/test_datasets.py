@@ -183,7 +183,7 @@ def test_a_stream_resumes_exactly(kind, caplog):
     assert not warnings_in(caplog)
 
 
-USUAL = {("shuffled", False), ("shuffled", True), ("in a wrapper", True)}
+USUAL = {("shuffled", False), ("shuffled", True), ("shuffled in a wrapper", True)}
 
 
 @pytest.mark.parametrize(
@@ -250,6 +250,7 @@ def test_persistent_workers_leave_the_order_that_the_ranks_share():
             return iter(self.stream)
 
     bare, cursor = DataLoader(Stateless(), 3, **WORKERS), Cursor(DataLoader(Stateless(), 3, **PERSISTENT))
-    orders = [torch.cat([batch["id"] for batch in each]) for each in (bare, cursor.open(), cursor.open())]
+    passes = list(bare), list(cursor.open()), list(cursor.open())
+    orders = [torch.cat([batch["id"] for batch in each]) for each in passes]
     cursor.close()
     assert orders[0].tolist() == orders[1].tolist() == orders[2].tolist()

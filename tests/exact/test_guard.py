@@ -47,6 +47,17 @@ def test_each_rank_keeps_the_gradients_that_wait_between_epochs(sandbox, kind):
     assert re.findall("weights .*", run("run")) == re.findall("weights .*", run("whole")) != []
 
 
+@pytest.mark.parametrize(
+    ("kind", "size", "cause"),
+    [("FSDP2 unsynced", 2, "set_requires_gradient_sync(False)"), ("DDP view", 3, "gradient_as_bucket_view")],
+)
+def test_waiting_gradients_that_cannot_come_back_are_named_on_resume(sandbox, kind, size, cause):
+    for stop_in, code in ((0, 75), (-1, 0)):
+        ranks = sandbox.ranks(JOBS / "leftovers.py", "run", kind, stop_in, size=size)
+        assert ranks.wait() == [code] * size, ranks.output
+        assert ranks.output.count(cause) == (code == 0)
+
+
 def test_the_loops_in_the_manual_resume_exactly(sandbox):
     blocks = python_blocks("docs/data.md")
 

@@ -1,4 +1,4 @@
-"""Epochs that end inside an accumulation. Arguments: the folder, DDP or FSDP2, the epoch to stop in."""
+"""Epochs that end inside an accumulation. Arguments: the folder, the kind of model, the epoch to stop in."""
 
 import contextlib
 import sys
@@ -13,7 +13,10 @@ folder, kind, stop_in = sys.argv[1], sys.argv[2], int(sys.argv[3])
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 net = torch.nn.Linear(6, 6)
-model = fully_shard(net) if kind == "FSDP2" else torch.nn.parallel.DistributedDataParallel(net)
+if kind.startswith("FSDP2"):
+    model = fully_shard(net)
+else:
+    model = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=kind == "DDP view")
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 torch.manual_seed(dist.get_rank())
 loader = torch.utils.data.DataLoader(torch.randn(10, 6), 2, shuffle=True)
@@ -21,6 +24,8 @@ with preempt.Guard(dir=folder) as guard:
     guard.resume(model=model, optimizer=optimizer)
     for epoch in guard.epochs(3):
         for index, x in guard.batches(loader).enumerate():  # The fifth waits for the next epoch's step.
+            if kind == "FSDP2 unsynced":
+                model.set_requires_gradient_sync(index % 2 == 1)
             with model.no_sync() if kind == "DDP" and index % 2 == 0 else contextlib.nullcontext():
                 model(x).square().mean().backward()
             if index % 2:

@@ -77,11 +77,15 @@ def _data_and_code(value: Any) -> Children:
     yield from _held(value)
     if isinstance(value, types.MethodType):
         yield "<function>", value.__func__
-    functions = (value,) if isinstance(value, types.FunctionType) else _loading_methods(type(value))
-    for function in functions:
+    for function in _functions(value):
         for name, used in _used_by(function):
             if isinstance(used, GENERATORS) or (callable(used) and not isinstance(used, torch.nn.Module)):
                 yield f"<{function.__name__}:{name}>", used
+
+
+def _functions(value: Any) -> tuple[types.FunctionType, ...]:
+    kind: Any = type(value)
+    return (value,) if kind is types.FunctionType else _loading_methods(kind)
 
 
 def _used_by(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
@@ -124,8 +128,7 @@ def _loading_methods(kind: Any) -> tuple[types.FunctionType, ...]:
 def loading_code(roots: dict[str, Any]) -> Iterator[types.CodeType]:
     """The users' code that loading may run."""
     for _, part in walk(roots, _data_and_code):
-        functions = (part,) if isinstance(part, types.FunctionType) else _loading_methods(type(part))
-        yield from (function.__code__ for function in functions if not _is_library(function))
+        yield from (function.__code__ for function in _functions(part) if not _is_library(function))
 
 
 def walk(roots: dict[str, Any], children: Callable[[Any], Children] = _data) -> Iterator[tuple[str, Any]]:
@@ -176,7 +179,8 @@ def counters(roots: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]
     """As `fields`: where a part may count its passes or calls, as WebDataset's `detshuffle` does."""
     for path, part in walk(roots):
         own = attributes(part)
-        for name in _counter_names(type(part)):
+        kind: Any = type(part)
+        for name in _counter_names(kind):
             if type(own.get(name)) is int:
                 yield f"{path}:{name}", own, name
 

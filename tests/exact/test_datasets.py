@@ -104,7 +104,10 @@ class ReadsOn(Wrapper):
 
     def __iter__(self):
         self.iterator = self.iterator or iter(self.stream)
-        return itertools.islice(self.iterator, 4)
+        while self.done < 4:
+            self.done += 1
+            yield next(self.iterator)
+        self.done = 0
 
 
 def hidden(stream):
@@ -135,7 +138,7 @@ STAGES = {
     "skip and take": lambda make: make(16).skip(2).take(11),
     "repeat": lambda make: make(8).repeat(2),
     "format": lambda make: make().select_columns("id").with_format("torch"),
-    "cast": lambda make: make().cast_column("id", datasets.Value("float32")),
+    "cast": lambda make: make().cast(datasets.Features(id=datasets.Value("float32"))),
     "every other row": lambda make: split_dataset_by_node(make(24), 1, 3),
     "concatenated": lambda make: datasets.concatenate_datasets([make(8), make(8, 20)]),
     "side by side": lambda make: datasets.concatenate_datasets([make(), make(column="b")], axis=1),
@@ -232,7 +235,7 @@ def test_a_checkpoint_that_holds_a_shuffled_streams_own_state_is_replayed(how, m
 
 def test_a_whole_state_spares_the_replay_and_the_stream_is_left_as_it_was(caplog):
     read = []
-    _, cursor = resumed(lambda: DataLoader(generated().map(lambda row: read.append(row["id"])), 3), 3)
+    _, cursor = resumed(lambda: DataLoader(generated().map(lambda row: read.append(row["id"]) or row), 3), 3)
     stream, fields = cursor.loader.dataset, set(vars(cursor.loader.dataset))
     read.clear()
     with caplog.at_level(logging.INFO, "preempt"):

@@ -199,7 +199,8 @@ class Registry:
                 if (signum, address) == (signal.SIGINT, signal.SIG_IGN):
                     continue  # `os.system` does that while its command runs.
                 # Else a later `unregister` would put back a handler that is out of date by then.
-                by_faulthandler = slot.native is None and faulthandler.unregister(signum)
+                unregister: Callable[[int], object] = faulthandler.unregister  # It says whether it had one.
+                by_faulthandler = slot.native is None and unregister(signum)
                 _native.set_handler(signum, self._address)
                 slot.native = None  # Its owner may be the one who has just removed it.
             _warn_once(

@@ -12,15 +12,21 @@ from typing import Any
 
 from preempt import _threads
 from preempt._waits import waits
+from preempt.checkpoint import storage
 
 _STALE_S = 3600
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
-    """The file's object, or None if it is missing or unreadable."""
+def read_json(path: Path, *, strict: bool = False) -> dict[str, Any] | None:
+    """The file's object, or None if it is missing or unreadable.
+
+    If `strict`, a passing fault of the file system is raised: it says nothing of what the file holds.
+    """
     try:
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if strict and storage.may_pass(error):
+            raise
         return None
     return data if isinstance(data, dict) else None
 

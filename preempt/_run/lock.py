@@ -143,7 +143,7 @@ class Lock:
             raise
 
     def _refuse_if_live(self, file: Path) -> None:
-        before = self.predecessor = read_json(file) or {}
+        before = self.predecessor = read_json(file, strict=True) or {}
         job, restart, elsewhere = self._me["job"], self._me["restart"], before.get("host") != self._me["host"]
         # Slurm restarts a job once it is over, though a lost node may still seem to hold the lock.
         requeued = job is not None and before.get("job") == job and before.get("restart", restart) < restart

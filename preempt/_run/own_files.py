@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from preempt._run.files import read_json, write_json
+from preempt.checkpoint import storage
 
 PREFIX = "preempt-"
 
@@ -19,20 +19,20 @@ class OwnJson:
         self._name, self._keys = name, {"format", *keys}
 
     def read(self, folder: Path) -> dict[str, Any] | None:
-        return self._find(folder)[1]
+        return storage.retry(lambda: self._find(folder)[1])
 
     def write(self, folder: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
-        write_json(self._find(folder)[0], {"format": 1, **fields}, durable=durable)
+        storage.retry(lambda: write_json(self._find(folder)[0], {"format": 1, **fields}, durable=durable))
 
     def remove(self, folder: Path) -> None:
-        while (found := self._find(folder))[1] is not None:
-            found[0].unlink()
+        while self.read(folder) is not None:
+            storage.retry(lambda: self._find(folder)[0].unlink())
 
     def _find(self, folder: Path) -> tuple[Path, dict[str, Any] | None]:
         paths = [folder / self._name, folder / f"{PREFIX}{self._name}"]
-        while os.path.lexists(paths[-1]):
+        while storage.is_visible(paths[-1]):
             paths.append(folder / f"{PREFIX}{paths[-1].name}")
         for path in reversed(paths[:-1]):  # Having made way, we stay there even if the user's file goes.
-            if (data := read_json(path)) is not None and data.keys() >= self._keys:
+            if (data := read_json(path, strict=True)) is not None and data.keys() >= self._keys:
                 return path, data
-        return (paths[-1] if os.path.lexists(paths[0]) else paths[0]), None
+        return (paths[-1] if storage.is_visible(paths[0]) else paths[0]), None

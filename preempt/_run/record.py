@@ -14,6 +14,7 @@ from typing import Any
 
 from preempt._log import log
 from preempt._run.own_files import PREFIX
+from preempt.checkpoint import storage
 from preempt.errors import PreemptError
 
 FORMAT = 1
@@ -28,7 +29,7 @@ def read(run_dir: Path) -> list[dict[str, Any]]:
 
 def _read_file(path: Path) -> list[dict[str, Any]]:
     try:
-        lines = path.read_bytes().splitlines()
+        lines = storage.retry(path.read_bytes).splitlines()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return []
     except OSError as error:

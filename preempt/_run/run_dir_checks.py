@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from preempt._run import callers, finished_marker, lock, notes, record, run_dir
 from preempt._run.files import read_json
 from preempt._run.run_dir import IDENTITY, RunDir
 from preempt._scheduler import Job
+from preempt.checkpoint import storage
 from preempt.errors import PreemptError
 
 _abandoned: set[Path] = set()
@@ -29,11 +31,17 @@ def refuse_to_overwrite(folder: Path) -> None:
         return
     keys = {folder / lock.FILE: "pid", **dict.fromkeys(folder.glob(".ending-[0-9]*"), "code")}
     for path, key in keys.items():
-        if path.is_file() and path.read_bytes().strip() and key not in (read_json(path) or {}):
+        if storage.retry(functools.partial(_is_anothers, path, key)):
             raise PreemptError(
                 f"{path} is not a file of preempt's, which needs that name and would overwrite it. "
                 "Rename it, or set name, which gives the run a subfolder."
             )
+
+
+def _is_anothers(path: Path, key: str) -> bool:
+    return bool(path.is_file() and path.read_bytes().strip()) and key not in (
+        read_json(path, strict=True) or {}
+    )
 
 
 def refuse_to_start_over(where: RunDir, job: Job | None, *, abandon: bool) -> None:

@@ -58,7 +58,7 @@ def retry(work: Callable[[], _T]) -> _T:
     return work()
 
 
-def _is_visible(path: Path) -> bool:
+def is_visible(path: Path) -> bool:
     try:
         path.lstat()
     except (FileNotFoundError, NotADirectoryError):
@@ -72,7 +72,7 @@ def wait_for_name(path: Path) -> bool:
     An NFS client remembers for up to a minute that a name was missing.
     """
     deadline = time.monotonic() + waits.shared_folder_s
-    while not _is_visible(path):
+    while not is_visible(path):
         if time.monotonic() > deadline:
             return False
         # Listing a folder makes NFS ask whether it has changed, and then forget the names that it lacked.
@@ -89,7 +89,7 @@ def require_name(path: Path) -> Path:
 
 def exists(path: Path) -> bool:
     """Goes by the folder's listing, which has a name even while a look-up still says that it is missing."""
-    if _is_visible(path):
+    if is_visible(path):
         return True
     if not (exists(path.parent) and path.parent.is_dir() and path.name in os.listdir(path.parent)):
         return False

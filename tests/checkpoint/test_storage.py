@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from preempt import Guard
+from preempt._context import RunContext
 from preempt.checkpoint import storage
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -106,3 +108,18 @@ def test_one_ranks_write_error_in_a_stop_has_all_ranks_try_again(job, disk):
     assert output.count("trying again") == 1
     assert job.events("save", "kind") == ["stop"]
     job.finishes_exactly()
+
+
+@pytest.mark.parametrize("name", ["record", "run.json", "finished", "origin", "lock"])
+def test_a_passing_fault_in_a_runs_own_files_changes_nothing(disk, name, monkeypatch):
+    def start(restarts):
+        context = RunContext.current().to_env(root=str(disk.path), restarts=restarts)
+        for variable, value in context.items():
+            monkeypatch.setenv(variable, value)
+        with Guard(dir=disk.path / "run") as guard:
+            guard.resume(state={})
+            return guard.run_id, guard.restarts, guard.finished
+
+    run_id, *_ = start(0)
+    disk.fail("EIO", operation="open", path=name, times=2)
+    assert start(1) == (run_id, 1, True)

@@ -42,7 +42,8 @@ class Saver(Observer):
         """Set once training must not go on: saves fail too often, the folder is lost, or work was dropped."""
         self._unsavable = False
         self._lock: lock.Lock | None = None
-        self._optimizers = OptimizerWatch(lambda: lifecycle.gate.steps, self._fail)
+        gate = lifecycle.gate
+        self._optimizers = OptimizerWatch(lambda: gate.steps, lambda: gate.is_followed, self._fail)
         self._pending: Future[None] | None = None
         self._saved_at: float | None = None
         self._saved_point: int | None = None

@@ -62,8 +62,14 @@ class OptimizerWatch:
 
     _hook: ClassVar[RemovableHandle | None] = None  # Guards do not nest.
 
-    def __init__(self, steps: Callable[[], int], fail: Callable[[CheckpointError], None]) -> None:
-        self._steps, self._fail = steps, fail
+    def __init__(
+        self,
+        steps: Callable[[], int],
+        is_followed: Callable[[], bool],
+        fail: Callable[[CheckpointError], None],
+    ) -> None:
+        """`is_followed` says whether the script has asked the guard where to go on."""
+        self._steps, self._is_followed, self._fail = steps, is_followed, fail
         self._seen: weakref.WeakKeyDictionary[Optimizer, _Watched] = weakref.WeakKeyDictionary()
         self._made_in: defaultdict[str, set[int]] = defaultdict(set)  # By name, since one spanned two steps.
         self._notes: list[Note] = []  # From the checkpoint, and not yet matched with an optimizer.
@@ -320,6 +326,11 @@ class OptimizerWatch:
     def _report(self, note: Note, loss: Loss) -> None:
         name, weights = note["name"], f"weights that {note['name']} trained ({note['loose']})"
         if dropped := [f"the state of {name}"] * loss.state + [weights] * loss.weights:
+            # Such a script may save by itself, and have been stopped before it first did. It starts over.
+            if not (self._items or self._hooks or self._is_followed()):
+                self._explained.add(name)
+                log.warning("training starts over, without %s. %s.", " or ".join(dropped), self._fix)
+                return
             other_way = (
                 " A script with its own checkpoints calls guard.should_stop() in place of guard.step()."
             )

@@ -385,6 +385,19 @@ def test_a_script_that_saves_on_its_way_out_goes_on_in_spite_of_the_warning():
     assert stop_and_resume(script, 5) == attempt(script, "calm")
 
 
+def test_a_script_that_is_stopped_before_its_own_first_save_starts_over(caplog):
+    def script(guard, stop):
+        optimizer = torch.optim.Adam((model := network()).parameters())
+        for number in range(STEPS):
+            train(model, optimizer, [number])
+            stop(number + 1)
+            guard.step()
+        return weights(model)
+
+    assert stop_and_resume(script, 5) == attempt(script, "calm")
+    assert any("starts over, without the state of the Adam" in text for text in warnings_in(caplog))
+
+
 def test_a_script_that_goes_back_to_an_older_checkpoint_of_its_own_goes_on():
     def script(guard, stop):
         parts = (model := network()), torch.optim.Adam(model.parameters())

@@ -14,7 +14,7 @@ import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from preempt._exact import hazards, plain, stored
+from preempt._exact import hazards, parts, plain, stored
 from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.other_loaders import world as world
 from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
@@ -65,6 +65,7 @@ class Cursor:
         self._log_once = functools.partial(_log_once, name, set())
         self._initial_digests: dict[str, int] = {}  # Of the loader's own state, in the first attempt.
         self._carried: dict[str, int] = {}  # The digests of what a load between two epochs has replaced.
+        self._withheld_in = 0  # The epoch that followed that load.
         self._bind(loader)
 
     def rebind(self, loader: Any) -> None:
@@ -83,6 +84,7 @@ class Cursor:
         kept = {path: digest for path, digest in self._initial_digests.items() if fresh.get(path) != digest}
         self._initial_digests = kept if self.passes else fresh
         self._pass = self._loaded = None
+        self._withheld: set[str] = set()  # What a load between two epochs has left as it was built.
         self._changes = hazards.DatasetChanges(
             adapter.dataset, gets_epoch=adapter.streams and hasattr(adapter.dataset, "set_epoch")
         )
@@ -113,6 +115,9 @@ class Cursor:
                 "the one before, so the run is not bit-exact. Build it once."
             )
 
+    def length(self) -> int | None:
+        return self._adapter.length()
+
     def __len__(self) -> int:
         return len(self.loader)
 
@@ -138,6 +143,13 @@ class Cursor:
             self._epoch = self.passes if epoch is None else epoch
             self.passes += 1
             self.position = 0
+        if self._withheld and self._pass is not None and self._epoch > self._withheld_in:
+            self._initial_digests |= {path: self._owned.initial_digests[path] for path in self._withheld}
+            self._warn_of_hazard(
+                f"{min(self._withheld).replace(':', '.')} started over after the stop, since the data seemed "
+                "to be built anew for each epoch, so the run is not bit-exact. Build it above the epochs "
+                "loop, with no unused copy."
+            )
         self._had_workers = self._adapter.worker_start_state is not None
         previous = None if self._pass is None else self._pass.state_for_replay()
         self._adapter.begin_pass(self.passes, self._epoch)
@@ -198,6 +210,10 @@ class Cursor:
         now, *pruned = owned.prune([owned.capture(), *(at["owned"] for at in snapshots.values())])
         for (key, at), part in zip(snapshots.items(), pruned, strict=True):
             open_pass = {**(open_pass or {}), key: {**at, "owned": part}}
+        digests = dict(self._initial_digests)
+        if between and _is_of_one_epoch({"passes": self.passes, "epoch": self._epoch}):
+            for path in owned.with_a_successor():  # As in `_bind`.
+                digests.pop(path, None)
         return {
             "passes": self.passes,
             "epoch": self._epoch,
@@ -205,7 +221,7 @@ class Cursor:
             "size": self._size(),
             "open_pass": open_pass,
             "owned": now,
-            "initial_digests": dict(self._initial_digests),
+            "initial_digests": digests,
             "worker_start_state": start and {**start, "owned": owned.prune([start["owned"]])[0]},
             "next_stream_state": next_stream_state,
         }
@@ -225,13 +241,21 @@ class Cursor:
             "workers": adapter.workers,
         }
 
-    def load_state_dict(self, state: State, *, resized: bool = False, in_place: bool = True) -> None:
+    def load_state_dict(
+        self,
+        state: State,
+        *,
+        resized: bool = False,
+        in_place: bool = True,
+        census: dict[int, type] | None = None,
+    ) -> None:
         """Take over a snapshot.
 
         Args:
             resized: The snapshot is rank 0's, from a job with another number of ranks.
             in_place: The script has only come back to where it stopped. If it has gone on instead, a
                 generator that it has seeded anew for the next epoch keeps that seed.
+            census: The objects from before this epoch. A part that is newer has counted no earlier pass.
         """
         self.close()
         saved, owned = stored.decode(stored.CURSOR, state), self._owned
@@ -260,6 +284,12 @@ class Cursor:
         self._initial_digests = first = saved["initial_digests"]
         untouched = owned.untouched(first)
         force = in_place or open_pass is not None
+        if census and not force and _is_of_one_epoch(saved):
+            new = (owned.built_since(census) & untouched) | (owned.counters().keys() - first.keys())
+            self._withheld = new & saved["owned"].keys()
+            self._withheld_in = self._epoch + 1
+            untouched -= self._withheld
+            self._initial_digests = {path: first[path] for path in first.keys() - self._withheld}
         taken = {path: value for path, value in saved["owned"].items() if force or path in untouched}
         owned.load(taken)
         changed = (path for path, value in taken.items() if plain.digest(value) != first.get(path))
@@ -281,6 +311,7 @@ class Cursors:
         self._exact = exact
         self._cursors: dict[str, Cursor] = {}
         self._saved: dict[str, State] = {}
+        self._census: dict[int, type] | None = None
 
     def __getitem__(self, name: str) -> Cursor:
         return self._cursors[name]
@@ -298,8 +329,16 @@ class Cursors:
         """`bind`, and load the saved state if the cursor has not had it yet."""
         cursor = self.bind(name, loader)
         if name in self._saved:
-            cursor.load_state_dict(self._saved.pop(name), in_place=in_place)
+            cursor.load_state_dict(self._saved.pop(name), in_place=in_place, census=self._census)
+            if not self._saved:
+                self._census = None
         return cursor
+
+    def resume_between_epochs(self) -> None:
+        """One epoch does not show whether the script builds its data anew for each, so note what exists."""
+        states = (stored.decode(stored.CURSOR, state) for state in self._saved.values())
+        if any(state["owned"] and _is_of_one_epoch(state) for state in states):
+            self._census = parts.census()
 
     def keep_for_later(self, name: str) -> None:
         """Have the next `restore` bring the cursor back to where it is now."""
@@ -330,6 +369,10 @@ class Cursors:
         with contextlib.ExitStack() as undo:
             while self._cursors:
                 undo.callback(self._cursors.popitem()[1].close)
+
+
+def _is_of_one_epoch(state: State) -> bool:
+    return bool(state["passes"] == 1 or state["epoch"] == 0)
 
 
 def _log_once(name: str, logged: set[str], level: int, text: str) -> None:

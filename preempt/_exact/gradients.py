@@ -22,6 +22,11 @@ def capture(objects: list[Any]) -> dict[int, Any]:
     return saved if hazard is None else {**saved, _HAZARD: hazard}
 
 
+def are_waiting(objects: list[Any]) -> bool:
+    gradients = (_local(each.grad) for each in _parameters(objects) if each.grad is not None)
+    return any(each.is_sparse or each.any() for each in gradients)
+
+
 @torch.no_grad()
 def restore(objects: Iterable[Any], saved: dict[int, Any]) -> None:
     if _HAZARD in saved and not world()[0]:

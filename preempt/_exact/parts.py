@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 import random
@@ -26,7 +27,7 @@ Children = Iterable[tuple[object, Any]]
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # `rng` saves these. They are the objects behind the functions of `random` and `np.random`.
-_GLOBAL_GENERATORS = [getattr(method, "__self__", None) for method in (random.random, np.random.normal)]
+GLOBAL_GENERATORS = [getattr(method, "__self__", None) for method in (random.random, np.random.normal)]
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
 # Enough for loader -> Subset -> ConcatDataset -> dataset -> Compose -> transform, but not for all the data.
 _DEPTH, WIDTH, _OBJECTS = 9, 64, 2000
@@ -133,7 +134,7 @@ def loading_code(roots: dict[str, Any]) -> Iterator[types.CodeType]:
 
 def walk(roots: dict[str, Any], children: Callable[[Any], Children] = _data) -> Iterator[tuple[str, Any]]:
     """What can be reached from `roots` through attributes and small containers, nearest first."""
-    seen = {id(each): each for each in (torch.default_generator, *_GLOBAL_GENERATORS)}
+    seen = {id(each): each for each in (torch.default_generator, *GLOBAL_GENERATORS)}
     queue = deque((path, value, 0) for path, value in roots.items())
     for _ in range(_OBJECTS):
         if not queue:
@@ -159,6 +160,17 @@ def generators(roots: dict[str, Any]) -> dict[str, Any]:
             if isinstance(value, GENERATORS):
                 found.setdefault(id(value), (path, value))
     return dict(found.values())
+
+
+def census() -> dict[int, type]:
+    """The type of each object that the garbage collector follows, by id. It keeps none of them alive."""
+    return {id(each): type(each) for each in gc.get_objects()}
+
+
+def others_like(part: object) -> list[Any]:
+    """All other objects of this one's type."""
+    kind = type(part)
+    return [each for each in gc.get_objects() if type(each) is kind and each is not part]
 
 
 def leads_through_code(path: str) -> bool:

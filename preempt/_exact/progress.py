@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from preempt._exact import gradients, rng, stored
+from preempt._exact import gradients, recounts, rng, stored
 from preempt._exact.cursor import Cursors, check_loader, world
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.loader_adapter import check_steady_persistent_loaders, steady_persistent_loaders
@@ -73,6 +73,8 @@ class Progress:
         self._ended_loops: Counter[str] = Counter()  # `batches` loops outside any epoch that are over.
         self._per_epoch: set[str] = set()  # Loaders that the script iterates anew in each epoch.
         self._empty_loops: Counter[tuple[str, int | None]] = Counter()  # Those given to a finished run.
+        self._started_from: dict[str, list[tuple[str, int]]] = {}  # The stack of each loader's newest loop.
+        self._warned: set[str] = set()
 
         # The step count at the newest time that:
         self._counted_at = 0  # steps were added to the epoch's record;
@@ -235,6 +237,7 @@ class Progress:
             self._epochs = EpochLoop(ordinal, start)
         elif (point := self._resume_point()) and point.position.name is None:
             self._finish_restore()
+            self._cursors.resume_between_epochs()
         while (epochs := self._epochs).ordinal == ordinal and epochs.epoch < n and not epochs.left_by_break:
             if not epochs.in_progress:
                 self._cross_epoch_boundary(last_exit=None)
@@ -305,9 +308,26 @@ class Progress:
         loop = self._running[name] = BatchLoop(
             name, until, epoch, -1 if cursor.position else self._host.steps
         )
-        running = self._run_batches(loop, numbered)
+        running = self._run_batches(loop, numbered, *self._find_recounts(batches))
         next(running)  # Its `finally` must run even if the script drops it unused.
         return running
+
+    def _find_recounts(self, batches: Batches) -> tuple[str | None, str | None]:
+        """The warnings that are due once the new loop takes a step, and once its loader runs out."""
+        frames, name, until = recounts.callers(), batches.name, batches.until_step
+        length = self._cursors[name].length() if until is None else until
+        at_step = recounts.of_limit(frames, batches, length)
+        if until is None and self._current_epoch is None and self._outermost is None:
+            stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+            if self._ended_loops[name] and self._started_from.get(name) == stack:
+                self._warn(recounts.of_rounds(frames))
+            self._started_from[name] = stack
+        return at_step, recounts.of_cycle(frames, batches)
+
+    def _warn(self, text: str | None) -> None:
+        if text is not None and text not in self._warned and not world()[0]:
+            self._warned.add(text)
+            log.warning("%s", text)
 
     def _run_empty(self, action: LoopAction) -> Iterator[Any]:
         self._advance(LoopEvent.END_SKIP)
@@ -315,7 +335,9 @@ class Progress:
             self._finish_restore()
         yield from ()
 
-    def _run_batches(self, loop: BatchLoop, numbered: bool) -> Iterator[Any]:
+    def _run_batches(
+        self, loop: BatchLoop, numbered: bool, at_step: str | None, at_end: str | None
+    ) -> Iterator[Any]:
         host, running, name, until = self._host, self._running, loop.name, loop.until_step
         cursor, consumed, handed_at, earlier_at = self._cursors[name], None, -1, -1
         try:
@@ -334,6 +356,7 @@ class Progress:
                 batch = cursor.draw()
                 if batch is END:
                     if until is None:
+                        self._warn(at_end)
                         return
                     if not cursor.position:
                         raise PreemptError(
@@ -347,9 +370,16 @@ class Progress:
                 self._handed_at = handed_at
                 yield (cursor.position - 1, batch) if numbered else batch
                 del batch
+                if at_step and host.steps > handed_at:
+                    self._warn(at_step)
+                    at_step = None
         except GeneratorExit:
             consumed = cursor.position - (handed_at == host.steps)
-            handed_at = earlier_at  # A `break` or a `zip` has usually dropped the last batch unused.
+            # A `break` or a `zip` has usually dropped the last batch unused. But in a pass that accumulates,
+            # gradients can only be from that batch.
+            accumulates = loop.began_at < 0 or host.steps - loop.began_at < max(consumed, 1)
+            if not (handed_at == host.steps and accumulates and gradients.are_waiting(self._objects)):
+                handed_at = earlier_at
             raise
         finally:
             if handed_at == host.steps:

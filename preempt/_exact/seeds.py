@@ -12,15 +12,22 @@ simpler, but `get_worker_info().dataset` would then be the wrapper, and users' f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import get_worker_info
 
 from preempt import _torch_private as private
-from preempt._exact import datasets_streams, hazards, owned, parts, rng, stored
+from preempt._exact import datasets_streams, hazards, owned, parts, rng, sharding, stored
+from preempt._log import log
 
 _MASK = (1 << 64) - 1
+_GLOBAL_GENERATORS = {
+    "random": parts.GLOBAL_GENERATORS[0],
+    r"(np|numpy)\.random": parts.GLOBAL_GENERATORS[1],
+    "torch": torch.default_generator,
+}
 _own_generators: list[Any] = []  # In a worker: those of its copy of the dataset.
 _worker_init: list[WorkerInit] = []  # In a worker: the one that started it.
 
@@ -85,13 +92,51 @@ class StreamWorkerInit(WorkerInit):
 
     A resumed worker has begun one pass, where an undisturbed one has been through many. That one beginning
     shows by how much a pass moves each counter, so we add the rest.
+
+    A generator whose order the workers or ranks share out is seeded from its first state, so that those
+    which began alike stay alike. Any other is seeded apart in each worker.
     """
+
+    def __init__(self, loader: Any, rank: int, ranks: int) -> None:
+        super().__init__(loader)
+        self._rank, self._is_shared = rank, ranks * loader.num_workers > 1
+
+    def __call__(self, worker_id: int) -> None:
+        found = _generators(_worker().dataset, self._collate_fn).items()
+        self._as_built = {path: owned.digest_generator(generator) for path, generator in found}
+        super().__call__(worker_id)
+
+    def _shuffling_alike(self, dataset: Any, generators: dict[str, Any]) -> Iterator[Any]:
+        own = {path: each for path, each in generators.items() if not parts.leads_through_code(path)}
+        if not (self._is_shared and (own or self._fn)):
+            return
+        functions, info = sharding.loading_functions(dataset), _worker()
+        for path, generator in own.items():
+            alike = sharding.shuffles_before_sharding(functions, path.rpartition(".")[2])
+            if alike:
+                yield generator
+            elif (
+                alike is None
+                and (self._rank, info.id) == (0, info.num_workers - 1)  # The first may keep its seed anyway.
+                and self._as_built.get(path) == owned.digest_generator(generator)
+                and (self._fn or sharding.mentions_shards(functions))
+            ):
+                log.warning(
+                    "%s is seeded apart in each persistent worker from the second pass on. If workers or "
+                    "ranks rely on shuffling alike with it, they will repeat and miss samples: set "
+                    "persistent_workers=False, and seed the shuffle from the epoch.",
+                    path,
+                )
+        for module, generator in _GLOBAL_GENERATORS.items() if self._fn else ():
+            if sharding.shuffles_globally_before_sharding(functions, module):
+                yield generator
 
     def prepare(self, dataset: Any) -> None:
         generators = _generators(dataset, self._collate_fn)
         _own_generators[:] = (each for path, each in generators.items() if not parts.leads_through_code(path))
         # Workers and ranks that begin with one global generator may rely on shuffling their shards alike.
-        others = (each for path, each in generators.items() if parts.leads_through_code(path))
+        others = [each for path, each in generators.items() if parts.leads_through_code(path)]
+        others += self._shuffling_alike(dataset, generators)
         self._origins = [(generator, owned.digest_generator(generator)) for generator in others]
         found = parts.counters({"dataset": dataset})
         self._counters = {path: (fields, name, fields[name]) for path, fields, name in found}

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from preempt._exact import gradients
+from preempt._exact import gradients, sharding
 from preempt._exact.cursor import Cursor
 from tests.exact.harness import Attempt, Noisy, assert_exact
 from tests.exact.test_cursor import ShufflesInPlace, accelerated, epochs_of, sampled, warnings_in
+from tests.exact.test_progress import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
 PERSISTENT = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True}
@@ -83,6 +84,36 @@ class SharesOutByAGlobal(IterableDataset):
         return iter(RNG.permutation(40)[get_worker_info().id :: 2].tolist())
 
 
+class SharesOut(IterableDataset):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.rng.permutation(40)[get_worker_info().id :: 2].tolist())
+
+
+class SharesOutByRandom(IterableDataset):
+    def __iter__(self):
+        order = random.sample(range(40), 40)
+        return (each for index, each in enumerate(order) if index % 2 == get_worker_info().id)
+
+
+class ShufflesItsShare(SharesOut):
+    def __iter__(self):
+        return iter(self.rng.permutation(range(get_worker_info().id, 40, 2)).tolist())
+
+
+class Augments(SharesOut):
+    def __iter__(self):
+        order = random.Random(0).sample(range(40), 40)
+        return (each + self.rng.random() for each in order[get_worker_info().id :: 2])
+
+
+class SharesOutInHalves(SharesOut):
+    def __iter__(self):
+        return iter(np.array_split(self.rng.permutation(40), 2)[get_worker_info().id])
+
+
 class Scaled(Noisy):
     def __init__(self, size):
         super().__init__(size)
@@ -128,6 +159,37 @@ def test_persistent_workers_still_shuffle_alike_with_a_global_generator():
     assert first != second and sorted(first) == sorted(second) == list(range(40))
 
 
+@pytest.mark.parametrize(("kind", "init"), [(SharesOut, None), (SharesOutByRandom, lambda _: random.seed(0))])
+def test_persistent_workers_that_share_out_one_order_give_each_sample_once(kind, init, said):
+    def script(run):
+        loader = DataLoader(kind(), 20, worker_init_fn=init, **{**PERSISTENT, "num_workers": 2})
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                seen.extend(batch.tolist())
+                run.note(batch)
+                run.step()
+
+    seen = []
+    whole = Attempt(stop_at="all").run(script)
+    passes = {tuple(seen[start : start + 40]) for start in (0, 40, 80)}
+    assert [sorted(each) for each in passes] == [list(range(40))] * 3
+    assert Attempt(whole.checkpoints[3]).run(script).trace == whole.trace
+    assert not said()
+
+
+@pytest.mark.parametrize("kind", [ShufflesItsShare, Augments])
+def test_other_generators_are_seeded_apart(kind):
+    assert sharding.shuffles_before_sharding(sharding.loading_functions(kind()), "rng") is False
+
+
+def test_a_shuffle_that_workers_may_share_out_is_named_in_the_first_pass(said):
+    cursor = Cursor(DataLoader(SharesOutInHalves(), 20, **{**PERSISTENT, "num_workers": 2}))
+    list(cursor.open())
+    cursor.close()
+    (message,) = said()
+    assert "dataset.rng is seeded apart" in message
+
+
 def test_a_count_that_only_persistent_workers_know_is_named(said):
     Attempt().run(epochs_of(lambda: DataLoader(CountsAsItGoes(), 2, **PERSISTENT)))
     (message,) = said()
@@ -171,6 +233,50 @@ def test_a_new_sampler_that_took_over_an_old_ones_state_is_named(said):
     assert "took over the state" in message
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda kept: DataLoader(CountsPasses(), 2),
+        lambda kept: DataLoader(Transformed(4), 2),
+        lambda kept: DataLoader(kept, 2),
+    ],
+)
+def test_only_data_from_before_the_epoch_goes_on_counting(make, said):
+    def script(run):
+        kept = CountsPasses()
+        for _ in run.epochs(3):
+            train(run, run.batches(make(kept)))
+
+    saved = Attempt(stop_at=3).run(script).checkpoints[0]  # Between the first two epochs.
+    again = Attempt(saved, stop_at=3).run(script).checkpoints[0]  # And between the next two.
+    whole = Attempt().run(script).trace
+    assert Attempt(saved).run(script).trace == Attempt(again).run(script).trace == whole
+    assert not said()
+
+
+def test_a_stream_that_is_built_ahead_for_each_epoch_counts_from_its_start(said):
+    def script(run):
+        loader = DataLoader(CountsPasses(), 2)
+        for _ in run.epochs(2):
+            train(run, run.batches(loader))
+            loader = DataLoader(CountsPasses(), 2)
+
+    assert_exact(script, [2])
+    assert not said()
+
+
+def test_a_stream_that_is_built_once_inside_an_epoch_is_named(said):
+    def script(run):
+        loader = None
+        for _ in run.epochs(3):
+            loader = DataLoader(CountsPasses(), 2) if loader is None else loader
+            train(run, run.batches(loader))
+
+    Attempt(Attempt(stop_at=3).run(script).checkpoints[0]).run(script)
+    (message,) = said()
+    assert "dataset.epoch started over" in message
+
+
 def validating(make):
     def script(run):
         loader, validation = DataLoader(Noisy(4), 2, shuffle=True), make()
@@ -196,6 +302,7 @@ def test_augmentation_in_the_persistent_workers_of_another_loader_is_named(datas
 
 
 def test_accelerates_stateful_validation_loader_does_not_shift_training():
+    accelerated(DataLoader(range(2)), use_stateful_dataloader=True)  # Its imports draw random numbers.
     assert_exact(validating(lambda: accelerated(DataLoader(range(2)), use_stateful_dataloader=True)))
 
 

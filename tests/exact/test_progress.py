@@ -1,5 +1,7 @@
 """The loops that people write, stopped at every safe point."""
 
+from itertools import cycle, islice
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -53,7 +55,7 @@ def accumulation(run):
                 run.step()
 
 
-def accumulation_with_a_rest(run, limit=None):
+def accumulation_with_a_rest(run, limit=None, last=None):
     weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
     run.objects.append(optimizer := torch.optim.SGD([weight]))
     loader = shuffled(10)
@@ -68,7 +70,13 @@ def accumulation_with_a_rest(run, limit=None):
                 run.note(weight.grad)
                 optimizer.zero_grad()
                 run.step()
+            if index == last:
+                break
         run.save()
+
+
+def accumulation_with_a_break_below_the_rest(run):
+    accumulation_with_a_rest(run, last=2)
 
 
 def accumulation_with_a_rest_before_a_break(run):
@@ -255,6 +263,77 @@ def no_loader(run):
         run.step()
 
 
+def counts_that_follow_the_steps(run):
+    run.resume()
+    left = 5 - run.steps
+    train(run, islice(run.batches(shuffled(), until_step=99), left))
+
+
+def a_range_that_follows_the_steps(run):
+    run.resume()
+    train(run, zip(range(run.steps, 5), run.batches(shuffled(), until_step=99), strict=False))
+
+
+def a_range_that_is_left_by_the_steps(run):
+    loader = shuffled()
+    run.resume()
+    for _ in range(99):
+        if run.steps >= 6:
+            break
+        train(run, run.batches(loader))
+
+
+def slices_that_cut_no_training(run, limit=None):
+    loader = shuffled(4)
+    list(islice(run.batches(loader), 1))
+    for _ in run.epochs(1):
+        train(run, islice(run.batches(loader), limit))
+        train(run, (batch for _, batch, _ in zip(range(2), run.batches(loader), cycle([0]), strict=False)))
+
+
+def sliced(run, size=2):
+    for _ in run.epochs(2):
+        batches = run.batches(shuffled())
+        train(run, islice(batches, size))
+
+
+def zipped_with_a_range(run):
+    def as_tqdm(batches):
+        yield from batches
+
+    for _ in enumerate(
+        zip(range(2), as_tqdm(run.batches(shuffled())), strict=False),
+    ):
+        run.step()
+
+
+def cycled(run):
+    endless = cycle(run.batches(shuffled()))
+    while run.steps < 5:
+        train(run, [next(endless)])
+
+
+def epochs_from_a_range(run, epochs=3):
+    loader = shuffled()
+    for _ in range(1, epochs + 1):
+        train(run, run.batches(loader))
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (sliced, "islice()"),
+        (zipped_with_a_range, "range()"),
+        (cycled, "cycle()"),
+        (epochs_from_a_range, "range()"),
+    ],
+)
+def test_a_count_that_would_start_over_is_named_without_a_stop(script, name, caplog):
+    Attempt().run(script)
+    (message,) = caplog.messages
+    assert __file__ in message and f"{name} around guard.batches()" in message
+
+
 LOOPS = [
     epochs_with_validation,
     reseeding_each_epoch,
@@ -262,6 +341,7 @@ LOOPS = [
     accumulation,
     accumulation_with_a_rest,
     accumulation_with_a_rest_before_a_break,
+    accumulation_with_a_break_below_the_rest,
     a_random_split_after_resume,
     a_random_choice_at_the_top_of_each_epoch,
     loaders_in_sequence,
@@ -283,6 +363,10 @@ LOOPS = [
     rounds_with_a_break,
     a_held_iterator,
     no_loader,
+    counts_that_follow_the_steps,
+    a_range_that_follows_the_steps,
+    a_range_that_is_left_by_the_steps,
+    slices_that_cut_no_training,
 ]
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib.abc
 import signal
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from preempt._imports import when_imported
 from preempt._lifecycle import cover
 from preempt._log import log
 from preempt._run.job import current_job
@@ -48,7 +46,7 @@ def apply_mode(config: Config, *, always_cover: bool = False) -> None:
     cover.start(config, for_lightning=_always_cover)
     if _mode == "managed":
         return
-    _LightningHook.install()
+    _await_lightning()
     if changed and likely_rank() == 0:
         log.info("signals: %s; mode=%s", _owners(), _mode)
         if _mode == "submitit" and not _is_submitits(signal.getsignal(_warning)):
@@ -197,36 +195,8 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
 }
 
 
-class _LightningHook(importlib.abc.MetaPathFinder):
-    """Patches Lightning's modules as they are imported. Importing them ourselves would cost seconds."""
-
-    @classmethod
-    def install(cls) -> None:
-        if any(isinstance(finder, cls) for finder in sys.meta_path):
-            return
-        sys.meta_path.insert(0, cls())
-        for name, patch in _PATCHES.items():
-            if name in sys.modules:
-                patch(sys.modules[name])
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _PATCHES:
-            return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _PatchingLoader(spec.loader)
-        return spec
-
-
-class _PatchingLoader(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader) -> None:
-        self._loader = loader
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _PATCHES[module.__name__](module)
+@functools.cache
+def _await_lightning() -> None:
+    """Its modules are patched as they are imported. Importing them ourselves would cost seconds."""
+    for name, patch in _PATCHES.items():
+        when_imported(name, patch)

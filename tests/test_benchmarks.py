@@ -67,6 +67,7 @@ def test_checkpoints(sandbox):
         "Background stall, first",
         "Background stall, later",
         "Verified load",
+        *["Four ranks"] * 3,
     ]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import callers, finished_marker, lock, notes, record, run_dir
+from preempt._run import callers, finished_marker, notes, record, run_dir
 from preempt._run.files import read_json
 from preempt._run.run_dir import IDENTITY, RunDir
 from preempt._scheduler import Job
@@ -26,20 +26,19 @@ def holds_a_run(folder: Path) -> bool:
 
 
 def refuse_to_overwrite(folder: Path) -> None:
-    """Other processes look for the lock and the markers by name, so these cannot take another."""
+    """Other processes look for the markers by name, so these cannot take another."""
     if holds_a_run(folder):
         return
-    keys = {folder / lock.FILE: "pid", **dict.fromkeys(folder.glob(".ending-[0-9]*"), "code")}
-    for path, key in keys.items():
-        if storage.retry(functools.partial(_is_anothers, path, key)):
+    for path in folder.glob(".ending-[0-9]*"):
+        if storage.retry(functools.partial(_is_anothers, path)):
             raise PreemptError(
                 f"{path} is not a file of preempt's, which needs that name and would overwrite it. "
                 "Rename it, or set name, which gives the run a subfolder."
             )
 
 
-def _is_anothers(path: Path, key: str) -> bool:
-    return bool(path.is_file() and path.read_bytes().strip()) and key not in (
+def _is_anothers(path: Path) -> bool:
+    return bool(path.is_file() and path.read_bytes().strip()) and "code" not in (
         read_json(path, strict=True) or {}
     )
 

@@ -68,7 +68,7 @@ def test_a_file_that_the_script_writes_during_training_is_left_too():
     assert Path("run/run.json").read_text() == Path("run/finished.json").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["lock", ".ending-0"])
+@pytest.mark.parametrize("name", [".ending-0", ".ending-12"])
 def test_a_file_whose_name_is_needed_is_refused(name):
     Path("run").mkdir()
     Path("run", name).write_text("mine")

@@ -125,7 +125,7 @@ def test_a_script_that_crashes_or_starts_over_resumes_badly(cli):
     assert "AssertionError: this script cannot resume" in output
     assert "\x1b" not in output and " \n" not in output.partition("last output")[0]
     assert "no checkpoint is there now" in cli.drill("cleans", code=1, options=ONE_STOP)["output"]
-    assert cli.drill("wipes", code=1, options=ONE_STOP)["cause"]["kind"] == "starts-over"
+    assert "is gone, and it would train from zero" in cli.drill("wipes", code=1, options=ONE_STOP)["output"]
 
 
 def test_two_trainings_in_a_wrapper_that_restarts_them(cli):

@@ -28,6 +28,7 @@ from preempt._scheduler import Job, JobInfo, JobState
 from preempt._threads import Timebox
 from preempt._waits import waits
 from preempt.notice import Cause, Failure, FailureKind, Notice
+from preempt.sync import group
 
 if TYPE_CHECKING:  # A supervisor must not import torch.
     from preempt._lifecycle.lifecycle import Lifecycle
@@ -88,7 +89,9 @@ def finalize(
             Timebox().run(lambda: log.log(level, "%s", describe(job, outcome, supervised=supervised)))
         return outcome.to_json()
 
-    return Outcome.from_json(once(marker, work))
+    # On a full or stalled disk there is no marker. The others then find that rank 0 has requeued.
+    delay_s = waits.marker_silence_s if job is not None and group.likely_rank() else 0.0
+    return Outcome.from_json(once(marker, work, unmarked_delay_s=delay_s))
 
 
 def _after_other_trainings(job: Job, outcome: Outcome, lead_s: float) -> Outcome:
@@ -191,7 +194,7 @@ class Finalizer(Observer):
             may_requeue=life.config.requeue and bool(life.managed or notice or life.channel),
             max_requeues=life.config.max_requeues,
             requeues=run.requeues if run else run_dir.restart_number(life.job),
-            stalls=0 if saver.progress().progressed or saves_itself or run is None else run.stalls + 1,
+            stalls=0 if saves_itself else saver.stalls(),
         )
 
     def decide(self, notice: Notice | None, failure: Failure | None = None) -> Outcome:

@@ -74,6 +74,15 @@ class Saver(Observer):
             resume_with=self._folder.how_to_resume(),
         )
 
+    def stalls(self) -> int:
+        """The attempts in a row, up to this one, that have saved no new step."""
+        run = self._folder.agreed
+        if run is None or self.progress().progressed:
+            return 0
+        earlier = 0 if run.last_resume is not None and self.first_step > run.last_resume else run.stalls
+        # A background save may yet be committed. If not, the next attempt counts this one.
+        return earlier + (self._pending is None or self._pending.done())
+
     def restore(self, tracked: Tracked, peers: Peers, loop_state: Callable[..., Any]) -> Restored | None:
         run, self._restoring_since = self._folder.info(), time.monotonic()
         self.tracked, self._loop_state, self.save_s = tracked, loop_state, run.save_s

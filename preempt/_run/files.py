@@ -45,17 +45,20 @@ def write_json(path: Path, data: dict[str, Any], *, durable: bool = False) -> No
         staged.unlink(missing_ok=True)
 
 
-def once(marker: Path | None, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def once(
+    marker: Path | None, work: Callable[[], dict[str, Any]], *, unmarked_delay_s: float = 0.0
+) -> dict[str, Any]:
     """Of all the processes that call this, on any node, one does `work`, and all return its result.
 
     It needs no store, so it serves when rank 0 is gone. If the one at work dies, another takes over. Each
-    does the work itself if no marker can be made: doing it twice is better than never.
+    does the work itself, after `unmarked_delay_s`, if no marker can be made: twice is better than never.
     """
     if marker is None:
         return work()
     disk = _threads.Timebox()
     ours = disk.run(lambda: _claim(marker))
     if ours is None:
+        time.sleep(unmarked_delay_s)
         return work()
     if not ours:
         return _await_result(marker) or once(marker.with_name(f"{marker.name}+"), work)

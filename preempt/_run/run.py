@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 from pathlib import Path
@@ -37,6 +38,8 @@ class RunInfo:
     """The step of the newest checkpoint that the record knows of."""
     last_save_is_ours: bool
     """Whether this job made it, in an earlier attempt."""
+    last_resume: int | None = None
+    """The step from which the attempt before this one went on."""
     is_a_guess: bool = False
     """The folder may turn out to be another training's, so nothing is written to it yet."""
 
@@ -50,6 +53,9 @@ class RunInfo:
         ends = {event["attempt"]: event for event in events if event["event"] == "end"}
         saves = [event for event in events if event["event"] == "save"]
         marked = finished_marker.read(where.dir)
+        resumes = [event for event in events if event["event"] == "resume"]
+        # A background save may be committed as its attempt dies, too late for the record.
+        gained = {one["attempt"] for one, later in itertools.pairwise(resumes) if later["step"] > one["step"]}
         return cls(
             dir=str(where.dir),
             resume_with=where.resume_with,
@@ -57,13 +63,14 @@ class RunInfo:
             attempt=max((event["attempt"] + 1 for event in events), default=0),
             finished_at=marked[1] if marked and run_dir.this_start(job).follows(marked[0]) else None,
             requeues=max(run_dir.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
-            stalls=_stalls(sorted(mine), ends, {event["attempt"] for event in saves}),
+            stalls=_stalls(sorted(mine), ends, {event["attempt"] for event in saves} | gained),
             self_saved_step=max(
                 (end["saved_step"] for end in ends.values() if end.get("self_saved")), default=0
             ),
             save_s=max((event["seconds"] for event in saves[-3:]), default=0.0),
             last_save=saves[-1]["step"] if saves else None,
             last_save_is_ours=bool(saves and run_dir.job_key(job)) and saves[-1]["attempt"] in mine,
+            last_resume=resumes[-1]["step"] if resumes else None,
         )
 
 
@@ -145,7 +152,7 @@ def _stalls(attempts: list[int], ends: dict[int, dict[str, Any]], saved: set[int
         end = ends.get(attempt)
         if end is None:  # Killed, so not requeued by us. Slurm has its own cap for those.
             count = 0 if attempt in saved else count
-        elif end["progressed"] or end["code"] != 75:
+        elif end["progressed"] or attempt in saved or end["code"] != 75:
             count = 0
         elif not end["preempted"]:
             count += 1

@@ -1,5 +1,6 @@
 """Stops with no scheduler: real ranks, real signals."""
 
+import json
 import os
 import signal
 import sys
@@ -191,6 +192,20 @@ def test_two_live_jobs_on_one_folder_are_refused(job):
     first[0].signal(9)
     first.wait()
     job.finishes_exactly(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unrecorded", [0, 1])
+def test_a_save_that_the_record_has_missed_counts_as_progress(job, unrecorded):
+    """As when a background save is committed while its attempt dies."""
+    for attempt in range(3):
+        if attempt != unrecorded:
+            job.run(send("KILL", 3 if attempt > unrecorded else 1, rank=1, attempt=None), codes=[75, -9])
+            continue
+        job.run(send("USR2", 2, attempt=None), codes=[75, 75])
+        path = job.dir / "record.jsonl"
+        kept = [each for each in map(json.loads, path.read_text().splitlines()) if each["event"] != "save"]
+        path.write_text("".join(json.dumps({**each, "progressed": False}) + "\n" for each in kept))
 
 
 @pytest.mark.slow

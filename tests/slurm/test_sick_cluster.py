@@ -56,6 +56,15 @@ def test_a_sick_submit_folder_drops_no_signal(slurm, disk, fault):
     assert resumes(slurm) == [0, 3]
 
 
+def test_ranks_on_a_full_disk_requeue_once(slurm, disk):
+    job = holding(slurm, options={"dir": str(disk.path / "run")})
+    disk.fill()
+    job.signal("USR2")
+    slurm.poll(lambda: job.restarts, lambda: job.output, 60)
+    disk.heal()
+    assert job.wait() == "COMPLETED" and len(slurm.requeues()) == 1, job.output
+
+
 def test_idle_ranks_and_their_supervisors_leave_the_shared_disk_alone(slurm, disk):
     """The run's own folder is elsewhere, so all that is counted would grow with the ranks."""
     line = f"export SLURM_SUBMIT_DIR={disk.path}\n{WARM_SUPERVISED}"

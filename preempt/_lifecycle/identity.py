@@ -128,6 +128,8 @@ class Identity:
         start = run_dir.this_start(self._job).number
         self._origin = dataclasses.replace(self._origin, start=start, position=self._folder.position)
         self._note({**facts, Kind.LENGTH: self._length})
+        if self._objects and self._folder.info().finished_at is None:
+            notes.write(self._folder.path(), self._job, holds_work=True)
 
     def _warn_of_changes(self) -> None:
         first, facts, folder = self._origin.first, self._facts, self._folder.path()
@@ -208,7 +210,8 @@ class Identity:
             return
         if not saves_itself:
             self._warn_of_own_checkpoint()
-            notes.write(self._folder.path(), self._job, holds_work=True)
+        if saves_itself == bool(self._objects):  # The objects given to `resume` were a wrong guide to that.
+            notes.write(self._folder.path(), self._job, holds_work=not saves_itself)
         late = origin.of_trial() if Kind.TRIAL in self._facts else {}  # It may suggest more on the way.
         if self._setup is not None:
             late[Kind.HYPERPARAMETER] = origin.plain_values("", self._setup.later_hyperparameters())

@@ -10,6 +10,7 @@ whose native code keeps the GIL cannot act on that, and dies of `FORCE`, which f
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import re
@@ -66,7 +67,18 @@ class _Shield:
             self._handle_signals_after_torch()
         else:
             self._handle_signals()
+        atexit.register(self._remove_handlers)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [TERMINATE])
+
+    def _remove_handlers(self) -> None:
+        """Python prints a traceback for a signal that it catches just as it clears its handlers, at exit.
+
+        A pool terminates its workers while they exit. `signal.signal` has the same race, so it is not used.
+        """
+        _native.set_handler(TERMINATE, signal.SIG_DFL)
+        for signum in self._signums:
+            if registry.holds(signum, self._outlive):
+                _native.set_handler(signum, signal.SIG_IGN)
 
     def _handle_signals_after_torch(self) -> None:
         """torch sets its own SIGTERM handler, and then the worker's info, before the user's code runs."""

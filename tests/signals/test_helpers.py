@@ -99,6 +99,31 @@ os.kill(os.getpid(), signal.SIGKILL)
     wait_for(lambda: not sandbox.survivors(), lambda: f"{sandbox.survivors()} to end", 30)
 
 
+def test_a_worker_catches_no_signal_while_python_shuts_down(sandbox):
+    script = sandbox.folder / "script.py"
+    script.write_text(
+        """
+import atexit, multiprocessing as mp, shutil, preempt
+if __name__ == "__main__":
+    pool = mp.get_context("spawn").Pool(1)
+    pool.apply(shutil.copy, ("/proc/self/status", "working"))
+    pool.close()
+    pool.join()
+else:
+    atexit.register(shutil.copy, "/proc/self/status", "exiting")  # Runs after the hooks of the worker.
+"""
+    )
+    job = sandbox.start(sys.executable, script)
+    assert job.wait() == 0, job.output
+
+    def caught(moment):
+        mask = int((sandbox.folder / moment).read_text().split("SigCgt:")[1].split()[0], 16)
+        return {each for each in signal.valid_signals() if mask >> (each - 1) & 1}
+
+    assert caught("working") >= {signal.SIGTERM, signal.SIGUSR2, signal.SIGRTMAX - 3}
+    assert caught("exiting") == set()
+
+
 def test_ctrl_c_reaches_a_worker_while_no_guard_is_open(sandbox):
     body = """
 pool = mp.Pool(1)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,13 @@ from preempt.signals._registry import name
 SAME_SIGNAL_S = 1.0
 """Slurm signals a job's processes one after another, so ours may come a moment after a child's."""
 _HARMLESS = ("wandb-core", "squeue", "scontrol", "sacct")
+_EXITING = 4  # The kernel's PF_EXITING.
+
+
+class _Child(NamedTuple):
+    label: str
+    code: int | None
+    """None while it runs."""
 
 
 class _End(NamedTuple):
@@ -33,21 +41,30 @@ class _End(NamedTuple):
 class Casualties:
     def __init__(self, stop_signals: Iterable[int], last_seen: Mapping[int, float]) -> None:
         self._stop_signals, self._last_seen = set(stop_signals), last_seen
-        self._alive: dict[int, str] = {}
+        self._children: dict[int, _Child] = {}
         self._looked_at = 0.0
+        self._looking = threading.RLock()
         self._ends: collections.deque[_End] = collections.deque(maxlen=256)
         self._first_seen: dict[int, float] = {}
 
     def look(self) -> None:
         """Call it several times a second. It reads no disk."""
-        before, looked_at, self._looked_at = self._alive, self._looked_at, time.monotonic()
-        codes = {pid: _peek(pid) for pid in _children() if not _workers.is_worker(pid)}
-        self._alive = alive = {pid: _label(pid) for pid, code in codes.items() if code is None}
+        with self._looking:
+            self._look()
+
+    def _look(self) -> None:
+        before, looked_at, self._looked_at = self._children, self._looked_at, time.monotonic()
+        self._children = now = {pid: child for pid in _children() if (child := _read(pid))}
         self._first_seen = {**self._last_seen, **self._first_seen}
-        for pid in before.keys() - alive.keys():
+        for pid, child in {**now, **before}.items():
+            code = now[pid].code if pid in now else None
+            if pid in before:
+                has_ended = child.code is None and (pid not in now or code is not None)
+            else:
+                has_ended = bool(code)  # Its whole life lay between two looks.
             # A worker passes for any other child until its `start()` has returned.
-            if not before[pid].startswith(_HARMLESS) and not _workers.is_worker(pid):
-                self._ends.append(_End(before[pid], looked_at, self._looked_at, codes.get(pid)))
+            if has_ended and not child.label.startswith(_HARMLESS) and not _workers.is_worker(pid):
+                self._ends.append(_End(now.get(pid, child).label, looked_at, self._looked_at, code))
 
     def await_signal(self, error: BaseException | None) -> None:
         """If a child has just died of one of the job's signals, give ours the time to arrive."""
@@ -85,16 +102,17 @@ def _children() -> list[int]:
     return []
 
 
-def _label(pid: int) -> str:
-    with contextlib.suppress(OSError):
-        return f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()} (pid {pid})"
-    return f"pid {pid}"
-
-
-def _peek(pid: int) -> int | None:
-    with contextlib.suppress(ChildProcessError):
-        return peek_exit_code(pid)
-    return None
+def _read(pid: int) -> _Child | None:
+    """A dying child closes its pipes before `waitid` knows of its end, so this reads /proc."""
+    if _workers.is_worker(pid):
+        return None
+    try:
+        head, _, tail = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(") ")
+    except OSError:
+        return None
+    fields = tail.split()
+    code = os.waitstatus_to_exitcode(int(fields[49])) if int(fields[6]) & _EXITING else None
+    return _Child(f"{head.partition('(')[2]} (pid {pid})", code)
 
 
 def peek_exit_code(pid: int) -> int | None:

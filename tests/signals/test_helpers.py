@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import preempt
+from preempt._lifecycle.casualties import Casualties
 from tests.signals.helpers_job import signal_tree
 from tests.support import internals
 from tests.support.processes import wait_for
@@ -165,6 +166,18 @@ def test_a_program_whose_death_costs_the_save_is_named(sandbox, kind, culprit):
     job = sandbox.call(need_a_program, kind)
     assert job.wait() == 1, job.output
     assert (f"SIGTERM went to the job's children too, and {culprit or ''}" in job.output) == bool(culprit)
+
+
+def test_a_program_that_lived_between_two_looks_is_named_too():
+    last_seen = {}
+    casualties = Casualties([signal.SIGUSR2], last_seen)
+    casualties.look()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as dead, subprocess.Popen(["true"]) as done:
+        dead.send_signal(signal.SIGUSR2)
+        for child in (dead, done):
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        last_seen[signal.SIGUSR2] = time.monotonic()
+        assert f"too, and cat (pid {dead.pid}) ended with it" in casualties.explain(None)
 
 
 def produce(requests, answers):

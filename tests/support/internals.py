@@ -37,7 +37,7 @@ def stop_was_asked(guard):
 
 
 def has_seen_child(guard, pid):
-    return pid in guard._attempt._children.casualties._alive
+    return pid in guard._attempt._children.casualties._children
 
 
 def stop_was_agreed(guard):

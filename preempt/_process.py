@@ -1,10 +1,11 @@
-"""Naming a process so that another one, perhaps on another node, can look at it."""
+"""Looking at a process in /proc, and naming one so that another, perhaps on another node, can look at it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,28 @@ def state(process: Mapping[str, Any]) -> str | None:
     if _namespace() is None or process["namespace"] != _namespace():
         return None
     try:
-        return Path(f"/proc/{process['pid']}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
+        return stat(process["pid"])[2]
     except (FileNotFoundError, ProcessLookupError):
         return "X"
     except (OSError, IndexError):
         return None
+
+
+def stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat, of which proc(5) counts from 1. Raises `OSError` if it is gone."""
+    head, _, tail = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
+    return [str(pid), head.partition("(")[2], *tail.split()]
+
+
+def status(pid: int, field: str) -> str | None:
+    """The first word of a line in /proc/PID/status. Raises `OSError` if it is gone."""
+    found = re.search(rf"^{field}:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.M)
+    return found[1] if found else None
+
+
+def in_mask(pid: int, field: str, signum: int) -> bool:
+    """Whether a set of signals in its `status`, such as "SigCgt", has `signum`."""
+    return bool(int(status(pid, field) or "0", 16) >> (signum - 1) & 1)
 
 
 @functools.cache

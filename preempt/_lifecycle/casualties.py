@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from preempt import _process
 from preempt.signals import _workers
 from preempt.signals._registry import name
 
@@ -50,21 +51,16 @@ class Casualties:
     def look(self) -> None:
         """Call it several times a second. It reads no disk."""
         with self._looking:
-            self._look()
-
-    def _look(self) -> None:
-        before, looked_at, self._looked_at = self._children, self._looked_at, time.monotonic()
-        self._children = now = {pid: child for pid in _children() if (child := _read(pid))}
-        self._first_seen = {**self._last_seen, **self._first_seen}
-        for pid, child in {**now, **before}.items():
-            code = now[pid].code if pid in now else None
-            if pid in before:
-                has_ended = child.code is None and (pid not in now or code is not None)
-            else:
-                has_ended = bool(code)  # Its whole life lay between two looks.
-            # A worker passes for any other child until its `start()` has returned.
-            if has_ended and not child.label.startswith(_HARMLESS) and not _workers.is_worker(pid):
-                self._ends.append(_End(now.get(pid, child).label, looked_at, self._looked_at, code))
+            before, looked_at, self._looked_at = self._children, self._looked_at, time.monotonic()
+            self._children = now = {pid: child for pid in _children() if (child := _read(pid))}
+            self._first_seen = {**self._last_seen, **self._first_seen}
+            ended = {pid: now.get(pid, before[pid]) for pid in _running(before) - _running(now)}
+            # The whole life of these lay between two looks.
+            ended |= {pid: child for pid, child in now.items() if pid not in before and child.code}
+            for pid, child in ended.items():
+                # A worker passes for any other child until its `start()` has returned.
+                if not child.label.startswith(_HARMLESS) and not _workers.is_worker(pid):
+                    self._ends.append(_End(child.label, looked_at, self._looked_at, child.code))
 
     def await_signal(self, error: BaseException | None) -> None:
         """If a child has just died of one of the job's signals, give ours the time to arrive."""
@@ -107,12 +103,15 @@ def _read(pid: int) -> _Child | None:
     if _workers.is_worker(pid):
         return None
     try:
-        head, _, tail = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(") ")
+        fields = _process.stat(pid)
     except OSError:
         return None
-    fields = tail.split()
-    code = os.waitstatus_to_exitcode(int(fields[49])) if int(fields[6]) & _EXITING else None
-    return _Child(f"{head.partition('(')[2]} (pid {pid})", code)
+    code = os.waitstatus_to_exitcode(int(fields[51])) if int(fields[8]) & _EXITING else None
+    return _Child(f"{fields[1]} (pid {pid})", code)
+
+
+def _running(children: Mapping[int, _Child]) -> set[int]:
+    return {pid for pid, child in children.items() if child.code is None}
 
 
 def peek_exit_code(pid: int) -> int | None:

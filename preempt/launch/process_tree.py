@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from preempt._process import in_mask
 from preempt.launch.site.launchers import is_launcher
 from preempt.signals._shield import TERMINATE
 
@@ -62,7 +62,7 @@ def may_enter_a_guard(process: psutil.Process) -> bool:
 
 def handles(process: psutil.Process, signum: int) -> bool:
     """Whether a program, rather than a launcher or a forked worker, has a handler of its own for `signum`."""
-    if not _in_mask(process.pid, "SigCgt", signum) or is_launcher(process.cmdline()):
+    if not in_mask(process.pid, "SigCgt", signum) or is_launcher(process.cmdline()):
         return False
     if signum == signal.SIGTERM and not _is_python(process):
         return False  # A shell or srun would pass it on to ranks that are still importing.
@@ -72,7 +72,7 @@ def handles(process: psutil.Process, signum: int) -> bool:
 
 def is_shielded(process: psutil.Process) -> bool:
     """Whether it is a pool's or a loader's worker, whose handlers only keep it alive. Ask outside a guard."""
-    return TERMINATE > 0 and _in_mask(process.pid, "SigCgt", TERMINATE)
+    return TERMINATE > 0 and in_mask(process.pid, "SigCgt", TERMINATE)
 
 
 def is_frozen(process: psutil.Process) -> bool:
@@ -86,13 +86,8 @@ def _is_python(process: psutil.Process) -> bool:
 def is_pending(pid: int, signum: int) -> bool:
     """Whether a process that blocks `signum` has been sent it."""
     with contextlib.suppress(OSError):
-        return _in_mask(pid, "ShdPnd", signum)
+        return in_mask(pid, "ShdPnd", signum)
     return False
-
-
-def _in_mask(pid: int, field: str, signum: int) -> bool:
-    mask = re.search(rf"^{field}:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.M)
-    return mask is not None and bool(int(mask[1], 16) >> (signum - 1) & 1)
 
 
 def names(processes: Iterable[psutil.Process]) -> str:

@@ -13,16 +13,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import re
 import signal
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from preempt import _threads
+from preempt import _process, _threads
 from preempt.signals import _native, _stops
 from preempt.signals._registry import registry
 
@@ -135,7 +133,9 @@ class _Shield:
 
     def _parent_has_guard(self) -> bool:
         """A guard claims `TERMINATE`, which Linux shows to other processes."""
-        return bool(int(_status(self._parent, "SigCgt") or "0", 16) >> (TERMINATE - 1) & 1)
+        with contextlib.suppress(OSError):
+            return _process.in_mask(self._parent, "SigCgt", TERMINATE)
+        return False
 
 
 def is_alive(pid: int) -> bool:
@@ -143,12 +143,6 @@ def is_alive(pid: int) -> bool:
         os.kill(pid, 0)
     except OSError:
         return False
-    return _status(pid, "State") != "Z"
-
-
-def _status(pid: int, field: str) -> str | None:
     with contextlib.suppress(OSError):
-        text = Path(f"/proc/{pid}/status").read_text(errors="replace")
-        if found := re.search(rf"^{field}:\s*(\w+)", text, re.M):
-            return found[1]
-    return None
+        return _process.status(pid, "State") != "Z"
+    return True

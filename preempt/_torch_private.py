@@ -465,6 +465,13 @@ def customizes_loading(module: Any) -> bool:
     return bool(module._load_state_dict_pre_hooks) and not hasattr(module, "reshard")
 
 
+def has_load_hooks(optimizer: Any) -> bool:
+    """True if we cannot tell."""
+    return any(
+        getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", True) for when in ("pre", "post")
+    )
+
+
 LAYER_VERSIONS = TorchFeature(
     ("state_dict._metadata",),
     "checkpoints do not record the versions of a model's layers, which a later torch may need to load them",
@@ -489,30 +496,14 @@ def wrapped_tensors(tensor: Any) -> tuple[list[Any], Any] | None:
     return [getattr(tensor, name) for name in names], fields
 
 
-SKIP_CRC = TorchFeature(
-    ("torch.utils.serialization:config.patch", "torch.utils.serialization:config.save.compute_crc32"),
-    "saves also compute the zip format's CRC, and take longer",
+SHARD_PLACES = TorchFeature(
+    ("torch.distributed.checkpoint.filesystem:_StorageInfo",),
+    "a save copies all DTensors to the host at once, and reads their files a second time for the checksums",
 )
 
 
-def skip_crc() -> contextlib.AbstractContextManager[Any]:
-    """A context in which `torch.save` computes no CRC."""
-    config = importlib.import_module("torch.utils.serialization").config
-    context: contextlib.AbstractContextManager[Any] = config.patch({"save.compute_crc32": False})
-    return context
-
-
-SHARD_STREAMS = TorchFeature(
-    ("FileSystemWriter.fs", "FileSystemWriter.fs.create_stream"),
-    "saves read the files of DTensors a second time for their checksums, and take longer",
-)
-
-
-def redirect_files(storage: Any, open_file: Callable[[Any], Any]) -> None:
-    """Have a `FileSystemWriter` write each file to the context `open_file(path)`, and touch no other."""
-    vars(storage.fs).update(
-        create_stream=lambda path, mode: open_file(path),
-        exists=lambda path: False,
-        mkdir=lambda path: None,
-        rename=lambda path, new_path: None,
+def shard_place(file: str, offset: int, length: int) -> Any:
+    """Where a shard is, as DCP's reader expects to be told."""
+    return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo(
+        file, offset, length
     )

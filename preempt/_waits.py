@@ -22,6 +22,8 @@ class Waits:
     """The rank that raised exits this much ahead of the others, so that a launcher shows its traceback."""
     forced_exit_s: float = 3.5
     """A rank that has not left its guard this long after a failure is ended by force."""
+    gate_s: float = 2.0
+    """A rank waits this long or more at a safe point for the others' answers, and then takes another step."""
     roll_call_s: float = 2.5
     """A rank that does not answer a roll call in this time counts as lost."""
     lock_beat_s: float = 2.0

@@ -11,7 +11,7 @@ from tests.support.processes import ROOT
 
 # A package may import only from those in earlier rows.
 LAYERS = [
-    {"notice", "_imports", "_log", "_peers", "_process", "_waits", "_context", "_scheduler"},
+    {"notice", "_imports", "_log", "_peers", "_process", "_waits", "_context", "_scheduler", "_device"},
     {"errors", "_outcome", "_threads", "_torch_private"},
     {"config"},
     {"_hydra_schema"},

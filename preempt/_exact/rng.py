@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from preempt import _device
 from preempt._exact import plain
 
 T = TypeVar("T")
@@ -29,8 +30,10 @@ def capture() -> State:
     state = capture_host()
     kind, module = _accelerator()
     if module is not None and getattr(module, "is_initialized", lambda: True)():
-        # Only the current device: asking the others could create a context on each of them.
-        state["accelerator"] = {"type": kind, "state": module.get_rng_state()}
+        # All of them, since a rank may draw on several. Asking creates no context on a device.
+        states = [module.get_rng_state(index) for index in range(_device.count(kind))]
+        own = _device.own(kind)
+        state["accelerator"] = {"type": kind, "state": states[own], "own": own, "all": states}
     return state
 
 
@@ -45,7 +48,12 @@ def restore(state: State) -> None:
             put(state[name])
     kind, module = _accelerator()
     if module is not None and (saved := state.get("accelerator")) and saved["type"] == kind:
-        module.set_rng_state(saved["state"].cpu())
+        getattr(module, "init", lambda: None)()  # Else a seed that waits for this would come after our state.
+        for index, each in enumerate(
+            saved.get("all", [saved["state"]]), _device.own(kind) - saved.get("own", 0)
+        ):
+            if 0 <= index < _device.count(kind):
+                module.set_rng_state(each.cpu(), index)
 
 
 def seed_host(seed: int) -> None:
@@ -63,12 +71,11 @@ def branch(state: State, rank: int) -> None:
     seed_host(seed)
 
 
-def _accelerator() -> tuple[str | None, Any]:
-    device = torch.accelerator.current_accelerator()
-    if device is None:
-        return None, None
-    module = torch.get_device_module(device)
-    return device.type, module if hasattr(module, "get_rng_state") else None
+def _accelerator() -> tuple[str, Any]:
+    if (kind := _device.accelerator()) is None:
+        return "cpu", None
+    module = torch.get_device_module(kind)
+    return kind, module if hasattr(module, "get_rng_state") else None
 
 
 _HOST: dict[str, tuple[Callable[[], Any], Callable[[Any], object], Callable[[int], object]]] = {

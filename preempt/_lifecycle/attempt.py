@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from preempt import _device
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.progress import Progress
-from preempt._lifecycle import cover
+from preempt._lifecycle import cover, exit_watch
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.deadline import Deadline
@@ -155,6 +156,7 @@ class Attempt:
         """Take the signals and start the threads. Collective if the process group is up."""
         life, undo = self._lifecycle, self._undo
         _guarded_pids.add(self._pid)
+        exit_watch.stop()
         try:
             undo.callback(self.loops.close)
             cover.start(self.config)
@@ -179,7 +181,7 @@ class Attempt:
 
     def _join(self) -> None:
         if self.phase is Phase.ENTERED:
-            self._coordinator.join(self._folder, self._monitor.clock)
+            self._coordinator.join(self._folder, self._monitor.clock, lambda: self._monitor.step_s)
             self._finalizer.tell_progress()
             self._announce()
             if self.rank == 0 and self._lifecycle.managed:
@@ -206,6 +208,7 @@ class Attempt:
                 "guard.resume() comes once, with all the objects, before the first step, batch or save."
             )
         tracked, self.framework_state = Tracked(objects or {}), framework_state
+        _device.choose(tracked.tensors())
         with self._collectively():
             self._raise_if_failed()
             self._join()
@@ -466,7 +469,7 @@ class Attempt:
                 error = raised
             if self.phase is Phase.ENTERED and not self._lifecycle.stops:
                 return error  # No attempt is on record, and nobody waits for one.
-            return self._failures.exit_over(error)
+            return self._failures.watch_exit(self._failures.exit_over(error))
         finally:
             self._release()
 

@@ -16,12 +16,14 @@ from preempt._outcome import Outcome
 from preempt._peers import Peers
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
+from preempt._waits import waits
 from preempt.errors import ConfigError, PreemptError
 from preempt.notice import Failure, FailureKind, Origin
 from preempt.signals._registry import registry
 from preempt.sync import group, store
 from preempt.sync.agreement import Broadcast, Notify
 from preempt.sync.event_log import EventLog
+from preempt.sync.first_meeting import FirstMeeting
 from preempt.sync.liveness import Liveness
 from preempt.sync.peers import Alone, Combine, GroupPeers, StorePeers
 
@@ -42,19 +44,24 @@ class Coordinator:
         self._event_log: EventLog | None = None
         self._liveness: Liveness | None = None
 
-    def join(self, folder: RunFolder, clock: Callable[[], float]) -> None:
+    def join(self, folder: RunFolder, clock: Callable[[], float], step_s: Callable[[], float]) -> None:
         """Collective: rank 0 takes the run's folder, and the ranks begin to watch each other."""
         life, (rank, size) = self._lifecycle, group.rank_and_size()
-        self._had_group = group.is_up()
+        self._had_group, self._step_s = group.is_up(), step_s
         self.peers = self.save_peers = GroupPeers() if size > 1 else Alone()
-        self.agreement = Broadcast(life.inbox, self.peers)
         # Held to the end: the store's server may live in this object, and the user may destroy the group.
         self._store = store.of_group() if size > 1 else None
+        self.agreement = Broadcast(life.inbox, self.peers)
+        if self._store is not None and group.device_kind() != "cpu":
+            self.peers = FirstMeeting(self._store)
         try:
             prefix, store_holder = self._open_folder(folder)
             if prefix is not None and self._store is not None:
                 self._connect(self._store, prefix, store_holder, clock)
+            else:
+                self.peers = self.save_peers
         except BaseException:
+            self.peers = self.save_peers
             folder.close(life.gate.steps, comes_back=False)
             raise
         life.post(Joined(rank, size))
@@ -91,12 +98,16 @@ class Coordinator:
         peers = StorePeers(event_log, "main")
         liveness = Liveness(event_log, peers, life.gate, life.config.peer_timeout_s, clock, self.own_failure)
         liveness.introduce()
-        group.anyone(False)  # A collective, unlike the store, notices a rank that died before it was watched.
+        self.barrier("the introductions")  # On Gloo, this notices a rank that died before it was watched.
         liveness.start()
         self.peers, self.save_peers = peers, StorePeers(event_log, "save")
         if life.config.sync == "notify":
-            self.agreement = Notify(life.gate, life.inbox, event_log, peers, life.remember)
+            self.agreement = Notify(life.gate, life.inbox, event_log, peers, life.remember, self._patience_s)
         self._event_log, self._liveness = event_log, liveness
+
+    def _patience_s(self) -> float:
+        """At the gate, for a rank that does not answer. Going on may cost a step, so wait as long as one."""
+        return max(min(self._step_s(), self._lifecycle.config.peer_timeout_s / 10), waits.gate_s)
 
     @property
     def group_destroyed(self) -> bool:

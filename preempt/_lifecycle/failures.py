@@ -15,7 +15,7 @@ import threading
 import time
 
 from preempt import _threads
-from preempt._lifecycle import passing_faults, stacks, wandb_service
+from preempt._lifecycle import exit_watch, passing_faults, stacks, wandb_service
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalize import Finalizer
@@ -109,6 +109,13 @@ class FailureHandler:
         elif life.size > 1:
             time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))
         return error if error is not None and ours else self.error()
+
+    def watch_exit(self, error: BaseException) -> BaseException:
+        """Bound the rest of this process's exit over `error`, if a process group could hold it up."""
+        life = self._lifecycle
+        if life.managed and (life.size > 1 or (group.is_up() and group.device_kind() != "cpu")):
+            exit_watch.start(error, self._outcome().code, life.config.peer_timeout_s)
+        return error
 
     def _classify(self, error: BaseException) -> tuple[FailureKind, str]:
         """Only the script's own errors end the job for good."""

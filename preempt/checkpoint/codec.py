@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from preempt import _device
 from preempt.checkpoint import tree
 from preempt.errors import CheckpointError
 
@@ -38,6 +39,10 @@ _LONGEST_INT = 2000  # Bits. Pickle writes longer ones with an opcode that torch
 def _with_state(generator: Any, setter: str, state: Any) -> Any:
     getattr(generator, setter)(state)
     return generator
+
+
+def _generator_device(kind: str) -> torch.device:
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, _device.own(kind))
 
 
 def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
@@ -173,7 +178,7 @@ _BY_TYPE: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     torch.Generator: (
         "torch_generator",
         lambda g: (g.device.type, g.get_state()),
-        lambda parts: _with_state(torch.Generator(parts[0]), "set_state", parts[1]),
+        lambda parts: _with_state(torch.Generator(_generator_device(parts[0])), "set_state", parts[1]),
     ),
 }
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,21 @@ import torch
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import TAG, Encoder, Sharded, decode, expose, is_dtensor
 from preempt.checkpoint.digests import digest, is_dense
+
+
+@dataclass(frozen=True)
+class _Digest:
+    text: str
+
+
+def summarized(state: Any, keep: Collection[tree.Keys]) -> Any:
+    """`state` with a digest for each large tensor, so that a comparison needs no second copy of them."""
+    large = tree.find(state, lambda leaf: torch.is_tensor(leaf) and leaf.numel() > 64)
+    return tree.replace(state, {k: _Digest(digest(_local(t))) for k, t in large.items() if k not in keep})
+
+
+def _local(value: Any) -> Any:
+    return value.detach().to_local() if is_dtensor(value) else value
 
 
 def mismatches(name: str, saved: Any, live: Any) -> Iterator[str]:
@@ -46,7 +62,9 @@ def _untagged(node: dict[Any, Any]) -> Any:
 
 
 def _equal(old: Any, new: Any) -> bool:
-    old, new = (each.detach().to_local() if is_dtensor(each) else each for each in (old, new))
+    old, new = _local(old), _local(new)
+    if isinstance(old, _Digest):
+        return old.text == digest(new)
     if old is new or (type(old) in tree.PRIMITIVES and type(new) in tree.PRIMITIVES and old == new):
         return True
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and is_dense(old) and is_dense(new):

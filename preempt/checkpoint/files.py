@@ -1,6 +1,6 @@
 """Writes files and computes their checksums in one pass, so that no save has to read them back.
 
-`torch.save` writes to a `Sink`, which hashes the bytes on their way to the disk. For a background save the
+A file's parts go to a `Sink`, which hashes the bytes on their way to the disk. For a background save the
 sink keeps the bytes in memory instead, and another thread writes them later. A `Writer` holds the sinks and
 the checksums of one rank.
 """
@@ -12,7 +12,7 @@ import errno
 import io
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypedDict
@@ -20,8 +20,9 @@ from typing import Any, TypedDict
 import torch
 import xxhash
 
-from preempt import _torch_private as private
-from preempt.checkpoint.memory import Arena
+from preempt.checkpoint.arena import Arena
+from preempt.checkpoint.outline import outline
+from preempt.checkpoint.transfer import Transfer
 
 _CHUNK = 1 << 20  # Small enough to be still in the CPU's cache between its hash and its write.
 _WRITE_BACK = 16 << 20
@@ -65,11 +66,6 @@ def checksum(path: Path) -> Checksum:
     return {"bytes": size, "xxh3_128": digest.hexdigest()}
 
 
-def without_crc() -> contextlib.AbstractContextManager[Any]:
-    """Spare `torch.save` the zip format's CRC, which takes longer than the write and is never checked."""
-    return private.skip_crc() if private.SKIP_CRC.available() else contextlib.nullcontext()
-
-
 class Sink(io.RawIOBase):
     """A new file. With an arena, what is written stays there, up to `limit`, until `finish`.
 
@@ -103,13 +99,25 @@ class Sink(io.RawIOBase):
             self._held.append(view.tobytes())
         elif self._error is None:
             try:
-                if self._arena is not None and self._arena.used + len(view) <= self._limit:
-                    self._held.append(self._arena.copy(view))
-                else:
+                if not self._hold(view):
                     self._drain(view)
             except OSError as error:
                 self._error = error.with_traceback(None)  # Its frames hold views of the caller's memory.
         return len(view)
+
+    def write_parts(self, parts: Iterable[bytes | torch.Tensor]) -> None:
+        for piece in Transfer().to_host(parts):
+            self.write(piece)
+            self.check()
+
+    def _hold(self, view: memoryview) -> bool:
+        if self._arena is None or self._arena.used + len(view) > self._limit:
+            return False
+        try:
+            self._held.append(self._arena.copy(view))
+        except MemoryError:
+            return False
+        return True
 
     def check(self) -> None:
         if self._error is not None:
@@ -178,8 +186,7 @@ class Writer:
         path.parent.mkdir(parents=True, exist_ok=True)
         sink = Sink(path, self.arena, self._limit)
         try:
-            with without_crc():
-                yield sink
+            yield sink
             sink.check()
             if sink.held:
                 self._held[name] = sink
@@ -191,7 +198,10 @@ class Writer:
 
     def save(self, obj: object, name: str) -> None:
         with self.open(name) as sink:
-            torch.save(obj, sink)  # type: ignore[arg-type]
+            if (parts := outline(obj)) is None:
+                torch.save(obj, sink)  # type: ignore[arg-type]
+            else:
+                sink.write_parts(parts)
 
     def adopt(self, name: str) -> None:
         """Count a durable file that was written without this writer. It is read for its checksum."""

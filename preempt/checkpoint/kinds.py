@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from torch.nn.parameter import is_lazy
 from preempt import _torch_private as private
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import Sharded
-from preempt.checkpoint.refill import refill
+from preempt.checkpoint.refill import address, refill, written_into
 from preempt.errors import CheckpointError
+
+Tensors = dict[tree.Keys, Any]
 
 
 def listed(items: Collection[Any], most: int = 5) -> str:
@@ -32,7 +34,7 @@ class Stateful:
 
     kind = "object"
     partitioned = False  # Whether the ranks hold disjoint parts, which `merge` can join.
-    finds_devices = False  # Whether `load` moves tensors to where they belong.
+    keeps_what_it_loads = False  # Whether the tensors that `load` is given become its own.
     fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
 
     def __init__(self, name: str, obj: Any) -> None:
@@ -82,6 +84,17 @@ class Stateful:
         """The live tensor that shows how the one saved at `keys` is to be sharded."""
         return live.get(keys)
 
+    def home(self, keys: tree.Keys) -> torch.device | None:
+        """The device for the tensor at `keys`, unless the checkpoint names one. None if `load` sees to it."""
+        return torch.device("cpu")
+
+    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+        """Those of its tensors whose values a load is sure to drop, so that the saved ones can be read there.
+
+        `uses` counts how often the tracked states have each piece of memory.
+        """
+        return {}
+
     def part_of(self, whole: Any) -> Any:
         """What this rank needs of a merged state."""
         return whole
@@ -89,7 +102,7 @@ class Stateful:
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         """Raise if `saved`, which is still encoded, does not fit. Changes nothing."""
 
-    def load(self, saved: Any) -> None:
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
         self.obj.load_state_dict(saved)
 
 
@@ -116,7 +129,11 @@ class Dict(Stateful):
         if problems := _wrong_shapes(self.name, tree.find(saved, _has_shape), self._trained()):
             raise CheckpointError("; ".join(problems))
 
-    def load(self, saved: Any) -> None:
+    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+        addresses = set(written_into(self.obj, uses))
+        return {keys: tensor for keys, tensor in live.items() if address(tensor) in addresses}
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
         refill(self.obj, saved, [item.peek() for item in self._tracked])
 
 
@@ -124,7 +141,7 @@ class Module(Stateful):
     """A module, under the keys that it would have without DDP and `torch.compile` around any part of it."""
 
     kind = "module"
-    finds_devices = fills_in_place = True
+    fills_in_place = True
 
     def __init__(self, name: str, obj: Any) -> None:
         super().__init__(name, obj)
@@ -171,6 +188,8 @@ class Module(Stateful):
 
     def _adaptable(self) -> tuple[str, ...]:
         """The prefixes of layers with their own way to load, which may resize or rename what they get."""
+        if not self._can_check:
+            return ("",)
         paths = [
             path
             for path, module in self.obj.named_modules(remove_duplicate=False)
@@ -180,7 +199,7 @@ class Module(Stateful):
         return tuple(f"{path}." if path else "" for path in self._plain_keys(paths).values())
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        adaptable = self._adaptable() if self._can_check else ("",)
+        adaptable = self._adaptable()
         live = {key: value for key, value in self.get().items() if not key.startswith(adaptable)}
         problems = _wrong_shapes(self.name, *({(k,): v for k, v in side.items()} for side in (saved, live)))
         if missing := [repr(key) for key in live if key not in saved]:
@@ -190,7 +209,15 @@ class Module(Stateful):
         if problems:
             raise CheckpointError("; ".join(problems))
 
-    def load(self, saved: Any) -> None:
+    def home(self, keys: tree.Keys) -> torch.device | None:
+        is_weight = len(keys) == 1 and not str(keys[0]).endswith("_extra_state")
+        return None if is_weight else torch.device("cpu")
+
+    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+        adaptable = self._adaptable()
+        return {k: t for k, t in live.items() if self.home(k) is None and not k[0].startswith(adaptable)}
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
         paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
         # Wrappers come before what they wrap, so the innermost of the modules with one plain path wins.
         wrapped = {plain: path for path, plain in paths.items()}
@@ -221,147 +248,3 @@ def _wrong_shapes(name: str, saved: dict[tree.Keys, Any], live: dict[tree.Keys, 
         if _has_shape(value) and _has_shape(saved.get(keys)) and tuple(value.shape) != saved[keys].shape
     ]
     return [listed(wrong, 3)] if wrong else []
-
-
-def _parameters(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def parameters_of(optimizer: Any, name: str) -> list[tuple[str, torch.Tensor]]:
-    return [(f"parameter {number} of {name}", each) for number, each in enumerate(_parameters(optimizer))]
-
-
-class Optimizer(Stateful):
-    """An optimizer, by its own `state_dict`.
-
-    DCP's `get_state_dict` would give the state names instead of numbers, but it fills a fresh optimizer by
-    running a step, which shifts Adam's bias correction for good.
-    """
-
-    kind = "optimizer"
-    finds_devices = True
-
-    def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
-        super().__init__(name, obj)
-        self._tracked = others
-
-    @property
-    def _inner(self) -> Any:
-        """The optimizer that holds the state. Accelerate and Lightning wrap it."""
-        inner = self.obj
-        while isinstance(getattr(inner, "optimizer", None), torch.optim.Optimizer):
-            inner = inner.optimizer
-        return inner
-
-    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return parameters_of(self.obj, self.name)
-
-    def saves(self, optimizer: Any) -> bool:
-        return any(getattr(each, "state", None) is optimizer.state for each in (self.obj, self._inner))
-
-    def describe(self) -> dict[str, Any]:
-        groups = [group["params"] for group in self.obj.param_groups]
-        shapes = [[None if is_lazy(p) else tuple(p.shape) for p in group] for group in groups]
-        return {"class": type(self._inner).__name__, "shapes": shapes}
-
-    def counterpart(self, keys: tree.Keys, live: dict[tree.Keys, Any]) -> Any:
-        if keys not in live and keys[0] == "state" and keys[1:] and isinstance(index := keys[1], int):
-            for group in self.obj.param_groups:
-                if index < len(group["params"]):
-                    return group["params"][index]
-                index -= len(group["params"])
-        return live.get(keys)
-
-    def _parameter_name(self, index: int) -> str:
-        wanted = _parameters(self.obj)[index]
-        for item in self._tracked:
-            if isinstance(item, Module):
-                for key, parameter in item.obj.named_parameters():
-                    if parameter is wanted:
-                        return f"parameter {index} ({tree.spell((item.name, key))})"
-        return f"parameter {index}"
-
-    def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        live = self.describe()
-        if live["class"] != notes["class"]:
-            raise CheckpointError(
-                f"{self.name} is {notes['class']} in the checkpoint and {live['class']} now"
-            )
-        then, now = ([len(group) for group in side["shapes"]] for side in (notes, live))
-        if then != now:
-            raise CheckpointError(
-                f"the groups of {self.name} have {then} parameters in the checkpoint and {now} now"
-                + " (build the optimizer with all its groups before resume())" * (len(then) > len(now))
-            )
-        shapes = ([shape for group in side["shapes"] for shape in group] for side in (notes, live))
-        for index, (old, new) in enumerate(zip(*shapes, strict=True)):
-            if old != new and None not in (old, new):
-                raise CheckpointError(
-                    f"{self._parameter_name(index)} of {self.name} has shape {old} in the checkpoint "
-                    f"and {new} now"
-                )
-
-    def load(self, saved: Any) -> None:
-        _load_optimizer(self.obj, saved)
-
-
-def _load_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
-    optimizer.load_state_dict(saved)
-    if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
-        return
-    # torch has cast all state to its parameter's dtype, which rounds the float32 moments of a bfloat16 model.
-    for index, parameter in enumerate(_parameters(optimizer)):
-        state = saved["state"].get(index)
-        for key, value in state.items() if isinstance(state, dict) else ():
-            loaded = optimizer.state[parameter].get(key)
-            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
-                optimizer.state[parameter][key] = value.to(loaded.device)
-
-
-class Zero(Optimizer):
-    """`ZeroRedundancyOptimizer`: this rank's part, numbered as in a plain optimizer, so that parts merge."""
-
-    partitioned = True
-
-    @property
-    def _inner(self) -> Any:
-        inner = [value for value in vars(self.obj).values() if isinstance(value, torch.optim.Optimizer)]
-        if not inner:
-            raise CheckpointError(
-                f"{self.name} uses overlap_with_ddp=True, whose state cannot be loaded before training "
-                "starts. Turn that off."
-            )
-        return inner[0]
-
-    def _numbers(self) -> list[int]:
-        """For each parameter of this rank's part, its number among all."""
-        numbers = {id(parameter): i for i, parameter in enumerate(_parameters(self.obj))}
-        return [numbers[id(parameter)] for parameter in _parameters(self._inner)]
-
-    def get(self) -> Any:
-        numbers, part = self._numbers(), self._inner.state_dict()
-        # Schedulers change the outer groups, which reach the inner ones only with the next step.
-        outer = torch.optim.Optimizer.state_dict(self.obj)["param_groups"]
-        return {
-            "state": {numbers[index]: state for index, state in part["state"].items()},
-            "param_groups": [inner | group for inner, group in zip(part["param_groups"], outer, strict=True)],
-        }
-
-    def part_of(self, whole: Any) -> Any:
-        return {**whole, "state": {n: whole["state"][n] for n in self._numbers() if n in whole["state"]}}
-
-    def load(self, saved: Any) -> None:
-        part = self._inner.state_dict()
-        part["state"] = {i: saved["state"][n] for i, n in enumerate(self._numbers()) if n in saved["state"]}
-        for outer, inner, group in zip(
-            self.obj.param_groups, part["param_groups"], saved["param_groups"], strict=True
-        ):
-            options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            outer.update(options)
-            inner.update(options)
-        _load_optimizer(self._inner, part)
-
-
-def merge(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The state of a whole optimizer, from those of its partitions."""
-    return {**parts[0], "state": {index: state for part in parts for index, state in part["state"].items()}}

@@ -21,12 +21,12 @@ from typing import Any
 
 from preempt._log import log
 from preempt._peers import Peers
-from preempt.checkpoint import folders, preflight, storage
+from preempt.checkpoint import folders, memory, preflight, storage
+from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.kinds import listed
 from preempt.checkpoint.loading import Load
 from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, Damaged, Manifest
-from preempt.checkpoint.memory import Arena
 from preempt.checkpoint.saving import Hook, Save, Weights
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -139,13 +139,14 @@ class CheckpointManager:
         peers, context = self._peers, f"could not resume from {path}, which is left as it is"
         read: list[tuple[Manifest, Load]] = []
 
-        def work() -> None:
+        def work() -> memory.Room:
             manifest = Manifest.read(path)
             read.append((manifest, Load(path, manifest, tracked, peers.rank, peers.size)))
+            return memory.room()
 
-        run_together(peers, "fit", context, lambda: storage.retry(work))
+        spare = run_together(peers, "fit", context, lambda: storage.retry(work), memory.slack)
         manifest, load = read[0]
-        run_together(peers, "load", context, load.apply)
+        run_together(peers, "load", context, lambda: load.apply(spare))
         run_together(peers, "compare", context, load.verify, lambda ranks: _warn_of_mismatches(path, ranks))
         self._note_non_finite(manifest.info.get(NON_FINITE), manifest.step, path)
         if manifest.world_size != peers.size and peers.rank == 0:

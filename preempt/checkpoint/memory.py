@@ -1,20 +1,19 @@
-"""The memory that holds the copy for a background save, and how much of it a node can spare."""
+"""How much memory the ranks can spare for copies of their state, under each kind of limit."""
 
 from __future__ import annotations
 
 import contextlib
-import mmap
-from collections.abc import Iterator
+import re
+import resource
+import socket
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypedDict
 
-import numpy as np
 import psutil
-import torch
 
-_BLOCK = 256 << 20
-_CACHE_LINE = 64
 _SHARE = 0.8  # Of the free memory. The rest is for training, which goes on meanwhile, and for dirty pages.
-_PARALLEL = 1 << 20  # From this size on, a copy is worth torch's threads.
 
 # The files of a cgroup's limits and usage, and the keys of the page cache that it could drop.
 _V1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
@@ -47,66 +46,69 @@ def spare_memory(root: Path = Path("/")) -> int:
     return max(0, int(min(room) * _SHARE))
 
 
-class Arena:
-    """Memory that is filled from the start for each save.
+def _process_room() -> Iterator[int]:
+    """Under `ulimit -v` and `-d`. What training has needed at its peak, it will need again."""
+    sizes = re.findall(r"^(Vm\w+):\s+(\d+) kB", Path("/proc/self/status").read_text(errors="replace"), re.M)
+    now = defaultdict(int, {name: int(size) << 10 for name, size in sizes})
+    freed = max(now["VmPeak"] - now["VmSize"], 0)
+    for limit, used in ((resource.RLIMIT_AS, now["VmSize"]), (resource.RLIMIT_DATA, now["VmData"])):
+        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            yield max(0, int((most - used - freed) * _SHARE))
 
-    It is kept between saves, because the first touch of a page costs several times the copy into it.
+
+def _polled_limit() -> int | None:
+    """A limit that only the scheduler enforces, by adding up the job's processes now and then.
+
+    Slurm gives it as `ulimit -m`, which Linux ignores.
     """
-
-    def __init__(self) -> None:
-        self._blocks: list[memoryview] = []
-        self.touched = 0
-        self.reset()
-
-    def reset(self) -> None:
-        self.used = self._next = 0
-        self._rest = memoryview(b"")
-
-    def free(self) -> None:
-        self._blocks = []  # Each is unmapped once the last view of it is gone.
-        self.touched = 0
-        self.reset()
-
-    def copy(self, data: memoryview) -> memoryview:
-        piece = self._take(len(data))
-        if len(data) < _PARALLEL or torch.get_num_threads() == 1:
-            piece[:] = data
-        else:
-            torch.frombuffer(piece, dtype=torch.uint8).copy_(torch.from_numpy(np.asarray(_Writable(data))))
-        return piece
-
-    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of a tensor from any device."""
-        if type(tensor) is not torch.Tensor or not tensor.numel():
-            return tensor.to("cpu", copy=True)
-        return (
-            torch.frombuffer(self._take(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-        )
-
-    def _take(self, size: int) -> memoryview:
-        if size > len(self._rest):
-            if self._next == len(self._blocks) or size > len(self._blocks[self._next]):
-                self._blocks[self._next : self._next + 1] = [_new_block(max(size, _BLOCK))]
-            self._rest = self._blocks[self._next]
-            self._next += 1
-        piece, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
-        self.used += size
-        self.touched = max(self.touched, self.used)
-        return piece
+    most = resource.getrlimit(resource.RLIMIT_RSS)[0]
+    if most == resource.RLIM_INFINITY:
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        if any(room <= most for room in _cgroup_room(Path("/"))):
+            return None  # A cgroup enforces it, and does not count shared pages twice.
+    return most
 
 
-def _new_block(size: int) -> memoryview:
-    # No huge pages: on a node whose memory is full of page cache, asking for them stalls on compaction.
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Shared with a forked DataLoader worker, every page would be duplicated by the next save.
-    with contextlib.suppress(AttributeError, OSError):
-        block.madvise(mmap.MADV_DONTFORK)
-    return memoryview(block)
+def _resident() -> int:
+    total, me = 0, psutil.Process()
+    for process in (me, *me.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
 
 
-class _Writable:
-    """Shows read-only bytes to torch, which warns about any buffer that it could not write to."""
+class Room(TypedDict):
+    """What one rank knows of the memory that is free, in bytes."""
 
-    def __init__(self, data: memoryview) -> None:
-        interface = np.frombuffer(data, np.uint8).__array_interface__
-        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+    host: str
+    node: int
+    process: int
+    polled_limit: int | None
+    resident: int
+
+
+def room(*, measure: bool = True) -> Room:
+    node, limit = (spare_memory(), _polled_limit()) if measure else (0, None)
+    return {
+        "host": socket.gethostname(),
+        "node": node,
+        "process": min(_process_room(), default=node) if measure else 0,
+        "polled_limit": limit,
+        "resident": _resident() if limit else 0,
+    }
+
+
+def slack(rooms: Sequence[Room], needs: Sequence[int] = ()) -> int:
+    """What every rank could still take once each has taken its need. Negative if those do not fit."""
+    by_host = defaultdict(list)
+    for each, need in zip(rooms, needs or [0] * len(rooms), strict=True):
+        by_host[each["host"]].append((each, need))
+    left = []
+    for ranks in by_host.values():
+        resident = sum(each["resident"] for each, _ in ranks)
+        spare = [each["node"] for each, _ in ranks]
+        spare += [int((most - resident) * _SHARE) for each, _ in ranks if (most := each["polled_limit"])]
+        left.append((max(min(spare), 0) - sum(need for _, need in ranks)) // len(ranks))
+        left += [each["process"] - need for each, need in ranks]
+    return min(left)

@@ -14,7 +14,8 @@ from preempt._peers import Peers
 from preempt.checkpoint import folders, storage
 from preempt.checkpoint.codec import decode, expose
 from preempt.checkpoint.collective import run_together
-from preempt.checkpoint.files import naming, without_crc
+from preempt.checkpoint.files import naming
+from preempt.checkpoint.outline import outline
 from preempt.checkpoint.saving import check_same_objects
 from preempt.checkpoint.state import Capture, Tracked
 from preempt.errors import CheckpointError
@@ -31,7 +32,7 @@ def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
     def work() -> list[list[str]]:
         capture = Capture(tracked, None, trial=True)
         everything = [capture.shared, capture.rank_state({})]
-        with without_crc():
+        if outline(everything) is None:
             torch.save(everything, _NullFile())  # type: ignore[arg-type]
         decode(expose(everything))
         return [sorted(tracked.items), sorted(capture.shared)]

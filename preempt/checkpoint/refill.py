@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from preempt.checkpoint.codec import is_dtensor
+from preempt.checkpoint.digests import is_dense
 
 
-def _identity(value: Any) -> Hashable:
+def identity(value: Any) -> Hashable:
     """Equal for two values if writing into one could change the other."""
     if is_dtensor(value):
         value = value.to_local()
@@ -22,12 +23,12 @@ def _identity(value: Any) -> Hashable:
     return id(value.base if isinstance(value, np.ndarray) and value.base is not None else value)
 
 
-def _identities(node: Any) -> Iterator[Hashable]:
-    yield _identity(node)
+def identities(node: Any) -> Iterator[Hashable]:
+    yield identity(node)
     if isinstance(node, dict | list | tuple):
         for child in node.values() if isinstance(node, dict) else node:
             if not isinstance(child, int | float | str):
-                yield from _identities(child)
+                yield from identities(child)
 
 
 def refill(live: dict[Any, Any], saved: dict[Any, Any], tracked: list[Any]) -> None:
@@ -36,18 +37,16 @@ def refill(live: dict[Any, Any], saved: dict[Any, Any], tracked: list[Any]) -> N
     Not into one that occurs twice in the states in `tracked`: a script that starts with
     `best = {"weights": model.state_dict()}` would have the model overwritten by its best weights.
     """
-    uses = Counter(_identities(tracked))
+    uses = Counter(identities(tracked))
 
     def fill(old: Any, new: Any) -> Any:
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-            # A parameter must stay the one that its optimizer has.
-            trained = old.is_leaf and old.requires_grad
             alike = (old.shape, old.dtype, old.layout) == (new.shape, new.dtype, new.layout)
-            if alike and (trained or (uses[_identity(old)] == 1 and _owns_memory(old))):
+            if alike and _is_written_into(old, uses):
                 old.detach().copy_(new)
                 return old
             return new
-        if type(old) is not type(new) or uses[_identity(old)] > 1:
+        if type(old) is not type(new) or uses[identity(old)] > 1:
             return new
         if isinstance(old, dict):
             fill_dict(old, new)
@@ -81,6 +80,35 @@ def refill(live: dict[Any, Any], saved: dict[Any, Any], tracked: list[Any]) -> N
             old[key] = value
 
     fill_dict(live, saved)
+
+
+def written_into(node: Any, uses: Counter[Hashable]) -> Iterator[int]:
+    """The address of each tensor and array in a dict that `refill` would write into, and only once."""
+    if isinstance(node, torch.Tensor):
+        if _is_written_into(node, uses) and uses[identity(node)] == 1:
+            yield address(node)
+    elif isinstance(node, np.ndarray):
+        if uses[identity(node)] <= 1 and node.flags["W"]:
+            yield node.ctypes.data
+    elif (isinstance(node, dict | list) or type(node) is tuple) and uses[identity(node)] <= 1:
+        for child in node.values() if isinstance(node, dict) else node:
+            if not isinstance(child, int | float | str):
+                yield from written_into(child, uses)
+
+
+def address(tensor: Any) -> int:
+    """0 for a tensor that is not a plain one, or a shard of such."""
+    local = tensor.detach().to_local() if is_dtensor(tensor) else tensor
+    return int(local.data_ptr()) if is_dense(local) else 0
+
+
+def is_sole_owner(tensor: torch.Tensor, uses: Counter[Hashable]) -> bool:
+    return uses[identity(tensor)] == 1 and _owns_memory(tensor)
+
+
+def _is_written_into(tensor: torch.Tensor, uses: Counter[Hashable]) -> bool:
+    # A parameter must stay the one that its optimizer has.
+    return (tensor.is_leaf and tensor.requires_grad) or is_sole_owner(tensor, uses)
 
 
 def _owns_memory(tensor: torch.Tensor) -> bool:

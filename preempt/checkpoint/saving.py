@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +27,7 @@ import torch
 from preempt import _threads
 from preempt._peers import Peers
 from preempt.checkpoint import folders, memory, tree
+from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import describe, run_together
 from preempt.checkpoint.digests import Digests
 from preempt.checkpoint.files import Writer, checksum, sync
@@ -52,7 +52,7 @@ class Save:
         folder: Path,
         peers: Peers,
         step: int,
-        arena: memory.Arena | None,
+        arena: Arena | None,
         check_owner: Callable[[], None],
     ) -> None:
         self._check_owner = check_owner
@@ -78,7 +78,7 @@ class Save:
 
     def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook], trained: Weights) -> None:
         """Collective: run the hooks, then write the state, or copy it if this is a background save."""
-        opened = self._run_together("open", self._host_and_memory, self._open)
+        opened = self._run_together("open", lambda: memory.room(measure=self.in_background), self._open)
         self._staging = self._folder / opened["staging"]
         self._writer = writer = Writer(self._staging)
         if self._arena is not None:
@@ -102,19 +102,12 @@ class Save:
             writer.hold_in(None)
         self._write(captured[0], tracked.weights(trained))
 
-    def _host_and_memory(self) -> tuple[str, int]:
-        return socket.gethostname(), memory.spare_memory() if self._arena is not None else 0
-
-    def _open(self, ranks: list[list[Any]]) -> dict[str, Any]:
-        self._hosts = [host for host, _ in ranks]
-        self._spare: dict[str, int] = {}
-        for host, spare in ranks:
-            self._spare[host] = min(spare, self._spare.get(host, spare))
+    def _open(self, rooms: list[memory.Room]) -> dict[str, Any]:
+        self._rooms, self._hosts = rooms, [room["host"] for room in rooms]
         self._check_owner()
         self._staging = folders.scratch(self._folder, "staging")
         self._staging.mkdir()
-        share = min(self._spare[host] // count for host, count in Counter(self._hosts).items())
-        return {"staging": self._staging.name, "share": share}
+        return {"staging": self._staging.name, "share": memory.slack(rooms)}
 
     def _run(self, hooks: Sequence[Hook]) -> None:
         assert self._staging is not None
@@ -161,10 +154,7 @@ class Save:
         plain = [name for name in others if (p := self._staging / name).is_file() and not p.is_symlink()]
         self._links = sorted(set(others).difference(plain))
         self._sharding = [rank for rank, report in enumerate(reports) if report["sharded"]]
-        left = dict(self._spare)
-        for host, report in zip(self._hosts, reports, strict=True):
-            left[host] -= report["growth"]
-        slack = min(left[host] // count for host, count in Counter(self._hosts).items())
+        slack = memory.slack(self._rooms, [report["growth"] for report in reports])
         return {
             "fits": self._arena is not None and slack >= 0,
             "slack": slack,
@@ -191,7 +181,11 @@ class Save:
             inspect()
         try:
             if self._shards is not None and self._writer.arena is not None:
-                self._shards.copy_to(self._writer.arena)
+                try:
+                    self._shards.copy_to(self._writer.arena)
+                except MemoryError:
+                    self._writer.hold_in(None)
+                    self._write_shards()
             if first:
                 self._writer.save(capture.shared, STATE)
             self._writer.save(
@@ -200,6 +194,11 @@ class Save:
         except Exception as error:
             self._failure = error
         inspected.result()
+
+    def _write_shards(self) -> None:
+        shards, self._shards = self._shards, None
+        if shards is not None:
+            shards.write(self._writer, self._peers.rank)
 
     def _inspect(self, capture: Capture, weights: dict[str, torch.Tensor]) -> Differences:
         """Collective: read all of the state, and return where it differs from rank 0's."""
@@ -244,8 +243,7 @@ class Save:
             raise self._failure
         folder, rank, to_read = self._writer.folder, self._peers.rank, self._plan["to_read"]
         self._writer.hold_in(None)
-        if self._shards is not None:
-            self._shards.write(self._writer, rank)
+        self._write_shards()
         sums = self._writer.finish()
         if rank in self._plan["syncers"]:
             for name in to_read:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import io
 import itertools
 import pickle
 import warnings
 import zlib
+from collections.abc import Iterator
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -17,14 +19,17 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
 from preempt import _torch_private as private
+from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.codec import Sharded
 from preempt.checkpoint.collective import describe
+from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.files import Writer, naming
 from preempt.checkpoint.manifest import SHARDED
-from preempt.checkpoint.memory import Arena
+from preempt.checkpoint.outline import outline
 from preempt.errors import CheckpointError
 
 _LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
@@ -62,22 +67,6 @@ class _Reader(FileSystemReader):
         return _unpickle(Path(self.path) / ".metadata")
 
 
-def _can_redirect() -> bool:
-    return private.SHARD_STREAMS.available(FileSystemWriter=FileSystemWriter(SHARDED))
-
-
-def _storage(writer: Writer, **options: Any) -> FileSystemWriter:
-    """DCP's writer. If it can, it sends its files through ours, which hashes and syncs them."""
-    if not _can_redirect():
-        return FileSystemWriter(writer.folder / SHARDED, **options)
-    storage = FileSystemWriter(SHARDED, sync_files=False, **options)
-    # DCP gives its metadata a temporary name first. We need none: the whole folder is committed by a rename.
-    private.redirect_files(
-        storage, lambda path: writer.open(f"{SHARDED}/{Path(path).name.removesuffix('.tmp')}")
-    )
-    return storage
-
-
 def _report(writer: Writer, rank: int) -> Path:
     # A file, since on a thousand ranks these add up to more than the store carries.
     return writer.folder / SHARDED / f"report-{rank}"
@@ -108,12 +97,11 @@ class Shards(DefaultSavePlanner):
         self._sizes = {key: tensor.numel() for key, tensor in tensors.items()}
         with torch.no_grad():
             self._data = {key: tensor.to_local().detach() for key, tensor in self._tensors.items()}
-        self._options: dict[str, Any] = {}
         self.bytes = sum(data.numel() * data.element_size() for data in self._data.values())
 
     def copy_to(self, arena: Arena) -> None:
+        """Changes nothing if it raises `MemoryError`."""
         self._data = {key: arena.clone(data) for key, data in self._data.items()}
-        self._options = {"per_thread_copy_ahead": 0}  # Keeps DCP away from the GPU's streams.
 
     def resolve_data(self, write_item: WriteItem) -> Any:
         return self._data[write_item.index.fqn]
@@ -121,13 +109,35 @@ class Shards(DefaultSavePlanner):
     def write(self, writer: Writer, rank: int) -> None:
         self.set_up_planner(self._tensors)
         (writer.folder / SHARDED).mkdir(parents=True, exist_ok=True)
-        storage = _storage(writer, **self._options)
-        plan = self.create_local_plan()
-        # DCP names a rank's file after the position of its plan.
-        numbered = storage.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
-        results = storage.write_data(numbered, self).wait()
+        plan, results = self.create_local_plan(), list[Any]()
+        if private.SHARD_PLACES.available():
+            with writer.open(f"{SHARDED}/__{rank}_0.distcp") as sink:
+                sink.write_parts(self._parts(plan, sink.path.name, results))
+        else:
+            # Without copying ahead, DCP stays away from the GPU's streams, as a background thread must.
+            storage = FileSystemWriter(writer.folder / SHARDED, per_thread_copy_ahead=0)
+            # It names a rank's file after the position of its plan.
+            numbered = storage.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
+            results = storage.write_data(numbered, self).wait()
+            for path in (writer.folder / SHARDED).glob(f"__{rank}_*"):
+                writer.adopt(f"{SHARDED}/{path.name}")
         with naming(_report(writer, rank)):
             _report(writer, rank).write_bytes(pickle.dumps((plan.items, results, self._sizes)))
+
+    def _parts(self, plan: SavePlan, file: str, results: list[Any]) -> Iterator[bytes | torch.Tensor]:
+        """A file as DCP's writer makes it. That one keeps a host copy of every shard until it has ended."""
+        offset = 0
+        for item in plan.items:
+            shard = self.resolve_data(item)
+            if is_dense(shard) and shard.untyped_storage().nbytes() != shard.nbytes:
+                shard = shard.clone()  # Else all of the storage that it views would be saved.
+            if (parts := outline(shard)) is None:
+                torch.save(shard, buffer := io.BytesIO())
+                parts = [buffer.getvalue()]
+            length = sum(map(len, parts))
+            results.append(WriteResult(item.index, length, private.shard_place(file, offset, length)))
+            offset += length
+            yield from parts
 
 
 def index(writer: Writer, ranks: list[int]) -> None:
@@ -141,12 +151,10 @@ def index(writer: Writer, ranks: list[int]) -> None:
     planner = DefaultSavePlanner()
     planner.set_up_planner({}, is_coordinator=True)
     plans = [SavePlan(part, planner_data={i.index.fqn: (i.index.fqn,) for i in part}) for part in items]
-    _storage(writer).finish(planner.create_global_plan(plans)[1], list(results))
+    FileSystemWriter(writer.folder / SHARDED).finish(planner.create_global_plan(plans)[1], list(results))
+    writer.adopt(f"{SHARDED}/.metadata")
     for rank in ranks:
         _report(writer, rank).unlink()
-    if not _can_redirect():
-        for path in (writer.folder / SHARDED).iterdir():
-            writer.adopt(f"{SHARDED}/{path.name}")
 
 
 def load(tensors: dict[str, Any], checkpoint: Path) -> None:

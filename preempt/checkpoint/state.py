@@ -6,11 +6,13 @@ values with rank 0's, and write the values that differ to files of their own.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from preempt import _device
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import Encoder
 from preempt.checkpoint.collective import describe
@@ -40,6 +42,14 @@ class Tracked:
     def local_state(self) -> dict[str, Any]:
         """This rank's state by name, sharing its tensors with the objects. Not a collective."""
         return {name: item.get() for name, item in self.items.items()}
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """Those that tell where this rank works: its weights, and what its dicts hold. Not a collective."""
+        for item in self.items.values():
+            yield from (weight for _, weight in item.weights() if not torch.nn.parameter.is_lazy(weight))
+            if item.kind == "dict":
+                with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
+                    yield from tree.find(item.get(), torch.is_tensor).values()
 
     def weights(self, more: Iterable[tuple[str, torch.Tensor]] = ()) -> dict[str, torch.Tensor]:
         """The tensors that are being trained, these and `more`, each under its best name."""
@@ -73,11 +83,10 @@ class Capture:
                 # DCP would give a subclass, such as 8-bit moments, back as a plain tensor.
                 if not is_dense(shard := encoder.sharded[key].detach().to_local()):
                     self._whole_shards[key] = own.encode(key, shard)
-            moved = {} if item.finds_devices else tree.find(home[name], _is_on_device)
             self._notes[name] = {
                 "kind": item.kind,
                 "partitioned": item.partitioned,
-                "devices": {keys: tensor.device.type for keys, tensor in moved.items()},
+                **_devices(item, home[name]),
                 **item.describe(),
             }
         self._private = own.encode("the guard's own state", private)
@@ -96,5 +105,12 @@ class Capture:
         }
 
 
-def _is_on_device(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and not leaf.is_cpu
+def _devices(item: Stateful, state: Any) -> dict[str, Any]:
+    """Where the tensors are that a load would not put there by itself."""
+    devices = {keys: tensor.device for keys, tensor in tree.find(state, torch.is_tensor).items()}
+    apart = {keys: device for keys, device in devices.items() if item.home(keys) not in (None, device)}
+    distances = {keys: far for keys, device in apart.items() if (far := _device.distance(device))}
+    return {
+        "devices": {keys: device.type for keys, device in apart.items()},
+        **({"device_distances": distances} if distances else {}),
+    }

@@ -28,7 +28,8 @@ from torch.utils.hooks import RemovableHandle
 
 from preempt._log import log
 from preempt.checkpoint import sums
-from preempt.checkpoint.kinds import Stateful, listed, parameters_of
+from preempt.checkpoint.kinds import Stateful, listed
+from preempt.checkpoint.optimizers import parameters_of
 from preempt.checkpoint.state import Tracked
 from preempt.checkpoint.sums import Loss, Sums
 from preempt.checkpoint.wrappers import Framework

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from preempt.checkpoint import storage, tree
-from preempt.checkpoint.kinds import Dict, Module, Optimizer, Stateful, Zero
+from preempt.checkpoint.kinds import Dict, Module, Stateful
 from preempt.checkpoint.marks import Deferred
+from preempt.checkpoint.optimizers import Optimizer, Zero
 from preempt.errors import CheckpointError
 
 
@@ -45,9 +46,9 @@ class FullyShardedModule(Module):
             )
         return state
 
-    def load(self, saved: Any) -> None:
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
         with self._on_all_ranks():
-            super().load(saved)
+            super().load(saved, notes)
 
 
 class DeepSpeedEngine(Module):
@@ -73,9 +74,9 @@ class DeepSpeedEngine(Module):
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         """DeepSpeed does that as it loads."""
 
-    def load(self, saved: Any) -> None:
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
         if saved:
-            super().load(saved)
+            super().load(saved, notes)
 
     def write_files(self, folder: Path) -> None:
         self.obj.save_checkpoint(str(folder), tag=f"deepspeed-{self.name}", save_latest=False)
@@ -98,9 +99,9 @@ class DeepSpeedOptimizer(Stateful):
     def get(self) -> Any:
         return {}
 
-    def load(self, saved: Any) -> None:
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
         if saved:
-            super().load(saved)
+            super().load(saved, notes)
 
 
 class Framework(Stateful):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -69,11 +70,22 @@ class Notify:
     then publishes the first safe point that the rank has not passed. The last to publish logs the
     highest. A rank that comes to a closed gate waits only for those threads, never for a training
     thread, which could itself be waiting for this rank in a collective.
+
+    But a training thread can keep the GIL as it waits, as in a kernel launch, and then its rank cannot
+    publish. So a rank that has waited for `patience_s()` logs that it goes on. Whichever of that entry and
+    the target is first in the log holds, and a later target lies beyond every point that was passed so.
     """
 
     def __init__(
-        self, gate: Gate, inbox: Inbox, event_log: EventLog, peers: Peers, on_notice: Callable[[Notice], None]
+        self,
+        gate: Gate,
+        inbox: Inbox,
+        event_log: EventLog,
+        peers: Peers,
+        on_notice: Callable[[Notice], None],
+        patience_s: Callable[[], float],
     ) -> None:
+        self._patience_s = patience_s
         self._gate = gate
         self._inbox = inbox
         self._event_log = event_log
@@ -84,9 +96,12 @@ class Notify:
         self._passed = 0
         """The last safe point that found the gate closed and was let through."""
         self._waiting_at: int | None = None
+        self._going_on_from = 0
+        """The highest safe point that any rank has given up waiting at. All ranks may pass it."""
         self._agreed: list[tuple[int, Notice]] = []
         event_log.subscribe("open", self._on_open)
         event_log.subscribe("target", self._on_target)
+        event_log.subscribe("go on", self._on_go_on)
         inbox.on_put(lambda: event_log.soon(self.propose))
 
     @property
@@ -97,7 +112,8 @@ class Notify:
 
     def verdict(self, topic: str, scheduled: Notice | None) -> Notice | None:
         """Collective, at a safe point. `scheduled` is a notice that all ranks have without being told."""
-        due = self._event_log.wait_for(self.try_pass)
+        while (due := self._event_log.wait_up_to(self._patience_s(), self.try_pass)) is None:
+            self._event_log.soon(functools.partial(self._go_on, self._gate.point))
         if not due and scheduled is None:
             return None
         # A rank that had miscounted its steps would answer a broadcast with some other collective, which
@@ -111,7 +127,7 @@ class Notify:
         """The notices that are due at this safe point, or None while that is still being agreed."""
         with self._changed:
             point = self._gate.point
-            if self._round_open or self._inbox:
+            if (self._round_open or self._inbox) and point > self._going_on_from:
                 self._waiting_at = point
                 return None
             self._passed, self._waiting_at = point, None
@@ -127,6 +143,17 @@ class Notify:
             found = self._event_log.offer(index, {"kind": "open"})
             if found["kind"] != "open" and not self._event_log.ended.is_set():
                 self._event_log.soon(self.propose)
+
+    def _go_on(self, point: int) -> None:
+        # The cursor first, as in `propose`. An entry that lands is then within the round that we saw open.
+        index = self._event_log.cursor
+        if self._round_open and self._waiting_at == point:
+            self._event_log.offer(index, {"kind": "go on", "point": point})
+
+    def _on_go_on(self, event: LogEvent, _index: int, _store: Store) -> None:
+        with self._changed:
+            self._going_on_from = max(self._going_on_from, event["point"])
+            self._changed.notify_all()
 
     def _on_open(self, _event: LogEvent, index: int, store: Store) -> None:
         with self._changed:
@@ -148,7 +175,7 @@ class Notify:
         notice = Notice.from_json(event["notice"]) if event["notice"] else None
         with self._changed:
             if notice is not None:
-                self._agreed.append((event["point"], notice))
+                self._agreed.append((max(event["point"], self._going_on_from + 1), notice))
             self._round_open = False
             self._changed.notify_all()
         if notice is not None:

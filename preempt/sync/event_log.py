@@ -121,10 +121,17 @@ class EventLog:
 
     def wait_for(self, look: Callable[[], _T | None]) -> _T:
         """What `look` returns once that is not None. Raises `WaitAborted` on a failure."""
+        while (found := self.wait_up_to(1.0, look)) is None:
+            pass
+        return found
+
+    def wait_up_to(self, quiet_s: float, look: Callable[[], _T | None]) -> _T | None:
+        """The same, or None once nothing has changed for `quiet_s`."""
         with self.changed:
             while (found := look()) is None:
                 self.raise_if_failed()
-                self.changed.wait(1.0)
+                if not self.changed.wait(quiet_s):
+                    break
             return found
 
     def raise_if_failed(self) -> None:

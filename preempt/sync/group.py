@@ -8,6 +8,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
+from preempt import _device as devices
+
 if TYPE_CHECKING:
     import torch
 
@@ -129,10 +131,4 @@ def _device() -> torch.device:
         return torch.device("cpu")
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         return torch.device(bound)
-    backend = torch.get_device_module(kind)
-    local_rank = _number("LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID")
-    # A script that never calls set_device leaves every rank on device 0, which NCCL refuses.
-    unset = backend.current_device() == 0 and not backend.memory_allocated(0)
-    return torch.device(
-        kind, local_rank if unset and local_rank < backend.device_count() else backend.current_device()
-    )
+    return torch.device(kind, devices.for_collectives(kind))

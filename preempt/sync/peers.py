@@ -47,7 +47,7 @@ class GroupPeers:
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:
         entries = group.gather([topic, value])
-        return _unwrap(group.broadcast(_reply(entries, combine, "rank {}".format) if entries else None))
+        return unwrap(group.broadcast(reply_to(entries, combine, "rank {}".format) if entries else None))
 
 
 class StorePeers:
@@ -85,7 +85,7 @@ class StorePeers:
                 if self.rank == 0:
                     self._combine_on_rank_0(key, combine, last)
                 reply = event_log.wait_for(lambda: self._results.pop(self.meetings, None)).get("reply")
-                return _unwrap(reply or json.loads(event_log.store.get(f"{key}/reply")))
+                return unwrap(reply or json.loads(event_log.store.get(f"{key}/reply")))
         finally:
             self.waiting_for = None
 
@@ -100,7 +100,7 @@ class StorePeers:
         # Everyone has come here, so everyone has read the meeting before.
         for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/reply"):
             store.delete_key(old)
-        reply = _reply([each[1:] for each in entries], combine, event_log.who)
+        reply = reply_to([each[1:] for each in entries], combine, event_log.who)
         event: LogEvent = {
             "kind": self._channel,
             "meeting": self.meetings,
@@ -129,7 +129,7 @@ def _take(store: Store, key: str) -> Any:
     return value
 
 
-def _reply(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]) -> dict[str, Any]:
+def reply_to(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]) -> dict[str, Any]:
     topic = entries[0][0]
     for rank, (other, _) in enumerate(entries):
         if other != topic:
@@ -137,7 +137,7 @@ def _reply(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]
     return {"result": combine([value for _, value in entries])}
 
 
-def _unwrap(reply: dict[str, Any]) -> Any:
+def unwrap(reply: dict[str, Any]) -> Any:
     if "mismatch" in reply:
         raise OutOfStep(f"the ranks are out of step: {reply['mismatch']}. {OutOfStep.ADVICE}.")
     return reply["result"]

@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 
-from preempt.checkpoint import files, memory, saving
+from preempt.checkpoint import arena, files, memory, saving
 from preempt.checkpoint.files import write_file
 from preempt.errors import CheckpointError
 from preempt.sync.peers import Alone
@@ -26,7 +26,7 @@ def disk(monkeypatch):
 
 
 def test_training_may_change_everything_once_the_call_returns(run, disk, monkeypatch):
-    monkeypatch.setattr(memory, "_BLOCK", 3 << 20)
+    monkeypatch.setattr(arena, "_BLOCK", 3 << 20)
     for step in (1, 2):
         disk.clear()
         weights, history, threads = torch.arange(1e6) * step, [step], []
@@ -51,10 +51,8 @@ def test_training_may_change_everything_once_the_call_returns(run, disk, monkeyp
 @pytest.mark.parametrize("through_hook", [False, True])
 def test_without_room_for_a_copy_the_state_goes_straight_to_disk(run, monkeypatch, caplog, through_hook):
     monkeypatch.setattr(memory, "spare_memory", lambda: 1 << 20)
-    copied, copy = [], memory.Arena.copy
-    monkeypatch.setattr(
-        memory.Arena, "copy", lambda arena, data: copied.append(len(data)) or copy(arena, data)
-    )
+    copied, copy = [], arena.Arena.copy
+    monkeypatch.setattr(arena.Arena, "copy", lambda self, data: copied.append(len(data)) or copy(self, data))
     state = {"value": [torch.full((100_000,), float(n)) for n in range(9)]}
     for step in (1, 2):
         copied.clear()

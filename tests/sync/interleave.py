@@ -23,12 +23,14 @@ class Scheduler:
         self._actors = []
         self._error = None
         self._done = threading.Event()
-        self._switches = 0
+        self._switches = self.timeouts = 0
         self._local = threading.local()
 
-    def add(self, name, work):
+    def add(self, name, work, unless=lambda: False):
+        """The thread stands still, wherever it is, while `unless()`."""
         actor = threading.Thread(target=lambda: self._act(actor, work), name=name, daemon=True)
         actor.turn, actor.ready, actor.ended = threading.Semaphore(0), lambda: True, False
+        actor.unless, actor.may_time_out = unless, lambda: False
         actor.weight = self._random.choice([1, 5, 100])
         self._actors.append(actor)
 
@@ -43,12 +45,12 @@ class Scheduler:
         if self._error is not None:
             raise self._error
 
-    def wait_until(self, ready):
-        """Let others run, until `ready()`."""
+    def wait_until(self, ready, may_time_out=lambda: False):
+        """Let others run, until `ready()`, or until no thread can run and `may_time_out()`."""
         me = threading.current_thread()
         if self._done.is_set():
             raise _Unwind
-        me.ready = ready
+        me.ready, me.may_time_out = ready, may_time_out
         self._pass_on()
         me.turn.acquire()
         if self._done.is_set():
@@ -59,7 +61,10 @@ class Scheduler:
         living = [actor for actor in self._actors if not actor.ended]
         tracing = sys.gettrace()
         sys.settrace(None)
-        able = [actor for actor in living if actor.ready()]
+        able = [actor for actor in living if actor.ready() and not actor.unless()]
+        if not able and self.timeouts < 100:
+            able = [actor for actor in living if actor.may_time_out()]
+            self.timeouts += bool(able)
         sys.settrace(tracing)
         if living and (not able or self._switches > 200_000):
             self._error = self._error or Deadlock(f"{[actor.name for actor in living]} get nowhere")
@@ -92,7 +97,8 @@ class Scheduler:
 class Condition:
     """`threading.Condition`, waiting through the scheduler."""
 
-    def __init__(self, scheduler):
+    def __init__(self, scheduler, timeout_s, at_any_moment):
+        self._timeout_s, self._early_timeouts = timeout_s, 3 * at_any_moment
         self._scheduler, self._owner, self._depth, self._notified = scheduler, None, 0, 0
 
     def __enter__(self):
@@ -107,8 +113,15 @@ class Condition:
     def notify_all(self):
         self._notified += 1
 
-    def wait(self, _timeout):
-        """Never times out, so a lost wake-up shows as a deadlock."""
+    def wait(self, timeout_s):
+        """Only a wait of `timeout_s` times out, so elsewhere a lost wake-up shows as a deadlock."""
         depth, seen, self._depth, self._owner = self._depth, self._notified, 0, None
-        self._scheduler.wait_until(lambda: self._notified > seen and self._owner is None)
+        may_time_out = timeout_s == self._timeout_s
+        is_early = may_time_out and self._early_timeouts > 0
+        self._early_timeouts -= is_early
+        self._scheduler.wait_until(
+            lambda: (is_early or self._notified > seen) and self._owner is None,
+            lambda: may_time_out and self._owner is None,
+        )
         self._owner, self._depth = threading.current_thread(), depth
+        return self._notified > seen

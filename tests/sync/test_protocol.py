@@ -15,6 +15,7 @@ from preempt.sync import agreement, event_log, gate, peers
 from tests.sync.interleave import Condition, Scheduler
 
 STEPS = 5
+GATE_S = 7.0
 STOP, SAVE = Notice(Cause.WARNING, "stop"), Notice(None, "save")
 
 
@@ -27,6 +28,10 @@ class Scenario:
     """(rank, step, notice, source). The source is the step itself, the save after it, or a thread."""
     leaver: tuple | None
     seed: int
+    keeps_gil: frozenset = frozenset()
+    """Ranks whose threads all stand still while they wait in a step's collective, as in a kernel launch."""
+    impatient: bool = False
+    """A wait at the gate may time out at any moment, and not only once nothing else can happen."""
 
 
 @st.composite
@@ -41,6 +46,8 @@ def scenarios(draw):
         draw(st.lists(notice, min_size=1, max_size=4)),
         draw(leaver),
         draw(st.integers(0, 2**32)),
+        draw(st.sampled_from([frozenset(), draw(st.frozensets(st.integers(0, size - 1), min_size=1))])),
+        draw(st.sampled_from([False, False, True])),
     )
 
 
@@ -58,15 +65,17 @@ class Rank:
         self.event_log = event_log.EventLog(
             world.store, world.store, number, world.scenario.size, lambda _: None
         )
-        self.event_log.changed = Condition(self.scheduler)
+        self.event_log.changed = Condition(self.scheduler, GATE_S, at_any_moment=world.scenario.impatient)
         self.event_log.who = "rank {}".format
         self.peers = peers.StorePeers(self.event_log, "main")
         self.agreement = modules["agreement"].Notify(
-            self._gate, self.inbox, self.event_log, self.peers, lambda _: None
+            self._gate, self.inbox, self.event_log, self.peers, lambda _: None, lambda: GATE_S
         )
         self.in_step, self.verdicts, self.outcome, self.stop_due_by = 0, [], None, None
-        for work in (self.train, self.listen, self.send):
-            self.scheduler.add(f"{work.__name__} {number}", work)
+        self.holds_gil = False
+        self.scheduler.add(f"train {number}", self.train)
+        for work in (self.listen, self.send):
+            self.scheduler.add(f"{work.__name__} {number}", work, unless=lambda: self.holds_gil)
 
     def _open(self, _what):
         return self
@@ -90,9 +99,16 @@ class Rank:
                     self.event_log.post_failure(Failure(FailureKind.FAILED, "left"))
                     raise event_log.WaitAborted
                 if scenario.coupled:
+                    # Only the collective's timeout would free it from a rank that has left.
+                    self.holds_gil = self.number in scenario.keeps_gil and scenario.leaver is None
                     self.scheduler.wait_until(
                         lambda: self.event_log.failure or all(r.in_step >= self.in_step for r in ranks)
                     )
+                    if self.holds_gil:  # Python then hands it to a thread that has been asking for it.
+                        self.holds_gil = False
+                        self.scheduler.wait_until(
+                            lambda: self._gate.limit == 0 or not self.has_unread_event()
+                        )
                     self.event_log.raise_if_failed()
                 Guard.step(self)
             self.outcome = "finished"
@@ -118,9 +134,12 @@ class Rank:
             self.peers.gather_and_broadcast("commit", None, lambda _: None)
         self._gate.reopen(gate.NEVER, lambda: self.agreement.busy)
 
+    def has_unread_event(self):
+        return self.world.store.check([f"log/{self.event_log.cursor}"])
+
     def listen(self):
         while True:
-            self.scheduler.wait_until(lambda: self.world.store.check([f"log/{self.event_log.cursor}"]))
+            self.scheduler.wait_until(self.has_unread_event)
             if not self.event_log.read_one():
                 return
 
@@ -134,7 +153,7 @@ class Rank:
             self.event_log._jobs.get()()
 
 
-def check(scenario, modules):
+def run(scenario, modules):
     files = {agreement.__file__, gate.__file__, peers.__file__}
     functions = {
         f.__code__
@@ -142,7 +161,7 @@ def check(scenario, modules):
             Guard.step,
             event_log.EventLog.post,
             event_log.EventLog.read_one,
-            event_log.EventLog.wait_for,
+            event_log.EventLog.wait_up_to,
         )
     }
     scheduler = Scheduler(scenario.seed, lambda code: code.co_filename in files or code in functions)
@@ -164,7 +183,12 @@ def check(scenario, modules):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(peers, "time", types.SimpleNamespace(sleep=poll, monotonic=lambda: 0))
         scheduler.run()
+    return world
 
+
+def check(scenario, modules):
+    world = run(scenario, modules)
+    ranks, scheduler = world.ranks, world.scheduler
     (outcome,) = {rank.outcome for rank in ranks}
     longest = max((rank.verdicts for rank in ranks), key=len)
     if outcome == "failure":
@@ -172,6 +196,10 @@ def check(scenario, modules):
         assert all(rank.verdicts == longest[: len(rank.verdicts)] for rank in ranks)
         return
     assert all(rank.verdicts == longest for rank in ranks)
+    if scenario.impatient or (scenario.keeps_gil and scenario.coupled):
+        return
+    # Only a rank that keeps the GIL may need the timeout. Else it would hide a lost wake-up.
+    assert scheduler.timeouts == 0
     # With a collective in each step, a stop lands on the step in flight or the next.
     due_by = min((rank.stop_due_by + 1 for rank in ranks if rank.stop_due_by), default=STEPS + 1)
     if scenario.coupled and due_by <= STEPS:
@@ -196,6 +224,17 @@ def test_a_stop_that_reaches_every_rank_lands_on_the_step_in_flight(coupled):
         check(Scenario(2, coupled, [(rank, 2, STOP, "step") for rank in range(2)], None, seed), REAL)
 
 
+def test_a_rank_that_keeps_the_gil_behind_a_collective_delays_a_stop_by_a_step_or_two():
+    timeouts = 0
+    for seed in range(150):
+        world = run(Scenario(2, True, [(0, 1, STOP, "step")], None, seed, frozenset({1})), REAL)
+        assert {(rank.outcome, *rank.verdicts) for rank in world.ranks} in (
+            {("stopped", (step, "stop"))} for step in (1, 2, 3)
+        )
+        timeouts += world.scheduler.timeouts
+    assert timeouts > 0
+
+
 @pytest.mark.parametrize(
     ("module", "right", "wrong"),
     [
@@ -204,7 +243,9 @@ def test_a_stop_that_reaches_every_rank_lands_on_the_step_in_flight(coupled):
         ("agreement", "self._passed, self._waiting_at = point, None", "self._waiting_at = None"),
         ("gate", "self._closed_at = []\n        if busy", "if busy"),
         ("agreement", '"point": max(points)', '"point": min(points)'),
-        ("agreement", "if self._round_open or self._inbox:", "if self._inbox:"),
+        ("agreement", "if (self._round_open or self._inbox) and", "if self._inbox and"),
+        ("agreement", " and point > self._going_on_from:", ":"),
+        ("agreement", 'max(event["point"], self._going_on_from + 1)', 'event["point"]'),
         (
             "gate",
             "self.limit = limit\n        self._closed_at = []\n        if busy():",
@@ -218,6 +259,8 @@ def test_a_stop_that_reaches_every_rank_lands_on_the_step_in_flight(coupled):
         "an old closing",
         "the lowest wins",
         "no wait at the gate",
+        "no way past a rank with the GIL",
+        "a target that was passed",
         "look before opening",
     ],
 )
@@ -230,4 +273,6 @@ def test_the_check_fails_when_the_gate_is_broken(module, right, wrong):
         for seed in range(3000):
             rank, step = seed % 3 % 2, seed % 5 % 3 + 1
             notices = [(1 - rank, 1, SAVE, "thread")] * (seed % 7 % 2) + [(rank, step, STOP, "thread")]
-            check(Scenario(2, seed % 2 == 0, notices, None, seed), {**REAL, module: broken})
+            keeps_gil = frozenset({1} if seed % 11 == 0 else ())
+            scenario = Scenario(2, seed % 2 == 0, notices, None, seed, keeps_gil, impatient=seed % 13 == 0)
+            check(scenario, {**REAL, module: broken})

@@ -6,7 +6,6 @@ import logging
 import multiprocessing
 import os
 import sys
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,8 +28,7 @@ PACKAGES = {
     "COMPILED_MODULE": ("torch._dynamo.eval_frame",),
     "LOAD_HOOKS": ("torch.nn.modules",),
     "LAYER_VERSIONS": ("torch.nn.modules",),
-    "SKIP_CRC": ("torch.serialization", "torch.utils._config_module"),
-    "SHARD_STREAMS": ("torch.distributed.checkpoint.filesystem",),
+    "SHARD_PLACES": ("torch.distributed.checkpoint.filesystem",),
 }.get(FEATURE, DISTRIBUTED)
 # Workers are slow to start, so only the names that concern them get any. They do not change the order.
 WORKERS = {name: "fork" for name in _torch_private.LOADER.names if ":" in name}
@@ -77,7 +75,7 @@ def make_model():
     model = torch.nn.Linear(1, 2)
     if FEATURE == "COMPILED_MODULE":
         return torch.compile(model, backend="eager"), model
-    if FEATURE == "SHARD_STREAMS":
+    if FEATURE == "SHARD_PLACES":
         from torch.distributed.fsdp import fully_shard
 
         model = fully_shard(model)
@@ -113,9 +111,6 @@ def without(name):
     with contextlib.ExitStack() as undo:
         for word in name.replace(":", ".").rpartition(".")[2].split("|"):
             undo.enter_context(renamed(word, PACKAGES))
-        if word == "compute_crc32":  # An option, which is kept in a dict.
-            options = undo.enter_context(mock.patch.dict(torch.utils.serialization.config._config))
-            options["save.compute_crc32_v2"] = options.pop("save.compute_crc32")
         yield
 
 
@@ -125,7 +120,7 @@ class Warnings(logging.Handler):
 
 
 if __name__ == "__main__":
-    if os.environ["WORLD_SIZE"] != "1" or FEATURE == "SHARD_STREAMS":
+    if os.environ["WORLD_SIZE"] != "1" or FEATURE == "SHARD_PLACES":
         dist.init_process_group("gloo")
     else:
         for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):

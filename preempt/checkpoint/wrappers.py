@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import sys
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,35 +20,68 @@ from preempt.errors import CheckpointError
 
 
 class FullyShardedModule(Module):
-    """One with FSDP1 in it. Under `rank0_only` the other ranks could neither check nor load its state."""
+    """One with FSDP1 in it. Its state is whole or in this rank's shards, as its `state_dict_type` says."""
+
+    _ranks: int | None = None
+    """Among which `get` last found it split. None if it is whole or of DTensors, which fit any number."""
 
     @contextlib.contextmanager
-    def _on_all_ranks(self) -> Iterator[None]:
+    def _settings(self) -> Iterator[None]:
+        """Under `rank0_only` the other ranks could neither check nor load a whole state.
+
+        And without `offload_to_cpu`, each GPU would have to hold all of it, and not one layer at a time.
+        """
+        from torch.distributed.fsdp import FullStateDictConfig
         from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
         settings = FSDP.get_state_dict_type(self.obj)
-        if not getattr(settings.state_dict_config, "rank0_only", False):
-            yield
-            return
-        config = dataclasses.replace(settings.state_dict_config, rank0_only=False)  # type: ignore[call-arg]
-        with FSDP.state_dict_type(
-            self.obj, settings.state_dict_type, config, settings.optim_state_dict_config
-        ):
+        config = settings.state_dict_config
+        if isinstance(config, FullStateDictConfig):
+            on_device = any(unit.compute_device.type != "cpu" for unit in FSDP.fsdp_modules(self.obj))
+            config = FullStateDictConfig(offload_to_cpu=on_device, rank0_only=False)
+        kind, for_optimizers = settings.state_dict_type, settings.optim_state_dict_config
+        with FSDP.state_dict_type(self.obj, kind, config, for_optimizers), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "offload_to_cpu=True and rank0_only=False|.*ShardedTensor")
             yield
 
     def get(self) -> Any:
-        with self._on_all_ranks():
+        with self._settings():
             state = super().get()
-        if any(type(value).__name__ == "ShardedTensor" for value in state.values()):
+        is_split = any(map(_is_sharded, state.values()))
+        self._ranks = torch.distributed.get_world_size() if is_split else None
+        return tree.like(state, map(_own_part, state.values()))
+
+    def describe(self) -> dict[str, Any]:
+        return {"ranks_with_shards": self._ranks} if self._ranks else {}
+
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        self.get()
+        if (then := notes.get("ranks_with_shards")) != (now := self._ranks):
+            was, is_now = (f"in the shards of {ranks} ranks" if ranks else "whole" for ranks in (then, now))
             raise CheckpointError(
-                "FSDP gives it as ShardedTensors. Leave its state_dict_type at FULL_STATE_DICT, or use "
-                "fully_shard."
+                f"{self.name} is {was} in the checkpoint and {is_now} now. Keep FSDP's state_dict_type and "
+                "the world size."
             )
-        return state
+        super().check(saved, notes)
 
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        with self._on_all_ranks():
-            super().load(saved, notes)
+        with self._settings(), torch.no_grad():
+            live = super().get() if self._ranks else {}
+            sharded = {key: value for key, value in live.items() if _is_sharded(value)}
+            for key, value in sharded.items():
+                _own_part(value).copy_(saved[key])
+            super().load(tree.replace(saved, {(key,): value for key, value in sharded.items()}), notes)
+
+
+def _is_sharded(value: Any) -> bool:
+    return type(value).__name__ == "ShardedTensor"
+
+
+def _own_part(value: Any) -> Any:
+    """Of a `ShardedTensor`, which FSDP gives at most one shard on each rank."""
+    if not _is_sharded(value):
+        return value
+    return next((shard.tensor for shard in value.local_shards()), torch.empty(0, dtype=value.dtype))
 
 
 class DeepSpeedEngine(Module):

@@ -43,8 +43,10 @@ def test_neither_a_long_history_nor_a_large_message_breaks_the_store(sandbox, ro
     passes(sandbox, "large.py", 2, rows)
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("package", ["torchao", "bitsandbytes", "deepspeed"])
+@pytest.mark.parametrize(
+    "package",
+    ["deepspeed", *(pytest.param(name, marks=pytest.mark.soak) for name in ("torchao", "bitsandbytes"))],
+)
 def test_the_state_of_other_libraries_resumes_exactly_and_in_silence(sandbox, package):
     if not importlib.util.find_spec(package):
         pytest.skip(f"needs {package}")

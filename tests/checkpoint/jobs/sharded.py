@@ -1,7 +1,9 @@
 """FSDP2 and other DTensors: saved by two ranks, then resumed by two and by three."""
 
 import resource
+import weakref
 from collections import defaultdict
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -11,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor import ones as sharded_ones
 from torch.testing._internal.two_tensor import TwoTensor
 
+from preempt.checkpoint.sharded import Shards
 from tests.checkpoint.helpers import frozen, network, train
 from tests.checkpoint.jobs.common import RANK, SIZE, all_fail, main, run_in
 
@@ -128,28 +131,55 @@ def a_subclass_inside_an_optimizers_dtensor_stays_one():
     assert torch.equal(loaded.a, pair.a) and torch.equal(loaded.b, pair.b)
 
 
-def fsdp1_resumes_exactly_or_is_refused():
-    def make(seed, *mode):
+def fsdp1_resumes_exactly_in_each_mode():
+    def make(seed, *mode, **options):
         torch.manual_seed(seed)
-        model = FSDP(torch.nn.Embedding(5000, 8), device_id=torch.device("cpu"))
+        layers = torch.nn.Sequential(
+            torch.nn.Embedding(4999, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
+        )
+        layers[0] = FSDP(layers[0], device_id=torch.device("cpu"), **options)
+        model = FSDP(layers, device_id=torch.device("cpu"), **options)
         FSDP.set_state_dict_type(model, *mode)
         return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
     def step(model, optimizer):
         optimizer.zero_grad()
-        model(torch.tensor([1111, 4321])).square().sum().backward()
+        model(torch.tensor([1111, 4321 + RANK])).square().sum().backward()
         optimizer.step()
-        return [each.tolist() for each in model.parameters()]
+        return [each.tolist() for each in (*model.parameters(), *model.buffers())]
 
-    for rank0_only in (False, True):
-        mode = StateDictType.FULL_STATE_DICT, FullStateDictConfig(rank0_only=rank0_only)
-        run, first, second = run_in(f"fsdp1-{rank0_only}"), make(0, *mode), make(1, *mode)
+    full, sharded, local = (StateDictType[f"{name}_STATE_DICT"] for name in ("FULL", "SHARDED", "LOCAL"))
+    for name, (mode, options) in {
+        "full": ([full], {}),
+        "rank0": ([full, FullStateDictConfig(rank0_only=True)], {"use_orig_params": True}),
+        "sharded": ([sharded], {}),
+        "original": ([sharded], {"use_orig_params": True}),
+        "mesh": ([sharded], {"device_mesh": init_device_mesh("cpu", (SIZE,))}),
+        "local": ([local], {}),
+    }.items():
+        run, first, second = run_in(f"fsdp1-{name}"), make(0, *mode, **options), make(1, *mode, **options)
         step(**first)
         run.save(1, **first)
         run.restore(**second)
-        assert step(**second) == step(**first)
-    with all_fail("ShardedTensors. Leave its state_dict_type"):
-        run_in("fsdp1").restore(**make(0, StateDictType.SHARDED_STATE_DICT))
+        assert step(**second) == step(**first), name
+    with all_fail("model is whole in the checkpoint and in the shards of 2 ranks now"):
+        run_in("fsdp1-full").restore(**make(0, sharded))
+
+
+def a_save_keeps_one_host_copy_of_a_shard_at_a_time():
+    """On a GPU, taking a shard's bytes makes such a copy."""
+    copies, counts = weakref.WeakSet(), []
+
+    def copy(shards, item, stock=Shards.resolve_data):
+        copies.add((shard := stock(shards, item).clone()).untyped_storage())
+        counts.append(len(copies))
+        return shard
+
+    mesh = init_device_mesh("cpu", (SIZE,))
+    state = {n: sharded_ones(4 << 20, device_mesh=mesh, placements=[Shard(0)]) for n in range(12)}
+    with mock.patch.object(Shards, "resolve_data", copy):
+        run_in("copies").save(1, state=state)
+    assert len(counts) == 12 and max(counts) <= 3, counts
 
 
 def faults():
@@ -175,7 +205,8 @@ if SIZE == 2:
         stages_keep_their_own_tensors,
         replicas_of_a_shard_are_written_once,
         a_subclass_inside_an_optimizers_dtensor_stays_one,
-        fsdp1_resumes_exactly_or_is_refused,
+        fsdp1_resumes_exactly_in_each_mode,
+        a_save_keeps_one_host_copy_of_a_shard_at_a_time,
         faults,
     )
 else:

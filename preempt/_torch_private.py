@@ -413,11 +413,13 @@ COLLECTIVE_COUNTS = TorchFeature(
 )
 
 
-def collective_counts() -> Iterator[tuple[str, int]]:
-    """Each group's name, and the number of collectives that this rank has begun in it."""
+def named_groups() -> list[tuple[Any, str]]:
     groups = importlib.import_module("torch.distributed.distributed_c10d")._world.pg_names
-    for group, name in list(groups.items()):
-        yield str(name), int(group._get_sequence_number_for_group())
+    return [(group, str(name)) for group, name in list(groups.items())]
+
+
+def collectives_begun(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
 
 
 FLIGHT_RECORDER = TorchFeature(

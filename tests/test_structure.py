@@ -11,8 +11,18 @@ from tests.support.processes import ROOT
 
 # A package may import only from those in earlier rows.
 LAYERS = [
-    {"notice", "_imports", "_log", "_peers", "_process", "_waits", "_context", "_scheduler", "_device"},
-    {"errors", "_outcome", "_threads", "_torch_private"},
+    {
+        "notice",
+        "_imports",
+        "_log",
+        "_peers",
+        "_process",
+        "_waits",
+        "_context",
+        "_scheduler",
+        "_torch_versions",
+    },
+    {"errors", "_outcome", "_threads", "_torch_private", "_device"},
     {"config"},
     {"_hydra_schema"},
     {"signals", "sync", "checkpoint", "slurm"},
@@ -21,6 +31,7 @@ LAYERS = [
     {"guard", "launch"},
     {"integrations", "_doctor", "_drill"},
     {"_demo"},
+    {"_selftest"},
     {"cli", "hydra_plugins"},
     {"__init__", "__main__"},
 ]
@@ -73,7 +84,7 @@ def test_imports_point_down():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     pairs = {(package(name), package(target)) for name, targets in imports().items() for target in targets}
     upward = {(home, to) for home, to in pairs if home != to and level[to] >= level[home]}
-    assert upward == {("_demo", "__init__")}  # The demo's training script imports `preempt` as a user's does.
+    assert upward == {("_demo", "__init__"), ("_selftest", "__init__")}  # Their scripts are like a user's.
 
 
 def test_there_is_no_import_circle():
@@ -82,12 +93,12 @@ def test_there_is_no_import_circle():
 
 def test_only_the_commands_know_of_the_drill():
     knowing = {name for name, tree in modules().items() if "drill" in ast.unparse(tree).lower()}
-    assert {package(name) for name in knowing} == {"_drill", "_demo", "cli"}
+    assert {package(name) for name in knowing} == {"_drill", "_demo", "_selftest", "cli"}
 
 
 def test_the_core_reaches_slurm_through_one_module():
     users = {name for name, targets in imports().items() if "slurm" in map(package, targets)}
-    others = {name for name in users if package(name) not in ("slurm", "_doctor")}
+    others = {name for name in users if package(name) not in ("slurm", "_doctor", "_selftest", "cli")}
     assert others == {"preempt._run.job", "preempt.integrations._submitit.watcher"}
 
 

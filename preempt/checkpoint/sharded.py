@@ -18,11 +18,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
-from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.storage import WriteResult
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
+from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
 from preempt import _torch_private as private
+from preempt import _torch_versions
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.codec import Sharded
 from preempt.checkpoint.collective import describe
@@ -162,7 +162,7 @@ def load(tensors: dict[str, Any], checkpoint: Path) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp_load(tensors, storage_reader=_Reader(checkpoint / SHARDED), no_dist=True)
+            _torch_versions.load_shards(tensors, _Reader(checkpoint / SHARDED))
     except CheckpointException as error:  # It is no `Exception`, so `run_together` would not pass it on.
         cause = next(iter(error.failures.values()))[0]
         raise CheckpointError(describe(cause)) from cause
@@ -192,4 +192,5 @@ def around(shard: torch.Tensor, model: Any) -> torch.Tensor:
 
 def split(whole: torch.Tensor, model: Any) -> torch.Tensor:
     """This rank's part of a tensor that was saved whole, laid out like `model`. Not a collective."""
-    return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+    part: torch.Tensor = _torch_versions.split_locally(whole, model.device_mesh, model.placements)
+    return part

@@ -6,6 +6,7 @@ import datetime
 from typing import Any, Protocol
 
 from preempt import _torch_private as private
+from preempt._torch_versions import new_connection
 
 
 class Store(Protocol):
@@ -16,7 +17,6 @@ class Store(Protocol):
     def add(self, key: str, amount: int, /) -> int: ...
     def append(self, key: str, value: str, /) -> None: ...
     def check(self, keys: list[str], /) -> bool: ...
-    def clone(self) -> Store: ...
     def compare_set(self, key: str, expected: str, desired: str, /) -> bytes: ...
     def delete_key(self, key: str, /) -> bool: ...
     def get(self, key: str, /) -> bytes: ...
@@ -36,17 +36,22 @@ def of_group() -> Store | None:
             else dist.group.WORLD.get_group_store()
         )
         found: Store = inner
-        while isinstance(inner, dist.PrefixStore):
-            inner = inner.underlying_store
+        inner = _without_prefixes(inner)
     except (AttributeError, RuntimeError, ValueError):
         return None
     return found if isinstance(inner, dist.TCPStore | dist.FileStore) else None
 
 
 def connect(shared: Store, prefix: str) -> Store:
-    """A new connection to a store, for keys under `prefix`."""
-    connection: Store = _distributed().PrefixStore(prefix, shared.clone())
+    """A new connection to a store, for keys under `prefix`, which no other user of its server may have."""
+    connection: Store = _distributed().PrefixStore(prefix, new_connection(_without_prefixes(shared)))
     return connection
+
+
+def _without_prefixes(store: Any) -> Any:
+    while isinstance(store, _distributed().PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def _distributed() -> Any:

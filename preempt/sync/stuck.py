@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from preempt import _torch_private as private
+from preempt._torch_versions import group_key, records_gloo_collectives
 from preempt.sync import group
 
 _COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
@@ -25,8 +26,10 @@ def collectives_issued() -> dict[str, int]:
     """How many collectives this rank has begun in each of its groups."""
     counts: dict[str, int] = {}
     if group.is_up() and private.COLLECTIVE_COUNTS.available():
-        with contextlib.suppress(RuntimeError):  # Some backends do not count.
-            counts.update(private.collective_counts())
+        for each, name in private.named_groups():
+            # Some backends do not count, and a group may be destroyed as we look.
+            with contextlib.suppress(KeyError, RuntimeError, ValueError):
+                counts[group_key(each, name)] = private.collectives_begun(each)
     return counts
 
 
@@ -49,7 +52,8 @@ class Stall:
     def __init__(self, after_s: float) -> None:
         self._after_s = after_s
         # Both are probed now, so that a warning comes before training.
-        self._can_look = private.COLLECTIVE_COUNTS.available() and private.FLIGHT_RECORDER.available()
+        can_count, warn = private.COLLECTIVE_COUNTS.available(), records_gloo_collectives()
+        self._can_look = can_count and private.FLIGHT_RECORDER.available(warn=warn)
         self._issued: dict[str, int] = {}
         self._since = 0.0
         self._found: Unfinished | None = None
@@ -67,10 +71,11 @@ class Stall:
 def _unfinished() -> Unfinished:
     try:
         entries = json.loads(private.flight_record())["entries"]
+        keys = {name: group_key(each, name) for each, name in private.named_groups()}
         return {
-            entry["process_group"][0]: [entry["collective_seq_id"], entry["profiling_name"]]
+            keys[entry["process_group"][0]]: [entry["collective_seq_id"], entry["profiling_name"]]
             for entry in reversed(entries)
-            if not (entry["retired"] or entry["is_p2p"])
+            if not (entry["retired"] or entry["is_p2p"]) and entry["process_group"][0] in keys
         }
     except (KeyError, RuntimeError, ValueError):
         return {}

@@ -6,10 +6,11 @@ from types import ModuleType
 
 
 def _load(name: str) -> ModuleType:
-    """A module of this folder, kept out of `sys.modules`: the program may have one of that name."""
+    """A module by its path from here, kept out of `sys.modules`: the program may have one of that name."""
     import importlib.util
 
-    spec = importlib.util.spec_from_file_location(name, os.path.join(os.path.dirname(__file__), f"{name}.py"))
+    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+    spec = importlib.util.spec_from_file_location(os.path.basename(name), path)
     assert spec is not None and spec.loader is not None
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
@@ -42,6 +43,9 @@ def _prepare() -> None:
             if launchers.is_launcher(argv):
                 os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
                 launchers.silence_after_a_stop(lambda: link.outcome(channel))
+                versions = _load("../../_torch_versions")
+                when_imported = _load("../../_imports").when_imported
+                when_imported(versions.TORCHRUN_PROCESSES, versions.obey_shutdown_timeout)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)
     try:

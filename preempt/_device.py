@@ -11,6 +11,8 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from preempt._torch_versions import current_accelerator
+
 if TYPE_CHECKING:
     import torch
 
@@ -35,13 +37,8 @@ def choose(tensors: Iterable[torch.Tensor]) -> None:
 
 def accelerator() -> str | None:
     """The type of this machine's accelerators, such as "cuda", if it has any."""
-    import torch
-
-    try:
-        device = torch.accelerator.current_accelerator()
-    except RuntimeError:  # Before 2.7, in place of None.
-        return None
-    return device.type if device is not None and count(device.type) else None
+    device = current_accelerator()
+    return str(device.type) if device is not None and count(device.type) else None
 
 
 def count(kind: str) -> int:

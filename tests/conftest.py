@@ -99,9 +99,10 @@ def disk(tmp_path):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.option.soak:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
-        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+    for marker, is_wanted in {"soak": config.option.soak, "gpu": "gpu" in config.option.markexpr}.items():
+        if not is_wanted:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
     for item in items:
         if "slurm" in item.fixturenames and not item.get_closest_marker("slurm"):
             item.add_marker("slurm")

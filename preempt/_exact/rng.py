@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from preempt import _device
+from preempt import _device, _torch_versions
 from preempt._exact import plain
 
 T = TypeVar("T")
@@ -34,6 +34,8 @@ def capture() -> State:
         states = [module.get_rng_state(index) for index in range(_device.count(kind))]
         own = _device.own(kind)
         state["accelerator"] = {"type": kind, "state": states[own], "own": own, "all": states}
+    if apart := _torch_versions.dtensor_rng_states():
+        state["dtensor"] = apart
     return state
 
 
@@ -54,6 +56,8 @@ def restore(state: State) -> None:
         ):
             if 0 <= index < _device.count(kind):
                 module.set_rng_state(each.cpu(), index)
+    if "dtensor" in state:
+        _torch_versions.set_dtensor_rng_states(state["dtensor"])
 
 
 def seed_host(seed: int) -> None:

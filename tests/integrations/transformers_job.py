@@ -155,13 +155,13 @@ def make_trainer(
 
 
 def digest(model):
-    return hashlib.sha256(
-        b"".join(each.numpy().tobytes() for each in model.state_dict().values())
-    ).hexdigest()
+    state = [getattr(each, "ds_tensor", each).detach() for each in model.state_dict(keep_vars=True).values()]
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in state)).hexdigest()
 
 
-def run(name, *, start_from=None, times=1, **how):
+def run(name, *, start_from=None, times=1, before=lambda: None, **how):
     """Train, and leave the results in a file. A `restless` run stops at every safe point, and goes on."""
+    before()
     notes, stops, report = [], [], Path(f"{name}-{RANK}.json")
     handlers = [signal.getsignal(signum) for signum in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)]
     result = {"notes": notes, "stops": stops}

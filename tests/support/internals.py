@@ -134,6 +134,22 @@ def pretend_peers_are_on_other_hosts():
     _process.state = lambda _: None
 
 
+def pretend_collectives_need_a_device():
+    """As NCCL's do. Until the ranks have met, a collective of ours would then have to guess its device."""
+    import torch
+
+    from preempt._lifecycle.coordinator import Coordinator
+    from preempt.sync import group
+
+    def join(*args):
+        group._device = None
+        stock(*args)
+        group._device = lambda: torch.device("cpu")
+
+    stock, Coordinator.join = Coordinator.join, join
+    group.device_kind = lambda: "cuda"
+
+
 def pretend_the_group_has_no_store():
     from preempt.sync import store
 

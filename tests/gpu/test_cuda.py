@@ -1,0 +1,93 @@
+"""The CUDA and NCCL paths, on one card or more: `pytest -m gpu`.
+
+The tests of a training also have a twin on the CPU, which shows that they work as tests.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.checkpoint.helpers import JOBS
+from tests.support.events import at, awaits_save, encode, raises
+from tests.support.jobs import recorded, results, send
+from tests.support.processes import free_port
+from tests.tools.conftest import Commands
+
+JOB = Path(__file__).with_name("job.py")
+needs_a_gpu = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device"),
+]
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_a_gpu), "cpu"])
+def ranks(request, sandbox):
+    """Runs the job, and returns its output. On a GPU it starts cold, as a fork may not use CUDA."""
+
+    def run(*events, codes, folder="run", options=(), **spec):
+        scenario = encode(*events, options={"dir": folder, **dict(options)}, **spec)
+        if request.param == "cpu":
+            started = sandbox.ranks(JOB, scenario, size=len(codes), env={"JOB_DEVICE": "cpu"})
+        else:
+            env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": len(codes)}
+            each = ({**env, "RANK": rank} for rank in range(len(codes)))
+            started = [sandbox.start(sys.executable, JOB, scenario, env=env) for env in each]
+        found = [process.wait(120) for process in started]
+        output = "".join(process.output for process in started)
+        assert found == codes and "is not what was saved" not in output, output
+        return output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("size", "spec"),
+    [
+        (1, {"graph": True}),
+        (2, {"amp": True}),
+        (2, {"wrap": "fsdp2"}),
+        (2, {"wrap": "FULL"}),
+        (2, {"wrap": "SHARDED"}),
+    ],
+    ids=["CUDA graph", "DDP", "FSDP2", "FSDP1", "FSDP1 sharded"],
+)
+def test_a_warning_on_one_rank_and_an_exact_resume(ranks, sandbox, size, spec):
+    ranks(codes=[0] * size, folder="whole", **spec)
+    expected = results(sandbox.folder)
+    ranks(send("USR2", 4, rank=size - 1), codes=[75] * size, options={"save_every_steps": 2}, **spec)
+    assert "resumed at step" in ranks(codes=[0] * size, **spec)
+    assert results(sandbox.folder) == expected
+
+
+def test_a_killed_rank_costs_only_the_steps_since_the_background_save(ranks, sandbox):
+    ranks(codes=[0, 0], folder="whole")
+    expected = results(sandbox.folder)
+    events = at(5, awaits_save(3), rank=1), send("KILL", 5, rank=1)
+    ranks(*events, codes=[75, -9], options={"save_every_steps": 3, "peer_timeout_s": 10})
+    ranks(codes=[0, 0])
+    assert results(sandbox.folder) == expected and recorded(sandbox.folder / "run", "resume", "step") == [
+        0,
+        3,
+    ]
+
+
+def test_after_one_ranks_error_the_other_ends_too(ranks):
+    output = ranks(at(3, raises(ValueError("a bug")), rank=1), codes=[1, 1], options={"peer_timeout_s": 10})
+    assert "rank 1" in output and "a bug" in output
+
+
+class TestOnlyOnAGpu:
+    pytestmark = needs_a_gpu
+
+    def test_every_tensor_and_generator_returns_to_its_device(self, sandbox):
+        process = sandbox.start(sys.executable, JOBS / "devices.py", "cuda")
+        assert process.wait(120) == 0, process.output
+
+    def test_the_selftest_passes(self, sandbox):
+        output = Commands(sandbox).run("selftest", "--local", "--json", "--size", 64)
+        report = json.loads(output[output.index("{") :])
+        passed = {check["name"] for check in report["checks"] if check["result"] == "passed"}
+        assert passed == {"warning", "kill", "GPUs"}

@@ -32,8 +32,13 @@ class Line:
     loss: float | None = None
 
 
+def own_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """Without the user's options, and without what a surrounding job or launcher has set."""
+    return {name: value for name, value in env.items() if not name.startswith(_FOREIGN) or "_CONF" in name}
+
+
 def play(seed: int, watch: Callable[[str, Event], None]) -> DrillReport:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
+    env = own_environment(os.environ)
     with tempfile.TemporaryDirectory(prefix="preempt-demo-") as folder:
         # TMPDIR, because torch leaves a cache folder there.
         env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", TMPDIR=folder)

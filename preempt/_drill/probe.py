@@ -55,6 +55,13 @@ def make_attempt(config: Config, *rest: Any) -> Attempt:
     return attempt
 
 
+def make_plain_attempt(config: Config, *rest: Any) -> Attempt:
+    """The same for a script of our own, from which no file needs protecting."""
+    attempt = Attempt(config, *rest)
+    attempt.observe(Probe(attempt, Path(os.environ[orders.ENV]), None))
+    return attempt
+
+
 def _watch_all_loaders() -> None:
     """Only for the diagnosis of a loader that the guard does not wrap, so it may go without."""
     if not _torch_private.ITERATOR_CLASS.available(warn=False):
@@ -196,7 +203,7 @@ class Probe(Observer):
 
     def _disturb(self, index: int, step: int) -> None:
         stop, attempt = self._orders.stops[index], self._attempt
-        chosen, managed = stop.rank == attempt.rank, attempt.config.mode == "managed"
+        chosen, managed = stop.rank % attempt.size == attempt.rank, attempt.config.mode == "managed"
         # A preemption reaches every rank's children. The other stops, on one rank, test the agreement.
         if stop.training != self._training or not (chosen or (managed and stop.kind == "SIGTERM")):
             return

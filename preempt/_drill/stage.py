@@ -49,11 +49,11 @@ class Execution:
 
 
 @contextlib.contextmanager
-def scratch_folder(parent: Path | None, *, keep: bool) -> Iterator[Path]:
+def scratch_folder(parent: Path | None, *, keep: bool, prefix: str = ".preempt-drill-") -> Iterator[Path]:
     """By default in the working folder, which other nodes see, and whose disk real saves will go to."""
     try:
         where = parent or (Path.cwd() if os.access(".", os.W_OK) else None)
-        folder = Path(tempfile.mkdtemp(prefix=".preempt-drill-", dir=where)).resolve()
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=where)).resolve()
     except OSError as error:
         raise PreemptError(
             f"no scratch folder can be made in {parent or '.'}: {error.strerror}. "
@@ -92,8 +92,8 @@ class Stage:
     def run_dir(self, run: str, training: str) -> Path:
         return self._scratch / run / orders.JOB / training
 
-    def launches(self, run: str, given: orders.Orders) -> Iterator[Execution]:
-        """One run from the beginning: each item starts the command again, as a requeue would."""
+    def launches(self, run: str, given: orders.Orders, *words: str) -> Iterator[Execution]:
+        """One run from the beginning: each item starts the command and `words` again, as a requeue would."""
         write_protection.clear(self._scratch)
         folder = self._scratch / run
         folder.mkdir()
@@ -105,14 +105,16 @@ class Stage:
                 **self._context.to_env(root=str(folder / orders.JOB), restarts=restart),
             }
             self._watch(run, {"event": "launch", "restart": restart})
-            launch = self._launch(run, self._env | env, reader, folder / f"output-{restart}.log")
+            launch = self._launch(run, words, self._env | env, reader, folder / f"output-{restart}.log")
             self._watch(run, {"event": "exit", "code": launch.code})
             yield launch
 
-    def _launch(self, run: str, env: dict[str, str], reader: trace.TraceReader, log: Path) -> Execution:
+    def _launch(
+        self, run: str, words: Sequence[str], env: dict[str, str], reader: trace.TraceReader, log: Path
+    ) -> Execution:
         with log.open("wb") as out:
             child = subprocess.Popen(
-                [sys.executable, "-m", "preempt", "run", "--", *self._command],
+                [sys.executable, "-m", "preempt", "run", "--", *self._command, *words],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,

@@ -20,6 +20,7 @@ _COMMANDS = {
     "demo": "stop and resume a small two-rank job, and compare the weights",
     "drill": "rehearse preemption on your own script, with no Slurm",
     "doctor": "say what would happen to an sbatch script when it is stopped",
+    "selftest": "prove stops, requeues and exact resumes on your own cluster",
     "run": "make a launch line safe for signals",
     "status": "show what happened to a run",
     "save": "ask a running job for a checkpoint",

@@ -7,7 +7,7 @@ import contextlib
 import math
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from preempt._run import client
@@ -21,6 +21,15 @@ def seconds(word: str) -> float:
         if 0 < float(word) < math.inf:
             return float(word)
     raise argparse.ArgumentTypeError(f"{word!r} is not valid. Use a number of seconds above 0, with no unit.")
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def parse(word: str) -> int:
+        if not (word.isascii() and word.isdigit() and int(word) >= least):
+            raise argparse.ArgumentTypeError(f"{word!r} is not valid. Use a whole number, {least} or more.")
+        return int(word)
+
+    return parse
 
 
 @contextlib.contextmanager

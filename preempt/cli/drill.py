@@ -14,7 +14,6 @@ exit codes: 0 exact, 1 resumes badly, 2 bad input, 3 not repeatable at all,
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
@@ -26,7 +25,7 @@ from preempt._drill.report import EXIT_CODES, DrillReport
 from preempt._drill.trace import Event
 from preempt.cli._figures import counted, duration, show_table, table
 from preempt.cli._output import add_json_option, console, print_json, progress, text
-from preempt.cli._waiting import exiting_on_signals, seconds
+from preempt.cli._waiting import at_least, exiting_on_signals, seconds
 
 _HEADLINES = {
     "exact": ("Exact", "bold green"),
@@ -39,8 +38,8 @@ _HEADLINES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "preempt drill [options] -- COMMAND ..."
     add, usual = parser.add_argument, " (default: %(default)g)"
-    add("--steps", type=_at_least(MIN_STEPS), default=Options.steps, metavar="N", help="steps a run" + usual)
-    add("--stops", type=_at_least(1), default=Options.stops, metavar="N", help="stops to make" + usual)
+    add("--steps", type=at_least(MIN_STEPS), default=Options.steps, metavar="N", help="steps a run" + usual)
+    add("--stops", type=at_least(1), default=Options.stops, metavar="N", help="stops to make" + usual)
     add("--seed", type=int, default=Options.seed, metavar="N", help="picks their steps and ranks" + usual)
     add(
         "--timeout",
@@ -150,12 +149,3 @@ def _stops(report: DrillReport) -> Table:
             *("-" if number is None else str(number) for number in (stop.exit_code, stop.resumed_at)),
         )
     return rows
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(word: str) -> int:
-        if not (word.isascii() and word.isdigit() and int(word) >= least):
-            raise argparse.ArgumentTypeError(f"{word!r} is not valid. Use a whole number, {least} or more.")
-        return int(word)
-
-    return parse

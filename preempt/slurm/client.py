@@ -11,13 +11,13 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from preempt.slurm import runner
 
 # Users export these, and they change what the commands select and print.
-_MISLEADING = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
+_MISLEADING = ("SQUEUE_", "SCONTROL_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
 # These may name folders on a stalled file system, in which a command would look for its libraries.
 _SEARCHED = ("LD_LIBRARY_PATH", "LD_PRELOAD", "BASH_ENV")
 _SILENCE = re.compile(r"timed out|unable to contact|zero bytes|standby|temporarily|communication", re.I)
@@ -94,9 +94,9 @@ def prepare() -> int | None:
     return _prepared.process.pid if _prepared.process else None
 
 
-def run_command(argv: Sequence[str], timeout_s: float = 8.0) -> Reply:
+def run_command(argv: Sequence[str], timeout_s: float = 8.0, env: Mapping[str, str] = os.environ) -> Reply:
     """Run one of Slurm's commands. Never raises, and gives each try `timeout_s`."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_MISLEADING)}
+    env = {name: value for name, value in env.items() if not name.startswith(_MISLEADING)}
     execute = _prepared.execute if _prepared else runner.execute
     result = execute(list(argv), {**env, "SLURM_TIME_FORMAT": "%s"}, timeout_s)
     _answers.add(result is not None and result["code"] == 0)

@@ -9,7 +9,6 @@ The rows for four ranks have the same state on each, as under DDP, so that three
 Their time is the slowest rank's. The peer of their stall is a `clone()` on each, as they may share cores.
 """
 
-import argparse
 import contextlib
 import ctypes
 import functools
@@ -31,6 +30,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks._report import Report, parser
+from benchmarks._sizes import TINY_SIZE, WIDTH, add_options, layers_for
 from preempt._log import size_text
 from preempt.checkpoint import tree
 from preempt.checkpoint.files import write_file
@@ -40,9 +40,7 @@ from preempt.sync import store
 from preempt.sync.event_log import EventLog
 from preempt.sync.peers import Alone, StorePeers
 
-WIDTH = 1024
 RANKS = 4
-TINY_SIZE = 12 << 20  # One layer.
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,7 @@ def probe(function):
 class Model(lightning.LightningModule):
     def __init__(self, size):
         super().__init__()
-        layers = max(1, round(size / (3 * 4 * WIDTH * WIDTH)))
-        self.layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers_for(size))))
 
     def training_step(self, batch, index):
         return sum(layer(batch).square().mean() for layer in self.layers)
@@ -344,21 +341,6 @@ def show(report, rows, medians):
         text = size_text if row.unit == "B" else "{:.3f} s".format
         target = () if row.at_most is None else (ours / peer <= row.at_most, f"at most {row.at_most:.2f}")
         report.row(f"{row.title}: {text(ours)}, {row.peer} {text(peer)}", f"{ours / peer:.2f}", *target)
-
-
-def parse_size(text):
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([MG])iB", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 100MiB or 1GiB")
-    return int(float(match[1]) * {"M": 1 << 20, "G": 1 << 30}[match[2]])
-
-
-def add_options(options):
-    options.add_argument("--size", type=parse_size, default="1GiB", help="of the state (default: 1GiB)")
-    options.add_argument(
-        "--rounds", type=int, default=5, choices=range(1, 100), metavar="N", help="default: 5"
-    )
-    options.add_argument("--dir", type=Path, help="on the disk to measure (default: the temporary folder)")
-    return options
 
 
 def main():

@@ -71,6 +71,10 @@ def test_checkpoints(sandbox):
     ]
 
 
+def test_memory(sandbox):
+    assert titles(run_tiny(sandbox, "memory")) == ["2 replicated"] * 5 + ["2 sharded"] * 5
+
+
 def test_lightning_overhead(sandbox):
     output = run_tiny(sandbox, "lightning_overhead", LIGHTNING)
     assert titles(output) == [

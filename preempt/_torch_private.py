@@ -509,3 +509,23 @@ def shard_place(file: str, offset: int, length: int) -> Any:
     return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo(
         file, offset, length
     )
+
+
+# The loader behind `torch.load`.
+
+LAZY_LOAD = TorchFeature(
+    (
+        "torch.serialization:_load",
+        "torch.serialization:_open_zipfile_reader",
+        "torch.serialization:_weights_only_unpickler",
+    ),
+    "a resume needs memory for a second copy of the state",
+)
+
+
+def load_from(file: Any, mapping: Any) -> Any:
+    """`torch.load(file, "cpu", weights_only=True, mmap=True)`, but each storage is a slice of `mapping`."""
+    module = importlib.import_module("torch.serialization")
+    with module._open_zipfile_reader(file) as archive:
+        safe = module._weights_only_unpickler
+        return module._load(archive, "cpu", safe, overall_storage=mapping, encoding="utf-8")

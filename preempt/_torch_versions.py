@@ -33,8 +33,7 @@ def current_accelerator() -> Any:
 
 def new_connection(store: Any) -> Any:
     """To the server or file of a `TCPStore` or `FileStore`. 2.8 added `clone`."""
-    import torch.distributed as dist
-
+    dist = importlib.import_module("torch.distributed")
     if hasattr(store, "clone"):
         return store.clone()
     if isinstance(store, dist.FileStore):

@@ -10,8 +10,8 @@ from preempt._drill import orders
 from preempt._drill.compare import Reference
 from preempt._drill.trace import TraceReader, only
 from preempt._run import history, record
-from preempt._selftest.plan import RUN, STEPS
 from preempt._selftest.report import Check
+from preempt._selftest.training import RUN, STEPS
 from preempt.checkpoint import storage
 
 

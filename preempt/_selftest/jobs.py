@@ -23,6 +23,12 @@ _CLEAN_UP_S = 120.0
 _REFUSED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_CLUSTERS", "SBATCH_NO_REQUEUE", "SBATCH_ERROR")
 
 
+def _literal(path: Path) -> str:
+    """As a pattern for `--output`. Slurm expands no % in one that has a backslash."""
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+
+
 @dataclasses.dataclass(frozen=True)
 class Submitted:
     id: str
@@ -66,8 +72,8 @@ class Jobs:
 
     def submit(self, name: str, script: Path) -> None:
         self._names.append(self._prefix + name)
-        # The output's name is relative, since sbatch would take a % in its folder for a pattern.
-        ours = [f"--job-name={self._names[-1]}", f"--chdir={self._scratch}", f"--output={name}.log"]
+        output = _literal(self._scratch / f"{name}.log")
+        ours = [f"--job-name={self._names[-1]}", f"--chdir={self._scratch}", f"--output={output}"]
         command = ["sbatch", *self._options, *ours, "--open-mode=append", "--parsable", str(script)]
         reply = run_command(command, timeout_s=120, env=self._env)
         if not (reply.ok and (found := re.search(r"^\d+", reply.out, re.MULTILINE))):

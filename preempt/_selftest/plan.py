@@ -14,11 +14,10 @@ from preempt._doctor.directives import take_option
 from preempt._doctor.shell import Word
 from preempt._drill import orders
 from preempt._drill.orders import Orders, PlannedStop
+from preempt._selftest.training import RUN, STEPS
 from preempt.errors import ConfigError
 from preempt.slurm.client import run_command
 
-RUN = "run"
-STEPS, SAVE_EVERY = 40, 10
 STOPS = {"warning": PlannedStop("warning", RUN, 15, rank=1), "kill": PlannedStop("SIGKILL", RUN, 25, rank=1)}
 CANCEL = "cancel"
 PURPOSES = {

@@ -19,7 +19,7 @@ from preempt._context import RunContext
 from preempt._demo import train as demo
 from preempt._drill import orders
 from preempt._drill.trace import TraceWriter
-from preempt._selftest.plan import RUN, SAVE_EVERY, STEPS
+from preempt._selftest.training import RUN, SAVE_EVERY, STEPS
 
 _HOLD_STEP_S = 0.05
 

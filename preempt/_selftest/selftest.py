@@ -20,8 +20,9 @@ from preempt._drill.trace import Event, TraceReader, only
 from preempt._selftest import checks, plan
 from preempt._selftest.checks import Evidence
 from preempt._selftest.jobs import Jobs, Submitted
-from preempt._selftest.plan import CANCEL, STEPS, STOPS, Plan
+from preempt._selftest.plan import CANCEL, STOPS, Plan
 from preempt._selftest.report import Check, SelftestReport
+from preempt._selftest.training import STEPS
 from preempt.checkpoint import storage
 from preempt.slurm.client import cluster_settings
 

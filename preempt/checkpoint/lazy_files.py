@@ -6,20 +6,19 @@ passing fault of the file system into a bus error.
 
 from __future__ import annotations
 
-import bisect
 import contextlib
+import functools
 import io
 import weakref
-import zipfile
 from collections import Counter
 from collections.abc import Collection
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, BinaryIO, TypeGuard
 
 import torch
 
+from preempt import _torch_private as private
 from preempt.checkpoint import storage, tree
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.files import naming
@@ -34,49 +33,30 @@ def is_stand_in(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_meta
 
 
-class _SkippingFile(io.BufferedReader):
-    """Pretends to read each large storage, but for those at the offsets in `wanted`."""
+class _Contents:
+    """Takes the place of a file's mapping. Large storages are stand-ins, but for the offsets in `wanted`."""
 
-    def __init__(self, path: Path, wanted: Collection[int]) -> None:
-        super().__init__(io.FileIO(path))
-        with zipfile.ZipFile(self) as archive:
-            self._records = sorted(archive.infolist(), key=lambda record: record.header_offset)
-        self._data_end = archive.start_dir
-        self.seek(0)
-        self._wanted = wanted
-        self._skipped: int | None = None
+    def __init__(self, file: BinaryIO, wanted: Collection[int]) -> None:
+        self._file, self._wanted = file, wanted
         self.stand_ins: dict[int, torch.UntypedStorage] = {}
         self.uses = Counter[int]()
 
-    def readinto(self, buffer: Any) -> int:
-        at, size = self.tell(), memoryview(buffer).nbytes
-        if size >= _SMALL and at + size <= self._data_end and at not in self._wanted:
-            record = self._records[bisect.bisect(self._records, at, key=lambda r: r.header_offset) - 1]
-            if record.file_size == size and record.filename.split("/")[-2:-1] == ["data"]:
-                self._skipped = at
-                self.seek(size, io.SEEK_CUR)
-                return size
-        return super().readinto(buffer)
-
-    def stand_in(self, blank: torch.UntypedStorage) -> torch.UntypedStorage | None:
-        """For the storage that torch has just read, if it has not."""
-        at, self._skipped = self._skipped, None
-        if at is None:
-            return None
-        self.uses[at] += 1
-        return self.stand_ins.setdefault(at, torch.UntypedStorage(blank.nbytes(), device="meta"))
+    def __getitem__(self, span: slice) -> torch.UntypedStorage:
+        at, size = span.start, span.stop - span.start
+        if size >= _SMALL and at not in self._wanted:
+            self.uses[at] += 1
+            return self.stand_ins.setdefault(at, torch.UntypedStorage(size, device="meta"))
+        data = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        self._file.seek(at)
+        _read_into(self._file, data.numpy().data)
+        return data.untyped_storage()
 
 
-_loading: ContextVar[_SkippingFile | None] = ContextVar("preempt_loading", default=None)
-
-
-def _restore_location(blank: Any, _location: str) -> Any:
-    # A function as `map_location` would do the same, but torch refuses one if the file has a tensor subclass.
-    file = _loading.get()
-    return file.stand_in(blank) if file is not None else None
-
-
-torch.serialization.register_package(1, lambda _storage: None, _restore_location)
+def _read_into(file: Any, view: memoryview) -> None:
+    while view:
+        if not (count := file.readinto(view)):
+            raise EOFError(f"{file.name} has been cut short since it was checked")
+        view = view[count:]
 
 
 @dataclass(frozen=True)
@@ -95,17 +75,20 @@ class LazyFiles:
 
     def open(self, path: Path) -> Any:
         """As `torch.load` with `weights_only`, but with a stand-in for each large, plain tensor."""
-        try:
-            contents, file = _load(path, ())
-            found = {id(each): each for each in tree.find(contents, is_stand_in).values() if is_dense(each)}
-            uses = Counter(id(each.untyped_storage()) for each in found.values())
-            # What is inside a subclass or an object could not be put there later.
-            if inside := {at for at, each in file.stand_ins.items() if uses[id(each)] < file.uses[at]}:
-                contents, file = _load(path, inside)
-        except (RuntimeError, TypeError):  # A kind of tensor that needs its data to be built.
-            return torch.load(path, map_location="cpu", weights_only=True)
+        if private.LAZY_LOAD.available():
+            with contextlib.suppress(RuntimeError, TypeError):  # Some kinds of tensors are built from data.
+                return self._open_lazily(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+    def _open_lazily(self, path: Path) -> Any:
+        state, file = _load(path, ())
+        found = {id(each): each for each in tree.find(state, is_stand_in).values() if is_dense(each)}
+        uses = Counter(id(each.untyped_storage()) for each in found.values())
+        # What is inside a subclass or an object could not be put there later.
+        if inside := {at for at, each in file.stand_ins.items() if uses[id(each)] < file.uses[at]}:
+            state, file = _load(path, inside)
         self._records |= {id(each): _Record(path, at, each) for at, each in file.stand_ins.items()}
-        return contents
+        return state
 
     def read(self, tensor: torch.Tensor, device: torch.device = _CPU) -> torch.Tensor:
         """The tensor that `tensor` stands for, or itself. Those that shared a storage do so again."""
@@ -141,19 +124,13 @@ class LazyFiles:
                 self._handles.popitem()[1].close()
 
     def _fill(self, target: torch.Tensor, record: _Record, start: int) -> None:
-        def read_into(view: memoryview) -> None:
-            while view:
-                if not (count := self._handles[record.path].readinto(view)):
-                    raise EOFError(f"{record.path} has been cut short since it was checked")
-                view = view[count:]
-
         def work() -> None:
             try:
                 with naming(record.path):
                     if record.path not in self._handles:
                         self._handles[record.path] = io.FileIO(record.path)
-                    self._handles[record.path].seek(record.offset + start)
-                    self._transfer.fill(target, read_into)
+                    (file := self._handles[record.path]).seek(record.offset + start)
+                    self._transfer.fill(target, functools.partial(_read_into, file))
             except OSError:
                 self.close()  # A stale handle stays stale.
                 raise
@@ -161,13 +138,10 @@ class LazyFiles:
         storage.retry(work)
 
 
-def _load(path: Path, wanted: Collection[int]) -> tuple[Any, _SkippingFile]:
-    with naming(path), _SkippingFile(path, wanted) as file:
-        token = _loading.set(file)
-        try:
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=False), file
-        finally:
-            _loading.reset(token)
+def _load(path: Path, wanted: Collection[int]) -> tuple[Any, _Contents]:
+    with naming(path), path.open("rb") as file:
+        contents = _Contents(file, wanted)
+        return private.load_from(file, contents), contents
 
 
 def _is_one_run(tensor: torch.Tensor) -> bool:

@@ -37,7 +37,7 @@ class FullyShardedModule(Module):
         settings = FSDP.get_state_dict_type(self.obj)
         config = settings.state_dict_config
         if isinstance(config, FullStateDictConfig):
-            on_device = any(unit.compute_device.type != "cpu" for unit in FSDP.fsdp_modules(self.obj))
+            on_device = any(str(unit.compute_device) != "cpu" for unit in FSDP.fsdp_modules(self.obj))
             config = FullStateDictConfig(offload_to_cpu=on_device, rank0_only=False)
         kind, for_optimizers = settings.state_dict_type, settings.optim_state_dict_config
         with FSDP.state_dict_type(self.obj, kind, config, for_optimizers), warnings.catch_warnings():

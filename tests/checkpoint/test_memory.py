@@ -63,7 +63,7 @@ def test_a_job_with_no_room_for_a_copy_saves_and_resumes(sandbox, limit):
         outputs.append(process.output)
     assert "does not fit in memory" in outputs[0] and "saved step 2" in outputs[0]
     assert "resumed at step 3" in outputs[1] and "not what was saved" not in outputs[1]
-    assert outputs[1].partition("sum")[2] == outputs[2].partition("sum")[2] != ""
+    assert outputs[1].partition("\nsum ")[2] == outputs[2].partition("\nsum ")[2] != ""
 
 
 def test_a_limit_that_shows_only_as_the_copy_is_made_sends_the_state_to_disk(run, monkeypatch):
@@ -105,7 +105,7 @@ def test_a_file_that_is_read_lazily_gives_what_torch_load_does(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         rare = {
-            "subclass": TwoTensor(tied, torch.rand(5000)),
+            "subclass": TwoTensor(tied.detach(), torch.rand(5000)),
             "sparse": base.to_sparse(),
             "quantized": torch.quantize_per_tensor(base, 0.1, 0, torch.qint8),
         }

@@ -4,12 +4,13 @@ The frameworks refuse these without a GPU, so their checks for one are patched o
 """
 
 import importlib.util
-import os
-import sys
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel
 
+from tests.integrations.deepspeed_on_cpus import deepspeed_on_cpus
 from tests.integrations.lightning.conftest import LightningJob
 from tests.integrations.lightning.train import Model, pl
 from tests.integrations.test_transformers import Jobs
@@ -19,17 +20,15 @@ from tests.support.jobs import send
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 
 
-def deepspeed_on_cpus(me=None):
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE="2", TORCH_COMPILE_DISABLE="1")
-    importlib.import_module("deepspeed")
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would need a compiler.
-
-
 class Fsdp(pl.strategies.FSDPStrategy):
     def _setup_model(self, model):
-        from torch.distributed.fsdp import FullyShardedDataParallel
-
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+    def lightning_module_state_dict(self):
+        """To "offload" from a CPU, torch copies nothing, and returns views of memory that it then frees."""
+        stock = FullStateDictConfig.__init__
+        with mock.patch.object(FullStateDictConfig, "__init__", lambda config, **_: stock(config)):
+            return super().lightning_module_state_dict()
 
 
 class Summed(Model):
@@ -48,6 +47,7 @@ def fsdp(kind):
 def deepspeed(stage):
     deepspeed_on_cpus()
     pl.strategies.deepspeed.CUDAAccelerator = pl.accelerators.CPUAccelerator
+    pl.strategies.deepspeed._validate_device_index_selection = lambda _: None
     strategy = pl.strategies.DeepSpeedStrategy(stage=stage, process_group_backend="gloo", overlap_comm=False)
     return {"strategy": strategy}
 

@@ -95,7 +95,9 @@ def test_after_a_failure_a_rank_ends_even_if_its_clean_up_never_does(job, before
 
 def test_a_script_that_recovers_from_the_failure_is_left_alone(job):
     def go_on(me):
-        sleeps(6)(me)
+        for _ in range(6):
+            sleeps(0.5)(me)
+            sleeps(0.5)(me)
         say("recovered")
         os._exit(0)
 

@@ -28,6 +28,7 @@ PACKAGES = {
     "COMPILED_MODULE": ("torch._dynamo.eval_frame",),
     "LOAD_HOOKS": ("torch.nn.modules",),
     "LAYER_VERSIONS": ("torch.nn.modules",),
+    "LAZY_LOAD": ("torch.serialization",),
     "SHARD_PLACES": ("torch.distributed.checkpoint.filesystem",),
 }.get(FEATURE, DISTRIBUTED)
 # Workers are slow to start, so only the names that concern them get any. They do not change the order.

@@ -48,6 +48,9 @@ def deepspeed(stage):
     deepspeed_on_cpus()
     pl.strategies.deepspeed.CUDAAccelerator = pl.accelerators.CPUAccelerator
     pl.strategies.deepspeed._validate_device_index_selection = lambda _: None
+    library = importlib.import_module("deepspeed")
+    start = library.initialize
+    library.initialize = lambda args, **options: start(**options)  # `args` has the index of a GPU.
     strategy = pl.strategies.DeepSpeedStrategy(stage=stage, process_group_backend="gloo", overlap_comm=False)
     return {"strategy": strategy}
 

@@ -17,6 +17,12 @@ class RunContext:
     """A folder that stands in for the batch job's, where a launcher restarts the command, and not Slurm."""
     restarts: int = 0
     """How often that launcher has run the command before."""
+    retries_left: int = 0
+    """How often it may yet do so after a crash or a hang, in place of a requeue."""
+    launched_at: float = 0.0
+    """When it started the command."""
+    link: str = ""
+    """The job for which `root` and `restarts` are those of a chain."""
     scope: str = ""
     """A prefix for the guards' numbers, which begin at 0 in each process that one parent starts."""
     label: str = ""

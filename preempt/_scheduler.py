@@ -8,6 +8,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import enum
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -38,6 +39,16 @@ class JobInfo:
     """Why the scheduler would not requeue the job, if that is known beforehand."""
     silent: bool = False
     """The state is unknown because the scheduler is busy or paused, and not out of reach for good."""
+    was_preempted: bool = False
+    """Tells a preemption that cancels the job from a person's scancel."""
+
+
+@dataclasses.dataclass(frozen=True)
+class JobSubmission:
+    at: float
+    by: str
+    """The host and the session from which the job was submitted."""
+    ended_at: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +74,8 @@ class Job(abc.ABC):
     """The end time as it was at the start. It does not follow a change of the limit."""
     step: str = ""
     """The same for the tasks that one command of the job's script has started. Empty in the script."""
+    tasks: int = 1
+    """How many those are."""
 
     @abc.abstractmethod
     def prepare(self) -> int | None:
@@ -82,6 +95,14 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def requeue(self, state: JobState, patience_s: float = 0.0) -> RequeueResult:
         """Requeue the job, which was last seen in `state`. A cancelled job stays cancelled."""
+
+    @abc.abstractmethod
+    def exclude(self, nodes: Sequence[str]) -> str:
+        """Just after a requeue: keep the job off these nodes, if it can run without. Returns why not, or ""."""
+
+    @abc.abstractmethod
+    def submission(self, other: str = "") -> JobSubmission | None:
+        """That of this job, or of the one with the id `other`. None if the scheduler does not tell."""
 
     @abc.abstractmethod
     def kill_wait_s(self) -> float:

@@ -422,6 +422,22 @@ def collectives_begun(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
 
 
+GROUP_TIMEOUT = TorchFeature(
+    (
+        "torch.distributed:ProcessGroup._device_types",
+        "torch.distributed:ProcessGroup._get_backend",
+        "torch.distributed:ProcessGroupGloo._Options._timeout",
+    ),
+    "a job that hangs is ended only by its group's own timeout, or by hang_timeout_s",
+)
+
+
+def group_timeout_s(group: Any) -> float:
+    """The longest among its backends, since we cannot tell which of them a collective is on."""
+    backends = map(group._get_backend, group._device_types)
+    return float(max(backend.options._timeout.total_seconds() for backend in backends))
+
+
 FLIGHT_RECORDER = TorchFeature(
     ("torch._C._distributed_c10d:_dump_fr_trace_json",),
     "ranks that wait in different Gloo collectives are found only by a timeout",
@@ -509,6 +525,10 @@ def shard_place(file: str, offset: int, length: int) -> Any:
     return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo(
         file, offset, length
     )
+
+
+def where_shard_is(place: Any) -> tuple[str, range]:
+    return place.relative_path, range(place.offset, place.offset + place.length)
 
 
 # The loader behind `torch.load`.

@@ -48,6 +48,16 @@ class Waits:
     """Between a supervisor's SIGTERM and its SIGKILL."""
     linger_s: float = 30.0
     """For what a successful command has left running in the background."""
+    save_gap_s: float = 60.0
+    """The least time between two periodic saves whose interval we choose."""
+    upload_s: float = 3600.0
+    """For the `on_commit` hooks, once training has finished."""
+    stall_s: float = 60.0
+    """A stretch between two safe points that is shorter than this is never taken for a hang."""
+    retry_exit_s: float = 5.0
+    """For a command to end by itself, before it is killed so that it can be started again."""
+    retry_meeting_s: float = 30.0
+    """For the supervisors of all tasks to be ready for that. A node that is not, counts as lost."""
     cheap_s: float = 1.0
     """A save or a validation that is quicker than this is not worth avoiding."""
 

@@ -20,7 +20,8 @@ ATTACHED_ENV = "_PREEMPT_ATTACHED"
 
 MODES = ("managed", "hands_off", "lightning", "submitit")
 UNSET = "default"
-"""Leaves `save_every_s` to the next source. None does that for the other options, but turns this one off."""
+"""Leaves one of `ON_BY_DEFAULT` to the next source. None does that for the others, but turns these off."""
+ON_BY_DEFAULT = ("save_every_s", "save_overhead")
 VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}", re.ASCII)
 _OFF = ("none", "null", "off")
 
@@ -48,6 +49,10 @@ class Config:
     hang_timeout_s: float | None = None
     exact: bool = True
     abandon_unfinished: bool = False
+    save_overhead: float | None = 0.01
+    keep_every_steps: int | None = None
+    avoid_failed_nodes: bool = True
+    chain: bool = False
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         chosen = given(config, **options)
@@ -62,9 +67,18 @@ class Config:
         values.update({name: _parse(name, value, name) for name, value in overrides.items()})
         if values.get("dir") is not None:
             values["dir"] = _expand_variables(values["dir"])
+        if values.get("chain"):
+            values["requeue"] = False  # The next link goes on, and two would be one too many.
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, values.get(field.name, field.default))
         object.__setattr__(self, "_given", chosen)
+        has_interval = "save_every_s" in values or values.get("save_every_steps") is not None
+        object.__setattr__(self, "_has_interval", has_interval)
+
+    @property
+    def adapts_interval(self) -> bool:
+        """Whether `save_overhead` decides when to save, as it does unless an interval is set."""
+        return self.save_overhead is not None and not vars(self).get("_has_interval")
 
 
 def given(config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> dict[str, Any]:
@@ -112,7 +126,7 @@ def _nearest(wrong: str, choices: Iterable[str], cutoff: float) -> str | None:
 
 
 def _unset(name: object) -> str | None:
-    return UNSET if name == "save_every_s" else None
+    return UNSET if name in ON_BY_DEFAULT else None
 
 
 def _from_environment() -> dict[str, Any]:
@@ -215,6 +229,13 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
+def _share(value: Any) -> float:
+    share = _number(value)
+    if not 0 < share < 1:
+        raise ValueError("is not valid. Use a share of the time between 0 and 1, such as 0.01 for 1%.")
+    return share
+
+
 def _count(least: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         count = _number(value)
@@ -252,4 +273,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "hang_timeout_s": _or_off(_seconds),
     "exact": _flag,
     "abandon_unfinished": _flag,
+    "save_overhead": _or_off(_share),
+    "keep_every_steps": _or_off(_count(1)),
+    "avoid_failed_nodes": _flag,
+    "chain": _flag,
 }

@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from preempt._context import RunContext
 from preempt._lifecycle import cover
-from preempt._lifecycle.attempt import Attempt
+from preempt._lifecycle.attempt import Attempt, Hooks
 from preempt._lifecycle.phases import Phase
+from preempt._log import log
+from preempt._outcome import TERMINATED
+from preempt._run import chain
+from preempt._run.job import current_job
 from preempt.config import Config
-from preempt.errors import ConfigError, PreemptError
+from preempt.errors import Aborted, ConfigError, PreemptError
 from preempt.notice import Cause, Notice
 from preempt.sync.gate import Gate
 
@@ -35,12 +39,17 @@ class Guard:
         self._config = Config(config, **options)
         self._gate = Gate()
         self._attempt: Attempt | None = None
-        self._hooks: list[Callable[[Path], Any]] = []
+        self._hooks = Hooks()
+        if self._config.chain:
+            chain.join()
         cover.start(self._config)
 
     def __enter__(self) -> Guard:
         if self._attempt is not None:
             raise PreemptError("a guard is entered only once, and guards do not nest. Make a new Guard.")
+        if (job := current_job()) and chain.is_link(job) and (why := chain.stays_stopped(job)):
+            log.info("%s", why)
+            raise Aborted(TERMINATED, why)
         factory = RunContext.current().attempt_factory
         make = pkgutil.resolve_name(factory) if factory else Attempt
         attempt = self._attempt = make(self._config, self._gate, self._hooks)
@@ -87,6 +96,11 @@ class Guard:
     def finished(self) -> bool:
         """Whether this job has finished training: just now, or before Slurm started it once more."""
         return self._entered("finished").finished
+
+    @property
+    def save_due(self) -> bool:
+        """After a false `should_stop()`: whether it is time for a periodic save. The same on all ranks."""
+        return self._entered("save_due").is_own_save_due()
 
     def resume(self, /, **objects: object) -> Path | None:
         """Track `objects`, load the newest complete checkpoint into them, and return its folder, if any.
@@ -137,6 +151,7 @@ class Guard:
         """In place of `step()`, for those who save by themselves: count the step, and say whether to stop.
 
         All ranks get the same answer. After a true one, save and leave the block, which requeues and exits.
+        After a false one, see `save_due`.
         """
         gate = self._gate
         gate.steps += 1
@@ -158,9 +173,16 @@ class Guard:
 
         The files that it writes there are in the folder that `resume()` returns.
         """
-        if not callable(fn):
-            raise ConfigError(f"on_checkpoint({fn!r}): that is not callable. Give a function of one folder.")
-        self._hooks.append(fn)
+        self._hooks.before_commit.append(_checked("on_checkpoint", fn))
+        return fn
+
+    def on_commit(self, fn: _Hook) -> _Hook:
+        """Call `fn(folder)` on rank 0 after each commit, for uploads. Usable as a decorator.
+
+        It runs on a thread, and the folder is not pruned meanwhile. Its errors are only logged. A stop waits
+        for it for a quarter of `lead_s`, and the next attempt repeats a call that was cut short.
+        """
+        self._hooks.after_commit.append(_checked("on_commit", fn))
         return fn
 
     def request_stop(self, reason: str = "", *, requeue: bool = True) -> None:
@@ -187,6 +209,12 @@ class Guard:
         if attempt.phase is Phase.CLOSED:
             raise PreemptError(f"guard.{what} was called after the guard's block. Move it inside.")
         return attempt
+
+
+def _checked(method: str, fn: _Hook) -> _Hook:
+    if not callable(fn):
+        raise ConfigError(f"{method}({fn!r}): that is not callable. Give a function of one folder.")
+    return fn
 
 
 def attempt_of(guard: Guard) -> Attempt:

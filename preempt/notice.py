@@ -79,6 +79,8 @@ class FailureKind(_Word):
     """A stop was asked for, but no safe point came in time."""
     ABORTED = "aborted"
     """A second Ctrl-C."""
+    REPLAYING = "replaying"
+    """A stop came while a loader was on its way back to the checkpoint. No outcome has this: it is a stop."""
 
 
 class Origin(_Word):
@@ -103,6 +105,8 @@ class Failure:
     notice: Notice | None = None
     """The stop that this rank knew of before the failure."""
     origin: Origin = Origin.NOTICED
+    node: str = ""
+    """The node that may be at fault, if there is one."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notice": self.notice and self.notice.to_json()}
@@ -110,4 +114,5 @@ class Failure:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Failure:
         notice = Notice.from_json(data["notice"]) if data["notice"] else None
-        return cls(FailureKind(data["kind"]), data["text"], data["rank"], notice, Origin(data["origin"]))
+        kind, origin = FailureKind(data["kind"]), Origin(data["origin"])
+        return cls(kind, data["text"], data["rank"], notice, origin, data["node"])

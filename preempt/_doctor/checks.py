@@ -284,6 +284,7 @@ def _folder(plan: JobPlan) -> Iterator[Finding]:
         folder
         and "$" not in folder
         and not named
+        and not (plan.config.chain and array.endswith("%1"))
         and re.search("[-,]", array)
         and not (plan.array_runs_in_turn and plan.code.file)
     ):
@@ -315,6 +316,13 @@ def _chain(forecast: Forecast, mended: Forecast) -> Iterator[Finding]:
         if any(map(successors, jobs))
     }
     by_id = re.search(r"SLURM_JOB_?ID", plan.folder)
+    array = plan.directives.value("array") or ""
+    if plan.config.chain and re.search("[-,]", array) and not array.endswith("%1"):
+        message = "With chain, the tasks of this array are one run, so they must take turns."
+        turns = f"--array={array.partition('%')[0]}%1"
+        yield _directive_finding(plan, "error", "chain-overlaps", message, "array", turns)
+    if plan.config.chain and not by_id:
+        return
     if (
         not (submits or plan.array_runs_in_turn or plan.is_singleton)
         or "dir" in plan.code.computed
@@ -334,5 +342,9 @@ def _chain(forecast: Forecast, mended: Forecast) -> Iterator[Finding]:
         f"{which} has an id of its own, and so a folder of its own, in which it starts from zero. "
         "Give the chain one folder, and each training a job name of its own."
     )
-    changes = () if by_id else (remedies.set_option(plan, "dir", f'"{folder}"'),)
+    change = remedies.set_option(plan, "dir", f'"{folder}"')
+    # `chain` turns requeues off, so it suits only a script whose own successor is its way back in any case.
+    if (plan.array_runs_in_turn or plan.is_singleton) and not (submits or "TASK_ID" in folder):
+        change = remedies.set_option(plan, "chain", "true")
+    changes = () if by_id else (change,)
     yield Finding("error" if is_the_way_back else "warning", "chain-starts-over", message, plan.line, changes)

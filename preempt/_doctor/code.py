@@ -11,7 +11,7 @@ from preempt._doctor.launch import Launch
 from preempt._doctor.source import Files
 
 _TAKE_OPTIONS = re.compile(r"(\w+\.)*(Guard|PreemptCallback)|preempt\.Config")
-_OF_INTEREST = ("mode", "signal", "requeue", "lead_s", "dir", "name")
+_OF_INTEREST = ("mode", "signal", "requeue", "lead_s", "dir", "name", "chain")
 
 
 @dataclasses.dataclass(frozen=True)

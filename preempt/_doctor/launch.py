@@ -110,6 +110,7 @@ class Launch:
         ]
         flags = re.findall(r"--(signal|dir|lead-s)[=\0]([^\0]+)", "\0".join(self.run_options))
         pairs += [(name.replace("-", "_"), value) for name, value in flags]
+        pairs += [("chain", "true")] * ("--chain" in self.run_options)
         for argument in self.arguments:
             pairs += re.findall(r"^\+*preempt\.(\w+)=(?!null$)([^,]*)$", argument)
         return dict(pairs)

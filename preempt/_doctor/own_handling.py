@@ -25,7 +25,7 @@ Foresee = Callable[[Changes], Forecast]
 
 
 def applies(plan: JobPlan) -> bool:
-    if plan.launch.has("timeout") or plan.array_runs_in_turn or plan.is_singleton:
+    if plan.launch.has("timeout") or plan.array_runs_in_turn or plan.is_singleton or plan.config.chain:
         return True
     for node in plan.tree.walk():
         words = [word.text for word in node.command.words] if node.command else [""]
@@ -161,13 +161,13 @@ def _candidates(forecast: Forecast) -> Iterator[Changes]:
         leads += [int(min(plan.limit_s or 0, 1e9) - timeout.after_s)] if timeout.after_s else []
     wanted = remedies.recommended_signal(plan)
     choices = [launches, [plan.directives.change("signal", str(wanted))] * (wanted != request)]
-    if not plan.slurm_requeues:
+    if not plan.slurm_requeues and not plan.config.chain:
         choices.append([remedies.allow_requeue(plan)])
     elif _comes_back_twice(forecast):
         choices.append([plan.directives.change("requeue", "--no-requeue")])
-    if not plan.config.requeue:
+    if not plan.config.requeue and not plan.config.chain:
         choices.append([remedies.turn_requeue_on(plan)])
-    elif "sbatch" in plan.source.text:
+    elif "sbatch" in plan.source.text and plan.config.requeue:
         choices.append([(remedies.set_option(plan, "requeue", 0),)])
     choices.append([remedies.spare_srun(plan), remedies.stop_in_trap(plan)])
     choices.append([remedies.submit_only_while_running(plan, _submitted_when_ending(forecast))])

@@ -170,7 +170,7 @@ class Probe(Observer):
         first = {
             "before": self._before,
             "at_resume": self._at_resume,
-            "style": "hooks" if style == "guard" and attempt.hooks else style,
+            "style": "hooks" if style == "guard" and attempt.hooks.before_commit else style,
             "mode": config.mode,
             "lead_s": config.lead_s,
             "real_dir": self._real_dir,

@@ -16,11 +16,12 @@ from typing import Any
 
 from preempt._exact import hazards, parts, plain, stored
 from preempt._exact.loader_adapter import LoaderAdapter
+from preempt._exact.lookahead_pass import LookaheadPass
 from preempt._exact.other_loaders import world as world
 from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
 from preempt._exact.rng import State
 from preempt._exact.source import END
-from preempt._exact.stream_pass import StreamPass
+from preempt._exact.stream_pass import StreamPass, find_state_holder
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
 
@@ -157,7 +158,8 @@ class Cursor:
             self._warn_of_hazard(change)
         common = self._context, self.passes, self.position, saved
         if (adapter := self._adapter).streams or adapter.custom or not adapter.transparent:
-            self._pass = StreamPass(*common, self._next_stream_state, previous)
+            kind = LookaheadPass if adapter.looks_ahead and find_state_holder(adapter) is not None else StreamPass
+            self._pass = kind(*common, self._next_stream_state, previous)
         else:
             self._pass = (MapPass if adapter.patched else UnpatchedMapPass)(*common)
         self._next_stream_state, self.is_open = None, True

@@ -11,6 +11,8 @@ A digest of the first item shows whether a replay really gives the same items.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 import logging
 import sys
@@ -52,6 +54,10 @@ class Source:
     def ahead(self) -> int:
         """How many of the next items had been drawn before the stop."""
         return len(self._ahead)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
 
     def read_from(self, items: Iterator[Any]) -> None:
         self._items = items
@@ -175,6 +181,27 @@ def jump(items: Iterator[Any], count: int) -> None:
         count -= 1
 
 
+@dataclasses.dataclass
+class Replay:
+    name: str
+    count: int
+    began_at: float
+    done: int = 0
+
+    def is_long(self) -> bool:
+        """Whether it has run for a while, and its end is not near."""
+        elapsed_s = time.monotonic() - self.began_at
+        return elapsed_s > 0.5 and elapsed_s * (self.count - self.done) / (self.done + 1) > 2
+
+
+_replays: list[Replay] = []
+
+
+def replay_under_way() -> Replay | None:
+    """For any thread."""
+    return next(iter(_replays[:1]), None)
+
+
 def read_past(name: str, items: Iterator[Any], count: int, *, show: bool) -> None:
     """Load and drop batches. Progress is a bar on a terminal, and a line now and then in a job's log."""
     from rich.console import Console
@@ -182,9 +209,13 @@ def read_past(name: str, items: Iterator[Any], count: int, *, show: bool) -> Non
 
     bar = show and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
     due = time.monotonic() + _REPORT_EVERY_S
-    with Progress(console=Console(stderr=True), transient=True, disable=not bar) as progress:
+    progress = Progress(console=Console(stderr=True), transient=True, disable=not bar)
+    with progress, contextlib.ExitStack() as undo:
+        _replays.append(replay := Replay(name, count, time.monotonic()))
+        undo.callback(_replays.pop)
         task = progress.add_task(f"preempt: replaying {name!r}", total=count)
         for done, _ in enumerate(itertools.islice(items, count), 1):
+            replay.done = done
             if bar:
                 progress.advance(task)
             elif show and time.monotonic() > due:

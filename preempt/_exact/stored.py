@@ -61,6 +61,7 @@ _PASS: Layout = {
     "stream_state": "own",
     "stream_ended": "ran_out",
     "start_state": "start_state",
+    "before_request": "before_request",
 }
 CURSOR: Layout = {
     "passes": "passes",

@@ -11,14 +11,29 @@ from typing import Any
 
 from preempt import _torch_private as private
 from preempt._exact import datasets_streams, plain, rng, seeds
-from preempt._exact.loader_adapter import is_stateful, is_torchdata
+from preempt._exact.loader_adapter import LoaderAdapter, is_stateful, is_torchdata
 from preempt._exact.other_loaders import world
 from preempt._exact.passes import Pass, PassContext
 from preempt._exact.rng import State
 from preempt._exact.source import END, jump
 
-_TORCHDATA = object()
+TORCHDATA = object()
 _LOSSY = "the state of a `datasets` stream leaves out its shuffle buffer"
+
+
+def find_state_holder(adapter: LoaderAdapter) -> Any:
+    """What holds the position: an object with `state_dict`, `TORCHDATA` for its iterator, or None."""
+    if not adapter.streams or (adapter.looks_ahead and not adapter.patched):
+        return None
+    if adapter.core is None:
+        return adapter.loader if is_stateful(adapter.loader) else None
+    if adapter.custom:
+        return None
+    if is_stateful(adapter.dataset) and not adapter.workers and not is_torchdata(adapter.core):
+        return adapter.dataset
+    if not adapter.patched or not (is_torchdata(adapter.core) or is_stateful(adapter.dataset)):
+        return None
+    return TORCHDATA if private.torchdata_loader() and private.TORCHDATA.available() else None
 
 
 class StreamPass(Pass):
@@ -40,7 +55,7 @@ class StreamPass(Pass):
     ) -> None:
         super().__init__(context, number, start, saved)
         adapter = self._adapter
-        self._holder = self._find_state_holder()
+        self._holder = find_state_holder(adapter)
         self._before_newest: State | None = None  # The state before the newest batch, if it is prefetched.
         self._has_iterator = False
         self._streams = [] if self._holder is None else datasets_streams.find(adapter.stream)
@@ -64,7 +79,7 @@ class StreamPass(Pass):
         listed = type(adapter.loader) in (list, tuple, range)
         in_workers = adapter.workers and adapter.transparent and not adapter.custom
         with self._opening(isolate=not (listed or in_workers)), adapter.intercept(self._make_iterator):
-            if self._state is not None and self._holder is not None and self._holder is not _TORCHDATA:
+            if self._state is not None and self._holder is not None and self._holder is not TORCHDATA:
                 self._holder.load_state_dict(self._state)
                 if self._from_last_pass:
                     adapter.set_epoch(adapter.epoch)  # The state may hold the last pass's epoch.
@@ -94,21 +109,6 @@ class StreamPass(Pass):
         """Whether the stream ran out as it filled a short last batch. Asked for more, it might start over."""
         return bool(self._mid_pass and self._saved and self._saved["stream_ended"])
 
-    def _find_state_holder(self) -> Any:
-        """What holds the position: an object with `state_dict`, `_TORCHDATA` for its iterator, or None."""
-        adapter = self._adapter
-        if adapter.looks_ahead or not adapter.streams:
-            return None
-        if adapter.core is None:
-            return adapter.loader if is_stateful(adapter.loader) else None
-        if adapter.custom:
-            return None
-        if is_stateful(adapter.dataset) and not adapter.workers and not is_torchdata(adapter.core):
-            return adapter.dataset
-        if not adapter.patched or not (is_torchdata(adapter.core) or is_stateful(adapter.dataset)):
-            return None
-        return _TORCHDATA if private.torchdata_loader() and private.TORCHDATA.available() else None
-
     def _is_whole(self, state: Any) -> bool:
         return datasets_streams.is_whole(state, self._streams)
 
@@ -119,7 +119,9 @@ class StreamPass(Pass):
             return "the saved position cannot be used as it is"
         if "start_state" in self._saved or not self._is_whole(self._saved.get("stream_state")):
             return _LOSSY if self._streams else f"{_LOSSY}, and we cannot see whether this one has any"
-        if adapter.looks_ahead or (adapter.core is not None and adapter.custom):
+        if adapter.looks_ahead and self._holder is not None:
+            return "the checkpoint has no state of its dataset for this place"
+        if (adapter.looks_ahead and not adapter.patched) or (adapter.core is not None and adapter.custom):
             return f"a {type(adapter.loader).__name__} does not tell where its dataset stands"
         if adapter.core is not None and is_stateful(adapter.dataset) and not adapter.patched:
             return "it is not patched to read the state of its dataset"
@@ -140,7 +142,7 @@ class StreamPass(Pass):
 
     def _start_iterator(self) -> Any:
         adapter = self._adapter
-        if self._holder is _TORCHDATA:
+        if self._holder is TORCHDATA:
             return self._start_with_torchdata()
         if not adapter.persistent:
             return adapter.start(adapter.shallow_copy(), self._owned)
@@ -192,7 +194,7 @@ class StreamPass(Pass):
 
     def _stream_state(self) -> Any:
         iterator = self._adapter.iterator
-        if self._holder is not _TORCHDATA:
+        if self._holder is not TORCHDATA:
             state = None if self._holder is None else self._holder.state_dict()
         elif iterator is None or not seeds.holds_position(state := private.torchdata_state(iterator)):
             return None

@@ -42,6 +42,7 @@ from preempt._lifecycle.phases import (
     Resumed,
     StopAgreed,
 )
+from preempt._lifecycle.saver import Hooks as Hooks
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
 from preempt._outcome import AGAIN
@@ -60,7 +61,7 @@ from preempt.signals._workers import shielding
 from preempt.sync import group
 from preempt.sync.agreement import share
 from preempt.sync.event_log import WaitAborted
-from preempt.sync.gate import NEVER, Gate
+from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep
 
 _guarded_pids: set[int] = set()  # Not a flag: a forked child may have a guard of its own.
@@ -73,7 +74,7 @@ def _any_of_each(rows: list[list[bool]]) -> list[bool]:
 class Attempt:
     """Methods are for the training thread, except `notify`. Every rank calls the collective ones alike."""
 
-    def __init__(self, config: Config, gate: Gate, hooks: list[Callable[[Path], Any]]) -> None:
+    def __init__(self, config: Config, gate: Gate, hooks: Hooks) -> None:
         self._pid = os.getpid()
         if self._pid in _guarded_pids:
             raise PreemptError("a guard is open already, and guards do not nest. Leave that one first.")
@@ -166,7 +167,7 @@ class Attempt:
                 self._handlers.install()
                 undo.enter_context(shielding(self._handlers.meanings))
                 undo.callback(
-                    Deadline(life, self._coordinator, self._finalizer, self._saver, self._monitor).stop
+                    Deadline(life, self._coordinator, self._finalizer, self._saver).stop
                 )
             if life.managed and life.channel is not None:
                 life.channel.arrive()
@@ -181,7 +182,7 @@ class Attempt:
 
     def _join(self) -> None:
         if self.phase is Phase.ENTERED:
-            self._coordinator.join(self._folder, self._monitor.clock, lambda: self._monitor.step_s)
+            self._coordinator.join(self._folder, self._monitor.clock)
             self._finalizer.tell_progress()
             self._announce()
             if self.rank == 0 and self._lifecycle.managed:
@@ -218,7 +219,7 @@ class Attempt:
                 self._finalizer.tell_progress()
                 self._announce()
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
-            if objects is None and restored is not None and self.hooks:
+            if objects is None and restored is not None and self.hooks.before_commit:
                 raise PreemptError(
                     f"{restored.path} holds this run's earlier work, which nothing has loaded. "
                     "Call guard.resume() first, and load your files from the folder that it returns."
@@ -282,9 +283,11 @@ class Attempt:
     def after_step(self) -> None:
         """The safe point of a step that has been counted, and has found the gate closed."""
         self._check_running(is_step=True)
-        every = self.config.save_every_steps
-        due = every is not None and self.steps % every == 0
-        self._visit(Notice(None, "save_every_steps", periodic=True) if due else None)
+        self._visit(self._scheduled_save())
+
+    def _scheduled_save(self) -> Notice | None:
+        is_due = self._saver.next_scheduled_step(self.steps - 1) == self.steps
+        return Notice(None, "save_every_steps", periodic=True) if is_due else None
 
     def safe_point(self) -> None:
         """A safe point that is no step, as between two epochs."""
@@ -302,15 +305,19 @@ class Attempt:
         self._saver.leave_saving_to_the_script()
         self._check_running(is_step=True)
         with self._collectively():
-            notice = self._agree(None)
+            notice = self._agree(self._scheduled_save())
             if notice is not None and notice.cause is not None:
                 self._begin_stop(notice, self_saved=True)
                 self.loops.freeze()
                 return True
         if notice is not None:
+            self._saver.ask_the_script()
             self._folder.answer_saves(notice, error="this job saves by itself, with should_stop()")
         self._reopen_gate()
         return False
+
+    def is_own_save_due(self) -> bool:
+        return self._saver.tell_the_script()
 
     def save(self) -> Path:
         if self.loops.in_a_step and self.rank == 0 and not self._warned_of_save:
@@ -345,6 +352,7 @@ class Attempt:
                 "Call init_process_group first."
             )
         self.identity.on_step(saves_itself=self.saves_itself)
+        self._saver.repeat_commit_hooks()
         for observer in self._lifecycle.observers:
             if is_step and observer.every_step:
                 observer.on_step()
@@ -356,7 +364,7 @@ class Attempt:
         self._raise_if_failed()
         if self._saver.error is not None:
             raise self._saver.error
-        return self._coordinator.agreement.verdict(f"the safe point after step {self.steps}", scheduled)
+        return self._coordinator.verdict(scheduled)
 
     def _visit(self, scheduled: Notice | None) -> None:
         with self._collectively():
@@ -380,10 +388,9 @@ class Attempt:
             registry.flush()
             observed = any(observer.every_step for observer in self._lifecycle.observers)
             running = self.phase is Phase.RUNNING and self._saver.error is None
-            return observed or not running or self._coordinator.agreement.busy
+            return observed or not running or self._saver.script_is_saving or self._coordinator.agreement.busy
 
-        every = None if self.saves_itself else self.config.save_every_steps
-        self._gate.reopen((self.steps // every + 1) * every if every else NEVER, is_busy)
+        self._gate.reopen(self._saver.next_scheduled_step(self.steps), is_busy)
 
     # A stop.
 
@@ -462,6 +469,8 @@ class Attempt:
                 if self._orderly.applies(error):
                     if not self.has_stopped:
                         self.finish()
+                    self._saver.await_commit_hooks(lambda: self._finalizer.requeued_early is not None)
+                    self._raise_if_failed()
                     return self._orderly.exit(error)
             except WaitAborted:
                 error = None

@@ -18,16 +18,16 @@ from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
 from preempt._waits import waits
 from preempt.errors import ConfigError, PreemptError
-from preempt.notice import Failure, FailureKind, Origin
+from preempt.notice import Failure, FailureKind, Notice, Origin
 from preempt.signals._registry import registry
 from preempt.sync import group, store
 from preempt.sync.agreement import Broadcast, Notify
 from preempt.sync.event_log import EventLog
 from preempt.sync.first_meeting import FirstMeeting
-from preempt.sync.liveness import Liveness
+from preempt.sync.liveness import Liveness, Standing
 from preempt.sync.peers import Alone, Combine, GroupPeers, StorePeers
 
-_MUST_MATCH = ("mode", "sync", "save_every_steps")
+_MUST_MATCH = ("mode", "sync", "save_every_steps", "keep_every_steps")
 
 
 class Coordinator:
@@ -39,15 +39,15 @@ class Coordinator:
         self.save_peers: Peers = self.peers
         """Apart from `peers`, since a save may run behind training."""
         self.agreement: Notify | Broadcast = Broadcast(lifecycle.inbox, self.peers)
-        self._had_group = False
+        self._had_group = self._agreeing = False
         self._store: store.Store | None = None
         self._event_log: EventLog | None = None
         self._liveness: Liveness | None = None
 
-    def join(self, folder: RunFolder, clock: Callable[[], float], step_s: Callable[[], float]) -> None:
+    def join(self, folder: RunFolder, clock: Callable[[], float]) -> None:
         """Collective: rank 0 takes the run's folder, and the ranks begin to watch each other."""
         life, (rank, size) = self._lifecycle, group.rank_and_size()
-        self._had_group, self._step_s = group.is_up(), step_s
+        self._had_group = group.is_up()
         self.peers = self.save_peers = GroupPeers() if size > 1 else Alone()
         # Held to the end: the store's server may live in this object, and the user may destroy the group.
         self._store = store.of_group() if size > 1 else None
@@ -55,9 +55,9 @@ class Coordinator:
         if self._store is not None and group.device_kind() != "cpu":
             self.peers = FirstMeeting(self._store)
         try:
-            prefix, store_holder = self._open_folder(folder)
+            prefix, first_host = self._open_folder(folder)
             if prefix is not None and self._store is not None:
-                self._connect(self._store, prefix, store_holder, clock)
+                self._connect(self._store, prefix, first_host, clock)
             else:
                 self.peers = self.save_peers
         except BaseException:
@@ -71,7 +71,7 @@ class Coordinator:
             log.warning("this process group has no usable store, so the ranks agree with sync=broadcast")
 
     def _open_folder(self, folder: RunFolder) -> tuple[str | None, str]:
-        """Returns the prefix of this attempt's keys, if all ranks have a store, and rank 0's name."""
+        """Returns the prefix of this attempt's keys, if all ranks have a store, and rank 0's host."""
 
         def on_rank_0(values: list[Any]) -> dict[str, Any]:
             try:
@@ -88,15 +88,15 @@ class Coordinator:
         if "error" in reply:
             raise PreemptError(reply["error"])
         folder.adopt(RunInfo(**reply["run"]))
-        return reply["prefix"], f"rank 0 ({reply['host']})"
+        return reply["prefix"], reply["host"]
 
-    def _connect(self, shared: store.Store, prefix: str, holder: str, clock: Callable[[], float]) -> None:
+    def _connect(self, shared: store.Store, prefix: str, host: str, clock: Callable[[], float]) -> None:
         life = self._lifecycle
         # Now rather than after a notice: opening a connection can stall for seconds on a name look-up.
         sender, reader = (store.connect(shared, prefix) for _ in range(2))
-        event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, life.post, holder)
+        event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, life.post, host)
         peers = StorePeers(event_log, "main")
-        liveness = Liveness(event_log, peers, life.gate, life.config.peer_timeout_s, clock, self.own_failure)
+        liveness = Liveness(event_log, peers, life.gate, life.config.peer_timeout_s, clock, self.own_failure, lambda: self._agreeing)
         liveness.introduce()
         self.barrier("the introductions")  # On Gloo, this notices a rank that died before it was watched.
         liveness.start()
@@ -107,7 +107,7 @@ class Coordinator:
 
     def _patience_s(self) -> float:
         """At the gate, for a rank that does not answer. Going on may cost a step, so wait as long as one."""
-        return max(min(self._step_s(), self._lifecycle.config.peer_timeout_s / 10), waits.gate_s)
+        return max(min(self._lifecycle.pace.step_s, self._lifecycle.config.peer_timeout_s / 10), waits.gate_s)
 
     @property
     def group_destroyed(self) -> bool:
@@ -117,6 +117,14 @@ class Coordinator:
         """As `Peers.gather_and_broadcast`. With neither a store nor a group left, each rank acts alone."""
         alone = self.group_destroyed and isinstance(self.peers, GroupPeers)
         return (Alone() if alone else self.peers).gather_and_broadcast(topic, value, combine)
+
+    def verdict(self, scheduled: Notice | None) -> Notice | None:
+        """Collective: the notice that all ranks obey at this safe point, if any."""
+        self._agreeing = True
+        try:
+            return self.agreement.verdict(f"the safe point after step {self._lifecycle.gate.steps}", scheduled)
+        finally:
+            self._agreeing = False
 
     def barrier(self, topic: str) -> None:
         self.exchange(topic, None, lambda _: None)
@@ -138,14 +146,14 @@ class Coordinator:
 
     # Failures. Any thread may call these.
 
-    def report(self, kind: FailureKind | None, text: str, origin: Origin = Origin.NOTICED) -> None:
+    def report(self, kind: FailureKind | None, text: str, origin: Origin = Origin.NOTICED, node: str = "") -> None:
         """End the job over something seen on this rank. Returns once the job's first failure is known.
 
         `kind` is None for a broken collective. A roll call then tells a vanished rank from a hung one.
         """
         registry.flush()
         kind = kind or (FailureKind.HUNG if self._liveness else FailureKind.LOST)
-        failure = Failure(kind, text, self._lifecycle.rank, self._lifecycle.notice, origin)
+        failure = Failure(kind, text, self._lifecycle.rank, self._lifecycle.notice, origin, node)
         if self._liveness is not None and kind in (FailureKind.HUNG, FailureKind.LATE):
             self._liveness.investigate(failure)
         elif self._event_log is not None:
@@ -166,6 +174,10 @@ class Coordinator:
             registry.flush()
             # Through the log alone, which knows if that neighbour has only left after the final barrier.
             self._event_log.report(dataclasses.replace(failure, notice=self._lifecycle.notice))
+
+    def standing(self) -> Standing:
+        """How this rank compares with its neighbour, in a job that makes no progress."""
+        return self._liveness.standing() if self._liveness else Standing()
 
     def own_failure(self) -> str | None:
         """The error over which this rank has left its group: a `finally` does that before we see it."""

@@ -18,12 +18,13 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+from preempt import _process
 from preempt._lifecycle import passing_faults, stacks
 from preempt._lifecycle.backstop import Backstop, context_outside_guard, is_being_ended
 from preempt._lifecycle.finalize import finalize, query_and_decide
 from preempt._lifecycle.forced_exit import force_exit
 from preempt._outcome import AttemptProgress, Outcome
-from preempt._run import run_dir
+from preempt._run import retries, run_dir
 from preempt._run.channel import Channel
 from preempt._run.job import current_job
 from preempt._scheduler import Job, JobState
@@ -160,6 +161,8 @@ class _Cover:
             if not (failed or self._handled):
                 self._channel.tell_complete()
         elif error is not None and (fault := passing_faults.behind(error)):
+            if fault == passing_faults.OF_THE_NODE:
+                retries.note_faulty_node(self._job, _process.host())
             outcome = self._finalize(FailureKind.LOST, f"{stacks.summary(error)}; {fault}")
         elif stops and failed:
             outcome = self._finalize(FailureKind.FAILED, stacks.summary(error) if error else "")
@@ -183,7 +186,7 @@ class _Cover:
             )
 
         marker = run_dir.requeue_marker(job, f"covers-{job.step}") if job.step else None
-        outcome = finalize(job, marker, decide, supervised=bool(self._channel), lead_s=self._config.lead_s)
+        outcome = finalize(job, marker, decide, supervised=bool(self._channel), config=self._config)
         if self._channel is not None:
             self._channel.report(outcome)
         return outcome

@@ -17,7 +17,6 @@ from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.countdown import Countdown
 from preempt._lifecycle.finalize import Finalizer
 from preempt._lifecycle.lifecycle import Lifecycle
-from preempt._lifecycle.monitor import Monitor
 from preempt._lifecycle.phases import Finalized, Finished, Joined, StopAgreed
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
@@ -47,10 +46,9 @@ class Deadline:
         coordinator: Coordinator,
         finalizer: Finalizer,
         saver: Saver,
-        monitor: Monitor,
     ) -> None:
         self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
-        self._saver, self._monitor = saver, monitor
+        self._saver = saver
         self._stopped = threading.Event()
         self._thread = _threads.start("deadline", self._run)
 
@@ -96,7 +94,7 @@ class Deadline:
                         "Slurm cannot be asked for the time limit, so only --signal protects against it"
                     )
             if job and end is not None:
-                margin = margin_s(life.config.lead_s, end - began, self._monitor.step_s, self._saver.save_s)
+                margin = margin_s(life.config.lead_s, end - began, life.pace.step_s, self._saver.save_s)
                 if time.time() >= end - margin:
                     info = job.query(time.time())
                     extended = info.state is JobState.RUNNING and (info.end_time or math.inf) > end + 1

@@ -1,10 +1,12 @@
-"""The cause table, as a pure function."""
+"""The cause table, as a pure function, and when a retry takes the place of its requeue."""
 
 from __future__ import annotations
 
 import dataclasses
 
-from preempt._outcome import AGAIN, FAILED, INTERRUPTED, TERMINATED, ExitContext
+from preempt._context import RunContext
+from preempt._lifecycle import passing_faults
+from preempt._outcome import AGAIN, FAILED, INTERRUPTED, TERMINATED, ExitContext, Outcome
 from preempt._scheduler import JobState
 from preempt.notice import Cause, FailureKind
 
@@ -45,6 +47,24 @@ def decide(context: ExitContext, state: JobState) -> Decision:
     if context.stalls >= MAX_STALLS and state is not JobState.PREEMPTED:
         return Decision(FAILED, f"{reason}, but {context.stalls} attempts in a row have saved no new step")
     return Decision(AGAIN, reason, requeue=context.may_requeue and state is not JobState.NO_SLURM)
+
+
+def is_retried(outcome: Outcome) -> bool:
+    """Whether a supervisor is to start the command again, so that the job must not be requeued yet."""
+    context, state = outcome.context, outcome.state
+    if not RunContext.current().retries_left or outcome.code != AGAIN or outcome.comes_back:
+        return False
+    if context.failure not in (FailureKind.LOST, FailureKind.HUNG):
+        return False
+    # A launcher answers one worker's death with SIGTERM for the rest.
+    if context.notice is not None and context.notice.cause is not Cause.TERMINATED:
+        return False
+    if state is JobState.NO_SLURM:
+        return True
+    # The cap must leave a fault that repeats one start on other nodes.
+    repeats = context.stalls >= MAX_STALLS - 1 and context.may_requeue
+    is_the_nodes = passing_faults.in_text(outcome.detail) == passing_faults.OF_THE_NODE
+    return state in (JobState.RUNNING, JobState.UNKNOWN) and not repeats and not is_the_nodes
 
 
 def _reason_to_come_back(context: ExitContext, state: JobState) -> str | None:

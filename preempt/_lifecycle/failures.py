@@ -13,6 +13,7 @@ import multiprocessing
 import sys
 import threading
 import time
+from pathlib import Path
 
 from preempt import _threads
 from preempt._lifecycle import exit_watch, passing_faults, stacks, wandb_service
@@ -27,7 +28,7 @@ from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, INTERRUPTED, Outcome
 from preempt._run import run_dir
 from preempt._waits import waits
-from preempt.errors import Aborted, ChildFailed
+from preempt.errors import Aborted, ChildFailed, Preempted
 from preempt.notice import Cause, Failure, FailureKind, Notice, Origin, merge
 from preempt.sync import group
 
@@ -83,13 +84,21 @@ class FailureHandler:
         outcome = self._outcome()
         if outcome.code == FAILED and self._origin() is Origin.CHILD:
             return ChildFailed(outcome.detail)
+        notice, progress = outcome.context.notice, outcome.progress
+        if outcome.context.failure is None and notice and notice.cause and self._was_replaying():
+            checkpoint = Path(progress.checkpoint) if progress.checkpoint else None
+            return Preempted(outcome.code, progress.step, checkpoint, notice.cause)
         return Aborted(outcome.code, outcome.detail)
+
+    def _was_replaying(self) -> bool:
+        failure = self._lifecycle.event(Failure)
+        return failure is not None and failure.kind is FailureKind.REPLAYING
 
     def exit_over(self, error: BaseException | None) -> BaseException:
         """The block is left over `error`, or over a failure elsewhere. Returns what leaves it in the end."""
         life, coordinator = self._lifecycle, self._coordinator
         coordinator.check_children()
-        ours = error is None or isinstance(error, Aborted | ChildFailed)
+        ours = error is None or isinstance(error, Aborted | ChildFailed | Preempted)
         # Before the ranks have met, a peer that raised cannot be told from one that vanished.
         broken = life.size > 1 and group.is_broken_collective(error)
         if error is not None and life.event(Failure) is None:
@@ -98,7 +107,9 @@ class FailureHandler:
             if broken:
                 coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
             else:
-                coordinator.report(*self._classify(error), Origin.NOTICED if ours else Origin.RAISED)
+                kind, text = self._classify(error)
+                node = life.host if passing_faults.behind(error) == passing_faults.OF_THE_NODE else ""
+                coordinator.report(kind, text, Origin.NOTICED if ours else Origin.RAISED, node)
         outcome = self._outcome()
         if error is not None and not ours and not broken and self._origin() is not Origin.CHILD:
             if outcome.code == FAILED or not life.managed:
@@ -106,7 +117,7 @@ class FailureHandler:
             if not isinstance(error, SystemExit):
                 when = " while the job was stopping" if outcome.context.notice else ""
                 log.error("%s failed%s", life.name, when, exc_info=error)
-        elif life.size > 1:
+        elif life.size > 1 and self._has_a_traceback():
             time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))
         return error if error is not None and ours else self.error()
 
@@ -127,6 +138,11 @@ class FailureHandler:
         if fault and run_dir.job_folder(life.job) is not None:  # Else nothing would start it again.
             return FailureKind.LOST, f"{text}; {fault}"
         return FailureKind.FAILED, text
+
+    def _has_a_traceback(self) -> bool:
+        """Whether some rank is about to show one, which a launcher must not cut off."""
+        failure = self._lifecycle.event(Failure)
+        return failure is None or failure.kind is FailureKind.FAILED or failure.origin is not Origin.NOTICED
 
     def _outcome(self) -> Outcome:
         finalized = self._lifecycle.wait_for(Finalized)  # `_last_resort` bounds this wait.
@@ -149,13 +165,17 @@ class FailureHandler:
                 self._disk.run(lambda: log.error("%s is at:\n%s", life.name, stacks.dump()))
             # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
             notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
-            outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, failure))
+            cause = None if self._was_replaying() else failure
+            outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, cause))
         except BaseException:
             log.exception("%s; and then the guard itself failed", failure.text)
             force_exit(FAILED)
         # A stop may have been finalized just before the failure, and its outcome names none.
         outcome = dataclasses.replace(outcome, detail=outcome.detail or failure.text)
-        if self._origin() is Origin.NOTICED:  # Else a traceback will say it.
+        if self._was_replaying():
+            if life.rank == 0:
+                self._disk.run(lambda: log.info("%s, so there was nothing new to save", failure.text))
+        elif self._origin() is Origin.NOTICED:  # Else a traceback will say it.
             seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
             self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
         if notice and (cause := self._casualty_note or self._children.casualties.explain(None)):
@@ -169,7 +189,7 @@ class FailureHandler:
 
     def _interrupt_main_thread(self, outcome: Outcome) -> None:
         life, child_died = self._lifecycle, self._origin() is Origin.CHILD
-        if life.wait_for(Closed, 0 if child_died else waits.head_start_s):
+        if life.wait_for(Closed, waits.head_start_s if self._has_a_traceback() and not child_died else 0):
             return
         self._handlers.raise_on_main_thread(lambda: None if self._is_unwinding() else self.error())
         if life.wait_for(Closed, waits.forced_exit_s - waits.head_start_s):

@@ -15,18 +15,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from preempt._lifecycle.countdown import Countdown
-from preempt._lifecycle.decision import decide
+from preempt._lifecycle.decision import decide, is_retried
 from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Finished, Resumed
 from preempt._log import log
-from preempt._outcome import AGAIN, FAILED, AttemptProgress, ExitContext, Outcome
-from preempt._run import run_dir, siblings, starts
+from preempt._outcome import AGAIN, FAILED, INTERRUPTED, TERMINATED, AttemptProgress, ExitContext, Outcome
+from preempt._run import chain, retries, run_dir, siblings, starts
 from preempt._run.files import once
 from preempt._run.record import Record
 from preempt._run.run import ending_marker
 from preempt._scheduler import Job, JobInfo, JobState
 from preempt._threads import Timebox
 from preempt._waits import waits
+from preempt.config import Config
 from preempt.notice import Cause, Failure, FailureKind, Notice
 from preempt.sync import group
 
@@ -46,6 +47,8 @@ def query_and_decide(
         notice = context.notice
         for_good = notice is not None and (notice.cause is Cause.INTERRUPTED or not notice.requeue)
         info = job.query(notice.at if notice else time.time(), 0 if for_good else waits.controller_s)
+    if info.state is JobState.CANCELLED and info.was_preempted and chain.is_link(job):
+        info = dataclasses.replace(info, state=JobState.PREEMPTED)  # The next link needs no requeue.
     decided = decide(context, info.state)
     return Outcome(
         context,
@@ -67,19 +70,26 @@ def finalize(
     decided: Callable[[], Outcome],
     *,
     supervised: bool = False,
-    lead_s: float | None = None,
+    config: Config | None = None,
+    at_once: bool = False,
 ) -> Outcome:
     """Decide, requeue and record, once among all the processes and threads that share `marker`.
 
-    With `lead_s`, the job's other trainings get the time to save. No file is needed before the requeue, and
+    With a `config`, and unless `at_once`, the job's other trainings get the time to save. No file is needed before the requeue, and
     none is waited for long.
     """
 
     def work() -> dict[str, Any]:
         outcome = decided()
-        if job is not None and outcome.to_requeue and lead_s is not None:
-            outcome = _after_other_trainings(job, outcome, lead_s)
+        if is_retried(outcome):
+            outcome = dataclasses.replace(outcome, to_requeue=False, problem="")
+        if job is not None and outcome.to_requeue and config is not None and not at_once:
+            outcome = _after_other_trainings(job, outcome, config.lead_s)
         outcome = _requeue_if_decided(job, outcome)
+        if job is not None and outcome.comes_back and config is not None and config.avoid_failed_nodes:
+            _avoid_faulty_nodes(job, outcome)
+        if outcome.code in (INTERRUPTED, TERMINATED) and not outcome.unreachable:
+            chain.note_stop(job)
         Timebox().run(lambda: _record(outcome))
         if outcome.code == AGAIN:
             starts.note_requeue(job, stalled=outcome.context.stalls > 0 and not _was_preempted(outcome))
@@ -109,6 +119,16 @@ def _after_other_trainings(job: Job, outcome: Outcome, lead_s: float) -> Outcome
         time.sleep(0.2)
     time.sleep(1)  # The last of them requeues, unless it has finished or died.
     return query_and_decide(job, outcome.context, outcome.progress, outcome.detail)
+
+
+def _avoid_faulty_nodes(job: Job, outcome: Outcome) -> None:
+    # Ranks that vanish as Slurm ends the job say nothing of their nodes.
+    if outcome.context.failure is None or outcome.context.notice and outcome.state is not JobState.RUNNING:
+        return
+    if nodes := retries.faulty_nodes(job):
+        why_not, names = job.exclude(nodes), ", ".join(nodes)
+        text = f"may get {names} again: {why_not}" if why_not else f"will not get {names} again"
+        Timebox().run(lambda: log.warning("job %s %s", job.id, text))
 
 
 def _was_preempted(outcome: Outcome) -> bool:
@@ -150,8 +170,12 @@ def describe(job: Job | None, outcome: Outcome, *, supervised: bool = False) -> 
     text = f"{f'job {job.id}' if job else 'the job'} {outcome.reason}"
     if job is not None and outcome.comes_back:
         return f"{text}; requeued (restart {job.restarts + 1})"
+    if is_retried(outcome):
+        return f"{text}, and keeps its nodes for a retry"
     if supervised and outcome.unreachable:
         return f"{text}; Slurm cannot be reached from here, so the launcher takes over"
+    if chain.is_link(job) and outcome.code == AGAIN:
+        return f"{text}; the next link of its chain goes on"
     if outcome.problem:
         text += f"; not requeued: {outcome.problem}"
     if outcome.progress.checkpoint is not None:
@@ -180,7 +204,7 @@ class Finalizer(Observer):
         life = self._lifecycle
         if life.channel is not None and (life.channel.is_local or life.rank == 0):
             context = self._context(life.notice, None)
-            life.channel.tell_progress(Outcome(context, self._saver.progress(), AGAIN, ""))
+            life.channel.tell_progress(Outcome(context, self._saver.progress(), AGAIN, ""), life.size)
 
     def _context(self, notice: Notice | None, kind: FailureKind | None) -> ExitContext:
         life, run, saver = self._lifecycle, self._folder.agreed, self._saver
@@ -203,6 +227,10 @@ class Finalizer(Observer):
         if life.event(Finished) and kind is not FailureKind.ABORTED:
             notice, kind = None, FailureKind.FAILED  # There is nothing to come back for.
         context = self._context(notice, kind)
+        if kind is FailureKind.HUNG:
+            Timebox().run(lambda: self._folder.record("hang", seconds=life.pace.current_s))
+        if failure and failure.node and life.job:
+            retries.note_faulty_node(life.job, failure.node)
         with self._requeueing:
             if self.requeued_early is not None:
                 return dataclasses.replace(
@@ -233,8 +261,7 @@ class Finalizer(Observer):
             marker: Path | None = ending_marker(Path(run.dir), run.attempt)
         else:
             marker = run_dir.requeue_marker(life.job, "ranks") if life.job and life.stops else None
-        supervised, lead_s = life.channel is not None, life.config.lead_s
-        return finalize(life.job, marker, unless_requeued, supervised=supervised, lead_s=lead_s)
+        return finalize(life.job, marker, unless_requeued, supervised=bool(life.channel), config=life.config)
 
     def publish(self, outcome: Outcome, *, forced: bool) -> None:
         """Tell those who wait for this rank's end: commands, the supervisor and observers."""

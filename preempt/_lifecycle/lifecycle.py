@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from preempt import _process
 from preempt._lifecycle.observers import Observer, of_every_attempt
+from preempt._lifecycle.pace import Pace
 from preempt._lifecycle.phases import Event, Joined, Phase, next_phase
 from preempt._run.channel import Channel
 from preempt._run.job import current_job
@@ -34,6 +35,7 @@ class Lifecycle:
         """A guess until the ranks have joined."""
         self.stops: dict[Cause, Notice] = {}
         """The stops that this rank has heard of, agreed or not: the first of each cause."""
+        self.pace = Pace()
         self.observers = list(of_every_attempt)
         self._on_failure = on_failure
         self._events: dict[type, Event] = {}

@@ -11,9 +11,11 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from preempt._exact import source
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalize import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
+from preempt._lifecycle.hangs import HangWatch
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Phase
 from preempt._lifecycle.saver import Saver
@@ -38,8 +40,7 @@ class Monitor:
     ) -> None:
         self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
         self._folder, self._saver, self._handlers = folder, saver, handlers
-        self.step_s = 0.0
-        """The longest stretch between two safe points. The first is left out: it compiles and warms up."""
+        self._hangs = HangWatch(lifecycle, coordinator)
         self._awake_s, self._ticked_at = 0.0, time.monotonic()
         self._point, self._point_at, self._warm, self._ignored_point = 0, 0.0, False, -1
         self._due: dict[str, float] = {}
@@ -49,7 +50,7 @@ class Monitor:
         return self._awake_s
 
     def ignore_this_stretch(self) -> None:
-        """A save has made the work up to the next safe point free to drop, so it is left out of `step_s`."""
+        """A save has made the work up to the next safe point free to drop, so no stop waits for it."""
         self._ignored_point = self._lifecycle.gate.point
 
     @contextlib.contextmanager
@@ -71,10 +72,16 @@ class Monitor:
         if life.event(Failure):
             return
         self._coordinator.check()
-        timeout_s = life.config.hang_timeout_s
-        if self._time_since_safe_point() > (timeout_s or float("inf")) and life.managed:
-            text = f"no safe point has come for hang_timeout_s={timeout_s:g} after step {life.gate.steps}"
-            self._coordinator.report(FailureKind.HUNG, text)
+        if (stretch_s := self._time_since_safe_point()) and life.managed:
+            life.pace.note(stretch_s)
+            self._hangs.check(stretch_s, is_first=not self._warm)
+            self._cut_a_replay_short()
+
+    def _cut_a_replay_short(self) -> None:
+        """Nothing has happened since the checkpoint, so a stop need not wait for a safe point."""
+        life, replay = self._lifecycle, source.replay_under_way()
+        if replay and life.stops and life.gate.steps == self._saver.saved_step and replay.is_long():
+            self._coordinator.report(FailureKind.REPLAYING, f"loader {replay.name!r} was still being replayed")
 
     def _time_since_safe_point(self) -> float:
         gate, running = self._lifecycle.gate, self._lifecycle.phase is Phase.RUNNING
@@ -82,8 +89,8 @@ class Monitor:
         if running and not self._saver.is_busy and point == self._point:
             return stretch_s
         if running and point != self._point:
-            if self._warm and self._point != self._ignored_point:
-                self.step_s = max(self.step_s, stretch_s)
+            if self._warm:  # The first stretch is left out: it compiles and warms up.
+                self._lifecycle.pace.add(stretch_s, must_wait=self._point != self._ignored_point)
             self._warm = gate.steps > self._saver.first_step
         self._point, self._point_at = point, self._awake_s
         return 0.0

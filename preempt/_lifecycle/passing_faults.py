@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 
 _SCRIPTS_OWN = re.compile(r"out of memory|illegal|misaligned|device-side assert|invalid device", re.I)
+OF_THE_NODE = "that is a fault of the node"
 _REASONS = {
-    "that is a fault of the node": re.compile(
+    OF_THE_NODE: re.compile(
         r"uncorrectable (ECC|NVLink)|busy or unavailable|fallen off the bus|system not yet initialized"
         r"|ncclUnhandledCudaError|unhandled cuda error|NCCL Error 6\b|CUDA (error: )?unknown error",
         re.I,

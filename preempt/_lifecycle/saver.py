@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,29 +11,52 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from preempt._lifecycle.commit_hooks import CommitHooks
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import StopAgreed
+from preempt._lifecycle.save_schedule import SaveSchedule
 from preempt._log import log, size_text
 from preempt._outcome import AttemptProgress, Outcome
 from preempt._peers import Peers
-from preempt._run import finished_marker, lock, run_dir
+from preempt._run import chain, finished_marker, lock, run_dir
 from preempt._run.folder import RunFolder
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
+from preempt.checkpoint.manifest import MILESTONE
 from preempt.checkpoint.state import Tracked
 from preempt.checkpoint.untracked import OptimizerWatch
 from preempt.errors import CheckpointError
-from preempt.notice import Notice
+from preempt._waits import waits
+from preempt.notice import Failure, Notice
+from preempt.sync.gate import NEVER
 
 _MAX_FAILURES = 3
 _UNTRACKED = "untracked_optimizers"  # A stored key, beside those of the loops.
 
 
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """The user's. More may come at any time."""
+
+    before_commit: list[Callable[[Path], Any]] = dataclasses.field(default_factory=list)
+    after_commit: list[Callable[[Path], Any]] = dataclasses.field(default_factory=list)
+
+
 class Saver(Observer):
     """`restore` comes first. It and the saves are collective, and for the training thread."""
 
-    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: list[Callable[[Path], Any]]) -> None:
-        self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks
+    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: Hooks) -> None:
+        self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks.before_commit
+        self._schedule = SaveSchedule(lifecycle.config)
+        self._commit_hooks = CommitHooks(
+            hooks.after_commit, lambda path: folder.record("on_commit", checkpoint=path.name)
+        )
+        self._cut_short: list[str] = []
+        """The checkpoints that an earlier attempt's `on_commit` hooks did not get through."""
+        self._asked_at: tuple[int, float] | None = None
+        """The step and the time at which a script that saves by itself was due to."""
+        self._script_has_heard = False
+        self._own_step = 0
         self._start = run_dir.this_start(lifecycle.job)
         self.first_step = self.saved_step = self._failures = 0
         self.checkpoint: Path | None = None
@@ -45,7 +69,7 @@ class Saver(Observer):
         gate = lifecycle.gate
         self._optimizers = OptimizerWatch(lambda: gate.steps, lambda: gate.is_followed, self._fail)
         self._pending: Future[None] | None = None
-        self._saved_at: float | None = None
+        self._worked_at = time.monotonic()
         self._saved_point: int | None = None
         lifecycle.observe(self)
 
@@ -57,12 +81,32 @@ class Saver(Observer):
             self._optimizers.stop()
 
     def leave_saving_to_the_script(self) -> None:
+        """At each safe point of such a script. If it has heard at the last that a save was due, it has saved."""
         self._optimizers.stop()
+        asked_at, self._asked_at = self._asked_at, None
+        if asked_at is not None:
+            self._schedule.on_end(time.monotonic() - asked_at[1])
+        if asked_at is not None and self._script_has_heard:
+            self._own_step = asked_at[0]
+            self._folder.record("own_save", step=self._own_step, **self._learned())
+
+    def ask_the_script(self) -> None:
+        steps = self._lifecycle.gate.steps
+        self._asked_at, self._script_has_heard = (steps, time.monotonic()), False
+        self._schedule.on_begin(steps, 0.0)
+
+    @property
+    def script_is_saving(self) -> bool:
+        return self._asked_at is not None
+
+    def tell_the_script(self) -> bool:
+        self._script_has_heard = True
+        return self.script_is_saving
 
     def progress(self) -> AttemptProgress:
         run, steps = self._folder.agreed, self._lifecycle.gate.steps
         self_saved = bool((stop := self._lifecycle.event(StopAgreed)) and stop.self_saved)
-        saved_step = steps if self_saved else self.saved_step
+        saved_step = steps if self_saved else max(self.saved_step, self._own_step)
         return AttemptProgress(
             step=steps,
             checkpoint=str(self.checkpoint) if self.checkpoint else None,
@@ -90,7 +134,11 @@ class Saver(Observer):
             self._lock = lock.held(Path(run.dir))
             self._lock.on_loss(self._fail)
         self._manager = CheckpointManager(
-            Path(run.dir), peers, keep=self._lifecycle.config.keep, check_owner=self._check_owner
+            Path(run.dir),
+            peers,
+            keep=self._lifecycle.config.keep,
+            check_owner=self._check_owner,
+            in_use=self._commit_hooks.in_use,
         )
         with self._busy():
             restored = self._manager.restore(tracked)
@@ -122,11 +170,16 @@ class Saver(Observer):
         self_saved_step = 0 if self.tracked.items else run.self_saved_step
         step = self.first_step = max(self.saved_step, run.finished_at or 0, self_saved_step)
         gate.set_steps(gate.steps + step)
+        self._schedule.start(gate.steps, run.save_cost_s, run.save_s)
+        self._cut_short = run.awaiting_hooks if self._lifecycle.rank == 0 else []
+        if run.pace is not None:
+            self._lifecycle.pace.load(run.pace)
         seconds = time.monotonic() - self._restoring_since
         self._folder.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
         if self._lifecycle.rank == 0 and finished:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
-            self._folder.mark_finished(step)
+            if not (chain.is_link(self._lifecycle.job) and run.finished_at is not None):
+                self._folder.mark_finished(step)  # In a chain, the marker's time tells a fresh one.
         elif self._lifecycle.rank == 0:
             finished_marker.remove(Path(run.dir))
             if restored is not None:
@@ -134,12 +187,14 @@ class Saver(Observer):
         return finished
 
     def take_due_save(self) -> bool:
-        """Whether `save_every_s` has passed since the last save. True once for each."""
-        interval_s, saved_at = self._lifecycle.config.save_every_s, self._saved_at
-        if interval_s is None or saved_at is None or time.monotonic() - saved_at < interval_s:
-            return False
-        self._saved_at = None
-        return True
+        """On rank 0, several times a second: whether it is time for a periodic save. True once for each."""
+        return self._schedule.tick(self._lifecycle.gate.steps, put_off=bool(self._commit_hooks.in_use()))
+
+    def next_scheduled_step(self, after: int) -> int:
+        """The next step that the options ask to be saved."""
+        config = self._lifecycle.config
+        intervals = filter(None, (config.save_every_steps, config.keep_every_steps))
+        return min(((after // every + 1) * every for every in intervals), default=NEVER)
 
     def save(self, kind: str, notice: Notice | None = None) -> Saved:
         """Save now. `kind` goes in the record: stop, final or asked."""
@@ -163,12 +218,15 @@ class Saver(Observer):
     def save_in_background(self) -> None:
         """A periodic save, unless one has begun at this safe point already."""
         if self._saved_point == self._lifecycle.gate.point:
+            self._schedule.restart()
             return
         with self._busy():
             if self.error is not None:
                 raise self.error
+            began = time.monotonic()
             with self._contents(final=False) as contents:
                 future = self._manager.save_in_background(self.tracked, **contents)
+        self._schedule.on_begin(self._lifecycle.gate.steps, time.monotonic() - began)
         done = self._pending = Future()
         future.add_done_callback(lambda _: self._collect(future, done))
 
@@ -176,6 +234,29 @@ class Saver(Observer):
         """Let a background save end."""
         with self._busy():
             pass
+
+    def repeat_commit_hooks(self) -> None:
+        """Not at the resume: a script may add its hooks after that."""
+        while self._cut_short:
+            if (path := self._folder.path() / self._cut_short.pop(0)).is_dir():
+                self._commit_hooks.submit(path, is_milestone=True)
+
+    def await_commit_hooks(self, is_requeued: Callable[[], bool]) -> None:
+        """At the end of an attempt, for as long as the job can spare."""
+        life, began = self._lifecycle, time.time()
+
+        def give_up() -> bool:
+            limit = began + waits.upload_s
+            if (notice := life.notice) is not None:
+                limit = max(began, notice.at) + life.config.lead_s / 4
+            return time.time() > limit or is_requeued() or life.event(Failure) is not None
+
+        self.repeat_commit_hooks()
+        if self._commit_hooks.hooks and self._lock is not None:
+            with self._busy():
+                self._commit_hooks.wait(give_up)
+            if not life.notice:  # A stop must not wait for the disk once more.
+                self._manager.prune()
 
     def close(self) -> None:
         life = self._lifecycle
@@ -201,15 +282,29 @@ class Saver(Observer):
                 self._committed(future.result(), "periodic", None)
             elif isinstance(error, Exception) and not self._unsavable:
                 self._failures += 1
-                if self._failures >= _MAX_FAILURES:
+                self._schedule.on_end(None)
+                if self._failures >= _MAX_FAILURES and self._has_failed_for_long():
                     text = f"{self._failures} periodic saves in a row have failed: {error}"
                     self.error = CheckpointError(text)
                     self._lifecycle.gate.close()
                 elif self._lifecycle.rank == 0:
                     log.warning("a periodic save failed, and training goes on: %s", error)
         finally:
-            self._saved_at = time.monotonic()
             done.set_result(None)
+
+    def _has_failed_for_long(self) -> bool:
+        """Saving more often than we were asked to must not make an outage of the disk fatal any sooner."""
+        config = self._lifecycle.config
+        patience_s = _MAX_FAILURES * (config.save_every_s or 0) if config.adapts_interval else 0
+        return time.monotonic() - self._worked_at >= patience_s
+
+    def _is_milestone(self, step: int) -> bool:
+        every = self._lifecycle.config.keep_every_steps
+        return every is not None and step > 0 and step % every == 0
+
+    def _learned(self) -> dict[str, Any]:
+        """For the record, from which the next attempt takes it."""
+        return {"cost_s": self._schedule.cost_s, "pace": self._lifecycle.pace.to_json()}
 
     @contextlib.contextmanager
     def _contents(self, *, final: bool) -> Iterator[dict[str, Any]]:
@@ -217,10 +312,13 @@ class Saver(Observer):
             raise self.error
         gate, attempt = self._lifecycle.gate, self._folder.info().attempt
         self._saved_point = gate.point
+        info: dict[str, Any] = {MILESTONE: True} if self._is_milestone(gate.steps) else {}
+        if final:
+            info["final"] = {"attempt": attempt, "start": vars(self._start)}
         with self._optimizers.saving(final=final) as notes:
             yield {
                 "step": gate.steps,
-                "info": {"final": {"attempt": attempt, "start": vars(self._start)}} if final else {},
+                "info": info,
                 "private": {**self._loop_state(final=final), **({_UNTRACKED: notes} if notes else {})},
                 "hooks": list(self._hooks),
                 "trained": self._optimizers.weights(),
@@ -229,13 +327,17 @@ class Saver(Observer):
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         path, step, seconds, lead_s = saved.path, saved.step, saved.seconds, self._lifecycle.config.lead_s
         self.checkpoint, self.saved_step, self.save_s, self._failures = path, step, seconds, 0
+        self._worked_at = time.monotonic()
+        self._schedule.on_end(seconds)
         for observer in self._lifecycle.observers:
             observer.on_saved()
         if self._lifecycle.rank != 0:
             return
         timing = {"signal_to_saved_s": max(time.time() - notice.at, seconds)} if notice else {}
         facts = {"step": step, "checkpoint": path.name, "bytes": saved.bytes, "seconds": seconds}
-        self._folder.record("save", kind=kind, **facts, **timing)
+        hooked = {"on_commit": True} if self._commit_hooks.hooks else {}
+        self._folder.record("save", kind=kind, **facts, **timing, **hooked, **self._learned())
+        self._commit_hooks.submit(path, is_milestone=self._is_milestone(step))
         log.info("saved step %d (%s, %.1f s) to %s", step, size_text(saved.bytes), seconds, path)
         if seconds > lead_s and not self._warned:
             self._warned = True
@@ -258,4 +360,5 @@ class Saver(Observer):
             yield
         finally:
             self.is_busy = False
-            self._saved_at = time.monotonic() if self._pending is None else None
+            if self._pending is None:
+                self._schedule.restart()

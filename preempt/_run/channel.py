@@ -37,6 +37,7 @@ SIGNALS, END_TIME = "signals", "end-time.json"
 OUTCOME, OPTIONS = "ending.json", "options"
 UP, STOP, OPEN, ENDED, COMPLETE, ERROR = "up-", "stop-", "open-", "ended-", "complete-", "error-"
 """The names of the entries, or how they begin. Errors come from `site/supervisor_link.py`."""
+_TOLD = ("mode", "requeue", "max_requeues", "avoid_failed_nodes")
 _ANSWER_S = 5.0
 
 
@@ -155,13 +156,13 @@ class Channel:
     def tell_options(self, config: Config) -> None:
         """The supervisor sees only the environment, and the script may have set others."""
         self._route.put(
-            OPTIONS, {name: getattr(config, name) for name in ("mode", "requeue", "max_requeues")}
+            OPTIONS, {name: getattr(config, name) for name in _TOLD}
         )
 
-    def tell_progress(self, so_far: Outcome) -> None:
+    def tell_progress(self, so_far: Outcome, ranks: int) -> None:
         """How an attempt would end if it died now. With that, the supervisor can end it in its place."""
         if so_far.progress.run_dir is not None:
-            entry = {"outcome": so_far.to_json(), "parent": os.getppid()}
+            entry = {"outcome": so_far.to_json(), "parent": os.getppid(), "ranks": ranks}
             self._route.put(f"{OPEN}{run_dir.tag(so_far.progress.run_dir)}", entry)
 
     def tell_complete(self) -> None:

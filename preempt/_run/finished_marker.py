@@ -36,5 +36,9 @@ def read(run_dir: Path) -> tuple[Start, int] | None:
     return (Start(data["key"], data["number"]), data["step"]) if data else None
 
 
+def written_at(run_dir: Path) -> float:
+    return _FILE.path(run_dir).stat().st_mtime
+
+
 def remove(run_dir: Path) -> None:
     _FILE.remove(run_dir)

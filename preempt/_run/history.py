@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import os
 import re
 import socket
@@ -17,40 +16,13 @@ from typing import Any
 import psutil
 
 from preempt._run import lock, record
+from preempt._run.advice import Advice, best_advice
+from preempt._run.attempts import AttemptSummary, count_in, count_kept_steps, number_in, summarize_attempt
 from preempt._run.files import read_json
 from preempt._waits import waits
 from preempt.errors import PreemptError
 
 _DEPTH = 6  # A Hydra sweep has runs at multirun/DATE/TIME/NUMBER/preempt/NAME.
-
-
-@dataclasses.dataclass
-class AttemptSummary:
-    number: int
-    started_at: float
-    ended_at: float
-    """Or when it was last seen."""
-    job: str | None = None
-    nodes: str | None = None
-    world_size: int | None = None
-    first_step: int | None = None
-    """None if it ended before `resume()`."""
-    last_step: int | None = None
-    saved_step: int | None = None
-    outcome: str = "killed"
-    """The record's, or running, or killed."""
-    reason: str = "was killed"
-    notice: str | None = None
-    detail: str | None = None
-    exit_code: int | None = None
-    requeued: bool = False
-    signal_to_saved_s: float | None = None
-    lost_steps: int = 0
-    queue_s: float | None = None
-    """Since the attempt before ended."""
-    training_at: float | None = None
-    training_s: float = 0.0
-    kept_s: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +39,8 @@ class History:
     kept_s: float
     kept_share: float | None
     attempts: list[AttemptSummary]
+    startup_s: float = 0.0
+    advice: Advice | None = None
 
 
 def find(folder: Path) -> list[Path]:
@@ -110,7 +84,7 @@ def read(run_dir: Path) -> History:
 def is_alive(run_dir: Path) -> bool:
     """Whether a process holds the run. Trying the flock would tell, but could turn away a job that starts."""
     beat = read_json(lock.path(run_dir)) or {}
-    at, pid = _number(beat, "at"), _count(beat, "pid")
+    at, pid = number_in(beat, "at"), count_in(beat, "pid")
     if beat.get("released") or at is None or not pid:
         return False
     if beat.get("host") != socket.gethostname():
@@ -134,19 +108,19 @@ def summarize(
     """`beat` is the lock's last heartbeat, and `running_at` the time, if the last attempt is alive."""
     grouped: dict[int, list[Mapping[str, Any]]] = {}
     for event in events:
-        if (number := _count(event, "attempt")) is not None and _number(event, "at") is not None:
+        if (number := count_in(event, "attempt")) is not None and number_in(event, "at") is not None:
             grouped.setdefault(number, []).append(event)
-    if beat and (number := _count(beat, "attempt")) in grouped and _number(beat, "at") is not None:
+    if beat and (number := count_in(beat, "attempt")) in grouped and number_in(beat, "at") is not None:
         grouped[number].append({"event": "died", "at": running_at or beat["at"], "step": beat.get("step")})
-    attempts = [_attempt(number, grouped[number]) for number in sorted(grouped)]
+    attempts = [summarize_attempt(number, grouped[number]) for number in sorted(grouped)]
     if not attempts:
         return History(run_dir, None, "empty", 0, None, 0, 0.0, 0.0, 0.0, None, [])
     last = attempts[-1]
     if running_at is not None and last.outcome == "killed":
         last.outcome, last.reason = "running", "is running"
-    _count_kept_steps(attempts)
+    count_kept_steps(attempts)
     trained = next((each for each in reversed(attempts) if each.last_step is not None), last)
-    wall_s = max(last.ended_at - attempts[0].started_at, 0.0)
+    wall_s = max(last.ended_at - attempts[0].launched_at, 0.0)
     kept_s = sum(each.kept_s for each in attempts)
     return History(
         dir=run_dir,
@@ -160,60 +134,8 @@ def summarize(
         kept_s=kept_s,
         kept_share=min(kept_s / wall_s, 1.0) if wall_s else None,
         attempts=attempts,
+        startup_s=sum(each.startup_s or 0.0 for each in attempts),
+        advice=best_advice(attempts, wall_s),
     )
 
 
-def _attempt(number: int, events: list[Mapping[str, Any]]) -> AttemptSummary:
-    latest = {str(event.get("event")): event for event in events}
-    start, resume, stop, end = (latest.get(kind, {}) for kind in ("start", "resume", "stop", "end"))
-    saves = [event for event in events if event.get("event") == "save"]
-    attempt = AttemptSummary(
-        number,
-        started_at=start.get("at", events[0]["at"]),
-        ended_at=end.get("at", max(event["at"] for event in events)),
-        job=start.get("job"),
-        nodes=start.get("nodes"),
-        world_size=_count(start, "world_size"),
-        notice=stop.get("what"),
-        signal_to_saved_s=next(filter(None, (_number(save, "signal_to_saved_s") for save in saves)), None),
-    )
-    if end:
-        attempt.outcome, attempt.reason = str(end.get("outcome")), str(end.get("reason"))
-        attempt.detail, attempt.exit_code = end.get("detail") or None, _count(end, "code")
-        attempt.requeued = bool(end.get("comes_back"))
-    if resume or saves:
-        attempt.first_step = first = _count(resume, "step") or 0
-        attempt.last_step = max(_count(event, "step") or 0 for event in events)
-        saved = [_count(end, "saved_step"), *(_count(save, "step") for save in saves)]
-        attempt.saved_step = max([first, *filter(None, saved)])
-        attempt.training_at = began = resume.get("at", attempt.started_at)
-        until = stop.get("at", attempt.ended_at)
-        waits = [save for save in saves if save.get("kind") in ("asked", "final") and save["at"] <= until]
-        attempt.training_s = max(until - began - sum(_number(save, "seconds") or 0 for save in waits), 0.0)
-    return attempt
-
-
-def _count_kept_steps(attempts: list[AttemptSummary]) -> None:
-    """What an attempt kept depends on where later ones began, which a damaged checkpoint moves back."""
-    floor: int | None = None
-    for index, attempt in reversed(list(enumerate(attempts))):
-        if index:
-            attempt.queue_s = max(attempt.started_at - attempts[index - 1].ended_at, 0.0)
-        first, last = attempt.first_step, attempt.last_step
-        if first is None or last is None:
-            continue
-        if floor is None:
-            floor = last if attempt.outcome in ("running", "finished") else attempt.saved_step or 0
-        kept = max(min(floor, last) - first, 0)
-        attempt.lost_steps = last - first - kept
-        attempt.kept_s = attempt.training_s * kept / (last - first) if kept else 0.0
-        floor = min(floor, first)
-
-
-def _number(event: Mapping[str, Any], key: str) -> float | None:
-    value = event.get(key)
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def _count(event: Mapping[str, Any], key: str) -> int | None:
-    return value if isinstance(value := event.get(key), int) else None

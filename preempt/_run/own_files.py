@@ -21,6 +21,9 @@ class OwnJson:
     def read(self, folder: Path) -> dict[str, Any] | None:
         return storage.retry(lambda: self._find(folder)[1])
 
+    def path(self, folder: Path) -> Path:
+        return storage.retry(lambda: self._find(folder)[0])
+
     def write(self, folder: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
         storage.retry(lambda: write_json(self._find(folder)[0], {"format": 1, **fields}, durable=durable))
 

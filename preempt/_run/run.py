@@ -9,8 +9,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from preempt._context import RunContext
-from preempt._run import finished_marker, notes, record, run_dir, run_dir_checks
+from preempt._run import chain, finished_marker, notes, record, run_dir, run_dir_checks
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
 from preempt._run.run_dir import IDENTITY, RunDir
@@ -32,7 +34,7 @@ class RunInfo:
     stalls: int
     """This job's latest attempts in a row that saved no new step."""
     self_saved_step: int
-    """Where a script that saves by itself last stopped."""
+    """Where a script that saves by itself last did so."""
     save_s: float
     last_save: int | None
     """The step of the newest checkpoint that the record knows of."""
@@ -40,6 +42,11 @@ class RunInfo:
     """Whether this job made it, in an earlier attempt."""
     last_resume: int | None = None
     """The step from which the attempt before this one went on."""
+    save_cost_s: float | None = None
+    """What a periodic save has cost training."""
+    pace: dict[str, Any] | None = None
+    awaiting_hooks: list[str] = dataclasses.field(default_factory=list)
+    """The checkpoints that the `on_commit` hooks have not got through."""
     is_a_guess: bool = False
     """The folder may turn out to be another training's, so nothing is written to it yet."""
 
@@ -56,6 +63,9 @@ class RunInfo:
         resumes = [event for event in events if event["event"] == "resume"]
         # A background save may be committed as its attempt dies, too late for the record.
         gained = {one["attempt"] for one, later in itertools.pairwise(resumes) if later["step"] > one["step"]}
+        own_saves = [event["step"] for event in events if event["event"] == "own_save"]
+        own_saves += [end["saved_step"] for end in ends.values() if end.get("self_saved")]
+        learned = next((event for event in reversed(events) if "pace" in event), {})
         return cls(
             dir=str(where.dir),
             resume_with=where.resume_with,
@@ -64,13 +74,14 @@ class RunInfo:
             finished_at=marked[1] if marked and run_dir.this_start(job).follows(marked[0]) else None,
             requeues=max(run_dir.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
             stalls=_stalls(sorted(mine), ends, {event["attempt"] for event in saves} | gained),
-            self_saved_step=max(
-                (end["saved_step"] for end in ends.values() if end.get("self_saved")), default=0
-            ),
+            self_saved_step=max(own_saves, default=0),
             save_s=max((event["seconds"] for event in saves[-3:]), default=0.0),
             last_save=saves[-1]["step"] if saves else None,
             last_save_is_ours=bool(saves and run_dir.job_key(job)) and saves[-1]["attempt"] in mine,
             last_resume=resumes[-1]["step"] if resumes else None,
+            save_cost_s=learned.get("cost_s"),
+            pace=learned.get("pace"),
+            awaiting_hooks=_awaiting_hooks(where.dir, events),
         )
 
 
@@ -86,7 +97,8 @@ class Run:
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             run_dir_checks.refuse_to_overwrite(self.dir)
-            self._lock = Lock(self.dir, key, restart)
+            # Two links of a chain have one key, and may be alive together.
+            self._lock = Lock(self.dir, job.id if job and chain.is_link(job) else key, restart)
             try:
                 events = record.read(self.dir)
                 run_dir_checks.check_for_siblings(self.dir, events, job)
@@ -114,6 +126,7 @@ class Run:
             world_size=world_size,
             run_id=self.info.run_id,
             sweep=RunContext.current().sweep or None,
+            launched_at=RunContext.current().launched_at or psutil.Process().create_time(),
         )
 
     def beat(self, step: int) -> None:
@@ -144,6 +157,11 @@ class Run:
 def ending_marker(folder: Path, attempt: int) -> Path:
     """For `once`: the one rank that makes this file ends the attempt for all."""
     return folder / f".ending-{attempt}"
+
+
+def _awaiting_hooks(folder: Path, events: list[dict[str, Any]]) -> list[str]:
+    latest = {event["checkpoint"]: event for event in events if event["event"] in ("save", "on_commit")}
+    return [name for name, event in latest.items() if event.get("on_commit") and (folder / name).is_dir()]
 
 
 def _stalls(attempts: list[int], ends: dict[int, dict[str, Any]], saved: set[int]) -> int:

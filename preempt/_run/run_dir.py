@@ -149,9 +149,15 @@ def this_start(job: Job | None) -> finished_marker.Start:
     return finished_marker.Start(job_key(job), ".".join(map(str, counts)))
 
 
+def start_tag(job: Job) -> str:
+    """Differs between all starts of this job, Slurm's and a launcher's."""
+    again = RunContext.current().restarts
+    return f"{job.restarts}+{again}" if again else str(job.restarts)
+
+
 def requeue_marker(job: Job, among: str) -> Path:
     """For `once`, among the processes of an attempt that share no run folder."""
-    return slurm_folder(job) / f".requeue-{among}-{restart_number(job)}"
+    return slurm_folder(job) / f".requeue-{among}-{start_tag(job)}"
 
 
 def tidy(text: str) -> str:

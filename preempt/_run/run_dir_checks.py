@@ -121,10 +121,10 @@ def check_for_siblings(folder: Path, events: list[dict[str, Any]], job: Job | No
             "preempt.dir, which gives each job a subfolder."
         )
     # No error: a chain of array tasks is a common way to go on with one training.
-    if job and _are_siblings(job.id, last.get("job"), "_"):
+    if job and not RunContext.current().link and _are_siblings(job.id, last.get("job"), "_"):
         log.warning(
             "array task %s goes on with the run of task %s, in %s. If they are different trainings, "
-            "put $SLURM_ARRAY_TASK_ID in dir.",
+            "put $SLURM_ARRAY_TASK_ID in dir. If they are one, set chain=true.",
             job.id,
             last["job"],
             folder,

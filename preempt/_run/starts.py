@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from preempt._log import log
-from preempt._run import run_dir
+from preempt._run import chain, run_dir
 from preempt._run.files import once
 from preempt._scheduler import Job
 from preempt._threads import Timebox
@@ -60,6 +60,12 @@ def stalls(job: Job | None) -> int:
     return next(count for count in itertools.count() if f"{restart - count - 1}.{_STALLED}" not in names)
 
 
+def was_cut_short(job: Job) -> bool:
+    """Whether the start before this one was."""
+    folder, last = _folder(job), run_dir.restart_number(job) - 1
+    return bool(folder and {f"{last}.{_STALLED}", f"{last}.{_REQUEUED}"} & _names(folder))
+
+
 class CommandMarks:
     """One task's run of a supervised command. A script may run the same one several times."""
 
@@ -68,14 +74,17 @@ class CommandMarks:
         settings = sorted(
             f"{name}={value}" for name, value in os.environ.items() if not _VOLATILE.search(name)
         )
+        self._start, self._is_link = job.restarts, chain.is_link(job)
+        if self._is_link:  # Each has the environment of its own submission.
+            self._start, self.folder, settings = run_dir.restart_number(job), chain.folder(job) / ".starts", []
         key = run_dir.tag(*argv, *settings)
 
         def begin() -> str:
             turns = (f"{key}-{turn}" for turn in itertools.count())
-            return next(each for each in turns if _mark(self.folder, f"{job.restarts}.{each}.{task}"))
+            return next(each for each in turns if _mark(self.folder, f"{self._start}.{each}.{task}"))
 
         self._which = _disk.run(begin)
-        self._name = f"{job.restarts}.{self._which}.{task}"
+        self._name = f"{self._start}.{self._which}.{task}"
 
     def note_success(self, *, trained: bool) -> None:
         """It has exited 0. It has `trained` if a guard in it has finished."""
@@ -85,15 +94,20 @@ class CommandMarks:
     def skips(self) -> bool:
         """Whether the command must not run again. If so, the first task says it."""
         completed = self.was_completed()
-        if completed and self._task == 0:
+        if completed and self._is_link:
+            trained = (path.stat().st_mtime for path in self.folder.glob(f"*.{self._which}.*.{_TRAINED}"))
+            chain.refuse_if_fresh(self._job, max(trained))
+            if self._task == 0:
+                log.info("the chain has finished, so this link skips its command. Its runs are in %s", self.folder.parent)
+        elif completed and self._task == 0:
             text = "job %s has finished already, so this command is skipped. To run it again, remove %s"
             log.info(text, self._job.id, self.folder)
         return completed
 
     def was_completed(self) -> bool:
         """Whether it has trained to its end in an earlier start in which nothing was cut short."""
-        names = _names(self.folder) if self._job.restarts else set()
-        earlier = {name for name in names if int(name.partition(".")[0]) < self._job.restarts}
+        names = _names(self.folder) if self._start else set()
+        earlier = {name for name in names if int(name.partition(".")[0]) < self._start}
         # The names of what was cut short have no successor: a requeue's, and a command's that only began.
         open_ends = (
             name

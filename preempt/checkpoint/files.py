@@ -12,7 +12,7 @@ import errno
 import io
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypedDict
@@ -251,17 +251,37 @@ def write_file(obj: object, path: str | os.PathLike[str]) -> None:
     It fails rather than overwrite what another rank or writer put there. Anywhere else, the file is
     replaced atomically.
     """
+    _write(path, lambda writer, name: writer.save(obj, name))
+
+
+def write_parts(parts: Iterable[bytes | torch.Tensor], path: str | os.PathLike[str]) -> None:
+    """The same for a file that is given in pieces. Tensors are flat, and of bytes."""
+
+    def write(writer: Writer, name: str) -> None:
+        with writer.open(name) as sink:
+            sink.write_parts(parts)
+
+    _write(path, write)
+
+
+def _write(path: str | os.PathLike[str], write: Callable[[Writer, str], None]) -> None:
     target = Path(path).resolve()
     writer = _current.get()
     if writer is not None and target.is_relative_to(writer.folder):
         name = target.relative_to(writer.folder).as_posix()
         writer.discard(name)
-        writer.save(obj, name)
+        write(writer, name)
         return
     draft = target.with_name(f".preempt-{secrets.token_hex(8)}")
     try:
-        Writer(target.parent).save(obj, draft.name)
+        write(Writer(target.parent), draft.name)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
     sync(target.parent)
+
+
+def is_being_written(path: Path) -> bool:
+    """Whether a hook has written this file, which a background save may still hold in memory."""
+    writer = _current.get()
+    return path.exists() or (writer is not None and path.resolve() in map(writer.folder.joinpath, writer.names()))

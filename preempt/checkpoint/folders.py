@@ -11,14 +11,14 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from preempt._log import log
 from preempt.checkpoint import storage
 from preempt.checkpoint.files import sync
-from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, OURS, Manifest
+from preempt.checkpoint.manifest import MANIFEST, MILESTONE, NON_FINITE, OURS, Manifest
 from preempt.errors import CheckpointError, PreemptError
 
 # `.preempt` is for a step whose plain name a folder of the user's has taken.
@@ -99,14 +99,15 @@ def mark_damaged(path: Path) -> None:
     path.rename(_unused(path.parent, f"{path.name}.damaged"))
 
 
-def prune(newest: Path, step: int, keep: int, check_owner: Callable[[], None]) -> None:
+def prune(newest: Path, step: int, keep: int, check_owner: Callable[[], None], in_use: Collection[Path] = ()) -> None:
     """Remove all but `keep` checkpoints up to `step`, and earlier saves of one step. Never raises.
 
-    The newest one with finite weights stays in any case.
+    Milestones, those `in_use` and the newest one with finite weights stay in any case.
     """
     kept = {step}
     try:
-        has_finite = NON_FINITE not in Manifest.read(newest).info
+        info = Manifest.read(newest).info
+        has_finite, milestones = NON_FINITE not in info, {step} if MILESTONE in info else set()
         for entry in entries(newest.parent):
             if entry.path == newest or entry.step > step or entry.path.is_symlink():
                 continue
@@ -115,10 +116,12 @@ def prune(newest: Path, step: int, keep: int, check_owner: Callable[[], None]) -
             except CheckpointError:
                 continue  # It stays, since we cannot tell which of its files are ours.
             finite = NON_FINITE not in manifest.info
-            if (len(kept) < keep and entry.step not in kept) or (finite and not has_finite):
+            is_milestone = MILESTONE in manifest.info and entry.step not in milestones
+            if (len(kept) < keep and entry.step not in kept) or (finite and not has_finite) or is_milestone:
                 kept.add(entry.step)
+                milestones.update([entry.step] if is_milestone else [])
                 has_finite |= finite
-            else:
+            elif entry.path not in in_use:
                 check_owner()
                 _remove(entry.path, manifest)
     except (OSError, PreemptError) as error:

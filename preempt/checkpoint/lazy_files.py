@@ -11,7 +11,7 @@ import functools
 import io
 import weakref
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
@@ -73,21 +73,26 @@ class LazyFiles:
         self._whole = weakref.WeakValueDictionary[tuple[int, torch.device], torch.UntypedStorage]()
         self._transfer = Transfer()
 
-    def open(self, path: Path) -> Any:
-        """As `torch.load` with `weights_only`, but with a stand-in for each large, plain tensor."""
+    def open(self, path: Path, span: range | None = None) -> Any:
+        """As `torch.load` with `weights_only`, but with a stand-in for each large, plain tensor.
+
+        `span` is for a file that has several such files in it.
+        """
         if private.LAZY_LOAD.available():
             with contextlib.suppress(RuntimeError, TypeError):  # Some kinds of tensors are built from data.
-                return self._open_lazily(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+                return self._open_lazily(path, span)
+        with _opened(path, span) as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
 
-    def _open_lazily(self, path: Path) -> Any:
-        state, file = _load(path, ())
+    def _open_lazily(self, path: Path, span: range | None) -> Any:
+        state, file = _load(path, span, ())
         found = {id(each): each for each in tree.find(state, is_stand_in).values() if is_dense(each)}
         uses = Counter(id(each.untyped_storage()) for each in found.values())
         # What is inside a subclass or an object could not be put there later.
         if inside := {at for at, each in file.stand_ins.items() if uses[id(each)] < file.uses[at]}:
-            state, file = _load(path, inside)
-        self._records |= {id(each): _Record(path, at, each) for at, each in file.stand_ins.items()}
+            state, file = _load(path, span, inside)
+        start = span.start if span else 0
+        self._records |= {id(each): _Record(path, start + at, each) for at, each in file.stand_ins.items()}
         return state
 
     def read(self, tensor: torch.Tensor, device: torch.device = _CPU) -> torch.Tensor:
@@ -138,8 +143,27 @@ class LazyFiles:
         storage.retry(work)
 
 
-def _load(path: Path, wanted: Collection[int]) -> tuple[Any, _Contents]:
+class _FilePart(io.RawIOBase):
+    def __init__(self, file: io.BufferedReader, span: range) -> None:
+        self._file, self._span, self.name = file, span, file.name
+        file.seek(span.start)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        base = (self._span.start, self._file.tell(), self._span.stop)[whence]
+        return self._file.seek(base + offset) - self._span.start
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer)[: max(self._span.stop - self._file.tell(), 0)])
+
+
+@contextlib.contextmanager
+def _opened(path: Path, span: range | None) -> Iterator[Any]:
     with naming(path), path.open("rb") as file:
+        yield file if span is None else _FilePart(file, span)
+
+
+def _load(path: Path, span: range | None, wanted: Collection[int]) -> tuple[Any, _Contents]:
+    with _opened(path, span) as file:
         contents = _Contents(file, wanted)
         return private.load_from(file, contents), contents
 

@@ -13,7 +13,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,13 +55,21 @@ class Restored:
 class CheckpointManager:
     """Saves to, and restores from, a folder that the caller has locked.
 
-    All methods but `close` are collectives, and fail with the same `CheckpointError` on every rank.
+    All methods but `prune` and `close` are collectives, and fail with the same `CheckpointError` on every rank.
     Rank 0 calls `check_owner` before each change to the folder. It raises if another job has taken the lock.
     """
 
     def __init__(
-        self, folder: Path, peers: Peers, *, keep: int, check_owner: Callable[[], None] = lambda: None
+        self,
+        folder: Path,
+        peers: Peers,
+        *,
+        keep: int,
+        check_owner: Callable[[], None] = lambda: None,
+        in_use: Callable[[], Collection[Path]] = tuple,
     ) -> None:
+        self._in_use = in_use
+        self._newest: tuple[Path, int] | None = None
         self._folder, self._peers, self._keep, self._check_owner = folder, peers, keep, check_owner
         self._arena = Arena()
         self._logged_no_room = False
@@ -234,9 +242,18 @@ class CheckpointManager:
         # Weights that a hook saves are known only from their optimizer's first step on.
         if self._non_finite and self._non_finite[0] == step and not save.knows_weights:
             save.non_finite = self._non_finite[1]
-        path, size, seconds = save.commit(info, self._keep)
+        path, size, seconds = save.commit(info, self._prune_up_to)
         self._note_non_finite(save.non_finite, step, path)
         return Saved(path, step, size, seconds)
+
+    def _prune_up_to(self, path: Path, step: int) -> None:
+        self._newest = path, step
+        folders.prune(path, step, self._keep, self._check_owner, self._in_use())
+
+    def prune(self) -> None:
+        """On rank 0: remove what was still in use at the last commit."""
+        if self._newest is not None:
+            self._prune_up_to(*self._newest)
 
     def _note_non_finite(self, name: str | None, step: int, path: Path) -> None:
         if name and not self._non_finite and self._peers.rank == 0:

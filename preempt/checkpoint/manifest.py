@@ -24,6 +24,8 @@ SHARDED = f"{OURS}/sharded"
 
 NON_FINITE = "non_finite"
 """In a manifest's `info`: the name of a weight that was NaN or infinite."""
+MILESTONE = "milestone"
+"""In a manifest's `info`: the checkpoint is never pruned."""
 
 
 def rank_file(rank: int) -> str:

@@ -211,7 +211,7 @@ class Save:
         self.knows_weights, self.non_finite = bool(weights), first_non_finite(weights)
         return {name: values for name, values in differences.items() if values}
 
-    def commit(self, info: dict[str, Any], keep: int) -> tuple[Path, int, float]:
+    def commit(self, info: dict[str, Any], prune: Callable[[Path, int], None]) -> tuple[Path, int, float]:
         """Collective: make all files durable, commit and prune. Returns the folder, its size and the time."""
 
         def on_rank_0(reports: list[list[Any]]) -> tuple[str, int, str | None]:
@@ -230,7 +230,7 @@ class Save:
             # If this job is paused right here, the one that takes the folder removes our staging folder.
             self._check_owner()
             path = folders.commit(self._staging, self._step)
-            folders.prune(path, self._step, keep, self._check_owner)
+            prune(path, self._step)
             return path.name, sum(file["bytes"] for file in files.values()), non_finite
 
         name, size, self.non_finite = self._run_together(

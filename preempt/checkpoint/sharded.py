@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import io
@@ -17,17 +18,19 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
 from preempt import _torch_private as private
 from preempt import _torch_versions
+from preempt.checkpoint import storage
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.codec import Sharded
 from preempt.checkpoint.collective import describe
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.files import Writer, naming
+from preempt.checkpoint.lazy_files import LazyFiles, is_stand_in
 from preempt.checkpoint.manifest import SHARDED
 from preempt.checkpoint.outline import outline
 from preempt.errors import CheckpointError
@@ -65,6 +68,26 @@ def _unpickle(path: Path) -> Any:
 class _Reader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return _unpickle(Path(self.path) / ".metadata")
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        """Straight into the tensors. DCP's own reader makes two copies of each shard on the way."""
+        if not private.SHARD_PLACES.available():
+            return super().read_data(plan, planner)
+        with contextlib.closing(LazyFiles()) as files:
+            for item in plan.items:
+                name, span = private.where_shard_is(self.storage_data[item.storage_index])
+                shard = files.open(storage.require_name(Path(self.path, name)), span)
+                for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                    shard = shard.narrow(dim, start, length)
+                target = planner.resolve_tensor(item).detach()
+                if is_stand_in(shard) and is_dense(target):
+                    files.read_into(target, shard)
+                else:
+                    target.copy_(files.read(shard))
+                planner.commit_tensor(item, target)
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
 
 
 def _report(writer: Writer, rank: int) -> Path:
@@ -115,10 +138,10 @@ class Shards(DefaultSavePlanner):
                 sink.write_parts(self._parts(plan, sink.path.name, results))
         else:
             # Without copying ahead, DCP stays away from the GPU's streams, as a background thread must.
-            storage = FileSystemWriter(writer.folder / SHARDED, per_thread_copy_ahead=0)
+            files = FileSystemWriter(writer.folder / SHARDED, per_thread_copy_ahead=0)
             # It names a rank's file after the position of its plan.
-            numbered = storage.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
-            results = storage.write_data(numbered, self).wait()
+            numbered = files.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
+            results = files.write_data(numbered, self).wait()
             for path in (writer.folder / SHARDED).glob(f"__{rank}_*"):
                 writer.adopt(f"{SHARDED}/{path.name}")
         with naming(_report(writer, rank)):

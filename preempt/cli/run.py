@@ -5,6 +5,7 @@ COMMAND may be python, torchrun, accelerate launch, srun or a shell script:
   exec preempt run -- python train.py
   srun preempt run -- torchrun --nproc-per-node 8 train.py
   preempt run --restart -- python train.py
+  srun preempt run --retry 3 -- python train.py
 
 It waits for all descendants, leaves none behind, and requeues for a job that
 cannot reach Slurm.
@@ -34,6 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--restart", action="store_true", help="run COMMAND again when it exits 75, in the same run folder"
     )
+    parser.add_argument(
+        "--retry",
+        default="0",
+        metavar="N",
+        help="after a crash or a hang, run COMMAND again on the same nodes, up to N times",
+    )
+    parser.add_argument(
+        "--chain", action="store_true", help="jobs of this name are one run; sets PREEMPT_CHAIN"
+    )
     for name, (metavar, meaning) in _OPTIONS.items():
         parser.add_argument(
             f"--{name.replace('_', '-')}", metavar=metavar, help=f"{meaning}; sets PREEMPT_{name.upper()}"
@@ -46,8 +56,11 @@ def run(args: argparse.Namespace) -> int:
     if not command:
         raise ConfigError("there is nothing to run. Give a command, as in: preempt run -- python train.py")
     chosen = {name: getattr(args, name) for name in _OPTIONS if getattr(args, name) is not None}
+    if not args.retry.isdecimal():
+        raise ConfigError(f"--retry {args.retry} is not valid. Use a whole number, 0 or more.")
+    chosen |= {"chain": "true"} if args.chain else {}
     config = Config(chosen)
     if config.dir is not None and "dir" in chosen:
         chosen["dir"] = str(config.dir.absolute())
     os.environ.update({f"PREEMPT_{name.upper()}": value for name, value in chosen.items()})
-    return supervise(command, config, restart=args.restart)
+    return supervise(command, config, restart=args.restart, retry=int(args.retry))

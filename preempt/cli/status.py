@@ -20,12 +20,13 @@ from rich.table import Table
 from rich.text import Text
 
 from preempt._run import history, run_dir
-from preempt._run.history import AttemptSummary, History
+from preempt._run.attempts import AttemptSummary
+from preempt._run.history import History
 from preempt.cli._figures import duration, glyphs, show_table, table
 from preempt.cli._output import add_json_option, console, print_json, progress, text
 
 _HEALTHY = {"finished": "green", "running": "cyan", "requeued": "yellow", "stopped": "yellow", "empty": "dim"}
-_PHASES = {"kept": "green", "lost": "red", "loading, saving": "yellow", "queue": "dim"}
+_PHASES = {"kept": "green", "lost": "red", "start-up, saving": "yellow", "queue": "dim"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +67,7 @@ def _show_run(out: Console, run: History) -> None:
     out.print(_state(run), text(f" at step {run.step}; {saved}; run id {run.run_id or '-'}"), sep="")
     if not run.attempts:
         return
-    rows = table(">#", "job", "nodes", ">steps", "ended", ">signal\nto saved", ">steps\nlost", ">queue")
+    rows = table(">#", "job", "nodes", ">steps", "ended", ">signal\nto saved", ">steps\nlost", ">queue", ">start-\nup")
     for each in run.attempts:
         rows.add_row(
             str(each.number),
@@ -77,6 +78,7 @@ def _show_run(out: Console, run: History) -> None:
             duration(each.signal_to_saved_s),
             text(each.lost_steps, "red" if each.lost_steps else ""),
             duration(each.queue_s),
+            duration(each.startup_s),
         )
     out.print()
     show_table(out, rows)
@@ -101,6 +103,9 @@ def _show_run(out: Console, run: History) -> None:
         out.print(
             text(f"{run.kept_share:.0%} of {duration(run.wall_s)} went into kept work{share_on_nodes}.")
         )
+    if (advice := run.advice) is not None:
+        saved = f"up to {duration(advice.saves_s)}, in {advice.why}"
+        out.print(text(f"The setting that would have saved the most is {advice.setting}: {saved}."))
 
 
 def _state(run: History) -> Text:
@@ -119,11 +124,11 @@ def _timeline(attempts: Sequence[AttemptSummary], width: int) -> list[str]:
     for each in attempts:
         began = each.training_at or each.ended_at
         ends += [
-            (each.started_at, "queue"),
-            (began, "loading, saving"),
+            (each.launched_at, "queue"),
+            (began, "start-up, saving"),
             (began + each.kept_s, "kept"),
-            (began + each.training_s, "lost" if each.lost_steps else "loading, saving"),
-            (each.ended_at, "loading, saving"),
+            (began + each.training_s, "lost" if each.lost_steps else "start-up, saving"),
+            (each.ended_at, "start-up, saving"),
         ]
     start, span = ends[0][0], ends[-1][0] - ends[0][0]
     moments = (start + span * (cell + 0.5) / width for cell in range(width))

@@ -52,7 +52,7 @@ class SignalForwarder:
         self._end_time_passed_on = False
         self._backstop = None
         if job is not None and group.task() == 0:  # It comes after the guards, which act if they can.
-            self._backstop = Backstop(job, config.lead_s, self._stops, self._requeue, reserve=0.6, delay_s=1)
+            self._backstop = Backstop(job, config.lead_s, self.stops, self._requeue, reserve=0.6, delay_s=1)
         hub.start()
         if self._above is not None:
             self._above.arrive()
@@ -66,11 +66,11 @@ class SignalForwarder:
         ours = {self._helper, *(each.pid for each in process_tree.descendants(*filter(None, [self._helper])))}
         return [process for process in self._below() if process.pid not in ours]
 
-    def _stops(self) -> dict[Cause, Notice]:
+    def stops(self) -> dict[Cause, Notice]:
         return {notice.cause: notice for notice in list(self.notices.values()) if notice.cause}
 
     def _requeue(self) -> None:
-        self.end.requeue_now(merge(self._stops().values()))
+        self.end.requeue_now(merge(self.stops().values()))
 
     def on_signal(
         self,
@@ -136,11 +136,15 @@ class SignalForwarder:
             self._backstop.close()
         outcome = self.end.finalize(Exit(code, self.notices, self._handled_by, reaper))
         is_a_stop = outcome is not None and outcome.is_a_stop
-        if self._above is not None and outcome is not None:
-            self._above.report(outcome)
+        if outcome is not None:
+            self.report(outcome)
         if self._above is not None and code == 0 and not is_a_stop:
             self._above.tell_complete()
         return outcome if is_a_stop else None
+
+    def report(self, outcome: Outcome) -> None:
+        if self._above is not None:
+            self._above.report(outcome)
 
     def close(self) -> None:
         if self._backstop is not None:

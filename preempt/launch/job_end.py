@@ -11,12 +11,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from preempt import _process
 from preempt._lifecycle import passing_faults
 from preempt._lifecycle.backstop import context_outside_guard, is_being_ended
+from preempt._lifecycle.decision import is_retried
 from preempt._lifecycle.finalize import finalize, query_and_decide
 from preempt._log import log
 from preempt._outcome import AGAIN, AttemptProgress, Outcome
-from preempt._run import channel, run_dir
+from preempt._run import channel, retries, run_dir
 from preempt._run.job import current_job
 from preempt._run.run import ending_marker
 from preempt._threads import Timebox
@@ -50,6 +52,20 @@ class JobEnd:
         self._is_outermost, self._is_command = is_outermost, is_command
         self._early: Outcome | None = None
 
+    def _options(self) -> dict[str, Any] | None:
+        hub = self._hub
+        options: dict[str, Any] | None = hub.entry(channel.OPTIONS, local_only=True) or hub.entry(channel.OPTIONS)
+        return options
+
+    @property
+    def config(self) -> Config:
+        """With what the script has set."""
+        return Config(self._config, **self._options() or {})
+
+    def has_a_lone_rank(self) -> bool:
+        """Whether this supervisor's guards are known to share no process group with other tasks."""
+        return {entry.get("ranks") for entry in self._hub.entries(channel.OPEN).values()} == {1}
+
     def reported(self, *, local_only: bool = False) -> Outcome | None:
         """The latest outcome of a guard, unless that is a success which leaves another run stopped."""
         found = self._hub.entry(channel.OUTCOME, local_only=local_only)
@@ -61,7 +77,7 @@ class JobEnd:
         """Slurm is about to kill the job, and its processes are still there, perhaps frozen or stalled."""
         reported = self.reported(local_only=True)
         if reported is not None and reported.is_a_stop:
-            if reported.unreachable:
+            if reported.unreachable or is_retried(reported):
                 self._early = self._finalize(reported, None, at_once=True)
             return
         unended = self._unended(local_only=True)
@@ -101,8 +117,12 @@ class JobEnd:
         outcome = self._undecided(notice, failure, detail, unended, reported)
         if unended is None:
             return outcome
-        time.sleep(waits.head_start_s if failure else 0)  # A rank that is still alive knows more than we do.
         marker = ending_marker(Path(outcome.progress.run_dir or ""), outcome.progress.attempt)
+        # A rank that is still alive knows more than we do.
+        until = time.monotonic() + (waits.head_start_s if failure and unended.get("ranks") != 1 else 0)
+        disk = Timebox()
+        while time.monotonic() < until and not disk.run(marker.exists):
+            time.sleep(0.02)
         shared = self._finalize(outcome, marker)
         return shared if shared.code else outcome
 
@@ -118,6 +138,8 @@ class JobEnd:
         errors = [entry["text"] for entry in self._hub.entries(channel.ERROR).values()]
         for text in errors:
             if fault := passing_faults.in_text(text):
+                if fault == passing_faults.OF_THE_NODE:
+                    retries.note_faulty_node(self._job, _process.host())
                 return f"{text.splitlines()[0][:300]}; {fault}"
         if killed and not (failed or errors or self._hub.entries(channel.COMPLETE)):
             return f"the command was killed by {name(seen.code - 128)}"
@@ -147,8 +169,7 @@ class JobEnd:
         reported: Outcome | None,
     ) -> Outcome:
         """An outcome that Slurm has yet to be asked about."""
-        options = self._hub.entry(channel.OPTIONS, local_only=True) or self._hub.entry(channel.OPTIONS)
-        config = Config(self._config, **options or {})
+        options, config = self._options(), self.config
         last = Outcome.from_json(unended["outcome"]) if unended else reported
         progress = last.progress if last else AttemptProgress()
         # A script with no guard, or one that owns the signals, may have saved in a way of its own.
@@ -170,8 +191,8 @@ class JobEnd:
     def _finalize(self, outcome: Outcome, marker: Path | None, *, at_once: bool = False) -> Outcome:
         job = self._job
         decide = functools.partial(query_and_decide, job, outcome.context, outcome.progress, outcome.detail)
-        lead_s = None if at_once else self._config.lead_s
-        return finalize(job, marker, decide, supervised=not self._is_outermost, lead_s=lead_s)
+        supervised = not self._is_outermost
+        return finalize(job, marker, decide, supervised=supervised, config=self.config, at_once=at_once)
 
     def _marker(self) -> Path | None:
         """For the supervisors of one step's tasks. One below another may lack Slurm's commands."""

@@ -20,8 +20,11 @@ _LONG_FLAGS = (
 _OUT_OF_REACH = ("--container", "--multi-prog", "--bcast", "--environment", "--chdir", "-D")
 
 
-def supervise_tasks(command: Sequence[str]) -> list[str]:
-    """`command`, with a supervisor before the program of each srun component where that is safe."""
+def supervise_tasks(command: Sequence[str], *flags: str) -> list[str]:
+    """`command`, with a supervisor before the program of each srun component where that is safe.
+
+    Those supervisors get `flags`.
+    """
     if os.path.basename(command[0]) != "srun":
         return list(command)
     result = [command[0]]
@@ -32,7 +35,7 @@ def supervise_tasks(command: Sequence[str]) -> list[str]:
         reachable = not any(option.startswith(_OUT_OF_REACH) for option in options)
         supervised = "preempt" in map(os.path.basename, program[:3])
         if program and reachable and not supervised and shutil.which(program[0]):
-            program = [sys.executable, "-m", "preempt", "run", "--", *program]
+            program = [sys.executable, "-m", "preempt", "run", *flags, "--", *program]
         result += options + program
     return result
 

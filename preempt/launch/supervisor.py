@@ -7,17 +7,18 @@ The supervisor blocks the signals and takes them in a loop, so it has no handler
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from preempt import _threads
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import channel, run_dir, starts
+from preempt._run import chain, channel, retries, run_dir, starts
 from preempt._run.job import current_job
 from preempt._scheduler import JobState
 from preempt._waits import waits
@@ -38,33 +39,52 @@ _SEARCH_S = 3.0
 _SI_KERNEL = 0x80
 
 
-def supervise(command: Sequence[str], config: Config, *, restart: bool) -> int:
+def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: int = 0) -> int:
     """Run `command` to its end, and return the job's exit code. Takes this process's signals for good."""
     held_back = {signal.SIGUSR1, signal.SIGUSR2, signal_number(config.signal)}
     awaited = {*held_back, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, children would leave no exit status.
-    job = current_job()
-    if restart and run_dir.job_folder(job) is None:
-        os.environ.update(RunContext.current().to_env(root=str(run_dir.new_folder("restart"))))
+    job, is_outermost = current_job(), channel.ENV not in os.environ
+    if config.chain:
+        chain.join()
+    if (restart or retry) and run_dir.job_folder(job) is None:
+        # The tasks of one srun must all come to the same folder.
+        root = run_dir.slurm_folder(job) / f"step{job.step}" if job and job.step else run_dir.new_folder("restart")
+        _change_context(root=str(root))
     marks = None
-    if job is not None and channel.ENV not in os.environ and job.is_batch():
+    if job is not None and is_outermost and job.is_batch():
+        if why := chain.is_link(job) and chain.stays_stopped(job):
+            log.log(logging.DEBUG if group.task() else logging.INFO, "%s", why)
+            return 0
         marks = starts.CommandMarks(job, group.task(), command)
         if marks.skips():
             return 0
+    launched = supervise_tasks(command)
+    if retry and launched != list(command) and ":" not in command:  # The tasks need no new step for it.
+        launched, retry = supervise_tasks(command, f"--retry={retry}"), 0
+    if retry:
+        earlier = retries.in_earlier_starts(job) if job and run_dir.restart_number(job) else 0
+        _change_context(retries_left=retry, restarts=RunContext.current().restarts + earlier)
     while True:
         hub = Hub()
-        subreaper = Subreaper(
-            supervise_tasks(command), _environment(hub.folder), held_back - {signal.SIGCHLD}, hub.folder
-        )
-        code, outcome, trained = _run_to_end(subreaper, config, hub, awaited)
+        _change_context(launched_at=time.time())
+        subreaper = Subreaper(launched, _environment(hub.folder), held_back - {signal.SIGCHLD}, hub.folder)
+        code, outcome, trained, retries_now = _run_to_end(subreaper, config, hub, awaited, may_retry=retry > 0)
         if marks is not None and code == 0:
             marks.note_success(trained=trained)
-        if not (restart and outcome is not None and _may_run_again(outcome)):
+        if not (retries_now or (restart and outcome is not None and _may_run_again(outcome))):
             return code
-        context = RunContext.current()
-        os.environ.update(context.to_env(restarts=context.restarts + 1))
-        log.info("running the command again (restart %d)", context.restarts + 1)
+        restarts = RunContext.current().restarts + 1
+        _change_context(restarts=restarts)
+        if retries_now:
+            _change_context(retries_left=(retry := retry - 1))
+        if not (retries_now and group.task()):
+            log.info("running the command again (restart %d)", restarts)
+
+
+def _change_context(**changes: Any) -> None:
+    os.environ.update(RunContext.current().to_env(**changes))
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -80,13 +100,15 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _run_to_end(
-    subreaper: Subreaper, config: Config, hub: Hub, awaited: set[signal.Signals]
-) -> tuple[int, Outcome | None, bool]:
-    """The job's exit code, the stop that has ended it if one has, and whether a guard has finished."""
+    subreaper: Subreaper, config: Config, hub: Hub, awaited: set[signal.Signals], *, may_retry: bool
+) -> tuple[int, Outcome | None, bool, bool]:
+    """The job's exit code, the stop that has ended it, whether a guard has finished, and whether to retry."""
     # Only now that the command is running, since these imports take longer than all before them.
     from preempt.launch import process_tree
     from preempt.launch.forwarder import SignalForwarder
+    from preempt.launch.retry import RetryRound
 
+    retry = RetryRound(current_job()) if may_retry else None
     forwarder = SignalForwarder(
         config,
         hub,
@@ -107,6 +129,11 @@ def _run_to_end(
             if now - searched_at > _SEARCH_S:
                 searched_at = now
                 _kill_frozen_ranks(forwarder)
+            if retry is not None and (overdue_s := retry.overdue_s(forwarder.end.reported)) > 0:
+                process_tree.send(forwarder.below(), signal.SIGKILL)
+                if overdue_s > waits.retry_meeting_s:  # They are stuck in the kernel.
+                    retry.give_up(forwarder.end.reported(), forwarder)
+                    retry = None
             if subreaper.code is None:
                 exited_at = guarded_at = now
             elif hub.has_listener(trust_remote=now - exited_at < config.lead_s):
@@ -124,8 +151,11 @@ def _run_to_end(
             pass
         assert subreaper.code is not None
         outcome, reported = forwarder.finalize(subreaper.code, subreaper.pid), forwarder.end.reported()
+        again = retry is not None and retry.agrees(outcome, forwarder)
+        if retry is not None and not again:
+            outcome = retry.give_up(outcome, forwarder)
         code = subreaper.code if outcome is None else outcome.code
-        return code, outcome, reported is not None and reported.code == 0
+        return code, outcome, reported is not None and reported.code == 0, again
     finally:
         forwarder.close()
 

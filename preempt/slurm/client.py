@@ -38,7 +38,7 @@ class _Prepared:
     """All that needs a file system, done at the start: finding the commands, and starting the `runner`."""
 
     def __init__(self) -> None:
-        found = {name: shutil.which(name) for name in ("squeue", "scontrol")}
+        found = {name: shutil.which(name) for name in ("squeue", "scontrol", "sinfo")}
         self.paths = {name: os.path.abspath(path) for name, path in found.items() if path}
         self.process: subprocess.Popen[str] | None = None
         self._needs_bare_env = False

@@ -7,10 +7,11 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from preempt._scheduler import Job, JobInfo, JobState, RequeueResult
+from preempt._scheduler import Job, JobInfo, JobState, JobSubmission, RequeueResult
+from preempt.slurm import next_start
 from preempt.slurm.client import cluster_settings, is_out_of_reach, prepare, run_command
 from preempt.slurm.requeue import NO_REQUEUE, NOT_BATCH, requeue_job
 
@@ -40,6 +41,7 @@ class Allocation(Job):
             nodes=env.get("SLURM_JOB_NODELIST", ""),
             first_end_time=float(end_time) if end_time.isdigit() else None,
             step=env.get("SLURM_STEP_ID", ""),
+            tasks=int(tasks) if (tasks := env.get("SLURM_STEP_NUM_TASKS", "")).isdigit() else 1,
         )
 
     def prepare(self) -> int | None:
@@ -70,6 +72,16 @@ class Allocation(Job):
     def requeue(self, state: JobState, patience_s: float = 0.0) -> RequeueResult:
         return requeue_job(self, state, 0 if is_out_of_reach() else patience_s)
 
+    def exclude(self, nodes: Sequence[str]) -> str:
+        return next_start.exclude(self.id, self.nodes, nodes)
+
+    def submission(self, other: str = "") -> JobSubmission | None:
+        fields = "SubmitTime:|,AllocNodes:|,AllocSID:|,EndTime:|"
+        reply = run_command(["squeue", "-h", "-t", "all", "-j", other or self.id, "-O", fields])
+        if not (row := re.match(r"(\d+) *\|(.*\|.*)\|(\d*).*\|", reply.out)):
+            return None
+        return JobSubmission(float(row[1]), row[2], float(row[3]) if row[3] else None)
+
     def kill_wait_s(self) -> float:
         seconds = re.match(r"\d+", cluster_settings().get("KillWait", ""))
         return float(seconds[0]) if seconds else 30.0
@@ -86,6 +98,7 @@ def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
         end_time=min((float(row[2]) for row in rows if row[2].isdigit()), default=None),
         batch=batch,
         refusal=NOT_BATCH if not batch else "" if requeueable else NO_REQUEUE,
+        was_preempted=any(row[1] == "PREEMPTED" or row[3].isdigit() for row in rows),
     )
 
 

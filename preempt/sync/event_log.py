@@ -47,12 +47,13 @@ class EventLog:
         rank: int,
         size: int,
         on_failure: Callable[[Failure], object],
-        store_holder: str = "rank 0",
+        store_host: str = "",
     ) -> None:
         self.store = store
         self.rank = rank
         self.size = size
-        self.store_holder = store_holder
+        self.store_host = store_host
+        """Rank 0's, where the store is."""
         self._handlers: dict[str, Callable[[LogEvent, int, Store], None]] = {}
         self.cursor = 0
         """The index of the first event that has not been handled in full."""
@@ -107,7 +108,10 @@ class EventLog:
 
     def who(self, rank: int) -> str:
         """A rank as messages name it: "rank 3 (n2)". Reads the store."""
-        return f"rank {rank} ({json.loads(self.store.get(f'who/{rank}'))['host']})"
+        return f"rank {rank} ({self.host(rank)})"
+
+    def host(self, rank: int) -> str:
+        return str(json.loads(self.store.get(f"who/{rank}"))["host"])
 
     def report(self, failure: Failure, patience_s: float = 1.5) -> None:
         """Tell all ranks of a failure, and return once this one knows which failure came first."""
@@ -192,8 +196,8 @@ class EventLog:
                 return  # Each further use of the store would only log a C++ stack trace.
 
     def _lose_store(self) -> None:
-        text = f"{self.store_holder} vanished, and took the store with it"
-        self._end(self._own_failure or Failure(FailureKind.LOST, text, self.rank))
+        text = f"rank 0 ({self.store_host}) vanished, and took the store with it"
+        self._end(self._own_failure or Failure(FailureKind.LOST, text, self.rank, node=self.store_host))
 
     def _end(self, failure: Failure | None) -> None:
         with self._lock:

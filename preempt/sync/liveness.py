@@ -10,7 +10,9 @@ one that has begun fewer than the others is the one that they wait for.
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -27,6 +29,20 @@ if TYPE_CHECKING:
     from preempt.sync.store import Store
 
 
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    """Where a rank that has stood still for a while is, compared with the next one."""
+
+    is_behind: bool = False
+    """The next rank waits for this one."""
+    waits_for: str = ""
+    """The next rank, if this one waits for it."""
+    at_a_safe_point: bool = False
+    """That wait is ours, and has no timeout. It stands in for the next step's collective, which has."""
+    waited_s: float = 0.0
+    timeout_s: float = math.inf
+
+
 class Liveness:
     """Call `introduce` on all ranks, let them meet, call `start`, and then `check` several times a second."""
 
@@ -38,7 +54,9 @@ class Liveness:
         timeout_s: float,
         clock: Callable[[], float],
         own_failure: Callable[[], str | None] = lambda: None,
+        at_a_safe_point: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._at_a_safe_point = at_a_safe_point
         self._event_log = event_log
         self._meetings = meetings
         self._gate = gate
@@ -55,6 +73,10 @@ class Liveness:
         self._ahead_since: float | None = None
         self._stall = stuck.Stall(self._patience_s / 4)
         self._unfinished: stuck.Unfinished = {}
+        self._issued: dict[str, int] = {}
+        self._place: object = None
+        self._moved_at = self._they_moved_at = clock()
+        """When this rank, and the next, last began a collective or a meeting, or passed a safe point."""
         self._called = False
         self._own_failure = own_failure
         """For a roll call: the error that this rank has had, and has not been able to report yet."""
@@ -79,16 +101,16 @@ class Liveness:
             # A launcher kills the survivors of a dead worker long before its silence would show.
             state = _process.state(neighbour)
             if state in _process.GONE:
-                return self._failure(FailureKind.LOST, f"{self._name(rank)} vanished")
+                return self._failure(FailureKind.LOST, f"{self._name(rank)} vanished", neighbour["host"])
             if state == "R" and rank == self._next:
                 self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
         if now - self._store_answered_at > self._patience_s:
-            return self._silent(self._event_log.store_holder)
+            return self._silent(0, self._event_log.store_host)
         if (
             now - self._heard_at > self._patience_s
             and self._store_answered_at - self._heard_at > self._patience_s / 2
         ):
-            return self._silent(self._name(self._next))
+            return self._silent(self._next, self._neighbours[self._next]["host"])
         return self._out_of_step(now) or self._mismatched_collectives()
 
     def investigate(self, symptom: Failure) -> None:
@@ -96,22 +118,39 @@ class Liveness:
         self._event_log.soon(lambda: self._call_roll(symptom))
         if not self._event_log.ended.wait(waits.roll_call_s + 1):
             frozen = self._clock() - self._store_answered_at > waits.roll_call_s + self._interval_s
-            self._event_log.report(self._silent(self._event_log.store_holder) if frozen else symptom, 0.5)
+            self._event_log.report(self._silent(0, self._event_log.store_host) if frozen else symptom, 0.5)
+
+    def standing(self) -> Standing:
+        """As of the latest heartbeats. Never blocks."""
+        mine, theirs, met = self._issued, self._their_beat.get("issued", {}), self._their_beat.get("met", 0)
+        waited_s = self._clock() - self._moved_at
+        if min(waited_s, self._clock() - self._they_moved_at) < 2 * self._interval_s or not self._their_beat:
+            return Standing()
+        next_one = self._name(self._next)
+        if ahead := [name for name, count in mine.items() if count > theirs.get(name, count)]:
+            if not stuck.waits_beyond(theirs):
+                return Standing()
+            return Standing(False, next_one, False, waited_s, stuck.timeout_s(ahead))
+        if self._at_a_safe_point() and self._meetings.meetings > met:
+            return Standing(False, next_one, True, waited_s, stuck.timeout_s())
+        return Standing(met > self._meetings.meetings or any(n > mine.get(g, n) for g, n in theirs.items()))
 
     def _beat(self) -> None:
         self._beats += 1
-        beat: dict[str, Any] = {"count": self._beats}
-        meeting, topic = self._meetings.meetings, self._meetings.waiting_for
+        meeting, topic, issued = self._meetings.meetings, self._meetings.waiting_for, stuck.collectives_issued()
+        beat: dict[str, Any] = {"count": self._beats, "met": meeting, "point": self._gate.point, "issued": issued}
+        if _place(beat) != self._place:
+            self._issued, self._place, self._moved_at = issued, _place(beat), self._clock()
         if topic is not None:
-            beat.update(
-                meeting=meeting, topic=topic, point=self._gate.point, issued=stuck.collectives_issued()
-            )
+            beat.update(meeting=meeting, topic=topic)
         self._unfinished = self._stall.look(self._clock())
         if self._unfinished:
             beat.update(unfinished=self._unfinished, steps=self._gate.steps)
         self._event_log.store.set(f"beat/{self._event_log.rank}", json.dumps(beat))
         theirs = json.loads(self._event_log.store.get(f"beat/{self._next}"))
         self._store_answered_at = self._clock()
+        if _place(theirs) != _place(self._their_beat):
+            self._they_moved_at = self._clock()
         if theirs != self._their_beat:
             self._their_beat, self._heard_at = theirs, self._clock()
         self._beating = False
@@ -161,16 +200,18 @@ class Liveness:
         )
         answers = [json.loads(line) for line in lines]
         issued = {rank: count for rank, count, _ in answers}
-        blamed = event_log.rank
+        blamed, node = event_log.rank, ""
         if failed := [(rank, text) for rank, _, text in answers if text]:
             kind, (blamed, text) = FailureKind.FAILED, failed[0]
         elif missing := [rank for rank in range(event_log.size) if rank not in issued]:
             kind, text = FailureKind.LOST, f"{self._names(missing)} vanished or froze"
+            hosts = set(map(event_log.host, missing[:64]))
+            node = hosts.pop() if len(hosts) == 1 else ""  # Several at once point at the network.
         elif behind := [rank for rank in sorted(issued) if issued[rank] < max(issued.values())]:
             kind, text = symptom.kind, f"{symptom.text}; the others wait for {self._names(behind)}"
         else:
             kind, text = symptom.kind, symptom.text
-        event_log.post_failure(Failure(kind, text, blamed, symptom.notice))
+        event_log.post_failure(Failure(kind, text, blamed, symptom.notice, node=node))
 
     def _answer_call(self, _event: LogEvent, _index: int, store: Store) -> None:
         self._called = True
@@ -189,8 +230,13 @@ class Liveness:
         more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
         return ", ".join(map(self._event_log.who, ranks[:4])) + more
 
-    def _silent(self, who: str) -> Failure:
-        return self._failure(FailureKind.LOST, f"{who} has fallen silent: it is frozen, or its node is lost")
+    def _silent(self, rank: int, host: str) -> Failure:
+        text = f"rank {rank} ({host}) has fallen silent: it is frozen, or its node is lost"
+        return self._failure(FailureKind.LOST, text, host)
 
-    def _failure(self, kind: FailureKind, text: str) -> Failure:
-        return Failure(kind, text, self._event_log.rank)
+    def _failure(self, kind: FailureKind, text: str, node: str = "") -> Failure:
+        return Failure(kind, text, self._event_log.rank, node=node)
+
+
+def _place(beat: dict[str, Any]) -> object:
+    return [beat.get(key) for key in ("met", "point", "issued")]

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import sys
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from preempt import _torch_private as private
@@ -42,6 +44,18 @@ def waits_beyond(issued: dict[str, int]) -> bool:
     return group.device_kind() != "cpu" or _in_a_collective()
 
 
+def timeout_s(groups: Collection[str] | None = None) -> float:
+    """The shortest timeout among these groups of `collectives_issued`, or the default group's."""
+    found = []
+    if group.is_up() and private.COLLECTIVE_COUNTS.available() and private.GROUP_TIMEOUT.available():
+        world = sys.modules["torch.distributed"].group.WORLD
+        for each, name in private.named_groups():
+            with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
+                if each is world if groups is None else group_key(each, name) in groups:
+                    found.append(private.group_timeout_s(each))
+    return min(found, default=math.inf)
+
+
 class Stall:
     """Finds the Gloo collectives that this rank has been stuck in for `after_s`.
 
@@ -51,8 +65,9 @@ class Stall:
 
     def __init__(self, after_s: float) -> None:
         self._after_s = after_s
-        # Both are probed now, so that a warning comes before training.
+        # All are probed now, so that a warning comes before training.
         can_count, warn = private.COLLECTIVE_COUNTS.available(), records_gloo_collectives()
+        private.GROUP_TIMEOUT.available()
         self._can_look = can_count and private.FLIGHT_RECORDER.available(warn=warn)
         self._issued: dict[str, int] = {}
         self._since = 0.0

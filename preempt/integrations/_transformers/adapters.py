@@ -15,7 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from preempt._log import log
-from preempt.checkpoint.files import write_file
+from preempt.checkpoint.files import is_being_written, write_file
 from preempt.checkpoint.kinds import listed
 from preempt.errors import CheckpointError
 
@@ -36,7 +36,7 @@ def save(trainer: Any, folder: Path) -> None:
     model, names = trainer.model, _names(trainer)
     if not (names and trainer.args.should_save) or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return
-    if any((folder / name).exists() for name in _WHOLE_MODELS):
+    if any(is_being_written(folder / name) for name in _WHOLE_MODELS):
         return
     groups = trainer.optimizer.param_groups if trainer.optimizer else []
     changing = {id(each) for group in groups for each in group["params"]}  # Some may be frozen by now.

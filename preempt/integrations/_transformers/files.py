@@ -15,7 +15,7 @@ from transformers.trainer_callback import ExportableState
 from preempt.checkpoint.manager import Restored
 from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import TrainerAdapter
-from preempt.integrations._transformers import adapters, private
+from preempt.integrations._transformers import adapters, private, writers
 
 
 class NativeFiles(TrainerAdapter):
@@ -38,11 +38,20 @@ class NativeFiles(TrainerAdapter):
             self.enter_context(private.replace(self.trainer, "report keys", nothing))  # The frozen ones.
         return restored
 
+    def _saves_plainly(self) -> bool:
+        """Whether no code of a user's or of a sharding library saves, which might read its files again."""
+        trainer, stock = self.trainer, ("transformers.", "peft.", "trl.")
+        methods = [trainer.save_model, *private.saving_methods(trainer), getattr(trainer.model, "save_pretrained", None)]
+        is_stock = all(each.__module__.startswith(stock) for each in methods if each is not None)
+        return is_stock and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+
     def write(self, folder: Path) -> None:
         # The trainer's own save would also push to the Hub, take the staging folder for the best model's,
         # and leave out the optimizer under `save_only_model`.
         trainer = self.trainer
         with replaced(trainer.args, "save_on_each_node", False), contextlib.ExitStack() as undo:
+            if self._saves_plainly():
+                undo.enter_context(writers.redirected(folder))
             if isinstance(model := trainer.model, PreTrainedModel):
                 # Some models are saved under older names, which the trainer then skips as it resumes.
                 as_it_is = functools.partial(model.save_pretrained, save_original_format=False)

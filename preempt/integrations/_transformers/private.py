@@ -84,6 +84,11 @@ def load_sums(trainer: Any, saved: dict[str, Any]) -> None:
     vars(trainer).update({name: saved[key] for key, name in _SUMS.items()})
 
 
+def saving_methods(trainer: Any) -> list[Any]:
+    """Those that a subclass may override. None for one that is gone."""
+    return [getattr(trainer, name, None) for name in ("_save", _name("save optimizer"), _name("save scaler"))]
+
+
 def save_model(trainer: Any, folder: str) -> None:
     """Without the flag, `save_model` would push to the Hub. Subclasses go by it too."""
     flagged = "_internal_call" in inspect.signature(Trainer.save_model).parameters

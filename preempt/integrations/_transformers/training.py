@@ -229,7 +229,7 @@ class Training(NativeFiles):
         if self.trainer.control.should_evaluate:
             self._move(report_pending=True)
             self.safe_point()
-            # Training waits for each save here, so a quick evaluation is not worth one.
+            # Training waits for much of each save here, so a quick evaluation is not worth one.
             self.attempt.save_before(self.validation_s, even_if_quick=False)
         self._report(start_time)
 

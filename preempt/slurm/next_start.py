@@ -1,0 +1,48 @@
+"""Changes to a job that has just been requeued. Slurm takes them only while it waits in the queue."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from preempt.slurm.client import run_command
+
+_UNUSABLE = re.compile(r"down|drain|drng|fail|maint|future|inval|unk|\*", re.I)
+
+
+def _fields(command: Sequence[str], names: Sequence[str]) -> list[list[str]]:
+    reply = run_command([*command, "-h", "-O", ",".join(f"{name}:|" for name in names)], timeout_s=3)
+    rows = (line.split("|")[: len(names)] for line in reply.out.splitlines() if reply.ok)
+    return [["" if field.strip() == "(null)" else field.strip() for field in row] for row in rows]
+
+
+def _hosts(hostlist: str) -> list[str]:
+    if "[" not in hostlist:
+        return list(filter(None, hostlist.split(",")))
+    return run_command(["scontrol", "show", "hostnames", hostlist], timeout_s=3).out.split()
+
+
+def exclude(job_id: str, had: str, nodes: Sequence[str]) -> str:
+    """Add `nodes` to those that the job avoids, of which it `had` some. Returns why not, or nothing."""
+    names = ("ExcNodes", "ReqNodes", "Partition", "Reservation")
+    if len(rows := _fields(["squeue", "-t", "all", "-j", job_id], names)) != 1:
+        return "it is a heterogeneous job" if rows else "Slurm gave no answer"
+    excluded, required, partitions, reservation = rows[0]
+    if reservation or set(nodes) & set(_hosts(required)):
+        return "the job asks for its nodes by name or by a reservation"
+    # Which constraints the job has is hard to tell. A node that is just like one that it had meets them all.
+    shape = ("CPUs", "Memory", "Gres", "Features")
+    cluster = _fields(["sinfo", "-N", "-p", partitions], ("NodeList", "StateCompact", *shape))
+    old, avoided = _hosts(had), {*_hosts(excluded), *nodes}
+    shapes = {node: rest for node, _, *rest in cluster}
+    usable = {node for node, state, *_ in cluster if not _UNUSABLE.search(state)} - avoided - set(old)
+    for node in nodes:
+        if (spare := next((each for each in sorted(usable) if shapes[each] == shapes.get(node)), None)) is None:
+            return f"{partitions} has no other node like {node} that is in service"
+        usable.remove(spare)
+    return _update(job_id, f"ExcNodeList={','.join(filter(None, [excluded, *nodes]))}")
+
+
+def _update(job_id: str, setting: str) -> str:
+    reply = run_command(["scontrol", "update", f"JobId={job_id}", setting], timeout_s=3)
+    return "" if reply.ok else reply.err or "scontrol failed"

@@ -98,7 +98,7 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def exclude(self, nodes: Sequence[str]) -> str:
-        """Just after a requeue: keep the job off these nodes, if it can run without. Returns why not, or ""."""
+        """Just after a requeue: keep the job off these nodes, if it can run without. Returns why not."""
 
     @abc.abstractmethod
     def submission(self, other: str = "") -> JobSubmission | None:

@@ -276,6 +276,25 @@ def inside_accelerate(loader: Any) -> tuple[Any, int]:
     return loader.base_dataloader, loader.skip_batches
 
 
+_PREPARED = {
+    "models": "_models",
+    "optimizers": "_optimizers",
+    "schedulers": "_schedulers",
+    "loaders": "_dataloaders",
+    "registered objects": "_custom_objects",
+}
+ACCELERATOR = TorchFeature(
+    tuple(f"Accelerator.{name}" for name in _PREPARED.values()),
+    "an Accelerator's checkpoint holds only what its save_state() writes, and a resume may not be exact",
+)
+
+
+def prepared(accelerator: Any, what: str) -> list[Any]:
+    """Its own list of the models, or of another kind of objects."""
+    found: list[Any] = getattr(accelerator, _PREPARED[what])
+    return found
+
+
 # The fork server of multiprocessing.
 
 FORK_SERVER = TorchFeature(

@@ -52,6 +52,8 @@ class Waits:
     """The least time between two periodic saves whose interval we choose."""
     upload_s: float = 3600.0
     """For the `on_commit` hooks, once training has finished."""
+    tracker_s: float = 5.0
+    """For an experiment tracker, at a stop."""
     stall_s: float = 60.0
     """A stretch between two safe points that is shorter than this is never taken for a hang."""
     retry_exit_s: float = 5.0

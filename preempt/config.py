@@ -268,7 +268,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "save_every_s": _or_off(_seconds),
     "save_every_steps": _or_off(_count(1)),
     "keep": _count(1),
-    "sync": _choice("notify", "broadcast"),
+    "sync": _choice("notify", "broadcast", "independent"),
     "peer_timeout_s": _seconds,
     "hang_timeout_s": _or_off(_seconds),
     "exact": _flag,

@@ -106,7 +106,8 @@ class Guard:
         """Track `objects`, load the newest complete checkpoint into them, and return its folder, if any.
 
         Every rank calls this once, before training. An object has `state_dict` and `load_state_dict`, or
-        is a plain dict, which is refilled in place. RNG state is always tracked.
+        is a plain dict, which is refilled in place. RNG state is always tracked. An `Accelerator` stands for
+        all that it has prepared, and None is passed over.
         """
         restored = self._open("resume()").resume(objects)
         return restored.path if restored else None

@@ -79,8 +79,8 @@ class FailureKind(_Word):
     """A stop was asked for, but no safe point came in time."""
     ABORTED = "aborted"
     """A second Ctrl-C."""
-    REPLAYING = "replaying"
-    """A stop came while a loader was on its way back to the checkpoint. No outcome has this: it is a stop."""
+    NOTHING_TO_SAVE = "nothing to save"
+    """A stop came with no work since the checkpoint, and no safe point near. Its outcome is a plain stop."""
 
 
 class Origin(_Word):

@@ -10,7 +10,7 @@ __all__ = ["HOOKS", "Options", "resolve"]
 
 
 def resolve(what: str, *, _node_: Any, _root_: Any) -> str:
-    """`${preempt:run_dir}`."""
+    """`${preempt:run_dir}` and `${preempt:run_id}`."""
     from preempt.integrations._hydra import resolve
 
     return resolve(what, _node_._get_full_key(""), _root_)

@@ -158,7 +158,11 @@ class Cursor:
             self._warn_of_hazard(change)
         common = self._context, self.passes, self.position, saved
         if (adapter := self._adapter).streams or adapter.custom or not adapter.transparent:
-            kind = LookaheadPass if adapter.looks_ahead and find_state_holder(adapter) is not None else StreamPass
+            kind = (
+                LookaheadPass
+                if adapter.looks_ahead and find_state_holder(adapter) is not None
+                else StreamPass
+            )
             self._pass = kind(*common, self._next_stream_state, previous)
         else:
             self._pass = (MapPass if adapter.patched else UnpatchedMapPass)(*common)

@@ -8,6 +8,7 @@ loads the right one, just as the newest request did before the stop.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,7 +78,11 @@ class LookaheadPass(StreamPass):
         if self._start_state is not None:
             state["start_state"] = self._start_state
         before = self._before_request or (self._saved or {}).get("before_request")
-        if before and before["drawn"] + 1 == position == self._source.drawn and position > _REQUESTS_TO_RESUME:
+        if (
+            before
+            and before["drawn"] + 1 == position == self._source.drawn
+            and position > _REQUESTS_TO_RESUME
+        ):
             is_usable = before["stream_state"] is not None and self._is_whole(before["stream_state"])
             state["before_request"] = before if is_usable else None
         return state
@@ -90,9 +95,7 @@ class LookaheadPass(StreamPass):
         dispatches = is_from(self._adapter.loader, "accelerate.", "DataLoaderDispatcher") and world()[1] > 1
         jumps = [before is not None]
         if dispatches:  # Rank 0 alone reads the stream, and each request is a collective.
-            from accelerate.utils import broadcast_object_list
-
-            broadcast_object_list(jumps)
+            importlib.import_module("accelerate.utils").broadcast_object_list(jumps)
         if not jumps[0]:
             return super()._replay(saved, reason)
 

@@ -45,6 +45,9 @@ class Host(Protocol):
     def safe_point(self) -> None:
         """The safe point between two epochs. May call `state_dict()` and raise `Preempted`."""
 
+    def on_loop_end(self) -> None:
+        """The outermost loop has run out of batches. May call `state_dict()`."""
+
     def on_batch(self, name: str, batch: Any) -> None:
         """A loop is about to hand out this batch."""
 
@@ -357,7 +360,7 @@ class Progress:
                 if batch is END:
                     if until is None:
                         self._warn(at_end)
-                        return
+                        break
                     if not cursor.position:
                         raise PreemptError(
                             f"the loader {name!r} gave no batch at step {host.steps}, so until_step={until} "
@@ -386,6 +389,8 @@ class Progress:
                 self._accumulating_at = handed_at
             if running.get(name) is loop and self._phase is not LoopPhase.FROZEN:
                 self._end_loop(loop, consumed)
+        if not running and self._current_epoch is None and self._phase is not LoopPhase.FROZEN:
+            host.on_loop_end()
 
     def _end_loop(self, loop: BatchLoop, consumed: int | None) -> None:
         self._count_steps()
@@ -416,13 +421,35 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         return self._progress.iterate(self, numbered=False)
 
-    def enumerate(self) -> Iterator[tuple[int, Any]]:
+    def enumerate(self) -> NumberedBatches:
         """Pairs of a batch's index in its epoch and the batch. The built-in would count from 0 on resume."""
-        return self._progress.iterate(self, numbered=True)
+        return NumberedBatches(self._progress.iterate(self, numbered=True), self)
 
     def __len__(self) -> int:
         """The batches in a whole epoch, wherever the run stands."""
         return len(self.loader)
+
+
+class NumberedBatches:
+    """An iterator with the length of its `Batches`, for progress bars."""
+
+    def __init__(self, pairs: Iterator[tuple[int, Any]], batches: Batches) -> None:
+        self._pairs, self._batches = pairs, batches
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return self._pairs
+
+    def __next__(self) -> tuple[int, Any]:
+        return next(self._pairs)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        getattr(self._pairs, "close", tuple)()
 
 
 def _count(what: str, value: Any) -> int:

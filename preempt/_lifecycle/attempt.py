@@ -53,7 +53,7 @@ from preempt._waits import waits
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.state import Tracked
 from preempt.config import Config
-from preempt.errors import CheckpointError, PreemptError
+from preempt.errors import CheckpointError, Preempted, PreemptError
 from preempt.notice import Failure, FailureKind, Notice
 from preempt.signals._registry import registry
 from preempt.signals._stops import describe_owners
@@ -65,6 +65,10 @@ from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep
 
 _guarded_pids: set[int] = set()  # Not a flag: a forked child may have a guard of its own.
+
+
+def is_guarded() -> bool:
+    return os.getpid() in _guarded_pids
 
 
 def _any_of_each(rows: list[list[bool]]) -> list[bool]:
@@ -82,10 +86,10 @@ class Attempt:
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
         self._folder = RunFolder(config, life.job)
-        self._saver = Saver(life, self._folder, hooks)
+        self._saver = Saver(life, self._folder, hooks, lambda: self._coordinator.independent)
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
         self._children = Children(self._handlers.meanings, self._handlers.last_seen)
-        self._coordinator = Coordinator(life, self._children)
+        self._coordinator: Coordinator = Coordinator(life, self._children)
         self._finalizer = Finalizer(life, self._folder, self._saver)
         self._orderly = OrderlyExit(life, self._coordinator, self._finalizer, self._handlers)
         self._failures: FailureHandler = FailureHandler(
@@ -111,6 +115,11 @@ class Attempt:
     @property
     def steps(self) -> int:
         return self._gate.steps
+
+    @property
+    def first_step(self) -> int:
+        """Where this attempt has resumed."""
+        return self._saver.first_step
 
     @property
     def rank(self) -> int:
@@ -166,9 +175,7 @@ class Attempt:
             if life.managed:
                 self._handlers.install()
                 undo.enter_context(shielding(self._handlers.meanings))
-                undo.callback(
-                    Deadline(life, self._coordinator, self._finalizer, self._saver).stop
-                )
+                undo.callback(Deadline(life, self._coordinator, self._finalizer, self._saver).stop)
             if life.managed and life.channel is not None:
                 life.channel.arrive()
             for observer in self._lifecycle.observers:
@@ -214,7 +221,7 @@ class Attempt:
             self._raise_if_failed()
             self._join()
             was_a_guess = self._folder.agreed is None
-            self.identity.claim(objects and {name: item.obj for name, item in tracked.items.items()}, setup)
+            self.identity.claim(objects and tracked.objects(), setup)
             if was_a_guess:
                 self._finalizer.tell_progress()
                 self._announce()
@@ -225,10 +232,10 @@ class Attempt:
                     "Call guard.resume() first, and load your files from the folder that it returns."
                 )
             self.identity.on_restore(restored=restored is not None)
-            self.fix_buckets(unwrapped := [item.obj for item in tracked.items.values()])
+            self.fix_buckets(unwrapped := list(tracked.objects().values()))
             self.loops.begin(unwrapped)
             if restored is not None:
-                self.loops.load_state_dict(restored.private, resized=restored.world_size != self.size)
+                self.loops.load_state_dict(restored.private, resized=restored.world_size != self._coordinator.save_peers.size)
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
             self._advance(Resumed())
@@ -255,6 +262,12 @@ class Attempt:
     def on_batch(self, name: str, batch: Any) -> None:
         for observer in self._lifecycle.observers:
             observer.on_batch(name, batch)
+
+    def on_loop_end(self) -> None:
+        """An independent rank may now wait for the others in a collective, where it cannot save."""
+        if self._lifecycle.independent and self.size > 1 and not self.saves_itself:
+            with self._collectively():
+                self._saver.save_in_background(even_if_saved=True)
 
     def save_before(self, work_s: float | None, *, even_if_quick: bool) -> None:
         """Collective: save, so that long work after this safe point, such as a validation, is free to drop.
@@ -334,7 +347,8 @@ class Attempt:
         if self.has_stopped and self._orderly.decided is not None:
             self._raise_stop()
         self.ready()
-        self._coordinator.barrier(f"save() after step {self.steps}")
+        if not self._lifecycle.independent:
+            self._coordinator.barrier(f"save() after step {self.steps}")
         self._monitor.ignore_this_stretch()
 
     def _check_running(self, *, is_step: bool) -> None:
@@ -377,7 +391,7 @@ class Attempt:
             elif (
                 notice
                 and self._saver.save_on_request(notice)
-                and (late := share(self._coordinator.peers, "the end of a save", self._lifecycle.notice))
+                and (late := share(self._coordinator.save_peers if self._lifecycle.independent else self._coordinator.peers, "the end of a save", self._lifecycle.notice))
             ):
                 self._begin_stop(late)
                 self._raise_stop()
@@ -413,7 +427,8 @@ class Attempt:
             log.info("%s; stopping after step %d", notice.what, self.steps)
         elif self.rank == 0:
             source = f"{notice.what} on rank {notice.rank} ({notice.host})"
-            log.info("%s; all %d ranks stop after step %d", source, self.size, self.steps)
+            where = "at their own next steps" if self._lifecycle.independent else f"after step {self.steps}"
+            log.info("%s; all %d ranks stop %s", source, self.size, where)
 
     def _raise_stop(self) -> NoReturn:
         stop = self._lifecycle.event(StopAgreed)
@@ -440,13 +455,7 @@ class Attempt:
                 return
             coordinator.check_children()
             self._advance(FinishBegun())
-            topic = f"the end of training, after step {self.steps}"
-            mine = [coordinator.group_destroyed, self._handlers.others_had_a_stop()]
-            unsaved, cut_short = coordinator.exchange(topic, mine, _any_of_each)
-            if unsaved or (cut_short and self._saver.saved_step == self.steps):
-                self._saver.wait()
-            else:
-                self._saver.save("stop" if cut_short else "final")
+            unsaved, cut_short = self._finish_alone() if life.independent else self._finish_together()
             self._advance(Finished())
         if not cut_short:
             self._folder.mark_finished(self.steps)
@@ -459,6 +468,25 @@ class Attempt:
                 self.steps,
             )
 
+    def _finish_together(self) -> tuple[bool, bool]:
+        """The final save. Returns whether there is none, and whether a signal may have ended the loop."""
+        topic = f"the end of training, after step {self.steps}"
+        mine = [self._coordinator.group_destroyed, self._handlers.others_had_a_stop()]
+        unsaved, cut_short = self._coordinator.exchange(topic, mine, _any_of_each)
+        if unsaved or (cut_short and self._saver.saved_step == self.steps):
+            self._saver.wait()
+        else:
+            self._saver.save("stop" if cut_short else "final")
+        return unsaved, cut_short
+
+    def _finish_alone(self) -> tuple[bool, bool]:
+        """The same for an independent rank. If another has stopped, this one has too, at its end."""
+        self._saver.save("asked")
+        if notice := self._orderly.meet(None):
+            self._begin_stop(notice)
+            self._raise_stop()
+        return False, self._handlers.others_had_a_stop()
+
     def close(self, error: BaseException | None) -> BaseException | None:
         """Collective: leave the guard's block, over `error` if there is one. Returns what to raise."""
         if os.getpid() != self._pid:
@@ -468,7 +496,8 @@ class Attempt:
             try:
                 if self._orderly.applies(error):
                     if not self.has_stopped:
-                        self.finish()
+                        with contextlib.suppress(Preempted):  # `exit` raises it again.
+                            self.finish()
                     self._saver.await_commit_hooks(lambda: self._finalizer.requeued_early is not None)
                     self._raise_if_failed()
                     return self._orderly.exit(error)

@@ -1,4 +1,4 @@
-"""Calls the `on_commit` hooks on a thread of rank 0, so that an upload holds up neither steps nor a requeue."""
+"""Calls the `on_commit` hooks on a thread of rank 0, so that an upload holds up no step or requeue."""
 
 from __future__ import annotations
 

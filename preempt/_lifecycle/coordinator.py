@@ -24,6 +24,7 @@ from preempt.sync import group, store
 from preempt.sync.agreement import Broadcast, Notify
 from preempt.sync.event_log import EventLog
 from preempt.sync.first_meeting import FirstMeeting
+from preempt.sync.independent import Independent
 from preempt.sync.liveness import Liveness, Standing
 from preempt.sync.peers import Alone, Combine, GroupPeers, StorePeers
 
@@ -38,7 +39,7 @@ class Coordinator:
         self.peers: Peers = Alone()
         self.save_peers: Peers = self.peers
         """Apart from `peers`, since a save may run behind training."""
-        self.agreement: Notify | Broadcast = Broadcast(lifecycle.inbox, self.peers)
+        self.agreement: Notify | Broadcast | Independent = Broadcast(lifecycle.inbox, self.peers)
         self._had_group = self._agreeing = False
         self._store: store.Store | None = None
         self._event_log: EventLog | None = None
@@ -64,6 +65,10 @@ class Coordinator:
             self.peers = self.save_peers
             folder.close(life.gate.steps, comes_back=False)
             raise
+        if life.independent:
+            self.save_peers = Alone()
+            if self._event_log is None:  # Each rank then goes by its own signals.
+                self.agreement = Broadcast(life.inbox, self.save_peers)
         life.post(Joined(rank, size))
         if self._event_log is not None:
             self._event_log.start()
@@ -96,18 +101,32 @@ class Coordinator:
         sender, reader = (store.connect(shared, prefix) for _ in range(2))
         event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, life.post, host)
         peers = StorePeers(event_log, "main")
-        liveness = Liveness(event_log, peers, life.gate, life.config.peer_timeout_s, clock, self.own_failure, lambda: self._agreeing)
+        liveness = Liveness(
+            event_log,
+            peers,
+            life.gate,
+            life.config.peer_timeout_s,
+            clock,
+            self.own_failure,
+            lambda: self._agreeing, in_step=not life.independent,
+        )
         liveness.introduce()
         self.barrier("the introductions")  # On Gloo, this notices a rank that died before it was watched.
         liveness.start()
         self.peers, self.save_peers = peers, StorePeers(event_log, "save")
         if life.config.sync == "notify":
             self.agreement = Notify(life.gate, life.inbox, event_log, peers, life.remember, self._patience_s)
+        elif life.independent:
+            self.agreement = Independent(life.gate, life.inbox, event_log, life.remember)
         self._event_log, self._liveness = event_log, liveness
 
     def _patience_s(self) -> float:
         """At the gate, for a rank that does not answer. Going on may cost a step, so wait as long as one."""
         return max(min(self._lifecycle.pace.step_s, self._lifecycle.config.peer_timeout_s / 10), waits.gate_s)
+
+    @property
+    def independent(self) -> Independent | None:
+        return self.agreement if isinstance(self.agreement, Independent) else None
 
     @property
     def group_destroyed(self) -> bool:
@@ -122,7 +141,9 @@ class Coordinator:
         """Collective: the notice that all ranks obey at this safe point, if any."""
         self._agreeing = True
         try:
-            return self.agreement.verdict(f"the safe point after step {self._lifecycle.gate.steps}", scheduled)
+            return self.agreement.verdict(
+                f"the safe point after step {self._lifecycle.gate.steps}", scheduled
+            )
         finally:
             self._agreeing = False
 
@@ -146,7 +167,9 @@ class Coordinator:
 
     # Failures. Any thread may call these.
 
-    def report(self, kind: FailureKind | None, text: str, origin: Origin = Origin.NOTICED, node: str = "") -> None:
+    def report(
+        self, kind: FailureKind | None, text: str, origin: Origin = Origin.NOTICED, node: str = ""
+    ) -> None:
         """End the job over something seen on this rank. Returns once the job's first failure is known.
 
         `kind` is None for a broken collective. A roll call then tells a vanished rank from a hung one.

@@ -85,14 +85,14 @@ class FailureHandler:
         if outcome.code == FAILED and self._origin() is Origin.CHILD:
             return ChildFailed(outcome.detail)
         notice, progress = outcome.context.notice, outcome.progress
-        if outcome.context.failure is None and notice and notice.cause and self._was_replaying():
+        if outcome.context.failure is None and notice and notice.cause and self._is_only_a_stop():
             checkpoint = Path(progress.checkpoint) if progress.checkpoint else None
             return Preempted(outcome.code, progress.step, checkpoint, notice.cause)
         return Aborted(outcome.code, outcome.detail)
 
-    def _was_replaying(self) -> bool:
+    def _is_only_a_stop(self) -> bool:
         failure = self._lifecycle.event(Failure)
-        return failure is not None and failure.kind is FailureKind.REPLAYING
+        return failure is not None and failure.kind is FailureKind.NOTHING_TO_SAVE
 
     def exit_over(self, error: BaseException | None) -> BaseException:
         """The block is left over `error`, or over a failure elsewhere. Returns what leaves it in the end."""
@@ -165,14 +165,14 @@ class FailureHandler:
                 self._disk.run(lambda: log.error("%s is at:\n%s", life.name, stacks.dump()))
             # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
             notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
-            cause = None if self._was_replaying() else failure
-            outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, cause))
+            trouble = None if self._is_only_a_stop() else failure
+            outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, trouble))
         except BaseException:
             log.exception("%s; and then the guard itself failed", failure.text)
             force_exit(FAILED)
         # A stop may have been finalized just before the failure, and its outcome names none.
         outcome = dataclasses.replace(outcome, detail=outcome.detail or failure.text)
-        if self._was_replaying():
+        if self._is_only_a_stop():
             if life.rank == 0:
                 self._disk.run(lambda: log.info("%s, so there was nothing new to save", failure.text))
         elif self._origin() is Origin.NOTICED:  # Else a traceback will say it.

@@ -75,7 +75,8 @@ def finalize(
 ) -> Outcome:
     """Decide, requeue and record, once among all the processes and threads that share `marker`.
 
-    With a `config`, and unless `at_once`, the job's other trainings get the time to save. No file is needed before the requeue, and
+    With a `config`, and unless `at_once`, the job's other trainings get the time to save.
+    No file is needed before the requeue, and
     none is waited for long.
     """
 
@@ -123,7 +124,7 @@ def _after_other_trainings(job: Job, outcome: Outcome, lead_s: float) -> Outcome
 
 def _avoid_faulty_nodes(job: Job, outcome: Outcome) -> None:
     # Ranks that vanish as Slurm ends the job say nothing of their nodes.
-    if outcome.context.failure is None or outcome.context.notice and outcome.state is not JobState.RUNNING:
+    if outcome.context.failure is None or (outcome.context.notice and outcome.state is not JobState.RUNNING):
         return
     if nodes := retries.faulty_nodes(job):
         why_not, names = job.exclude(nodes), ", ".join(nodes)

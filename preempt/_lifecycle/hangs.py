@@ -51,7 +51,11 @@ class HangWatch:
 
     def _show(self, finding: str, is_behind: bool) -> None:
         life = self._lifecycle
-        usual = f", where {longest_s:.1f} s was the longest so far" if (longest_s := life.pace.longest_s) else ""
+        usual = (
+            f", where {longest_s:.1f} s was the longest so far" if (longest_s := life.pace.longest_s) else ""
+        )
         who = f"The others wait for {life.name}, which" if is_behind else f"Rank {life.rank} ({life.host})"
         # On a thread, as the stacks come from source files, on a disk that may be what hangs.
-        _threads.start("stacks", lambda: log.warning("%s%s. %s is at:\n%s", finding, usual, who, stacks.dump()))
+        _threads.start(
+            "stacks", lambda: log.warning("%s%s. %s is at:\n%s", finding, usual, who, stacks.dump())
+        )

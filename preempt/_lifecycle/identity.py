@@ -13,7 +13,17 @@ from typing import Any
 from preempt._context import RunContext
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._log import log
-from preempt._run import callers, chain, earlier_runs, finished_marker, matching, notes, origin, run_dir, starts
+from preempt._run import (
+    callers,
+    chain,
+    earlier_runs,
+    finished_marker,
+    matching,
+    notes,
+    origin,
+    run_dir,
+    starts,
+)
 from preempt._run.folder import RunFolder
 from preempt._run.origin import Facts, Kind, RunOrigin
 from preempt._run.run import RunInfo
@@ -65,7 +75,12 @@ class Identity:
                 waiting = self._folder.waiting_runs() if run.finished_at is not None else []
                 self._refuse_anothers_run(run, job_waits=bool(waiting))
                 job = self._job
-                if job and chain.is_link(job) and run.finished_at is not None and not (waiting or starts.was_cut_short(job)):
+                if (
+                    job
+                    and chain.is_link(job)
+                    and run.finished_at is not None
+                    and not (waiting or starts.was_cut_short(job))
+                ):
                     chain.refuse_if_fresh(job, finished_marker.written_at(self._folder.path()))
             except PreemptError as error:
                 return {"error": str(error)}

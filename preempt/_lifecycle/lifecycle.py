@@ -29,6 +29,7 @@ class Lifecycle:
     def __init__(self, config: Config, gate: Gate, on_failure: Callable[[Failure], None]) -> None:
         self.config, self.gate, self.inbox = config, gate, Inbox(gate)
         self.managed = config.mode == "managed"
+        self.independent = config.sync == "independent"
         self.job, self.channel, self.host = current_job(), Channel.inherited(), _process.host()
         self.phase = Phase.ENTERED
         self.rank, self.size = group.likely_rank(), 1

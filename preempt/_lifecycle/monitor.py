@@ -23,6 +23,7 @@ from preempt._run.folder import RunFolder
 from preempt._threads import Ticker
 from preempt._waits import waits
 from preempt.notice import Failure, FailureKind, Notice
+from preempt.sync import stuck
 
 _TICK_S = 0.1
 _MAILBOX_S = _PROGRESS_S = 0.5
@@ -75,13 +76,22 @@ class Monitor:
         if (stretch_s := self._time_since_safe_point()) and life.managed:
             life.pace.note(stretch_s)
             self._hangs.check(stretch_s, is_first=not self._warm)
-            self._cut_a_replay_short()
+            self._stop_with_no_safe_point(stretch_s)
 
-    def _cut_a_replay_short(self) -> None:
-        """Nothing has happened since the checkpoint, so a stop need not wait for a safe point."""
-        life, replay = self._lifecycle, source.replay_under_way()
-        if replay and life.stops and life.gate.steps == self._saver.saved_step and replay.is_long():
-            self._coordinator.report(FailureKind.REPLAYING, f"loader {replay.name!r} was still being replayed")
+    def _stop_with_no_safe_point(self, stretch_s: float) -> None:
+        """If nothing has happened since the checkpoint, a stop need not wait for one."""
+        life, others = self._lifecycle, self._coordinator.independent
+        if not life.stops or life.gate.steps != self._saver.saved_step:
+            return
+        replay, why = source.replay_under_way(), None
+        if replay and replay.is_long():
+            why = f"loader {replay.name!r} was still being replayed"
+        elif others and stretch_s > waits.gate_s and stuck.in_a_collective():
+            why = f"{life.name} had ended its loop, and was waiting for the others"
+        if why and others:
+            others.settle()
+        if why and (others is None or others.all_settled):
+            self._coordinator.report(FailureKind.NOTHING_TO_SAVE, why)
 
     def _time_since_safe_point(self) -> float:
         gate, running = self._lifecycle.gate, self._lifecycle.phase is Phase.RUNNING
@@ -101,12 +111,12 @@ class Monitor:
         is_remote = life.channel is not None and not life.channel.is_local
         if is_remote and self._is_due("signals", 0.25 if life.rank == 0 else life.size):
             self._take_forwarded_signals()
+        if life.phase is Phase.RUNNING and (held or life.independent) and self._saver.take_due_save():
+            life.notify(Notice(None, "save_every_s", periodic=True))
         if held is None or life.phase is Phase.ENTERED:
             return
         if self._is_due("beat", waits.lock_beat_s):
             held.beat(life.gate.steps)
-        if life.phase is Phase.RUNNING and self._saver.take_due_save():
-            life.notify(Notice(None, "save_every_s", periodic=True))
         if self._is_due("mailbox", _MAILBOX_S):
             for notice in held.mailbox.collect():
                 life.notify(notice)

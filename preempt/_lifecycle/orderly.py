@@ -31,20 +31,29 @@ class OrderlyExit:
         self.decided: Outcome | None = None
         """The outcome of an agreed stop, before the requeue."""
 
+    def meet(self, mine: Notice | None) -> Notice | None:
+        """Collective: decide on the ranks' stops, if there are any. An independent rank may have finished."""
+
+        def decide(notices: list[Any]) -> dict[str, Any] | None:
+            # Stops that came during the save count too: a Ctrl-C, say, after a warning.
+            notice = merge(map(Notice.from_json, filter(None, notices)))
+            return notice and self._finalizer.decide(notice).to_json()
+
+        if (others := self._coordinator.independent) is not None:
+            others.settle()
+        decided = self._coordinator.exchange("the stop", mine and mine.to_json(), decide)
+        self.decided = Outcome.from_json(decided) if decided else None
+        return self.decided and self.decided.context.notice
+
     def stop_error(self, stop: StopAgreed) -> Preempted:
         """What to raise. Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""
         life = self._lifecycle
-
-        def decide(notices: list[Any]) -> dict[str, Any]:
-            # Stops that came during the save count too: a Ctrl-C, say, after a warning.
-            return self._finalizer.decide(merge(map(Notice.from_json, notices))).to_json()
-
         if self.decided is None:
             for observer in life.observers:
                 if not observer.on_stop():
                     life.remember(Notice(Cause.REQUESTED, "the launcher", requeue=False))
-            mine = (life.notice or stop.notice).to_json()
-            self.decided = Outcome.from_json(self._coordinator.exchange("the stop", mine, decide))
+            self.meet(life.notice or stop.notice)
+        assert self.decided is not None
         outcome, checkpoint = self.decided, self.decided.progress.checkpoint
         cause = (outcome.context.notice or stop.notice).cause
         assert cause is not None

@@ -57,8 +57,13 @@ class Pace:
 
     def to_json(self) -> dict[str, Any]:
         rows = [[each.seconds, self._now - each.ended_at, each.gap_s] for each in self._stretches[:8]]
-        return {"longest_s": round(self.longest_s, 1), "stretches": [[round(x, 1) for x in row] for row in rows]}
+        return {
+            "longest_s": round(self.longest_s, 1),
+            "stretches": [[round(x, 1) for x in row] for row in rows],
+        }
 
     def load(self, saved: dict[str, Any]) -> None:
         self.longest_s = saved["longest_s"]
-        self._stretches = [_Stretch(seconds, self._now - age, gap) for seconds, age, gap in saved["stretches"]]
+        self._stretches = [
+            _Stretch(seconds, self._now - age, gap) for seconds, age, gap in saved["stretches"]
+        ]

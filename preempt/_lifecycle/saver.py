@@ -14,24 +14,26 @@ from typing import Any
 from preempt._lifecycle.commit_hooks import CommitHooks
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.observers import Observer
-from preempt._lifecycle.phases import StopAgreed
+from preempt._lifecycle.phases import Resumed, StopAgreed
 from preempt._lifecycle.save_schedule import SaveSchedule
 from preempt._log import log, size_text
 from preempt._outcome import AttemptProgress, Outcome
 from preempt._peers import Peers
 from preempt._run import chain, finished_marker, lock, run_dir
 from preempt._run.folder import RunFolder
+from preempt._waits import waits
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.manifest import MILESTONE
 from preempt.checkpoint.state import Tracked
 from preempt.checkpoint.untracked import OptimizerWatch
 from preempt.errors import CheckpointError
-from preempt._waits import waits
 from preempt.notice import Failure, Notice
 from preempt.sync.gate import NEVER
+from preempt.sync.independent import Independent
 
 _MAX_FAILURES = 3
 _UNTRACKED = "untracked_optimizers"  # A stored key, beside those of the loops.
+_RANKS = "independent_ranks"  # In a manifest's `info`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Hooks:
 class Saver(Observer):
     """`restore` comes first. It and the saves are collective, and for the training thread."""
 
-    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: Hooks) -> None:
+    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: Hooks, others: Callable[[], Independent | None]) -> None:
+        self._others = others
         self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks.before_commit
         self._schedule = SaveSchedule(lifecycle.config)
         self._commit_hooks = CommitHooks(
@@ -81,7 +84,7 @@ class Saver(Observer):
             self._optimizers.stop()
 
     def leave_saving_to_the_script(self) -> None:
-        """At each safe point of such a script. If it has heard at the last that a save was due, it has saved."""
+        """At each safe point of such a script. If it has heard of a due save at the last, it has saved."""
         self._optimizers.stop()
         asked_at, self._asked_at = self._asked_at, None
         if asked_at is not None:
@@ -111,7 +114,7 @@ class Saver(Observer):
             step=steps,
             checkpoint=str(self.checkpoint) if self.checkpoint else None,
             saved_step=saved_step,
-            progressed=saved_step > self.first_step,
+            progressed=saved_step > self.first_step or bool((others := self._others()) and others.any_progress),
             self_saved=self_saved,
             run_dir=run.dir if run and not (self._lock and self._lock.loss) else None,
             attempt=run.attempt if run else 0,
@@ -130,11 +133,14 @@ class Saver(Observer):
     def restore(self, tracked: Tracked, peers: Peers, loop_state: Callable[..., Any]) -> Restored | None:
         run, self._restoring_since = self._folder.info(), time.monotonic()
         self.tracked, self._loop_state, self.save_s = tracked, loop_state, run.save_s
-        if peers.rank == 0:
+        life, home = self._lifecycle, Path(run.dir)
+        if life.independent:
+            (home := home / f"rank-{life.rank}").mkdir(parents=True, exist_ok=True)
+        if life.rank == 0:
             self._lock = lock.held(Path(run.dir))
             self._lock.on_loss(self._fail)
         self._manager = CheckpointManager(
-            Path(run.dir),
+            home,
             peers,
             keep=self._lifecycle.config.keep,
             check_owner=self._check_owner,
@@ -142,7 +148,13 @@ class Saver(Observer):
         )
         with self._busy():
             restored = self._manager.restore(tracked)
-        if restored is None and run.last_save is not None and run.finished_at is None:
+        if restored is not None and (then := restored.info.get(_RANKS, life.size)) != life.size:
+            raise CheckpointError(
+                f"{run.dir} holds the places of {then} independent ranks, and this job has {life.size}, so its "
+                f"shards would be others. Run it with {then}, or start a new run in another dir."
+            )
+        knows_saves = not (life.independent and life.rank)  # The record is rank 0's.
+        if restored is None and run.last_save is not None and run.finished_at is None and knows_saves:
             gone = f"step {run.last_save} was saved in {run.dir}, but no checkpoint is there now"
             if run.last_save_is_ours:
                 raise CheckpointError(
@@ -168,7 +180,8 @@ class Saver(Observer):
         if restored is not None:
             self.checkpoint, self.saved_step = restored.path, restored.step
         self_saved_step = 0 if self.tracked.items else run.self_saved_step
-        step = self.first_step = max(self.saved_step, run.finished_at or 0, self_saved_step)
+        shared_step = 0 if self._lifecycle.independent else max(run.finished_at or 0, self_saved_step)
+        step = self.first_step = max(self.saved_step, shared_step)
         gate.set_steps(gate.steps + step)
         self._schedule.start(gate.steps, run.save_cost_s, run.save_s)
         self._cut_short = run.awaiting_hooks if self._lifecycle.rank == 0 else []
@@ -215,9 +228,9 @@ class Saver(Observer):
         self._folder.answer_saves(notice, step=self._lifecycle.gate.steps, **answer)
         return "checkpoint" in answer
 
-    def save_in_background(self) -> None:
+    def save_in_background(self, *, even_if_saved: bool = False) -> None:
         """A periodic save, unless one has begun at this safe point already."""
-        if self._saved_point == self._lifecycle.gate.point:
+        if self._saved_point == self._lifecycle.gate.point and not even_if_saved:
             self._schedule.restart()
             return
         with self._busy():
@@ -252,7 +265,7 @@ class Saver(Observer):
             return time.time() > limit or is_requeued() or life.event(Failure) is not None
 
         self.repeat_commit_hooks()
-        if self._commit_hooks.hooks and self._lock is not None:
+        if self._commit_hooks.hooks and life.event(Resumed):
             with self._busy():
                 self._commit_hooks.wait(give_up)
             if not life.notice:  # A stop must not wait for the disk once more.
@@ -267,8 +280,8 @@ class Saver(Observer):
             self._manager.close()
 
     def _check_owner(self) -> None:
-        assert self._lock is not None
-        self._lock.check()
+        if self._lock is not None:  # An independent rank has none. Rank 0 ends the job for it.
+            self._lock.check()
 
     def _fail(self, error: CheckpointError) -> None:
         """From any thread: end training at its next safe point, and save nothing more."""
@@ -313,6 +326,8 @@ class Saver(Observer):
         gate, attempt = self._lifecycle.gate, self._folder.info().attempt
         self._saved_point = gate.point
         info: dict[str, Any] = {MILESTONE: True} if self._is_milestone(gate.steps) else {}
+        if self._lifecycle.independent:
+            info[_RANKS] = self._lifecycle.size
         if final:
             info["final"] = {"attempt": attempt, "start": vars(self._start)}
         with self._optimizers.saving(final=final) as notes:
@@ -331,7 +346,11 @@ class Saver(Observer):
         self._schedule.on_end(seconds)
         for observer in self._lifecycle.observers:
             observer.on_saved()
+        if (others := self._others()) and step > self.first_step:
+            others.tell_progress()
         if self._lifecycle.rank != 0:
+            if self._lifecycle.independent:
+                self._commit_hooks.submit(path, is_milestone=self._is_milestone(step))
             return
         timing = {"signal_to_saved_s": max(time.time() - notice.at, seconds)} if notice else {}
         facts = {"step": step, "checkpoint": path.name, "bytes": saved.bytes, "seconds": seconds}

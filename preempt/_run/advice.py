@@ -29,10 +29,14 @@ def best_advice(attempts: Sequence[AttemptSummary], wall_s: float) -> Advice | N
         later.queue_s or 0 for one, later in pairs if one.outcome in ("lost", "hung") and one.requeued
     )
     after_warnings_s = sum(
-        (later.queue_s or 0) + (later.startup_s or 0) for one, later in pairs if one.cause in ("warning", "deadline")
+        (later.queue_s or 0) + (later.startup_s or 0)
+        for one, later in pairs
+        if one.cause in ("warning", "deadline")
     )
     found = [
-        Advice("a lower save_every_s", total("lost_s", "killed", "lost", "hung"), "work that kills have lost"),
+        Advice(
+            "a lower save_every_s", total("lost_s", "killed", "lost", "hung"), "work that kills have lost"
+        ),
         Advice("a higher lead_s", total("lost_s", "late"), "work that stops had no time to save"),
         Advice("hang_timeout_s", total("idle_s", "hung"), "hangs that lasted until the group's timeout"),
         Advice("preempt run --retry 3", after_crashes_s, "the queue after crashes"),

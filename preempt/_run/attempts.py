@@ -76,7 +76,9 @@ def summarize_attempt(number: int, events: list[Mapping[str, Any]]) -> AttemptSu
         attempt.training_at = began = resume.get("at", attempt.started_at)
         until = stop.get("at", attempt.ended_at)
         waits = [save for save in saves if save.get("kind") in ("asked", "final") and save["at"] <= until]
-        attempt.training_s = max(until - attempt.idle_s - began - sum(number_in(save, "seconds") or 0 for save in waits), 0.0)
+        attempt.training_s = max(
+            until - attempt.idle_s - began - sum(number_in(save, "seconds") or 0 for save in waits), 0.0
+        )
     return attempt
 
 
@@ -85,7 +87,9 @@ def count_kept_steps(attempts: list[AttemptSummary]) -> None:
     floor: int | None = None
     for index, attempt in reversed(list(enumerate(attempts))):
         if index:
-            attempt.launched_at = min(max(attempt.launched_at, attempts[index - 1].ended_at), attempt.started_at)
+            attempt.launched_at = min(
+                max(attempt.launched_at, attempts[index - 1].ended_at), attempt.started_at
+            )
             attempt.queue_s = max(attempt.launched_at - attempts[index - 1].ended_at, 0.0)
         attempt.startup_s = (attempt.training_at or attempt.ended_at) - attempt.launched_at
         first, last = attempt.first_step, attempt.last_step

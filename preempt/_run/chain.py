@@ -89,7 +89,9 @@ def _began_after(job: Job, ended_at: float) -> bool:
         return True
     before = _links(job)[-2:][0]
     last = job.submission(before.name.rpartition(".")[0])
-    return submission.at > ((last and last.ended_at) or max(ended_at, before.stat().st_mtime) + _SCRIPT_TAIL_S)
+    return submission.at > (
+        (last and last.ended_at) or max(ended_at, before.stat().st_mtime) + _SCRIPT_TAIL_S
+    )
 
 
 def stays_stopped(job: Job) -> str | None:
@@ -106,7 +108,7 @@ def stays_stopped(job: Job) -> str | None:
         return {}
 
     if stop := _once(job, "stopped", judge):
-        return f"the chain was stopped for good in job {stop['job']}, so this link ends. Submit it again to go on"
+        return f"job {stop['job']} has stopped the chain for good, so this link ends. To go on, submit anew"
     return None
 
 

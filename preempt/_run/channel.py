@@ -155,9 +155,7 @@ class Channel:
 
     def tell_options(self, config: Config) -> None:
         """The supervisor sees only the environment, and the script may have set others."""
-        self._route.put(
-            OPTIONS, {name: getattr(config, name) for name in _TOLD}
-        )
+        self._route.put(OPTIONS, {name: getattr(config, name) for name in _TOLD})
 
     def tell_progress(self, so_far: Outcome, ranks: int) -> None:
         """How an attempt would end if it died now. With that, the supervisor can end it in its place."""

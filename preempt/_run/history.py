@@ -137,5 +137,3 @@ def summarize(
         startup_s=sum(each.startup_s or 0.0 for each in attempts),
         advice=best_advice(attempts, wall_s),
     )
-
-

@@ -13,11 +13,14 @@ import psutil
 
 from preempt._context import RunContext
 from preempt._run import chain, finished_marker, notes, record, run_dir, run_dir_checks
+from preempt._run.files import once, read_json
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
 from preempt._run.run_dir import IDENTITY, RunDir
 from preempt._scheduler import Job
 from preempt.errors import PreemptError
+
+_RESERVED = ".preempt-run-id"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +68,11 @@ class RunInfo:
         gained = {one["attempt"] for one, later in itertools.pairwise(resumes) if later["step"] > one["step"]}
         own_saves = [event["step"] for event in events if event["event"] == "own_save"]
         own_saves += [end["saved_step"] for end in ends.values() if end.get("self_saved")]
-        learned = next((event for event in reversed(events) if "pace" in event), {})
+        learned: dict[str, Any] = next((event for event in reversed(events) if "pace" in event), {})
         return cls(
             dir=str(where.dir),
             resume_with=where.resume_with,
-            run_id=identity.get("run_id") or run_id or os.urandom(6).hex(),
+            run_id=identity.get("run_id") or _reserved_id(where.dir) or run_id or os.urandom(6).hex(),
             attempt=max((event["attempt"] + 1 for event in events), default=0),
             finished_at=marked[1] if marked and run_dir.this_start(job).follows(marked[0]) else None,
             requeues=max(run_dir.restart_number(job), sum(ends[n]["code"] == 75 for n in mine & ends.keys())),
@@ -139,7 +142,7 @@ class Run:
     def close(self, step: int, *, comes_back: bool) -> None:
         """`comes_back` if the job may be started again, and must then come to this folder."""
         if comes_back:
-            notes.write(self.dir, self._job, holds_work=any(self.dir.glob("step-*")))
+            notes.write(self.dir, self._job, holds_work=any(self.dir.glob("step-*")) or any(self.dir.glob("rank-0/step-*")))
         else:
             notes.mark_failed(self.dir, self._job)  # If it has finished, there is no note.
         self._lock.release(attempt=self.info.attempt, step=step)
@@ -152,6 +155,16 @@ class Run:
         ended = any(event["event"] == "end" and event["attempt"] == attempt for event in events)
         if last.get("attempt") == attempt and not ended:
             record.Record(self.dir, attempt).add("died", step=last["step"], at=last["at"])
+
+
+def _reserved_id(folder: Path) -> str | None:
+    return (read_json(folder / _RESERVED) or {}).get("run_id")
+
+
+def reserve_id(folder: Path) -> str:
+    """The id that the run in `folder` has, or will have. Any number of processes may ask at once."""
+    found = (IDENTITY.read(folder) or {}).get("run_id") or _reserved_id(folder)
+    return str(found or once(folder / _RESERVED, lambda: {"run_id": os.urandom(6).hex()})["run_id"])
 
 
 def ending_marker(folder: Path, attempt: int) -> Path:

@@ -47,6 +47,13 @@ def next_ordinal() -> str:
     return f"{scope}{next(_ordinals[scope])}"
 
 
+def of_first_training(config: Config, job: Job | None) -> Path | None:
+    """The folder that the next guard will have, if it is this process's first and that can be foreseen."""
+    scope = RunContext.current().scope
+    where = None if scope in _ordinals else locate(config, job, derived_name(f"{scope}0"))
+    return where.dir if where else None
+
+
 def derived_name(ordinal: str) -> str:
     # torch.distributed.launch gives each rank an argument of its own.
     arguments = [word for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]

@@ -76,7 +76,11 @@ class CommandMarks:
         )
         self._start, self._is_link = job.restarts, chain.is_link(job)
         if self._is_link:  # Each has the environment of its own submission.
-            self._start, self.folder, settings = run_dir.restart_number(job), chain.folder(job) / ".starts", []
+            self._start, self.folder, settings = (
+                run_dir.restart_number(job),
+                chain.folder(job) / ".starts",
+                [],
+            )
         key = run_dir.tag(*argv, *settings)
 
         def begin() -> str:
@@ -98,7 +102,10 @@ class CommandMarks:
             trained = (path.stat().st_mtime for path in self.folder.glob(f"*.{self._which}.*.{_TRAINED}"))
             chain.refuse_if_fresh(self._job, max(trained))
             if self._task == 0:
-                log.info("the chain has finished, so this link skips its command. Its runs are in %s", self.folder.parent)
+                log.info(
+                    "the chain has finished, so this link skips its command. Its runs are in %s",
+                    self.folder.parent,
+                )
         elif completed and self._task == 0:
             text = "job %s has finished already, so this command is skipped. To run it again, remove %s"
             log.info(text, self._job.id, self.folder)

@@ -10,6 +10,7 @@ from preempt._drill import orders
 from preempt._drill.compare import Reference
 from preempt._drill.trace import TraceReader, only
 from preempt._run import history, record
+from preempt._run.attempts import AttemptSummary
 from preempt._selftest.report import Check
 from preempt._selftest.training import RUN, STEPS
 from preempt.checkpoint import storage
@@ -29,13 +30,13 @@ class Evidence:
         return [event for event in only("save", self.record) if event["kind"] == kind]
 
     @property
-    def stopped(self) -> history.AttemptSummary | None:
+    def stopped(self) -> AttemptSummary | None:
         """The attempt that got the planned stop. A real preemption may have come before it."""
         numbers = {event["attempt"] for event in only("fired", self.trace)}
         return next((attempt for attempt in self.attempts if attempt.number in numbers), None)
 
     @property
-    def restarted(self) -> history.AttemptSummary | None:
+    def restarted(self) -> AttemptSummary | None:
         stopped = self.stopped
         return next((each for each in self.attempts if stopped and each.number > stopped.number), None)
 

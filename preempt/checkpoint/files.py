@@ -284,4 +284,6 @@ def _write(path: str | os.PathLike[str], write: Callable[[Writer, str], None]) -
 def is_being_written(path: Path) -> bool:
     """Whether a hook has written this file, which a background save may still hold in memory."""
     writer = _current.get()
-    return path.exists() or (writer is not None and path.resolve() in map(writer.folder.joinpath, writer.names()))
+    return path.exists() or (
+        writer is not None and path.resolve() in map(writer.folder.joinpath, writer.names())
+    )

@@ -99,7 +99,9 @@ def mark_damaged(path: Path) -> None:
     path.rename(_unused(path.parent, f"{path.name}.damaged"))
 
 
-def prune(newest: Path, step: int, keep: int, check_owner: Callable[[], None], in_use: Collection[Path] = ()) -> None:
+def prune(
+    newest: Path, step: int, keep: int, check_owner: Callable[[], None], in_use: Collection[Path] = ()
+) -> None:
     """Remove all but `keep` checkpoints up to `step`, and earlier saves of one step. Never raises.
 
     Milestones, those `in_use` and the newest one with finite weights stay in any case.

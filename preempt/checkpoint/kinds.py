@@ -48,6 +48,10 @@ class Stateful:
         # torchdata's loader would start its workers for this, and draw from the global RNG.
         return {} if isinstance(self.obj, torch.utils.data.DataLoader) else self.get()
 
+    def parts(self) -> dict[str, Any]:
+        """The models, optimizers and so on that it stands for, by name."""
+        return {self.name: self.obj}
+
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
         """The tensors in it that can be trained, by name. Not a collective, as `get` may be."""
         return ()

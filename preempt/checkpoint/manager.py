@@ -55,7 +55,7 @@ class Restored:
 class CheckpointManager:
     """Saves to, and restores from, a folder that the caller has locked.
 
-    All methods but `prune` and `close` are collectives, and fail with the same `CheckpointError` on every rank.
+    All methods but `prune` and `close` are collectives, and fail with one `CheckpointError` on all ranks.
     Rank 0 calls `check_owner` before each change to the folder. It raises if another job has taken the lock.
     """
 

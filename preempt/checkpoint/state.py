@@ -31,6 +31,8 @@ class Tracked:
         self.per_rank = {name for name, obj in objects.items() if isinstance(obj, PerRank)}
         given = {name: obj.obj if isinstance(obj, PerRank) else obj for name, obj in objects.items()}
         for name, obj in given.items():
+            if obj is None:  # Such as a scaler that is turned off.
+                continue
             if (item := adapt(name, obj, self.items.values(), given.values())) is None:
                 fix = "an instance" if isinstance(obj, type) else f"it in a dict: {name}={{'value': ...}}"
                 raise ConfigError(
@@ -38,6 +40,10 @@ class Tracked:
                     f"load_state_dict(), and is no dict that could be refilled. Pass {fix}."
                 )
             self.items[name] = item
+
+    def objects(self) -> dict[str, Any]:
+        """By name, with the parts of an `Accelerator` in its place."""
+        return {name: part for item in self.items.values() for name, part in item.parts().items()}
 
     def local_state(self) -> dict[str, Any]:
         """This rank's state by name, sharing its tensors with the objects. Not a collective."""

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from preempt.checkpoint import storage, tree
+from preempt.checkpoint.accelerator import Prepared
 from preempt.checkpoint.kinds import Dict, Module, Stateful
 from preempt.checkpoint.marks import Deferred
 from preempt.checkpoint.optimizers import Optimizer, Zero
@@ -152,6 +153,8 @@ def adapt(name: str, obj: Any, others: Collection[Stateful], given: Collection[A
     """The handler for `obj`, if it can be tracked. `others` will hold the handlers of all that is `given`."""
     if isinstance(obj, Deferred):
         return Framework(name, obj)
+    if isinstance(obj, getattr(sys.modules.get("accelerate"), "Accelerator", ())):
+        return Prepared(name, obj)
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
     if isinstance(obj, engine):
         return DeepSpeedEngine(name, obj, given)

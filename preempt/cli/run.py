@@ -6,6 +6,7 @@ COMMAND may be python, torchrun, accelerate launch, srun or a shell script:
   srun preempt run -- torchrun --nproc-per-node 8 train.py
   preempt run --restart -- python train.py
   srun preempt run --retry 3 -- python train.py
+  srun preempt run --auto -- trl sft --config sft.yaml
 
 It waits for all descendants, leaves none behind, and requeues for a job that
 cannot reach Slurm.
@@ -42,7 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="after a crash or a hang, run COMMAND again on the same nodes, up to N times",
     )
     parser.add_argument(
-        "--chain", action="store_true", help="jobs of this name are one run; sets PREEMPT_CHAIN"
+        "--auto", action="store_true", help="add the callback to each Lightning or Hugging Face Trainer"
+    )
+    parser.add_argument("--chain", action="store_true", help="jobs of this name are one run; sets PREEMPT_CHAIN"
     )
     for name, (metavar, meaning) in _OPTIONS.items():
         parser.add_argument(
@@ -63,4 +66,4 @@ def run(args: argparse.Namespace) -> int:
     if config.dir is not None and "dir" in chosen:
         chosen["dir"] = str(config.dir.absolute())
     os.environ.update({f"PREEMPT_{name.upper()}": value for name, value in chosen.items()})
-    return supervise(command, config, restart=args.restart, retry=int(args.retry))
+    return supervise(command, config, restart=args.restart, retry=int(args.retry), auto=args.auto)

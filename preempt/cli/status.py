@@ -67,7 +67,9 @@ def _show_run(out: Console, run: History) -> None:
     out.print(_state(run), text(f" at step {run.step}; {saved}; run id {run.run_id or '-'}"), sep="")
     if not run.attempts:
         return
-    rows = table(">#", "job", "nodes", ">steps", "ended", ">signal\nto saved", ">steps\nlost", ">queue", ">start-\nup")
+    rows = table(
+        ">#", "job", "nodes", ">steps", "ended", ">signal\nto saved", ">steps\nlost", ">queue", ">start-\nup"
+    )
     for each in run.attempts:
         rows.add_row(
             str(each.number),

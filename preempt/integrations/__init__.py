@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-__all__ = ["lightning", "submitit", "transformers"]
+__all__ = ["lightning", "mlflow", "submitit", "transformers", "wandb"]
 
 
 def __getattr__(name: str) -> object:

@@ -13,6 +13,7 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,7 +29,8 @@ from preempt._hydra_schema import ONE_SIGNAL, Options
 from preempt._log import log
 from preempt._run import run_dir
 from preempt._run.job import current_job
-from preempt.config import ATTACHED_ENV, Config, given
+from preempt._run.run import reserve_id
+from preempt.config import ATTACHED_ENV, Config, given, suggest
 from preempt.errors import ConfigError
 from preempt.integrations._hydra_marks import AppMarks
 from preempt.integrations._modes import apply_mode
@@ -236,8 +238,11 @@ def _warn_of_a_dated_dir(config: DictConfig) -> None:
 
 
 def resolve(what: str, key: str, root: DictConfig) -> str:
-    if what != "run_dir":
-        raise ConfigError(f"${{preempt:{what}}} is not known. Did you mean ${{preempt:run_dir}}?")
+    if what not in ("run_dir", "run_id"):
+        known = ("${preempt:run_dir}", "${preempt:run_id}")
+        raise ConfigError(f"${{preempt:{what}}} is not known. {suggest(f'${{preempt:{what}}}', known)}")
+    if what == "run_id":
+        return reserve_id(Path(resolve("run_dir", "", root)))
     if key != "hydra.sweep.dir":
         return _run_dir(root if "hydra" in root or Hooks.running is None else Hooks.running)
     notes = _notes(root)

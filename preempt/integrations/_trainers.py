@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from preempt._exact import rng
+from preempt._run import chain
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import Config
@@ -32,7 +33,14 @@ class GuardedCallback:
     _METHOD: ClassVar[str]
     """The trainer's method that is guarded."""
     _guard: Guard | None = None
-    _in_charge = False
+    _in_charge = _is_automatic = False
+
+    @classmethod
+    def automatic(cls: type[_C]) -> _C:
+        """For `preempt run --auto`: one that gives way to a callback of the program's own."""
+        callback = cls()
+        callback._is_automatic = True
+        return callback
 
     def _configure(self, config: Config | Mapping[Any, Any] | None, options: Mapping[str, Any]) -> None:
         self._config = Config(config, **options)
@@ -40,6 +48,8 @@ class GuardedCallback:
 
     def _prepare(self) -> None:
         self._patch_trainer()
+        if self._config.chain:
+            chain.join()
         _modes.apply_for_callback(self._config)
 
     def _patch_trainer(self) -> None:
@@ -66,6 +76,7 @@ class GuardedCallback:
     @classmethod
     def _among(cls: type[_C], callbacks: Iterable[object]) -> _C | None:
         ours = [each for each in callbacks if isinstance(each, cls)]
+        ours = [each for each in ours if not each._is_automatic] or ours[:1]
         if len(ours) > 1:
             raise ConfigError(
                 f"this Trainer has {len(ours)} PreemptCallbacks. Give it one, with all the options."
@@ -76,6 +87,8 @@ class GuardedCallback:
     def _next_training(self) -> Iterator[Config]:
         """Yields its options. A second training in one folder gets a new name, or it would not train."""
         config = Config(self._config)  # Anew: the callback may have been made outside the job.
+        if config.sync == "independent":
+            raise ConfigError("sync=independent is for a plain guard, since a trainer's ranks share a pace. Unset it.")
         folder = config.dir and config.dir.absolute(), config.name
         if earlier := _finished[folder] if any(folder) else 0:
             config = Config(config, name=f"{config.name or self._METHOD}-{earlier + 1}")

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from preempt._run import run_dir
+from preempt._run.job import current_job
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.guard import attempt_of
@@ -22,14 +24,15 @@ else:
     _Callback = type("_Callback", tuple(package.Callback for package in private.installed()), {})
 
 # Only now: without Lightning, `installed` says what to install, and these would miss one of its dependencies.
-from preempt.integrations._lightning import launch, public
+from preempt.integrations._lightning import launch, public, trackers
 
 
 class PreemptCallback(GuardedCallback, _Callback):
     """Makes `trainer.fit()` stop on all ranks at one step, save, requeue, and resume to the same bits.
 
     `config` is a `Config`, a mapping or a `DictConfig`, and `options` override it. Each `fit` runs inside
-    a guard of its own, and a stop leaves it as `Preempted`. `validate`, `test` and `predict` have none.
+    a guard of its own, and a stop leaves it as `Preempted`. `validate`, `test` and `predict` have none:
+    a stop ends them at their next batch, and they run again in the job's next start.
     """
 
     _METHOD = "fit"
@@ -39,7 +42,7 @@ class PreemptCallback(GuardedCallback, _Callback):
         self._configure(config, options)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit" and not self._in_charge and not private.is_trial(trainer):
+        if stage == "fit" and not (self._in_charge or self._is_automatic) and not private.is_trial(trainer):
             raise ConfigError(
                 "this PreemptCallback was added after trainer.fit() had begun, by configure_callbacks() "
                 "perhaps, which is too late to guard it. Pass it in Trainer(callbacks=[...])."
@@ -49,10 +52,23 @@ class PreemptCallback(GuardedCallback, _Callback):
         if self._in_charge:
             attempt_of(self.guard).on_batch("train", batch)
 
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        launch.before_evaluating_a_batch()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
     def _patch_trainer(self) -> None:
         for package in private.installed():
             wrap_for_good(package.Trainer, "fit", _fit)
+            wrap_for_good(package.Trainer, "__init__", _init)
             private.intercept_calls(package, _call)
+
+
+def _init(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    stock(trainer, *args, **kwargs)
+    ours = [each for each in trainer.callbacks if isinstance(each, PreemptCallback)]
+    if ours and (folder := run_dir.of_first_training(Config(ours[0]._config), current_job())):
+        trackers.before_fit(trainer, folder)
 
 
 def _fit(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,5 +89,5 @@ def _call(stock: Any, trainer: Any, function: Any, /, *args: Any, **kwargs: Any)
             with callback._next_training() as config:
                 return launch.fit(trainer, work, callback, config)
         if callback._config.mode == "managed":
-            return launch.unguarded(trainer, work)
+            return launch.unguarded(trainer, work, Config(callback._config))
     return stock(trainer, function, *args, **kwargs)

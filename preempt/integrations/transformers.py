@@ -34,7 +34,7 @@ class PreemptCallback(GuardedCallback, TrainerCallback):
         self._configure(config, options)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._in_charge and not state.is_hyper_param_search:
+        if not (self._in_charge or self._is_automatic) and not state.is_hyper_param_search:
             raise ConfigError(
                 "this training did not begin in Trainer.train() with the PreemptCallback in place, so "
                 "nothing guards it. Add the callback earlier, and call super().train() in a subclass."

@@ -54,7 +54,9 @@ class JobEnd:
 
     def _options(self) -> dict[str, Any] | None:
         hub = self._hub
-        options: dict[str, Any] | None = hub.entry(channel.OPTIONS, local_only=True) or hub.entry(channel.OPTIONS)
+        options: dict[str, Any] | None = hub.entry(channel.OPTIONS, local_only=True) or hub.entry(
+            channel.OPTIONS
+        )
         return options
 
     @property

@@ -71,7 +71,9 @@ class RetryRound:
                 return {"all": False}
             if time.monotonic() > deadline:
                 missing = {node for task, node in self._marks.read(_UP) if [task] not in ready}
-                log.error("the tasks on %s did not come back for a retry", ", ".join(sorted(missing)) or "a node")
+                log.error(
+                    "the tasks on %s did not come back for a retry", ", ".join(sorted(missing)) or "a node"
+                )
                 if len(missing) == 1:
                     retries.note_faulty_node(self._job, missing.pop())
                 return {"all": False}
@@ -90,6 +92,8 @@ class RetryRound:
         def decide() -> Outcome:
             return query_and_decide(job, context, outcome.progress, outcome.detail)
 
-        final = finalize(job, marker, decide, supervised=not forwarder.is_outermost, config=forwarder.end.config)
+        final = finalize(
+            job, marker, decide, supervised=not forwarder.is_outermost, config=forwarder.end.config
+        )
         forwarder.report(final)
         return final

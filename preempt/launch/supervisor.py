@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import preempt_auto
 from preempt import _threads
 from preempt._context import RunContext
 from preempt._log import log
@@ -36,10 +37,11 @@ if TYPE_CHECKING:
 _TICK_S = 0.1
 _SAME_SENDING_S = 0.02
 _SEARCH_S = 3.0
+_FIRST_TRAINER_S = 900.0
 _SI_KERNEL = 0x80
 
 
-def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: int = 0) -> int:
+def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: int = 0, auto: bool = False) -> int:
     """Run `command` to its end, and return the job's exit code. Takes this process's signals for good."""
     held_back = {signal.SIGUSR1, signal.SIGUSR2, signal_number(config.signal)}
     awaited = {*held_back, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
@@ -50,7 +52,11 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: i
         chain.join()
     if (restart or retry) and run_dir.job_folder(job) is None:
         # The tasks of one srun must all come to the same folder.
-        root = run_dir.slurm_folder(job) / f"step{job.step}" if job and job.step else run_dir.new_folder("restart")
+        root = (
+            run_dir.slurm_folder(job) / f"step{job.step}"
+            if job and job.step
+            else run_dir.new_folder("restart")
+        )
         _change_context(root=str(root))
     marks = None
     if job is not None and is_outermost and job.is_batch():
@@ -60,9 +66,13 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: i
         marks = starts.CommandMarks(job, group.task(), command)
         if marks.skips():
             return 0
+    if auto:
+        os.environ[preempt_auto.ENV] = "1"
     launched = supervise_tasks(command)
-    if retry and launched != list(command) and ":" not in command:  # The tasks need no new step for it.
-        launched, retry = supervise_tasks(command, f"--retry={retry}"), 0
+    # The supervisors in the tasks see more, and need no new step for a retry.
+    if launched != list(command) and ":" not in command:
+        flags = [f"--retry={retry}"] * bool(retry) + ["--auto"] * auto
+        launched, retry, auto = supervise_tasks(command, *flags), 0, False
     if retry:
         earlier = retries.in_earlier_starts(job) if job and run_dir.restart_number(job) else 0
         _change_context(retries_left=retry, restarts=RunContext.current().restarts + earlier)
@@ -70,7 +80,9 @@ def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: i
         hub = Hub()
         _change_context(launched_at=time.time())
         subreaper = Subreaper(launched, _environment(hub.folder), held_back - {signal.SIGCHLD}, hub.folder)
-        code, outcome, trained, retries_now = _run_to_end(subreaper, config, hub, awaited, may_retry=retry > 0)
+        code, outcome, trained, retries_now = _run_to_end(
+            subreaper, config, hub, awaited, may_retry=retry > 0, auto=auto
+        )
         if marks is not None and code == 0:
             marks.note_success(trained=trained)
         if not (retries_now or (restart and outcome is not None and _may_run_again(outcome))):
@@ -100,7 +112,7 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _run_to_end(
-    subreaper: Subreaper, config: Config, hub: Hub, awaited: set[signal.Signals], *, may_retry: bool
+    subreaper: Subreaper, config: Config, hub: Hub, awaited: set[signal.Signals], *, may_retry: bool, auto: bool
 ) -> tuple[int, Outcome | None, bool, bool]:
     """The job's exit code, the stop that has ended it, whether a guard has finished, and whether to retry."""
     # Only now that the command is running, since these imports take longer than all before them.
@@ -117,7 +129,7 @@ def _run_to_end(
     )
     try:
         _tell_end_time(forwarder)
-        exited_at = guarded_at = searched_at = time.monotonic()
+        began_at = exited_at = guarded_at = searched_at = time.monotonic()
         while True:
             if _take_a_signal(forwarder, subreaper, awaited, _TICK_S):
                 continue
@@ -129,6 +141,9 @@ def _run_to_end(
             if now - searched_at > _SEARCH_S:
                 searched_at = now
                 _kill_frozen_ranks(forwarder)
+            if auto and now - began_at > _FIRST_TRAINER_S:
+                auto = False
+                _warn_if_no_trainer(forwarder, "yet")
             if retry is not None and (overdue_s := retry.overdue_s(forwarder.end.reported)) > 0:
                 process_tree.send(forwarder.below(), signal.SIGKILL)
                 if overdue_s > waits.retry_meeting_s:  # They are stuck in the kernel.
@@ -150,6 +165,8 @@ def _run_to_end(
         while _take_a_signal(forwarder, subreaper, awaited - {signal.SIGCHLD}, 0):
             pass
         assert subreaper.code is not None
+        if auto:
+            _warn_if_no_trainer(forwarder, "at all")
         outcome, reported = forwarder.finalize(subreaper.code, subreaper.pid), forwarder.end.reported()
         again = retry is not None and retry.agrees(outcome, forwarder)
         if retry is not None and not again:
@@ -176,6 +193,12 @@ def _take_a_signal(
         arrived.si_signo, from_terminal=arrived.si_code == _SI_KERNEL, sent_to_all=sent_to_all
     )
     return True
+
+
+def _warn_if_no_trainer(forwarder: SignalForwarder, when: str) -> None:
+    if not group.task() and not (forwarder.hub.entries(channel.OPEN) or forwarder.end.reported()):
+        text = "--auto has seen no Lightning or Hugging Face Trainer train %s, so nothing is saved at a stop"
+        _threads.Timebox().run(functools.partial(log.warning, text, when))
 
 
 def _kill_frozen_ranks(forwarder: SignalForwarder) -> None:

@@ -37,7 +37,9 @@ def exclude(job_id: str, had: str, nodes: Sequence[str]) -> str:
     shapes = {node: rest for node, _, *rest in cluster}
     usable = {node for node, state, *_ in cluster if not _UNUSABLE.search(state)} - avoided - set(old)
     for node in nodes:
-        if (spare := next((each for each in sorted(usable) if shapes[each] == shapes.get(node)), None)) is None:
+        if (
+            spare := next((each for each in sorted(usable) if shapes[each] == shapes.get(node)), None)
+        ) is None:
             return f"{partitions} has no other node like {node} that is in service"
         usable.remove(spare)
     return _update(job_id, f"ExcNodeList={','.join(filter(None, [excluded, *nodes]))}")

@@ -55,8 +55,10 @@ class Liveness:
         clock: Callable[[], float],
         own_failure: Callable[[], str | None] = lambda: None,
         at_a_safe_point: Callable[[], bool] = lambda: False,
+        *,
+        in_step: bool = True,
     ) -> None:
-        self._at_a_safe_point = at_a_safe_point
+        self._at_a_safe_point, self._in_step = at_a_safe_point, in_step
         self._event_log = event_log
         self._meetings = meetings
         self._gate = gate
@@ -111,7 +113,7 @@ class Liveness:
             and self._store_answered_at - self._heard_at > self._patience_s / 2
         ):
             return self._silent(self._next, self._neighbours[self._next]["host"])
-        return self._out_of_step(now) or self._mismatched_collectives()
+        return (self._in_step and self._out_of_step(now)) or self._mismatched_collectives()
 
     def investigate(self, symptom: Failure) -> None:
         """Find the rank behind a failed collective or a stuck job, and report it. Returns once reported."""
@@ -137,8 +139,17 @@ class Liveness:
 
     def _beat(self) -> None:
         self._beats += 1
-        meeting, topic, issued = self._meetings.meetings, self._meetings.waiting_for, stuck.collectives_issued()
-        beat: dict[str, Any] = {"count": self._beats, "met": meeting, "point": self._gate.point, "issued": issued}
+        meeting, topic, issued = (
+            self._meetings.meetings,
+            self._meetings.waiting_for,
+            stuck.collectives_issued(),
+        )
+        beat: dict[str, Any] = {
+            "count": self._beats,
+            "met": meeting,
+            "point": self._gate.point,
+            "issued": issued,
+        }
         if _place(beat) != self._place:
             self._issued, self._place, self._moved_at = issued, _place(beat), self._clock()
         if topic is not None:

@@ -41,7 +41,7 @@ def waits_beyond(issued: dict[str, int]) -> bool:
         return False
     # Gloo counts sends and receives too, so the counts of healthy ranks may differ. But a Gloo collective
     # blocks its caller, so the main thread's stack tells us.
-    return group.device_kind() != "cpu" or _in_a_collective()
+    return group.device_kind() != "cpu" or in_a_collective()
 
 
 def timeout_s(groups: Collection[str] | None = None) -> float:
@@ -76,7 +76,7 @@ class Stall:
     def look(self, now: float) -> Unfinished:
         if not self._can_look:
             return {}
-        if (issued := collectives_issued()) != self._issued or not _in_a_collective():
+        if (issued := collectives_issued()) != self._issued or not in_a_collective():
             self._issued, self._since, self._found = issued, now, None
         elif self._found is None and issued and now - self._since >= self._after_s:
             self._found = _unfinished()
@@ -96,6 +96,6 @@ def _unfinished() -> Unfinished:
         return {}
 
 
-def _in_a_collective() -> bool:
+def in_a_collective() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_CALLERS)

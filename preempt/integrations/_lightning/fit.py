@@ -19,7 +19,7 @@ from typing import Any
 from preempt._exact import rng
 from preempt.errors import PreemptError
 from preempt.guard import Guard
-from preempt.integrations._lightning import file, loggers, private, pruning, state
+from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers
 from preempt.integrations._lightning.attributes import PlainAttributes
 from preempt.integrations._lightning.checkpoint_names import reusing_lost_names
 from preempt.integrations._lightning.loaders import Loaders
@@ -85,6 +85,8 @@ class Fit(TrainerAdapter):
         if restored is not None:
             self._path, self._resized = restored.path, restored.world_size != self.trainer.world_size
             loggers.reopen(self.trainer, self.own.saved.get("loggers", {}))
+        if self.trainer.is_global_zero:
+            trackers.follow(self.trainer, self.guard)
 
     def _read(self, read: Callable[..., None], path: Any = None, **options: Any) -> None:
         self._reading.close()  # The learning-rate finder reads files of its own.

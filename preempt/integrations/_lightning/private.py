@@ -464,6 +464,24 @@ def load_logged_state(trainer: Any, state: dict[str, Any]) -> None:
             result.value = trainer.lightning_module.get_submodule(saved["metric"])
 
 
+def suggest_run_id(logger: Any, run_id: str) -> None:
+    """To a `WandbLogger` or an `MLFlowLogger` that has none."""
+    if hasattr(logger, "_wandb_init"):
+        logger._wandb_init["id"] = logger._wandb_init.get("id") or run_id
+    elif getattr(logger, "_run_id", "") is None:
+        logger._run_id = run_id
+
+
+def mlflow_client(logger: Any) -> Any:
+    """Unlike `logger.experiment`, this starts no run."""
+    return getattr(logger, "_mlflow_client", None)
+
+
+def no_logger(trainer: Any) -> Any:
+    """Some callbacks refuse a trainer with none at all."""
+    return package(trainer, "loggers.logger").DummyLogger()
+
+
 def has_version_folder(logger: Any) -> bool:
     return hasattr(logger, "_version") and hasattr(logger, "_experiment")
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from preempt.config import Config
 from preempt.integrations import _modes, _probes
-from preempt.integrations._lightning import file, launch, loggers, private, state
+from preempt.integrations._lightning import file, launch, loggers, private, state, trackers
 from preempt.integrations._patches import subclassed, wrapped
 from preempt.integrations._trainers import GuardedCallback, TrainerAdapter
 from preempt.signals._registry import registry
@@ -81,6 +81,8 @@ class PublicFit(TrainerAdapter):
         restored = self.resume()
         if restored is not None or self.attempt.run.requeues:
             self.enter_context(loggers.saving_config_again(trainer))
+        if trainer.is_global_zero:
+            trackers.follow(trainer, self.guard)
         # Of a class of its own, since Lightning lets a model's callback replace one of the same type.
         hooks = type("PreemptHooks", (private.package(trainer).callbacks.LambdaCallback,), {})(
             on_fit_start=self._on_fit_start,

@@ -15,7 +15,7 @@ from transformers.trainer_callback import ExportableState
 from preempt.checkpoint.manager import Restored
 from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import TrainerAdapter
-from preempt.integrations._transformers import adapters, private, writers
+from preempt.integrations._transformers import adapters, private, trackers, writers
 
 
 class NativeFiles(TrainerAdapter):
@@ -33,6 +33,8 @@ class NativeFiles(TrainerAdapter):
 
     def resume(self) -> Restored | None:
         restored = super().resume()
+        if self.trainer.is_world_process_zero():
+            trackers.follow(self.trainer, self.guard, self)
         adapters.check(self.trainer, restored.path if restored else None)
         if restored and adapters.has_saved(self.trainer, restored.path) and private.has("report keys"):
             self.enter_context(private.replace(self.trainer, "report keys", nothing))  # The frozen ones.
@@ -41,7 +43,11 @@ class NativeFiles(TrainerAdapter):
     def _saves_plainly(self) -> bool:
         """Whether no code of a user's or of a sharding library saves, which might read its files again."""
         trainer, stock = self.trainer, ("transformers.", "peft.", "trl.")
-        methods = [trainer.save_model, *private.saving_methods(trainer), getattr(trainer.model, "save_pretrained", None)]
+        methods = [
+            trainer.save_model,
+            *private.saving_methods(trainer),
+            getattr(trainer.model, "save_pretrained", None),
+        ]
         is_stock = all(each.__module__.startswith(stock) for each in methods if each is not None)
         return is_stock and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
 

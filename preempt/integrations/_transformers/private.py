@@ -42,6 +42,28 @@ _SUMS = {
     "_initial_global_step": "_initial_global_step",
     "current_flos": "current_flos",
 }
+# What TRL's trainers keep of their own, each only some of it. The keys are stored.
+_OF_TRL = {
+    "micro_steps": "_step",
+    "generations": "_buffered_inputs",
+    "metrics": "_metrics",
+    "tokens": "_total_train_tokens",
+    "entropy_coef": "entropy_coef",
+    "entropy": "_last_world_entropy",
+}
+
+
+def trl_state(trainer: Any) -> dict[str, Any]:
+    if not any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
+        return {}
+    if hasattr(trainer.args, "steps_per_generation") and not hasattr(trainer, _OF_TRL["generations"]):
+        loss = "a run that stops between two generations is not exact"
+        _probes.warn_of_fallback("TRL", [_OF_TRL["generations"]], loss, "TRL 1.20")
+    return {key: vars(trainer)[name] for key, name in _OF_TRL.items() if name in vars(trainer)}
+
+
+def load_trl_state(trainer: Any, saved: dict[str, Any]) -> None:
+    vars(trainer).update({_OF_TRL[key]: value for key, value in saved.items()})
 
 
 def missing() -> list[str]:

@@ -25,7 +25,7 @@ from preempt._exact.cursor import Cursor
 from preempt._log import log
 from preempt.guard import Guard
 from preempt.integrations._patches import nothing, replaced, wrapped
-from preempt.integrations._transformers import private
+from preempt.integrations._transformers import private, trl
 from preempt.integrations._transformers.files import NativeFiles
 
 
@@ -43,6 +43,7 @@ class TrainerPosition:
     learning_rate: float | None = None
 
 
+_REFERENCE = "the reference model"  # A stored key, beside the names of the buffers.
 _STORED_KEYS = {
     "epoch": "epoch",
     "steps_per_epoch": "steps_an_epoch",
@@ -181,6 +182,9 @@ class Training(NativeFiles):
         for name, buffer in trainer.model.named_buffers():
             if (own := self.shared.saved.get(name)) is not None and own.shape == buffer.shape:
                 buffer.detach().copy_(own)
+        trl.load(trainer, saved.get("trl", {}))
+        if _REFERENCE in self.shared.saved and (reference := trl.moving_reference(trainer)) is not None:
+            reference.load_state_dict(self.shared.saved[_REFERENCE])
         rng.restore(saved["rng"])
         if self._at.report_pending:
             self._report(time.time())
@@ -304,10 +308,15 @@ class Training(NativeFiles):
                 "boards": [board.logging_dir for board in self.callbacks(TensorBoardCallback)],
                 "loaders": loaders,
                 "rng": now,
+                "trl": trl.capture(trainer),
             }
         )
+        shared: dict[str, Any] = {}
         if any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
-            self.shared.provide(dict(trainer.model.named_buffers()))  # Each rank evaluates with its own.
+            shared = dict(trainer.model.named_buffers())  # Each rank evaluates with its own.
+        if (reference := trl.moving_reference(trainer)) is not None:
+            shared[_REFERENCE] = reference.state_dict()
+        self.shared.provide(shared)
 
 
 def _load_callback(callback: Any, saved: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ def redirected(folder: Path) -> Iterator[None]:
         return stock_save_file(tensors, filename, metadata)
 
     stock_save: Callable[..., None] = torch.save
-    stock_save_file = safetensors.torch.save_file
+    stock_save_file: Callable[..., None] = safetensors.torch.save_file
     with contextlib.ExitStack() as undo:
         undo.enter_context(replaced(torch, "save", save))
         for module in filter(None, map(sys.modules.get, _SAVING_MODULES)):
@@ -51,18 +51,23 @@ def _is_plain(tensor: Any) -> bool:
     return is_dense and tensor.is_contiguous() and not tensor.is_meta and "float4" not in str(tensor.dtype)
 
 
-def _safetensors_parts(tensors: dict[str, Any], metadata: dict[str, str] | None) -> list[bytes | torch.Tensor]:
+def _safetensors_parts(
+    tensors: dict[str, Any], metadata: dict[str, str] | None
+) -> list[bytes | torch.Tensor]:
     """The library would hold the GIL as it writes, and copy all tensors from a device at once."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # So that all are aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # For alignment.
     kinds = {each.dtype: torch.empty(0, dtype=each.dtype) for each in tensors.values()}
-    described = safetensors.deserialize(safetensors.torch.save({str(kind): x for kind, x in kinds.items()}))
-    spelled = {kind: entry["dtype"] for kind, entry in described}
+    spelled = json.loads(safetensors.torch.save({str(kind): each for kind, each in kinds.items()})[8:])
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in names:
         tensor, start = tensors[name], end
         end += tensor.nbytes
-        header[name] = {"dtype": spelled[str(tensor.dtype)], "shape": tensor.shape, "data_offsets": [start, end]}
+        header[name] = {
+            "dtype": spelled[str(tensor.dtype)]["dtype"],
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     data = (tensors[name].detach().reshape(-1).view(torch.uint8) for name in names if tensors[name].numel())

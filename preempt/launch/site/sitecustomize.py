@@ -21,6 +21,15 @@ def _report_error(channel: str) -> None:
         _load("supervisor_link").report_error(channel, error)
 
 
+def _add_callback(module: ModuleType) -> None:
+    try:
+        import preempt_auto
+    except ImportError:
+        print(f"preempt: --auto needs preempt-slurm to be installed for {sys.executable}", file=sys.stderr)
+    else:
+        preempt_auto.patch_transformers(module)
+
+
 def _prepare() -> None:
     import atexit
     import importlib
@@ -46,6 +55,8 @@ def _prepare() -> None:
                 versions = _load("../../_torch_versions")
                 when_imported = _load("../../_imports").when_imported
                 when_imported(versions.TORCHRUN_PROCESSES, versions.obey_shutdown_timeout)
+    if os.environ.get("_PREEMPT_AUTO"):
+        _load("../../_imports").when_imported("transformers.trainer", _add_callback)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)
     try:

@@ -106,7 +106,7 @@ def test_adapters_and_the_drill_use_only_the_interface():
     used = {to for name, targets in imports().items() if name.startswith(ABOVE_THE_GUARD) for to in targets}
     core = {name.rpartition(".")[2] for name in used if package(name) in ("_lifecycle", "sync")}
     in_a_guard = {"attempt", "observers", "phases", "group"}
-    assert core == {*in_a_guard, "finalize", "requeue", "cover", "passing_faults"}
+    assert core == {*in_a_guard, "finalize", "requeue", "cover", "passing_faults", "evaluation"}
     private = {
         (name, node.attr)
         for name, node in nodes(ast.Attribute, ABOVE_THE_GUARD)

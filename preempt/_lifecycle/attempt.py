@@ -235,7 +235,9 @@ class Attempt:
             self.fix_buckets(unwrapped := list(tracked.objects().values()))
             self.loops.begin(unwrapped)
             if restored is not None:
-                self.loops.load_state_dict(restored.private, resized=restored.world_size != self._coordinator.save_peers.size)
+                self.loops.load_state_dict(
+                    restored.private, resized=restored.world_size != self._coordinator.save_peers.size
+                )
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
             self._advance(Resumed())
@@ -391,7 +393,15 @@ class Attempt:
             elif (
                 notice
                 and self._saver.save_on_request(notice)
-                and (late := share(self._coordinator.save_peers if self._lifecycle.independent else self._coordinator.peers, "the end of a save", self._lifecycle.notice))
+                and (
+                    late := share(
+                        self._coordinator.save_peers
+                        if self._lifecycle.independent
+                        else self._coordinator.peers,
+                        "the end of a save",
+                        self._lifecycle.notice,
+                    )
+                )
             ):
                 self._begin_stop(late)
                 self._raise_stop()

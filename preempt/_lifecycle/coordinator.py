@@ -108,7 +108,8 @@ class Coordinator:
             life.config.peer_timeout_s,
             clock,
             self.own_failure,
-            lambda: self._agreeing, in_step=not life.independent,
+            lambda: self._agreeing,
+            in_step=not life.independent,
         )
         liveness.introduce()
         self.barrier("the introductions")  # On Gloo, this notices a rank that died before it was watched.

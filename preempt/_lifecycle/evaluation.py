@@ -88,7 +88,9 @@ class Evaluation(contextlib.ExitStack):
             if shared := self._store():
                 shared.set(self._key, json.dumps(notice.to_json()))
                 count = shared.add(f"{self._key}/count", 1)
-                while not group.likely_rank() and count < group.rank_and_size()[1] and time.monotonic() < until:
+                while (
+                    not group.likely_rank() and count < group.rank_and_size()[1] and time.monotonic() < until
+                ):
                     time.sleep(0.01)
                     count = shared.add(f"{self._key}/count", 0)
 

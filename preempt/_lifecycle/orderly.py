@@ -37,13 +37,13 @@ class OrderlyExit:
         def decide(notices: list[Any]) -> dict[str, Any] | None:
             # Stops that came during the save count too: a Ctrl-C, say, after a warning.
             notice = merge(map(Notice.from_json, filter(None, notices)))
-            return notice and self._finalizer.decide(notice).to_json()
+            return self._finalizer.decide(notice).to_json() if notice else None
 
         if (others := self._coordinator.independent) is not None:
             others.settle()
         decided = self._coordinator.exchange("the stop", mine and mine.to_json(), decide)
         self.decided = Outcome.from_json(decided) if decided else None
-        return self.decided and self.decided.context.notice
+        return self.decided.context.notice if self.decided else None
 
     def stop_error(self, stop: StopAgreed) -> Preempted:
         """What to raise. Collective the first time: rank 0 asks Slurm, and all ranks learn the exit code."""

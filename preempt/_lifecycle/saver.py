@@ -47,7 +47,9 @@ class Hooks:
 class Saver(Observer):
     """`restore` comes first. It and the saves are collective, and for the training thread."""
 
-    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, hooks: Hooks, others: Callable[[], Independent | None]) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, folder: RunFolder, hooks: Hooks, others: Callable[[], Independent | None]
+    ) -> None:
         self._others = others
         self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks.before_commit
         self._schedule = SaveSchedule(lifecycle.config)
@@ -114,7 +116,8 @@ class Saver(Observer):
             step=steps,
             checkpoint=str(self.checkpoint) if self.checkpoint else None,
             saved_step=saved_step,
-            progressed=saved_step > self.first_step or bool((others := self._others()) and others.any_progress),
+            progressed=saved_step > self.first_step
+            or bool((others := self._others()) and others.any_progress),
             self_saved=self_saved,
             run_dir=run.dir if run and not (self._lock and self._lock.loss) else None,
             attempt=run.attempt if run else 0,
@@ -150,8 +153,8 @@ class Saver(Observer):
             restored = self._manager.restore(tracked)
         if restored is not None and (then := restored.info.get(_RANKS, life.size)) != life.size:
             raise CheckpointError(
-                f"{run.dir} holds the places of {then} independent ranks, and this job has {life.size}, so its "
-                f"shards would be others. Run it with {then}, or start a new run in another dir."
+                f"{run.dir} holds the places of {then} independent ranks, and this job has {life.size}, so "
+                f"its shards would be others. Run it with {then}, or start a new run in another dir."
             )
         knows_saves = not (life.independent and life.rank)  # The record is rank 0's.
         if restored is None and run.last_save is not None and run.finished_at is None and knows_saves:

@@ -142,7 +142,11 @@ class Run:
     def close(self, step: int, *, comes_back: bool) -> None:
         """`comes_back` if the job may be started again, and must then come to this folder."""
         if comes_back:
-            notes.write(self.dir, self._job, holds_work=any(self.dir.glob("step-*")) or any(self.dir.glob("rank-0/step-*")))
+            notes.write(
+                self.dir,
+                self._job,
+                holds_work=any(self.dir.glob("step-*")) or any(self.dir.glob("rank-0/step-*")),
+            )
         else:
             notes.mark_failed(self.dir, self._job)  # If it has finished, there is no note.
         self._lock.release(attempt=self.info.attempt, step=step)

@@ -66,7 +66,11 @@ def on_slurm(chosen: Plan, scratch: Path, mib: int, timeout_s: float, show: Show
     has_output = any(map(storage.exists, logs.values())) or not any(job.is_over for job in ended.values())
     report.checks.append(checks.shared_folder(list(runs.values()), scratch, has_output=has_output))
     report.checks.append(checks.gpus(list(runs.values()), wanted=chosen.wants_gpus))
-    delays = [(later.queue_s or 0) + later.started_at - later.launched_at for name in STOPS if (later := runs[name].restarted)]
+    delays = [
+        (later.queue_s or 0) + later.started_at - later.launched_at
+        for name in STOPS
+        if (later := runs[name].restarted)
+    ]
     report.requeue_delay_s = min(delays, default=None)
     return _with_facts(report, runs, scratch)
 

@@ -33,17 +33,24 @@ class Prepared(Stateful):
         self._own: dict[str, Any] = {}
         self._warned = False
         if self._can_see and not any(self._counts().values()):
-            raise ConfigError(f"resume({name}=...) comes after accelerator.prepare(), which has not been called.")
+            raise ConfigError(
+                f"resume({name}=...) comes after accelerator.prepare(), which has not been called."
+            )
 
     def _all(self, what: str) -> list[Any]:
         return private.prepared(self.obj, what) if self._can_see else []
 
     def _counts(self) -> dict[str, int]:
-        return {what: len(self._all(what)) for what in ("models", "optimizers", "schedulers", "registered objects")}
+        return {
+            what: len(self._all(what))
+            for what in ("models", "optimizers", "schedulers", "registered objects")
+        }
 
     def parts(self) -> dict[str, Any]:
         kinds = ("models", "optimizers")
-        return {f"{self.name}'s {what}[{n}]": each for what in kinds for n, each in enumerate(self._all(what))}
+        return {
+            f"{self.name}'s {what}[{n}]": each for what in kinds for n, each in enumerate(self._all(what))
+        }
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
         found = (pair for model in self._all("models") for pair in model.named_parameters())
@@ -64,8 +71,8 @@ class Prepared(Stateful):
         for what, then in notes.get("counts", {}).items() if self._can_see else ():
             if (now := self._counts()[what]) != then:
                 raise CheckpointError(
-                    f"{self.name} has {then} {what} in the checkpoint and {now} now. Prepare and register all "
-                    "of them before guard.resume()."
+                    f"{self.name} has {then} {what} in the checkpoint and {now} now. Prepare and register "
+                    "all of them before guard.resume()."
                 )
 
     def _stateful_loaders(self) -> list[Any]:
@@ -83,8 +90,8 @@ class Prepared(Stateful):
         if accumulates and self._is_sharded and not self._warned and self.obj.is_main_process:
             self._warned = True
             log.warning(
-                "this save came between two optimizer steps, and sharded gradients cannot be saved, so a resume "
-                "is not exact. Call guard.step() only if accelerator.sync_gradients."
+                "this save came between two optimizer steps, and sharded gradients cannot be saved, so a "
+                "resume is not exact. Call guard.step() only if accelerator.sync_gradients."
             )
         weights = self._tensors("named_parameters") if accumulates else {}
         return {

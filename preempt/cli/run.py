@@ -45,7 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--auto", action="store_true", help="add the callback to each Lightning or Hugging Face Trainer"
     )
-    parser.add_argument("--chain", action="store_true", help="jobs of this name are one run; sets PREEMPT_CHAIN"
+    parser.add_argument(
+        "--chain", action="store_true", help="jobs of this name are one run; sets PREEMPT_CHAIN"
     )
     for name, (metavar, meaning) in _OPTIONS.items():
         parser.add_argument(

@@ -43,8 +43,8 @@ class TrackerRun(Observer):
         self.continues = earlier == run_id
         if earlier not in (None, run_id):
             log.warning(
-                "this attempt logs to the %s run %s, and the one before to %s, since it was started before the "
-                "guard. Leave its start to the trainer, or use preempt.integrations.%s.",
+                "this attempt logs to the %s run %s, and the one before to %s, since it was started before "
+                "the guard. Leave its start to the trainer, or use preempt.integrations.%s.",
                 *(tracker, run_id, earlier, tracker),
             )
         if not self.continues:
@@ -56,7 +56,9 @@ class TrackerRun(Observer):
     def is_interrupted(self) -> bool:
         """Whether the job is stopping, so that the tracker's run has neither finished nor failed."""
         is_leaving = isinstance(sys.exc_info()[1], Preempted | Aborted)
-        return self.outcome.is_a_stop or is_leaving if self.outcome else self.attempt.has_stopped or is_leaving
+        return (
+            self.outcome.is_a_stop or is_leaving if self.outcome else self.attempt.has_stopped or is_leaving
+        )
 
     @property
     def is_calling(self) -> bool:
@@ -87,6 +89,8 @@ class TrackerRun(Observer):
                 result = work()
             except Exception as error:
                 if not self._warned:
-                    log.warning("%s has refused or missed a call, and the job goes on: %s", self.tracker, error)
+                    log.warning(
+                        "%s has refused or missed a call, and the job goes on: %s", self.tracker, error
+                    )
                 self._warned = True
             future.set_result(result)

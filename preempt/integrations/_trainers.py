@@ -88,7 +88,9 @@ class GuardedCallback:
         """Yields its options. A second training in one folder gets a new name, or it would not train."""
         config = Config(self._config)  # Anew: the callback may have been made outside the job.
         if config.sync == "independent":
-            raise ConfigError("sync=independent is for a plain guard, since a trainer's ranks share a pace. Unset it.")
+            raise ConfigError(
+                "sync=independent is for a plain guard, since a trainer's ranks share a pace. Unset it."
+            )
         folder = config.dir and config.dir.absolute(), config.name
         if earlier := _finished[folder] if any(folder) else 0:
             config = Config(config, name=f"{config.name or self._METHOD}-{earlier + 1}")

@@ -36,7 +36,7 @@ class Journal:
                     self._rows.append(json.loads(line))
 
     def rewind(self, steps: int, last_step: int) -> list[dict[str, Any]]:
-        """The job resumes at `steps`, and W&B has all up to its `last_step`. Returns the rows that it lacks."""
+        """The job resumes at `steps`, and W&B has all up to its `last_step`. Returns the missing rows."""
         rows, self._rows = self._rows, []
         missing = [row for row in rows if row["step"] > last_step and row["steps"] <= steps]
         repeated = [row for row in rows if row["steps"] >= steps and row["step"] <= last_step]

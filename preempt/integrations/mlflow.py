@@ -65,7 +65,9 @@ def earlier_run(guard: Guard, client: Any) -> str | None:
         except Exception as error:
             return answers.append(error)
         try:
-            answers.append(run_id if run_id and client.get_run(run_id).info.lifecycle_stage == "active" else "")
+            answers.append(
+                run_id if run_id and client.get_run(run_id).info.lifecycle_stage == "active" else ""
+            )
         except Exception as error:
             answers.append("" if getattr(error, "error_code", "") == "RESOURCE_DOES_NOT_EXIST" else error)
         return None
@@ -73,7 +75,9 @@ def earlier_run(guard: Guard, client: Any) -> str | None:
     _threads.start("tracker", ask).join(3 * waits.tracker_s)
     if answers and isinstance(answers[0], str):
         return answers[0]
-    log.warning("MLflow cannot be reached, so this attempt logs nothing there: %s", *answers[:1] or ["no answer"])
+    log.warning(
+        "MLflow cannot be reached, so this attempt logs nothing there: %s", *answers[:1] or ["no answer"]
+    )
     return None
 
 
@@ -121,7 +125,9 @@ class _MlflowRun(TrackerRun):
         if stock.__name__ == "log_metric" and not self._is_new(arguments["key"], arguments.get("step") or 0):
             return None
         if "metrics" in arguments:
-            arguments["metrics"] = [each for each in arguments["metrics"] if self._is_new(each.key, each.step)]
+            arguments["metrics"] = [
+                each for each in arguments["metrics"] if self._is_new(each.key, each.step)
+            ]
         # MLflow refuses the whole call if one has changed, as a folder with the time in its name does.
         params = self._known.data.params if self.continues else {}
         if "params" in arguments:
@@ -132,7 +138,9 @@ class _MlflowRun(TrackerRun):
         if not self.continues or (not step and self.attempt.first_step):  # Step 0 is also "no step".
             return True
         if key not in self._earlier:
-            history = self._client.get_metric_history(self._id, key) if key in self._known.data.metrics else ()
+            history = (
+                self._client.get_metric_history(self._id, key) if key in self._known.data.metrics else ()
+            )
             self._earlier[key] = collections.Counter(each.step for each in history)
         self._earlier[key][step] -= 1
         return self._earlier[key][step] < 0

@@ -25,7 +25,7 @@ _followed: dict[str, _WandbRun] = {}
 
 
 def init(guard: Guard, /, **options: Any) -> Any:
-    """`wandb.init(**options)`, for the one run that all attempts log to. Other ranks than 0 get a disabled one.
+    """`wandb.init(**options)`, for the one run that all attempts log to. Other ranks get a disabled one.
 
     Call it after `guard.resume()`. Each step is logged once, also after a kill, and a stop marks the run as
     preempted. If W&B cannot be reached, this attempt logs offline.
@@ -57,7 +57,7 @@ def follow(guard: Guard, run: Any) -> None:
     for name, wrapper in (("log", _log), ("finish", _finish), ("__exit__", _exit)):
         wrap_for_good(type(run), name, wrapper)
     if wandb.run is run:
-        wandb.log = run.log  # It was bound to the stock method.
+        vars(wandb)["log"] = vars(wandb)["run"].log  # It was bound to the stock method.
     _followed[run.id] = _WandbRun(guard, run)
 
 
@@ -121,7 +121,10 @@ def _of(run: Any) -> _WandbRun | None:
 
 def _log(stock: Any, run: Any, /, data: Any, step: int | None = None, commit: bool | None = None) -> None:
     send = functools.partial(stock, run)
-    return followed.log(send, data, step, commit) if (followed := _of(run)) else send(data, step, commit)
+    if followed := _of(run):
+        followed.log(send, data, step, commit)
+    else:
+        send(data, step, commit)
 
 
 def _finish(stock: Any, run: Any, /, *args: Any, **kwargs: Any) -> None:

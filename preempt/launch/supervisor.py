@@ -41,7 +41,9 @@ _FIRST_TRAINER_S = 900.0
 _SI_KERNEL = 0x80
 
 
-def supervise(command: Sequence[str], config: Config, *, restart: bool, retry: int = 0, auto: bool = False) -> int:
+def supervise(
+    command: Sequence[str], config: Config, *, restart: bool, retry: int = 0, auto: bool = False
+) -> int:
     """Run `command` to its end, and return the job's exit code. Takes this process's signals for good."""
     held_back = {signal.SIGUSR1, signal.SIGUSR2, signal_number(config.signal)}
     awaited = {*held_back, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
@@ -112,7 +114,13 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _run_to_end(
-    subreaper: Subreaper, config: Config, hub: Hub, awaited: set[signal.Signals], *, may_retry: bool, auto: bool
+    subreaper: Subreaper,
+    config: Config,
+    hub: Hub,
+    awaited: set[signal.Signals],
+    *,
+    may_retry: bool,
+    auto: bool,
 ) -> tuple[int, Outcome | None, bool, bool]:
     """The job's exit code, the stop that has ended it, whether a guard has finished, and whether to retry."""
     # Only now that the command is running, since these imports take longer than all before them.

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 class Independent:
-    def __init__(self, gate: Gate, inbox: Inbox, event_log: EventLog, on_notice: Callable[[Notice], None]) -> None:
+    def __init__(
+        self, gate: Gate, inbox: Inbox, event_log: EventLog, on_notice: Callable[[Notice], None]
+    ) -> None:
         self._inbox, self._event_log, self._on_notice = inbox, event_log, on_notice
         self._due = Inbox(gate)
         self._has_told_progress = self._has_settled = False

@@ -20,9 +20,10 @@ RANKS = {
     "DDP_STATIC_GRAPH": 3,
     "DEFAULT_STORE": 2,
     "COLLECTIVE_COUNTS": 2,
+    "GROUP_TIMEOUT": 2,
     "FLIGHT_RECORDER": 2,
 }
-NEEDS = {"TORCHDATA": "torchdata", "FABRIC": "lightning", "ACCELERATE": "accelerate"}
+NEEDS = {"TORCHDATA": "torchdata", "FABRIC": "lightning", "ACCELERATE": "accelerate", "ACCELERATOR": "accelerate"}
 
 
 @pytest.mark.parametrize("feature", FEATURES)

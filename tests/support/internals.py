@@ -20,7 +20,7 @@ def restart_env(root, restarts=0):
 
 def restarts():
     """How often Slurm or a supervisor has started this job before. It needs no guard."""
-    return int(os.environ.get("SLURM_RESTART_COUNT") or RunContext.current().restarts)
+    return int(os.environ.get("SLURM_RESTART_COUNT") or 0) + RunContext.current().restarts
 
 
 def waits_env(**seconds):

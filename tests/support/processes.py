@@ -82,6 +82,9 @@ def clean_env(**extra):
         PYTHONUNBUFFERED="1",
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
+        HF_HUB_OFFLINE="1",
+        WANDB_MODE="offline",
+        MLFLOW_DISABLE_TELEMETRY="true",
         RES_OPTIONS="timeout:1 attempts:1",
         # With no configuration, Slurm's commands would look for a controller in DNS.
         SLURM_CONF=os.devnull,

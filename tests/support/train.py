@@ -9,6 +9,7 @@ all else, and once the results are written. The other settings are read where th
 """
 
 import contextlib
+import datetime
 import hashlib
 import json
 import os
@@ -71,8 +72,9 @@ def train(guard):
 
 
 def join():
+    timeout = datetime.timedelta(seconds=spec.get("timeout_s", 1800))
     if size > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo", init_method=spec.get("init"), rank=rank, world_size=size)
+        dist.init_process_group("gloo", init_method=spec.get("init"), rank=rank, world_size=size, timeout=timeout)
 
 
 def main():

@@ -38,7 +38,9 @@ def follow(trainer: Any, guard: Guard) -> None:
         if (client := private.mlflow_client(logger)) is None:
             continue
         if (earlier := ours.earlier_run(guard, client)) is None:
-            trainer.loggers = [each for each in trainer.loggers if each is not logger] or [private.no_logger(trainer)]
+            trainer.loggers = [each for each in trainer.loggers if each is not logger] or [
+                private.no_logger(trainer)
+            ]
             continue
         if earlier:
             private.suggest_run_id(logger, earlier)

@@ -20,7 +20,9 @@ def capture(trainer: Any) -> dict[str, Any]:
 
 
 def load(trainer: Any, saved: dict[str, Any]) -> None:
-    metrics = {mode: collections.defaultdict(list, values) for mode, values in saved.get("metrics", {}).items()}
+    metrics = {
+        mode: collections.defaultdict(list, values) for mode, values in saved.get("metrics", {}).items()
+    }
     private.load_trl_state(trainer, {**saved, **({"metrics": metrics} if metrics else {})})
 
 

@@ -24,6 +24,7 @@ PACKAGES = {
     "TORCHDATA": LOADERS,
     "FABRIC": ("lightning.fabric.wrappers",),
     "ACCELERATE": ("accelerate.data_loader",),
+    "ACCELERATOR": ("accelerate.accelerator",),
     "FORK_SERVER": ("multiprocessing.forkserver", "multiprocessing.popen_forkserver"),
     "COMPILED_MODULE": ("torch._dynamo.eval_frame",),
     "LOAD_HOOKS": ("torch.nn.modules",),
@@ -89,9 +90,15 @@ def train(folder, gone=None, stop_at=None):
     torch.manual_seed(0)
     (tracked, model), loader, seen, code = make_model(), make_loader(gone), [], 0
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    objects = {"model": tracked, "optimizer": optimizer}
+    if FEATURE == "ACCELERATOR":
+        from accelerate import Accelerator
+
+        objects = {"accelerator": Accelerator(cpu=True)}
+        model, optimizer = objects["accelerator"].prepare(model, optimizer)
     try:
         with preempt.Guard(dir=folder) as guard:
-            guard.resume(model=tracked, optimizer=optimizer)
+            guard.resume(**objects)
             for _ in guard.epochs(2):
                 for batch in guard.batches(loader):
                     seen += batch.tolist()

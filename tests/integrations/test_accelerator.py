@@ -1,0 +1,130 @@
+"""`resume(accelerator=...)` and `resume(model=engine)`, on two ranks."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import preempt
+from tests.integrations.deepspeed_on_cpus import deepspeed_on_cpus
+from tests.support.processes import calling
+
+accelerate = pytest.importorskip("accelerate")
+
+
+class Counter:
+    total = 0.0
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def make_parts():
+    accelerate.utils.set_seed(0)
+    layers = [torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1)]
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    return model, optimizer, scheduler, DataLoader(torch.randn(48, 4), batch_size=4, shuffle=True)
+
+
+def report(folder, model, *more):
+    weights = [getattr(each, "ds_tensor", each).tolist() for each in (*model.parameters(), *model.buffers())]
+    Path(f"{folder}-{os.environ['RANK']}.json").write_text(json.dumps([weights, torch.rand(()).item(), *more]))
+
+
+def with_accelerator(folder, stop_at, stage):
+    plugin = None
+    if stage:
+        deepspeed_on_cpus()
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        plugin = accelerate.DeepSpeedPlugin(zero_stage=stage, gradient_accumulation_steps=2)
+    project = accelerate.utils.ProjectConfiguration("project", automatic_checkpoint_naming=True)
+    accelerator = accelerate.Accelerator(
+        cpu=not stage, gradient_accumulation_steps=2, deepspeed_plugin=plugin, project_config=project
+    )
+    model, optimizer, scheduler, loader = accelerator.prepare(*make_parts())
+    assert (accelerator.num_processes, accelerator.distributed_type == "DEEPSPEED") == (2, bool(stage))
+    accelerator.register_for_checkpointing(counter := Counter())
+    with preempt.Guard(dir=folder) as guard:
+        guard.resume(accelerator=accelerator, scaler=None)
+        optimizer.zero_grad()
+        for _ in guard.epochs(2):
+            assert len(batches := guard.batches(loader).enumerate()) == 6
+            for _, x in batches:
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss := model(x).square().mean())
+                    optimizer.step(), scheduler.step(), optimizer.zero_grad()
+                counter.total += loss.item()
+                if accelerator.sync_gradients or not stage:  # Without ZeRO, also amid an accumulation.
+                    if guard.steps + 1 == stop_at:
+                        guard.request_stop()
+                    guard.step()
+    report(folder, model, counter.total)
+
+
+def with_engine(folder, stop_at, stage):
+    deepspeed_on_cpus()
+    import deepspeed
+
+    model, optimizer, scheduler, loader = make_parts()
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": stage}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)
+    with preempt.Guard(dir=folder) as guard:
+        guard.resume(model=engine)
+        for x in guard.batches(loader, until_step=8):
+            engine.backward(engine(x * (1 + engine.global_rank)).square().mean())
+            engine.step()
+            if guard.steps + 1 == stop_at:
+                guard.request_stop()
+            guard.step()
+    report(folder, engine)
+
+
+def twice(train, stage, first):
+    if first:
+        train("whole", None, stage)
+    train("run", 3 if first else None, stage)
+
+
+@pytest.mark.parametrize(
+    ("train", "stage", "native"),
+    [
+        (with_accelerator, 0, "accelerator/model.safetensors"),
+        pytest.param(with_accelerator, 2, "accelerator/pytorch_model", marks=pytest.mark.soak),
+        (with_accelerator, 3, "accelerator/pytorch_model"),
+        pytest.param(with_engine, 2, "deepspeed-model", marks=pytest.mark.soak),
+        (with_engine, 3, "deepspeed-model"),
+    ],
+)
+def test_one_object_is_all_that_is_needed(sandbox, train, stage, native):
+    if stage:
+        pytest.importorskip("deepspeed")
+    for first, code in ((True, 75), (False, 0)):
+        ranks = sandbox.ranks(*calling(twice, train, stage, first), preload=("accelerate",))
+        assert ranks.wait(180) == [code, code], ranks.output
+        assert "preempt: WARNING" not in ranks.output
+    assert (sandbox.folder / "run/step-3" / native).exists()
+    for rank in range(2):
+        ours, theirs = ((sandbox.folder / f"{name}-{rank}.json").read_text() for name in ("run", "whole"))
+        assert ours == theirs
+
+
+def test_an_accelerator_that_has_prepared_too_little_is_refused(sandbox):
+    def resume(count):
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(*make_parts()[:count])
+        with preempt.Guard(dir="run") as guard:
+            guard.resume(accelerator=accelerator)
+
+    runs = [sandbox.call(resume, 0, preload=("accelerate",))]
+    assert runs[0].wait() == 1 and "comes after accelerator.prepare()" in runs[0].output
+    assert sandbox.call(resume, 2, preload=("accelerate",)).wait() == 0
+    fewer = sandbox.call(resume, 1, preload=("accelerate",))
+    assert fewer.wait() == 1 and "has 1 optimizers in the checkpoint and 0 now" in fewer.output

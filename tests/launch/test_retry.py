@@ -1,0 +1,92 @@
+"""`preempt run --retry`, and the nodes that a requeued job avoids."""
+
+import os
+
+import psutil
+import pytest
+
+from tests.slurm.batch import finishes_exactly, resumes, submit
+from tests.support import internals
+from tests.support.events import awaits_save, encode, raises, signals
+from tests.support.jobs import TRAIN, at, recorded, results, undisturbed
+from tests.support.processes import warm_tasks
+
+RETRYING = """srun preempt run --retry 2 -- sh -c 'SLURM_TASK_PID=$$ exec python "$@"' sh "$@" """
+EVERY_2 = {"save_every_steps": 2}
+ECC = RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+
+def killed(step, **where):
+    return at(step, awaits_save(step - 1), signals("KILL"), **where)
+
+
+def retrying(slurm, *events, env=None, **how):
+    return submit(slurm, *events, line=RETRYING, env={**warm_tasks(), **(env or {})}, **how)
+
+
+def run_here(sandbox, *events, launcher=("python",)):
+    spec = encode(*events, options=EVERY_2)
+    process = sandbox.start("preempt", "run", "--retry=1", "--", *launcher, TRAIN, spec)
+    return process.wait(180), process.output
+
+
+def test_torchrun_is_started_again_with_no_scheduler(sandbox):
+    launcher = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    code, output = run_here(sandbox, killed(5, rank=1), launcher=launcher)
+    assert (code, recorded(sandbox.folder, "resume", "step")) == (0, [0, 4]), output
+    assert results(sandbox.folder) == undisturbed(2)
+
+
+def test_a_bug_is_not_retried(sandbox):
+    code, output = run_here(sandbox, at(3, raises(KeyError("x"))))
+    assert (code, recorded(sandbox.folder, "resume", "step")) == (1, [0]), output
+
+
+def test_a_bad_count_is_refused(sandbox):
+    process = sandbox.start("preempt", "run", "--retry=-1", "--", "true")
+    assert process.wait() == 2 and "--retry -1" in process.output
+
+
+def test_a_killed_and_a_frozen_rank_cost_no_trip_through_the_queue(slurm):
+    frozen = at(9, awaits_save(8), signals("STOP"), rank=1, attempt=1)
+    env = internals.waits_env(retry_exit_s=0.5)
+    line = 'preempt run --retry 2 -- srun python "$@"'
+    job = submit(slurm, killed(5, rank=0), frozen, line=line, env=env, options={**EVERY_2, "peer_timeout_s": 8})
+    finishes_exactly(slurm, job, restarts=0)
+    assert (resumes(slurm), slurm.requeues()) == ([0, 4, 8], [])
+
+
+def test_a_fault_that_repeats_is_requeued_to_other_nodes(slurm):
+    kills = [at(1, signals("KILL"), rank=1, attempt=attempt) for attempt in (0, 1)]
+    job = retrying(slurm, *kills, sbatch=["--exclude=n3"])
+    finishes_exactly(slurm, job, restarts=1)
+    assert recorded(slurm.folder, "start", "nodes", "restart")[:3] == [("n[1-2]", 0), ("n[1-2]", 1), ("n[1,4]", 2)]
+
+
+def test_a_lost_node_is_requeued(slurm):
+    def loses_its_node(_me):
+        supervisor = psutil.Process(int(os.environ["SUPERVISOR"]))
+        supervisor.kill()
+        os.kill(os.getpid(), 9)
+
+    line = RETRYING.replace("srun preempt", """srun sh -c 'SUPERVISOR=$$ exec "$@"' sh preempt""")
+    env = {**warm_tasks(), **internals.waits_env(retry_meeting_s=1)}
+    job = submit(slurm, at(3, loses_its_node, rank=1), line=line, env=env)
+    finishes_exactly(slurm, job, restarts=1)
+    assert "the tasks on n2 did not come back" in job.output
+    assert recorded(slurm.folder, "start", "nodes")[1] == "n[1,3]"
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "options", "nodes", "said"),
+    [
+        ([], {}, "n2", "will not get n1 again"),
+        (["--exclude=n[2-4]"], {}, "n1", "has no other node like n1"),
+        (["--nodelist=n1"], {}, "n1", "asks for its nodes by name"),
+        ([], {"avoid_failed_nodes": False}, "n1", "requeued"),
+    ],
+)
+def test_a_faulty_node_is_avoided_if_the_job_can_run_without_it(slurm, sbatch, options, nodes, said):
+    job = submit(slurm, at(3, raises(ECC)), nodes=1, sbatch=sbatch, options=options)
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+    assert recorded(slurm.folder, "start", "nodes") == ["n1", nodes] and said in job.output

@@ -1,0 +1,72 @@
+"""Jobs that follow one another as one run, on a site that forbids requeues."""
+
+import pytest
+
+from tests.slurm.batch import HEAD, resumes
+from tests.slurm.test_examples import EXAMPLES, weights
+from tests.support.events import encode, hold
+from tests.support.jobs import TRAIN, at, recorded, results, send, undisturbed
+from tests.support.processes import PACED, free_port, warm_tasks
+
+pytestmark = pytest.mark.slurm(extra_conf=["JobRequeue=0"])
+LINK = """srun preempt run --chain -- sh -c 'echo link >>ran; SLURM_TASK_PID=$$ exec python "$@"' sh "$@" """
+STOPS = (send("USR2", 3), send("USR2", 7, attempt=1))
+
+
+def submit(slurm, *events, line=LINK, sbatch=(), **spec):
+    options = ["--job-name=long", "--output=chain.out", *sbatch]
+    return slurm.sbatch(f"{HEAD}{line}\n", TRAIN, encode(*events, **spec), options=options, env=warm_tasks())
+
+
+def ended(slurm):
+    slurm.poll(lambda: not slurm.unfinished(), "the chain to end", 180)
+    assert not slurm.requeues()
+    return (slurm.folder / "chain.out").read_text()
+
+
+def links_that_ran(slurm):
+    return len((slurm.folder / "ran").read_text().split())
+
+
+def test_an_array_goes_on_exactly_and_a_fresh_one_does_not_pass_for_finished(slurm):
+    submit(slurm, *STOPS, sbatch=["--array=1-5%1"])
+    output = ended(slurm)
+    assert (resumes(slurm), links_that_ran(slurm)) == ([0, 3, 7], 3), output
+    assert results(slurm.folder) == undisturbed(1) and output.count("the chain has finished") == 2
+    fresh = submit(slurm, *STOPS)
+    assert fresh.wait() == "FAILED" and "had finished before this job was submitted" in ended(slurm)
+    assert links_that_ran(slurm) == 3
+
+
+def test_a_script_that_submits_itself_after_its_command(slurm):
+    again = '[ "$(ls job-ran-* | wc -l)" -ge 4 ] || sbatch -J long -o chain.out job-0.sbatch "$@"'
+    submit(slurm, *STOPS, line=f"touch job-ran-$SLURM_JOB_ID; {LINK}; sleep 1; {again}")
+    output = ended(slurm)
+    assert (resumes(slurm), links_that_ran(slurm)) == ([0, 3, 7], 3), output
+    assert output.count("the chain has finished") == 1 and "had finished before" not in output
+
+
+def test_singletons_with_the_option_in_code_stay_stopped_until_they_are_submitted_anew(slurm):
+    how = {"line": 'srun python "$@"', "sbatch": ["--dependency=singleton"], "options": {"chain": True}}
+    first, _second = (submit(slurm, at(3, hold), **how) for _ in range(2))
+    first.wait_for_output("holding")
+    first.cancel()
+    assert "has stopped the chain for good" in ended(slurm) and resumes(slurm) == [0]
+    assert submit(slurm, at(3, hold), **how).wait() == "COMPLETED"
+    assert resumes(slurm) == [0, 3] and results(slurm.folder) == undisturbed(1)
+    assert submit(slurm, at(3, hold), **how).wait() == "FAILED"
+    assert "had finished before this job was submitted" in ended(slurm)
+
+
+def test_the_example_outlasts_a_preemption_that_cancels_its_link(slurm, sandbox):
+    (slurm.folder / "slurm_examples").symlink_to(EXAMPLES)
+    env = {**PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    options = ["--array=1-3%1", "--partition=nograce", "--output=chain.out"]
+    chain = slurm.sbatch(EXAMPLES / "chain.sbatch", "--epochs=8", options=options, env=env)
+    link = slurm.job(f"{chain.id}_1")
+    link.wait_for_output("epoch 0:")
+    link.preempt()
+    output = ended(slurm)
+    assert resumes(slurm) == [0, *recorded(slurm.folder, "stop", "step")], output
+    calm = sandbox.ranks(EXAMPLES / "train.py", "--epochs=8", "--pause=0")
+    assert calm.wait() == [0, 0] and weights(output) == weights(calm.output)

@@ -121,6 +121,14 @@ def test_survival(sandbox):
     assert "| `scancel` | cancelled; saved |\n" in run_tiny(sandbox, "survival")
 
 
+@pytest.mark.soak
+@pytest.mark.slurm
+@needs_slurm
+def test_goodput(sandbox):
+    output = run_tiny(sandbox, "goodput")
+    assert titles(output) == ["Defaults", "Under srun"] and "preempt: lost of" in output
+
+
 @pytest.mark.parametrize("who", [who for who in CONTENDERS if who.endswith("-tuned")])
 def test_the_other_contenders_of_survival_train(sandbox, who):
     env = {"CONTENDER": who, "SURVIVAL_HOME": sandbox.folder}

@@ -1,9 +1,12 @@
 """The same training, written for each contender. The environment says which, and with how many workers.
 
-In its first attempt under Slurm it takes a second a step, so that an event finds it running.
+In its first attempt under Slurm it takes a second a step, so that an event finds it running. With a
+plan from `goodput` it has that plan's pace and faults instead.
 """
 
+import datetime
 import hashlib
+import json
 import os
 import signal
 import time
@@ -14,8 +17,10 @@ import submitit
 WHO = os.environ["CONTENDER"]
 WORKERS = int(os.environ.get("WORKERS", 0))
 HOME = Path(os.environ["SURVIVAL_HOME"])
-EPOCHS, SAVE_EVERY = 4, 4
-FIRST_ATTEMPT = "SLURM_PROCID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
+PLAN = json.loads(os.environ.get("GOODPUT", "{}"))
+EPOCHS, SAVE_EVERY = PLAN.get("epochs", 4), PLAN.get("save_every", 4)
+TIMEOUT = datetime.timedelta(seconds=PLAN.get("timeout_s", 1800))
+FIRST_ATTEMPT = not PLAN and "SLURM_PROCID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
 
 if FIRST_ATTEMPT and os.environ.get("SLOW_IMPORT"):
     (HOME / f"ready-{os.environ['SLURM_PROCID']}").write_text(str(os.getpid()))
@@ -43,7 +48,20 @@ def loss_of(net, batch, step):
     if FIRST_ATTEMPT and step >= 10:
         (HOME / f"ready-{rank()}").write_text(str(os.getpid()))
         time.sleep(1)
+    if PLAN:
+        follow_the_plan(step)
     return (net(x)[:, 0] - indices / 256).square().mean()
+
+
+def follow_the_plan(step):
+    """Each fault comes once. The benchmark itself sees to those that come from Slurm."""
+    time.sleep(PLAN["step_s"])
+    if (fault := PLAN["faults"].get(str(step))) and not (mark := HOME / f"fault-{step}-{rank()}").exists():
+        mark.touch()
+        if (fault, rank()) == ("kill", 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if (fault, rank()) == ("hang", 1):
+            time.sleep(3600)
 
 
 def report(net):
@@ -89,7 +107,7 @@ def with_lightning(preempt_config=None):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         accelerator="cpu",
-        strategy="ddp",
+        strategy=lightning.pytorch.strategies.DDPStrategy(timeout=TIMEOUT),
         num_nodes=nodes,
         devices=2 // nodes,
         max_epochs=EPOCHS,
@@ -104,7 +122,7 @@ def with_lightning(preempt_config=None):
 def make_ddp():
     import torch
 
-    torch.distributed.init_process_group("gloo", rank=rank(), world_size=2)
+    torch.distributed.init_process_group("gloo", rank=rank(), world_size=2, timeout=TIMEOUT)
     data, net = make_parts()
     sampler = torch.utils.data.DistributedSampler(data)
     loader = torch.utils.data.DataLoader(data, batch_size=4, sampler=sampler, num_workers=WORKERS)

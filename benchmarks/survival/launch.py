@@ -16,6 +16,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "submit":
         executor = contenders.submitit.AutoExecutor(contenders.HOME / "submitit", slurm_max_num_timeout=3)
         executor.update_parameters(nodes=2, timeout_min=30, slurm_partition=sys.argv[2])
+        if contenders.PLAN:
+            executor.update_parameters(slurm_srun_args=["--kill-on-bad-exit"])
         executor.submit(contenders.WithSubmitit())
     elif sys.argv[1] == "-m":
         import hydra

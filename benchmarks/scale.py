@@ -68,7 +68,9 @@ class Rank:
         self.gate, self.event_log = Gate(), EventLog(*self.stores, number, size, lambda _: None)
         self.inbox, self.peers = Inbox(self.gate), StorePeers(self.event_log, "main")
         self.liveness = Liveness(self.event_log, self.peers, self.gate, 60, time.monotonic)
-        self.agreement = Notify(self.gate, self.inbox, self.event_log, self.peers, lambda _: None, lambda: 60.0)
+        self.agreement = Notify(
+            self.gate, self.inbox, self.event_log, self.peers, lambda _: None, lambda: 60.0
+        )
         self.agreed_at = self.stopped_at = None
         on_target = self.event_log._handlers["target"]
 

@@ -101,6 +101,10 @@ class Job(abc.ABC):
         """Just after a requeue: keep the job off these nodes, if it can run without. Returns why not."""
 
     @abc.abstractmethod
+    def restore_time_limit(self) -> str:
+        """Just after a requeue: undo a cut that let this start fit into a gap. Returns why not."""
+
+    @abc.abstractmethod
     def submission(self, other: str = "") -> JobSubmission | None:
         """That of this job, or of the one with the id `other`. None if the scheduler does not tell."""
 

@@ -16,6 +16,7 @@ SIGNATURES = {
     "Guard.epochs": "(self, n, *, start=0)",
     "Guard.finish": "(self)",
     "Guard.on_checkpoint": "(self, fn)",
+    "Guard.on_commit": "(self, fn)",
     "Guard.request_stop": "(self, reason='', *, requeue=True)",
     "Guard.resume": "(self, /, **objects)",
     "Guard.save": "(self)",
@@ -23,8 +24,10 @@ SIGNATURES = {
     "Guard.step": "(self)",
     "Guard.watch": "(self, *processes)",
     "integrations.lightning.PreemptCallback": "(config=None, **options)",
+    "integrations.mlflow.start_run": "(guard, /, **options)",
     "integrations.submitit.attach": "(executor, config=None, /, **options)",
     "integrations.transformers.PreemptCallback": "(config=None, /, **options)",
+    "integrations.wandb.init": "(guard, /, **options)",
     "per_rank": "(obj)",
     "requeue": "()",
     "shield_worker": "(worker_id=0)",
@@ -33,7 +36,7 @@ SIGNATURES = {
     "signals.subscribe": "(sig, fn)",
     "spawn": "(fn, args=(), nprocs=1)",
 }
-PROPERTIES = {f"Guard.{name}" for name in ("dir", "finished", "restarts", "run_id", "steps")}
+PROPERTIES = {f"Guard.{name}" for name in ("dir", "finished", "restarts", "run_id", "save_due", "steps")}
 
 
 def public_names(holder, prefix=""):
@@ -64,6 +67,10 @@ def test_the_other_packages_export_nothing(package):
 def test_the_manuals_links_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     for page in pages:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name} links to {target}"
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
     assert all(f"docs/{page.name}" in pages[0].read_text() for page in pages[1:])

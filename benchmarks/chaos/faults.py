@@ -1,4 +1,4 @@
-"""The single faults, each with what must come of it. The expectations are those of docs/causes.md."""
+"""The single faults, each with what must come of it. The expectations are those of docs/failures.md."""
 
 import dataclasses
 

@@ -34,7 +34,10 @@ def run(report, args):
     size = 1 << (22 if args.tiny else 30)
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(2):  # The second finds its saves made, and only resumes.
-            began, job = time.time(), Sandbox(folder).start(sys.executable, __file__, size, 2 if args.tiny else 6)
+            began, job = (
+                time.time(),
+                Sandbox(folder).start(sys.executable, __file__, size, 2 if args.tiny else 6),
+            )
             assert job.wait(600) == 0, job.output
         restart_s = float(job.output.partition("ready at ")[2].split()[0]) - began
         saves = [each for each in recorded(folder, "save") if each["cost_s"] is not None]

@@ -39,7 +39,12 @@ def race(who, plan):
     """The seconds on nodes and in the queue. A job that is lost is submitted again at once."""
     with tempfile.TemporaryDirectory() as folder, Cluster(folder, kill_wait_s=5) as cluster:
         home, spent, pending = Path(folder), {True: 0.0, False: 0.0}, dict(plan["faults"])
-        env = {"CONTENDER": who, "SURVIVAL_HOME": home, "GOODPUT": json.dumps(plan), "MASTER_ADDR": "127.0.0.1"}
+        env = {
+            "CONTENDER": who,
+            "SURVIVAL_HOME": home,
+            "GOODPUT": json.dumps(plan),
+            "MASTER_ADDR": "127.0.0.1",
+        }
         env |= {"MASTER_PORT": free_port(), "PREEMPT_DIR": home / "run", **waits_env(save_gap_s=60 / SCALE)}
         job, before = submit(cluster, who, env), time.monotonic()
         while not (home / "weights").exists():
@@ -59,7 +64,9 @@ def race(who, plan):
 
 
 def run(report, args):
-    epochs, faults, contenders = (1, ["kill"], ["preempt"]) if args.tiny else (30, FAULTS, [*PEERS, "preempt"])
+    epochs, faults, contenders = (
+        (1, ["kill"], ["preempt"]) if args.tiny else (30, FAULTS, [*PEERS, "preempt"])
+    )
     steps, step_s = epochs * STEPS_AN_EPOCH, 0.02 if args.tiny else STEP_S
     plan = {"epochs": epochs, "step_s": step_s, "faults": schedule(args.seed, faults, steps)}
     plan |= {"save_every": round(60 * args.peer_save_min / SCALE / step_s), "timeout_s": 600 / SCALE}

@@ -28,12 +28,16 @@ def run(report, args):
         events = []
         for n in range(kills + 1):
             events += [at(2 * n + 1, note("steps"), rank=1, attempt=n)]
-            events += [at(2 * n + 3, awaits_save(2 * n + 2), note("kills"), signals("KILL"), rank=1, attempt=n)] * (n < kills)
+            events += [
+                at(2 * n + 3, awaits_save(2 * n + 2), note("kills"), signals("KILL"), rank=1, attempt=n)
+            ] * (n < kills)
         with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
             line = f"srun preempt run --retry {kills} -- {command}"
             job = submit(cluster, *events, line=line, options={"save_every_steps": 2})
             assert (job.wait(600), job.restarts) == ("COMPLETED", 0), job.output
-            steps, deaths = ([*map(float, Path(folder, each).read_text().split())] for each in ("steps", "kills"))
+            steps, deaths = (
+                [*map(float, Path(folder, each).read_text().split())] for each in ("steps", "kills")
+            )
             launches = recorded(folder, "start", "launched_at")
         cold_s = statistics.median(step - launch for step, launch in zip(steps, launches, strict=True))
         again_s = statistics.median(step - death for step, death in zip(steps[1:], deaths, strict=True))

@@ -55,6 +55,8 @@ class Evaluation(contextlib.ExitStack):
             # The others have stopped, and left this rank alone in the collective that sums up its metrics.
             if group.is_broken_collective(error) and (notice := self._notice()):
                 raise self._stop(notice) from None
+            if error is None and (notice := self._notice_of_another()):  # That rank's part is not complete.
+                raise self._stop(notice)
         finally:
             super().__exit__(kind, error, traceback)
 
@@ -73,11 +75,13 @@ class Evaluation(contextlib.ExitStack):
     def _notice(self) -> Notice | None:
         signals = [*_stops.deferred().items(), *(self._channel.receive() if self._channel else ())]
         stops = [(signum, cause, at) for signum, at in signals if (cause := self._meanings.get(signum))]
-        notice = merge(_stops.notice_for(*each) for each in stops)
+        return merge(_stops.notice_for(*each) for each in stops) or self._notice_of_another()
+
+    def _notice_of_another(self) -> Notice | None:
         with contextlib.suppress(RuntimeError):  # Rank 0 has gone with the store.
-            if notice is None and (shared := self._store()) and shared.check([self._key]):
+            if (shared := self._store()) and shared.check([self._key]):
                 return Notice.from_json(json.loads(shared.get(self._key)))
-        return notice
+        return None
 
     def _store(self) -> store.Store | None:
         return store.of_group() if group.rank_and_size()[1] > 1 else None

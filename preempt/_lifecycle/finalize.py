@@ -87,8 +87,13 @@ def finalize(
         if job is not None and outcome.to_requeue and config is not None and not at_once:
             outcome = _after_other_trainings(job, outcome, config.lead_s)
         outcome = _requeue_if_decided(job, outcome)
-        if job is not None and outcome.comes_back and config is not None and config.avoid_failed_nodes:
-            _avoid_faulty_nodes(job, outcome)
+        if job is not None and outcome.comes_back:
+            if config is not None and config.avoid_failed_nodes:
+                _avoid_faulty_nodes(job, outcome)
+            if why_not := job.restore_time_limit():
+                Timebox().run(
+                    lambda: log.warning("job %s may keep a shortened time limit: %s", job.id, why_not)
+                )
         if outcome.code in (INTERRUPTED, TERMINATED) and not outcome.unreachable:
             chain.note_stop(job)
         Timebox().run(lambda: _record(outcome))
@@ -228,8 +233,9 @@ class Finalizer(Observer):
         if life.event(Finished) and kind is not FailureKind.ABORTED:
             notice, kind = None, FailureKind.FAILED  # There is nothing to come back for.
         context = self._context(notice, kind)
-        if kind is FailureKind.HUNG:
-            Timebox().run(lambda: self._folder.record("hang", seconds=life.pace.current_s))
+        if kind is FailureKind.HUNG and progress.run_dir is not None:
+            record = Record(Path(progress.run_dir), progress.attempt)  # Any rank may be the one that decides.
+            Timebox().run(lambda: record.add("hang", seconds=life.pace.current_s))
         if failure and failure.node and life.job:
             retries.note_faulty_node(life.job, failure.node)
         with self._requeueing:

@@ -75,6 +75,9 @@ class Allocation(Job):
     def exclude(self, nodes: Sequence[str]) -> str:
         return next_start.exclude(self.id, self.nodes, nodes)
 
+    def restore_time_limit(self) -> str:
+        return next_start.restore_time_limit(self.id)
+
     def submission(self, other: str = "") -> JobSubmission | None:
         fields = "SubmitTime:|,AllocNodes:|,AllocSID:|,EndTime:|"
         reply = run_command(["squeue", "-h", "-t", "all", "-j", other or self.id, "-O", fields])

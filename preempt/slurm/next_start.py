@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -10,9 +11,10 @@ from preempt.slurm.client import run_command
 _UNUSABLE = re.compile(r"down|drain|drng|fail|maint|future|inval|unk|\*", re.I)
 
 
-def _fields(command: Sequence[str], names: Sequence[str]) -> list[list[str]]:
-    reply = run_command([*command, "-h", "-O", ",".join(f"{name}:|" for name in names)], timeout_s=3)
-    rows = (line.split("|")[: len(names)] for line in reply.out.splitlines() if reply.ok)
+def _fields(command: Sequence[str], letters: str) -> list[list[str]]:
+    """By `-o`, since the `-O` of older releases has no name for the excluded nodes."""
+    reply = run_command([*command, "-h", "-o", "|".join(f"%{letter}" for letter in letters)], timeout_s=3)
+    rows = (line.split("|") for line in reply.out.splitlines() if reply.ok)
     return [["" if field.strip() == "(null)" else field.strip() for field in row] for row in rows]
 
 
@@ -24,15 +26,14 @@ def _hosts(hostlist: str) -> list[str]:
 
 def exclude(job_id: str, had: str, nodes: Sequence[str]) -> str:
     """Add `nodes` to those that the job avoids, of which it `had` some. Returns why not, or nothing."""
-    names = ("ExcNodes", "ReqNodes", "Partition", "Reservation")
-    if len(rows := _fields(["squeue", "-t", "all", "-j", job_id], names)) != 1:
+    if len(rows := _fields(["squeue", "-t", "all", "-j", job_id], "xnPv")) != 1:
         return "it is a heterogeneous job" if rows else "Slurm gave no answer"
     excluded, required, partitions, reservation = rows[0]
     if reservation or set(nodes) & set(_hosts(required)):
         return "the job asks for its nodes by name or by a reservation"
     # Which constraints the job has is hard to tell. A node that is just like one that it had meets them all.
-    shape = ("CPUs", "Memory", "Gres", "Features")
-    cluster = _fields(["sinfo", "-N", "-p", partitions], ("NodeList", "StateCompact", *shape))
+    # The shape is its CPUs, memory, GPUs and features.
+    cluster = _fields(["sinfo", "-N", "-p", partitions], "NtcmGf")
     old, avoided = _hosts(had), {*_hosts(excluded), *nodes}
     shapes = {node: rest for node, _, *rest in cluster}
     usable = {node for node, state, *_ in cluster if not _UNUSABLE.search(state)} - avoided - set(old)
@@ -43,6 +44,20 @@ def exclude(job_id: str, had: str, nodes: Sequence[str]) -> str:
             return f"{partitions} has no other node like {node} that is in service"
         usable.remove(spare)
     return _update(job_id, f"ExcNodeList={','.join(filter(None, [excluded, *nodes]))}")
+
+
+def restore_time_limit(job_id: str) -> str:
+    """Backfill cuts the limit of a `--time-min` job for good, and only the script still has the first one."""
+    shown = run_command(["scontrol", "show", "job", job_id], timeout_s=3).out
+    if not re.search(r"^ +RunTime=\S+ TimeLimit=\S+ TimeMin=\d", shown, re.M):
+        return ""
+    script = run_command(["scontrol", "write", "batch_script", job_id, "-"], timeout_s=3).out
+    header = re.match(r"(?:\s*#.*\n)*", script)
+    lines = " ".join(re.findall(r"^#SBATCH(\s[^#\n]*)", header[0] if header else "", re.M))
+    limits = re.findall(r"\s(?:--time[=\s]\s*|-t\s*)[\"']?([\w:-]+)", lines)
+    if not limits or "--time-" not in lines:  # Then the command line had a say, which Slurm does not keep.
+        return "put both --time and --time-min in #SBATCH lines"
+    return _update(job_id, f"TimeLimit={os.environ.get('SBATCH_TIMELIMIT') or limits[-1]}")
 
 
 def _update(job_id: str, setting: str) -> str:

@@ -249,3 +249,16 @@ def test_json_is_versioned(doctor, capsys):
 def test_array_tasks_that_share_a_folder(doctor, array, severity):
     text = script(f"#SBATCH --array={array}\nPREEMPT_DIR=runs/one srun python train.py")
     assert doctor(text).found == [f"{severity} folder-shared"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "found"),
+    [
+        ("#SBATCH --dependency=singleton\nsrun preempt run --", ["warning chain-starts-over"]),
+        ("#SBATCH --dependency=singleton --no-requeue\nsrun preempt run --chain --", []),
+        ("#SBATCH --array=1-9%1 --no-requeue\nsrun preempt run --chain --", []),
+        ("#SBATCH --array=1-9\nsrun preempt run --chain --", ["error chain-overlaps"]),
+    ],
+)
+def test_chains(doctor, lines, found):
+    assert doctor(script(f"{lines} python train.py")).found == found

@@ -45,6 +45,8 @@ def renamed(old, packages):
                 if str(kind.__module__).startswith(packages) and hasattr(part, "__dict__"):
                     visit(part)
         if old in vars(owner):
+            if isinstance(vars(owner)[old], type):  # Pickle finds a class by this.
+                put(vars(owner)[old], "__qualname__", new)
             move(owner, old, new)
             undo.callback(move, owner, new, old)
 

@@ -23,7 +23,12 @@ RANKS = {
     "GROUP_TIMEOUT": 2,
     "FLIGHT_RECORDER": 2,
 }
-NEEDS = {"TORCHDATA": "torchdata", "FABRIC": "lightning", "ACCELERATE": "accelerate", "ACCELERATOR": "accelerate"}
+NEEDS = {
+    "TORCHDATA": "torchdata",
+    "FABRIC": "lightning",
+    "ACCELERATE": "accelerate",
+    "ACCELERATOR": "accelerate",
+}
 
 
 @pytest.mark.parametrize("feature", FEATURES)

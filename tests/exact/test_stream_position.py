@@ -55,7 +55,9 @@ def train(kind, workers, dispatch, stops):
             for _ in guard.epochs(2):
                 for batch in guard.batches(loader):
                     first_reads.setdefault(stop_at, Path("reads").stat().st_size)
-                    seen.append([batch["x"].tolist(), accelerator.gradient_state.end_of_dataloader, random.random()])
+                    seen.append(
+                        [batch["x"].tolist(), accelerator.gradient_state.end_of_dataloader, random.random()]
+                    )
                     if guard.steps + 1 == stop_at:
                         guard.request_stop()
                     guard.step()

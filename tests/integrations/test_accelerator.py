@@ -36,27 +36,27 @@ def make_parts():
 
 def report(folder, model, *more):
     weights = [getattr(each, "ds_tensor", each).tolist() for each in (*model.parameters(), *model.buffers())]
-    Path(f"{folder}-{os.environ['RANK']}.json").write_text(json.dumps([weights, torch.rand(()).item(), *more]))
+    Path(f"{folder}-{os.environ['RANK']}.json").write_text(
+        json.dumps([weights, torch.rand(()).item(), *more])
+    )
 
 
 def with_accelerator(folder, stop_at, stage):
-    plugin = None
     if stage:
         deepspeed_on_cpus()
-        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-        plugin = accelerate.DeepSpeedPlugin(zero_stage=stage, gradient_accumulation_steps=2)
+        accelerate.PartialState(cpu=True)  # With no GPU, nothing else makes it see the other rank.
+        os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE=str(stage))
     project = accelerate.utils.ProjectConfiguration("project", automatic_checkpoint_naming=True)
-    accelerator = accelerate.Accelerator(
-        cpu=not stage, gradient_accumulation_steps=2, deepspeed_plugin=plugin, project_config=project
-    )
-    model, optimizer, scheduler, loader = accelerator.prepare(*make_parts())
+    accelerator = accelerate.Accelerator(cpu=not stage, gradient_accumulation_steps=2, project_config=project)
     assert (accelerator.num_processes, accelerator.distributed_type == "DEEPSPEED") == (2, bool(stage))
+    model, optimizer, scheduler, loader = accelerator.prepare(*make_parts())
     accelerator.register_for_checkpointing(counter := Counter())
     with preempt.Guard(dir=folder) as guard:
         guard.resume(accelerator=accelerator, scaler=None)
         optimizer.zero_grad()
         for _ in guard.epochs(2):
-            assert len(batches := guard.batches(loader).enumerate()) == 6
+            batches = guard.batches(loader).enumerate()
+            assert len(batches) == 6
             for _, x in batches:
                 with accelerator.accumulate(model):
                     accelerator.backward(loss := model(x).square().mean())
@@ -119,7 +119,8 @@ def test_one_object_is_all_that_is_needed(sandbox, train, stage, native):
 def test_an_accelerator_that_has_prepared_too_little_is_refused(sandbox):
     def resume(count):
         accelerator = accelerate.Accelerator(cpu=True)
-        accelerator.prepare(*make_parts()[:count])
+        for part in make_parts()[:count]:
+            accelerator.prepare(part)
         with preempt.Guard(dir="run") as guard:
             guard.resume(accelerator=accelerator)
 

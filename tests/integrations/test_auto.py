@@ -51,7 +51,9 @@ TAIL = 'print("result", model.layer.weight.item(), "preempt" in sys.modules)\n'
 
 
 @pytest.mark.parametrize(
-    ("program", "preload"), [(LIGHTNING, "lightning"), (TRANSFORMERS, "transformers.trainer")], ids=["L", "HF"]
+    ("program", "preload"),
+    [(LIGHTNING, "lightning"), (TRANSFORMERS, "transformers.trainer")],
+    ids=["L", "HF"],
 )
 def test_a_program_gets_the_callback_with_the_flag_and_nothing_without(sandbox, program, preload):
     pytest.importorskip(preload.partition(".")[0])

@@ -160,7 +160,7 @@ def test_the_handlers_of_a_job_that_was_not_attached_are_moved_or_removed(sandbo
 
 def test_the_manuals_handler(sandbox):
     script = sandbox.folder / "handler.py"
-    script.write_text(f"{python_blocks('docs/modes.md')[0]}\nsignal.raise_signal({int(signal.SIGUSR1)})")
+    script.write_text(f"{python_blocks('docs/signals.md')[1]}\nsignal.raise_signal({int(signal.SIGUSR1)})")
     process = sandbox.start("python", script)
     assert process.wait() == 143
     assert "saving" in process.output

@@ -50,11 +50,12 @@ def with_guard():
 
 def with_lightning():
     import lightning
+    from lightning.pytorch.demos import BoringModel
     from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
     callback = preempt.integrations.lightning.PreemptCallback(OPTIONS)
 
-    class Model(lightning.pytorch.demos.BoringModel):
+    class Model(BoringModel):
         def training_step(self, batch, index):
             in_step(callback.guard, step := self.global_step + 1)
             self.log_dict({"loss": 1 / step, "at": float(step)})
@@ -80,8 +81,12 @@ def with_transformers():
             return {"loss": super().forward(x).square().mean()}
 
     args = {"max_steps": 10, "logging_steps": 1, "use_cpu": True, "save_strategy": "no"}
-    args = transformers.TrainingArguments("out", report_to=["wandb", "mlflow"], run_name=str(time.time()), **args)
-    trainer = transformers.Trainer(Model(1, 1), args, train_dataset=[{"x": torch.ones(1)}] * 8, callbacks=[callback])
+    args = transformers.TrainingArguments(
+        "out", report_to=["wandb", "mlflow"], run_name=str(time.time()), **args
+    )
+    trainer = transformers.Trainer(
+        Model(1, 1), args, train_dataset=[{"x": torch.ones(1)}] * 8, callbacks=[callback]
+    )
     trainer.train()
 
 
@@ -107,7 +112,11 @@ def test_one_run_has_each_step_once(sandbox, kind):
     for name in ("wandb", "mlflow", *PRELOADS[kind][2:]):
         pytest.importorskip(name)
     env = {"MLFLOW_TRACKING_URI": f"file:{sandbox.folder}/store", "MLFLOW_ALLOW_FILE_STORE": "true"}
-    env |= {"WANDB_DIR": sandbox.folder, "WANDB_CACHE_DIR": sandbox.folder, "WANDB_CONFIG_DIR": sandbox.folder}
+    env |= {
+        "WANDB_DIR": sandbox.folder,
+        "WANDB_CACHE_DIR": sandbox.folder,
+        "WANDB_CONFIG_DIR": sandbox.folder,
+    }
 
     def run(function, code):
         process = sandbox.call(function, env=env, preload=PRELOADS[kind])
@@ -127,7 +136,10 @@ def test_one_run_has_each_step_once(sandbox, kind):
     assert recorded(sandbox.folder, "resume", "step") == [0, 2, 4]
     assert in_mlflow() == ["FINISHED", list(range(first, first + 10))]
     attempts = wandb_records(sandbox.folder)
-    assert [record.exit.exit_code for each in attempts for record in each if record.HasField("exit")] == [75, 0]
+    assert [record.exit.exit_code for each in attempts for record in each if record.HasField("exit")] == [
+        75,
+        0,
+    ]
     history = [record.history for each in attempts for record in each if record.HasField("history")]
     rows = [{item.key or "/".join(item.nested_key): item.value_json for item in row.item} for row in history]
     key = "train/global_step" if kind == "transformers" else "at"
@@ -138,7 +150,10 @@ def test_one_run_has_each_step_once(sandbox, kind):
 def test_a_server_that_never_answers_costs_no_checkpoint(sandbox):
     pytest.importorskip("mlflow")
     with socket.create_server(("127.0.0.1", 0)) as deaf:
-        env = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{deaf.getsockname()[1]}", **internals.waits_env(tracker_s=0.3)}
+        env = {
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            **internals.waits_env(tracker_s=0.3),
+        }
         process = sandbox.call(with_guard, env={**env, "WANDB_MODE": "disabled"}, preload=PRELOADS["guard"])
         assert process.wait(60) == 75 and "MLflow cannot be reached" in process.output
     assert recorded(sandbox.folder, "save", "step") == [2]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import preempt
 from preempt._run import record
@@ -171,6 +172,18 @@ def test_a_kill_costs_the_steps_since_a_periodic_save_and_the_board_keeps_its_fo
     assert jobs.resumed_at("run") == 4
     jobs.assert_same("run", "calm", but=["notes"])
     assert len(listing(board)) == 2 and listing(board.parent) == [board.name]
+
+
+def test_a_periodic_save_holds_its_own_steps_weights_while_training_goes_on(jobs):
+    every_step = {"options": {"save_every_steps": 1, "keep_every_steps": 2}}
+    jobs.run(
+        {"name": "behind", **every_step}, {"name": "run", "events": [send("USR2", ("step", 2))]}, codes=[75]
+    )
+    ours, theirs = (
+        load_file(jobs.folder / name / "run/step-2/model.safetensors") for name in ("behind", "run")
+    )
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in theirs)
+    assert ("periodic", 2) in jobs.saves("behind")
 
 
 def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(jobs):

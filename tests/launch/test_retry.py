@@ -8,7 +8,7 @@ import pytest
 from tests.slurm.batch import finishes_exactly, resumes, submit
 from tests.support import internals
 from tests.support.events import awaits_save, encode, raises, signals
-from tests.support.jobs import TRAIN, at, recorded, results, undisturbed
+from tests.support.jobs import TRAIN, at, recorded, results, send, undisturbed
 from tests.support.processes import warm_tasks
 
 RETRYING = """srun preempt run --retry 2 -- sh -c 'SLURM_TASK_PID=$$ exec python "$@"' sh "$@" """
@@ -51,7 +51,9 @@ def test_a_killed_and_a_frozen_rank_cost_no_trip_through_the_queue(slurm):
     frozen = at(9, awaits_save(8), signals("STOP"), rank=1, attempt=1)
     env = internals.waits_env(retry_exit_s=0.5)
     line = 'preempt run --retry 2 -- srun python "$@"'
-    job = submit(slurm, killed(5, rank=0), frozen, line=line, env=env, options={**EVERY_2, "peer_timeout_s": 8})
+    job = submit(
+        slurm, killed(5, rank=0), frozen, line=line, env=env, options={**EVERY_2, "peer_timeout_s": 8}
+    )
     finishes_exactly(slurm, job, restarts=0)
     assert (resumes(slurm), slurm.requeues()) == ([0, 4, 8], [])
 
@@ -60,7 +62,11 @@ def test_a_fault_that_repeats_is_requeued_to_other_nodes(slurm):
     kills = [at(1, signals("KILL"), rank=1, attempt=attempt) for attempt in (0, 1)]
     job = retrying(slurm, *kills, sbatch=["--exclude=n3"])
     finishes_exactly(slurm, job, restarts=1)
-    assert recorded(slurm.folder, "start", "nodes", "restart")[:3] == [("n[1-2]", 0), ("n[1-2]", 1), ("n[1,4]", 2)]
+    assert recorded(slurm.folder, "start", "nodes", "restart")[:3] == [
+        ("n[1-2]", 0),
+        ("n[1-2]", 1),
+        ("n[1,4]", 2),
+    ]
 
 
 def test_a_lost_node_is_requeued(slurm):
@@ -74,7 +80,7 @@ def test_a_lost_node_is_requeued(slurm):
     job = submit(slurm, at(3, loses_its_node, rank=1), line=line, env=env)
     finishes_exactly(slurm, job, restarts=1)
     assert "the tasks on n2 did not come back" in job.output
-    assert recorded(slurm.folder, "start", "nodes")[1] == "n[1,3]"
+    assert slurm.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%x").strip() == "n2"
 
 
 @pytest.mark.parametrize(
@@ -90,3 +96,18 @@ def test_a_faulty_node_is_avoided_if_the_job_can_run_without_it(slurm, sbatch, o
     job = submit(slurm, at(3, raises(ECC)), nodes=1, sbatch=sbatch, options=options)
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
     assert recorded(slurm.folder, "start", "nodes") == ["n1", nodes] and said in job.output
+
+
+@pytest.mark.parametrize(("in_script", "limit"), [(True, "1:00:00"), (False, "2:00")])
+def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script, limit):
+    gap = ("starttime=now+630", "duration=600", "nodes=ALL", "users=nobody", "reservation=later")
+    slurm.run("scontrol", "create", "reservation", *gap)
+    times = ["--time=1:00:00", "--time-min=2"]
+    script = f'#SBATCH {" ".join(times) * in_script}\nsrun python "$@"\n'
+    slurm.before_requeue(f"squeue -h -o %l > {slurm.folder}/cut; scontrol delete reservation=later")
+    job = slurm.sbatch(
+        script, TRAIN, encode(send("USR2", 3)), options=times * (not in_script), env=warm_tasks()
+    )
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+    assert (slurm.folder / "cut").read_text().strip() == "2:00"
+    assert slurm.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%l").strip() == limit

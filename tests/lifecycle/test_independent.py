@@ -70,7 +70,10 @@ def test_the_example_does_no_file_twice(sandbox):
 
         stock, sys.argv = torch.save, ["extract_features.py", "inputs", "outputs"]
         if os.environ["RANK"] == "1":
-            torch.save = lambda obj, to, **kw: (stock(obj, to, **kw), str(to).endswith(".part") and send("USR2"))
+            torch.save = lambda obj, to, **kw: (
+                stock(obj, to, **kw),
+                str(to).endswith(".part") and send("USR2"),
+            )
         runpy.run_path(str(ROOT / "slurm_examples/extract_features.py"))
 
     env = {"PREEMPT_DIR": "run"}

@@ -29,7 +29,7 @@ def test_three_preemptions_in_a_row(slurm):
     assert endings(slurm, "preempted", "comes_back") == [(True, True)] * 3 + [(False, False)]
     assert job.output.count("was preempted; requeued") == len(slurm.requeues()) == 3
     # At the start and at each event: nothing polls.
-    assert len(slurm.calls()) <= 3 * 7 + 1 + len(slurm.extra_starts())
+    assert len(slurm.calls()) <= 3 * 8 + 1 + len(slurm.extra_starts())
 
 
 def test_preemption_without_grace_is_not_requeued_twice(slurm):

@@ -74,7 +74,9 @@ def train(guard):
 def join():
     timeout = datetime.timedelta(seconds=spec.get("timeout_s", 1800))
     if size > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo", init_method=spec.get("init"), rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(
+            "gloo", init_method=spec.get("init"), rank=rank, world_size=size, timeout=timeout
+        )
 
 
 def main():

@@ -180,6 +180,26 @@ def test_the_manual(sandbox):
     assert "signals: SIGUSR1 preempt" in log.read_text()
 
 
+def test_the_run_id_is_known_before_the_guard_and_stays(sandbox):
+    (sandbox.folder / "config.yaml").write_text("defaults: [_self_, preempt: default]\nid: ${preempt:run_id}")
+    script = sandbox.folder / "train.py"
+    script.write_text(
+        "import hydra, preempt\n"
+        "def main(config):\n"
+        "    early = config.id\n"
+        "    with preempt.Guard(config.preempt) as guard:\n"
+        "        guard.resume(state={})\n"
+        "        print('ids', early, guard.run_id)\n"
+        "hydra.main('.', 'config', version_base=None)(main)()\n"
+    )
+    ids = []
+    for folder in ("one", "one", "two"):
+        process = sandbox.python(script, f"preempt.dir={folder}", preload=("hydra",))
+        assert process.wait() == 0, process.output
+        ids += re.search(r"ids (\w+) (\w+)", process.output).groups()
+    assert ids == [ids[0]] * 4 + [ids[4]] * 2 and ids[0] != ids[4]
+
+
 def test_an_app_that_does_not_use_the_group_hears_nothing_of_it(sandbox):
     script = Path(__file__).with_name("other_app.py")
     process = sandbox.start(sys.executable, "-W", "always::UserWarning", script)

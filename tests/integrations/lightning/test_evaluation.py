@@ -1,6 +1,5 @@
 """`validate`, `test` and `predict` stop at their next batch, and run again."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -22,14 +21,16 @@ def evaluate(method, size):
                 if self.global_rank == size - 1:
                     send("USR2")
                 else:
-                    wait_for(Path(f"batch-0-{size - 1}-2").exists)
+                    wait_for(Path("left").exists)
 
         validation_step = predict_step = test_step
 
     ranks = {"strategy": "ddp", "devices": size} if size > 1 else {}
     trainer = pl.Trainer(callbacks=[PreemptCallback()], logger=False, accelerator="cpu", **ranks)
-    getattr(trainer, method)(Model(), torch.utils.data.DataLoader(range(6 * size)))
-    Path(f"complete-{os.environ.get('RANK', 0)}").touch()
+    try:
+        getattr(trainer, method)(Model(), torch.utils.data.DataLoader(range(6 * size)))
+    finally:
+        Path("left").touch()
 
 
 @pytest.mark.parametrize("method", ["validate", "test", "predict"])
@@ -45,6 +46,10 @@ def test_one_ranks_signal_stops_the_other(sandbox):
 
 
 def test_the_job_comes_back_and_completes_it(slurm):
-    job = slurm.sbatch('#SBATCH --open-mode=append\nsrun python "$@"\n', *calling(evaluate, "test", 1), env=warm_tasks(PRELOAD))
+    job = slurm.sbatch(
+        '#SBATCH --open-mode=append\nsrun python "$@"\n',
+        *calling(evaluate, "test", 1),
+        env=warm_tasks(PRELOAD),
+    )
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
     assert [len(list(slurm.folder.glob(f"batch-{start}-*"))) for start in (0, 1)] == [3, 6]

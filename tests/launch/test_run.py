@@ -150,6 +150,7 @@ def test_a_signal_during_imports_waits_for_the_guard_and_the_restore(job, name, 
 @pytest.mark.parametrize(
     ("whole_tree", "signum", "code"), [(False, signal.SIGUSR2, 75), (True, signal.SIGTERM, 143)]
 )
+@pytest.mark.soak
 def test_torchrun_in_a_shell_stops_cleanly(job, whole_tree, signum, code):
     # The sleep is the save itself, which must outlast the 30 s that torchrun gives after a SIGTERM.
     spec = job.spec(at(3, hold), at("saving", sleeps(32 if whole_tree else 0)))

@@ -18,6 +18,7 @@ from tests.support.jobs import TRAIN, at, results, send, stops, undisturbed
 from tests.support.processes import calling, free_port, wait_for, warm_tasks
 
 
+@pytest.mark.soak
 def test_three_preemptions_in_a_row(slurm):
     """Slurm's SIGTERM reaches the DataLoader workers too."""
     loader = {"num_workers": 1}

@@ -21,6 +21,7 @@ def weights(output):
     [("ddp", 2, {}), ("torchrun", 4, {}), ("container", 2, {"proctrack": "pgid"})],
     indirect=["slurm"],
 )
+@pytest.mark.soak
 def test_an_example_survives_preemption(slurm, sandbox, example, size):
     (slurm.folder / "slurm_examples").symlink_to(EXAMPLES)
     env = {**PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -129,6 +129,7 @@ def test_the_jobs_fit_the_partition(monkeypatch, nodes, given, options):
     assert chosen.wants_gpus == ("gpu" in nodes)
 
 
+@pytest.mark.soak
 def test_with_no_slurm_it_runs_here_and_its_checks_can_fail(cli, sandbox):
     output = cli.run("selftest", "--size", 4, "--keep", env={"CUDA_VISIBLE_DEVICES": ""})
     assert output.startswith("Nothing is submitted, since") and output.endswith("Nothing failed.\n")

@@ -97,6 +97,7 @@ def test_the_plain_example_keeps_its_output_folder(slurm):
     assert list(log.parent.glob("step-*"))
 
 
+@pytest.mark.soak
 def test_the_lightning_example_with_one_setting(slurm, sandbox):
     cases = [
         ("preempt.signal=USR1 hydra.launcher.nodes=2 epochs=14", "USR1"),

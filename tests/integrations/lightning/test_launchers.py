@@ -22,6 +22,7 @@ EXAMPLES = ROOT / "slurm_examples"
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.soak
 def test_ctrl_c_saves_and_ends_all_ranks(job, strategy):
     slow_to_end = at("teardown", sleeps(0.5), says("rank 1 is done"), rank=1)
     spec = job.spec(at(2, hold), slow_to_end, trainer={"strategy": strategy, "devices": 2})

@@ -307,6 +307,7 @@ def test_a_crash_comes_back_and_a_finished_job_is_not_run_again(cluster):
     assert [result["seen"][-3:] for result in crashing.results()] == [[1, 1, 1]] * 2
 
 
+@pytest.mark.soak
 def test_the_example_and_the_manual(cluster, sandbox):
     manual = cluster.folder / "manual.py"
     manual.write_text("\n".join(python_blocks("docs/submitit.md")))

@@ -54,9 +54,9 @@ def deepspeed(stage):
 @pytest.mark.parametrize(
     "objects",
     [
-        pytest.param(lambda: fsdp("full"), id="FSDP"),
+        pytest.param(lambda: fsdp("full"), id="FSDP", marks=pytest.mark.soak),
         pytest.param(lambda: fsdp("sharded"), id="FSDP sharded"),
-        pytest.param(lambda: deepspeed(2), id="ZeRO-2", marks=needs_deepspeed),
+        pytest.param(lambda: deepspeed(2), id="ZeRO-2", marks=[needs_deepspeed, pytest.mark.soak]),
         pytest.param(lambda: deepspeed(3), id="ZeRO-3", marks=needs_deepspeed),
     ],
 )

@@ -365,6 +365,7 @@ def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
     jobs.assert_same("run", "calm", but=["notes"])
 
 
+@pytest.mark.soak
 def test_a_job_survives_a_transformers_with_other_private_names(jobs):
     from preempt.integrations._transformers import private
 

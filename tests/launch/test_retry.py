@@ -30,6 +30,7 @@ def run_here(sandbox, *events, launcher=("python",)):
     return process.wait(180), process.output
 
 
+@pytest.mark.soak
 def test_torchrun_is_started_again_with_no_scheduler(sandbox):
     launcher = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     code, output = run_here(sandbox, killed(5, rank=1), launcher=launcher)

@@ -186,6 +186,7 @@ def test_torchrun_ends_with_the_true_reason(job, event, code, tracebacks):
     assert process.output.count("Traceback") == tracebacks, process.output
 
 
+@pytest.mark.soak
 def test_restart_runs_the_whole_cycle_with_no_scheduler(sandbox):
     events = [send("USR2", 3, rank=1), send("KILL", 7, rank=1, attempt=1)]
     process = run(sandbox, *torchrun(encode(*events)), options=["--restart"])
@@ -197,6 +198,7 @@ def test_restart_runs_the_whole_cycle_with_no_scheduler(sandbox):
 
 
 @pytest.mark.parametrize(("requeue", "code", "finished"), [(False, 143, 1), (True, 0, 2)])
+@pytest.mark.soak
 def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, finished):
     stop = at(3, lambda me: me.guard.request_stop(requeue=requeue))
     specs = encode(stop), encode(at(1, raises(ZeroDivisionError), attempt=None)), encode()
@@ -226,6 +228,7 @@ def test_torchruns_own_restarts_do_not_undo_a_stop_for_good(job):
     assert job.checkpoints() == ["step-3"] and "42" in process.output.splitlines()
 
 
+@pytest.mark.soak
 def test_a_job_that_torchrun_restarts_in_a_new_folder_can_still_finish(sandbox):
     first = at(3, hang, when=lambda _: os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
 

@@ -58,6 +58,7 @@ def test_singletons_with_the_option_in_code_stay_stopped_until_they_are_submitte
     assert "had finished before this job was submitted" in ended(slurm)
 
 
+@pytest.mark.soak
 def test_the_example_outlasts_a_preemption_that_cancels_its_link(slurm, sandbox):
     (slurm.folder / "slurm_examples").symlink_to(EXAMPLES)
     env = {**PACED, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -127,6 +127,7 @@ def test_scancel_and_a_strangers_sigterm_still_end_the_process(slurm):
     assert slurm.requeues() == []
 
 
+@pytest.mark.soak
 def test_the_time_limit_outside_the_guard_requeues_until_nothing_is_gained(slurm):
     """The third start in a row that saves nothing is the last. The marks of two are there already."""
     third = "mkdir -p preempt-runs/late-$SLURM_JOB_ID/.starts; touch $_/{0,1}.stalled\nSLURM_RESTART_COUNT=2 "

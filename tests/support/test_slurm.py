@@ -38,6 +38,7 @@ def test_a_cancel_can_land_just_before_a_requeue(slurm):
 
 
 @pytest.mark.slurm(grace_s=2)
+@pytest.mark.soak
 def test_preemption_takes_one_array_task_or_a_whole_heterogeneous_job(slurm):
     script = f"{APPEND}{SECOND_RUN_ENDS}{SLEEP}"
     array = slurm.sbatch(script, options=["--array=1-2", "--exclusive", "-p", "nograce"])

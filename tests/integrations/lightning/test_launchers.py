@@ -92,6 +92,7 @@ def test_torchrun(job):
     job.finishes_exactly()
 
 
+@pytest.mark.soak
 def test_the_example_is_preempted_and_ends_with_the_same_bits(slurm, sandbox):
     def report(output):
         return re.findall(r"^(?:epoch \d+:|weights) .*", output, re.MULTILINE)

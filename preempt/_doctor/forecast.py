@@ -133,6 +133,8 @@ class Forecast:
             last = "The job is requeued." if job.status == "requeued" else "The next job takes over."
         elif job.unfollowed:
             last = f"The job comes back only if {job.unfollowed} sees to that."
+        elif self.plan.is_singleton and event != "scancel":
+            last = "Training goes on only if another job of this name is waiting."
         else:
             last = "The job does not come back."
         return " ".join([*job.story, last])

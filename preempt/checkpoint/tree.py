@@ -70,19 +70,20 @@ def replace(node: Any, values: dict[Keys, Any], keys: Keys = ()) -> Any:
 
 def find(node: Any, wanted: Callable[[Any], bool]) -> dict[Keys, Any]:
     """The leaves that are `wanted`, which no plain value is."""
-    found = {}
-
-    def search(node: Any, keys: Keys) -> None:
-        if type(node) not in BRANCHES:
-            if wanted(node):
-                found[keys] = node
-        elif not is_flat(node):
-            for key, child in children(node):
-                if type(child) not in PRIMITIVES:
-                    search(child, (*keys, key))
-
-    search(node, ())
+    found: dict[Keys, Any] = {}
+    _search(node, (), wanted, found)
     return found
+
+
+# A closure that calls itself is a reference cycle, and would keep the tensors until a garbage collection.
+def _search(node: Any, keys: Keys, wanted: Callable[[Any], bool], found: dict[Keys, Any]) -> None:
+    if type(node) not in BRANCHES:
+        if wanted(node):
+            found[keys] = node
+    elif not is_flat(node):
+        for key, child in children(node):
+            if type(child) not in PRIMITIVES:
+                _search(child, (*keys, key), wanted, found)
 
 
 def spell(keys: Keys) -> str:

@@ -1,6 +1,8 @@
 """What trains under a memory limit also saves and resumes under it, and tensors keep their devices."""
 
+import gc
 import resource
+import weakref
 import warnings
 
 import psutil
@@ -64,6 +66,21 @@ def test_a_job_with_no_room_for_a_copy_saves_and_resumes(sandbox, limit):
     assert "does not fit in memory" in outputs[0] and "saved step 2" in outputs[0]
     assert "resumed at step 3" in outputs[1] and "not what was saved" not in outputs[1]
     assert outputs[1].partition("\nsum ")[2] == outputs[2].partition("\nsum ")[2] != ""
+
+
+def test_a_copy_that_an_object_has_loaded_from_is_freed_with_no_garbage_collection(run):
+    class Watched(Average):
+        def load_state_dict(self, state):
+            self.given = [weakref.ref(each) for each in state["shadow"]]
+            super().load_state_dict(state)
+
+    run.save(1, average=(average := Watched(torch.nn.Linear(64, 64))))
+    gc.disable()
+    try:
+        run.restore(average=average)
+        assert [each() for each in average.given] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_limit_that_shows_only_as_the_copy_is_made_sends_the_state_to_disk(run, monkeypatch):

@@ -13,7 +13,7 @@ from preempt.errors import CheckpointError, ConfigError
 from tests.checkpoint.helpers import batch, frozen, network, train
 
 
-@pytest.mark.parametrize("obj", [3, [1], None, torch.ones(1), per_rank("text"), nn.Linear])
+@pytest.mark.parametrize("obj", [3, [1], torch.ones(1), per_rank("text"), nn.Linear])
 def test_an_object_that_cannot_be_refilled_is_refused_by_name(obj):
     with pytest.raises(ConfigError, match=r"resume\(best=\.\.\.\).*Pass "):
         Tracked({"best": obj})

@@ -255,10 +255,12 @@ def test_array_tasks_that_share_a_folder(doctor, array, severity):
     ("lines", "found"),
     [
         ("#SBATCH --dependency=singleton\nsrun preempt run --", ["warning chain-starts-over"]),
-        ("#SBATCH --dependency=singleton --no-requeue\nsrun preempt run --chain --", []),
+        ("#SBATCH --dependency=singleton\nsrun preempt run --chain --", []),
         ("#SBATCH --array=1-9%1 --no-requeue\nsrun preempt run --chain --", []),
         ("#SBATCH --array=1-9\nsrun preempt run --chain --", ["error chain-overlaps"]),
     ],
 )
 def test_chains(doctor, lines, found):
-    assert doctor(script(f"{lines} python train.py")).found == found
+    diagnosis = doctor(script(f"{lines} python train.py"))
+    assert [each for each in diagnosis.found if " chain-" in each] == found
+    assert (diagnosis.found == []) == ("%1" in lines)  # Only an array is sure to have a next link.

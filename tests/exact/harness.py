@@ -57,6 +57,9 @@ class Attempt:
     def on_batch(self, name, batch):
         pass
 
+    def on_loop_end(self):
+        pass
+
     def __init__(self, saved=None, stop_at=None, *, exact=True):
         """`stop_at` numbers a safe point. With "all" or "first" it saves at those, and goes on."""
         self.progress = Progress(self, exact=exact)

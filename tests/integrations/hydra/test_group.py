@@ -44,7 +44,8 @@ origin = sys.modules["hydra_plugins.preempt_plugin"].__file__
 print(json.dumps([group, list(sys.modules), origin, list(launcher.callbacks)]))
 """
     group, modules, origin, callbacks = python(code, tmp_path, PYTHONPATH=tmp_path / "site")
-    assert group == {field.name: None for field in dataclasses.fields(Config)} | {"save_every_s": "default"}
+    on_by_default = {"save_every_s": "default", "save_overhead": "default"}
+    assert group == {field.name: None for field in dataclasses.fields(Config)} | on_by_default
     assert origin.startswith(str(tmp_path))
     assert not {"torch", "submitit", "lightning", "preempt.integrations"} & set(modules)
     assert callbacks == []

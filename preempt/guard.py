@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from preempt._context import RunContext
 from preempt._lifecycle import cover
-from preempt._lifecycle.attempt import Attempt, Hooks
+from preempt._lifecycle.attempt import Attempt, SaveHooks
 from preempt._lifecycle.phases import Phase
 from preempt._log import log
 from preempt._outcome import TERMINATED
@@ -39,7 +39,7 @@ class Guard:
         self._config = Config(config, **options)
         self._gate = Gate()
         self._attempt: Attempt | None = None
-        self._hooks = Hooks()
+        self._hooks = SaveHooks()
         if self._config.chain:
             chain.join()
         cover.start(self._config)

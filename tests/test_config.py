@@ -28,6 +28,10 @@ def test_the_defaults():
         "hang_timeout_s": None,
         "exact": True,
         "abandon_unfinished": False,
+        "save_overhead": 0.01,
+        "keep_every_steps": None,
+        "avoid_failed_nodes": True,
+        "chain": False,
     }
 
 
@@ -91,7 +95,7 @@ def test_none_turns_periodic_saves_off():
         ({"signal": 19}, "cannot be caught"),
         ({"signal": "URS2"}, "Did you mean USR2?"),
         ({"mode": "hands-off"}, "Did you mean hands_off?"),
-        ({"sync": "x"}, "Choose from notify, broadcast."),
+        ({"sync": "x"}, "Choose from notify, broadcast, independent."),
         ({"keep": 0}, "keep=0 is not valid. Use a whole number, 1 or more."),
         ({"keep": True}, "whole number"),
         ({"keep": 1.5}, "whole number"),

@@ -48,6 +48,7 @@ def test_the_readmes_job_is_requeued_and_resumes(slurm):
     assert recorded(slurm.folder, "resume", "step") == [0, 6]
 
 
+@pytest.mark.soak
 def test_the_tutorials_job_prints_the_tutorials_log(slurm):
     (code,), (script,), (log,) = (blocks("docs/tutorial.md", kind) for kind in ("python", "bash", "text"))
     held = code.replace(

@@ -42,7 +42,7 @@ from preempt._lifecycle.phases import (
     Resumed,
     StopAgreed,
 )
-from preempt._lifecycle.saver import Hooks as Hooks
+from preempt._lifecycle.saver import SaveHooks as SaveHooks
 from preempt._lifecycle.saver import Saver
 from preempt._log import log
 from preempt._outcome import AGAIN
@@ -78,7 +78,7 @@ def _any_of_each(rows: list[list[bool]]) -> list[bool]:
 class Attempt:
     """Methods are for the training thread, except `notify`. Every rank calls the collective ones alike."""
 
-    def __init__(self, config: Config, gate: Gate, hooks: Hooks) -> None:
+    def __init__(self, config: Config, gate: Gate, hooks: SaveHooks) -> None:
         self._pid = os.getpid()
         if self._pid in _guarded_pids:
             raise PreemptError("a guard is open already, and guards do not nest. Leave that one first.")

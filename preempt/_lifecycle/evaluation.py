@@ -7,6 +7,7 @@ the job. A rank that hears of a stop leaves a key in the group's store, for the 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import signal
 import time
@@ -18,11 +19,13 @@ from preempt._lifecycle.finalize import finalize, query_and_decide
 from preempt._outcome import Outcome
 from preempt._run import run_dir
 from preempt._run.channel import Channel
+from preempt._run.files import once
 from preempt._run.job import current_job
+from preempt._scheduler import JobState
 from preempt._waits import waits
 from preempt.config import Config, signal_number
 from preempt.errors import Preempted
-from preempt.notice import Notice, merge
+from preempt.notice import Cause, Notice, merge
 from preempt.signals import _stops
 from preempt.signals._registry import registry
 from preempt.sync import group, store
@@ -69,8 +72,22 @@ class Evaluation(contextlib.ExitStack):
         registry.flush()
         if self._heard or time.monotonic() - self._looked_at > _LOOK_S:
             self._looked_at = time.monotonic()
-            if notice := self._notice():
+            if (notice := self._notice()) and (notice.cause is not Cause.WARNING or self._would_come_back):
                 raise self._stop(notice)
+
+    @functools.cached_property
+    def _would_come_back(self) -> bool:
+        """If not, a warning is no reason to give up work that may yet end in time."""
+        job, config = current_job(), self._config
+        if job is None or config.chain:
+            return True
+
+        def ask() -> dict[str, bool]:
+            info = job.query()
+            is_in_reach = info.state is not JobState.UNKNOWN or info.silent or self._channel is not None
+            return {"yes": is_in_reach and not info.refusal}
+
+        return config.requeue and once(run_dir.requeue_marker(job, f"evaluation-{job.step}"), ask)["yes"]
 
     def _notice(self) -> Notice | None:
         signals = [*_stops.deferred().items(), *(self._channel.receive() if self._channel else ())]

@@ -58,7 +58,7 @@ class Pace:
     def to_json(self) -> dict[str, Any]:
         rows = [[each.seconds, self._now - each.ended_at, each.gap_s] for each in self._stretches[:8]]
         return {
-            "longest_s": round(self.longest_s, 1),
+            "longest_s": round(max(self.longest_s, self.current_s), 1),
             "stretches": [[round(x, 1) for x in row] for row in rows],
         }
 

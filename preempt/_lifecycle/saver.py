@@ -37,7 +37,7 @@ _RANKS = "independent_ranks"  # In a manifest's `info`.
 
 
 @dataclasses.dataclass(frozen=True)
-class Hooks:
+class SaveHooks:
     """The user's. More may come at any time."""
 
     before_commit: list[Callable[[Path], Any]] = dataclasses.field(default_factory=list)
@@ -48,7 +48,11 @@ class Saver(Observer):
     """`restore` comes first. It and the saves are collective, and for the training thread."""
 
     def __init__(
-        self, lifecycle: Lifecycle, folder: RunFolder, hooks: Hooks, others: Callable[[], Independent | None]
+        self,
+        lifecycle: Lifecycle,
+        folder: RunFolder,
+        hooks: SaveHooks,
+        others: Callable[[], Independent | None],
     ) -> None:
         self._others = others
         self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks.before_commit

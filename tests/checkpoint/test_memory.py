@@ -2,8 +2,8 @@
 
 import gc
 import resource
-import weakref
 import warnings
+import weakref
 
 import psutil
 import pytest

@@ -57,7 +57,7 @@ def deepspeed(stage):
         pytest.param(lambda: fsdp("full"), id="FSDP", marks=pytest.mark.soak),
         pytest.param(lambda: fsdp("sharded"), id="FSDP sharded"),
         pytest.param(lambda: deepspeed(2), id="ZeRO-2", marks=[needs_deepspeed, pytest.mark.soak]),
-        pytest.param(lambda: deepspeed(3), id="ZeRO-3", marks=needs_deepspeed),
+        pytest.param(lambda: deepspeed(3), id="ZeRO-3", marks=[needs_deepspeed, pytest.mark.soak]),
     ],
 )
 def test_lightning_resumes_exactly(sandbox, objects):
@@ -68,6 +68,7 @@ def test_lightning_resumes_exactly(sandbox, objects):
 
 @needs_deepspeed
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.soak
 def test_the_trainer_resumes_exactly(sandbox, stage):
     sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     config = {"zero_optimization": {"stage": stage}, **dict.fromkeys(sizes, "auto")}

@@ -197,6 +197,7 @@ def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(j
     assert "checkpoint-4 is passed over for this run's own step 1" in output
 
 
+@pytest.mark.soak
 def test_a_stop_in_the_second_training_and_a_finished_job_started_again(jobs):
     def attempt(restarts, *runs, code=0):
         env = internals.restart_env(jobs.folder / "job", restarts)
@@ -326,6 +327,7 @@ def test_what_cannot_work_is_refused_before_training(jobs):
     assert "lacks Trainer._save_optimizer_and_scheduler, so a sharded optimizer cannot be saved" in output
 
 
+@pytest.mark.soak
 def test_the_drill_finds_it_exact_and_keeps_out_of_the_output_folder(jobs):
     cli = Commands(jobs.sandbox)
     runs = [{"name": "run", "args": BY_STEPS | BEST | {"num_train_epochs": 4}}]

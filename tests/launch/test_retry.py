@@ -9,7 +9,7 @@ from tests.slurm.batch import finishes_exactly, resumes, submit
 from tests.support import internals
 from tests.support.events import awaits_save, encode, raises, signals
 from tests.support.jobs import TRAIN, at, recorded, results, send, undisturbed
-from tests.support.processes import warm_tasks
+from tests.support.processes import wait_for, warm_tasks
 
 RETRYING = """srun preempt run --retry 2 -- sh -c 'SLURM_TASK_PID=$$ exec python "$@"' sh "$@" """
 EVERY_2 = {"save_every_steps": 2}
@@ -48,6 +48,7 @@ def test_a_bad_count_is_refused(sandbox):
     assert process.wait() == 2 and "--retry -1" in process.output
 
 
+@pytest.mark.soak
 def test_a_killed_and_a_frozen_rank_cost_no_trip_through_the_queue(slurm):
     frozen = at(9, awaits_save(8), signals("STOP"), rank=1, attempt=1)
     env = internals.waits_env(retry_exit_s=0.5)
@@ -104,11 +105,13 @@ def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script, limit):
     gap = ("starttime=now+630", "duration=600", "nodes=ALL", "users=nobody", "reservation=later")
     slurm.run("scontrol", "create", "reservation", *gap)
     times = ["--time=1:00:00", "--time-min=2"]
-    script = f'#SBATCH {" ".join(times) * in_script}\nsrun python "$@"\n'
+    script = f'#SBATCH --open-mode=append {" ".join(times) * in_script}\nsrun python "$@"\n'
     slurm.before_requeue(f"squeue -h -o %l > {slurm.folder}/cut; scontrol delete reservation=later")
     job = slurm.sbatch(
         script, TRAIN, encode(send("USR2", 3)), options=times * (not in_script), env=warm_tasks()
     )
+    wait_for(lambda: "requeued (restart 1)" in job.output)  # `wait_for_output` would hurry the next start.
+    waiting = slurm.run("squeue", "-h", "-j", job.id, "-o", "%l").strip()
+    assert ((slurm.folder / "cut").read_text().strip(), waiting) == ("2:00", limit), job.output
+    assert ("may keep a shortened time limit" in job.output) != in_script
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
-    assert (slurm.folder / "cut").read_text().strip() == "2:00"
-    assert slurm.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%l").strip() == limit

@@ -163,6 +163,7 @@ def test_torchrun_in_a_shell_stops_cleanly(job, whole_tree, signum, code):
     job.finishes_exactly()
 
 
+@pytest.mark.soak
 def test_accelerate_launch_stops_cleanly(job):
     process = run(job.sandbox, "accelerate", "launch", "--cpu", TRAIN, job.spec(at(3, hold)))
     process.wait_for_output("holding")

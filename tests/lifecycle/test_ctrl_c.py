@@ -22,7 +22,9 @@ def launch(how, spec):
     }[how]
 
 
-@pytest.mark.parametrize(("how", "size"), [("python", 1), ("spawn", 2), ("torchrun", 2)])
+@pytest.mark.parametrize(
+    ("how", "size"), [("python", 1), pytest.param("spawn", 2, marks=pytest.mark.soak), ("torchrun", 2)]
+)
 @pytest.mark.slow
 def test_one_key_press_saves_and_exits_130(job, how, size):
     spec = job.spec(at(3, hold), loader={"num_workers": 1})
@@ -39,7 +41,7 @@ def test_one_key_press_saves_and_exits_130(job, how, size):
     job.finishes_exactly(size, loader={"num_workers": 1})
 
 
-@pytest.mark.parametrize("how", ["spawn", "torchrun"])
+@pytest.mark.parametrize("how", [pytest.param("spawn", marks=pytest.mark.soak), "torchrun"])
 @pytest.mark.slow
 def test_a_second_key_press_ends_a_save_and_keeps_the_last_checkpoint(job, how):
     stall = at("saving", says("stalled"), hang, when=lambda me: me.guard.steps > 2)

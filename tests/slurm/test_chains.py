@@ -38,6 +38,7 @@ def test_an_array_goes_on_exactly_and_a_fresh_one_does_not_pass_for_finished(slu
     assert links_that_ran(slurm) == 3
 
 
+@pytest.mark.soak
 def test_a_script_that_submits_itself_after_its_command(slurm):
     again = '[ "$(ls job-ran-* | wc -l)" -ge 4 ] || sbatch -J long -o chain.out job-0.sbatch "$@"'
     submit(slurm, *STOPS, line=f"touch job-ran-$SLURM_JOB_ID; {LINK}; sleep 1; {again}")

@@ -225,7 +225,9 @@ def test_requeue_from_a_users_own_handler_on_every_task(slurm):
     ("line", "batch", "nodes"),
     [
         ('exec preempt run -- python "$@"', True, 1),
-        ("""exec preempt run -- srun sh -c 'python "$@"; echo' sh "$@" """, True, 2),
+        pytest.param(
+            """exec preempt run -- srun sh -c 'python "$@"; echo' sh "$@" """, True, 2, marks=pytest.mark.soak
+        ),
         ("""exec preempt run -- srun sh -c 'python "$@"; echo' sh "$@" """, False, 2),
     ],
     ids=["no srun", "before srun, B:", "before srun"],

@@ -70,6 +70,7 @@ def test_a_bug_is_not_requeued_though_the_other_ranks_abort(slurm):
     assert (job.wait(), job.restarts) == ("FAILED", 0), job.output
 
 
+@pytest.mark.soak
 def test_a_wrapper_that_hides_the_death_does_not_complete_the_job(slurm):
     line = f"""srun preempt run -- sh -c '{sys.executable} "$@"; true' sh "$@" """
     finishes_exactly(slurm, submit(slurm, at(3, signals("KILL")), line=line, nodes=1), size=1)

@@ -59,6 +59,7 @@ def test_preemption_takes_one_array_task_or_a_whole_heterogeneous_job(slurm):
     assert (both.wait(), both.restarts) == ("COMPLETED", 1)
 
 
+@pytest.mark.soak
 def test_signals_and_the_time_limit_arrive_and_all_stays_on_loopback(slurm):
     task = "trap 'echo step heard' USR2; echo up; while :; do sleep 0.2; done"
     job = slurm.sbatch(f"#SBATCH -t 10\ntrap 'echo shell heard' USR1\nsrun sh -c \"{task}\" &\nwait\nwait\n")

@@ -264,6 +264,7 @@ def test_a_rank_that_keeps_the_gil_behind_a_collective_delays_a_stop_by_a_step_o
         "look before opening",
     ],
 )
+@pytest.mark.soak
 def test_the_check_fails_when_the_gate_is_broken(module, right, wrong):
     source = inspect.getsource(REAL[module])
     assert source.count(right) == 1

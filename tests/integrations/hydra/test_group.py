@@ -159,6 +159,7 @@ def test_run_dir_is_the_guards_folder_without_slurm(app):
     assert all(report["output"] == report["guard"] for report in reports)
 
 
+@pytest.mark.soak
 def test_the_local_launcher_resumes_each_job(app):
     options = ["preempt.signal=USR1", "preempt.dir=runs", "hydra.sweep.dir=${preempt:run_dir}"]
     reports = app.run("-m", "hydra/launcher=submitit_local", "guarded=true", "warn_at=2,null", *options)

@@ -83,6 +83,7 @@ def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):
     assert "Its dir has the time in it" in job.output
 
 
+@pytest.mark.soak
 def test_the_plain_example_keeps_its_output_folder(slurm):
     for name in ("slurm_examples", "conf"):
         (slurm.folder / name).symlink_to(ROOT / name)

@@ -180,8 +180,9 @@ def test_one_trainer_can_fit_again_and_is_otherwise_left_alone():
         trainer.fit_loop.max_epochs = 2
         trainer.fit(trainer.lightning_module, Data(spec))
         model, loader = trainer.lightning_module, DataLoader(train.Noisy(4), batch_size=2)
-        model.predict_step = lambda batch: signal.getsignal(signal.SIGUSR2)
-        return trainer.validate(model, loader, verbose=False), trainer.predict(model, loader), model.trace
+        model.predict_step = lambda batch: len(batch)
+        results = trainer.validate(model, loader, verbose=False), trainer.predict(model, loader)
+        return results, model.trace, signal.getsignal(signal.SIGUSR2)
 
     assert story({"options": {"dir": "run"}}) == story({"stock": True})
     assert Path("run/step-4").is_dir() and Path("run/fit-2/step-8").is_dir()

@@ -45,11 +45,12 @@ def test_one_ranks_signal_stops_the_other(sandbox):
     assert ranks.wait() == [75, 75] and "Traceback" not in ranks.output, ranks.output
 
 
-def test_the_job_comes_back_and_completes_it(slurm):
+@pytest.mark.parametrize(("option", "batches"), [("--requeue", [3, 6]), ("--no-requeue", [6, 0])])
+def test_the_job_comes_back_to_complete_it_or_else_goes_on(slurm, option, batches):
     job = slurm.sbatch(
-        '#SBATCH --open-mode=append\nsrun python "$@"\n',
+        f'#SBATCH {option} --open-mode=append\nsrun python "$@"\n',
         *calling(evaluate, "test", 1),
         env=warm_tasks(PRELOAD),
     )
-    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
-    assert [len(list(slurm.folder.glob(f"batch-{start}-*"))) for start in (0, 1)] == [3, 6]
+    assert (job.wait(), job.restarts) == ("COMPLETED", option == "--requeue"), job.output
+    assert [len(list(slurm.folder.glob(f"batch-{start}-*"))) for start in (0, 1)] == batches

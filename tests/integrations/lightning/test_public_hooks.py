@@ -61,6 +61,7 @@ def test_one_missing_name_is_found(monkeypatch, path):
     assert {each.rpartition(".")[2] for each in private.missing(trainer)} == {path.rpartition(".")[2]}
 
 
+@pytest.mark.soak
 def test_a_job_survives_an_upgrade_and_its_repair(job, newer):
     job.run(send("USR2", 2), codes=[75, 75])
     spec = job.spec(send("TERM", 7, attempt=1))
@@ -73,6 +74,7 @@ def test_a_job_survives_an_upgrade_and_its_repair(job, newer):
     assert [(each["steps"], each["epochs"]) for each in results(job.sandbox.folder)] == [(12, 3)] * 2
 
 
+@pytest.mark.soak
 def test_forked_ranks_stop_and_finish(job, newer):
     def attempt(*events):
         spec = job.spec(*events, trainer={"strategy": "ddp_fork", "devices": 2})
@@ -137,6 +139,7 @@ def test_a_cli_job_with_callbacks_of_its_model_stops_and_comes_back(one_name_is_
     assert (fit(), recorded("run", "resume", "step")) == (4, [0, 2])
 
 
+@pytest.mark.soak
 def test_ranks_that_lightning_starts_are_not_killed_at_a_stop(job):
     def outlasts_the_watch(_me):
         atexit.register(time.sleep, 6)  # Lightning looks at its children's exit codes every 5 s.

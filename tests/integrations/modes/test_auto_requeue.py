@@ -71,6 +71,7 @@ def test_a_preemption_leads_to_the_hpc_checkpoint_and_one_requeue(slurm):
 
 
 @pytest.mark.slurm(kill_wait_s=60)
+@pytest.mark.soak
 def test_the_time_limit_the_warning_and_scancel(slurm):
     late = submit(slurm, "preempt.mode=lightning")
     cancelled = submit(slurm, "preempt.mode=hands_off")

@@ -23,6 +23,7 @@ def finish(*jobs):
     wait_for(lambda: all(job.done() for job in jobs), lambda: [job.stderr() for job in jobs], 180)
 
 
+@pytest.mark.soak
 def test_a_local_job_resumes_after_its_own_restart(here, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")  # The allocation around us, which is not ours to requeue.
     made = attach(submitit.AutoExecutor("jobs", cluster="local"), signal="USR1")

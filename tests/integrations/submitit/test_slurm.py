@@ -150,6 +150,7 @@ def test_the_result_is_the_final_value_after_requeues(cluster):
     assert len(cluster.requeues()) == 6
 
 
+@pytest.mark.soak
 def test_a_job_that_will_not_come_back_raises(cluster):
     def hang_on_a_child(_me):
         while True:
@@ -189,6 +190,7 @@ def test_a_job_that_will_not_come_back_raises(cluster):
     assert cluster.requeues() == []
 
 
+@pytest.mark.soak
 def test_signals_that_find_no_guard(cluster):
     def warn_and_hold(*_):
         send("USR1")

@@ -39,7 +39,7 @@ def run(report, args):
                 Sandbox(folder).start(sys.executable, __file__, size, 2 if args.tiny else 6),
             )
             assert job.wait(600) == 0, job.output
-        restart_s = float(job.output.partition("ready at ")[2].split()[0]) - began
+        restart_s = float(job.output.rpartition("ready at ")[2].split()[0]) - began
         saves = [each for each in recorded(folder, "save") if each["cost_s"] is not None]
     cost_s = saves[-1]["cost_s"]
     write_s = statistics.median(each["seconds"] for each in saves)

@@ -97,6 +97,7 @@ class Rank:
 
     def _meet(self, name, ranks):
         """Through files, since the next event may end the process that hosts the store."""
+        Path("logs").mkdir(exist_ok=True)
         Path("logs", f"met-{name}-{self.rank}").touch()
         wait_for(
             lambda: all(Path("logs", f"met-{name}-{each}").exists() for each in ranks), "the other ranks"

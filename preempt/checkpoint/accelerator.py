@@ -79,7 +79,7 @@ class Prepared(Stateful):
         return [each for each in self._all("loaders") if getattr(each, "use_stateful_dataloader", False)]
 
     def _tensors(self, which: str) -> dict[str, torch.Tensor]:
-        models = [] if self._is_sharded else self._all("models")
+        models = [] if self._is_sharded and which != "named_buffers" else self._all("models")
         return {f"{n}.{key}": each for n, model in enumerate(models) for key, each in getattr(model, which)()}
 
     def peek(self) -> Any:

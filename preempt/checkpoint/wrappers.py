@@ -96,9 +96,14 @@ class DeepSpeedEngine(Module):
     def __init__(self, name: str, obj: Any, given: Collection[Any]) -> None:
         super().__init__(name, obj)
         self._is_alone = obj.optimizer is not None and not any(each is obj.optimizer for each in given)
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def peek(self) -> Any:
+        return {}
 
     def get(self) -> Any:
-        return {}
+        """Below ZeRO-3, its files have only rank 0's buffers. No key of a plain module begins with a dot."""
+        return {".buffers": dict(self.obj.named_buffers())} if self.obj.world_size > 1 else {}
 
     def saves(self, optimizer: Any) -> bool:
         return optimizer is self.obj.basic_optimizer
@@ -109,7 +114,8 @@ class DeepSpeedEngine(Module):
         """DeepSpeed does that as it loads."""
 
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        if saved:
+        self._buffers = saved.get(".buffers", {})
+        if saved and ".buffers" not in saved:
             super().load(saved, notes)
 
     def write_files(self, folder: Path) -> None:
@@ -120,6 +126,10 @@ class DeepSpeedEngine(Module):
         if storage.exists(folder / tag):
             if self.obj.load_checkpoint(str(folder), tag=tag)[0] is None:
                 raise CheckpointError(f"DeepSpeed found no checkpoint for this rank in {folder / tag}")
+            own, self._buffers = self._buffers, {}
+            for key, buffer in self.obj.named_buffers():
+                if key in own:
+                    buffer.detach().copy_(own[key])
         elif self._is_alone and not any(folder.rglob("*model_states.pt")):  # The script's hook writes those.
             raise CheckpointError(
                 "it was saved as a plain module, without DeepSpeed's master weights and optimizer. "

@@ -97,10 +97,10 @@ def twice(train, stage, first):
     ("train", "stage", "native"),
     [
         (with_accelerator, 0, "accelerator/model.safetensors"),
-        pytest.param(with_accelerator, 2, "accelerator/pytorch_model", marks=pytest.mark.soak),
-        (with_accelerator, 3, "accelerator/pytorch_model"),
-        pytest.param(with_engine, 2, "deepspeed-model", marks=pytest.mark.soak),
-        (with_engine, 3, "deepspeed-model"),
+        (with_accelerator, 2, "accelerator/pytorch_model"),
+        pytest.param(with_accelerator, 3, "accelerator/pytorch_model", marks=pytest.mark.soak),
+        (with_engine, 2, "deepspeed-model"),
+        pytest.param(with_engine, 3, "deepspeed-model", marks=pytest.mark.soak),
     ],
 )
 def test_one_object_is_all_that_is_needed(sandbox, train, stage, native):

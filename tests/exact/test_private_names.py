@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+import torch
 
 from preempt import _torch_private
 from tests.exact.harness import JOBS
@@ -35,6 +36,8 @@ NEEDS = {
 def test_a_job_resumes_without_each_name_and_rank_0_names_it_once(sandbox, feature):
     if feature in NEEDS:
         pytest.importorskip(NEEDS[feature])
+    if feature in ("DEFAULT_STORE", "FLIGHT_RECORDER") and torch.__version__ < "2.7":
+        pytest.skip("this torch lacks the name, or the public way that stands in for it")
     size = RANKS.get(feature, 1)
     ranks = sandbox.ranks(JOBS / "renamed.py", feature, size=size)
     assert ranks.wait() == [0] * size, ranks.output

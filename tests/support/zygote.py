@@ -28,6 +28,13 @@ from pathlib import Path
 USUAL = ("cloudpickle", "psutil", "numpy.random", "torch", "torch._dynamo", "torch.distributed.checkpoint")
 
 
+def pidfd_open(pid):
+    """conda's Python has no `os.pidfd_open`. The call has one number on all architectures."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), f"cannot watch process {pid}")
+    return descriptor
+
+
 class Child:
     """A process that the server at `address` has forked. `argv` is what would follow `python`.
 
@@ -116,7 +123,7 @@ def serve(listener, owner):
                 for descriptor in (owner, *children):
                     os.close(descriptor)
                 return request, streams
-            children[os.pidfd_open(pid)] = pid, connection
+            children[pidfd_open(pid)] = pid, connection
             if request["tied"]:
                 tied[connection] = pid
             for descriptor in streams:
@@ -177,10 +184,14 @@ def let_other_threads_rest():
 
 
 def main(listener, owner_pid, *preload):
-    owner = os.pidfd_open(int(owner_pid))
+    owner = pidfd_open(int(owner_pid))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     for module in (*USUAL, *preload):
         importlib.import_module(module)
+    # torch 2.6's FSDP2 calls these on the CPU's stand-in for a stream, which lacks them.
+    stream = importlib.import_module("torch.cpu").Stream
+    for name in {"record_event", "wait_event"} - set(dir(stream)):
+        setattr(stream, name, lambda *_: None)
     spare_children_the_unloading_of_torch()
     become(*serve(socket.socket(fileno=int(listener)), owner))
 

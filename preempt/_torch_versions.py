@@ -7,6 +7,7 @@ torchrun's own process loads this file by its path, so it imports nothing of our
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import inspect
 import os
@@ -19,6 +20,14 @@ _DTENSOR_RANDOM = "torch.distributed.tensor._random"
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
+
+
+def forget_saved_storages() -> None:
+    """After `torch.save`. In 2.6 it leaves its storages in a reference cycle, and in 2.13 it does not."""
+    import torch
+
+    if torch.__version__ < "2.13":
+        gc.collect(1)
 
 
 def current_accelerator() -> Any:

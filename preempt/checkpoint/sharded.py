@@ -157,6 +157,7 @@ class Shards(DefaultSavePlanner):
             if (parts := outline(shard)) is None:
                 torch.save(shard, buffer := io.BytesIO())
                 parts = [buffer.getvalue()]
+            _torch_versions.forget_saved_storages()
             length = sum(map(len, parts))
             results.append(WriteResult(item.index, length, private.shard_place(file, offset, length)))
             offset += length

@@ -58,6 +58,15 @@ def note_faulty_node(job: Job, node: str) -> None:
     _of_job(job).add("fault", job.id, run_dir.start_tag(job), node)
 
 
+def note_death(job: Job, node: str) -> None:
+    """A supervisor sees its rank die well before ranks on other nodes can tell which one is missing."""
+    _of_job(job).add("death", job.id, run_dir.start_tag(job), node)
+
+
 def faulty_nodes(job: Job) -> list[str]:
     this = [job.id, run_dir.start_tag(job)]
-    return sorted(node for *start, node in _of_job(job).read("fault") if start == this)
+    faults, deaths = (
+        {node for *start, node in _of_job(job).read(kind) if start == this} for kind in ("fault", "death")
+    )
+    # Deaths on several nodes at once point at the network, or at the script.
+    return sorted(faults | deaths if len(deaths) == 1 else faults)

@@ -133,6 +133,9 @@ class JobEnd:
         killed = seen.code - 128 in _CRASHES
         # A wrapper or a launcher hides the signal. With neither between us, the script has called os._exit.
         if unended and (killed or unended["parent"] != seen.reaper) and run_dir.job_folder(self._job):
+            # NCCL's watchdog aborts the ranks that wait, and not the one that they wait for.
+            if self._job and unended.get("ranks") != 1 and seen.code - 128 != signal.SIGABRT:
+                retries.note_death(self._job, _process.host())
             how = f"was killed by {name(seen.code - 128)}" if killed else "died with no exception"
             return f"a rank {how} after step {unended['outcome']['progress']['step']}"
         if not (seen.code and self._is_command and self._job and self._job.is_batch()):

@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from tests.slurm.batch import finishes_exactly, resumes, submit
+from tests.slurm.batch import WARM_SUPERVISED, finishes_exactly, resumes, submit
 from tests.support import internals
 from tests.support.events import awaits_save, encode, raises, signals
 from tests.support.jobs import TRAIN, at, recorded, results, send, undisturbed
@@ -22,6 +22,10 @@ def killed(step, **where):
 
 def retrying(slurm, *events, env=None, **how):
     return submit(slurm, *events, line=RETRYING, env={**warm_tasks(), **(env or {})}, **how)
+
+
+def excluded_nodes(slurm, job):
+    return slurm.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%x").strip()
 
 
 def run_here(sandbox, *events, launcher=("python",)):
@@ -68,7 +72,17 @@ def test_a_fault_that_repeats_is_requeued_to_other_nodes(slurm):
         ("n[1-2]", 0),
         ("n[1-2]", 1),
         ("n[1,4]", 2),
-    ]
+    ], job.output
+
+
+@pytest.mark.parametrize(("ranks", "excluded"), [([1], "n2"), ([0, 1], "")])
+def test_a_supervisor_that_is_first_to_see_a_rank_die_names_its_node(slurm, ranks, excluded):
+    """On separate hosts the survivors need a roll call, which takes longer. Two deaths blame no node."""
+    kills = [at(3, signals("KILL"), rank=rank) for rank in ranks]
+    elsewhere = {"before": lambda _me: internals.pretend_peers_are_on_other_hosts()}
+    job = submit(slurm, *kills, line=WARM_SUPERVISED, **elsewhere)
+    finishes_exactly(slurm, job, restarts=1)
+    assert excluded_nodes(slurm, job) == excluded, job.output
 
 
 def test_a_lost_node_is_requeued(slurm):
@@ -82,7 +96,7 @@ def test_a_lost_node_is_requeued(slurm):
     job = submit(slurm, at(3, loses_its_node, rank=1), line=line, env=env)
     finishes_exactly(slurm, job, restarts=1)
     assert "the tasks on n2 did not come back" in job.output
-    assert slurm.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%x").strip() == "n2"
+    assert excluded_nodes(slurm, job) == "n2"
 
 
 @pytest.mark.parametrize(

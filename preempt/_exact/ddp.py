@@ -33,10 +33,15 @@ def fix_buckets(objects: Iterable[object]) -> None:
         part for obj in objects if isinstance(obj, torch.nn.Module) for part in obj.modules()
     ]
     # A module has no link to the DDP around it, and the user may have tracked only that, or nothing.
-    for candidate in tracked + gc.get_objects():
+    # But every object has one to its class.
+    for candidate in tracked + gc.get_referrers(*_with_subclasses(DistributedDataParallel)):
         if issubclass(type(candidate), DistributedDataParallel) and candidate not in _fixed:
             _fixed.add(candidate)
             _fix(candidate)
+
+
+def _with_subclasses(kind: type[object]) -> list[type[object]]:
+    return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]
 
 
 def _fix(ddp: Any) -> None:

@@ -25,7 +25,10 @@ def summarized(state: Any, keep: Collection[tree.Keys]) -> Any:
 
 
 def _local(value: Any) -> Any:
-    return value.detach().to_local() if is_dtensor(value) else value
+    if not is_dtensor(value):
+        return value
+    with torch.no_grad():  # Far quicker than `detach`, which goes through DTensor's dispatch.
+        return value.to_local()
 
 
 def mismatches(name: str, saved: Any, live: Any) -> Iterator[str]:

@@ -22,6 +22,7 @@ from preempt import _torch_private as private
 from preempt.checkpoint import storage, tree
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.files import naming
+from preempt.checkpoint.outline import is_plain
 from preempt.checkpoint.transfer import Transfer, as_bytes
 
 _SMALL = 4096  # Storages below this size are read at once.
@@ -36,14 +37,14 @@ def is_stand_in(value: Any) -> TypeGuard[torch.Tensor]:
 class _Contents:
     """Takes the place of a file's mapping. Large storages are stand-ins, but for the offsets in `wanted`."""
 
-    def __init__(self, file: BinaryIO, wanted: Collection[int]) -> None:
-        self._file, self._wanted = file, wanted
+    def __init__(self, file: BinaryIO, wanted: Collection[int], small: int) -> None:
+        self._file, self._wanted, self._small = file, wanted, small
         self.stand_ins: dict[int, torch.UntypedStorage] = {}
         self.uses = Counter[int]()
 
     def __getitem__(self, span: slice) -> torch.UntypedStorage:
         at, size = span.start, span.stop - span.start
-        if size >= _SMALL and at not in self._wanted:
+        if size >= self._small and at not in self._wanted:
             self.uses[at] += 1
             return self.stand_ins.setdefault(at, torch.UntypedStorage(size, device="meta"))
         data = torch.empty(size, dtype=torch.uint8, device=_CPU)
@@ -72,25 +73,40 @@ class LazyFiles:
         self._handles: dict[Path, io.FileIO] = {}
         self._whole = weakref.WeakValueDictionary[tuple[int, torch.device], torch.UntypedStorage]()
         self._transfer = Transfer()
+        self._heads: dict[int, tuple[bytes, torch.Tensor]] = {}
+        """By the length of a file with one tensor: all that comes before its data, and what that says."""
 
-    def open(self, path: Path, span: range | None = None) -> Any:
+    def open(self, path: Path, span: range | None = None, *, small: int = _SMALL) -> Any:
         """As `torch.load` with `weights_only`, but with a stand-in for each large, plain tensor.
 
         `span` is for a file that has several such files in it.
         """
         if private.LAZY_LOAD.available():
             with contextlib.suppress(RuntimeError, TypeError):  # Some kinds of tensors are built from data.
-                return self._open_lazily(path, span)
+                return self._open_lazily(path, span, small)
         with _opened(path, span) as file:
             return torch.load(file, map_location="cpu", weights_only=True)
 
-    def _open_lazily(self, path: Path, span: range | None) -> Any:
-        state, file = _load(path, span, ())
+    def open_tensor(self, path: Path, span: range) -> torch.Tensor:
+        """`open`, for one of many files with one tensor each. Most have the headers of an earlier one."""
+        head, like = self._heads.get(len(span), (b"", None))
+        if like is not None and _head(path, span, len(head)) == head:
+            data = torch.UntypedStorage(like.untyped_storage().nbytes(), device="meta")
+            self._records[id(data)] = _Record(path, span.start + len(head), data)
+            return like.new_empty(0).set_(data, like.storage_offset(), like.shape, like.stride())
+        tensor: torch.Tensor = self.open(path, span, small=1)
+        if is_stand_in(tensor) and is_plain(tensor):
+            length = self._records[id(tensor.untyped_storage())].offset - span.start
+            self._heads[len(span)] = _head(path, span, length), tensor
+        return tensor
+
+    def _open_lazily(self, path: Path, span: range | None, small: int) -> Any:
+        state, file = _load(path, span, (), small)
         found = {id(each): each for each in tree.find(state, is_stand_in).values() if is_dense(each)}
         uses = Counter(id(each.untyped_storage()) for each in found.values())
         # What is inside a subclass or an object could not be put there later.
         if inside := {at for at, each in file.stand_ins.items() if uses[id(each)] < file.uses[at]}:
-            state, file = _load(path, span, inside)
+            state, file = _load(path, span, inside, small)
         start = span.start if span else 0
         self._records |= {id(each): _Record(path, start + at, each) for at, each in file.stand_ins.items()}
         return state
@@ -162,9 +178,14 @@ def _opened(path: Path, span: range | None) -> Iterator[Any]:
         yield file if span is None else _FilePart(file, span)
 
 
-def _load(path: Path, span: range | None, wanted: Collection[int]) -> tuple[Any, _Contents]:
+def _head(path: Path, span: range, length: int) -> bytes:
     with _opened(path, span) as file:
-        contents = _Contents(file, wanted)
+        return bytes(file.read(length))
+
+
+def _load(path: Path, span: range | None, wanted: Collection[int], small: int) -> tuple[Any, _Contents]:
+    with _opened(path, span) as file:
+        contents = _Contents(file, wanted, small)
         return private.load_from(file, contents), contents
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-import io
+import functools
 import itertools
 import pickle
 import warnings
@@ -32,7 +32,7 @@ from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.files import Writer, naming
 from preempt.checkpoint.lazy_files import LazyFiles, is_stand_in
 from preempt.checkpoint.manifest import SHARDED
-from preempt.checkpoint.outline import outline
+from preempt.checkpoint.outline import TensorFiles
 from preempt.errors import CheckpointError
 
 _LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
@@ -73,12 +73,14 @@ class _Reader(FileSystemReader):
         """Straight into the tensors. DCP's own reader makes two copies of each shard on the way."""
         if not private.SHARD_PLACES.available():
             return super().read_data(plan, planner)
+        find = functools.cache(lambda name: storage.require_name(Path(self.path, name)))
         with contextlib.closing(LazyFiles()) as files:
             for item in plan.items:
                 name, span = private.where_shard_is(self.storage_data[item.storage_index])
-                shard = files.open(storage.require_name(Path(self.path, name)), span)
+                shard = files.open_tensor(find(name), span)
                 for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
-                    shard = shard.narrow(dim, start, length)
+                    if length != shard.shape[dim]:
+                        shard = shard.narrow(dim, start, length)
                 target = planner.resolve_tensor(item).detach()
                 if is_stand_in(shard) and is_dense(target):
                     files.read_into(target, shard)
@@ -149,15 +151,12 @@ class Shards(DefaultSavePlanner):
 
     def _parts(self, plan: SavePlan, file: str, results: list[Any]) -> Iterator[bytes | torch.Tensor]:
         """A file as DCP's writer makes it. That one keeps a host copy of every shard until it has ended."""
-        offset = 0
+        files, offset = TensorFiles(), 0
         for item in plan.items:
             shard = self.resolve_data(item)
             if is_dense(shard) and shard.untyped_storage().nbytes() != shard.nbytes:
                 shard = shard.clone()  # Else all of the storage that it views would be saved.
-            if (parts := outline(shard)) is None:
-                torch.save(shard, buffer := io.BytesIO())
-                parts = [buffer.getvalue()]
-            _torch_versions.forget_saved_storages()
+            parts = files.parts(shard)
             length = sum(map(len, parts))
             results.append(WriteResult(item.index, length, private.shard_place(file, offset, length)))
             offset += length

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.released import source
 from tests.released.trainings import TRAININGS
-from tests.support.processes import Sandbox
+from tests.support.processes import WITHOUT_PREEMPT, Sandbox
 from tests.support.slurm import Cluster
 
 HERE = Path(__file__).parent
@@ -47,7 +47,12 @@ def write_training(commit, name, target):
 
         def run(script, *args, size=1):
             ranks = sandbox.ranks(
-                AS_RELEASE, release, HERE / script, *args, size=size, preload=training.imports
+                AS_RELEASE,
+                release,
+                HERE / script,
+                *args,
+                size=size,
+                preload=(*training.imports, WITHOUT_PREEMPT),
             )
             assert set(ranks.wait(300)) <= {0, 75}, ranks.output
 

@@ -25,6 +25,8 @@ from tests.support import zygote
 ROOT = Path(__file__).parents[2]
 PACED = {"TESTS_PACED": "1"}
 """For an example that is to be interrupted from outside. See tests/support/site."""
+WITHOUT_PREEMPT = zygote.WITHOUT_PREEMPT
+"""As part of a `preload`: for a script that must do something before it imports this library."""
 _SHARED = "TESTS_SHARED_FOLDER"
 _FOREIGN = ("SLURM_", "SBATCH_", "PREEMPT_", "_PREEMPT_", "PYTEST_", "TORCHELASTIC_", "PYTHONDONTWRITE")
 

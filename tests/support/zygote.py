@@ -26,6 +26,8 @@ import weakref
 from pathlib import Path
 
 USUAL = ("cloudpickle", "psutil", "numpy.random", "torch", "torch._dynamo", "torch.distributed.checkpoint")
+OURS = ("preempt.guard", "preempt.checkpoint.sharded", "tests.support.events")
+WITHOUT_PREEMPT = "-preempt"
 
 
 def pidfd_open(pid):
@@ -143,6 +145,8 @@ def become(request, streams):
         os.close(descriptor)
     os.environ.clear()
     os.environ.update(request["env"])
+    if waits := sys.modules.get("preempt._waits"):  # It has read the server's environment.
+        waits.waits.__init__(**json.loads(os.environ.get(waits.ENV, "{}")))
     # Fresh processes do not share their seeds.
     sys.modules["torch"].seed()
     sys.modules["numpy"].random.seed()
@@ -186,8 +190,9 @@ def let_other_threads_rest():
 def main(listener, owner_pid, *preload):
     owner = pidfd_open(int(owner_pid))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
-    for module in (*USUAL, *preload):
-        importlib.import_module(module)
+    for module in (*USUAL, *preload, *(() if WITHOUT_PREEMPT in preload else OURS)):
+        if module != WITHOUT_PREEMPT:
+            importlib.import_module(module)
     # torch 2.6's FSDP2 calls these on the CPU's stand-in for a stream, which lacks them.
     stream = importlib.import_module("torch.cpu").Stream
     for name in {"record_event", "wait_event"} - set(dir(stream)):

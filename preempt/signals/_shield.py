@@ -28,10 +28,17 @@ TERMINATE, FORCE = (int(getattr(signal, "SIGRTMAX", 0)) - offset for offset in (
 _POLL_S = 0.5
 
 _shielded_pid: int | None = None
+_insisting_pid: int | None = None
 
 
 def is_shielded() -> bool:
     return _shielded_pid == os.getpid()
+
+
+def insist() -> None:
+    """Outlive the signals also while the parent has no guard, as a caller of `shield_worker` expects."""
+    global _insisting_pid
+    _insisting_pid = os.getpid()
 
 
 def run_worker(
@@ -106,7 +113,8 @@ class _Shield:
 
     def _outlive(self, signum: int, frame: FrameType | None) -> None:
         inherited = self._inherited[signum]
-        if callable(inherited) and (self._terminated or not self._parent_has_guard()):
+        is_needed = _insisting_pid == os.getpid() or self._parent_has_guard()
+        if callable(inherited) and (self._terminated or not is_needed):
             inherited(signum, frame)  # So Ctrl-C outside a guard is a KeyboardInterrupt, as ever.
         elif signum != signal.SIGINT:
             _stops.defer(signum)  # The worker's task may be a training with a guard of its own.

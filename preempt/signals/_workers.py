@@ -69,7 +69,9 @@ def shield_worker(worker_id: int = 0) -> None:
     It still obeys its parent's `terminate()`, and ends when its parent does. Workers of loaders and pools
     need this only if they start before `import preempt`. It can serve as a `worker_init_fn`.
     """
-    if not _shield.is_shielded():
+    if _shield.is_shielded():
+        _shield.insist()
+    else:
         from preempt.signals._sender import obey_only_the_parent
 
         obey_only_the_parent(_signals())

@@ -19,7 +19,7 @@ def signal_from_outside(*pids):
 
 
 def shield_late(worker_id):
-    import preempt  # The parent has not, so this worker has started with no shield.
+    import preempt  # Unless the parent has too, this worker has started with no shield.
 
     preempt.shield_worker(worker_id)
 

@@ -59,7 +59,6 @@ from preempt.signals._registry import registry
 from preempt.signals._stops import describe_owners
 from preempt.signals._workers import shielding
 from preempt.sync import group
-from preempt.sync.agreement import share
 from preempt.sync.event_log import WaitAborted
 from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep
@@ -349,8 +348,7 @@ class Attempt:
         if self.has_stopped and self._orderly.decided is not None:
             self._raise_stop()
         self.ready()
-        if not self._lifecycle.independent:
-            self._coordinator.barrier(f"save() after step {self.steps}")
+        self._coordinator.meet_to_save()
         self._monitor.ignore_this_stretch()
 
     def _check_running(self, *, is_step: bool) -> None:
@@ -390,19 +388,7 @@ class Attempt:
             elif notice and notice.periodic:
                 self._saver.save_in_background()
             # A stop that comes during this save need not wait for another step and another save.
-            elif (
-                notice
-                and self._saver.save_on_request(notice)
-                and (
-                    late := share(
-                        self._coordinator.save_peers
-                        if self._lifecycle.independent
-                        else self._coordinator.peers,
-                        "the end of a save",
-                        self._lifecycle.notice,
-                    )
-                )
-            ):
+            elif notice and self._saver.save_on_request(notice) and (late := self._coordinator.late_stop()):
                 self._begin_stop(late)
                 self._raise_stop()
         self._reopen_gate()

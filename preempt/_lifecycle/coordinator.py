@@ -21,7 +21,7 @@ from preempt.errors import ConfigError, PreemptError
 from preempt.notice import Failure, FailureKind, Notice, Origin
 from preempt.signals._registry import registry
 from preempt.sync import group, store
-from preempt.sync.agreement import Broadcast, Notify
+from preempt.sync.agreement import Broadcast, Notify, share
 from preempt.sync.event_log import EventLog
 from preempt.sync.first_meeting import FirstMeeting
 from preempt.sync.independent import Independent
@@ -150,6 +150,16 @@ class Coordinator:
 
     def barrier(self, topic: str) -> None:
         self.exchange(topic, None, lambda _: None)
+
+    def meet_to_save(self) -> None:
+        """Collective, among the ranks that save together."""
+        if not self._lifecycle.independent:
+            self.barrier(f"save() after step {self._lifecycle.gate.steps}")
+
+    def late_stop(self) -> Notice | None:
+        """Collective, among the same: a stop that one of them has heard of since the verdict."""
+        life = self._lifecycle
+        return share(self.save_peers if life.independent else self.peers, "the end of a save", life.notice)
 
     def final_barrier(self, topic: str, finalize: Callable[[], Outcome]) -> Outcome:
         """Collective, and the last one: once all ranks are here, rank 0 finalizes for all."""

@@ -75,9 +75,8 @@ def finalize(
 ) -> Outcome:
     """Decide, requeue and record, once among all the processes and threads that share `marker`.
 
-    With a `config`, and unless `at_once`, the job's other trainings get the time to save.
-    No file is needed before the requeue, and
-    none is waited for long.
+    With a `config`, and unless `at_once`, the job's other trainings get the time to save. No file is needed
+    before the requeue, and none is waited for long.
     """
 
     def work() -> dict[str, Any]:
@@ -88,21 +87,10 @@ def finalize(
             outcome = _after_other_trainings(job, outcome, config.lead_s)
         outcome = _requeue_if_decided(job, outcome)
         if job is not None and outcome.comes_back:
-            if config is not None and config.avoid_failed_nodes:
-                _avoid_faulty_nodes(job, outcome)
-            if why_not := job.restore_time_limit():
-                Timebox().run(
-                    lambda: log.warning("job %s may keep a shortened time limit: %s", job.id, why_not)
-                )
-        if outcome.code in (INTERRUPTED, TERMINATED) and not outcome.unreachable:
-            chain.note_stop(job)
-        Timebox().run(lambda: _record(outcome))
-        if outcome.code == AGAIN:
-            starts.note_requeue(job, stalled=outcome.context.stalls > 0 and not _was_preempted(outcome))
+            _prepare_next_start(job, outcome, config)
+        _write_down(job, outcome)
         if outcome.is_a_stop:
-            bad = outcome.problem and not (supervised and outcome.unreachable)
-            level = logging.ERROR if outcome.code == FAILED else logging.WARNING if bad else logging.INFO
-            Timebox().run(lambda: log.log(level, "%s", describe(job, outcome, supervised=supervised)))
+            _announce(job, outcome, supervised=supervised)
         return outcome.to_json()
 
     # On a full or stalled disk there is no marker. The others then find that rank 0 has requeued.
@@ -125,6 +113,13 @@ def _after_other_trainings(job: Job, outcome: Outcome, lead_s: float) -> Outcome
         time.sleep(0.2)
     time.sleep(1)  # The last of them requeues, unless it has finished or died.
     return query_and_decide(job, outcome.context, outcome.progress, outcome.detail)
+
+
+def _prepare_next_start(job: Job, outcome: Outcome, config: Config | None) -> None:
+    if config is not None and config.avoid_failed_nodes:
+        _avoid_faulty_nodes(job, outcome)
+    if why_not := job.restore_time_limit():
+        Timebox().run(lambda: log.warning("job %s may keep a shortened time limit: %s", job.id, why_not))
 
 
 def _avoid_faulty_nodes(job: Job, outcome: Outcome) -> None:
@@ -150,6 +145,21 @@ def _requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
         late = decide(outcome.context, JobState.CANCELLED)
         changes.update(code=late.code, reason=late.reason, state=JobState.CANCELLED)
     return dataclasses.replace(outcome, to_requeue=False, **changes)  # type: ignore[arg-type]
+
+
+def _write_down(job: Job | None, outcome: Outcome) -> None:
+    """For `preempt status`, the job's next start, and the next link of its chain."""
+    if outcome.code in (INTERRUPTED, TERMINATED) and not outcome.unreachable:
+        chain.note_stop(job)
+    Timebox().run(lambda: _record(outcome))
+    if outcome.code == AGAIN:
+        starts.note_requeue(job, stalled=outcome.context.stalls > 0 and not _was_preempted(outcome))
+
+
+def _announce(job: Job | None, outcome: Outcome, *, supervised: bool) -> None:
+    bad = outcome.problem and not (supervised and outcome.unreachable)
+    level = logging.ERROR if outcome.code == FAILED else logging.WARNING if bad else logging.INFO
+    Timebox().run(lambda: log.log(level, "%s", describe(job, outcome, supervised=supervised)))
 
 
 def _record(outcome: Outcome) -> None:

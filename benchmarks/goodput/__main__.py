@@ -19,6 +19,7 @@ def main():
     parser = _report.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=float, default=5, help="the race's seconds on a cluster for one here")
     parser.add_argument("--peer-save-min", type=float, default=15, help="between the peers' periodic saves")
     args = parser.parse_args()
     if reason := unavailable():

@@ -1,4 +1,4 @@
-"""One schedule of faults for each contender. A second here stands for `SCALE` seconds on a cluster."""
+"""One schedule of faults for each contender. A second here stands for `--scale` seconds on a cluster."""
 
 import concurrent.futures
 import json
@@ -14,7 +14,7 @@ from tests.support.internals import waits_env
 from tests.support.processes import free_port
 from tests.support.slurm import Cluster
 
-SCALE, STEP_S, STEPS_AN_EPOCH = 20, 0.25, 32
+EPOCHS, STEPS_AN_EPOCH, STEP_S = 30, 32, 5.0  # Eighty minutes on a cluster.
 FAULTS = ("warning", "preemption", "preemption", "kill", "kill", "hang")
 PEERS = ("lightning-tuned", "submitit-tuned")
 
@@ -35,7 +35,7 @@ def submit(cluster, who, env):
     return cluster.sbatch(f"{line} {LAUNCH} train\n", options=options, env=env)
 
 
-def race(who, plan):
+def race(who, plan, scale):
     """The seconds on nodes and in the queue. A job that is lost is submitted again at once."""
     with tempfile.TemporaryDirectory() as folder, Cluster(folder, kill_wait_s=5) as cluster:
         home, spent, pending = Path(folder), {True: 0.0, False: 0.0}, dict(plan["faults"])
@@ -45,10 +45,10 @@ def race(who, plan):
             "GOODPUT": json.dumps(plan),
             "MASTER_ADDR": "127.0.0.1",
         }
-        env |= {"MASTER_PORT": free_port(), "PREEMPT_DIR": home / "run", **waits_env(save_gap_s=60 / SCALE)}
+        env |= {"MASTER_PORT": free_port(), "PREEMPT_DIR": home / "run", **waits_env(save_gap_s=60 / scale)}
         job, before = submit(cluster, who, env), time.monotonic()
         while not (home / "weights").exists():
-            assert sum(spent.values()) < 1500, job.output
+            assert sum(spent.values()) < 30000 / scale, job.output
             time.sleep(0.2)
             state, now = job.state, time.monotonic()
             spent[state != "PENDING"], before = spent[state != "PENDING"] + now - before, now
@@ -65,14 +65,18 @@ def race(who, plan):
 
 def run(report, args):
     epochs, faults, contenders = (
-        (1, ["kill"], ["preempt"]) if args.tiny else (30, FAULTS, [*PEERS, "preempt"])
+        (1, ["kill"], ["preempt"]) if args.tiny else (EPOCHS, FAULTS, [*PEERS, "preempt"])
     )
-    steps, step_s = epochs * STEPS_AN_EPOCH, 0.02 if args.tiny else STEP_S
+    args.scale = 20 if args.tiny else args.scale
+    steps, step_s = epochs * STEPS_AN_EPOCH, 0.02 if args.tiny else STEP_S / args.scale
     plan = {"epochs": epochs, "step_s": step_s, "faults": schedule(args.seed, faults, steps)}
-    plan |= {"save_every": round(60 * args.peer_save_min / SCALE / step_s), "timeout_s": 600 / SCALE}
-    print(f"{steps} steps of {step_s} s, at 1:{SCALE}; faults by step: {plan['faults']}")
+    plan |= {
+        "save_every": round(60 * args.peer_save_min / args.scale / step_s),
+        "timeout_s": 600 / args.scale,
+    }
+    print(f"{steps} steps of {step_s} s, at 1:{args.scale:g}; faults by step: {plan['faults']}")
     with concurrent.futures.ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
-        times = dict(zip(contenders, pool.map(race, contenders, [plan] * 3), strict=False))
+        times = dict(zip(contenders, pool.map(race, contenders, [plan] * 3, [args.scale] * 3), strict=False))
     lost = {who: on_nodes - steps * step_s for who, (on_nodes, _) in times.items()}
     for who, (on_nodes, queued) in times.items():
         report.row(f"{who}: lost of {on_nodes:.0f} s on nodes; {queued:.0f} s queued", f"{lost[who]:.1f} s")

@@ -97,6 +97,7 @@ def test_failures(sandbox):
 
 @pytest.mark.slurm
 @needs_slurm
+@pytest.mark.soak
 def test_scale(sandbox):
     figures = dict(targets(run_tiny(sandbox, "scale")))
     assert 0 < figures.pop("1 real ranks: calls to Slurm in two attempts") <= 6
@@ -109,6 +110,7 @@ def test_scale(sandbox):
 
 @pytest.mark.slurm
 @needs_slurm
+@pytest.mark.soak
 def test_chaos(sandbox):
     output = run_tiny(sandbox, "chaos")
     assert "where: local 1, on Slurm 1\n" in output
@@ -117,6 +119,7 @@ def test_chaos(sandbox):
 
 @pytest.mark.slurm
 @needs_slurm
+@pytest.mark.soak
 def test_survival(sandbox):
     assert "| `scancel` | cancelled; saved |\n" in run_tiny(sandbox, "survival")
 

@@ -57,6 +57,7 @@ def limited(limit, stop_at, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", ["RLIMIT_DATA", "RLIMIT_AS", "RLIMIT_RSS"])
+@pytest.mark.soak_cases("RLIMIT_DATA")
 def test_a_job_with_no_room_for_a_copy_saves_and_resumes(sandbox, limit):
     outputs = []
     for stop_at, folder, code in ((3, "run", 75), (None, "run", 0), (None, "whole", 0)):

@@ -6,13 +6,15 @@ import json
 import pytest
 
 from tests.exact.harness import JOBS
+from tests.support.processes import HUGGING_FACE
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.soak_cases("0")
 def test_a_prepared_loader_resumes_exactly_on_two_ranks(sandbox, workers):
     def run(folder, stop_at=0):
-        ranks = sandbox.ranks(JOBS / "accelerated.py", folder, workers, stop_at, preload=("accelerate",))
+        ranks = sandbox.ranks(JOBS / "accelerated.py", folder, workers, stop_at, preload=HUGGING_FACE)
         assert ranks.wait() == [75 if stop_at else 0] * 2, ranks.output
         return [json.loads((sandbox.folder / f"{folder}-{rank}.json").read_text()) for rank in range(2)]
 

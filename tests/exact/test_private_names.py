@@ -33,6 +33,7 @@ NEEDS = {
 
 
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.soak_cases("FORK_SERVER")
 def test_a_job_resumes_without_each_name_and_rank_0_names_it_once(sandbox, feature):
     if feature in NEEDS:
         pytest.importorskip(NEEDS[feature])

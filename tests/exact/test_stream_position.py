@@ -11,9 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import preempt
 from tests.support.events import send
-from tests.support.processes import calling
-
-PRELOAD = ("accelerate", "datasets", "torchdata.stateful_dataloader")
+from tests.support.processes import HUGGING_FACE, calling
 
 
 def read(row):
@@ -83,7 +81,7 @@ def train(kind, workers, dispatch, stops):
 def test_a_stream_is_not_read_again_under_accelerate(sandbox, kind, workers, dispatch, size):
     pytest.importorskip("accelerate")
     stops = (1, 12, 14, 15, 16, 18, 30)  # An epoch has 16 steps, and its last batch is short.
-    ranks = sandbox.ranks(*calling(train, kind, workers, dispatch, stops), size=size, preload=PRELOAD)
+    ranks = sandbox.ranks(*calling(train, kind, workers, dispatch, stops), size=size, preload=HUGGING_FACE)
     assert ranks.wait(180) == [0] * size, ranks.output
     for rank in range(size):
         result = json.loads((sandbox.folder / f"result-{rank}.json").read_text())

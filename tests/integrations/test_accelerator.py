@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import preempt
 from tests.integrations.deepspeed_on_cpus import deepspeed_on_cpus
-from tests.support.processes import calling
+from tests.support.processes import HUGGING_FACE, calling
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -107,7 +107,7 @@ def test_one_object_is_all_that_is_needed(sandbox, train, stage, native):
     if stage:
         pytest.importorskip("deepspeed")
     for first, code in ((True, 75), (False, 0)):
-        ranks = sandbox.ranks(*calling(twice, train, stage, first), preload=("accelerate",))
+        ranks = sandbox.ranks(*calling(twice, train, stage, first), preload=HUGGING_FACE)
         assert ranks.wait(180) == [code, code], ranks.output
         assert "preempt: WARNING" not in ranks.output
     assert (sandbox.folder / "run/step-3" / native).exists()
@@ -124,8 +124,8 @@ def test_an_accelerator_that_has_prepared_too_little_is_refused(sandbox):
         with preempt.Guard(dir="run") as guard:
             guard.resume(accelerator=accelerator)
 
-    runs = [sandbox.call(resume, 0, preload=("accelerate",))]
+    runs = [sandbox.call(resume, 0, preload=HUGGING_FACE)]
     assert runs[0].wait() == 1 and "comes after accelerator.prepare()" in runs[0].output
-    assert sandbox.call(resume, 2, preload=("accelerate",)).wait() == 0
-    fewer = sandbox.call(resume, 1, preload=("accelerate",))
+    assert sandbox.call(resume, 2, preload=HUGGING_FACE).wait() == 0
+    fewer = sandbox.call(resume, 1, preload=HUGGING_FACE)
     assert fewer.wait() == 1 and "has 1 optimizers in the checkpoint and 0 now" in fewer.output

@@ -55,6 +55,7 @@ TAIL = 'print("result", model.layer.weight.item(), "preempt" in sys.modules)\n'
     [(LIGHTNING, "lightning"), (TRANSFORMERS, "transformers.trainer")],
     ids=["L", "HF"],
 )
+@pytest.mark.soak_cases("L")
 def test_a_program_gets_the_callback_with_the_flag_and_nothing_without(sandbox, program, preload):
     pytest.importorskip(preload.partition(".")[0])
     (sandbox.folder / "train.py").write_text(HEAD + program + TAIL)
@@ -64,6 +65,15 @@ def test_a_program_gets_the_callback_with_the_flag_and_nothing_without(sandbox, 
     assert recorded(sandbox.folder, "resume", "step") == [0, 3] and "has seen no" not in job.output
     (result,) = (line for line in plain.output.splitlines() if line.startswith("result"))
     assert result.endswith("False") and result.replace("False", "True") in job.output
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("line", ["srun preempt run --auto --", "preempt run --auto -- srun"])
+def test_on_slurm_the_job_is_requeued_and_resumes(slurm, line):
+    (slurm.folder / "train.py").write_text(HEAD + LIGHTNING + TAIL)
+    job = slurm.sbatch(f"#SBATCH --open-mode=append\n{line} python train.py\n")
+    assert (job.wait(300), job.restarts) == ("COMPLETED", 1), job.output
+    assert recorded(slurm.folder, "resume", "step")[:2] == [0, 3] and "has seen no" not in job.output
 
 
 def test_it_says_if_no_trainer_turns_up(sandbox):

@@ -27,6 +27,7 @@ def train(folder, warn_in=None):
     torch.save(trainer.model.weight, f"{folder}.pt")
 
 
+@pytest.mark.soak
 def test_a_warned_job_saves_and_goes_on_to_the_same_weights(sandbox):
     for args, code in ((("whole",), 0), (("run", 5), 75), (("run",), 0)):
         process = sandbox.call(train, *args, preload=("transformers.trainer",))

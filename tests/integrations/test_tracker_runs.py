@@ -19,7 +19,7 @@ from tests.support.processes import wait_for
 PRELOADS = {
     "guard": ("wandb", "mlflow"),
     "lightning": ("wandb", "mlflow", "preempt.integrations.lightning"),
-    "transformers": ("wandb", "mlflow", "transformers.trainer"),
+    "transformers": ("wandb", "mlflow", "transformers.trainer", "deepspeed"),
 }
 OPTIONS = {"dir": "run", "save_every_steps": 4}
 
@@ -48,7 +48,7 @@ def with_guard():
                 guard.step()
 
 
-def with_lightning():
+def with_lightning(logs_before_fit=True):
     import lightning
     from lightning.pytorch.demos import BoringModel
     from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
@@ -65,7 +65,7 @@ def with_lightning():
     trainer = lightning.Trainer(
         max_steps=10, logger=loggers, log_every_n_steps=1, callbacks=[callback], enable_checkpointing=False
     )
-    for logger in loggers:  # As templates do, before `fit`.
+    for logger in loggers * logs_before_fit:  # As templates do.
         logger.log_hyperparams({"width": 2})
     trainer.fit(Model())
 
@@ -109,7 +109,7 @@ def note_mlflow():
 
 @pytest.mark.parametrize("kind", PRELOADS)
 def test_one_run_has_each_step_once(sandbox, kind):
-    for name in ("wandb", "mlflow", *PRELOADS[kind][2:]):
+    for name in PRELOADS[kind]:
         pytest.importorskip(name)
     env = {"MLFLOW_TRACKING_URI": f"file:{sandbox.folder}/store", "MLFLOW_ALLOW_FILE_STORE": "true"}
     env |= {
@@ -147,29 +147,44 @@ def test_one_run_has_each_step_once(sandbox, kind):
     assert [row.step.num for row in history] == list(range(len(history)))
 
 
-def test_a_server_that_never_answers_costs_no_checkpoint(sandbox):
-    pytest.importorskip("mlflow")
+TRAININGS = {
+    "guard": with_guard,
+    "lightning": lambda: with_lightning(logs_before_fit=False),
+    "transformers": with_transformers,
+}
+
+
+@pytest.mark.parametrize("kind", PRELOADS)
+def test_a_server_that_never_answers_costs_no_checkpoint(sandbox, kind):
+    for name in PRELOADS[kind]:
+        pytest.importorskip(name)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         env = {
             "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{deaf.getsockname()[1]}",
             **internals.waits_env(tracker_s=0.3),
         }
-        process = sandbox.call(with_guard, env={**env, "WANDB_MODE": "disabled"}, preload=PRELOADS["guard"])
+        process = sandbox.call(TRAININGS[kind], env={**env, "WANDB_MODE": "disabled"}, preload=PRELOADS[kind])
         assert process.wait(60) == 75 and "MLflow cannot be reached" in process.output
     assert recorded(sandbox.folder, "save", "step") == [2]
 
 
-def test_a_store_that_stalls_midway_costs_no_checkpoint(sandbox):
-    pytest.importorskip("mlflow")
+@pytest.mark.parametrize("kind", PRELOADS)
+def test_a_store_that_stalls_midway_costs_no_checkpoint(sandbox, kind):
+    for name in PRELOADS[kind]:
+        pytest.importorskip(name)
 
     def train():
         from mlflow.store.tracking.file_store import FileStore
 
-        FileStore.log_metric = lambda *_: wait_for(lambda: False, "nothing", 600)
-        with_guard()
+        def stall(*_, **__):
+            Path("stalled").touch()
+            wait_for(lambda: False, "nothing", 600)
+
+        FileStore.log_metric = FileStore.log_batch = stall
+        TRAININGS[kind]()
 
     env = {"MLFLOW_TRACKING_URI": f"file:{sandbox.folder}/store", "MLFLOW_ALLOW_FILE_STORE": "true"}
     env |= {"WANDB_MODE": "disabled", **internals.waits_env(tracker_s=0.3)}
-    process = sandbox.call(train, env=env, preload=PRELOADS["guard"])
-    assert process.wait(60) == 75, process.output
+    process = sandbox.call(train, env=env, preload=PRELOADS[kind])
+    assert process.wait(60) == 75 and (sandbox.folder / "stalled").exists(), process.output
     assert recorded(sandbox.folder, "save", "step") == [2]

@@ -1,5 +1,6 @@
 """The Hugging Face callback, on the real `Trainer`."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -16,20 +17,15 @@ import preempt
 from preempt._run import record
 from tests.support import internals, renamed
 from tests.support.docs import python_blocks
-from tests.support.events import at, hold, raises, signals
+from tests.support.events import at, awaits, hold, raises, signals, touches
 from tests.support.jobs import recorded, send
-from tests.support.processes import free_port, pack, warm_tasks
+from tests.support.processes import HUGGING_FACE, free_port, pack, wait_for, warm_tasks
 from tests.tools.conftest import Commands
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 
 JOB = Path(__file__).with_name("transformers_job.py")
-PRELOAD = (
-    "transformers.trainer",
-    "transformers.models.bert.modeling_bert",
-    "transformers.models.mixtral.modeling_mixtral",
-    "torch.utils.tensorboard",
-)
+PRELOAD = HUGGING_FACE
 BY_STEPS = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
 BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}
 BEST = {"load_best_model_at_end": True, "save_total_limit": 1}
@@ -186,6 +182,55 @@ def test_a_periodic_save_holds_its_own_steps_weights_while_training_goes_on(jobs
     assert ("periodic", 2) in jobs.saves("behind")
 
 
+def test_with_no_setting_a_save_comes_due_and_is_written_behind_training(jobs):
+    def hold_the_commit():
+        internals.before_each_commit(lambda: wait_for(Path("trained-on").exists, "a later step"))
+
+    events = [
+        at(("step", 1), awaits(internals.notice_is_pending)),
+        at(("step", 4), touches("trained-on")),
+    ]
+    run = {"name": "run", "events": events, "before": hold_the_commit}
+    jobs.run({"name": "calm"}, run, env=internals.waits_env(save_gap_s=0.2))
+    assert jobs.saves("run")[0] in (("periodic", 1), ("periodic", 2))
+    jobs.assert_same("run", "calm")
+
+
+def test_a_stream_with_a_state_is_not_read_again(jobs):
+    pytest.importorskip("datasets")
+
+    def resume_late():
+        import datasets
+        import transformers
+
+        from preempt.integrations.transformers import PreemptCallback
+
+        read, steps = [], []
+        rows = datasets.Dataset.from_dict({"x": [[float(i)] for i in range(200)]})
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                steps.append((int(x), len(read)))
+                if int(x) == 59:
+                    callback.guard.request_stop()
+                return {"loss": super().forward(x).square().mean()}
+
+        args = {"max_steps": 62, "per_device_train_batch_size": 1, "use_cpu": True, "save_strategy": "no"}
+        for _ in range(2):
+            read.clear()
+            stream = rows.to_iterable_dataset(num_shards=50).map(lambda row: read.append(1) or row)
+            callback = PreemptCallback({"dir": "run"})
+            options = transformers.TrainingArguments("out", **args)
+            with contextlib.suppress(preempt.Preempted):
+                transformers.Trainer(Model(1, 1), options, train_dataset=stream, callbacks=[callback]).train()
+        assert [row for row, _ in steps] == list(range(62))
+        assert steps[59][1] >= 60 and steps[60][1] <= 10, steps[59:]
+
+    jobs.call(resume_late)
+    assert recorded(jobs.folder, "resume", "step") == [0, 60]
+
+
+@pytest.mark.soak
 def test_the_checkpoint_is_the_trainers_own_and_outranks_the_one_to_start_from(jobs):
     stop = [at(("step", 1), lambda me: me.guard.request_stop())]
     jobs.run({"name": "first", "events": stop}, codes=[75])

@@ -18,6 +18,7 @@ PRELOAD = (
     "trl.trainer.dpo_trainer",
     "trl.trainer.grpo_trainer",
     "transformers.models.llama.modeling_llama",
+    "deepspeed",
 )
 WORDS = ["<pad>", "<eos>", *"abcdefghijklmn"]
 TEXTS = [" ".join(WORDS[2 + (row * step) % 14] for step in (1, 3, 5)) for row in range(8)]

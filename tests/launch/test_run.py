@@ -181,6 +181,7 @@ def test_accelerate_launch_stops_cleanly(job):
     ],
     ids=["raises", "exits", "freezes"],
 )
+@pytest.mark.soak_cases("freezes", "exits")
 def test_torchrun_ends_with_the_true_reason(job, event, code, tracebacks):
     process = run(job.sandbox, *torchrun(job.spec(event, options={"peer_timeout_s": 5})))
     assert process.wait() == code, process.output
@@ -209,6 +210,7 @@ def test_a_wrappers_next_training_does_not_hide_a_stop(sandbox, requeue, code, f
     assert len(list(sandbox.folder.glob("preempt-runs/*/*/finished.json"))) == finished
 
 
+@pytest.mark.soak
 def test_a_wrappers_next_training_does_not_hide_a_stop_at_the_requeue_cap(sandbox):
     capped = encode(at(3, lambda me: me.guard.request_stop()), options={"max_requeues": 0})
     process = run(sandbox, "sh", "-c", 'for spec; do python "$0" "$spec"; done', TRAIN, capped, encode())
@@ -216,6 +218,7 @@ def test_a_wrappers_next_training_does_not_hide_a_stop_at_the_requeue_cap(sandbo
     assert len(list(sandbox.folder.glob("preempt-runs/*/finished.json"))) == 1
 
 
+@pytest.mark.soak
 def test_torchruns_own_restarts_do_not_undo_a_stop_for_good(job):
     """The first restart follows a failure. What the worker then starts on its way out must still run."""
 

@@ -71,6 +71,7 @@ def test_a_press_that_a_launcher_also_forwards_counts_once(job):
 
 
 @pytest.mark.parametrize("line", ["srun --disable-status", "preempt run -- srun"])
+@pytest.mark.soak_cases("preempt run -- srun")
 def test_one_key_press_saves_on_several_nodes(slurm, job, line):
     env = {"SLURM_CONF": slurm.env["SLURM_CONF"], "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [*line.split(), "--nodes=2", sys.executable, TRAIN, job.spec(at(3, hold))]

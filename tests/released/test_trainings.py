@@ -13,19 +13,14 @@ import pytest
 import torch
 
 from tests.released import trainings
-from tests.support.processes import ROOT
+from tests.support.processes import HUGGING_FACE, ROOT
 
 FIXTURES = Path(__file__).with_name("fixtures")
 # The same as in the callbacks' own tests, so that all fork from the same warm processes.
 PRELOADS = {
     (): (),
     trainings.LIGHTNING: ("preempt.integrations.lightning", "torchdata.stateful_dataloader"),
-    trainings.TRANSFORMERS: (
-        "transformers.trainer",
-        "transformers.models.bert.modeling_bert",
-        "transformers.models.mixtral.modeling_mixtral",
-        "torch.utils.tensorboard",
-    ),
+    trainings.TRANSFORMERS: HUGGING_FACE,
 }
 
 

@@ -232,6 +232,7 @@ def test_requeue_from_a_users_own_handler_on_every_task(slurm):
     ],
     ids=["no srun", "before srun, B:", "before srun"],
 )
+@pytest.mark.soak_cases("before srun")
 def test_preempt_run_carries_the_warning(slurm, line, batch, nodes):
     job = holding(slurm, line=line, nodes=nodes)
     job.signal("USR2", batch=batch)
@@ -253,6 +254,7 @@ def test_preempt_run_requeues_a_job_that_is_preempted_while_it_imports(slurm):
     finishes_exactly(slurm, job, size=1)
 
 
+@pytest.mark.soak
 def test_requeue_inside_a_container_is_carried_out_by_preempt_run(slurm):
     own = at(3, lambda _: sys.exit(75 if preempt.requeue() else 1))
     line = f'srun preempt run -- env PATH= {sys.executable} "$@"'

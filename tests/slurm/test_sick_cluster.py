@@ -27,6 +27,7 @@ def reads_from(path):
 
 @pytest.mark.slurm(grace_s=12)
 @pytest.mark.parametrize("end", ["hangs", "is preempted"])
+@pytest.mark.soak_cases("hangs")
 def test_a_stalled_disk_under_the_run_and_on_the_path_does_not_block_the_requeue(slurm, disk, end):
     options = {"dir": str(disk.path / "run"), "hang_timeout_s": 4 if end == "hangs" else None}
     line = f'PATH={disk.path}:$PATH LD_LIBRARY_PATH={disk.path if end == "hangs" else ""} srun python "$@"'

@@ -27,6 +27,16 @@ PACED = {"TESTS_PACED": "1"}
 """For an example that is to be interrupted from outside. See tests/support/site."""
 WITHOUT_PREEMPT = zygote.WITHOUT_PREEMPT
 """As part of a `preload`: for a script that must do something before it imports this library."""
+HUGGING_FACE = (
+    "transformers.trainer",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.mixtral.modeling_mixtral",
+    "torch.utils.tensorboard",
+    "torchdata.stateful_dataloader",
+    "datasets",
+    "deepspeed",  # Accelerate imports it, if it is there.
+)
+"""One `preload` for the tests of the `Trainer` and of Accelerate, so that they share a fork server."""
 _SHARED = "TESTS_SHARED_FOLDER"
 _FOREIGN = ("SLURM_", "SBATCH_", "PREEMPT_", "_PREEMPT_", "PYTEST_", "TORCHELASTIC_", "PYTHONDONTWRITE")
 

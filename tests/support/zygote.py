@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import importlib.util
 import itertools
 import json
 import os
@@ -25,7 +26,15 @@ import time
 import weakref
 from pathlib import Path
 
-USUAL = ("cloudpickle", "psutil", "numpy.random", "torch", "torch._dynamo", "torch.distributed.checkpoint")
+USUAL = (
+    "cloudpickle",
+    "pytest",
+    "psutil",
+    "numpy.random",
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+)
 OURS = ("preempt.guard", "preempt.checkpoint.sharded", "tests.support.events")
 WITHOUT_PREEMPT = "-preempt"
 
@@ -191,7 +200,7 @@ def main(listener, owner_pid, *preload):
     owner = pidfd_open(int(owner_pid))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     for module in (*USUAL, *preload, *(() if WITHOUT_PREEMPT in preload else OURS)):
-        if module != WITHOUT_PREEMPT:
+        if module != WITHOUT_PREEMPT and importlib.util.find_spec(module.partition(".")[0]):
             importlib.import_module(module)
     # torch 2.6's FSDP2 calls these on the CPU's stand-in for a stream, which lacks them.
     stream = importlib.import_module("torch.cpu").Stream

@@ -125,6 +125,7 @@ def test_each_job_of_a_sweep_has_its_own_folder(app, sandbox, overrides, folders
 
 
 @pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
+@pytest.mark.soak_cases("submitit_local")
 def test_jobs_of_a_sweep_may_not_share_a_dir_from_code(app, launcher):
     sweep = app.start("-m", f"hydra/launcher={launcher}", "guarded=true", "x=1,2", "+in_code.dir=runs")
     assert sweep.wait() == 1

@@ -14,14 +14,15 @@ from torch.utils.data import DataLoader
 
 from preempt import Preempted, PreemptError
 from preempt._run import record
+from preempt._waits import waits
 from preempt.integrations.lightning import PreemptCallback
 from tests.integrations.lightning import train
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN
 from tests.integrations.lightning.train import Data, Model, pl
 from tests.support import internals
 from tests.support.docs import python_blocks
-from tests.support.events import Scenario, awaits_save, raises
-from tests.support.jobs import at, results, send
+from tests.support.events import Scenario, awaits, awaits_save, raises
+from tests.support.jobs import at, recorded, results, send
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IN_SLURM = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
@@ -80,6 +81,13 @@ def test_a_validation_inside_accumulation_has_the_last_step_saved_first(size, in
 def test_a_save_that_is_slower_than_the_validations_is_not_made_before_them(save_s, saved):
     fit(at(5, lambda me: internals.pretend_saves_take(me.guard, save_s)))
     assert [event["step"] for event in record.read(Path("run")) if event.get("kind") == "periodic"] == saved
+
+
+def test_with_no_setting_a_save_comes_due(monkeypatch):
+    monkeypatch.setattr(waits, "save_gap_s", 0.2)
+    fit(at(2, awaits(internals.notice_is_pending)))
+    assert recorded("run", "save", "kind", "step")[0] in [("periodic", step) for step in (1, 2, 3)]
+    assert results(".") == calm()
 
 
 def test_its_own_checkpoint_outranks_ckpt_path():

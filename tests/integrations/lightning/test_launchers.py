@@ -48,6 +48,7 @@ def test_a_second_ctrl_c_exits_at_once(job):
     assert parent.wait() == 130, parent.output
 
 
+@pytest.mark.soak
 def test_ddp_does_not_kill_a_rank_that_is_still_ending(job):
     # Lightning looks at its children every five seconds, and kills everything if one has exited with 75.
     def before(_me):
@@ -84,6 +85,7 @@ def test_the_parent_of_spawned_ranks_raises_the_real_error(job):
     assert parent.output.strip().splitlines()[-1] == "ValueError: bad batch"
 
 
+@pytest.mark.soak
 def test_torchrun(job):
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
     command = ["preempt", "run", "--", "torchrun", *rendezvous, TRAIN, job.spec(send("USR2", 5, rank=1))]

@@ -51,6 +51,7 @@ def test_an_attached_job_comes_back(sandbox, slurm, env):
     assert recorded(slurm.folder / "run", "resume", "step") == [0, 2]
 
 
+@pytest.mark.soak
 def test_a_hydra_job_comes_back(sandbox, slurm, env):
     options = ["-m", "hydra/launcher=submitit_slurm", "preempt.signal=USR1", "guarded=true", "warn_at=2"]
     sweep = sandbox.start(sys.executable, APP, *options, env=env)

@@ -62,6 +62,7 @@ class Siblings:
         """One on another node counts as dead once its heartbeat has stood still for `silence_s`."""
         self._job, self._silence_s = job, silence_s
         self._seen: dict[str, _Seen] = {}
+        self._asked: set[str] = set()
 
     def ask_to_stop(self) -> list[str]:
         """Returns the folders of those that are still at work. Each is asked only once."""
@@ -73,11 +74,13 @@ class Siblings:
             None, map(read_json, run_dir.slurm_folder(self._job).glob(f"{_prefix(self._job)}*"))
         ):
             run, state = note["dir"], _process.state(note)
-            heartbeat = read_json(Path(run, lock.FILE)) or {}
+            heartbeat = read_json(lock.path(Path(run))) or {}
             if state in _process.GONE or heartbeat.get("released"):
                 continue
-            if run not in self._seen:
-                requests.send(Path(run), note["attempt"], "stop", requeue=True)
+            with contextlib.suppress(OSError):  # Slurm's own signal may yet make it save.
+                if run not in self._asked:
+                    requests.send(Path(run), note["attempt"], "stop", requeue=True)
+                    self._asked.add(run)
             if run not in self._seen or self._seen[run].heartbeat != heartbeat:
                 self._seen[run] = _Seen(heartbeat, time.monotonic())
             if state is not None or time.monotonic() - self._seen[run].changed_at < self._silence_s:

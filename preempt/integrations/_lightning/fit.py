@@ -20,11 +20,11 @@ from preempt._exact import rng
 from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers
+from preempt.integrations._lightning.adapter import LightningAdapter
 from preempt.integrations._lightning.attributes import PlainAttributes
 from preempt.integrations._lightning.checkpoint_names import reusing_lost_names
 from preempt.integrations._lightning.loaders import Loaders
 from preempt.integrations._patches import nothing
-from preempt.integrations._trainers import TrainerAdapter
 
 
 class Before(enum.Enum):
@@ -39,9 +39,7 @@ class Before(enum.Enum):
 _INSIDE_AN_EPOCH = (Before.BATCH, Before.VALIDATION)
 
 
-class Fit(TrainerAdapter):
-    SHARED_KEY = "gradients"
-
+class Fit(LightningAdapter):
     def __init__(self, trainer: Any, guard: Guard, on_joined: Callable[[], None]) -> None:
         super().__init__(trainer, guard)
         self._on_joined = on_joined
@@ -80,8 +78,6 @@ class Fit(TrainerAdapter):
         restored = self.resume()
         self._on_joined()
         self.enter_context(self._loaders)  # Already: `estimated_stepping_batches` loads the data early.
-        if restored is not None or self.attempt.run.requeues:
-            self.enter_context(loggers.saving_config_again(self.trainer))
         if restored is not None:
             self._path, self._resized = restored.path, restored.world_size != self.trainer.world_size
             loggers.reopen(self.trainer, self.own.saved.get("loggers", {}))
@@ -248,9 +244,6 @@ class Fit(TrainerAdapter):
             }
         )
         self.shared.provide({**state.waiting_gradients(self.trainer), "masks": pruning.capture(self.trainer)})
-
-    def learned(self) -> dict[str, Any]:
-        return state.learned(self.trainer)
 
 
 def _validates_while_accumulating(trainer: Any) -> bool:

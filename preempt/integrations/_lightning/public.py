@@ -16,9 +16,10 @@ from typing import Any
 
 from preempt.config import Config
 from preempt.integrations import _modes, _probes
-from preempt.integrations._lightning import file, launch, loggers, private, state, trackers
+from preempt.integrations._lightning import file, launch, private, trackers
+from preempt.integrations._lightning.adapter import LightningAdapter
 from preempt.integrations._patches import subclassed, wrapped
-from preempt.integrations._trainers import GuardedCallback, TrainerAdapter
+from preempt.integrations._trainers import GuardedCallback
 from preempt.signals._registry import registry
 
 
@@ -69,9 +70,7 @@ def _in_rank(
         adapter.finish()
 
 
-class PublicFit(TrainerAdapter):
-    SHARED_KEY = "gradients"
-
+class PublicFit(LightningAdapter):
     def begin(self, model: Any, arguments: dict[str, Any], *, may_trust: bool) -> dict[str, Any]:
         """Collective: join the ranks, and return the arguments for `fit`."""
         trainer, managed = self.trainer, self.attempt.config.mode == "managed"
@@ -79,8 +78,6 @@ class PublicFit(TrainerAdapter):
         trainer.strategy.connect(model)
         trainer.strategy.setup_environment()
         restored = self.resume()
-        if restored is not None or self.attempt.run.requeues:
-            self.enter_context(loggers.saving_config_again(trainer))
         if trainer.is_global_zero:
             trackers.follow(trainer, self.guard)
         # Of a class of its own, since Lightning lets a model's callback replace one of the same type.
@@ -104,9 +101,6 @@ class PublicFit(TrainerAdapter):
 
     def write(self, folder: Path) -> None:
         file.write_through_trainer(self.trainer, folder)
-
-    def learned(self) -> dict[str, Any]:
-        return state.learned(self.trainer)
 
     def _on_fit_start(self, trainer: Any, _module: Any) -> None:
         trainer.should_stop |= self.attempt.finished  # It may have stopped early.

@@ -1,0 +1,22 @@
+"""What the exact adapter and the one on public hooks have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preempt.checkpoint.manager import Restored
+from preempt.integrations._lightning import loggers, state
+from preempt.integrations._trainers import TrainerAdapter
+
+
+class LightningAdapter(TrainerAdapter):
+    SHARED_KEY = "gradients"
+
+    def resume(self) -> Restored | None:
+        restored = super().resume()
+        if restored is not None or self.attempt.run.requeues:
+            self.enter_context(loggers.saving_config_again(self.trainer))
+        return restored
+
+    def learned(self) -> dict[str, Any]:
+        return state.learned(self.trainer)

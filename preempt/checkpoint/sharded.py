@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import pickle
 import warnings
@@ -58,6 +59,16 @@ class _MetadataUnpickler(pickle.Unpickler):
             if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta):
                 return found
         raise CheckpointError(f"the metadata of its shards refers to {module}.{name}, which is not loaded")
+
+
+@contextlib.contextmanager
+def _gc_paused() -> Iterator[None]:
+    """DCP's metadata is so many small objects that making it would set off a collection of the whole heap."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def _unpickle(path: Path) -> Any:
@@ -163,6 +174,7 @@ class Shards(DefaultSavePlanner):
             yield from parts
 
 
+@_gc_paused()
 def index(writer: Writer, ranks: list[int]) -> None:
     """Write DCP's metadata, once `ranks` have written their shards."""
     items, results, sizes = zip(*(_unpickle(_report(writer, rank)) for rank in ranks), strict=True)
@@ -180,6 +192,7 @@ def index(writer: Writer, ranks: list[int]) -> None:
         _report(writer, rank).unlink()
 
 
+@_gc_paused()
 def load(tensors: dict[str, Any], checkpoint: Path) -> None:
     """Fill each tensor with this rank's part of the one saved under its key. Not a collective."""
     try:

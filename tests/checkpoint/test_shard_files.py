@@ -1,12 +1,16 @@
 """Shards that are laid out alike share their headers, when they are written and when they are read."""
 
+import gc
 import io
 
+import pytest
 import torch
 
+from preempt.checkpoint import sharded
 from preempt.checkpoint.lazy_files import LazyFiles
 from preempt.checkpoint.outline import TensorFiles
 from preempt.checkpoint.transfer import Transfer
+from preempt.errors import CheckpointError
 
 
 def test_tensors_of_one_size_keep_their_own_type_layout_and_values(tmp_path):
@@ -35,3 +39,12 @@ def test_tensors_of_one_size_keep_their_own_type_layout_and_values(tmp_path):
             torch.testing.assert_close(found, tensor, rtol=0, atol=0, check_stride=True)
         start += len(data)
     reading.close()
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_a_load_that_fails_leaves_the_garbage_collector_as_it_was(tmp_path, request, was_on):
+    request.addfinalizer(gc.enable)
+    (gc.enable if was_on else gc.disable)()
+    with pytest.raises(CheckpointError, match="metadata"):
+        sharded.load({"weight": torch.ones(2)}, tmp_path)
+    assert gc.isenabled() == was_on

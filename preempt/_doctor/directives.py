@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 
@@ -18,6 +17,7 @@ from preempt._doctor.shell import Word
 from preempt._doctor.source import ScriptText
 from preempt.config import signal_number
 from preempt.errors import ConfigError
+from preempt.slurm.times import parse_time
 
 # The options that bear on survival, each with the shortest abbreviation that sbatch takes for it.
 _LONG = {
@@ -93,19 +93,6 @@ def parse_request(text: str) -> Request:
         name = found[3]
     flags = found[1] or ""
     return Request(name, 60 if found[4] is None else int(found[4] or 0), "B" in flags, "R" in flags)
-
-
-def parse_time(text: str) -> float:
-    """A time limit in seconds, rounded up to whole minutes as Slurm does; infinite for none."""
-    if text.upper() in ("-1", "INFINITE", "UNLIMITED"):
-        return math.inf
-    found = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text)
-    if not found:
-        raise ValueError("Write minutes, hours:minutes:seconds or days-hours, as in --time=4:00:00.")
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    seconds = int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return math.ceil(seconds / 60) * 60 or math.inf
 
 
 def exports(text: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ import re
 
 from preempt._doctor import conditions
 from preempt._doctor.code import TrainingCode
-from preempt._doctor.directives import Directives, Request, parse_request, parse_time
+from preempt._doctor.directives import Directives, Request, parse_request
 from preempt._doctor.launch import Launch, Layer
 from preempt._doctor.saves import PastSave
 from preempt._doctor.signal_path import IGNORED_BY_DEFAULT, SignalPath
@@ -16,6 +16,7 @@ from preempt._doctor.site import Site
 from preempt._doctor.source import Files, ScriptText
 from preempt._doctor.syntax import Node
 from preempt.config import Config
+from preempt.slurm.times import parse_time
 
 POLL_S = 30
 """How often Slurm looks at time limits, and so how early `--signal` can come."""

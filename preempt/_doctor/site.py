@@ -7,8 +7,8 @@ import math
 import re
 from typing import Literal
 
-from preempt._doctor.directives import parse_time
 from preempt.slurm.client import cluster_settings, run_command
+from preempt.slurm.times import parse_time
 
 Reach = Literal["task", "group", "tree"]
 """Whom Slurm's signal for a task goes to: the task alone, its process group, or all its descendants."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
 
 from preempt.slurm.client import run_command
+from preempt.slurm.times import parse_time
 
 _UNUSABLE = re.compile(r"down|drain|drng|fail|maint|future|inval|unk|\*", re.I)
+_AFTER_PREEMPTION = "Slurm takes no other after a preemption, so it is set back at a later requeue"
 
 
 def _fields(command: Sequence[str], letters: str) -> list[list[str]]:
@@ -49,7 +52,7 @@ def exclude(job_id: str, had: str, nodes: Sequence[str]) -> str:
 def restore_time_limit(job_id: str) -> str:
     """Backfill cuts the limit of a `--time-min` job for good, and only the script still has the first one."""
     shown = run_command(["scontrol", "show", "job", job_id], timeout_s=3).out
-    if not re.search(r"^ +RunTime=\S+ TimeLimit=\S+ TimeMin=\d", shown, re.M):
+    if not (now := re.search(r"^ +RunTime=\S+ TimeLimit=(\d\S*) TimeMin=\d", shown, re.M)):
         return ""
     script = run_command(["scontrol", "write", "batch_script", job_id, "-"], timeout_s=3).out
     header = re.match(r"(?:\s*#.*\n)*", script)
@@ -57,7 +60,12 @@ def restore_time_limit(job_id: str) -> str:
     limits = re.findall(r"\s(?:--time[=\s]\s*|-t\s*)[\"']?([\w:-]+)", lines)
     if not limits or "--time-" not in lines:  # Then the command line had a say, which Slurm does not keep.
         return "put both --time and --time-min in #SBATCH lines"
-    return _update(job_id, f"TimeLimit={os.environ.get('SBATCH_TIMELIMIT') or limits[-1]}")
+    wanted = os.environ.get("SBATCH_TIMELIMIT") or limits[-1]
+    with contextlib.suppress(ValueError):  # Slurm may know a spelling that we do not.
+        if parse_time(now[1]) >= parse_time(wanted):
+            return ""
+    why_not = _update(job_id, f"TimeLimit={wanted}")
+    return _AFTER_PREEMPTION if "already finished" in why_not else why_not
 
 
 def _update(job_id: str, setting: str) -> str:

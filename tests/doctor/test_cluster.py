@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from preempt._doctor import site
-from preempt._doctor.directives import Directives, parse_request, parse_time
+from preempt._doctor.directives import Directives, parse_request
 from preempt._doctor.source import ScriptText
 from preempt._run.record import Record
+from preempt.slurm.times import parse_time
 from tests.doctor.conftest import script
 
 TIMES = "5 2:3 1:2:3 1-2 1-2:3 1-2:3:4 0 infinite -1 2h 1.5 $T 1:2:3:4"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.slurm.batch import WARM_SUPERVISED, finishes_exactly, resumes, submit
 from tests.support import internals
-from tests.support.events import awaits_save, encode, raises, signals
+from tests.support.events import awaits_save, encode, hold, raises, signals
 from tests.support.jobs import TRAIN, at, recorded, results, send, undisturbed
 from tests.support.processes import wait_for, warm_tasks
 
@@ -129,3 +129,19 @@ def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script, limit):
     assert ((slurm.folder / "cut").read_text().strip(), waiting) == ("2:00", limit), job.output
     assert ("may keep a shortened time limit" in job.output) != in_script
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+
+
+@pytest.mark.parametrize("minutes", [30, 60])
+def test_a_limit_that_is_still_cut_after_a_preemption_is_restored_by_the_next_requeue(slurm, minutes):
+    script = '#SBATCH --open-mode=append --time=60 --time-min=2\nsrun python "$@"\n'
+    job = slurm.sbatch(script, TRAIN, encode(at(3, hold), send("USR2", 5, attempt=1)), env=warm_tasks())
+    job.wait_for_output("holding")
+    slurm.run("scontrol", "update", f"JobId={job.id}", f"TimeLimit={minutes}")
+    slurm.before_requeue(f'[ "$SLURM_RESTART_COUNT" = 1 ] && scontrol hold {job.id}')
+    job.preempt()
+    job.wait_for_output("requeued (restart 2)")
+    assert slurm.run("squeue", "-h", "-j", job.id, "-o", "%l %Q").split() == ["1:00:00", "0"]
+    slurm.run("scontrol", "release", job.id)
+    assert job.wait() == "COMPLETED", job.output
+    said = [line for line in job.output.splitlines() if "may keep a shortened" in line]
+    assert ["after a preemption" in line for line in said] == [True] * (minutes < 60)

@@ -17,6 +17,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from preempt._exact import parts
 
 _STAGES, _START, _PREPARE = "_ex_iterable", "_starting_state_dict", "_prepare_ex_iterable_for_iteration"
@@ -146,7 +148,20 @@ class FollowedStream:
             stream.set_epoch(self._used["epoch"])  # The dataset around the stream may count the epochs.
         if self._empty:
             stream, self._empty = stream.take(0), False
-        return getattr(type(stream), _PREPARE)(stream, *args, **kwargs)
+        stock = getattr(type(stream), _PREPARE)
+        try:
+            return stock(stream, *args, **kwargs)
+        except (LookupError, TypeError):
+            if args or kwargs or get_worker_info() is None:
+                raise
+        # A worker loads its state twice: here into the stages of all shards, which a concatenation has more
+        # of, and then into those of its own.
+        start = getattr(stream, _START)
+        setattr(stream, _START, None)
+        try:
+            return stock(stream)
+        finally:
+            setattr(stream, _START, start)
 
     def _waiting(self) -> Any:
         """The loaded state that the stream has yet to use. One that it has used is dropped."""

@@ -167,6 +167,7 @@ LOADERS = {
     "shuffled in both": lambda **how: stateful_loader(Wrapper(shuffled()), 3, **how),
     "in a wrapper": lambda **how: DataLoader(Wrapper(rows()), 3, **how),
     "plain": lambda **how: DataLoader(rows(), 3, **how),
+    "concatenated": lambda **how: DataLoader(datasets.concatenate_datasets([rows(4), rows(8, 20)]), 3, **how),
 }
 IN_PROCESS = {
     **LOADERS,
@@ -186,7 +187,7 @@ def test_a_stream_resumes_exactly(kind, caplog):
     assert not warnings_in(caplog)
 
 
-USUAL = {("shuffled", False), ("shuffled", True), ("shuffled in a wrapper", True)}
+USUAL = {("shuffled", False), ("shuffled", True), ("shuffled in a wrapper", True), ("concatenated", False)}
 
 
 @pytest.mark.parametrize(

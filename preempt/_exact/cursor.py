@@ -17,13 +17,13 @@ from typing import Any
 from preempt._exact import hazards, parts, plain, stored
 from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.lookahead_pass import LookaheadPass
-from preempt._exact.other_loaders import world as world
 from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
 from preempt._exact.rng import State
 from preempt._exact.source import END
 from preempt._exact.stream_pass import StreamPass, find_state_holder
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
+from preempt.sync.group import rank_and_size
 
 
 def check_loader(loader: object) -> None:
@@ -78,7 +78,9 @@ class Cursor:
         self.loader = loader
         self._adapter = adapter = LoaderAdapter(loader, exact=self._exact)
         self._owned = owned = adapter.find_owned_state()
-        self._context = PassContext(self.name, adapter, owned, world()[0], self._prefetched, self._log_once)
+        self._context = PassContext(
+            self.name, adapter, owned, rank_and_size()[0], self._prefetched, self._log_once
+        )
         # `load_state_dict` takes a value that has its initial digest for one that the script did not set.
         # If each new loader starts with the same value, the script does set it, so we forget that digest.
         fresh = owned.initial_digests
@@ -93,7 +95,7 @@ class Cursor:
             self._warn_of_hazard(hazard)
 
     def _warn_of_hazard(self, text: str) -> None:
-        if not world()[0]:  # The ranks have loaders of one kind.
+        if not rank_and_size()[0]:  # The ranks have loaders of one kind.
             self._log_once(logging.WARNING, text)
 
     def check_rebuilt(self, loader: Any) -> None:
@@ -243,7 +245,7 @@ class Cursor:
         return {
             "batches": adapter.length(),
             "samples": samples,
-            "ranks": world()[1],
+            "ranks": rank_and_size()[1],
             "workers": adapter.workers,
         }
 
@@ -291,8 +293,8 @@ class Cursor:
         untouched = owned.untouched(first)
         force = in_place or open_pass is not None
         if census and not force and _is_of_one_epoch(saved):
-            new = (owned.built_since(census) & untouched) | (owned.counters().keys() - first.keys())
-            self._withheld = new & saved["owned"].keys()
+            rebuilt = (owned.built_since(census) & untouched) | (owned.counters().keys() - first.keys())
+            self._withheld = rebuilt & saved["owned"].keys()
             self._withheld_in = self._epoch + 1
             untouched -= self._withheld
             self._initial_digests = {path: first[path] for path in first.keys() - self._withheld}
@@ -382,7 +384,7 @@ def _is_of_one_epoch(state: State) -> bool:
 
 
 def _log_once(name: str, logged: set[str], level: int, text: str) -> None:
-    if text not in logged and (level > logging.INFO or not world()[0]):
+    if text not in logged and (level > logging.INFO or not rank_and_size()[0]):
         logged.add(text)
         log.log(level, "loader %r: %s", name, text)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from preempt._exact import hazards
-from preempt._exact.other_loaders import world
 from preempt._log import log
+from preempt.sync.group import rank_and_size
 
 _HAZARD = -1  # The stored key for the reason why these gradients are not enough to go on from.
 
@@ -18,7 +18,7 @@ def capture(objects: list[Any]) -> dict[int, Any]:
     """This rank's gradients, by the parameter's number among those of the optimizers in `objects`."""
     gradients = (parameter.grad for parameter in _parameters(objects))
     saved = {number: _local(each).detach() for number, each in enumerate(gradients) if each is not None}
-    hazard = hazards.of_waiting_gradients(objects, world()[1])
+    hazard = hazards.of_waiting_gradients(objects, rank_and_size()[1])
     return saved if hazard is None else {**saved, _HAZARD: hazard}
 
 
@@ -29,7 +29,7 @@ def are_waiting(objects: list[Any]) -> bool:
 
 @torch.no_grad()
 def restore(objects: Iterable[Any], saved: dict[int, Any]) -> None:
-    if _HAZARD in saved and not world()[0]:
+    if _HAZARD in saved and not rank_and_size()[0]:
         log.warning(
             "the run stopped inside a gradient accumulation, which with %s cannot be resumed bit-exactly. "
             "Take an optimizer step on each epoch's last batch.",

@@ -22,10 +22,6 @@ from preempt._exact import datasets_streams, other_loaders, rng, stored
 from preempt._exact.owned import OwnedState, inner_samplers
 from preempt._exact.parts import is_from
 
-# `progress` takes these from here.
-check_steady_persistent_loaders = other_loaders.check_steady_persistent_loaders
-steady_persistent_loaders = other_loaders.steady_persistent_loaders
-
 
 def is_torchdata(loader: object) -> bool:
     return is_from(loader, "torchdata.", "StatefulDataLoader")

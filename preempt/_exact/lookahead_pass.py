@@ -14,11 +14,11 @@ from typing import Any
 
 from preempt import _torch_private as private
 from preempt._exact import plain, rng
-from preempt._exact.other_loaders import world
 from preempt._exact.parts import is_from
 from preempt._exact.rng import State
 from preempt._exact.source import END
 from preempt._exact.stream_pass import TORCHDATA, StreamPass
+from preempt.sync.group import rank_and_size
 
 _REQUESTS_TO_RESUME = 2
 
@@ -92,7 +92,8 @@ class LookaheadPass(StreamPass):
 
     def _replay(self, saved: State, reason: str) -> bool:
         before = saved.get("before_request")
-        dispatches = is_from(self._adapter.loader, "accelerate.", "DataLoaderDispatcher") and world()[1] > 1
+        rank, size = rank_and_size()
+        dispatches = is_from(self._adapter.loader, "accelerate.", "DataLoaderDispatcher") and size > 1
         jumps = [before is not None]
         if dispatches:  # Rank 0 alone reads the stream, and each request is a collective.
             importlib.import_module("accelerate.utils").broadcast_object_list(jumps)
@@ -100,7 +101,7 @@ class LookaheadPass(StreamPass):
             return super()._replay(saved, reason)
 
         def skip(items: Iterator[Any], _count: int) -> None:
-            if before is not None and not (dispatches and world()[0]):
+            if before is not None and not (dispatches and rank):
                 self._move_to(before)
             next(items, None)
 

@@ -14,20 +14,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-import torch.distributed as dist
 
 from preempt import _torch_private as private
 from preempt._exact import hazards, webdataset_stages
+from preempt.sync.group import rank_and_size
 
 followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """By id: the loaders whose workers' seed a `Cursor` looks after."""
-
-
-def world() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
 
 
 def check_steady_persistent_loaders() -> None:
@@ -62,7 +55,8 @@ def _start_without_a_draw(init: Any, iterator: Any, loader: Any, *args: Any, **k
     before = generator.get_state()
     init(iterator, loader, *args, **kwargs)
     generator.set_state(before)
-    if not (world()[0] or hasattr(iterator, "state_dict")):  # The message would be part of such a state.
+    # The message would be part of an iterator's state.
+    if not (rank_and_size()[0] or hasattr(iterator, "state_dict")):
         private.send_before_later_passes(iterator, hazards.DrawCheckMessage())
 
 

@@ -17,14 +17,15 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from preempt._exact import gradients, recounts, rng, stored
-from preempt._exact.cursor import Cursors, check_loader, world
+from preempt._exact.cursor import Cursors, check_loader
 from preempt._exact.ddp import fix_buckets
-from preempt._exact.loader_adapter import check_steady_persistent_loaders, steady_persistent_loaders
 from preempt._exact.loops import BatchLoop, EpochLoop, LoopAction, LoopPosition, ResumePoint
+from preempt._exact.other_loaders import check_steady_persistent_loaders, steady_persistent_loaders
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
 from preempt._exact.source import END
 from preempt._log import log
 from preempt.errors import Aborted, ConfigError, PreemptError
+from preempt.sync.group import rank_and_size
 
 _EMPTY_LIMIT = 3  # A script may ask a finished run for the same batches a few times; only a loop goes on.
 
@@ -167,7 +168,7 @@ class Progress:
 
     def load_state_dict(self, state: rng.State, *, resized: bool) -> None:
         """If `resized`, the state is rank 0's, from a job with another number of ranks."""
-        saved, rank = stored.decode(stored.PROGRESS, state), world()[0]
+        saved, rank = stored.decode(stored.PROGRESS, state), rank_and_size()[0]
         point, epochs = saved["resume_point"], saved["epoch_loop"]
         if resized and rank:
             rng.branch(saved["rng"], rank)
@@ -328,7 +329,7 @@ class Progress:
         return at_step, recounts.of_cycle(frames, batches)
 
     def _warn(self, text: str | None) -> None:
-        if text is not None and text not in self._warned and not world()[0]:
+        if text is not None and text not in self._warned and not rank_and_size()[0]:
             self._warned.add(text)
             log.warning("%s", text)
 

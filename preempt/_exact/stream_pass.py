@@ -12,10 +12,10 @@ from typing import Any
 from preempt import _torch_private as private
 from preempt._exact import datasets_streams, plain, rng, seeds
 from preempt._exact.loader_adapter import LoaderAdapter, is_stateful, is_torchdata
-from preempt._exact.other_loaders import world
 from preempt._exact.passes import Pass, PassContext
 from preempt._exact.rng import State
 from preempt._exact.source import END, jump
+from preempt.sync.group import rank_and_size
 
 TORCHDATA = object()
 _LOSSY = "the state of a `datasets` stream leaves out its shuffle buffer"
@@ -148,7 +148,7 @@ class StreamPass(Pass):
             return adapter.start(adapter.shallow_copy(), self._owned)
         # Reseed persistent workers for each pass. Their generators cannot be saved, and would otherwise go
         # on from where the last pass left them.
-        copy = adapter.shallow_copy(worker_init_fn=seeds.StreamWorkerInit(adapter.core, *world()))
+        copy = adapter.shallow_copy(worker_init_fn=seeds.StreamWorkerInit(adapter.core, *rank_and_size()))
         return self._start_or_restart(copy)
 
     def _start_or_restart(self, copy: Any) -> Any:

@@ -107,6 +107,8 @@ class Failure:
     origin: Origin = Origin.NOTICED
     node: str = ""
     """The node that may be at fault, if there is one."""
+    absent: int = 0
+    """How many ranks are known to be gone or frozen, so that nobody needs to wait for them."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notice": self.notice and self.notice.to_json()}
@@ -115,4 +117,4 @@ class Failure:
     def from_json(cls, data: Mapping[str, Any]) -> Failure:
         notice = Notice.from_json(data["notice"]) if data["notice"] else None
         kind, origin = FailureKind(data["kind"]), Origin(data["origin"])
-        return cls(kind, data["text"], data["rank"], notice, origin, data["node"])
+        return cls(kind, data["text"], data["rank"], notice, origin, data["node"], data["absent"])

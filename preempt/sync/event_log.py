@@ -120,6 +120,11 @@ class EventLog:
         if not self.ended.wait(patience_s):
             self._end(failure)
 
+    @property
+    def is_reporting(self) -> bool:
+        """Whether a `report` needs the sending thread, so that a long job there should give way."""
+        return self._own_failure is not None
+
     def post_failure(self, failure: Failure) -> None:
         self.post({"kind": "failure", "last": True, "failure": failure.to_json()})
 
@@ -166,7 +171,8 @@ class EventLog:
 
     def _await_the_others(self, patience_s: float) -> None:
         deadline = time.monotonic() + patience_s
-        while self.store.add("left", 0) < self.size and time.monotonic() < deadline:
+        present = self.size - (self.failure.absent if self.failure else 0)
+        while self.store.add("left", 0) < present and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def _listen(self) -> None:

@@ -103,7 +103,7 @@ class Liveness:
             # A launcher kills the survivors of a dead worker long before its silence would show.
             state = _process.state(neighbour)
             if state in _process.GONE:
-                return self._failure(FailureKind.LOST, f"{self._name(rank)} vanished", neighbour["host"])
+                return self._lost(f"{self._name(rank)} vanished", neighbour["host"])
             if state == "R" and rank == self._next:
                 self._heard_at = now  # Native code that keeps the GIL silences a rank's threads.
         if now - self._store_answered_at > self._patience_s:
@@ -175,8 +175,7 @@ class Liveness:
         self._ahead_since = (self._ahead_since or now) if ahead else None
         if self._ahead_since is None or now - self._ahead_since < min(5.0, self._patience_s / 2):
             return None
-        return self._failure(
-            FailureKind.FAILED,
+        return self._failed(
             f"the ranks are out of step: {self._name(self._next)} waits at {theirs['topic']}, but "
             f"{self._me()} has gone on after step {self._gate.steps}. "
             f"{OutOfStep.ADVICE}",
@@ -188,8 +187,7 @@ class Liveness:
         for name, (number, kind) in self._unfinished.items():
             their_number, their_kind = theirs.get("unfinished", {}).get(name, (None, None))
             if their_number == number and their_kind != kind:
-                return self._failure(
-                    FailureKind.FAILED,
+                return self._failed(
                     f"the ranks are out of step: {self._name(self._next)} waits in {their_kind} after step "
                     f"{theirs['steps']}, but {self._me()} in {kind} after step "
                     f"{self._gate.steps}. Give every rank as many batches, and the same collectives",
@@ -202,7 +200,7 @@ class Liveness:
             return
         deadline = time.monotonic() + waits.roll_call_s
         while event_log.store.add("call/count", 0) < event_log.size and time.monotonic() < deadline:
-            if event_log.ended.wait(0.02):
+            if event_log.ended.wait(0.02) or event_log.is_reporting:
                 return
         lines = (
             event_log.store.get("call/answers").splitlines()
@@ -222,7 +220,8 @@ class Liveness:
             kind, text = symptom.kind, f"{symptom.text}; the others wait for {self._names(behind)}"
         else:
             kind, text = symptom.kind, symptom.text
-        event_log.post_failure(Failure(kind, text, blamed, symptom.notice, node=node))
+        absent = event_log.size - len(issued) if kind is FailureKind.LOST else 0
+        event_log.post_failure(Failure(kind, text, blamed, symptom.notice, node=node, absent=absent))
 
     def _answer_call(self, _event: LogEvent, _index: int, store: Store) -> None:
         self._called = True
@@ -243,10 +242,13 @@ class Liveness:
 
     def _silent(self, rank: int, host: str) -> Failure:
         text = f"rank {rank} ({host}) has fallen silent: it is frozen, or its node is lost"
-        return self._failure(FailureKind.LOST, text, host)
+        return self._lost(text, host)
 
-    def _failure(self, kind: FailureKind, text: str, node: str = "") -> Failure:
-        return Failure(kind, text, self._event_log.rank, node=node)
+    def _lost(self, text: str, node: str) -> Failure:
+        return Failure(FailureKind.LOST, text, self._event_log.rank, node=node, absent=1)
+
+    def _failed(self, text: str) -> Failure:
+        return Failure(FailureKind.FAILED, text, self._event_log.rank)
 
 
 def _place(beat: dict[str, Any]) -> object:

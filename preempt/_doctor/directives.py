@@ -53,7 +53,7 @@ _ENVIRONMENT = {
     "SBATCH_NO_REQUEUE": "no-requeue", "SBATCH_REQUEUE": "requeue", "SBATCH_QOS": "qos",
 }  # fmt: skip
 _SIGNAL_NAMES = r"HUP|INT|QUIT|ABRT|KILL|ALRM|TERM|USR1|USR2|URG|CONT|STOP|TSTP|TTIN|TTOU|XCPU"
-_TOKEN = re.compile(r"""(?:\\\S?|"(?:\\.|[^"\\])*"|'[^']*'|[^\s#"'\\])+|[#"']""", re.ASCII)
+_TOKEN = re.compile(r"""(?:\\(?:\S| (?=\w))?|"(?:\\.|[^"\\])*"|'[^']*'|[^\s#"'\\])+|[#"']""", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)

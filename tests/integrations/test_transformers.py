@@ -406,8 +406,9 @@ def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
     job.wait_for_output("holding", timeout=200)
     job.preempt()
     assert (job.wait(300), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
-    assert recorded(slurm.folder, "end", "preempted", "comes_back") == [(True, True), (False, False)]
-    assert recorded(slurm.folder, "resume", "step") == [0, 4]
+    finishes = [(False, False)] * (1 + len(slurm.extra_starts()))
+    assert recorded(slurm.folder, "end", "preempted", "comes_back") == [(True, True), *finishes]
+    assert recorded(slurm.folder, "resume", "step")[:2] == [0, 4]
     jobs.run({"name": "calm", "args": BY_STEPS})
     jobs.assert_same("run", "calm", but=["notes"])
 

@@ -54,15 +54,12 @@ def ended(cluster, *jobs):
     watched = [cluster.job(job.job_id) for job in jobs]
 
     def all_done():
-        states = {row.JobArrayID: row.State for row in cluster.rows()}
-        for each in watched:
-            if states[each.id] == "PENDING":
-                each._hurry()
-        return all(states[each.id] in ("COMPLETED", "FAILED", "CANCELLED") for each in watched)
+        looks = [each.look() for each in watched]
+        return all(state for state, _ in looks) and looks
 
-    cluster.poll(all_done, lambda: "\n".join(f"{job.stdout()}{job.stderr()}" for job in jobs), 240)
+    looks = cluster.poll(all_done, lambda: "\n".join(f"{job.stdout()}{job.stderr()}" for job in jobs), 240)
     cluster.poll(lambda: all(job.done() for job in jobs), "submitit to notice", 10)
-    return [(each.state, each.restarts) for each in watched]
+    return looks
 
 
 def holding(cluster, job, count=1):

@@ -114,9 +114,9 @@ def test_a_faulty_node_is_avoided_if_the_job_can_run_without_it(slurm, sbatch, o
     assert recorded(slurm.folder, "start", "nodes") == ["n1", nodes] and said in job.output
 
 
-@pytest.mark.parametrize(("in_script", "limit"), [(True, "1:00:00"), (False, "2:00")])
-def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script, limit):
-    gap = ("starttime=now+630", "duration=600", "nodes=ALL", "users=nobody", "reservation=later")
+@pytest.mark.parametrize("in_script", [True, False])
+def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script):
+    gap = ("starttime=now+630", "duration=600", "nodes=ALL", "users=daemon", "reservation=later")
     slurm.run("scontrol", "create", "reservation", *gap)
     times = ["--time=1:00:00", "--time-min=2"]
     script = f'#SBATCH --open-mode=append {" ".join(times) * in_script}\nsrun python "$@"\n'
@@ -126,7 +126,8 @@ def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script, limit):
     )
     wait_for(lambda: "requeued (restart 1)" in job.output)  # `wait_for_output` would hurry the next start.
     waiting = slurm.run("squeue", "-h", "-j", job.id, "-o", "%l").strip()
-    assert ((slurm.folder / "cut").read_text().strip(), waiting) == ("2:00", limit), job.output
+    cut = (slurm.folder / "cut").read_text().strip()  # To `--time-min`, or in newer Slurms to the gap.
+    assert cut.count(":") == 1 and waiting == ("1:00:00" if in_script else cut), job.output
     assert ("may keep a shortened time limit" in job.output) != in_script
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
 

@@ -273,9 +273,10 @@ class Job:
 
     def _end(self, row):
         """The final state, or None."""
-        exited = rf"_job_complete: JobId={re.escape(row.JobArrayID)}(?:\(\d+\))? done"
-        if row.State == "PREEMPTED" and self.cluster.logged(exited):
-            return "FAILED" if _exit_code(row) else "COMPLETED"
+        logged, job = self.cluster.logged, rf"_job_complete: JobId={re.escape(row.JobArrayID)}(?:\(\d+\))?"
+        if row.State == "PREEMPTED" and logged(f"{job} done"):  # Such a row has no exit code.
+            is_success = logged(rf"{job} WEXITSTATUS 0\b")[-1:] == logged(f"{job} W")[-1:]
+            return "COMPLETED" if is_success else "FAILED"
         return row.State if row.State in _FINAL else None
 
     @property

@@ -32,7 +32,7 @@ def submitting(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[
             "SUBMITIT_PREEMPT_SIGNAL": config.signal,
             "SBATCH_SIGNAL": f"{config.signal}@{math.ceil(config.lead_s)}",
             "SBATCH_OPEN_MODE": "append",
-            **({"SBATCH_REQUEUE": "1"} if config.requeue else {}),
+            **({"SBATCH_REQUEUE": ""} if config.requeue else {}),  # Slurm 26.05 refuses "1".
         }
     )
 

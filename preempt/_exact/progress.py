@@ -24,7 +24,7 @@ from preempt._exact.other_loaders import check_steady_persistent_loaders, steady
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
 from preempt._exact.source import END
 from preempt._log import log
-from preempt.errors import Aborted, ConfigError, PreemptError
+from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
 
 _EMPTY_LIMIT = 3  # A script may ask a finished run for the same batches a few times; only a loop goes on.
@@ -382,10 +382,8 @@ class Progress:
             # A `break` or a `zip` has usually dropped the last batch unused. But in a pass that accumulates,
             # gradients can only be from that batch.
             accumulates = loop.began_at < 0 or host.steps - loop.began_at < max(consumed, 1)
-            # Python only prints an interrupt that lands in a dropped generator. The guard has the failure.
-            with contextlib.suppress(Aborted):
-                if not (handed_at == host.steps and accumulates and gradients.are_waiting(self._objects)):
-                    handed_at = earlier_at
+            if not (handed_at == host.steps and accumulates and gradients.are_waiting(self._objects)):
+                handed_at = earlier_at
             raise
         finally:
             if handed_at == host.steps:

@@ -205,8 +205,10 @@ class FailureHandler:
 
     def _is_unwinding(self) -> bool:
         """Runs on the training thread, in a signal handler."""
-        own_error = self._coordinator.own_failure() or group.is_broken_collective(sys.exc_info()[1])
-        return self._unwinding or bool(own_error)
+        error = sys.exc_info()[1]
+        own_error = self._coordinator.own_failure() or group.is_broken_collective(error)
+        # An error that leaves a loop drops its generator, in which Python would only print ours.
+        return self._unwinding or bool(own_error) or isinstance(error, GeneratorExit)
 
     def _last_resort(self, failure: Failure) -> None:
         """Another rank may be finalizing for all, and we read its outcome on a disk that may hang."""

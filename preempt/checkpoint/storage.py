@@ -22,11 +22,8 @@ PAUSES_S = [0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0]
 # NFS gives the first three. Lustre gives the others while a client that was evicted connects again.
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ESHUTDOWN, errno.ENOTCONN)
 # torch's and safetensors' native code reports a failed read or write in words only.
-_IN_WORDS = re.compile(
-    "|".join(
-        [*map(os.strerror, _PASSING), "PytorchStream(Reader|Writer) failed", "unexpected pos", "iostream"]
-    )
-)
+_OF_TORCH = ("PytorchStream(Reader|Writer) failed", "unexpected pos", "iostream", "File .* cannot be opened")
+_IN_WORDS = re.compile("|".join([*map(os.strerror, _PASSING), *_OF_TORCH]))
 
 
 class StorageError(CheckpointError):

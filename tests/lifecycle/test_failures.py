@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from preempt._torch_versions import records_gloo_collectives
 from tests.support import internals
 from tests.support.events import (
     awaits,
@@ -165,6 +166,7 @@ def test_ranks_out_of_step_are_named(job, events):
     ids=["barrier", "all_gather"],
 )
 @pytest.mark.slow
+@pytest.mark.skipif(not records_gloo_collectives(), reason="this torch waits for the group's timeout")
 def test_a_rank_that_validates_while_the_others_train_is_named(job, size, collective):
     ranks = job.start(at(3, collective, rank=1), size=size, options=QUICK)
     assert ranks.wait() == [1] * size, ranks.output

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from preempt.errors import CheckpointError
 from preempt.sync.peers import GroupPeers
 from tests.checkpoint.helpers import Run
+from tests.support.zygote import let_other_threads_rest
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -41,4 +42,5 @@ def main(*stories):
     for story in stories:
         story()
     dist.barrier()
+    let_other_threads_rest()  # torch 2.6 would keep the GIL as it waits for a Gloo thread that needs it.
     dist.destroy_process_group()

@@ -1,3 +1,4 @@
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 from tests.support.jobs import Job
 
 TRAIN = Path(__file__).with_name("train.py")
+needs_newest = pytest.mark.skipif(
+    version("lightning").startswith(("2.4.", "2.5.")), reason="it uses what Lightning 2.6 has added"
+)
 PRELOAD = ("preempt.integrations.lightning", "torchdata.stateful_dataloader")
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from preempt import Preempted
 from tests.integrations.lightning import train
+from tests.integrations.lightning.conftest import needs_newest
 from tests.support.events import at
 from tests.support.jobs import results, send
 
@@ -121,6 +122,7 @@ def test_stochastic_weight_averaging_survives_every_stop(validations, tmp_path, 
     assert (found, log) == (expected, expected_log)
 
 
+@needs_newest
 def test_validations_and_saves_that_go_by_the_clock_carry_their_time_over_stops(tmp_path, monkeypatch):
     """Each step takes an hour, and each attempt one step."""
     hours, monotonic = [0], time.monotonic

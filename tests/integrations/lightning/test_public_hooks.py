@@ -15,7 +15,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from preempt import Preempted
 from preempt.integrations._lightning import private
 from preempt.integrations.lightning import PreemptCallback
-from tests.integrations.lightning.conftest import TRAIN
+from tests.integrations.lightning.conftest import TRAIN, needs_newest
 from tests.support import renamed
 from tests.support.events import at
 from tests.support.jobs import recorded, results, send
@@ -35,7 +35,7 @@ NAMES = (
 NAMES |= {"_group", "_experiment", "_iterator", "register_signal_handlers", "on_advance_start", "has_reset"}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=[pytest.param("newer", marks=needs_newest)])
 def newer(tmp_path_factory):
     """train.py, beside the Lightning that it then imports."""
     folder = tmp_path_factory.mktemp("newer")
@@ -47,7 +47,7 @@ def newer(tmp_path_factory):
     "path",
     [
         "loops._TrainingEpochLoop._should_check_val_fx",
-        "loops._TrainingEpochLoop._broadcast_sigterm_tensor",
+        pytest.param("loops._TrainingEpochLoop._broadcast_sigterm_tensor", marks=needs_newest),
         "trainer.call._call_callback_hooks",
         "trainer.connectors.logger_connector.result._Sync",
         "strategies.launchers.subprocess_script._SubprocessScriptLauncher._call_children_scripts",

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import preempt
+from preempt._torch_versions import records_gloo_collectives
 from tests.integrations.lightning.train import Model, pl
 from tests.support.events import awaits_save, hang, raises, say, signals
 from tests.support.jobs import at, results, send, stops
@@ -109,6 +110,9 @@ def test_a_watched_child_that_dies_ends_all_ranks(job):
 
 @pytest.mark.parametrize("validates", [True, False])
 def test_a_rank_that_runs_out_of_batches_early_is_named(job, validates):
+    if not (validates or records_gloo_collectives()):
+        pytest.skip("this torch waits for the group's timeout")
+
     def fewer(me):
         if me.rank == 1:
             me.spec["samples"] = 16

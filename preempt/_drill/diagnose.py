@@ -8,7 +8,6 @@ causes in a fixed order, and return the first that fits. In a trace, an untracke
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
 
 from preempt._drill.compare import Change, Mismatch, Reference, TracedAttempt, differences
@@ -184,11 +183,13 @@ def wrong_totals(reference: Reference, attempts: list[TracedAttempt]) -> list[st
     notes: dict[str, str] = {}
     for attempt in attempts:
         rows = [row for row in only("step", attempt.rows) if row["rank"] == 0]
-        for row, following in itertools.pairwise(rows):
-            later = {change.key: change for change in reference.changes(following)}
-            for change in reference.changes(row):
-                kind = change.part["kind"]
-                if kind in ("variable", "length") and _grow_alike(change, later.get(change.key)):
+        changes = [{change.key: change for change in reference.changes(row)} for row in rows]
+        for index, row in enumerate(rows[: max(len(rows) - 2, 1)]):
+            for change in changes[index].values():
+                # Over two steps, since one step may well take equally long in both runs.
+                kind, later = change.part["kind"], changes[index + 1 : index + 3]
+                alike = [_grow_alike(change, each.get(change.key)) for each in later]
+                if kind in ("variable", "length") and alike and all(alike):
                     name = f"len({change.key})" if kind == "length" else change.key
                     text = f"`{name}` is {change.found} at step {row['step']}, not {change.expected}"
                     notes.setdefault(name, text)
@@ -205,6 +206,8 @@ def _grow_alike(first: Change, second: Change | None) -> bool:
     try:
         a, b, c, d = (float(text or "") for each in (first, second) for text in (each.expected, each.found))
     except ValueError:  # A digest, and so no single number.
+        return False
+    if a > 1e9 and not a.is_integer():  # A reading of `time.time()`.
         return False
     return a != c and abs((c - a) - (d - b)) <= 1e-6 * min(max(abs(a), abs(c)), 1e3 * abs(c - a))
 

@@ -408,7 +408,7 @@ def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
     assert (job.wait(300), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
     finishes = [(False, False)] * (1 + len(slurm.extra_starts()))
     assert recorded(slurm.folder, "end", "preempted", "comes_back") == [(True, True), *finishes]
-    assert recorded(slurm.folder, "resume", "step")[:2] == [0, 4]
+    assert recorded(slurm.folder, "resume", "step") == [0, 4, *recorded(slurm.folder, "end", "step")[2:]]
     jobs.run({"name": "calm", "args": BY_STEPS})
     jobs.assert_same("run", "calm", but=["notes"])
 

@@ -127,7 +127,7 @@ def test_a_limit_that_backfill_has_cut_is_restored(slurm, in_script):
     wait_for(lambda: "requeued (restart 1)" in job.output)  # `wait_for_output` would hurry the next start.
     waiting = slurm.run("squeue", "-h", "-j", job.id, "-o", "%l").strip()
     cut = (slurm.folder / "cut").read_text().strip()  # To `--time-min`, or in newer Slurms to the gap.
-    assert cut.count(":") == 1 and waiting == ("1:00:00" if in_script else cut), job.output
+    assert cut in ("2:00", "10:00") and waiting == ("1:00:00" if in_script else cut), job.output
     assert ("may keep a shortened time limit" in job.output) != in_script
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
 

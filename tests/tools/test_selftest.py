@@ -76,9 +76,8 @@ def test_jobs_that_never_start_are_no_pass_and_no_failure(slurm, sandbox):
 
 def test_a_folder_that_the_nodes_lack_fails(slurm, sandbox):
     wrapper = slurm.home / "submit-bin/sbatch"
-    elsewhere = (
-        '"${@/--output=*/--output=/dev/null/such}"'  # Newer Slurms make a folder that is only missing.
-    )
+    # Newer Slurms make a folder that is only missing.
+    elsewhere = '"${@/--output=*/--output=/dev/null/such}"'
     wrapper.write_text(wrapper.read_text().replace('"$@"', elsewhere).replace("/sh", "/bash"))
     process = start(slurm, sandbox, "--json")
     assert process.wait() == 1, process.output

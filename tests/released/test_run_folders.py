@@ -13,9 +13,10 @@ from tests.released import queued
 from tests.support.processes import ROOT
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RELEASES = sorted(path.name for path in FIXTURES.glob("format-*"))
 
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("format-*")))
+@pytest.fixture(params=RELEASES)
 def expected(request, sandbox):
     """Copies both folders into the sandbox."""
     shutil.copytree(FIXTURES / request.param / "run_folders", sandbox.folder, dirs_exist_ok=True)
@@ -63,7 +64,21 @@ def test_a_new_job_trains_on_in_it(sandbox, expected, folder, step, attempts):
     assert [each["number"] for each in status(sandbox, folder)["attempts"]] == list(range(attempts))
 
 
-def test_the_job_that_finished_it_trains_no_more_if_slurm_starts_it_again(sandbox, expected):
-    start, notes = train(sandbox, "finished", 4, SLURM_JOB_ID=1, SLURM_RESTART_COUNT=2)
+@pytest.mark.parametrize(
+    ("expected", "epochs"),
+    # Release 0.1 did not store the number of epochs, so a higher one does not look like another training.
+    [("format-1", 4), *((release, 3) for release in RELEASES)],
+    indirect=["expected"],
+)
+def test_the_job_that_finished_it_trains_no_more_if_slurm_starts_it_again(sandbox, expected, epochs):
+    start, notes = train(sandbox, "finished", epochs, SLURM_JOB_ID=1, SLURM_RESTART_COUNT=2)
     assert (start["step"], start["finished"]) == (18, True)
     assert notes == expected["four epochs undisturbed"][:18]
+
+
+@pytest.mark.parametrize("expected", RELEASES[1:], indirect=True)
+def test_the_job_that_finished_it_is_refused_if_it_comes_back_with_more_epochs(sandbox, expected):
+    env = {"PREEMPT_DIR": "finished", "SLURM_JOB_ID": 1, "SLURM_RESTART_COUNT": 2}
+    attempt = sandbox.python(queued.__file__, "train", 4, env=env)
+    assert attempt.wait() == 1, attempt.output
+    assert "the number of epochs was 3 and is 4 now" in attempt.output

@@ -1,20 +1,22 @@
 """Write the fixtures that a folder lacks, with a release's own code. Those that it has never change.
 
-    python -m tests.released.write ba2a9ef tests/released/fixtures/format-1
+    python -m tests.released.write 550cd57 tests/released/fixtures/format-1-release-0.2
 
 Each fixture holds a stopped run and `expected.json`: what the release itself saw when it went on from there.
 A change to what is stored gets a new folder, written by the first commit that stores it so.
+Its name must sort after those of the older folders. Write `guard` and `lightning` with `test_resume.py`.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
-from tests.released import source
+from tests.released import job_folder, source
 from tests.released.trainings import TRAININGS
 from tests.support.processes import WITHOUT_PREEMPT, Sandbox
 from tests.support.slurm import Cluster
@@ -29,6 +31,8 @@ PICKLES = {
     "transformers_before_evaluation": "transformers",
 }
 INEXACT = ("changed_stream", "steps_outside_batches")
+ON_HOST_N1 = "import socket\n\nsocket.gethostname = lambda: 'n1'\n"
+"""Keeps this machine's name out of a fixture, where `as_release.py` would change the script's stack."""
 
 
 @contextlib.contextmanager
@@ -97,10 +101,43 @@ def write_run_folders(commit, target):
         for name in ("stopped", "finished"):
             command = sys.executable, "-m", "preempt", "status", "--json", f"../fixture/{name}"
             expected[name] = json.loads(cluster.run(*command, env={"PYTHONPATH": release}))
-        assert sandbox.python(AS_RELEASE, release, HERE / "queued.py", "train", 4).wait() == 0
+        longer = sandbox.python(
+            AS_RELEASE, release, HERE / "queued.py", "train", 4, preload=[WITHOUT_PREEMPT]
+        )
+        assert longer.wait() == 0, longer.output
         expected["four epochs undisturbed"] = json.loads((sandbox.folder / "notes.json").read_text())
         (SCRATCH / "fixture/expected.json").write_text(json.dumps(expected) + "\n")
         shutil.copytree(SCRATCH / "fixture", target)
+
+
+def write_job_folder(commit, target):
+    """A job's default folder as the job waits in the queue, with a finished training and a stopped one."""
+    with scratch(commit) as (sandbox, release), Cluster(sandbox.folder) as cluster:
+        folder, staged = sandbox.folder, SCRATCH / "fixture"
+        (release / "sitecustomize.py").write_text(ON_HOST_N1)
+        env = {"PYTHONPATH": release}
+        job = job_folder.submit(cluster, env=env)
+        cluster.poll(lambda: job.restarts and job.state == "PENDING", lambda: job.output, 120)
+        shutil.copytree(folder / "preempt-runs", staged / "runs")  # Git ignores the folder's own name.
+        cluster.run("scontrol", "release", job.id)
+        assert job.wait() == "COMPLETED", job.output
+        starts = job_folder.starts(folder)
+        assert {start.pop("source") for start in starts} == {str(release / "preempt")}
+        resumed = job_folder.results(folder)
+
+        (folder / "results.json").unlink()
+        cluster.run(sys.executable, job_folder.SCRIPT.name, env=env)
+        undisturbed = job_folder.results(folder)
+        assert resumed == undisturbed
+        expected = {"starts after the requeue": starts[2:], "results undisturbed": undisturbed}
+        (staged / "expected.json").write_text(json.dumps(expected) + "\n")
+        shutil.copytree(staged, target)
+
+
+def forget_the_environment():
+    """Release 0.2 stores the names of the environment's variables, and ours do not belong in a fixture."""
+    for name in os.environ.keys() - {"PATH", "HOME"}:
+        del os.environ[name]
 
 
 if __name__ == "__main__":
@@ -108,11 +145,14 @@ if __name__ == "__main__":
     parser.add_argument("commit")
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    for name in [*TRAININGS, "run_folders"]:
+    forget_the_environment()
+    for name in [*TRAININGS, "run_folders", "job_folder"]:
         if (target := args.folder / name).exists():
             continue
         if name in TRAININGS:
             write_training(args.commit, name, target)
-        else:
+        elif name == "run_folders":
             write_run_folders(args.commit, target)
+        else:
+            write_job_folder(args.commit, target)
         print(target, flush=True)

@@ -13,7 +13,7 @@ TYPE_CHECKING = False  # Spares `preempt run` the import of `typing`.
 if TYPE_CHECKING:
     from preempt import integrations, signals
     from preempt._lifecycle.requeue import requeue
-    from preempt.checkpoint.marks import per_rank
+    from preempt.checkpoint.marks import ignore, per_rank, pickled
     from preempt.config import Config
     from preempt.errors import Preempted, PreemptError
     from preempt.guard import Guard
@@ -25,8 +25,10 @@ __all__ = [
     "Guard",
     "PreemptError",
     "Preempted",
+    "ignore",
     "integrations",
     "per_rank",
+    "pickled",
     "requeue",
     "shield_worker",
     "signals",
@@ -38,7 +40,9 @@ _HOMES = {
     "Guard": "guard",
     "PreemptError": "errors",
     "Preempted": "errors",
+    "ignore": "checkpoint.marks",
     "per_rank": "checkpoint.marks",
+    "pickled": "checkpoint.marks",
     "requeue": "_lifecycle.requeue",
     "shield_worker": "signals._workers",
     "spawn": "launch.spawn",

@@ -53,6 +53,7 @@ class Config:
     keep_every_steps: int | None = None
     avoid_failed_nodes: bool = True
     chain: bool = False
+    track: str = "all"
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         chosen = given(config, **options)
@@ -277,4 +278,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "keep_every_steps": _or_off(_count(1)),
     "avoid_failed_nodes": _flag,
     "chain": _flag,
+    "track": _choice("all", "named"),
 }

@@ -74,7 +74,6 @@ class Guard:
     @property
     def steps(self) -> int:
         """Steps done, over all attempts."""
-        self._gate.follow()
         return self._gate.steps
 
     @property
@@ -119,7 +118,6 @@ class Guard:
         """
         attempt = self._open("epochs()")
         epochs = attempt.loops.epochs(n, start)
-        self._gate.follow()
         attempt.identity.on_loop("the number of epochs", int(n), start=start)
         return epochs
 
@@ -133,7 +131,6 @@ class Guard:
         """
         attempt = self._open("batches()")
         batches = attempt.loops.batches(loader, name=name, until_step=until_step)
-        self._gate.follow()
         if batches.until_step is not None:
             attempt.identity.on_loop("until_step", batches.until_step)
         return batches

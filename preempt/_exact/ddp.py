@@ -7,7 +7,6 @@ differently from the same step of an undisturbed one. So every attempt fixes the
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from preempt import _torch_private as private
 from preempt._log import log
+from preempt._script.objects import all_instances
+from preempt.errors import PreemptError
 
 _fixed: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -33,15 +34,29 @@ def fix_buckets(objects: Iterable[object]) -> None:
         part for obj in objects if isinstance(obj, torch.nn.Module) for part in obj.modules()
     ]
     # A module has no link to the DDP around it, and the user may have tracked only that, or nothing.
-    # But every object has one to its class.
-    for candidate in tracked + gc.get_referrers(*_with_subclasses(DistributedDataParallel)):
-        if issubclass(type(candidate), DistributedDataParallel) and candidate not in _fixed:
+    for candidate in tracked + all_instances(DistributedDataParallel):
+        if _is_ddp(candidate) and candidate not in _fixed:
             _fixed.add(candidate)
             _fix(candidate)
 
 
-def _with_subclasses(kind: type[object]) -> list[type[object]]:
-    return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]
+def is_in_a_join(objects: Iterable[object]) -> bool:
+    """Whether the script trains one of these under `model.join()`, which lets a rank run out of batches."""
+    return any(getattr(vars(obj).get("_join_config"), "enable", False) for obj in objects if _is_ddp(obj))
+
+
+def _is_ddp(obj: object) -> bool:
+    return issubclass(type(obj), DistributedDataParallel)
+
+
+def check_even_inputs(counts: list[int | None]) -> None:
+    """`counts` has each rank's number of batches, or None where that is not known yet."""
+    if len(set(counts) - {None}) > 1:
+        raise PreemptError(
+            f"the ranks have {', '.join(map(str, counts))} batches under join(). A rank that has run out "
+            "takes no steps, so the ranks could not agree on one to stop at. Give all ranks equally many "
+            "batches, as DistributedSampler does, or loop over guard.batches(loader, until_step=n)."
+        )
 
 
 def _fix(ddp: Any) -> None:

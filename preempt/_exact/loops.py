@@ -15,6 +15,9 @@ from dataclasses import dataclass, field, replace
 
 from preempt._exact.rng import State
 
+OWN_LOOP = "a loop of the script's own"
+"""Stored in place of a loader's name, for a position that `_script` leads the script back to."""
+
 
 @dataclass
 class EpochLoop:
@@ -88,14 +91,18 @@ class ResumePoint:
     position: LoopPosition
     ended_outside: dict[str, int]  # Outside any epoch.
     ended_inside: dict[str, int]  # In the interrupted epoch.
+    restores_rng: bool = True  # False once a loop of the script's own has done that. It is not stored.
 
     @classmethod
     def at(
-        cls, position: LoopPosition, epochs: EpochLoop, ended: dict[str, int], *, final: bool
+        cls, position: LoopPosition, epochs: EpochLoop, ended: dict[str, int], *, final: bool, replays: bool
     ) -> ResumePoint:
-        """`ended` counts the loops outside any epoch. From a `final` point a longer run may go on."""
+        """`ended` counts the loops outside any epoch. From a `final` point a longer run may go on.
+
+        A script that `replays` runs the earlier rounds of the loop around the batches again.
+        """
         outside = dict(ended)
-        if position.name is not None and position.until_step is None and not epochs.in_progress:
+        if position.name is not None and position.until_step is None and not (epochs.in_progress or replays):
             # Earlier loops of this name were earlier rounds of a `while`, which the script does not repeat.
             rounds = outside.pop(position.name, 0)
             if final and position.after_loop:
@@ -107,7 +114,8 @@ class ResumePoint:
         return cls(position, outside, dict(epochs.ended_loops))
 
     def state_dict(self) -> State:
-        return {**vars(self), "position": dict(vars(self.position))}
+        position = dict(vars(self.position))
+        return {"position": position, "ended_outside": self.ended_outside, "ended_inside": self.ended_inside}
 
     @classmethod
     def from_state(cls, state: State) -> ResumePoint:

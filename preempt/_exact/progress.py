@@ -16,14 +16,17 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from preempt._exact import gradients, recounts, rng, stored
+from preempt._exact import gradients, plain, rng, stored
 from preempt._exact.cursor import Cursors, check_loader
 from preempt._exact.ddp import fix_buckets
-from preempt._exact.loops import BatchLoop, EpochLoop, LoopAction, LoopPosition, ResumePoint
+from preempt._exact.loops import OWN_LOOP, BatchLoop, EpochLoop, LoopAction, LoopPosition, ResumePoint
 from preempt._exact.other_loaders import check_steady_persistent_loaders, steady_persistent_loaders
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
 from preempt._exact.source import END
 from preempt._log import log
+from preempt._script.position import Standing
+from preempt._script.route import Role
+from preempt._script.script import EPOCH_TOP, LOOPS_END, Script
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
 
@@ -56,8 +59,9 @@ class Host(Protocol):
 class Progress:
     """The loops of one guard. Make it when the guard is entered, and `close()` it on the way out."""
 
-    def __init__(self, host: Host, *, exact: bool = True) -> None:
-        self._host, self._exact = host, exact
+    def __init__(self, host: Host, script: Script, *, exact: bool = True) -> None:
+        self._host, self._script, self._exact = host, script, exact
+        script.call_on_arrival(self._arrive_in_own_loop)
         self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
         self._cursors = Cursors(exact=exact)
@@ -77,8 +81,8 @@ class Progress:
         self._ended_loops: Counter[str] = Counter()  # `batches` loops outside any epoch that are over.
         self._per_epoch: set[str] = set()  # Loaders that the script iterates anew in each epoch.
         self._empty_loops: Counter[tuple[str, int | None]] = Counter()  # Those given to a finished run.
-        self._started_from: dict[str, list[tuple[str, int]]] = {}  # The stack of each loader's newest loop.
-        self._warned: set[str] = set()
+        self._at_own_loop: rng.State | None = None  # The loaded checkpoint, if it is from such a loop.
+        self._epochs_have_loops = True  # Else no checkpoint is from the middle of an epoch.
 
         # The step count at the newest time that:
         self._counted_at = 0  # steps were added to the epoch's record;
@@ -134,9 +138,13 @@ class Progress:
         steps, epochs, now = self._host.steps, self._epochs, rng.capture()
         outside_epochs = {loop.name for loop in self._running.values() if loop.epoch is None}
         loaders = self._cursors.state_dict(set() if epochs.in_progress else self._per_epoch - outside_epochs)
-        position, untracked = None, 0
-        if (loop := self._outermost) is not None:
+        position, untracked, role = None, 0, self._script.locate(self._standing(final=final))
+        if (loop := self._outermost) is not None and role is not Role.EPOCHS:
             position = LoopPosition(steps, now, loop.name, loop.until_step, after_loop=False)
+        elif role is Role.OWN and not final:
+            position = LoopPosition(steps, now, OWN_LOOP, after_loop=False)
+        elif role is Role.EPOCHS and epochs.in_progress:  # The epoch's body has ended in a step.
+            position, epochs = LoopPosition(steps, now), epochs.following(steps)
         elif self._last_exit is not None and self._last_exit.steps == steps:
             position = self._last_exit
             if final and position.name is not None and position.consumed is not None:
@@ -151,7 +159,8 @@ class Progress:
             # We cannot tell where in the epoch the script is, so the epoch will start again.
             position, untracked = LoopPosition(steps, self._epoch_rng), epochs.untracked_steps(steps)
             epochs = replace(epochs, in_progress=False, ended_loops={})
-        point = position and ResumePoint.at(position, epochs, self._ended_loops, final=final)
+        replays = self._script.replays_rounds
+        point = position and ResumePoint.at(position, epochs, self._ended_loops, final=final, replays=replays)
         state = {
             "steps": steps,
             "rng": now,
@@ -165,6 +174,21 @@ class Progress:
             "untracked_steps": untracked,
         }
         return stored.encode(stored.PROGRESS, state)
+
+    def _standing(self, *, final: bool) -> Standing:
+        loop, left = self._outermost, self._last_exit
+        after_loop = loop is None and left is not None and left.steps == self._host.steps
+        return Standing(
+            final=final,
+            after_loop=after_loop,
+            cut_short=after_loop and left is not None and left.consumed is not None,
+            batches_done=self._cursors[loop.name].position if loop and loop.until_step is None else None,
+        )
+
+    def pass_length(self) -> int | None:
+        """The batches in the running pass. None if that is unknown, and 0 if `until_step` ends the loop."""
+        loop = self._outermost
+        return self._cursors[loop.name].length() if loop and loop.until_step is None else 0
 
     def load_state_dict(self, state: rng.State, *, resized: bool) -> None:
         """If `resized`, the state is rank 0's, from a job with another number of ranks."""
@@ -196,6 +220,32 @@ class Progress:
                 saved["untracked_steps"],
             )
 
+    def end_of_resume(self) -> None:
+        """Called once the script's own part of the checkpoint is known too."""
+        if self._script.awaits_own_loop:
+            self._at_own_loop = self._saved
+            rng.restore(self._first_rng)
+        elif self._point is None or self._point.position.name == OWN_LOOP:
+            self._script.arrive_at_once()
+            if self._point is not None:
+                self._finish_restore()
+
+    def _arrive_in_own_loop(self) -> None:
+        saved, self._at_own_loop = self._at_own_loop, None
+        assert saved is not None
+        for name in self._running.keys() & saved["loaders"].keys():
+            # The script holds this loop's iterator. It may have taken a batch ahead, which is restored now.
+            self._cursors[name].load_state_dict(saved["loaders"][name])
+            self._cursors[name].begin()
+        self._saved = saved
+        self._restore_gradients()
+        rng.restore(saved["rng"])
+        point = self._resume_point()
+        if point is not None and point.position.name == OWN_LOOP:
+            self._advance(LoopEvent.FINISH_RESTORE)
+        elif point is not None and not self._script.is_from_the_end:
+            point.restores_rng = False
+
     def _resume_point(self) -> ResumePoint | None:
         """The point that the script has yet to reach. A script that takes a step first has passed it by."""
         if self._point is not None and self._point.position.steps != self._host.steps:
@@ -205,6 +255,7 @@ class Progress:
     def _finish_restore(self) -> None:
         """The script has reached a resume point that lies after a loop or between two epochs."""
         if (point := self._resume_point()) is not None:
+            self._script.arrive()
             rng.restore(point.position.rng)
             self._restore_gradients()
             self._last_exit = point.position
@@ -224,6 +275,7 @@ class Progress:
         if self._exact and self._phase in BEFORE_ANY_LOOP:
             fix_buckets(())  # For a model that was wrapped after `resume()`.
         self._advance(LoopEvent.START)
+        self._script.on_guards_loop()
         return not self._host.finished
 
     def _count_steps(self) -> None:
@@ -232,21 +284,36 @@ class Progress:
         self._counted_at = self._host.steps
 
     def _run_epochs(self, n: int, start: int) -> Iterator[int]:
-        if not self._start_loop():
-            return
+        has_work, script = self._start_loop(), self._script
         ordinal, self._epoch_loops_met = self._epoch_loops_met, self._epoch_loops_met + 1
-        if ordinal < self._epochs.ordinal:
-            return  # This loop was over before the stop.
+        end = f"the end of epochs loop {ordinal}"  # The stored name of a mark.
+        script.on_first_round(Role.EPOCHS)
+        if not has_work or ordinal < self._epochs.ordinal:  # This loop was over before the stop.
+            return script.pass_by(end)
         if ordinal > self._epochs.ordinal:
             self._epochs = EpochLoop(ordinal, start)
         elif (point := self._resume_point()) and point.position.name is None:
             self._finish_restore()
             self._cursors.resume_between_epochs()
+        with self._marking_the_end(end):
+            yield from self._count_epochs(ordinal, n)
+
+    @contextlib.contextmanager
+    def _marking_the_end(self, name: str) -> Iterator[None]:
+        """Around an outermost loop, which the script may leave with `break`."""
+        with contextlib.suppress(GeneratorExit):
+            yield
+        if self._phase is not LoopPhase.FROZEN:
+            self._script.mark(name, LOOPS_END)
+
+    def _count_epochs(self, ordinal: int, n: int) -> Iterator[int]:
         while (epochs := self._epochs).ordinal == ordinal and epochs.epoch < n and not epochs.left_by_break:
             if not epochs.in_progress:
                 self._cross_epoch_boundary(last_exit=None)
                 epochs.begin(self._host.steps)
+                self._script.begin_epoch(is_worth_a_mark=self._epochs_have_loops)
             elif self._resume_point():
+                self._script.pass_by(EPOCH_TOP)
                 rng.restore(self._saved["epoch_rng"])
             self._current_epoch, self._epoch_rng, left_by_break = epochs, rng.capture(), True
             try:
@@ -254,6 +321,9 @@ class Progress:
                 left_by_break = False
             finally:
                 if self._phase is not LoopPhase.FROZEN and self._epochs is epochs:
+                    self._epochs_have_loops = (
+                        bool(epochs.ended_loops) or self._host.steps > epochs.began_at + 1
+                    )
                     self._cross_epoch_boundary(LoopPosition(self._host.steps, rng.capture()))
                     self._epochs = epochs.following(self._host.steps, left_by_break=left_by_break)
             if self._phase is LoopPhase.FROZEN:
@@ -264,6 +334,7 @@ class Progress:
     def _cross_epoch_boundary(self, last_exit: LoopPosition | None) -> None:
         self._count_steps()
         self._last_exit, self._current_epoch, self._outermost = last_exit, None, None
+        self._script.position.on_epoch_boundary()
         self._advance(LoopEvent.FINISH_RESTORE)
 
     def iterate(self, batches: Batches, *, numbered: bool) -> Iterator[Any]:
@@ -276,7 +347,8 @@ class Progress:
                     f"this run finished at step {self._host.steps}, so guard.batches() is empty, and the "
                     "loop around it would never end. Check guard.finished, or loop over guard.epochs()."
                 )
-            return iter(())
+            return self._run_empty(LoopAction.SKIP, name)
+        self._script.on_iteration(name, batches, batches.loader, is_one_pass=until is None)
         if (earlier := self._running.get(name)) is not None:
             self._end_loop(earlier, None)
         if (point := self._resume_point()) is not None:
@@ -296,12 +368,17 @@ class Progress:
                 if action is not LoopAction.SKIP:
                     self._cursors.restore(name, batches.loader, in_place=True)
                 self._advance(LoopEvent.BEGIN_SKIP)
-                return self._run_empty(action)
+                return self._run_empty(action, name)
             # Now, and not at the first batch: the script may draw numbers between `iter()` and `next()`.
-            rng.restore(point.position.rng)
+            if name == point.position.name:
+                self._script.arrive()
+            if point.restores_rng and not self._script.awaits_own_loop:
+                rng.restore(point.position.rng)
             self._restore_gradients()
         if until is not None and until <= self._host.steps:
             return iter(())
+        if until is None and self._current_epoch is None and self._outermost is None:
+            self._script.check_round(name, batches.loader, self._has_drawn_since_resume)
         cursor, epoch = self._cursors.restore(name, batches.loader, in_place=False), self._current_epoch
         if not cursor.is_open:
             cursor.begin(self._epochs.epoch if epoch and until is None else None)
@@ -312,42 +389,33 @@ class Progress:
         loop = self._running[name] = BatchLoop(
             name, until, epoch, -1 if cursor.position else self._host.steps
         )
-        running = self._run_batches(loop, numbered, *self._find_recounts(batches))
+        running = self._run_batches(loop, numbered)
         next(running)  # Its `finally` must run even if the script drops it unused.
         return running
 
-    def _find_recounts(self, batches: Batches) -> tuple[str | None, str | None]:
-        """The warnings that are due once the new loop takes a step, and once its loader runs out."""
-        frames, name, until = recounts.callers(), batches.name, batches.until_step
-        length = self._cursors[name].length() if until is None else until
-        at_step = recounts.of_limit(frames, batches, length)
-        if until is None and self._current_epoch is None and self._outermost is None:
-            stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
-            if self._ended_loops[name] and self._started_from.get(name) == stack:
-                self._warn(recounts.of_rounds(frames))
-            self._started_from[name] = stack
-        return at_step, recounts.of_cycle(frames, batches)
+    def _has_drawn_since_resume(self) -> bool:
+        return self._host.steps == 0 and plain.digest(rng.capture()) != plain.digest(self._first_rng)
 
-    def _warn(self, text: str | None) -> None:
-        if text is not None and text not in self._warned and not rank_and_size()[0]:
-            self._warned.add(text)
-            log.warning("%s", text)
-
-    def _run_empty(self, action: LoopAction) -> Iterator[Any]:
+    def _run_empty(self, action: LoopAction, name: str) -> Iterator[Any]:
         self._advance(LoopEvent.END_SKIP)
+        self._script.on_first_round(Role.BATCHES, name)
         if action is LoopAction.SKIP_AND_FINISH:
             self._finish_restore()
+        else:
+            self._script.pass_by(None if self._current_epoch else f"the end of {name}")
+        self._script.on_batches_end(name)
         yield from ()
 
-    def _run_batches(
-        self, loop: BatchLoop, numbered: bool, at_step: str | None, at_end: str | None
-    ) -> Iterator[Any]:
+    def _run_batches(self, loop: BatchLoop, numbered: bool) -> Iterator[Any]:
         host, running, name, until = self._host, self._running, loop.name, loop.until_step
         cursor, consumed, handed_at, earlier_at = self._cursors[name], None, -1, -1
         try:
             yield None
             self._count_steps()
-            self._advance(LoopEvent.FINISH_RESTORE)
+            if not self._script.awaits_own_loop:
+                self._script.arrive()
+                self._advance(LoopEvent.FINISH_RESTORE)
+            self._script.on_first_round(Role.BATCHES, name, is_one_pass=until is None)
             from_elsewhere = self._current_epoch is not None and loop.epoch is not self._epochs
             if self._outermost is None and running.get(name) is loop and not from_elsewhere:
                 self._outermost = loop
@@ -360,7 +428,6 @@ class Progress:
                 batch = cursor.draw()
                 if batch is END:
                     if until is None:
-                        self._warn(at_end)
                         break
                     if not cursor.position:
                         raise PreemptError(
@@ -374,9 +441,6 @@ class Progress:
                 self._handed_at = handed_at
                 yield (cursor.position - 1, batch) if numbered else batch
                 del batch
-                if at_step and host.steps > handed_at:
-                    self._warn(at_step)
-                    at_step = None
         except GeneratorExit:
             consumed = cursor.position - (handed_at == host.steps)
             # A `break` or a `zip` has usually dropped the last batch unused. But in a pass that accumulates,
@@ -401,6 +465,9 @@ class Progress:
             self._cursors.keep_for_later(loop.name)
         if loop.until_step is None:
             self._cursors[loop.name].end()
+        self._script.on_batches_end(loop.name)
+        if loop is self._outermost and self._current_epoch is None:
+            self._script.mark(f"the end of {loop.name}", LOOPS_END)
         if loop is self._outermost:
             self._outermost = None
             self._last_exit = LoopPosition(

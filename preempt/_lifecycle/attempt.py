@@ -10,6 +10,7 @@ There are two ways out. `orderly` has the one after a stop or a finish, and `fai
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 
 from preempt import _device
 from preempt._exact.cursor import Cursor
-from preempt._exact.ddp import fix_buckets
+from preempt._exact.ddp import check_even_inputs, fix_buckets, is_in_a_join
 from preempt._exact.progress import Progress
 from preempt._lifecycle import cover, exit_watch
 from preempt._lifecycle.children import Children
@@ -49,12 +50,13 @@ from preempt._outcome import AGAIN
 from preempt._run import siblings
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
+from preempt._script.script import Script
 from preempt._waits import waits
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.state import Tracked
 from preempt.config import Config
 from preempt.errors import CheckpointError, Preempted, PreemptError
-from preempt.notice import Failure, FailureKind, Notice
+from preempt.notice import Failure, FailureKind, Notice, merge
 from preempt.signals._registry import registry
 from preempt.signals._stops import describe_owners
 from preempt.signals._workers import shielding
@@ -85,7 +87,8 @@ class Attempt:
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
         self._folder = RunFolder(config, life.job)
-        self._saver = Saver(life, self._folder, hooks, lambda: self._coordinator.independent)
+        self.script = Script(enabled=config.track == "all")
+        self._saver = Saver(life, self._folder, hooks, self.script, lambda: self._coordinator.independent)
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
         self._children = Children(self._handlers.meanings, self._handlers.last_seen)
         self._coordinator: Coordinator = Coordinator(life, self._children)
@@ -99,11 +102,13 @@ class Attempt:
         )
         life.observe(self._finalizer)
         self.identity = Identity(self._folder, self._coordinator, life.job)
-        self.loops = Progress(self, exact=config.exact)
+        self.loops = Progress(self, self.script, exact=config.exact)
         self.framework_state: Callable[[], dict[str, Any]] | None = None
         """The model and optimizers that an adapter saves in its framework's own files."""
-        self.saves_itself = self._warned_of_save = False
+        self.saves_itself = self._warned_of_save = self._compares_epochs = False
         self._undo = contextlib.ExitStack()
+        self._postponed: Notice | None = None
+        """Agreed at a step, and waiting for the lines below that step."""
         self._error: PreemptError | None = None
         """Raised at a safe point. Training that it cut short has not finished, even if it was caught."""
 
@@ -167,6 +172,7 @@ class Attempt:
         _guarded_pids.add(self._pid)
         exit_watch.stop()
         try:
+            undo.callback(self.script.close)
             undo.callback(self.loops.close)
             cover.start(self.config)
             if life.job is not None:
@@ -214,7 +220,8 @@ class Attempt:
             raise PreemptError(
                 "guard.resume() comes once, with all the objects, before the first step, batch or save."
             )
-        tracked, self.framework_state = Tracked(objects or {}), framework_state
+        tracked = self.script.track(objects, by_adapter=setup is not None)
+        self.framework_state = framework_state
         _device.choose(tracked.tensors())
         with self._collectively():
             self._raise_if_failed()
@@ -239,6 +246,9 @@ class Attempt:
                 )
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
+            reload = functools.partial(self._saver.load_again, restored.path) if restored else None
+            self.script.begin(reload, finished=finished)
+            self.loops.end_of_resume()
             self._advance(Resumed())
             self._finalizer.tell_progress()
             if finished and self.phase is not Phase.FINISHED:
@@ -297,7 +307,7 @@ class Attempt:
     def after_step(self) -> None:
         """The safe point of a step that has been counted, and has found the gate closed."""
         self._check_running(is_step=True)
-        self._visit(self._scheduled_save())
+        self._visit(self._scheduled_save(), is_step=True)
 
     def _scheduled_save(self) -> Notice | None:
         is_due = self._saver.next_scheduled_step(self.steps - 1) == self.steps
@@ -306,16 +316,20 @@ class Attempt:
     def safe_point(self) -> None:
         """A safe point that is no step, as between two epochs."""
         self._check_running(is_step=False)
+        if self._compares_epochs:
+            with self._collectively():
+                check_even_inputs(self._coordinator.exchange("the end of an epoch", self.steps, list))
         if not self.saves_itself:  # Its loop has not been told of a stop, so it has not saved.
             self._gate.count_extra()
             if self._gate.steps >= self._gate.limit:
-                self._visit(None)
+                self._visit(None, is_step=False)
 
     def should_stop(self) -> bool:
         """Like `after_step`, but leaves the saving and the leaving to the script."""
         if self.has_stopped and self._orderly.decided is None:
             return True
         self.saves_itself = True
+        self.script.disable()
         self._saver.leave_saving_to_the_script()
         self._check_running(is_step=True)
         with self._collectively():
@@ -342,7 +356,10 @@ class Attempt:
             )
         with self._collectively():
             self._meet_to_save()
-            return self._saver.save("asked").path
+            if self.script.is_on_the_way and self._saver.checkpoint is not None:
+                return self._saver.checkpoint  # It is from a later line than this one.
+            with self.script.asked_to_save():
+                return self._saver.save("asked").path
 
     def _meet_to_save(self) -> None:
         if self.has_stopped and self._orderly.decided is not None:
@@ -367,9 +384,23 @@ class Attempt:
             )
         self.identity.on_step(saves_itself=self.saves_itself)
         self._saver.repeat_commit_hooks()
+        if is_step and self.script.awaits_first_step:
+            self._on_first_step()
         for observer in self._lifecycle.observers:
             if is_step and observer.every_step:
                 observer.on_step()
+
+    def _on_first_step(self) -> None:
+        try:
+            self.script.on_first_step(saves_in_hooks=bool(self.hooks.before_commit))
+            if self.size > 1 and not self._lifecycle.independent and is_in_a_join(self.script.modules()):
+                with self._collectively():
+                    lengths = self._coordinator.exchange("the first step", self.loops.pass_length(), list)
+                check_even_inputs(lengths)
+                self._compares_epochs = None in lengths
+        except PreemptError as error:
+            self._error = error
+            raise
 
     def _agree(self, scheduled: Notice | None) -> Notice | None:
         """The notice that all ranks obey at this safe point, if any. All of them have `scheduled`."""
@@ -380,9 +411,19 @@ class Attempt:
             raise self._saver.error
         return self._coordinator.verdict(scheduled)
 
-    def _visit(self, scheduled: Notice | None) -> None:
+    def _visit(self, scheduled: Notice | None, *, is_step: bool) -> None:
         with self._collectively():
-            notice = self._agree(scheduled)
+            self._postponed = merge([self._agree(scheduled), self._postponed])
+        # A stop must not split the loop's body. If the script leaves its loop, the next safe point acts.
+        if self._postponed and is_step and self.script.wait_for_end_of_body(self._obey):
+            self._reopen_gate()
+        else:
+            self._obey()
+
+    def _obey(self) -> None:
+        notice, self._postponed = self._postponed, None
+        self.script.stop_waiting()
+        with self._collectively():
             if notice and notice.cause:
                 self._save_and_stop(notice)
             elif notice and notice.periodic:
@@ -398,7 +439,10 @@ class Attempt:
             registry.flush()
             observed = any(observer.every_step for observer in self._lifecycle.observers)
             running = self.phase is Phase.RUNNING and self._saver.error is None
-            return observed or not running or self._saver.script_is_saving or self._coordinator.agreement.busy
+            is_waiting = (
+                self._postponed is not None or self.script.awaits_first_step or self._saver.script_is_saving
+            )
+            return observed or not running or is_waiting or self._coordinator.agreement.busy
 
         self._gate.reopen(self._saver.next_scheduled_step(self.steps), is_busy)
 
@@ -447,6 +491,8 @@ class Attempt:
                 self._advance(Finished())
             if life.event(Finished) is None:
                 self.ready()
+            self.script.stop_waiting()
+            self.script.before_finish()
             if life.event(Finished):
                 return
             coordinator.check_children()

@@ -14,7 +14,6 @@ from preempt._context import RunContext
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._log import log
 from preempt._run import (
-    callers,
     chain,
     earlier_runs,
     finished_marker,
@@ -28,6 +27,7 @@ from preempt._run.folder import RunFolder
 from preempt._run.origin import Facts, Kind, RunOrigin
 from preempt._run.run import RunInfo
 from preempt._scheduler import Job
+from preempt._script import callers
 from preempt.checkpoint.kinds import listed
 from preempt.errors import PreemptError
 

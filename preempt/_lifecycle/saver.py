@@ -6,33 +6,32 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from preempt._lifecycle.commit_hooks import CommitHooks
 from preempt._lifecycle.lifecycle import Lifecycle
-from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Resumed, StopAgreed
 from preempt._lifecycle.save_schedule import SaveSchedule
 from preempt._log import log, size_text
-from preempt._outcome import AttemptProgress, Outcome
+from preempt._outcome import AttemptProgress
 from preempt._peers import Peers
 from preempt._run import chain, finished_marker, lock, run_dir
 from preempt._run.folder import RunFolder
+from preempt._script.script import Script
 from preempt._waits import waits
+from preempt.checkpoint.kinds import listed
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.manifest import MILESTONE
 from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.untracked import OptimizerWatch
 from preempt.errors import CheckpointError
 from preempt.notice import Failure, Notice
 from preempt.sync.gate import NEVER
 from preempt.sync.independent import Independent
 
 _MAX_FAILURES = 3
-_UNTRACKED = "untracked_optimizers"  # A stored key, beside those of the loops.
 _RANKS = "independent_ranks"  # In a manifest's `info`.
 
 
@@ -44,7 +43,7 @@ class SaveHooks:
     after_commit: list[Callable[[Path], Any]] = dataclasses.field(default_factory=list)
 
 
-class Saver(Observer):
+class Saver:
     """`restore` comes first. It and the saves are collective, and for the training thread."""
 
     def __init__(
@@ -52,9 +51,10 @@ class Saver(Observer):
         lifecycle: Lifecycle,
         folder: RunFolder,
         hooks: SaveHooks,
+        script: Script,
         others: Callable[[], Independent | None],
     ) -> None:
-        self._others = others
+        self._others, self._script = others, script
         self._lifecycle, self._folder, self._hooks = lifecycle, folder, hooks.before_commit
         self._schedule = SaveSchedule(lifecycle.config)
         self._commit_hooks = CommitHooks(
@@ -72,26 +72,15 @@ class Saver(Observer):
         self.save_s = 0.0
         self.is_busy = self._warned = False
         self.error: CheckpointError | None = None
-        """Set once training must not go on: saves fail too often, the folder is lost, or work was dropped."""
+        """Set once training must not go on: saves fail too often, or the folder is lost."""
         self._unsavable = False
         self._lock: lock.Lock | None = None
-        gate = lifecycle.gate
-        self._optimizers = OptimizerWatch(lambda: gate.steps, lambda: gate.is_followed, self._fail)
         self._pending: Future[None] | None = None
         self._worked_at = time.monotonic()
         self._saved_point: int | None = None
-        lifecycle.observe(self)
-
-    def on_open(self) -> None:
-        self._optimizers.start()
-
-    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
-        if not forced:
-            self._optimizers.stop()
 
     def leave_saving_to_the_script(self) -> None:
         """At each safe point of such a script. If it has heard of a due save at the last, it has saved."""
-        self._optimizers.stop()
         asked_at, self._asked_at = self._asked_at, None
         if asked_at is not None:
             self._schedule.on_end(time.monotonic() - asked_at[1])
@@ -170,10 +159,11 @@ class Saver(Observer):
                 )
             if peers.rank == 0:
                 log.warning("%s, so training starts from zero", gone)
-        notes = restored.private.pop(_UNTRACKED, []) if restored else []
-        resized = restored is not None and restored.world_size != peers.size
-        self._optimizers.resume(tracked, self._hooks, notes, rank=peers.rank, resized=resized)
         return restored
+
+    def load_again(self, path: Path, names: Collection[str]) -> None:
+        with self._busy():
+            self._manager.load_again(path, self.tracked.only(names))
 
     def continue_from(self, restored: Restored | None) -> bool:
         """Set the step count, and return whether this job had finished already. Not collective."""
@@ -219,7 +209,7 @@ class Saver(Observer):
     def save(self, kind: str, notice: Notice | None = None) -> Saved:
         """Save now. `kind` goes in the record: stop, final or asked."""
         left_s = notice.at + self._lifecycle.config.lead_s - time.time() if notice else math.inf
-        with self._busy(), self._contents(final=kind == "final") as contents:
+        with self._busy(), self._contents(kind) as contents:
             saved = self._manager.save(self.tracked, **contents, within_s=left_s)
         self._committed(saved, kind, notice)
         return saved
@@ -244,7 +234,7 @@ class Saver(Observer):
             if self.error is not None:
                 raise self.error
             began = time.monotonic()
-            with self._contents(final=False) as contents:
+            with self._contents("periodic") as contents:
                 future = self._manager.save_in_background(self.tracked, **contents)
         self._schedule.on_begin(self._lifecycle.gate.steps, time.monotonic() - began)
         done = self._pending = Future()
@@ -280,7 +270,6 @@ class Saver(Observer):
 
     def close(self) -> None:
         life = self._lifecycle
-        self._optimizers.stop()
         with contextlib.suppress(Exception):
             if self._pending is not None:
                 self._pending.result(1.0 if life.size > 1 else life.config.peer_timeout_s)
@@ -327,7 +316,8 @@ class Saver(Observer):
         return {"cost_s": self._schedule.cost_s, "pace": self._lifecycle.pace.to_json()}
 
     @contextlib.contextmanager
-    def _contents(self, *, final: bool) -> Iterator[dict[str, Any]]:
+    def _contents(self, kind: str) -> Iterator[dict[str, Any]]:
+        final = kind == "final"
         if self.error is not None and self._unsavable:
             raise self.error
         gate, attempt = self._lifecycle.gate, self._folder.info().attempt
@@ -337,14 +327,19 @@ class Saver(Observer):
             info[_RANKS] = self._lifecycle.size
         if final:
             info["final"] = {"attempt": attempt, "start": vars(self._start)}
-        with self._optimizers.saving(final=final) as notes:
-            yield {
-                "step": gate.steps,
-                "info": info,
-                "private": {**self._loop_state(final=final), **({_UNTRACKED: notes} if notes else {})},
-                "hooks": list(self._hooks),
-                "trained": self._optimizers.weights(),
-            }
+        private = self._loop_state(final=final)
+        if self._script.capture(final=final, must_save=final or kind == "stop"):
+            self._tell_found()
+        try:
+            yield {"step": gate.steps, "info": info, "private": private, "hooks": list(self._hooks)}
+        finally:
+            self._script.end_save()
+
+    def _tell_found(self) -> None:
+        if self._lifecycle.rank == 0:
+            found = self._script.describe_found()
+            self._folder.record("found", names=found)
+            log.info("the loops also change %s, so the checkpoints hold that too", listed(found, 20))
 
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         path, step, seconds, lead_s = saved.path, saved.step, saved.seconds, self._lifecycle.config.lead_s

@@ -41,6 +41,8 @@ class History:
     attempts: list[AttemptSummary]
     startup_s: float = 0.0
     advice: Advice | None = None
+    found: list[str] = dataclasses.field(default_factory=list)
+    """What the checkpoints hold beside the objects that were given to `resume()`."""
 
 
 def find(folder: Path) -> list[Path]:
@@ -136,4 +138,5 @@ def summarize(
         attempts=attempts,
         startup_s=sum(each.startup_s or 0.0 for each in attempts),
         advice=best_advice(attempts, wall_s),
+        found=next((each.get("names", []) for each in reversed(events) if each.get("event") == "found"), []),
     )

@@ -28,9 +28,9 @@ import torch
 import xxhash
 from torch.nn.parameter import is_lazy
 
-from preempt._run import callers
 from preempt._run.run_dir import IDENTITY
 from preempt._run.run_dir_checks import TIME_STAMP
+from preempt._script import callers, frames
 
 
 class Kind(str, enum.Enum):
@@ -176,10 +176,10 @@ def of_callers() -> Facts:
     """Of the script and its environment. Texts may be private, so only short digests of them are kept."""
     arguments: dict[str, Any] = {}
     variables: dict[str, Any] = {}
-    for depth, frame in enumerate(reversed(list(callers.user_frames()))):
+    for depth, frame in enumerate(reversed(frames.user_frames())):
         where, parameters = f"{frame.f_code.co_name}#{depth}", callers.argument_names(frame)
         variables[f"line in {where}"] = frame.f_lineno
-        for name, value in callers.variables(frame).items():
+        for name, value in frames.variables(frame).items():
             is_scalar = value is None or type(value) in (int, float, str)
             if name in parameters or (is_scalar and not name.startswith("__")):
                 found = {name: None} if value is None else plain_values(name, value)
@@ -198,7 +198,7 @@ def of_callers() -> Facts:
 
 
 def of_code() -> Facts:
-    lines = [callers.source_line(frame) for frame in callers.user_frames()]
+    lines = [callers.source_line(frame) for frame in frames.user_frames()]
     return {Kind.CODE: _digests({"the code that leads here": lines})}
 
 

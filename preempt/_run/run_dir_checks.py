@@ -10,10 +10,11 @@ from typing import Any
 
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import callers, finished_marker, notes, record, run_dir
+from preempt._run import finished_marker, notes, record, run_dir
 from preempt._run.files import read_json
 from preempt._run.run_dir import IDENTITY, RunDir
 from preempt._scheduler import Job
+from preempt._script import callers
 from preempt.checkpoint import storage
 from preempt.errors import PreemptError
 

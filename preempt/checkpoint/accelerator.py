@@ -56,13 +56,8 @@ class Prepared(Stateful):
         found = (pair for model in self._all("models") for pair in model.named_parameters())
         return [(tree.spell((self.name, key)), weight) for key, weight in found]
 
-    def saves(self, optimizer: Any) -> bool:
-        # DeepSpeed wraps an optimizer several times, and makes one if the script has none.
-        ours = (getattr(each, "state", None) for each in self._all("optimizers"))
-        return self.saves_weights_of(optimizer) or any(state is optimizer.state for state in ours)
-
-    def saves_weights_of(self, optimizer: Any) -> bool:
-        return self._is_sharded or not self._can_see
+    def saved_parts(self) -> Iterable[Any]:
+        return self.parts().values()
 
     def describe(self) -> dict[str, Any]:
         return {"counts": self._counts()} if self._can_see else {}

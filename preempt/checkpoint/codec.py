@@ -51,7 +51,7 @@ def _numpy_generator(state: dict[str, Any]) -> np.random.Generator:
     return np.random.Generator(bits)
 
 
-def _split_array(array: Any) -> tuple[Any, ...]:
+def split_array(array: Any) -> tuple[Any, ...]:
     if array.dtype.hasobject:
         return "object", array.shape, array.ravel().tolist()
     owner = array
@@ -167,7 +167,7 @@ _BY_TYPE: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
     argparse.Namespace: ("arguments", vars, lambda fields: argparse.Namespace(**fields)),
     SimpleNamespace: ("namespace", vars, lambda fields: SimpleNamespace(**fields)),
-    np.ndarray: ("ndarray", _split_array, _join_array),
+    np.ndarray: ("ndarray", split_array, _join_array),
     random.Random: ("random", random.Random.getstate, lambda s: _with_state(random.Random(), "setstate", s)),
     np.random.Generator: ("numpy_generator", lambda g: g.bit_generator.state, _numpy_generator),
     np.random.RandomState: (
@@ -214,11 +214,17 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def _split(value: Any) -> tuple[str, Any] | None:
+def join(kind: str, parts: Any) -> Any:
+    """Undo `split`."""
+    return _JOIN[kind](parts)
+
+
+def split(value: Any) -> tuple[str, Any] | None:
+    """The kind of a value and its parts, if we know its type."""
     cls = type(value)
     if cls in _BY_TYPE:
-        kind, split, _ = _BY_TYPE[cls]
-        return kind, split(value)
+        kind, take_apart, _ = _BY_TYPE[cls]
+        return kind, take_apart(value)
     if cls is int:
         return "int", hex(value)
     if cls in (dict, OrderedDict):
@@ -231,7 +237,7 @@ def _split(value: Any) -> tuple[str, Any] | None:
         return "numpy_scalar", _split_scalar(value)
     if cls.__module__.startswith("omegaconf.") and cls.__name__ in ("DictConfig", "ListConfig"):
         return "omegaconf", _split_config(value)
-    for kind, fits, split in (
+    for kind, fits, take_apart in (
         ("enum", _is_enum, lambda member: member.value),
         ("namedtuple", _is_namedtuple, list),
         ("mapping", _is_mapping, _split_mapping),
@@ -239,7 +245,7 @@ def _split(value: Any) -> tuple[str, Any] | None:
     ):
         if fits(cls):
             _find_class(_class_name(value), fits)
-            return kind, (_class_name(value), split(value))
+            return kind, (_class_name(value), take_apart(value))
     return None
 
 
@@ -284,7 +290,7 @@ class Encoder:
                 return value.copy() if type(value) is dict else tree.like(value, value.values())
             return tree.like(value, (self._encode(item, (*keys, key)) for key, item in value.items()))
         try:
-            parts = _split(value)
+            parts = split(value)
         except CheckpointError as error:
             raise CheckpointError(f"{tree.spell(keys)} could not be loaded back: {error}") from None
         if parts is None:
@@ -335,6 +341,14 @@ class Encoder:
         )
 
 
+def can_store(value: Any) -> bool:
+    try:
+        Encoder().encode("", value)
+    except CheckpointError:
+        return False
+    return True
+
+
 def _checked_loadable(value: Any, keys: tree.Keys) -> Any:
     """`value`, if torch can save it and load it safely. Users can allow types with `add_safe_globals`."""
     buffer = io.BytesIO()
@@ -369,7 +383,7 @@ def decode(node: Any) -> Any:
     if not tree.is_branch(node):
         return node
     if isinstance(node, dict) and TAG in node:
-        return _JOIN[node[TAG]](decode(node["value"]))
+        return join(node[TAG], decode(node["value"]))
     if type(node) is dict and tree.is_flat(node):
         return node.copy()
     return tree.like(node, (decode(child) for _, child in tree.children(node)))

@@ -56,18 +56,9 @@ class Stateful:
         """The tensors in it that can be trained, by name. Not a collective, as `get` may be."""
         return ()
 
-    @property
-    def picks_weights(self) -> bool:
-        """Whether its state may leave out some of `weights`."""
-        return False
-
-    def saves(self, optimizer: Any) -> bool:
-        """Whether its state is sure to include that of `optimizer`."""
-        return False
-
-    def saves_weights_of(self, optimizer: Any) -> bool:
-        """The same for weights that are not among `weights`, such as master copies."""
-        return False
+    def saved_parts(self) -> Iterable[Any]:
+        """The modules, optimizers and states that it is sure to save. Not a collective."""
+        return [self.peek()]
 
     def write_files(self, folder: Path) -> None:
         """Collective: save what only the object itself can, in its own format."""
@@ -119,6 +110,9 @@ class Dict(Stateful):
 
     def get(self) -> Any:
         return dict(self.obj)
+
+    def saved_parts(self) -> Iterable[Any]:
+        return [self.obj]
 
     def _trained(self) -> dict[tree.Keys, Any]:
         return tree.find(self.get(), lambda leaf: _has_shape(leaf) and leaf.is_leaf and leaf.requires_grad)
@@ -186,9 +180,11 @@ class Module(Stateful):
         found = dict(self.obj.named_parameters())
         return [(tree.spell((self.name, new)), found[key]) for key, new in self._plain_keys(found).items()]
 
-    @property
-    def picks_weights(self) -> bool:
-        return any(type(module).state_dict is not nn.Module.state_dict for module in self.obj.modules())
+    def saved_parts(self) -> Iterable[Any]:
+        picks_weights = any(
+            type(module).state_dict is not nn.Module.state_dict for module in self.obj.modules()
+        )
+        return self.get().values() if picks_weights else [self.obj]
 
     def _adaptable(self) -> tuple[str, ...]:
         """The prefixes of layers with their own way to load, which may resize or rename what they get."""

@@ -43,13 +43,14 @@ class Load:
         self._path, self._tracked, self._rank = path, tracked, rank
         self._old_size, self._resized = manifest.world_size, manifest.world_size != size
         self._files, self._contents = LazyFiles(), dict[str, Any]()
-        _check_names(manifest.objects, list(tracked.items))
         self._own = self._open(rank_file(0 if self._resized else rank))
         self.private = decode(expose(self._files.read_all(self._own["private"])))
         self._files.close()
         self._states = {}
         self._loaded: dict[str, Any] = {}
-        for name, item in tracked.items.items():
+        extras = {name: item for name, item in tracked.extras.items() if name in self._own["notes"]}
+        self._items = tracked.items | extras
+        for name, item in self._items.items():
             state, notes = self._find(name, item)
             if notes["kind"] != item.kind:
                 raise CheckpointError(f"{name} is a {notes['kind']} in the checkpoint and a {item.kind} now")
@@ -68,7 +69,8 @@ class Load:
         if notes["partitioned"] and (self._resized or not item.partitioned):
             files = [self._open(rank_file(rank)) for rank in range(self._old_size)]
             return item.part_of(merge([expose(file["objects"][name]) for file in files])), notes
-        if self._resized and (name in own["objects"] or name in self._tracked.per_rank):
+        is_per_rank = name in own["objects"] or name in self._tracked.per_rank or name in self._tracked.extras
+        if self._resized and is_per_rank:
             own = self._open(rank_file(self._rank % self._old_size))
             notes = own["notes"][name]
         if name in own["objects"]:
@@ -82,7 +84,7 @@ class Load:
             uses.update(identities(item.peek()))
         try:
             for name in self._order():
-                item, (state, notes) = self._tracked.items[name], self._states.pop(name)
+                item, (state, notes) = self._items[name], self._states.pop(name)
                 try:
                     self._load(item, state, notes, uses, spare)
                     item.read_files(self._path)
@@ -98,7 +100,9 @@ class Load:
         """
 
         def place(name: str) -> int:
-            item = self._tracked.items[name]
+            item = self._items[name]
+            if name in self._tracked.extras:
+                return 3
             is_copied = item.kind == "object" and _bytes(self._states[name][0]) > _LARGE
             return 0 if item.kind == "module" else 1 if is_copied and not self._wraps_optimizer(item) else 2
 
@@ -223,7 +227,7 @@ def _device_of(item: Stateful, keys: tree.Keys, notes: dict[str, Any]) -> torch.
     return item.home(keys) or torch.device("cpu")
 
 
-def _check_names(saved: list[str], tracked: list[str]) -> None:
+def check_names(saved: list[str], tracked: list[str]) -> None:
     problems = []
     if missing := [repr(name) for name in tracked if name not in saved]:
         problems.append(f"it has nothing for {listed(missing)}")

@@ -25,9 +25,9 @@ from preempt.checkpoint import folders, memory, preflight, storage
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.kinds import listed
-from preempt.checkpoint.loading import Load
+from preempt.checkpoint.loading import Load, check_names
 from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, Damaged, Manifest
-from preempt.checkpoint.saving import Hook, Save, Weights
+from preempt.checkpoint.saving import Hook, Save
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 
@@ -149,6 +149,7 @@ class CheckpointManager:
 
         def work() -> memory.Room:
             manifest = Manifest.read(path)
+            check_names(manifest.objects, list(tracked.items))
             read.append((manifest, Load(path, manifest, tracked, peers.rank, peers.size)))
             return memory.room()
 
@@ -167,6 +168,14 @@ class CheckpointManager:
             path, manifest.step, manifest.world_size, manifest.info, load.private, tuple(manifest.objects)
         )
 
+    def load_again(self, path: Path, tracked: Tracked) -> None:
+        """Load some of the objects that `restore` has loaded. Collective only if their own loading is."""
+
+        def read() -> Load:
+            return Load(path, Manifest.read(path), tracked, self._peers.rank, self._peers.size)
+
+        storage.retry(read).apply(0)
+
     def save(
         self,
         tracked: Tracked,
@@ -175,19 +184,17 @@ class CheckpointManager:
         info: dict[str, Any],
         private: Any,
         hooks: Sequence[Hook],
-        trained: Weights = (),
         within_s: float = math.inf,
     ) -> Saved:
         """Write a checkpoint straight from the objects, and return once it is committed.
 
-        `trained` are further weights that should be finite. After a passing fault the save begins again,
-        hooks included, as long as it may still end `within_s`.
+        After a passing fault the save begins again, hooks included, as long as it may still end `within_s`.
         """
         deadline, pauses = time.monotonic() + within_s, enumerate(storage.PAUSES_S, 1)
         while True:
             began, save = time.monotonic(), Save(self._folder, self._peers, step, None, self._check_owner)
             try:
-                save.take(tracked, private, hooks, trained)
+                save.take(tracked, private, hooks)
                 return self._commit(save, step, info)
             except storage.StorageError as error:
                 tries, pause_s = next(pauses, (0, 0.0))
@@ -206,7 +213,6 @@ class CheckpointManager:
         info: dict[str, Any],
         private: Any,
         hooks: Sequence[Hook],
-        trained: Weights = (),
     ) -> Future[Saved]:
         """Copy the state, and write it on a thread; or write it now, where that cannot be.
 
@@ -225,7 +231,7 @@ class CheckpointManager:
                 future.set_exception(error)
 
         try:
-            save.take(tracked, private, hooks, trained)
+            save.take(tracked, private, hooks)
             if save.in_background:
                 threading.Thread(target=commit, name="preempt-save", daemon=True).start()
                 return future
@@ -239,7 +245,7 @@ class CheckpointManager:
         return future
 
     def _commit(self, save: Save, step: int, info: dict[str, Any]) -> Saved:
-        # Weights that a hook saves are known only from their optimizer's first step on.
+        # Weights that are not tracked by name are known only once they have changed.
         if self._non_finite and self._non_finite[0] == step and not save.knows_weights:
             save.non_finite = self._non_finite[1]
         path, size, seconds = save.commit(info, self._prune_up_to)

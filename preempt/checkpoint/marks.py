@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,13 +21,45 @@ def per_rank(obj: object) -> PerRank:
     return obj if isinstance(obj, PerRank) else PerRank(obj)
 
 
+@dataclass(frozen=True)
+class Ignored:
+    obj: object
+
+
+@dataclass(frozen=True)
+class Pickled:
+    obj: object
+
+
+def ignore(obj: object) -> Ignored:
+    """Keep something that the loops change out of the checkpoints: `guard.resume(cache=ignore(cache))`.
+
+    This leaves out the object, and every variable and attribute that has the keyword's name. A resumed script
+    then has its own value there. For a variable that has no value yet, write `name=ignore(None)`.
+    """
+    return Ignored(obj)
+
+
+def pickled(obj: object) -> Pickled:
+    """Save an object with pickle, since we cannot read its state: `guard.resume(env=pickled(env))`.
+
+    This holds for the object, and for every variable and attribute that has the keyword's name. Loading a
+    pickle can run code, so resume only from a folder that nobody else can write to.
+    """
+    return Pickled(obj)
+
+
 class Deferred:
     """Something for the guard to track, whose state can be loaded only once a framework has set things up.
 
     A checkpoint hook gives the state to `provide`. A resume leaves it in `saved`, for the adapter to apply.
     """
 
-    def __init__(self, model: Callable[[], Any] = lambda: None) -> None:
+    def __init__(
+        self, model: Callable[[], Any] = lambda: None, saved_parts: Callable[[], Iterable[Any]] = tuple
+    ) -> None:
+        self.saved_parts = saved_parts
+        """Gives the modules and optimizers that the framework saves in its own files."""
         self.model = model
         """Gives the module that the framework saves in its own files, if that has the weights that train."""
         self._provided: dict[Any, Any] = {}

@@ -20,10 +20,6 @@ def _parameters(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def parameters_of(optimizer: Any, name: str) -> list[tuple[str, torch.Tensor]]:
-    return [(f"parameter {number} of {name}", each) for number, each in enumerate(_parameters(optimizer))]
-
-
 class Optimizer(Stateful):
     """An optimizer, by its own `state_dict`.
 
@@ -47,10 +43,11 @@ class Optimizer(Stateful):
         return inner
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return parameters_of(self.obj, self.name)
+        return [(f"parameter {n} of {self.name}", each) for n, each in enumerate(_parameters(self.obj))]
 
-    def saves(self, optimizer: Any) -> bool:
-        return any(getattr(each, "state", None) is optimizer.state for each in (self.obj, self._inner))
+    def saved_parts(self) -> Iterable[Any]:
+        inner = [each for each in vars(self.obj).values() if isinstance(each, torch.optim.Optimizer)]
+        return [self.obj, *inner]
 
     def describe(self) -> dict[str, Any]:
         groups = [group["params"] for group in self.obj.param_groups]

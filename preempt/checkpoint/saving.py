@@ -17,7 +17,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 
 Hook = Callable[[Path], None]
 Differences = dict[str, dict[tree.Keys, Any]]
-Weights = Iterable[tuple[str, torch.Tensor]]
 
 
 class Save:
@@ -76,7 +75,7 @@ class Save:
         if self._staging is not None:
             shutil.rmtree(self._staging, ignore_errors=True)
 
-    def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook], trained: Weights) -> None:
+    def take(self, tracked: Tracked, private: Any, hooks: Sequence[Hook]) -> None:
         """Collective: run the hooks, then write the state, or copy it if this is a background save."""
         opened = self._run_together("open", lambda: memory.room(measure=self.in_background), self._open)
         self._staging = self._folder / opened["staging"]
@@ -100,7 +99,7 @@ class Save:
             writer.hold_in(self._arena, max(self._arena.touched, self._need) + self._plan["slack"])
         else:
             writer.hold_in(None)
-        self._write(captured[0], tracked.weights(trained))
+        self._write(captured[0], tracked.weights())
 
     def _open(self, rooms: list[memory.Room]) -> dict[str, Any]:
         self._rooms, self._hosts = rooms, [room["host"] for room in rooms]

@@ -7,7 +7,7 @@ values with rank 0's, and write the values that differ to files of their own.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.kinds import Stateful
 from preempt.checkpoint.marks import PerRank
 from preempt.checkpoint.wrappers import adapt
-from preempt.errors import CheckpointError, ConfigError
+from preempt.errors import CheckpointError
 
 
 class Tracked:
@@ -33,13 +33,18 @@ class Tracked:
         for name, obj in given.items():
             if obj is None:  # Such as a scaler that is turned off.
                 continue
-            if (item := adapt(name, obj, self.items.values(), given.values())) is None:
-                fix = "an instance" if isinstance(obj, type) else f"it in a dict: {name}={{'value': ...}}"
-                raise ConfigError(
-                    f"resume({name}=...) got a {type(obj).__name__}, which has no state_dict() and "
-                    f"load_state_dict(), and is no dict that could be refilled. Pass {fix}."
-                )
-            self.items[name] = item
+            self.items[name] = adapt(name, obj, self.items.values(), given.values())
+        self.extras: dict[str, Stateful] = {}
+        """Our own additions, which a checkpoint of an earlier release lacks."""
+
+    def add_extra(self, item: Stateful) -> None:
+        self.extras[item.name] = item
+
+    def only(self, names: Collection[str]) -> Tracked:
+        part = Tracked({})
+        part.items = {name: item for name, item in self.items.items() if name in names}
+        part.per_rank = self.per_rank
+        return part
 
     def objects(self) -> dict[str, Any]:
         """By name, with the parts of an `Accelerator` in its place."""
@@ -57,11 +62,11 @@ class Tracked:
                 with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
                     yield from tree.find(item.get(), torch.is_tensor).values()
 
-    def weights(self, more: Iterable[tuple[str, torch.Tensor]] = ()) -> dict[str, torch.Tensor]:
-        """The tensors that are being trained, these and `more`, each under its best name."""
-        items = sorted(self.items.values(), key=lambda item: item.kind != "module")
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The tensors that are being trained, each under its best name."""
+        items = sorted((self.items | self.extras).values(), key=lambda item: item.kind != "module")
         found: dict[int, tuple[str, torch.Tensor]] = {}
-        for name, weight in (*(pair for item in items for pair in item.weights()), *more):
+        for name, weight in (pair for item in items for pair in item.weights()):
             found.setdefault(id(weight), (name, weight))
         return {name: each for name, each in found.values() if each.requires_grad or each.grad is not None}
 
@@ -76,7 +81,7 @@ class Capture:
         self._notes: dict[str, Any] = {}
         self._whole_shards: dict[str, torch.Tensor] = {}
         common, own = Encoder(), Encoder()
-        for name, item in tracked.items.items():
+        for name, item in (tracked.items | tracked.extras).items():
             try:
                 state = item.peek() if trial else item.get()
             except Exception as error:

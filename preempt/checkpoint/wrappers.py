@@ -52,6 +52,9 @@ class FullyShardedModule(Module):
         self._ranks = torch.distributed.get_world_size() if is_split else None
         return tree.like(state, map(_own_part, state.values()))
 
+    def saved_parts(self) -> Iterable[Any]:
+        return [self.obj]
+
     def describe(self) -> dict[str, Any]:
         return {"ranks_with_shards": self._ranks} if self._ranks else {}
 
@@ -105,10 +108,8 @@ class DeepSpeedEngine(Module):
         """Below ZeRO-3, its files have only rank 0's buffers. No key of a plain module begins with a dot."""
         return {".buffers": dict(self.obj.named_buffers())} if self.obj.world_size > 1 else {}
 
-    def saves(self, optimizer: Any) -> bool:
-        return optimizer is self.obj.basic_optimizer
-
-    saves_weights_of = saves
+    def saved_parts(self) -> Iterable[Any]:
+        return [self.obj, self.obj.basic_optimizer]
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         """DeepSpeed does that as it loads."""
@@ -153,14 +154,17 @@ class Framework(Stateful):
 
     shows_what_it_loaded = False
 
+    def saved_parts(self) -> Iterable[Any]:
+        return self.obj.saved_parts()  # type: ignore[no-any-return]
+
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
         model = self.obj.model()
         found = model.named_parameters() if isinstance(model, nn.Module) else ()
         return [(tree.spell(("model", key)), weight) for key, weight in found]
 
 
-def adapt(name: str, obj: Any, others: Collection[Stateful], given: Collection[Any]) -> Stateful | None:
-    """The handler for `obj`, if it can be tracked. `others` will hold the handlers of all that is `given`."""
+def adapt(name: str, obj: Any, others: Collection[Stateful], given: Collection[Any]) -> Stateful:
+    """The handler for a dict or a stateful object. `others` will hold those of all that is `given`."""
     if isinstance(obj, Deferred):
         return Framework(name, obj)
     if isinstance(obj, getattr(sys.modules.get("accelerate"), "Accelerator", ())):
@@ -182,6 +186,4 @@ def adapt(name: str, obj: Any, others: Collection[Stateful], given: Collection[A
     if isinstance(obj, torch.optim.Optimizer):
         return Optimizer(name, obj, others)
     methods = [getattr(obj, method, None) for method in ("state_dict", "load_state_dict")]
-    if all(map(callable, methods)) and not isinstance(obj, type):
-        return Stateful(name, obj)
-    return Dict(name, obj, others) if isinstance(obj, dict) else None
+    return Stateful(name, obj) if all(map(callable, methods)) else Dict(name, obj, others)

@@ -65,6 +65,8 @@ def _show_run(out: Console, run: History) -> None:
     out.print(text(run.dir, "bold"), soft_wrap=True)
     saved = f"last saved at step {run.saved_step}" if run.saved_step else "nothing saved"
     out.print(_state(run), text(f" at step {run.step}; {saved}; run id {run.run_id or '-'}"), sep="")
+    if run.found:
+        out.print(text(f"Also saved, since the loops change them: {', '.join(map(str, run.found))}"))
     if not run.attempts:
         return
     rows = table(

@@ -119,7 +119,7 @@ class TrainerAdapter(contextlib.ExitStack):
         self.trainer, self.guard, self.attempt = trainer, guard, attempt_of(guard)
         self.own = Deferred()
         """What the framework's files leave out, for each rank. An adapter on public hooks leaves it empty."""
-        self.shared = Deferred(self._saved_model)
+        self.shared = Deferred(self._saved_model, self._saved_parts)
         """The same for large tensors, which are written once if all ranks hold them alike."""
         self.validation_s: float | None = None
         """The longest so far."""
@@ -128,6 +128,27 @@ class TrainerAdapter(contextlib.ExitStack):
     def _saved_model(self) -> Any:
         model = getattr(self.trainer, "model_wrapped", self.trainer.model)
         return None if type(model).__module__.startswith("deepspeed.") else model  # It trains master copies.
+
+    def _saved_parts(self) -> list[Any]:
+        """The modules and optimizers that the framework saves in its own files."""
+        raise NotImplementedError
+
+    def watch_variables(self) -> None:
+        """Call this as training starts. From now on, what changes in the user's objects is saved."""
+        raise NotImplementedError
+
+    def _loose_weights(self, optimizers: Iterable[Any]) -> dict[str, Any]:
+        """Those that train and are no part of the model, such as a loss's."""
+        model = self._saved_model()
+        if model is None:
+            return {}
+        in_model = set(map(id, model.parameters()))
+        groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+        weights = [weight for group in groups for weight in group["params"]]
+        if in_model.isdisjoint(map(id, weights)):  # They are master copies, which the framework saves.
+            return {}
+        loose = (weight for weight in weights if id(weight) not in in_model)
+        return {f"weight {number} beside the model": weight for number, weight in enumerate(loose)}
 
     def write(self, folder: Path) -> None:
         """Collective: write the framework's files."""
@@ -174,6 +195,17 @@ class TrainerAdapter(contextlib.ExitStack):
         with _same_rng():  # The user's hooks may draw numbers, which an undisturbed run would not.
             self.write(folder)
         self.capture()
+
+
+def by_class(callbacks: Iterable[object]) -> dict[str, object]:
+    """Names for the callbacks that stay the same if one of another class is added."""
+    found: dict[str, object] = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        while name in found:
+            name += "+"
+        found[name] = callback
+    return found
 
 
 @contextlib.contextmanager

@@ -15,14 +15,12 @@ class Gate:
     Any thread or signal handler may `close`, which takes no lock.
     """
 
-    __slots__ = ("_closed_at", "extra", "is_followed", "limit", "steps")
+    __slots__ = ("_closed_at", "extra", "limit", "steps")
 
     def __init__(self) -> None:
         self.steps = 0
         self.extra = 0
         """Safe points of this attempt that are no steps, such as those between epochs."""
-        self.is_followed = False
-        """The script has asked where the run stands, so a resume decides where it goes on."""
         self.limit = 0
         self._closed_at: list[int] = []
         """The point at which the gate first closed since it last opened, if it has."""
@@ -34,9 +32,6 @@ class Gate:
 
     def set_steps(self, steps: int) -> None:
         self.steps = steps
-
-    def follow(self) -> None:
-        self.is_followed = True
 
     def count_extra(self) -> None:
         self.extra += 1

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from preempt._exact import plain
 from preempt._exact.progress import Progress
+from preempt._script.script import Script
 
 JOBS = Path(__file__).with_name("jobs")
 
@@ -62,7 +63,7 @@ class Attempt:
 
     def __init__(self, saved=None, stop_at=None, *, exact=True):
         """`stop_at` numbers a safe point. With "all" or "first" it saves at those, and goes on."""
-        self.progress = Progress(self, exact=exact)
+        self.progress = Progress(self, Script(enabled=False), exact=exact)
         self.epochs, self.batches = self.progress.epochs, self.progress.batches
         self.saved, self.stop_at, self.points = saved, stop_at, 0
         self.steps, self.trace, self.checkpoints = 0, [], []

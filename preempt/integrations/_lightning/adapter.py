@@ -6,7 +6,7 @@ from typing import Any
 
 from preempt.checkpoint.manager import Restored
 from preempt.integrations._lightning import loggers, state
-from preempt.integrations._trainers import TrainerAdapter
+from preempt.integrations._trainers import TrainerAdapter, by_class
 
 
 class LightningAdapter(TrainerAdapter):
@@ -20,3 +20,13 @@ class LightningAdapter(TrainerAdapter):
 
     def learned(self) -> dict[str, Any]:
         return state.learned(self.trainer)
+
+    def _saved_parts(self) -> list[Any]:
+        return [self.trainer.lightning_module, *self.trainer.optimizers]
+
+    def watch_variables(self) -> None:
+        trainer = self.trainer
+        roots = {"module": trainer.lightning_module, "datamodule": trainer.datamodule}
+        self.attempt.script.watch(
+            roots | by_class(trainer.callbacks) | self._loose_weights(trainer.optimizers)
+        )

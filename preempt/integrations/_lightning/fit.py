@@ -21,7 +21,6 @@ from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers
 from preempt.integrations._lightning.adapter import LightningAdapter
-from preempt.integrations._lightning.attributes import PlainAttributes
 from preempt.integrations._lightning.checkpoint_names import reusing_lost_names
 from preempt.integrations._lightning.loaders import Loaders
 from preempt.integrations._patches import nothing
@@ -106,7 +105,7 @@ class Fit(LightningAdapter):
     def _run_stage(self, run: Callable[[], Any]) -> Any:
         """Lightning has built and restored everything."""
         trainer = self.trainer
-        self._attributes = PlainAttributes(trainer.lightning_module)
+        self.watch_variables()
         self.attempt.fix_buckets([trainer.strategy.model])
         if self._checkpoint is not None or private.get(trainer, "restarting"):
             self._loaders.unload()
@@ -119,6 +118,7 @@ class Fit(LightningAdapter):
         self._wrap("validate", self._validate)
         if self._checkpoint is None:
             self.attempt.advance_to(trainer.global_step)
+            self.attempt.script.arrive()
         else:
             self._begin_restore()
         return run()
@@ -141,8 +141,7 @@ class Fit(LightningAdapter):
         private.restore(trainer, checkpoint)
         pruning.load(trainer, self.shared.saved.get("masks", {}))
         state.load(trainer, saved["state"], self.shared.saved)
-        if trainer.is_global_zero and self._resume_before is not Before.END:
-            self._attributes.warn_of_lost(saved.get("attributes", {}))
+        self.attempt.script.arrive()
         if self._resume_before is Before.END and not self.attempt.finished:
             trainer.should_stop = False  # This is a new job, which may train for longer.
         self._loaders.finish_restore(inside=self._resume_before in _INSIDE_AN_EPOCH, resized=self._resized)
@@ -239,7 +238,6 @@ class Fit(LightningAdapter):
                 "loggers": loggers.versions(self.trainer),
                 "loaders": self._loaders.state_dict(inside=self._before in _INSIDE_AN_EPOCH),
                 "state": state.capture(self.trainer),
-                "attributes": self._attributes.changed(),
                 "rng": rng.capture(),
             }
         )

@@ -104,10 +104,12 @@ class PublicFit(LightningAdapter):
 
     def _on_fit_start(self, trainer: Any, _module: Any) -> None:
         trainer.should_stop |= self.attempt.finished  # It may have stopped early.
+        self.watch_variables()
 
     def _on_train_start(self, trainer: Any, _module: Any) -> None:
         self._global_step = trainer.global_step
         self.attempt.advance_to(trainer.global_step)
+        self.attempt.script.arrive()
 
     def _on_batch_end(self, trainer: Any, *_args: Any) -> None:
         if trainer.global_step != self._global_step:  # Else gradients are being accumulated.

@@ -14,7 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from preempt.checkpoint.manager import Restored
 from preempt.integrations._patches import nothing, replaced
-from preempt.integrations._trainers import TrainerAdapter
+from preempt.integrations._trainers import TrainerAdapter, by_class
 from preempt.integrations._transformers import adapters, private, trackers, writers
 
 
@@ -30,6 +30,21 @@ class NativeFiles(TrainerAdapter):
         return {
             name: getattr(self.trainer, name).state_dict() for name in ("model", "optimizer", "lr_scheduler")
         }
+
+    def _saved_parts(self) -> list[Any]:
+        optimizer = self.trainer.optimizer
+        optimizers = [optimizer, getattr(optimizer, "optimizer", None)]  # Accelerate wraps it.
+        return [self.trainer.model, *(each for each in optimizers if isinstance(each, torch.optim.Optimizer))]
+
+    def watch_variables(self) -> None:
+        trainer = self.trainer
+        roots = {
+            "model": trainer.model,
+            "trainer": trainer,
+            "loss": getattr(trainer, "compute_loss_func", None),
+        }
+        roots |= by_class(trainer.callback_handler.callbacks) | self._loose_weights([trainer.optimizer])
+        self.attempt.script.watch(roots, opened=[trainer])
 
     def resume(self) -> Restored | None:
         restored = super().resume()

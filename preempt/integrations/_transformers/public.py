@@ -52,6 +52,8 @@ class PublicTraining(NativeFiles, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.attempt.advance_to(state.global_step)
+        self.watch_variables()
+        self.attempt.script.arrive()
         if self.attempt.finished or state.global_step >= state.max_steps:
             raise _NothingLeft
 

@@ -143,7 +143,9 @@ class Training(NativeFiles):
         self._step, self._restoring = trainer.state.global_step, bool(saved)
         self.attempt.advance_to(self._step)
         self._at = TrainerPosition(steps_per_epoch=per_epoch if self._sized else None)
+        self.watch_variables()
         if not saved:
+            self.attempt.script.arrive()
             return epoch, self._skip
         was = TrainerPosition(**{name: saved["place"][key] for name, key in _STORED_KEYS.items()})
         self._at = dataclasses.replace(was, steps_per_epoch=self._at.steps_per_epoch)
@@ -185,6 +187,7 @@ class Training(NativeFiles):
         trl.load(trainer, saved.get("trl", {}))
         if _REFERENCE in self.shared.saved and (reference := trl.moving_reference(trainer)) is not None:
             reference.load_state_dict(self.shared.saved[_REFERENCE])
+        self.attempt.script.arrive()
         rng.restore(saved["rng"])
         if self._at.report_pending:
             self._report(time.time())

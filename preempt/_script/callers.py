@@ -7,42 +7,17 @@ import itertools
 import linecache
 import os
 import sys
-import sysconfig
-from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from preempt._script.frames import package_name, stack, variables
+
 WANDB_RUN = "WANDB_RUN_ID"
 _SWEEPERS = ("hyperopt", "ax", "nevergrad", "skopt", "bayes_opt", "flaml", "smac", "keras_tuner")
-_LIBRARIES = (
-    "<frozen",
-    f"{Path(__file__).parents[1]}{os.sep}",
-    *(f"{sysconfig.get_path(kind)}{os.sep}" for kind in ("stdlib", "purelib")),
-)
-
-
-def user_frames() -> Iterator[FrameType]:
-    """The callers that belong to no installed library, innermost first."""
-    for frame in _frames():
-        path = frame.f_code.co_filename
-        if not path.startswith(_LIBRARIES) and f"{os.sep}site-packages{os.sep}" not in path:
-            yield frame
 
 
 def source_line(frame: FrameType) -> str:
     return f"{frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()}"
-
-
-def variables(frame: FrameType) -> dict[str, Any]:
-    snapshot, code = frame.f_locals, frame.f_code
-    found = {name: value for name, value in snapshot.items() if isinstance(name, str)}
-    # Before Python 3.13 the frame keeps this snapshot, and with it every tensor that the script goes on to
-    # delete. A fourth reference is the script's own, from `locals()`.
-    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
-    return found
 
 
 def argument_names(frame: FrameType) -> list[str]:
@@ -76,7 +51,7 @@ def _of_optuna() -> dict[str, Any] | None:
     """From the nearest variable that holds a trial, which also serves `study.ask()`."""
     if (module := sys.modules.get("optuna.trial")) is None:
         return None
-    for frame in _frames():
+    for frame in stack():
         # `isinstance` would wake a lazy proxy.
         trials = [each for each in variables(frame).values() if issubclass(type(each), module.BaseTrial)]
         live = [each for each in trials if not isinstance(each, module.FrozenTrial)]
@@ -87,27 +62,17 @@ def _of_optuna() -> dict[str, Any] | None:
 
 def _of_wandb() -> dict[str, Any] | None:
     """An agent that starts a command puts the parameters in its arguments, which are in the run's name."""
-    is_function = os.environ.get("WANDB_SWEEP_ID") and any(_package(each) == "wandb" for each in _frames())
+    is_function = os.environ.get("WANDB_SWEEP_ID") and any(
+        package_name(each.f_globals) == "wandb" for each in stack()
+    )
     run = os.environ.get(WANDB_RUN)
     return ({WANDB_RUN: run} if run else {}) if is_function else None
 
 
 def _of_any_objective() -> dict[str, Any] | None:
     """The arguments of the function that a sweeper has called."""
-    for objective, caller in itertools.pairwise(_frames()):
-        if _package(caller) in _SWEEPERS:
+    for objective, caller in itertools.pairwise(stack()):
+        if package_name(caller.f_globals) in _SWEEPERS:
             values = variables(objective)
             return {name: values.get(name) for name in argument_names(objective)}
     return None
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if not str(frame.f_globals.get("__name__")).startswith("preempt."):
-            yield frame
-        frame = frame.f_back

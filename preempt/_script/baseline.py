@@ -1,0 +1,265 @@
+"""Notes all that the script's variables lead to when its loops start.
+
+Each object that can change gets a `Node`, with the path by which we first came to it. A resumed script
+builds the same objects, so the same path leads to the same thing again, and a checkpoint needs to hold only
+what has changed since this moment. A value that never changes, such as the number of epochs, is then the
+resumed script's own.
+
+A node keeps no model and no tensor alive that the script goes on to delete. It knows its object by a weak
+reference, or else by its id together with the place in which it was found.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from preempt._script import fingerprints, frames, objects, scopes, source
+from preempt._script.objects import Kind, is_a
+from preempt._script.rules import Rules
+from preempt._script.scopes import Scope
+from preempt.checkpoint.tree import Keys
+
+# The limits of the search. docs/state.md states them.
+_DEPTH = 32
+_MOST_NODES = 200_000
+NARROW = 64  # A container up to this length is compared item by item.
+_WIDEST = 2048  # We look into all items of a container up to this length, and into a sample of a longer one.
+_SAMPLES = 32
+_MOST_COPIED = 1 << 21  # Of a container's references to its items.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    path: Keys
+    kind: Kind
+    cls: type
+    address: int
+    reference: Any = None
+    """Gives the object, or None once it is gone. Lists, dicts and tuples can have none."""
+    entries: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """By name, key or index: another node, or else the value itself."""
+    fingerprint: Any = None
+    length: int | None = None
+    """Set for a container that is saved whole if it changes, and not entry by entry."""
+    items: list[Any] | None = None
+    """Of a wide container, every `stride`-th."""
+    stride: int = 1
+    size: int = 0
+    """Of an array, in bytes."""
+    trainable: bool = False
+    read_whole: bool = False
+    """Whether the fingerprint of an array is that of all its data."""
+    is_held: bool = False
+    """A tracked object saves it."""
+    in_model: bool = False
+    """It is part of a module or of an optimizer."""
+    is_late: bool = False
+    """The loops may have changed it before we first saw it."""
+    sample_of: Node | None = None
+    """The wide container that it is a sample of. If it changes, the other items may have changed too."""
+
+    def is_sure_of(self, obj: Any) -> bool:
+        """Whether `obj` is this node's, wherever it is found now."""
+        return self.reference is not None and obj is not None and self.reference() is obj
+
+    def stands_for(self, obj: Any) -> bool:
+        """Whether `obj` is this node's, given that it is in the same place."""
+        if self.reference is not None:
+            return self.is_sure_of(obj)
+        if self.address != id(obj) or self.cls is not type(obj):
+            return False
+        if self.kind is not Kind.TUPLE:
+            return True
+        # A new tuple may have the address of the old one, and could not be filled in place.
+        values = objects.items(obj)
+        return len(values) == self.length and all(
+            matches(old, values[index]) for index, old in self.entries.items()
+        )
+
+
+def matches(entry: Any, obj: Any) -> bool:
+    """Whether `obj` is what one of a node's entries was."""
+    return entry.stands_for(obj) if type(entry) is Node else objects.same_value(entry, obj)
+
+
+def has_plain_keys(mapping: Any) -> bool:
+    return len(mapping) <= _WIDEST and objects.all_atoms(dict.keys(mapping))
+
+
+class Baseline:
+    def __init__(self, rules: Rules, *, sampled_arrays: int = _MOST_NODES) -> None:
+        """Beyond the first `sampled_arrays` tensors, only torch's count of their writes is looked at."""
+        self.rules = rules
+        self.roots: dict[str, Node] = {}
+        self.modules: dict[str, Scope] = {}
+        """The globals of the user's modules that the search has come to."""
+        self.objects: dict[Node, Any] = {}
+        """What each node stands for, until `let_go`."""
+        self.by_address: dict[int, Node] = {}
+        self.by_storage: dict[object, Node] = {}
+        self.generators: list[tuple[Node, Any]] = []
+        self._files: set[str] = set()
+        self._arrays_left = sampled_arrays
+        self._pending: deque[tuple[Node, Any, int]] = deque()
+        self._is_late = False
+
+    def add(self, scope: Scope, names: Iterable[str] | None = None, *, late: bool = False) -> None:
+        """Search from the variables of a scope, or from those with these names."""
+        self._is_late = late
+        self._add_scope(scope, names)
+        while self._pending:
+            self._open(*self._pending.popleft())
+
+    def add_files(self, stack: Iterable[types.FrameType]) -> None:
+        self._files.update(frame.f_code.co_filename for frame in stack)
+
+    def add_used_modules(self, known: Mapping[str, Scope], *, late: bool = False) -> None:
+        """Search from the globals of the user's modules that the objects so far come from."""
+        while missing := [name for name in self.modules if name not in self.roots]:
+            self.add(known.get(missing[0], self.modules[missing[0]]), late=late)
+
+    def let_go(self) -> None:
+        self.objects = {}
+
+    def node_at(self, path: Keys) -> Node | None:
+        node: Any = self.roots.get(path[0])
+        for key in path[1:]:
+            node = node.entries.get(key) if type(node) is Node else None
+        return node if type(node) is Node else None
+
+    def sources(self, holder: object = None) -> list[source.SourceFile]:
+        """The files whose code is likely to change `holder`."""
+        return [source.read(name) for name in self._files.union(objects.source_files(holder))]
+
+    def _add_scope(self, scope: Scope, names: Iterable[str] | None) -> None:
+        root = self.roots.setdefault(scope.name, Node((scope.name,), Kind.OBJECT, Scope, 0))
+        values = scope.read()
+        for name in values if names is None else names:
+            root.entries[name] = self._entry(values[name], root, name, None, _WIDEST)
+
+    def _entry(self, obj: Any, parent: Node, key: Any, holder: Any, width: int) -> Any:
+        if type(obj) in objects.ATOMS:
+            return obj
+        known = self.by_address.get(id(obj))
+        if known is not None and (known in self.objects or known.is_sure_of(obj)):
+            return known
+        kind = objects.kind_of(obj)
+        if kind is Kind.VALUE:
+            return obj
+        self._note_module(obj)
+        is_framework = parent.path == (scopes.GIVEN,) and id(obj) in self.rules.opened
+        if is_framework:
+            kind = Kind.OBJECT
+        elif self.rules.leaves_out(key, obj) or len(parent.path) > _DEPTH or self._is_full:
+            kind = Kind.HANDLE
+        node = Node((*parent.path, key), kind, type(obj), id(obj), is_late=self._is_late)
+        with contextlib.suppress(TypeError):
+            node.reference = weakref.ref(obj)
+        node.is_held = self.rules.holds(obj) or (parent.is_held and not parent.in_model)
+        node.in_model = parent.in_model or is_a(obj, (torch.nn.Module, torch.optim.Optimizer))
+        node.sample_of = parent if _is_sampled(parent) else parent.sample_of
+        self.by_address[id(obj)], self.objects[node] = node, obj
+        if kind is Kind.ARRAY:
+            self._note_array(node, obj, holder)
+        elif kind is Kind.GENERATOR:
+            node.fingerprint = fingerprints.of_generator(obj)
+            node.reference = lambda: obj
+            self.generators.append((node, obj))
+        elif kind is Kind.OPAQUE:
+            node.fingerprint = fingerprints.of_opaque(obj)
+        elif kind is Kind.STATEFUL and not node.is_held:
+            node.fingerprint = fingerprints.of_state_dict(obj)
+        elif kind in (Kind.OBJECT, Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE):
+            self._pending.append((node, holder, width))
+        return node
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self.by_address) > _MOST_NODES
+
+    def _note_module(self, obj: Any) -> None:
+        is_definition = is_a(obj, (type, types.FunctionType, types.ModuleType))
+        namespace = objects.namespace_of(obj if is_definition else type(obj))
+        name = frames.module_name(namespace)
+        if name not in self.modules and frames.is_users(namespace):
+            self.modules[name] = scopes.of_module(namespace)
+
+    def _note_array(self, node: Node, array: Any, holder: Any) -> None:
+        is_tensor, node.size = is_a(array, torch.Tensor), fingerprints.size_of(array)
+        if is_tensor:
+            node.trainable = array.requires_grad
+            self.by_storage.setdefault(fingerprints.storage_of(array), node)
+        if node.is_held:
+            return
+        self._arrays_left -= 1
+        if is_tensor and self._arrays_left < 0:
+            node.fingerprint = fingerprints.count_of_writes(array)
+            return
+        if node.size > fingerprints.SMALL_BYTES and not node.in_model:
+            node.read_whole = self._is_written(node, holder, suffix=".data" if is_tensor else "")
+        node.fingerprint = fingerprints.of_array(array, whole=node.read_whole)
+
+    def _is_written(self, node: Node, holder: Any, *, suffix: str = "", depth: int = 1) -> bool:
+        """Whether the source writes `depth` indices into the node's object, or one more."""
+        wanted = {(f"{node.path[-1]}{suffix}", depth)}
+        parent = self.node_at(node.path[:-1])
+        if parent is not None and parent.kind is not Kind.OBJECT:  # As in `self.buffers[key][i] = x`.
+            wanted.add((f"{node.path[-2]}{suffix}", depth + 1))
+        wanted |= {(name, distance + 1) for name, distance in wanted}
+        return any(wanted & file.writes for file in self.sources(holder))
+
+    def _open(self, node: Node, holder: Any, width: int) -> None:
+        obj = self.objects[node]
+        if node.kind is Kind.OBJECT:
+            self._open_object(node, obj, width)
+        elif node.kind is Kind.MAPPING and has_plain_keys(obj) and len(obj) <= max(width, NARROW):
+            each = width if len(obj) <= NARROW else width // len(obj)
+            for key, value in objects.entries(obj).items():
+                node.entries[key] = self._entry(value, node, key, holder, each)
+        elif not node.is_held or (node.kind is not Kind.MAPPING and len(obj) <= NARROW):
+            self._open_container(node, objects.items(obj), holder, width)
+
+    def _open_object(self, node: Node, obj: Any, width: int) -> None:
+        for key, value in objects.entries(obj).items():
+            node.entries[key] = self._entry(value, node, key, obj, width)
+        if not is_a(obj, objects.CODE) and frames.is_users(objects.namespace_of(type(obj))):
+            node.entries["__class__"] = self._entry(type(obj), node, "__class__", obj, width)
+
+    def _open_container(self, node: Node, items: list[Any], holder: Any, width: int) -> None:
+        node.length, indices = len(items), range(len(items))
+        if len(items) > NARROW and node.kind is Kind.TUPLE:
+            node.reference = lambda whole=self.objects[node]: whole  # We could not tell it by a sample.
+        if len(items) > NARROW:
+            if len(items) > _MOST_COPIED and not self._is_written(node, holder):
+                node.stride = len(items) // _MOST_COPIED + 1
+            node.items = items[:: node.stride]
+            if len(items) > width:
+                indices = indices[:: len(items) // _SAMPLES + 1]
+            has_parts = not objects.all_atoms(items[index] for index in indices)
+            if has_parts and len(indices) < len(items) and self._is_written(node, holder, depth=2):
+                indices = range(len(items))
+            node.read_whole = len(indices) == len(items)
+            width //= len(indices)
+            indices = indices if has_parts else range(0)
+        for index in indices:
+            node.entries[index] = self._entry(items[index], node, index, holder, width)
+
+
+def _is_sampled(node: Node) -> bool:
+    return node.items is not None and not node.read_whole
+
+
+def spell(path: Keys) -> str:
+    """A path as the user would write it: `meter.values[3]`."""
+    text = str(path[1]) if path[1:] else str(path[0])
+    for key in path[2:]:
+        text += f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+    return text

@@ -1,0 +1,237 @@
+"""Reads the user's source files, for what no object tells. A file that cannot be read counts as empty.
+
+The questions here go by names alone, and `x`, `self.x` and `state["x"]` all have the name `x`. That is
+coarse, so each answer is used only together with what the running script shows.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from preempt._script import frames
+
+_CLOCKS = {"time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"}
+_CLOCKS |= {"time_ns", "monotonic_ns", "perf_counter_ns"}
+_WRITE_THEIR_ARGUMENT = {"copyto", "put", "putmask", "place", "at", "shuffle"}
+_WRITE_THEIR_OBJECT = {"append", "appendleft", "extend", "add", "update", "setdefault", "pop", "fill", "sort"}
+_LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "set_epoch", "load_state_dict")
+_GUARD_METHODS = {"resume", "epochs", "batches", "request_stop"}
+
+
+def last_name(node: ast.AST | None) -> str:
+    """`c` for `c`, `a.b.c`, `a["c"]` and a call of one of them."""
+    if isinstance(node, ast.Call):
+        return last_name(node.func)
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return str(node.slice.value)
+    return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
+def names(node: ast.AST) -> set[str]:
+    return {last_name(each) for each in ast.walk(node)} - {""}
+
+
+def spans(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def calls(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def assigned_names(node: ast.AST) -> set[str]:
+    stores = (each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store))
+    return set(map(last_name, stores)) - {""}
+
+
+def value_of(node: ast.AST | None, frame: FrameType) -> Any:
+    """What a variable, an attribute or a dict's item holds, or None. It runs none of the user's code."""
+    if isinstance(node, ast.Name):
+        return frames.variables(frame).get(node.id, frame.f_globals.get(node.id))
+    if isinstance(node, ast.Attribute):
+        return inspect.getattr_static(value_of(node.value, frame), node.attr, None)
+    if isinstance(node, ast.Subscript):
+        holder = value_of(node.value, frame)
+        return dict.get(holder, last_name(node)) if issubclass(type(holder), dict) else None
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def read(filename: str) -> SourceFile:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The compiler has given them already.
+            return SourceFile(ast.parse("".join(linecache.getlines(filename))))
+    except (SyntaxError, ValueError, RecursionError):
+        return SourceFile(ast.Module([], []))
+
+
+class SourceFile:
+    """Each property is worked out when it is first asked for."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
+        self.nodes = list(ast.walk(tree))
+        self.calls = [node for node in self.nodes if isinstance(node, ast.Call)]
+        self.functions = [node for node in self.nodes if isinstance(node, ast.FunctionDef)]
+
+    @functools.cached_property
+    def origins(self) -> dict[str, list[ast.expr]]:
+        """For each name: what is assigned to it, passed for it, or returned by a function of that name."""
+        found = defaultdict(list)
+        for node in self.nodes:
+            for target, value in _assignments(node):
+                found[last_name(target)].append(value)
+            if isinstance(node, ast.keyword) and node.arg:
+                found[node.arg].append(node.value)
+        for function in self.functions:
+            returns = (each.value for each in ast.walk(function) if isinstance(each, ast.Return))
+            found[function.name] += filter(None, returns)
+        by_name = {function.name: function for function in self.functions}
+        for call in self.calls:
+            if last_name(call) in by_name:
+                parameters = [each.arg for each in by_name[last_name(call)].args.args if each.arg != "self"]
+                for parameter, argument in zip(parameters, call.args, strict=False):
+                    found[parameter].append(argument)
+        found.pop("", None)
+        return dict(found)
+
+    @functools.cached_property
+    def clocks(self) -> set[str]:
+        """The names that hold a point in time. The difference of two is a duration, and is not among them."""
+        found: set[str] = set()
+        while True:
+            more = {
+                name
+                for name, values in self.origins.items()
+                if any(_reads_a_clock(value, found) for value in values)
+            }
+            if not more > found:
+                return found
+            found = more
+
+    @functools.cached_property
+    def guards(self) -> set[str]:
+        """The names under which the file knows its guard."""
+        receivers = (call.func for call in self.calls if last_name(call) in _GUARD_METHODS)
+        return {"guard", *(last_name(each.value) for each in receivers if isinstance(each, ast.Attribute))}
+
+    def is_guards(self, node: ast.AST, attribute: str) -> bool:
+        """Whether `node` is `guard.<attribute>`."""
+        is_match = isinstance(node, ast.Attribute) and node.attr == attribute
+        return is_match and last_name(getattr(node, "value", None)) in self.guards
+
+    @functools.cached_property
+    def shuffled(self) -> set[str]:
+        return {last_name(call.args[0]) for call in self.calls if last_name(call) == "shuffle" and call.args}
+
+    @functools.cached_property
+    def advanced(self) -> set[str]:
+        """The names of the iterators that `next()` is called on again and again."""
+        found: set[str] = set()
+        for node in self.nodes:
+            if isinstance(node, ast.For | ast.While | ast.FunctionDef):
+                nexts = (call for call in calls([node]) if last_name(call) == "next" and call.args)
+                iterators = {last_name(call.args[0]) for call in nexts}
+                found |= iterators - _own_variables(node)
+        return {name for name in found if not self._starts_at_the_guards_count(name)}
+
+    def _starts_at_the_guards_count(self, name: str) -> bool:
+        parts = (each for value in self.origins.get(name, ()) for each in ast.walk(value))
+        return any(self.is_guards(each, "steps") for each in parts)
+
+    @functools.cached_property
+    def writes(self) -> set[tuple[str, int]]:
+        """The names whose contents are changed in place, each with the number of indices down to the change.
+
+        `a[i] = 0` gives `("a", 1)`, and `a[i].count += 1` gives `("a", 2)`. A write through a tensor's `data`
+        also gives the name `a.data`.
+        """
+        return {write for node in self.nodes for write in _writes(node)}
+
+    @functools.cached_property
+    def written_by_loading(self) -> set[str]:
+        """The names that the file's datasets, samplers and loaders change as they give samples."""
+        found: set[str] = set()
+        methods = list(_LOADING_METHODS)
+        for method in methods:
+            for function in (each for each in self.functions if each.name == method):
+                found |= assigned_names(function)
+                found |= {name for node in ast.walk(function) for name, _ in _writes(node)}
+                own_calls = (call for call in calls([function]) if ast.unparse(call.func).startswith("self."))
+                methods += set(map(last_name, own_calls)).difference(methods)
+        return found
+
+
+def _own_variables(node: ast.AST) -> set[str]:
+    """Those that a function makes anew in each call."""
+    if not isinstance(node, ast.FunctionDef):
+        return set()
+    inner = list(ast.walk(node))
+    outer = {name for each in inner if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+    return {each.id for each in inner if isinstance(each, ast.Name) and type(each.ctx) is ast.Store} - outer
+
+
+def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Pairs of a target and its value. `a, b = 1, 2` gives two."""
+    if isinstance(node, ast.Assign):
+        pairs = [(target, node.value) for target in node.targets]
+    elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value is not None:
+        pairs = [(node.target, node.value)]
+    elif isinstance(node, ast.withitem) and node.optional_vars is not None:
+        pairs = [(node.optional_vars, node.context_expr)]
+    else:
+        return
+    for target, value in pairs:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            yield from zip(target.elts, value.elts, strict=False)
+        else:
+            yield target, value
+
+
+def _reads_a_clock(node: ast.expr, known: set[str]) -> bool:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _reads_a_clock(node.left, known) or _reads_a_clock(node.right, known)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
+        # Only a constant is sure to be no clock: we may not have met the other name yet.
+        return _reads_a_clock(node.left, known) and isinstance(node.right, ast.Constant)
+    if isinstance(node, ast.Call) and last_name(node) in _CLOCKS:
+        return True
+    return last_name(node) in known
+
+
+def _writes(node: ast.AST) -> Iterator[tuple[str, int]]:
+    if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
+        yield from _chain(node.value)
+    elif isinstance(node, ast.AugAssign):
+        yield from _chain(node.target)
+    elif isinstance(node, ast.keyword) and node.arg == "out":
+        yield from _chain(node.value)
+    elif isinstance(node, ast.Call):
+        name = last_name(node)
+        if name in _WRITE_THEIR_ARGUMENT and node.args:
+            yield from _chain(node.args[0])
+        if isinstance(node.func, ast.Attribute) and (name in _WRITE_THEIR_OBJECT or name.endswith("_")):
+            yield from _chain(node.func.value)
+
+
+def _chain(node: ast.expr) -> Iterator[tuple[str, int]]:
+    """The names in `a.b[i]`, from the end, each with its distance from the change."""
+    depth, suffix = 1, ""
+    while True:
+        if last_name(node):
+            yield last_name(node), depth
+            yield last_name(node) + suffix, depth
+        if not isinstance(node, ast.Subscript | ast.Attribute):
+            return
+        if last_name(node) == "data":
+            suffix = ".data"
+        node, depth = node.value, depth + 1

@@ -1,0 +1,69 @@
+"""Lets us act between two of the script's lines, in the way that a debugger does.
+
+A `while` or a `range` loop never calls us at its head. So we set Python's trace function for a short time:
+from a `guard.step()` to the end of that loop body if there is something to save, and in a resumed script
+from `resume()` to the loop in which it had stopped. At all other times nothing is traced.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from preempt._script import frames
+
+
+class Tracer:
+    """Calls `on_line(frame)` before each line of some frames, until `stop`. For one thread.
+
+    Args:
+        running: The frames to follow that are running already.
+        follows: Says whether to follow a frame that begins later.
+        on_return: Called when one of the frames ends.
+    """
+
+    def __init__(
+        self,
+        on_line: Callable[[FrameType], None],
+        running: Iterable[FrameType],
+        follows: Callable[[FrameType], bool] = lambda _: False,
+        on_return: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_return = on_return
+        self._on_line, self._follows, self._pid = on_line, follows, os.getpid()
+        self._displaced = sys.gettrace()  # That of a debugger, or of a coverage tool.
+        self._running = [(frame, frame.f_trace) for frame in running]
+        self._is_active = True
+        for frame, _ in self._running:
+            frame.f_trace = self._on_event
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if not self._is_active:
+            return
+        self._is_active = False
+        sys.settrace(self._displaced)
+        for frame, displaced in self._running:
+            frame.f_trace = displaced
+        self._running = []
+
+    def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
+        if os.getpid() != self._pid:  # A loader's worker has been forked meanwhile.
+            self.stop()
+        return self._on_event if self._is_active and self._follows(frame) else None
+
+    def _on_event(self, frame: FrameType, event: str, _argument: Any) -> None:
+        if event == "return" and self._is_active and not frames.is_generator(frame):
+            self._on_return()
+        if event != "line" or not self._is_active:
+            return
+        try:
+            self._on_line(frame)
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            frames.prepare_end_of_trace(frame)

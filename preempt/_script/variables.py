@@ -1,0 +1,174 @@
+"""Takes snapshots of what has changed since a baseline, and makes a resumed script equal to one of them."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from preempt._log import log
+from preempt._script import changes, fingerprints, objects
+from preempt._script.baseline import Baseline, Node
+from preempt._script.changes import Changes
+from preempt._script.decoding import Decoding, put_entries
+from preempt._script.encoding import Encoding, Snapshot, Tag
+from preempt._script.objects import Kind
+from preempt._script.rules import Rules
+from preempt._script.scopes import Scope
+from preempt.checkpoint.kinds import listed
+from preempt.errors import CheckpointError
+
+Scopes = Mapping[str, Scope]
+
+
+class Variables:
+    """Making one takes the baseline. It keeps all objects alive until `let_go`, and `restore` needs them.
+
+    With `follow_modules`, the globals of the user's other modules count too.
+    """
+
+    def __init__(self, rules: Rules, now: Scopes, *, follow_modules: bool = True, **limits: int) -> None:
+        self.baseline = Baseline(rules, **limits)
+        self._follows_modules = follow_modules
+        self.extend(now, dict.fromkeys(now))
+
+    def extend(self, now: Scopes, names: Mapping[str, Iterable[str] | None], *, late: bool = False) -> None:
+        """Add variables to the baseline: for each scope, those that are named, or all."""
+        baseline = self.baseline
+        baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
+        with baseline.rules.looking():
+            for name, chosen in names.items():
+                baseline.add(now[name], chosen, late=late)
+            if self._follows_modules:
+                baseline.add_used_modules(now, late=late)
+
+    def let_go(self) -> None:
+        self.baseline.let_go()
+
+    def _all(self, now: Scopes) -> Scopes:
+        others = self.baseline.modules.items() if self._follows_modules else ()
+        return {**now, **{name: scope for name, scope in others if name not in now}}
+
+    def compare(self, now: Scopes, *, quick: bool = False) -> Changes:
+        return Changes(self.baseline, self._all(now), quick=quick)
+
+    def capture(self, now: Scopes) -> Encoding:
+        self.baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
+        with self.baseline.rules.looking():
+            return Encoding(self.compare(now))
+
+    def refusal(self, now: Scopes) -> str | None:
+        return refusal(self.capture(now).unsavable)
+
+    def mark(self, now: Scopes) -> bytes:
+        """A copy of the small values, for a line that a resumed script passes before it is back."""
+        snapshot = Encoding(self.compare(now, quick=True)).snapshot
+        return pack((snapshot.records, snapshot.rows))
+
+    def restore(self, snapshot: Snapshot, now: Scopes, *, mark: bytes | None = None, last: bool) -> None:
+        """The small values come from the `mark`, if there is one. Only the `last` time must all be there."""
+        now = self._all(now)
+        earlier = Snapshot(*unpack(mark)) if mark else None
+        records = snapshot.records
+        if earlier is not None:
+            skipped = {record[0] for record in earlier.records if record[1] == Tag.SKIPPED}
+            records = [each for each in records if each[0] in skipped or not self._is_in_marks(each)]
+        if last:
+            self._undo_all_but(snapshot, now, quick=False)
+        decoding = Decoding(snapshot, self.baseline, now)
+        decoding.apply(records)
+        if earlier is not None:
+            self._undo_all_but(earlier, now, quick=True)
+            Decoding(earlier, self.baseline, now).apply(earlier.records)
+        if last:
+            _report(decoding)
+
+    def _is_in_marks(self, record: tuple[Any, ...]) -> bool:
+        """Whether a mark that lacks this object means that it was as in the baseline. We cannot undo these."""
+        node = self.baseline.node_at(record[0])
+        is_whole = record[1] in (Tag.ITEMS, Tag.ORDER, Tag.ARRAY, Tag.GENERATOR)
+        return is_whole and node is not None and changes.is_quick(node, self.baseline)
+
+    def _undo_all_but(self, snapshot: Snapshot, now: Scopes, *, quick: bool) -> None:
+        """A snapshot leaves out what was as in the baseline, and the script may have changed that since."""
+        saved = {self.baseline.node_at(record[0]): record for record in snapshot.records}
+        for node, change in self.compare(now, quick=quick).changed.items():
+            record = saved.get(node)
+            if node.is_held or (record is not None and record[1] != Tag.ENTRIES):
+                continue
+            temporaries = change.obj.temporaries() if node.cls is Scope else ()
+            self.undo(node, change, keep={*(record[2] if record else ()), *temporaries})
+
+    def undo(self, node: Node, change: changes.Change, *, keep: Iterable[Any] = ()) -> bool:
+        """Put an object back as it was in the baseline. Returns whether that could be done in full."""
+        if node.kind is Kind.GENERATOR:
+            fingerprints.rewind_generator(change.obj, node.fingerprint)
+            return True
+        if change.entries is None:
+            return False
+        keys = {*change.entries, *change.removed}.difference(keep)
+        before = {key: node.entries[key] for key in keys if key in node.entries}
+        for key, entry in before.items():
+            before[key] = self.baseline.objects[entry] if type(entry) is Node else entry
+        # The script has made these on its way, and may need them: a file that it has opened, say.
+        made = [key for key in before if not _is_state(change.entries.get(key))]
+        put_entries(change.obj, {key: value for key, value in before.items() if key not in made})
+        return len(before) == len(keys)
+
+
+def refusal(unsavable: Mapping[str, str]) -> str | None:
+    for name, why in unsavable.items():
+        last = name.rpartition(".")[2]
+        return f"{name} {why}. If the results do not depend on it, pass {last}=preempt.ignore({name})."
+    return None
+
+
+def _is_state(value: Any) -> bool:
+    is_machinery = objects.kind_of(value) in (Kind.HANDLE, Kind.ITERATOR, Kind.OPAQUE)
+    return not (is_machinery or objects.is_a(value, (*objects.DATA, *objects.CODE)))
+
+
+def _report(decoding: Decoding) -> None:
+    if decoding.incomplete:
+        name = decoding.incomplete[0]
+        raise CheckpointError(
+            f"the loops had made {name}, which holds a file, a lambda or the like, so it cannot be built from "
+            "the checkpoint. Make it above the loops. If the results do not depend on it, pass "
+            f"{name.rpartition('.')[2]}=preempt.ignore(None) to guard.resume()."
+        )
+    if decoding.homeless:
+        log.warning(
+            "the checkpoint holds %s, which the script no longer has when its loops start. If you have only "
+            "renamed a variable, it now starts afresh.",
+            listed(dict.fromkeys(decoding.homeless)),
+        )
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "complex"):
+            return complex
+        raise CheckpointError(f"the script's saved variables refer to {module}.{name}, which ours never do")
+
+
+def pack(plain: Any) -> bytes:
+    """Only for atoms, tuples, lists and dicts. torch's own safe loader is a hundred times slower on them."""
+    return pickle.dumps(plain, protocol=4)
+
+
+def unpack(data: bytes) -> Any:
+    return _PlainUnpickler(io.BytesIO(data)).load()
+
+
+def to_state(snapshot: Snapshot, notes: dict[str, Any]) -> dict[str, Any]:
+    """For a checkpoint. The keys are part of its format."""
+    plain = pack({"records": snapshot.records, "rows": snapshot.rows, "notes": notes})
+    return {"plain": torch.frombuffer(bytearray(plain), dtype=torch.uint8), "tensors": snapshot.tensors}
+
+
+def from_state(state: dict[str, Any]) -> tuple[Snapshot, dict[str, Any]]:
+    plain = unpack(state["plain"].numpy().tobytes())
+    return Snapshot(plain["records"], plain["rows"], state["tensors"]), plain["notes"]

@@ -391,7 +391,19 @@ class Progress:
         )
         running = self._run_batches(loop, numbered)
         next(running)  # Its `finally` must run even if the script drops it unused.
+        if point is not None and name == point.position.name and self._script.had_counted_batches:
+            self._enter(loop)  # `islice` may have no batch left to ask for.
         return running
+
+    def _enter(self, loop: BatchLoop) -> None:
+        """The script uses this loop, so it is no iterator that is made and dropped."""
+        self._count_steps()
+        if not self._script.awaits_own_loop:
+            self._script.arrive()
+            self._advance(LoopEvent.FINISH_RESTORE)
+        from_elsewhere = self._current_epoch is not None and loop.epoch is not self._epochs
+        if self._outermost is None and self._running.get(loop.name) is loop and not from_elsewhere:
+            self._outermost = loop
 
     def _has_drawn_since_resume(self) -> bool:
         return self._host.steps == 0 and plain.digest(rng.capture()) != plain.digest(self._first_rng)
@@ -411,14 +423,8 @@ class Progress:
         cursor, consumed, handed_at, earlier_at = self._cursors[name], None, -1, -1
         try:
             yield None
-            self._count_steps()
-            if not self._script.awaits_own_loop:
-                self._script.arrive()
-                self._advance(LoopEvent.FINISH_RESTORE)
+            self._enter(loop)
             self._script.on_first_round(Role.BATCHES, name, is_one_pass=until is None)
-            from_elsewhere = self._current_epoch is not None and loop.epoch is not self._epochs
-            if self._outermost is None and running.get(name) is loop and not from_elsewhere:
-                self._outermost = loop
             while until is None or host.steps < until:
                 if running.get(name) is not loop:
                     raise PreemptError(

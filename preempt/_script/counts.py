@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from preempt._script import loops, source
+from preempt._script import frames, loops, source
 from preempt._script.route import Round
 
 _UNSET = object()
@@ -49,24 +49,31 @@ def later_start(
 
 
 class StandIn:
-    """Takes the place of a global until the script has made one call."""
+    """Takes the place of a name until the script has made one call."""
 
     def __init__(self, frame: FrameType, call: ast.Call, change: Callable[..., Arguments]) -> None:
         self.frame, self.call, self._change = frame, call, change
-        self._name, *self._attributes = ast.unparse(call.func).split(".")
-        self._namespace = frame.f_globals
-        self._displaced = self._namespace.get(self._name, _UNSET)
-        self._real = frame.f_builtins.get(self._name) if self._displaced is _UNSET else self._displaced
+        self._name, *attributes = ast.unparse(call.func).split(".")
         self._calls_before = _earlier_twins(frame, call)
-        self._namespace[self._name] = self._proxy = _Proxy(self, self._real, tuple(self._attributes))
+        own = frames.variables(frame) if frames.is_function(frame) else {}
+        self._is_local = self._name in own  # The function has imported it by itself.
+        self._displaced = own.get(self._name, frame.f_globals.get(self._name, _UNSET))
+        real = frame.f_builtins.get(self._name) if self._displaced is _UNSET else self._displaced
+        self.is_in_place = True
+        self._set(_Proxy(self, real, tuple(attributes)))
+
+    def _set(self, value: Any) -> None:
+        if self._is_local:
+            frames.assign(self.frame, {self._name: value})
+        elif value is _UNSET:
+            self.frame.f_globals.pop(self._name, None)
+        else:
+            self.frame.f_globals[self._name] = value
 
     def remove(self) -> None:
-        if self._namespace.get(self._name) is not self._proxy:
-            return
-        if self._displaced is _UNSET:
-            del self._namespace[self._name]
-        else:
-            self._namespace[self._name] = self._displaced
+        if self.is_in_place:
+            self.is_in_place = False
+            self._set(self._displaced)
 
     def run(self, function: Any, caller: FrameType | None, args: Any, options: Any) -> Any:
         if caller is self.frame:
@@ -93,12 +100,6 @@ class _Proxy:
     def __call__(self, *args: Any, **options: Any) -> Any:
         frame = inspect.currentframe()
         return self._owner.run(self._real, frame and frame.f_back, args, options)
-
-
-def can_be_replaced(call: ast.Call, frame: FrameType) -> bool:
-    """False if the function has imported or assigned the name by itself."""
-    name = ast.unparse(call.func).partition(".")[0]
-    return name not in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars)
 
 
 def _earlier_twins(frame: FrameType, call: ast.Call) -> int:

@@ -14,7 +14,6 @@ import copy
 import datetime
 import functools
 import pickle
-import sys
 import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
@@ -162,7 +161,7 @@ class Decoding:
         is_reused = _has_class(live, row[1]) and self._is_free(live)
         if is_reused and is_a(live, deque):
             is_reused = live.maxlen == row[4]
-        obj = live if is_reused else self._blank(row)
+        obj = live if is_reused else self._blank(row, live if _has_class(live, row[1]) else None)
         if obj is ABSENT:
             self.incomplete.append(self._name)
             return ABSENT
@@ -177,17 +176,26 @@ class Decoding:
             self._waiting.append((row[4], ABSENT))
         return obj
 
-    def _blank(self, row: tuple[Any, ...]) -> Any:
+    def _blank(self, row: tuple[Any, ...], model: Any) -> Any:
+        """An empty object. It shares the handles of the `model` that the script has in its place, if any."""
         cls = self._class(row[1])
         if cls is None or row[0] == Tag.STATE or not objects.may_be_built(cls):
             return ABSENT
         # A wrapper that an object puts around one of its own methods is no loss.
-        if any(value == HANDLE and not hasattr(cls, name) for name, value in row[2].items()):
+        handles = [name for name, value in row[2].items() if value == HANDLE and not hasattr(cls, name)]
+        available = {} if model is None else objects.attributes(model)
+        if not available.keys() >= set(handles):
             return ABSENT
         base: Any = next((each for each in _BASES if issubclass(cls, each)), object)
         obj = base.__new__(cls)
+        for name in handles:
+            objects.set_attribute(obj, name, available[name])
         if base is deque:
             deque.__init__(obj, (), row[4])
+        elif base is defaultdict and model is not None:
+            obj.default_factory = model.default_factory
+        elif base is defaultdict and row[4] == HANDLE:
+            return ABSENT
         return obj
 
     def _now(self, value: Any) -> Any:
@@ -413,16 +421,9 @@ def _has_class(obj: Any, name: tuple[str, str]) -> bool:
     return objects.class_name(type(obj)) == tuple(name)
 
 
-def _by_name(name: tuple[str, ...]) -> Any:
-    found: Any = sys.modules.get(name[0])
-    for part in name[1].split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found
-
-
 def _find_class(name: tuple[str, str]) -> type | None:
     """Among those that exist already. We import nothing."""
-    found = _by_name(name)
+    found = objects.by_name(name)
     if isinstance(found, type) and objects.class_name(found) == name:
         return found
     known, seen = [object], {object}
@@ -434,5 +435,5 @@ def _find_class(name: tuple[str, str]) -> type | None:
 
 
 def _find_code(name: Any) -> Any:
-    found = _by_name(name) or _find_class(name)
+    found = objects.by_name(name) or _find_class(name)
     return found if may_be_named(found) else ABSENT

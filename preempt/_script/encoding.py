@@ -197,7 +197,8 @@ class Encoding:
         if id(obj) in self._changes.inside_held:
             holder, place = self._changes.inside_held[id(obj)]
             return Tag.INSIDE, holder.path, place
-        if is_a(obj, objects.CODE) and may_be_named(obj):
+        # A wrapper has the name of the function inside it.
+        if may_be_named(obj) and (is_a(obj, type) or objects.by_name(_code(obj)[1:]) is obj):
             return _code(obj)
         node = self._changes.node_of(obj)
         if node is not None:

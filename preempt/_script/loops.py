@@ -122,7 +122,8 @@ class Loop:
         for node, target in self.parts:
             if not isinstance(node, ast.Call) or last_name(node) not in (*RANGES, "enumerate", "islice"):
                 continue
-            if not any(map(self.follows_progress, ends_of(node))):
+            is_the_guards = last_name(node) == "enumerate" and not node.args
+            if not (is_the_guards or any(map(self.follows_progress, ends_of(node)))):
                 is_kept = target is not None and last_name(target) and ast.unparse(target) not in self._stores
                 found.append(Count(node, target if is_kept else None))
         return found
@@ -218,7 +219,7 @@ class Function:
 
     @functools.cached_property
     def counting_calls(self) -> list[ast.Call]:
-        found = (node for node in self.nodes if isinstance(node, ast.Call))
+        found = (node for node in self.nodes if isinstance(node, ast.Call) and node.args)
         return [call for call in found if last_name(call) in ("enumerate", "islice", "zip", "cycle")]
 
     @property

@@ -180,6 +180,14 @@ def class_name(cls: type) -> tuple[str, str]:
     return frames.module_name({"__name__": cls.__module__}), cls.__qualname__
 
 
+def by_name(name: tuple[str, ...]) -> Any:
+    """What a module that is imported already has under a qualified name, or None."""
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
 def may_be_built(cls: type) -> bool:
     """Whether a checkpoint may ask for an object of this class, which then gets the saved attributes."""
     return _kind_of_class(cls) in (Kind.OBJECT, Kind.MAPPING, Kind.SEQUENCE) and not issubclass(cls, CODE)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from preempt._script import counts, frames, loops, route, scopes, source
+from preempt._script import frames, loops, route, scopes, source
 from preempt._script.loops import Count, Loop
 from preempt._script.route import Role, Round, Route, Stage
 from preempt._script.scopes import Scope
@@ -102,8 +102,6 @@ class Position:
                     raise PreemptError(route.lost_count([Count(call, None)], location))
                 if call not in in_heads:
                     self._wrappers[name].append((scopes.function_name(frame), call))
-            if not frames.is_generator(frame):
-                return
 
     def on_first_round(self, role: Role, name: str = "", *, is_one_pass: bool = True) -> None:
         """One of the guard's loops is asked for its first item. Finds the `for` statement that does so."""
@@ -143,6 +141,14 @@ class Position:
                 self._loop_lines[scope.name] = scope.lines[0]
                 if depth and scope.name not in self._home_scopes:
                     self._left[scope.name] = scope.left()
+
+    def unfinished_feeder(self) -> Stage | None:
+        """The loop of a generator that passes the batches on, if it has more lines below its `yield`."""
+        stages = route.stages_of(self._feeder_frames(), self._roles)
+        for stage in (each for each in reversed(stages) if each.role is Role.BATCHES):
+            body = stage.loop.node.body
+            return None if len(body) == 1 and not isinstance(body[0], ast.If | ast.For) else stage
+        return None
 
     def on_epoch_boundary(self) -> None:
         self._left, self._loop_lines = {}, {}
@@ -243,16 +249,6 @@ class Position:
         goes_on = standing.final and standing.cut_short and not last.loop.is_while
         where = Round.SAME if goes_on else Round.NEXT if standing.final else Round.OVER
         return [_place(last, where, standing, is_goal=standing.final or not standing.after_loop)]
-
-    def refusal(self, here: Route) -> str | None:
-        for stage in here.resumable:
-            for count in stage.loop.counts:
-                if not counts.can_be_replaced(count.call, stage.frame):
-                    return (
-                        f"{stage.loop.location}: `{ast.unparse(count.call)}` would count from its start again "
-                        f"after a stop. Import {ast.unparse(count.call.func)} at the top of the file."
-                    )
-        return here.refusal()
 
     def saving_line(self) -> tuple[str, int] | None:
         """Names the `guard.save()` that is being called, in a way that most edits leave alone."""

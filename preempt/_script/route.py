@@ -10,8 +10,6 @@ from __future__ import annotations
 import ast
 import dataclasses
 import enum
-import linecache
-import operator
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -48,7 +46,7 @@ class Stage:
     frame: FrameType
     loop: Loop
     role: Role
-    callers: tuple[str, ...]
+    callers: tuple[tuple[str, int], ...]
     """The text of the lines that have led to its function. It tells two calls of one function apart."""
 
     def identity(self) -> dict[str, Any]:
@@ -63,8 +61,14 @@ class Stage:
         }
 
 
-def caller_texts(stack: list[FrameType]) -> tuple[str, ...]:
-    return tuple(linecache.getline(each.f_code.co_filename, each.f_lineno or 0).strip() for each in stack)
+def caller_texts(stack: list[FrameType]) -> tuple[tuple[str, int], ...]:
+    """For each frame: the text of its line, and how often the same text stands above it."""
+    found = []
+    for frame in stack:
+        lines, index = source.read(frame.f_code.co_filename).lines, (frame.f_lineno or 0) - 1
+        text = "".join(lines[index : index + 1])
+        found.append((text, lines[:index].count(text)))
+    return tuple(found)
 
 
 def stages_of(stack: list[FrameType], roles: Mapping[Loop, Role]) -> list[Stage]:
@@ -108,6 +112,15 @@ class Route:
             return False
         can_skip = stage.loop.is_while or stage.loop.only_counts or stage.loop.finds_its_place
         return Role.EPOCHS in roles or not can_skip
+
+    def own_loops_around_target(self) -> list[Stage]:
+        """Those at whose heads a script can stop once it has left the target. `guard.epochs` has its own."""
+        found: list[Stage] = []
+        for stage in reversed(self.resumable[:-1]):
+            if stage.role is not Role.OWN or self.is_replayed(stage, around_batches=False):
+                break
+            found.insert(0, stage)
+        return found
 
     def has_lines_below(self) -> bool:
         """Whether anything in the target's body runs after the current call."""

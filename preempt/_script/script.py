@@ -24,7 +24,7 @@ from preempt._script.position import Position, Standing
 from preempt._script.route import Role, Round, Route
 from preempt._script.rules import Choice, Rules
 from preempt._script.scopes import GIVEN, Scope
-from preempt._script.tracing import Tracer
+from preempt._script.tracing import Tracer, at_next_head
 from preempt._script.variables import Variables
 from preempt._script.way_back import WayBack
 from preempt.checkpoint.state import Tracked
@@ -259,7 +259,7 @@ class Script:
         if here is not None:
             self._start_loops(anew=False, here=here)
             self.position.on_step(here)
-        refusal = (here and self.position.refusal(here)) or self._variables.refusal(self._scopes())
+        refusal = (here and here.refusal()) or self._variables.refusal(self._scopes())
         if refusal:
             raise PreemptError(refusal)
 
@@ -276,22 +276,16 @@ class Script:
     def wait_for_end_of_body(self, then: Callable[[], None]) -> bool:
         """If the loop's body has more lines, call `then` once they have run, and return True.
 
-        If the script leaves the loop first, `then` is not called.
+        If the script leaves its loops first, `then` is not called.
         """
         self.stop_waiting()
         here = self.position.route() if self.enabled and self._roots is None else None
-        if here is None or here.target is None or not here.has_lines_below():
+        if here is None or here.target is None:
             return False
-        loop = here.target.loop
-
-        def on_line(frame: FrameType) -> None:
-            line = frame.f_lineno or 0
-            if loop.head_has(line) or not loop.has(line):
-                self.stop_waiting()
-            if loop.head_has(line):
-                then()
-
-        self._body_end = Tracer(on_line, [here.target.frame], on_return=self.stop_waiting)
+        feeder = self.position.unfinished_feeder() if here.target.role is Role.BATCHES else None
+        if feeder is None and not here.has_lines_below():
+            return False
+        self._body_end = at_next_head([*here.own_loops_around_target(), here.target], feeder, then)
         return True
 
     def stop_waiting(self) -> None:
@@ -313,6 +307,7 @@ class Script:
     def arrive_in_own_loop(self) -> None:
         self._start_loops(anew=False)
         self._arrive()
+        self.position.on_step(self.position.route())
         self._on_arrival()
 
     def call_on_arrival(self, callback: Callable[[], None]) -> None:
@@ -335,6 +330,14 @@ class Script:
     @property
     def awaits_own_loop(self) -> bool:
         return self._own_goal() is not None
+
+    @property
+    def had_counted_batches(self) -> bool:
+        """Whether something like `islice` counted the batches of the interrupted loop."""
+        places = self._notes.get("places", ())
+        return bool(self._notes.get("wrappers")) or any(
+            each["numbers"] and not each["is_own"] for each in places
+        )
 
     @property
     def is_from_the_end(self) -> bool:
@@ -437,7 +440,7 @@ class Script:
             return []
         has_frames = self._roots is None
         encoding = self._variables.capture(self._scopes())
-        refusal = self.position.refusal(self.position.route()) if has_frames and not final else None
+        refusal = self.position.route().refusal() if has_frames and not final else None
         if (refusal or encoding.unsavable) and not must_save:
             raise PreemptError(refusal or variables.refusal(encoding.unsavable))
         notes = {

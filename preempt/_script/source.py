@@ -66,19 +66,20 @@ def value_of(node: ast.AST | None, frame: FrameType) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def read(filename: str) -> SourceFile:
+    lines = linecache.getlines(filename)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The compiler has given them already.
-            return SourceFile(ast.parse("".join(linecache.getlines(filename))))
+            return SourceFile(ast.parse("".join(lines)), lines)
     except (SyntaxError, ValueError, RecursionError):
-        return SourceFile(ast.Module([], []))
+        return SourceFile(ast.Module([], []), [])
 
 
 class SourceFile:
     """Each property is worked out when it is first asked for."""
 
-    def __init__(self, tree: ast.Module) -> None:
-        self.tree = tree
+    def __init__(self, tree: ast.Module, lines: list[str]) -> None:
+        self.tree, self.lines = tree, [line.strip() for line in lines]
         self.nodes = list(ast.walk(tree))
         self.calls = [node for node in self.nodes if isinstance(node, ast.Call)]
         self.functions = [node for node in self.nodes if isinstance(node, ast.FunctionDef)]

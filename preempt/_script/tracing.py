@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 from preempt._script import frames
+from preempt._script.route import Stage
 
 
 class Tracer:
@@ -30,7 +31,7 @@ class Tracer:
         on_line: Callable[[FrameType], None],
         running: Iterable[FrameType],
         follows: Callable[[FrameType], bool] = lambda _: False,
-        on_return: Callable[[], None] = lambda: None,
+        on_return: Callable[[FrameType], None] = lambda _: None,
     ) -> None:
         self._on_return = on_return
         self._on_line, self._follows, self._pid = on_line, follows, os.getpid()
@@ -57,7 +58,7 @@ class Tracer:
 
     def _on_event(self, frame: FrameType, event: str, _argument: Any) -> None:
         if event == "return" and self._is_active and not frames.is_generator(frame):
-            self._on_return()
+            self._on_return(frame)
         if event != "line" or not self._is_active:
             return
         try:
@@ -67,3 +68,27 @@ class Tracer:
             raise
         finally:
             frames.prepare_end_of_trace(frame)
+
+
+def at_next_head(stages: list[Stage], feeder: Stage | None, then: Callable[[], None]) -> Tracer:
+    """Call `then` when the script next comes to the head of one of these loops, unless it leaves them all.
+
+    The outermost comes first. If a `feeder` gives the innermost its items, its head counts for that one's.
+    """
+    outermost = stages[0]
+    goals = stages if feeder is None else [*stages[:-1], feeder]
+
+    def on_line(frame: FrameType) -> None:
+        line = frame.f_lineno or 0
+        if any(stage.frame is frame and stage.loop.head_has(line) for stage in goals):
+            tracer.stop()
+            then()
+        elif frame is outermost.frame and not outermost.loop.has(line):
+            tracer.stop()
+
+    def on_return(frame: FrameType) -> None:
+        if frame is outermost.frame:
+            tracer.stop()
+
+    tracer = Tracer(on_line, {stage.frame for stage in (*stages, *goals)}, on_return=on_return)
+    return tracer

@@ -87,7 +87,7 @@ class WayBack:
             self._enter(loop, frame)
         # Only now: restoring the variables would take a stand-in for one of them.
         for call, change in due:
-            if not any(each.call is call for each in self._stand_ins):
+            if not any(each.call is call and each.is_in_place for each in self._stand_ins):
                 self._stand_ins.append(StandIn(frame, call, change))
 
     def _changes_on(self, line: int, frame: FrameType, heads: list[Loop]) -> list[tuple[ast.Call, Any]]:
@@ -138,11 +138,14 @@ class WayBack:
 
     def _place_of(self, loop: Loop, frame: FrameType) -> Place | None:
         stack = self._script.stack()
-        callers = route.caller_texts(stack[: stack.index(frame)] if frame in stack else [])
+        above = stack[: stack.index(frame)] if frame in stack else []
+        callers = route.caller_texts(above)
         over = {"round": Round.OVER, "is_own": True, "is_goal": False, "numbers": {}}
         if any(_names(place, loop, frame) and place["callers"] == callers for place in self._passed):
             return over
         found = next((place for place in self._places if _names(place, loop, frame)), None)
+        if found is not None and found["is_own"] and _is_another_call(found["callers"], callers, above):
+            return None if found["round"] == Round.REPLAYED else over
         if found is not None:
             return found
         is_in_an_epoch = any(place["is_epochs"] for place in self._places)
@@ -173,6 +176,14 @@ def _names(place: Place, loop: Loop, frame: FrameType) -> bool:
         return loop is siblings[place["number"]]
     with_steps = [each for each in alike or siblings if each.calls_guard("step")]
     return with_steps == [loop]
+
+
+def _is_another_call(saved: Any, now: Any, above: list[FrameType]) -> bool:
+    """Whether the loop's function was called from another line, which the script still has."""
+    for (text, number), current, frame in zip(saved, now, above, strict=False):
+        if (text, number) != current:
+            return source.read(frame.f_code.co_filename).lines.count(text) > number
+    return False
 
 
 def _saved_number(call: ast.Call, loop: Loop, place: Place) -> tuple[str, int] | None:

@@ -77,8 +77,12 @@ def _unpickle(path: Path) -> Any:
 
 
 class _Reader(FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._known = _unpickle(folder / ".metadata")  # Now: some releases of DCP would swallow our error.
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        return _unpickle(Path(self.path) / ".metadata")
+        return self._known
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
         """Straight into the tensors. DCP's own reader makes two copies of each shard on the way."""

@@ -21,16 +21,20 @@ class Run:
         self._sandbox = Sandbox(folder)
         self._out = folder / "out"
 
-    def _attempt(self, stops, exit_code):
+    def _attempt(self, stops, *exit_codes):
         env = {"STOP_AFTER": ",".join(map(str, stops))}
         process = self._sandbox.python(generator.SCRIPT, env=env, preload=PRELOAD)
         found = process.wait()
-        assert found == exit_code, f"the script exited with {found}, not {exit_code}:\n{process.output}"
+        assert found in exit_codes, f"the script exited with {found}, not {exit_codes}:\n{process.output}"
+        return found
 
     def finish(self, stops=()):
         """Run the script to its end, and start it again after each of the steps in `stops`."""
         for step in stops:
-            self._attempt(stops, STOPPED)
+            if self._attempt(stops, STOPPED, 0) == 0:
+                # A `break` below the last step has ended the training before the stop could.
+                assert self.steps == step, f"the script was not stopped after step {step}"
+                return self
             checkpoint = self._sandbox.folder / f"run/step-{step}"
             assert checkpoint.is_dir(), f"the script was not stopped after step {step}"
         self._attempt(stops, 0)

@@ -78,6 +78,14 @@ EXACT = {
                 if index == 1:
                     break
         """,
+    "a break after every step": """
+        for epoch in range(3):
+            for x in guard.batches(loader):
+                learn(x, guard, epoch)
+                guard.step()
+                break
+            optimizer.param_groups[0]["lr"] /= 2
+        """,
     "several steps for each batch": """
         for x in guard.batches(loader):
             for part in x.split(2):
@@ -170,6 +178,7 @@ EXACT = {
             for t in range(length):
                 learn(X, guard, t / length)
                 guard.step()
+        stage(2)
         stage(2)
         optimizer.param_groups[0]["lr"] /= 2
         stage(4)

@@ -32,6 +32,7 @@ def test_the_defaults():
         "keep_every_steps": None,
         "avoid_failed_nodes": True,
         "chain": False,
+        "track": "all",
     }
 
 

@@ -91,7 +91,6 @@ class ResumePoint:
     position: LoopPosition
     ended_outside: dict[str, int]  # Outside any epoch.
     ended_inside: dict[str, int]  # In the interrupted epoch.
-    restores_rng: bool = True  # False once a loop of the script's own has done that. It is not stored.
 
     @classmethod
     def at(
@@ -114,8 +113,7 @@ class ResumePoint:
         return cls(position, outside, dict(epochs.ended_loops))
 
     def state_dict(self) -> State:
-        position = dict(vars(self.position))
-        return {"position": position, "ended_outside": self.ended_outside, "ended_inside": self.ended_inside}
+        return {**vars(self), "position": dict(vars(self.position))}
 
     @classmethod
     def from_state(cls, state: State) -> ResumePoint:

@@ -24,9 +24,10 @@ from preempt._exact.other_loaders import check_steady_persistent_loaders, steady
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
 from preempt._exact.source import END
 from preempt._log import log
-from preempt._script.position import Standing
+from preempt._script.notes import EPOCH_TOP, LOOPS_END
+from preempt._script.places import GuardsLoops
 from preempt._script.route import Role
-from preempt._script.script import EPOCH_TOP, LOOPS_END, Script
+from preempt._script.script import Script
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
 
@@ -82,6 +83,7 @@ class Progress:
         self._per_epoch: set[str] = set()  # Loaders that the script iterates anew in each epoch.
         self._empty_loops: Counter[tuple[str, int | None]] = Counter()  # Those given to a finished run.
         self._at_own_loop: rng.State | None = None  # The loaded checkpoint, if it is from such a loop.
+        self._has_its_rng = False  # The script has come back to such a loop, and has its random state.
         self._epochs_have_loops = True  # Else no checkpoint is from the middle of an epoch.
 
         # The step count at the newest time that:
@@ -138,7 +140,7 @@ class Progress:
         steps, epochs, now = self._host.steps, self._epochs, rng.capture()
         outside_epochs = {loop.name for loop in self._running.values() if loop.epoch is None}
         loaders = self._cursors.state_dict(set() if epochs.in_progress else self._per_epoch - outside_epochs)
-        position, untracked, role = None, 0, self._script.locate(self._standing(final=final))
+        position, untracked, role = None, 0, self._script.locate(self._describe_loops(final=final))
         if (loop := self._outermost) is not None and role is not Role.EPOCHS:
             position = LoopPosition(steps, now, loop.name, loop.until_step, after_loop=False)
         elif role is Role.OWN and not final:
@@ -175,10 +177,10 @@ class Progress:
         }
         return stored.encode(stored.PROGRESS, state)
 
-    def _standing(self, *, final: bool) -> Standing:
+    def _describe_loops(self, *, final: bool) -> GuardsLoops:
         loop, left = self._outermost, self._last_exit
         after_loop = loop is None and left is not None and left.steps == self._host.steps
-        return Standing(
+        return GuardsLoops(
             final=final,
             after_loop=after_loop,
             cut_short=after_loop and left is not None and left.consumed is not None,
@@ -226,11 +228,11 @@ class Progress:
             self._at_own_loop = self._saved
             rng.restore(self._first_rng)
         elif self._point is None or self._point.position.name == OWN_LOOP:
-            self._script.arrive_at_once()
+            self._script.arrive()
             if self._point is not None:
                 self._finish_restore()
 
-    def _arrive_in_own_loop(self) -> None:
+    def _arrive_in_own_loop(self, is_final: bool) -> None:
         saved, self._at_own_loop = self._at_own_loop, None
         assert saved is not None
         for name in self._running.keys() & saved["loaders"].keys():
@@ -243,8 +245,7 @@ class Progress:
         point = self._resume_point()
         if point is not None and point.position.name == OWN_LOOP:
             self._advance(LoopEvent.FINISH_RESTORE)
-        elif point is not None and not self._script.is_from_the_end:
-            point.restores_rng = False
+        self._has_its_rng = not is_final
 
     def _resume_point(self) -> ResumePoint | None:
         """The point that the script has yet to reach. A script that takes a step first has passed it by."""
@@ -348,7 +349,9 @@ class Progress:
                     "loop around it would never end. Check guard.finished, or loop over guard.epochs()."
                 )
             return self._run_empty(LoopAction.SKIP, name)
-        self._script.on_iteration(name, batches, batches.loader, is_one_pass=until is None)
+        is_a_round = until is None and self._current_epoch is None and self._outermost is None
+        self._script.on_iteration(name, batches, may_have_drawn=self._has_drawn if is_a_round else None)
+        had_counts = self._script.loaded_notes.counts_batches
         if (earlier := self._running.get(name)) is not None:
             self._end_loop(earlier, None)
         if (point := self._resume_point()) is not None:
@@ -372,13 +375,11 @@ class Progress:
             # Now, and not at the first batch: the script may draw numbers between `iter()` and `next()`.
             if name == point.position.name:
                 self._script.arrive()
-            if point.restores_rng and not self._script.awaits_own_loop:
+            if not (self._has_its_rng or self._script.awaits_own_loop):
                 rng.restore(point.position.rng)
             self._restore_gradients()
         if until is not None and until <= self._host.steps:
             return iter(())
-        if until is None and self._current_epoch is None and self._outermost is None:
-            self._script.check_round(name, batches.loader, self._has_drawn_since_resume)
         cursor, epoch = self._cursors.restore(name, batches.loader, in_place=False), self._current_epoch
         if not cursor.is_open:
             cursor.begin(self._epochs.epoch if epoch and until is None else None)
@@ -391,7 +392,7 @@ class Progress:
         )
         running = self._run_batches(loop, numbered)
         next(running)  # Its `finally` must run even if the script drops it unused.
-        if point is not None and name == point.position.name and self._script.had_counted_batches:
+        if point is not None and name == point.position.name and had_counts:
             self._enter(loop)  # `islice` may have no batch left to ask for.
         return running
 
@@ -405,7 +406,8 @@ class Progress:
         if self._outermost is None and self._running.get(loop.name) is loop and not from_elsewhere:
             self._outermost = loop
 
-    def _has_drawn_since_resume(self) -> bool:
+    def _has_drawn(self) -> bool:
+        """Whether the first attempt has drawn random numbers since `resume()`."""
         return self._host.steps == 0 and plain.digest(rng.capture()) != plain.digest(self._first_rng)
 
     def _run_empty(self, action: LoopAction, name: str) -> Iterator[Any]:
@@ -414,7 +416,7 @@ class Progress:
         if action is LoopAction.SKIP_AND_FINISH:
             self._finish_restore()
         else:
-            self._script.pass_by(None if self._current_epoch else f"the end of {name}")
+            self._script.pass_by("" if self._current_epoch else f"the end of {name}")
         self._script.on_batches_end(name)
         yield from ()
 

@@ -10,7 +10,6 @@ There are two ways out. `orderly` has the one after a stop or a finish, and `fai
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -246,8 +245,7 @@ class Attempt:
                 )
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
-            reload = functools.partial(self._saver.load_again, restored.path) if restored else None
-            self.script.begin(reload, finished=finished)
+            self.script.begin(self._saver.load_again, finished=finished)
             self.loops.end_of_resume()
             self._advance(Resumed())
             self._finalizer.tell_progress()
@@ -329,7 +327,7 @@ class Attempt:
         if self.has_stopped and self._orderly.decided is None:
             return True
         self.saves_itself = True
-        self.script.disable()
+        self.script.close()
         self._saver.leave_saving_to_the_script()
         self._check_running(is_step=True)
         with self._collectively():
@@ -359,7 +357,18 @@ class Attempt:
             if self.script.is_on_the_way and self._saver.checkpoint is not None:
                 return self._saver.checkpoint  # It is from a later line than this one.
             with self.script.asked_to_save():
-                return self._saver.save("asked").path
+                path = self._saver.save("asked").path
+        if self.script.skips_rest_of_body and not self.loops.in_a_step:
+            self.script.wait_for_end_of_body(self._save_again)
+        return path
+
+    def _save_again(self) -> None:
+        """A script that resumed from its own save would miss the lines below it, such as a validation."""
+        if self._postponed is None:
+            with self._collectively():
+                self._saver.save_in_background(even_if_saved=True)
+        else:
+            self._obey(even_if_saved=True)
 
     def _meet_to_save(self) -> None:
         if self.has_stopped and self._orderly.decided is not None:
@@ -392,6 +401,7 @@ class Attempt:
 
     def _on_first_step(self) -> None:
         try:
+            self._saver.refuse_dropped_optimizers()
             self.script.on_first_step(saves_in_hooks=bool(self.hooks.before_commit))
             if self.size > 1 and not self._lifecycle.independent and is_in_a_join(self.script.modules()):
                 with self._collectively():
@@ -420,14 +430,14 @@ class Attempt:
         else:
             self._obey()
 
-    def _obey(self) -> None:
+    def _obey(self, *, even_if_saved: bool = False) -> None:
         notice, self._postponed = self._postponed, None
         self.script.stop_waiting()
         with self._collectively():
             if notice and notice.cause:
                 self._save_and_stop(notice)
             elif notice and notice.periodic:
-                self._saver.save_in_background()
+                self._saver.save_in_background(even_if_saved=even_if_saved)
             # A stop that comes during this save need not wait for another step and another save.
             elif notice and self._saver.save_on_request(notice) and (late := self._coordinator.late_stop()):
                 self._begin_stop(late)
@@ -491,7 +501,6 @@ class Attempt:
                 self._advance(Finished())
             if life.event(Finished) is None:
                 self.ready()
-            self.script.stop_waiting()
             self.script.before_finish()
             if life.event(Finished):
                 return

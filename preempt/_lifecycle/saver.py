@@ -32,6 +32,7 @@ from preempt.sync.gate import NEVER
 from preempt.sync.independent import Independent
 
 _MAX_FAILURES = 3
+_UNTRACKED = "untracked_optimizers"  # A stored key of release 0.2, beside those of the loops.
 _RANKS = "independent_ranks"  # In a manifest's `info`.
 
 
@@ -159,11 +160,24 @@ class Saver:
                 )
             if peers.rank == 0:
                 log.warning("%s, so training starts from zero", gone)
+        self._unsaved_optimizers = restored.private.get(_UNTRACKED, []) if restored else []
         return restored
 
-    def load_again(self, path: Path, names: Collection[str]) -> None:
+    def load_again(self, names: Collection[str]) -> None:
+        """Before the first save of a resumed attempt."""
+        assert self.checkpoint is not None
         with self._busy():
-            self._manager.load_again(path, self.tracked.only(names))
+            self._manager.load_again(self.checkpoint, self.tracked.only(names))
+
+    def refuse_dropped_optimizers(self) -> None:
+        """Release 0.2 did not save an optimizer that was not tracked, and only noted its name."""
+        names = [note["name"] for note in self._unsaved_optimizers if note["lasting"]]
+        if names and not self._hooks and self._lifecycle.config.track == "all":
+            raise CheckpointError(
+                f"{self.checkpoint} lacks the work of {listed(names)}, which was not given to resume() when "
+                "it was saved. Start a new run in another dir. If the script restores that work by itself, "
+                "set track='named'."
+            )
 
     def continue_from(self, restored: Restored | None) -> bool:
         """Set the step count, and return whether this job had finished already. Not collective."""
@@ -327,19 +341,16 @@ class Saver:
             info[_RANKS] = self._lifecycle.size
         if final:
             info["final"] = {"attempt": attempt, "start": vars(self._start)}
-        private = self._loop_state(final=final)
-        if self._script.capture(final=final, must_save=final or kind == "stop"):
-            self._tell_found()
-        try:
+        private, known = self._loop_state(final=final), len(self._script.found)
+        with self._script.capturing(final=final, must_save=final or kind == "stop"):
+            if len(self._script.found) > known and self._lifecycle.rank == 0:
+                self._tell_what_was_found()
             yield {"step": gate.steps, "info": info, "private": private, "hooks": list(self._hooks)}
-        finally:
-            self._script.end_save()
 
-    def _tell_found(self) -> None:
-        if self._lifecycle.rank == 0:
-            found = self._script.describe_found()
-            self._folder.record("found", names=found)
-            log.info("the loops also change %s, so the checkpoints hold that too", listed(found, 20))
+    def _tell_what_was_found(self) -> None:
+        found = [f"{name} ({cls})" if cls else name for name, cls in self._script.found.items()]
+        self._folder.record("found", names=found)
+        log.info("the checkpoints also hold what the loops change: %s", listed(found, 20))
 
     def _committed(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         path, step, seconds, lead_s = saved.path, saved.step, saved.seconds, self._lifecycle.config.lead_s

@@ -1,6 +1,6 @@
 """Notes all that the script's variables lead to when its loops start.
 
-Each object that can change gets a `Node`, with the path by which we first came to it. A resumed script
+Each object that can change gets a `ObjectNode`, with the path by which we first came to it. A resumed script
 builds the same objects, so the same path leads to the same thing again, and a checkpoint needs to hold only
 what has changed since this moment. A value that never changes, such as the number of epochs, is then the
 resumed script's own.
@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from preempt._script import fingerprints, frames, objects, scopes, source
-from preempt._script.objects import Kind, is_a
+from preempt._script.objects import Category, is_a
 from preempt._script.rules import Rules
 from preempt._script.scopes import Scope
 from preempt.checkpoint.tree import Keys
@@ -37,9 +37,9 @@ _MOST_COPIED = 1 << 21  # Of a container's references to its items.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Node:
+class ObjectNode:
     path: Keys
-    kind: Kind
+    category: Category
     cls: type
     address: int
     reference: Any = None
@@ -63,7 +63,7 @@ class Node:
     """It is part of a module or of an optimizer."""
     is_late: bool = False
     """The loops may have changed it before we first saw it."""
-    sample_of: Node | None = None
+    sample_of: ObjectNode | None = None
     """The wide container that it is a sample of. If it changes, the other items may have changed too."""
 
     def is_sure_of(self, obj: Any) -> bool:
@@ -76,7 +76,7 @@ class Node:
             return self.is_sure_of(obj)
         if self.address != id(obj) or self.cls is not type(obj):
             return False
-        if self.kind is not Kind.TUPLE:
+        if self.category is not Category.TUPLE:
             return True
         # A new tuple may have the address of the old one, and could not be filled in place.
         values = objects.items(obj)
@@ -87,7 +87,7 @@ class Node:
 
 def matches(entry: Any, obj: Any) -> bool:
     """Whether `obj` is what one of a node's entries was."""
-    return entry.stands_for(obj) if type(entry) is Node else objects.same_value(entry, obj)
+    return entry.stands_for(obj) if type(entry) is ObjectNode else objects.same_value(entry, obj)
 
 
 def has_plain_keys(mapping: Any) -> bool:
@@ -98,17 +98,17 @@ class Baseline:
     def __init__(self, rules: Rules, *, sampled_arrays: int = _MOST_NODES) -> None:
         """Beyond the first `sampled_arrays` tensors, only torch's count of their writes is looked at."""
         self.rules = rules
-        self.roots: dict[str, Node] = {}
+        self.roots: dict[str, ObjectNode] = {}
         self.modules: dict[str, Scope] = {}
         """The globals of the user's modules that the search has come to."""
-        self.objects: dict[Node, Any] = {}
+        self.objects: dict[ObjectNode, Any] = {}
         """What each node stands for, until `let_go`."""
-        self.by_address: dict[int, Node] = {}
-        self.by_storage: dict[object, Node] = {}
-        self.generators: list[tuple[Node, Any]] = []
+        self.by_address: dict[int, ObjectNode] = {}
+        self.by_storage: dict[object, ObjectNode] = {}
+        self.generators: list[tuple[ObjectNode, Any]] = []
         self._files: set[str] = set()
         self._arrays_left = sampled_arrays
-        self._pending: deque[tuple[Node, Any, int]] = deque()
+        self._pending: deque[tuple[ObjectNode, Any, int]] = deque()
         self._is_late = False
 
     def add(self, scope: Scope, names: Iterable[str] | None = None, *, late: bool = False) -> None:
@@ -129,55 +129,55 @@ class Baseline:
     def let_go(self) -> None:
         self.objects = {}
 
-    def node_at(self, path: Keys) -> Node | None:
+    def node_at(self, path: Keys) -> ObjectNode | None:
         node: Any = self.roots.get(path[0])
         for key in path[1:]:
-            node = node.entries.get(key) if type(node) is Node else None
-        return node if type(node) is Node else None
+            node = node.entries.get(key) if type(node) is ObjectNode else None
+        return node if type(node) is ObjectNode else None
 
     def sources(self, holder: object = None) -> list[source.SourceFile]:
         """The files whose code is likely to change `holder`."""
         return [source.read(name) for name in self._files.union(objects.source_files(holder))]
 
     def _add_scope(self, scope: Scope, names: Iterable[str] | None) -> None:
-        root = self.roots.setdefault(scope.name, Node((scope.name,), Kind.OBJECT, Scope, 0))
+        root = self.roots.setdefault(scope.name, ObjectNode((scope.name,), Category.OBJECT, Scope, 0))
         values = scope.read()
         for name in values if names is None else names:
             root.entries[name] = self._entry(values[name], root, name, None, _WIDEST)
 
-    def _entry(self, obj: Any, parent: Node, key: Any, holder: Any, width: int) -> Any:
+    def _entry(self, obj: Any, parent: ObjectNode, key: Any, holder: Any, width: int) -> Any:
         if type(obj) in objects.ATOMS:
             return obj
         known = self.by_address.get(id(obj))
         if known is not None and (known in self.objects or known.is_sure_of(obj)):
             return known
-        kind = objects.kind_of(obj)
-        if kind is Kind.VALUE:
+        category = objects.category_of(obj)
+        if category is Category.VALUE:
             return obj
         self._note_module(obj)
         is_framework = parent.path == (scopes.GIVEN,) and id(obj) in self.rules.opened
         if is_framework:
-            kind = Kind.OBJECT
+            category = Category.OBJECT
         elif self.rules.leaves_out(key, obj) or len(parent.path) > _DEPTH or self._is_full:
-            kind = Kind.HANDLE
-        node = Node((*parent.path, key), kind, type(obj), id(obj), is_late=self._is_late)
+            category = Category.HANDLE
+        node = ObjectNode((*parent.path, key), category, type(obj), id(obj), is_late=self._is_late)
         with contextlib.suppress(TypeError):
             node.reference = weakref.ref(obj)
         node.is_held = self.rules.holds(obj) or (parent.is_held and not parent.in_model)
         node.in_model = parent.in_model or is_a(obj, (torch.nn.Module, torch.optim.Optimizer))
         node.sample_of = parent if _is_sampled(parent) else parent.sample_of
         self.by_address[id(obj)], self.objects[node] = node, obj
-        if kind is Kind.ARRAY:
+        if category is Category.ARRAY:
             self._note_array(node, obj, holder)
-        elif kind is Kind.GENERATOR:
+        elif category is Category.GENERATOR:
             node.fingerprint = fingerprints.of_generator(obj)
             node.reference = lambda: obj
             self.generators.append((node, obj))
-        elif kind is Kind.OPAQUE:
+        elif category is Category.OPAQUE:
             node.fingerprint = fingerprints.of_opaque(obj)
-        elif kind is Kind.STATEFUL and not node.is_held:
+        elif category is Category.STATEFUL and not node.is_held:
             node.fingerprint = fingerprints.of_state_dict(obj)
-        elif kind in (Kind.OBJECT, Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE):
+        elif category in (Category.OBJECT, Category.MAPPING, Category.SEQUENCE, Category.TUPLE):
             self._pending.append((node, holder, width))
         return node
 
@@ -192,7 +192,7 @@ class Baseline:
         if name not in self.modules and frames.is_users(namespace):
             self.modules[name] = scopes.of_module(namespace)
 
-    def _note_array(self, node: Node, array: Any, holder: Any) -> None:
+    def _note_array(self, node: ObjectNode, array: Any, holder: Any) -> None:
         is_tensor, node.size = is_a(array, torch.Tensor), fingerprints.size_of(array)
         if is_tensor:
             node.trainable = array.requires_grad
@@ -207,35 +207,35 @@ class Baseline:
             node.read_whole = self._is_written(node, holder, suffix=".data" if is_tensor else "")
         node.fingerprint = fingerprints.of_array(array, whole=node.read_whole)
 
-    def _is_written(self, node: Node, holder: Any, *, suffix: str = "", depth: int = 1) -> bool:
+    def _is_written(self, node: ObjectNode, holder: Any, *, suffix: str = "", depth: int = 1) -> bool:
         """Whether the source writes `depth` indices into the node's object, or one more."""
         wanted = {(f"{node.path[-1]}{suffix}", depth)}
         parent = self.node_at(node.path[:-1])
-        if parent is not None and parent.kind is not Kind.OBJECT:  # As in `self.buffers[key][i] = x`.
+        if parent is not None and parent.category is not Category.OBJECT:  # As in `self.buffers[key][i] = x`.
             wanted.add((f"{node.path[-2]}{suffix}", depth + 1))
         wanted |= {(name, distance + 1) for name, distance in wanted}
         return any(wanted & file.writes for file in self.sources(holder))
 
-    def _open(self, node: Node, holder: Any, width: int) -> None:
+    def _open(self, node: ObjectNode, holder: Any, width: int) -> None:
         obj = self.objects[node]
-        if node.kind is Kind.OBJECT:
+        if node.category is Category.OBJECT:
             self._open_object(node, obj, width)
-        elif node.kind is Kind.MAPPING and has_plain_keys(obj) and len(obj) <= max(width, NARROW):
+        elif node.category is Category.MAPPING and has_plain_keys(obj) and len(obj) <= max(width, NARROW):
             each = width if len(obj) <= NARROW else width // len(obj)
             for key, value in objects.entries(obj).items():
                 node.entries[key] = self._entry(value, node, key, holder, each)
-        elif not node.is_held or (node.kind is not Kind.MAPPING and len(obj) <= NARROW):
+        elif not node.is_held or (node.category is not Category.MAPPING and len(obj) <= NARROW):
             self._open_container(node, objects.items(obj), holder, width)
 
-    def _open_object(self, node: Node, obj: Any, width: int) -> None:
+    def _open_object(self, node: ObjectNode, obj: Any, width: int) -> None:
         for key, value in objects.entries(obj).items():
             node.entries[key] = self._entry(value, node, key, obj, width)
         if not is_a(obj, objects.CODE) and frames.is_users(objects.namespace_of(type(obj))):
             node.entries["__class__"] = self._entry(type(obj), node, "__class__", obj, width)
 
-    def _open_container(self, node: Node, items: list[Any], holder: Any, width: int) -> None:
+    def _open_container(self, node: ObjectNode, items: list[Any], holder: Any, width: int) -> None:
         node.length, indices = len(items), range(len(items))
-        if len(items) > NARROW and node.kind is Kind.TUPLE:
+        if len(items) > NARROW and node.category is Category.TUPLE:
             node.reference = lambda whole=self.objects[node]: whole  # We could not tell it by a sample.
         if len(items) > NARROW:
             if len(items) > _MOST_COPIED and not self._is_written(node, holder):
@@ -253,7 +253,7 @@ class Baseline:
             node.entries[index] = self._entry(items[index], node, index, holder, width)
 
 
-def _is_sampled(node: Node) -> bool:
+def _is_sampled(node: ObjectNode) -> bool:
     return node.items is not None and not node.read_whole
 
 

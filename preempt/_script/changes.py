@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from preempt._script import fingerprints, objects, scopes, source
-from preempt._script.baseline import NARROW, Baseline, Node, has_plain_keys, matches
-from preempt._script.objects import Kind, is_a
+from preempt._script.baseline import NARROW, Baseline, ObjectNode, has_plain_keys, matches
+from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
 
 _MISSING = object()
 _MOST_QUICK_ITEMS = 1024
-_MAY_LOAD = (Kind.OBJECT, Kind.GENERATOR, Kind.STATEFUL, Kind.HANDLE, Kind.ITERATOR)
+_MAY_LOAD = (Category.OBJECT, Category.GENERATOR, Category.STATEFUL, Category.HANDLE, Category.ITERATOR)
 
 
 @dataclasses.dataclass
-class Change:
+class ObjectChange:
     obj: Any
     entries: dict[Any, Any] | None = None
     """Those that are new or different. None if the object has changed as a whole."""
@@ -31,9 +31,9 @@ class Change:
     """False for a wide container whose items may have changed in place."""
 
 
-def is_quick(node: Node, baseline: Baseline) -> bool:
+def is_quick(node: ObjectNode, baseline: Baseline) -> bool:
     """Whether a `quick` look takes in this node. It passes over models, and over most large things."""
-    if node.kind is Kind.GENERATOR:
+    if node.category is Category.GENERATOR:
         return True
     if node.in_model:
         return False
@@ -55,41 +55,43 @@ class Changes:
 
     def __init__(self, baseline: Baseline, now: Mapping[str, Scope], *, quick: bool = False) -> None:
         self.baseline, self.quick = baseline, quick
-        self.changed: dict[Node, Change] = {}
-        self.found: dict[int, Node] = {}
+        self.changed: dict[ObjectNode, ObjectChange] = {}
+        self.found: dict[int, ObjectNode] = {}
         """By id: the objects of the baseline that the script still has."""
-        self.inside_held: dict[int, tuple[Node, Any]] = {}
+        self.inside_held: dict[int, tuple[ObjectNode, Any]] = {}
         """By id: the newer objects that a tracked dict saves, with their place in it."""
-        self.data: list[Any] = []
-        """Those of them that are loaders, datasets, samplers, generators or functions."""
-        self.iterators: list[tuple[Node, Any]] = []
-        self._containers: dict[Node, Any] = {}
-        self._pending: deque[tuple[Node, Any]] = deque()
+        self.outside_models: list[Any] = []
+        """Those of them that may be parts of a loader."""
+        self.iterators: list[tuple[ObjectNode, Any]] = []
+        self._containers: dict[ObjectNode, Any] = {}
+        self._pending: deque[tuple[ObjectNode, Any]] = deque()
         for name, scope in now.items():
-            self._pending.append((baseline.roots.get(name) or Node((name,), Kind.OBJECT, Scope, 0), scope))
+            self._pending.append(
+                (baseline.roots.get(name) or ObjectNode((name,), Category.OBJECT, Scope, 0), scope)
+            )
         for node, generator in baseline.generators:
             self._visit(node, generator)
         self._work()
 
-    def node_of(self, obj: Any) -> Node | None:
+    def node_of(self, obj: Any) -> ObjectNode | None:
         """The node of `obj`, also if the script has moved it to another variable."""
         if id(obj) in self.found:
             return self.found[id(obj)]
         node = self.baseline.by_address.get(id(obj))
         if node is None or not node.is_sure_of(obj):
             return None
-        is_small = node.kind is Kind.ARRAY and node.size <= fingerprints.SMALL_BYTES
+        is_small = node.category is Category.ARRAY and node.size <= fingerprints.SMALL_BYTES
         if is_small and not (node.is_held or node.trainable or node.in_model):
             return None  # It may have moved through a queue, which a resumed script fills in another way.
         self._visit(node, obj)
         self._work()
         return node
 
-    def _visit(self, node: Node, obj: Any) -> None:
+    def _visit(self, node: ObjectNode, obj: Any) -> None:
         if id(obj) not in self.found:
             self.found[id(obj)] = node
-            if node.kind in _MAY_LOAD and not node.in_model:
-                self.data.append(obj)
+            if node.category in _MAY_LOAD and not node.in_model:
+                self.outside_models.append(obj)
             if not self.quick or is_quick(node, self.baseline):
                 self._pending.append((node, obj))
 
@@ -102,36 +104,38 @@ class Changes:
             self.changed.setdefault(node, change)
             wide = node.sample_of
             if wide is not None and wide in self._containers and change.has_new_data:
-                self.changed[wide] = Change(self._containers[wide], has_same_items=False)
+                self.changed[wide] = ObjectChange(self._containers[wide], has_same_items=False)
 
-    def _compare(self, node: Node, obj: Any) -> Change | None:
-        kind = node.kind
-        if kind is Kind.ARRAY:
+    def _compare(self, node: ObjectNode, obj: Any) -> ObjectChange | None:
+        category = node.category
+        if category is Category.ARRAY:
             return self._compare_array(node, obj)
-        if kind is Kind.OBJECT:
+        if category is Category.OBJECT:
             return self._compare_entries(node, obj)
-        if kind is Kind.MAPPING and node.length is None:
+        if category is Category.MAPPING and node.length is None:
             if node.is_held and not has_plain_keys(obj):
                 return None
             return self._compare_entries(node, obj) if has_plain_keys(obj) else self._whole(node, obj)
-        if kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE):
+        if category in (Category.MAPPING, Category.SEQUENCE, Category.TUPLE):
             return self._compare_items(node, obj)
-        if kind is Kind.ITERATOR and not node.is_held:
+        if category is Category.ITERATOR and not node.is_held:
             self.iterators.append((node, obj))
-        if node.is_held and not (self.quick and kind is Kind.GENERATOR):
+        if node.is_held and not (self.quick and category is Category.GENERATOR):
             return None
-        if kind is Kind.GENERATOR:
+        if category is Category.GENERATOR:
             is_same = node.fingerprint == fingerprints.of_generator(obj) and not node.is_held
-        elif kind is Kind.STATEFUL and not self.baseline.rules.is_loader(obj) and not self.quick:
+        elif category is Category.STATEFUL and not self.baseline.rules.is_loader(obj) and not self.quick:
             is_same = node.fingerprint == fingerprints.of_state_dict(obj)
-        elif kind is Kind.OPAQUE and not self.quick:
+        elif category is Category.OPAQUE and not self.quick:
             is_unknown = node.fingerprint is None and objects.is_environment(obj)
-            return Change(obj) if is_unknown or node.fingerprint != fingerprints.of_opaque(obj) else None
+            return (
+                ObjectChange(obj) if is_unknown or node.fingerprint != fingerprints.of_opaque(obj) else None
+            )
         else:
             return None
-        return None if is_same and not node.is_late else Change(obj)
+        return None if is_same and not node.is_late else ObjectChange(obj)
 
-    def _compare_array(self, node: Node, array: Any) -> Change | None:
+    def _compare_array(self, node: ObjectNode, array: Any) -> ObjectChange | None:
         is_tensor = is_a(array, torch.Tensor)
         if node.is_held or (is_tensor and self.baseline.rules.holds(array)):
             has_new_data = False
@@ -142,10 +146,10 @@ class Changes:
         else:
             has_new_data = node.fingerprint != fingerprints.of_array(array, whole=node.read_whole)
         if has_new_data or (is_tensor and array.requires_grad != node.trainable):
-            return Change(array, has_new_data=has_new_data)
+            return ObjectChange(array, has_new_data=has_new_data)
         return None
 
-    def _compare_items(self, node: Node, container: Any) -> Change | None:
+    def _compare_items(self, node: ObjectNode, container: Any) -> ObjectChange | None:
         if node.length is None:  # A tracked object holds it, and we have not looked in.
             return None
         if (
@@ -162,17 +166,17 @@ class Changes:
         if not (is_same and all(matches(old, items[index]) for index, old in node.entries.items())):
             return self._whole(node, container)
         for index, old in node.entries.items():
-            if type(old) is Node:
+            if type(old) is ObjectNode:
                 self._visit(old, items[index])
-        is_unsure = node.is_late and len(items) <= NARROW and node.kind is not Kind.TUPLE
+        is_unsure = node.is_late and len(items) <= NARROW and node.category is not Category.TUPLE
         return self._whole(node, container) if is_unsure else None
 
-    def _whole(self, node: Node, container: Any) -> Change | None:
+    def _whole(self, node: ObjectNode, container: Any) -> ObjectChange | None:
         rules = self.baseline.rules
         is_tracked = node.path[0] == scopes.GIVEN and rules.holds_items_of(container)
-        return None if node.is_held or rules.holds(container) or is_tracked else Change(container)
+        return None if node.is_held or rules.holds(container) or is_tracked else ObjectChange(container)
 
-    def _compare_entries(self, node: Node, holder: Any) -> Change | None:
+    def _compare_entries(self, node: ObjectNode, holder: Any) -> ObjectChange | None:
         is_scope = node.cls is Scope
         values = holder.read() if is_scope else objects.entries(holder)
         left_out = holder.passed_again if is_scope else self._left_to_the_loader(holder)
@@ -181,7 +185,7 @@ class Changes:
             self._visit(node.entries["__class__"], type(holder))
         for key, value in values.items():
             old = node.entries.get(key, _MISSING)
-            is_node = type(old) is Node
+            is_node = type(old) is ObjectNode
             is_same = old.stands_for(value) if is_node else objects.same_value(old, value)
             if key in left_out and not is_scope:
                 continue
@@ -202,18 +206,24 @@ class Changes:
                 different[key] = value
         gone = () if is_scope or node.is_held else node.entries.keys() - values.keys() - {"__class__"}
         removed = [key for key in gone if not _is_machinery(node.entries[key])]
-        is_reordered = node.kind is Kind.MAPPING and not node.is_held and list(values) != list(node.entries)
-        if node.kind is Kind.MAPPING and node.path[0] == scopes.GIVEN and rules.holds_items_of(holder):
+        is_reordered = (
+            node.category is Category.MAPPING and not node.is_held and list(values) != list(node.entries)
+        )
+        if (
+            node.category is Category.MAPPING
+            and node.path[0] == scopes.GIVEN
+            and rules.holds_items_of(holder)
+        ):
             return None
-        return Change(holder, different, removed) if different or removed or is_reordered else None
+        return ObjectChange(holder, different, removed) if different or removed or is_reordered else None
 
-    def _is_tracked_part(self, holder: Node, old: Any, value: Any) -> bool:
+    def _is_tracked_part(self, holder: ObjectNode, old: Any, value: Any) -> bool:
         """Whether a tracked object saves this attribute, and sets it again as it loads."""
         if holder.cls is Scope or holder.path[0] != scopes.GIVEN:
             return False
-        if holder.in_model and type(old) is Node and old.is_held:
+        if holder.in_model and type(old) is ObjectNode and old.is_held:
             return True
-        return holder.kind is Kind.OBJECT and not holder.in_model and self.baseline.rules.holds(value)
+        return holder.category is Category.OBJECT and not holder.in_model and self.baseline.rules.holds(value)
 
     def _left_to_the_loader(self, holder: Any) -> set[str]:
         """What a dataset or a sampler changes as it gives samples is a cache, or part of its position."""
@@ -224,7 +234,7 @@ class Changes:
 
 
 def _is_machinery(entry: Any) -> bool:
-    return type(entry) is Node and entry.kind in (Kind.HANDLE, Kind.ITERATOR)
+    return type(entry) is ObjectNode and entry.category in (Category.HANDLE, Category.ITERATOR)
 
 
 def _are_equal(first: list[Any], second: list[Any]) -> bool:

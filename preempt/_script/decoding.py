@@ -24,9 +24,9 @@ import torch
 
 from preempt import _device
 from preempt._script import fingerprints, objects
-from preempt._script.baseline import Baseline, Node, spell
+from preempt._script.baseline import Baseline, ObjectNode, spell
 from preempt._script.encoding import HANDLE, Snapshot, Tag, may_be_named
-from preempt._script.objects import Kind, is_a
+from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
 from preempt.checkpoint import codec
 from preempt.errors import CheckpointError
@@ -73,17 +73,17 @@ class Decoding:
         if tag == Tag.SKIPPED or not path[1:]:  # The scope of a function is there only while that runs.
             return target is not ABSENT and tag != Tag.SKIPPED
         node = self._baseline.node_at(path)
-        if node is not None and node.kind is Kind.HANDLE:  # It is ignored by now.
+        if node is not None and node.category is Category.HANDLE:  # It is ignored by now.
             return False
         kinds = {
-            Tag.ENTRIES: (Kind.OBJECT, Kind.MAPPING),
-            Tag.ITEMS: (Kind.SEQUENCE, Kind.MAPPING),
-            Tag.ORDER: (Kind.SEQUENCE,),
-            Tag.ARRAY: (Kind.ARRAY,),
-            Tag.GENERATOR: (Kind.GENERATOR,),
-            Tag.STATE: (Kind.STATEFUL, Kind.OBJECT),
+            Tag.ENTRIES: (Category.OBJECT, Category.MAPPING),
+            Tag.ITEMS: (Category.SEQUENCE, Category.MAPPING),
+            Tag.ORDER: (Category.SEQUENCE,),
+            Tag.ARRAY: (Category.ARRAY,),
+            Tag.GENERATOR: (Category.GENERATOR,),
+            Tag.STATE: (Category.STATEFUL, Category.OBJECT),
         }
-        fits = node is not None and node.kind in kinds[tag] and target is not ABSENT
+        fits = node is not None and node.category in kinds[tag] and target is not ABSENT
         if node is not None and tag == Tag.ORDER:
             fits &= len(node.items or ()) == len(record[2])
         is_ignored = not self._baseline.rules.ignored.names.isdisjoint(path[1:])
@@ -154,7 +154,7 @@ class Decoding:
                 else _method(owner, row[2])
             )
         if tag == Tag.GENERATOR:
-            if objects.kind_of(live) is Kind.GENERATOR and self._is_free(live):
+            if objects.category_of(live) is Category.GENERATOR and self._is_free(live):
                 fingerprints.set_generator_state(live, self._now(row[3]))
                 return live
             return codec.join(row[1], self._now(row[2])) if row[1] else ABSENT
@@ -319,7 +319,7 @@ class Decoding:
         elif tag == Tag.ITEMS:
             objects.refill(target, self._items(payload, target))
         elif tag == Tag.ORDER:
-            first = (self._baseline.node_at(path) or Node(path, Kind.SEQUENCE, list, 0)).items or []
+            first = (self._baseline.node_at(path) or ObjectNode(path, Category.SEQUENCE, list, 0)).items or []
             target[:] = [first[index] for index in payload]
         elif tag == Tag.GENERATOR:
             fingerprints.set_generator_state(target, self._value(payload))

@@ -25,9 +25,9 @@ import torch
 
 from preempt import _device
 from preempt._script import fingerprints, frames, loops, objects
-from preempt._script.baseline import Node, spell
-from preempt._script.changes import Change, Changes, is_shuffled
-from preempt._script.objects import ATOMS, Kind, is_a
+from preempt._script.baseline import ObjectNode, spell
+from preempt._script.changes import Changes, ObjectChange, is_shuffled
+from preempt._script.objects import ATOMS, Category, is_a
 from preempt._script.scopes import Scope
 from preempt.checkpoint import codec
 from preempt.checkpoint.digests import is_dense
@@ -89,10 +89,10 @@ class Encoding:
         self.weights: dict[str, torch.Tensor] = {}
         self._changes, self._baseline, self._quick = changes, changes.baseline, changes.quick
         self._numbers: dict[int, int] = {}
-        self._waiting: deque[tuple[int, Any, Kind, tuple[Any, ...]]] = deque()
+        self._waiting: deque[tuple[int, Any, Category, tuple[Any, ...]]] = deque()
         self._alive: list[Any] = []  # So that no other object gets the id of one that has a row.
         self._path: tuple[Any, ...] = ()
-        done: dict[Node, tuple[Change, tuple[Any, ...]]] = {}
+        done: dict[ObjectNode, tuple[ObjectChange, tuple[Any, ...]]] = {}
         # An object that the script has moved is compared only when we meet it here.
         while left := [pair for pair in changes.changed.items() if done.get(pair[0], [0])[0] is not pair[1]]:
             for node, change in left:
@@ -105,32 +105,38 @@ class Encoding:
 
     # Records.
 
-    def _record(self, node: Node, change: Change) -> tuple[Any, ...]:
+    def _record(self, node: ObjectNode, change: ObjectChange) -> tuple[Any, ...]:
         obj = change.obj
         if change.entries is not None:
             entries = self._entries(node, obj, change.entries)
-            return Tag.ENTRIES, entries, change.removed, list(obj) if node.kind is Kind.MAPPING else None
+            return (
+                Tag.ENTRIES,
+                entries,
+                change.removed,
+                list(obj) if node.category is Category.MAPPING else None,
+            )
         self._name(node.path)
-        if node.kind is Kind.ARRAY:
+        if node.category is Category.ARRAY:
             trainable = bool(getattr(obj, "requires_grad", False))
             if trainable and change.has_new_data:
                 self.weights[spell(node.path)] = obj
             data = self._array(fingerprints.local_part(obj)) if change.has_new_data else None
             return Tag.ARRAY, data, trainable
-        if node.kind is Kind.GENERATOR:
+        if node.category is Category.GENERATOR:
             return Tag.GENERATOR, self._value(fingerprints.generator_state(obj))
-        if node.kind is Kind.STATEFUL:
+        if node.category is Category.STATEFUL:
             return Tag.STATE, self._value(obj.state_dict())
-        if node.kind is Kind.OPAQUE:
+        if node.category is Category.OPAQUE:
             self._refuse_opaque(node.path, obj)
             return SKIPPED
-        if self._is_too_large(node.path[-1], obj) or node.kind is Kind.TUPLE:
+        if self._is_too_large(node.path[-1], obj) or node.category is Category.TUPLE:
             return SKIPPED
         order = _new_order(node, obj) if change.has_same_items else None
         return (Tag.ITEMS, self._values(objects.items(obj))) if order is None else (Tag.ORDER, order)
 
-    def _entries(self, node: Node, holder: Any, values: dict[Any, Any]) -> dict[Any, Any]:
+    def _entries(self, node: ObjectNode, holder: Any, values: dict[Any, Any]) -> dict[Any, Any]:
         temporaries = holder.temporaries() if type(holder) is Scope else set()
+        unlisted = {*temporaries, "training", *(holder.all_loop_variables() if type(holder) is Scope else ())}
         encoded = {}
         for key, value in values.items():
             self._path = (*node.path, key)
@@ -139,7 +145,7 @@ class Encoding:
             is_activation = key not in node.entries and type(holder) is not Scope and _is_activation(value)
             encoded[key] = SKIPPED if is_activation else self._entry(key, value, holder)
             is_saved = type(encoded[key]) is not tuple or encoded[key][0] in (Tag.NEW, Tag.VALUE, Tag.TUPLE)
-            if is_saved and key not in temporaries and key != "training":
+            if is_saved and key not in unlisted:
                 self._name(self._path, value)
         if type(holder) is not Scope and any(map(objects.is_resource, values.values())):
             # A flag such as `self.is_open` must not come back without its file.
@@ -148,9 +154,9 @@ class Encoding:
 
     def _is_trifle(self, value: Any) -> bool:
         """A temporary that costs nothing to keep, in case something that we cannot see reads it."""
-        kind = objects.kind_of(value)
-        is_tiny = kind is Kind.ARRAY and fingerprints.size_of(value) <= 8 and not codec.is_dtensor(value)
-        return not self._quick and (kind is Kind.VALUE or is_tiny)
+        kind = objects.category_of(value)
+        is_tiny = kind is Category.ARRAY and fingerprints.size_of(value) <= 8 and not codec.is_dtensor(value)
+        return not self._quick and (kind is Category.VALUE or is_tiny)
 
     def _name(self, path: tuple[Any, ...], value: Any = None) -> None:
         variable = self._baseline.node_at(path[:2])
@@ -168,8 +174,8 @@ class Encoding:
         rules = self._baseline.rules
         if rules.ignored.has(key, value):
             return HANDLE
-        if rules.pickled.has(key, value) and objects.kind_of(value) is not Kind.VALUE:
-            return SKIPPED if self._quick else self._new(value, Kind.OPAQUE)
+        if rules.pickled.has(key, value) and objects.category_of(value) is not Category.VALUE:
+            return SKIPPED if self._quick else self._new(value, Category.OPAQUE)
         if self._is_clock(key, value, holder):
             return Tag.CLOCK, self._value(value)
         return self._value(value, key)
@@ -191,8 +197,8 @@ class Encoding:
             return obj
         if id(obj) in self._numbers:
             return Tag.NEW, self._numbers[id(obj)]
-        kind = objects.kind_of(obj)
-        if kind is Kind.VALUE and type(obj) is not tuple:
+        kind = objects.category_of(obj)
+        if kind is Category.VALUE and type(obj) is not tuple:
             return self._constant(obj)
         if id(obj) in self._changes.inside_held:
             holder, place = self._changes.inside_held[id(obj)]
@@ -203,14 +209,18 @@ class Encoding:
         node = self._changes.node_of(obj)
         if node is not None:
             return Tag.OLD, node.path
-        if kind in (Kind.TUPLE, Kind.VALUE):
+        if kind in (Category.TUPLE, Category.VALUE):
             return Tag.TUPLE, objects.class_name(type(obj)), self._values(list(obj))
-        if kind is Kind.ITERATOR:
+        if kind is Category.ITERATOR:
             self._check_iterator(self._path if key is None else (*self._path[:-1], key), obj)
-        elif kind is Kind.OPAQUE and fingerprints.of_opaque(obj) is not None:
+        elif kind is Category.OPAQUE and fingerprints.of_opaque(obj) is not None:
             self._refuse_opaque(self._path, obj)
         is_code = is_a(obj, objects.CODE) and not is_a(obj, (types.MethodType, functools.partial))
-        if kind in (Kind.HANDLE, Kind.ITERATOR, Kind.OPAQUE) or is_code or is_a(obj, objects.DATA):
+        if (
+            kind in (Category.HANDLE, Category.ITERATOR, Category.OPAQUE)
+            or is_code
+            or is_a(obj, objects.DATA)
+        ):
             return HANDLE
         if self._baseline.rules.is_loader(obj):
             return HANDLE
@@ -232,17 +242,17 @@ class Encoding:
             return False
         if is_a(obj, (torch.nn.Module, torch.optim.Optimizer)) or len(self.snapshot.rows) > _MOST_QUICK_ROWS:
             return True
-        kind = objects.kind_of(obj)
-        if kind is Kind.ARRAY:
+        kind = objects.category_of(obj)
+        if kind is Category.ARRAY:
             return fingerprints.size_of(obj) > fingerprints.SMALL_BYTES
-        if kind not in (Kind.SEQUENCE, Kind.MAPPING):
-            return kind is Kind.STATEFUL
+        if kind not in (Category.SEQUENCE, Category.MAPPING):
+            return kind is Category.STATEFUL
         is_long = len(obj) > _MOST_QUICK_ROWS // 2
         return is_long or (len(obj) > 64 and not objects.all_atoms(objects.items(obj)))
 
     # Rows.
 
-    def _new(self, obj: Any, kind: Kind) -> tuple[str, int]:
+    def _new(self, obj: Any, kind: Category) -> tuple[str, int]:
         number = self._numbers[id(obj)] = len(self.snapshot.rows)
         self.snapshot.rows.append(())
         self._alive.append(obj)
@@ -254,16 +264,16 @@ class Encoding:
             number, obj, kind, self._path = self._waiting.popleft()
             self.snapshot.rows[number] = self._row(obj, kind)
 
-    def _row(self, obj: Any, kind: Kind) -> tuple[Any, ...]:
-        if kind is Kind.ARRAY:
+    def _row(self, obj: Any, kind: Category) -> tuple[Any, ...]:
+        if kind is Category.ARRAY:
             return self._view(obj) or self._array(obj)
-        if kind is Kind.OPAQUE:
+        if kind is Category.OPAQUE:
             return Tag.PICKLE, pickle.dumps(obj)
-        if kind is Kind.GENERATOR:
+        if kind is Category.GENERATOR:
             generator_kind, parts = codec.split(obj) or ("", None)
             state = self._value(fingerprints.generator_state(obj))
             return Tag.GENERATOR, generator_kind, self._value(parts), state
-        if kind is Kind.STATEFUL:
+        if kind is Category.STATEFUL:
             return Tag.STATE, objects.class_name(type(obj)), self._value(obj.state_dict())
         if is_a(obj, types.MethodType):
             return Tag.METHOD, self._value(obj.__self__), obj.__name__
@@ -274,7 +284,7 @@ class Encoding:
             self._path = (*path, name)
             attributes[name] = self._entry(name, value, obj)
         self._path = path
-        if kind is Kind.OBJECT:
+        if kind is Category.OBJECT:
             return Tag.OBJECT, objects.class_name(type(obj)), attributes
         setting = obj.default_factory if is_a(obj, defaultdict) else None
         setting = obj.maxlen if is_a(obj, deque) else setting
@@ -397,7 +407,7 @@ def _is_activation(value: Any) -> bool:
     return is_result and fingerprints.size_of(value) > _LARGE_BYTES
 
 
-def _new_order(node: Node, container: Any) -> list[int] | None:
+def _new_order(node: ObjectNode, container: Any) -> list[int] | None:
     """For a wide list of samples that has only been shuffled: where each item was in the baseline."""
     items = node.items
     is_comparable = items is not None and type(container) is list and len(container) == len(items)
@@ -431,4 +441,4 @@ def _has_own_position(iterator: Any) -> bool:
 def _may_feed(part: Any) -> bool:
     is_ours = str(type(part).__module__).startswith("preempt._exact.")
     is_link = is_a(part, types.FrameType) or (type(part) is tuple and len(part) < 8)
-    return is_ours or is_link or objects.kind_of(part) is Kind.ITERATOR
+    return is_ours or is_link or objects.category_of(part) is Category.ITERATOR

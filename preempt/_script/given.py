@@ -16,7 +16,7 @@ import torch
 from preempt._script import objects, variables
 from preempt._script.baseline import NARROW
 from preempt._script.encoding import Snapshot
-from preempt._script.objects import Kind, is_a
+from preempt._script.objects import Category, is_a
 from preempt._script.rules import Choice, Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.variables import Variables
@@ -27,7 +27,7 @@ from preempt.checkpoint.state import Tracked
 from preempt.errors import ConfigError
 
 _DEPTH = 4
-_CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE)
+_CONTAINERS = (Category.MAPPING, Category.SEQUENCE, Category.TUPLE)
 
 
 class Extra(Stateful):
@@ -107,6 +107,11 @@ class Given:
             tracked.add_extra(Extra("the given objects", self._capture, self._load))
         return tracked
 
+    def rules_for_the_rest(self, tracked: Tracked) -> Rules:
+        """For the search among the script's variables, which leaves out what is given here."""
+        saved = [obj for name, obj in self.ordinary.items() if name not in self.pickled]
+        return Rules(Choice(self.ignored), Choice(self.pickled), list(tracked.items.values()), saved)
+
     def _scopes(self) -> dict[str, Scope]:
         return {GIVEN: Scope(GIVEN, dict(self.ordinary))}
 
@@ -151,11 +156,11 @@ def _is_stateful(obj: Any) -> bool:
 
 
 def _parts(holder: Any) -> list[tuple[str, Any]]:
-    kind = objects.kind_of(holder)
-    if kind is Kind.OBJECT and not is_a(holder, objects.CODE):
+    category = objects.category_of(holder)
+    if category is Category.OBJECT and not is_a(holder, objects.CODE):
         found = [(f".{name}", part) for name, part in objects.entries(holder).items()]
-    elif kind in _CONTAINERS and len(holder) <= NARROW and not is_a(holder, (set, frozenset)):
-        pairs = holder.items() if kind is Kind.MAPPING else enumerate(holder)
+    elif category in _CONTAINERS and len(holder) <= NARROW and not is_a(holder, (set, frozenset)):
+        pairs = holder.items() if category is Category.MAPPING else enumerate(holder)
         found = [(f"[{key!r}]", part) for key, part in pairs]
     else:
         found = []
@@ -165,7 +170,7 @@ def _parts(holder: Any) -> list[tuple[str, Any]]:
 def _has_objects(holder: Any, depth: int) -> bool:
     """Whether a dict holds anything that the checkpoint layer cannot store as a value."""
     for _, part in _parts(holder) if depth else ():
-        if objects.kind_of(part) in (Kind.OBJECT, Kind.STATEFUL) and not is_a(part, objects.CODE):
+        if objects.category_of(part) in (Category.OBJECT, Category.STATEFUL) and not is_a(part, objects.CODE):
             if _is_stateful(part) or not codec.can_store(part):
                 return True
         elif _has_objects(part, depth - 1):
@@ -184,16 +189,16 @@ def _metrics(name: str, obj: Any) -> dict[str, Any]:
 
 
 def _check(name: str, obj: Any) -> None:
-    kind, start = objects.kind_of(obj), f"resume({name}=...) got"
+    category, start = objects.category_of(obj), f"resume({name}=...) got"
     if is_a(obj, type):
         raise ConfigError(f"{start} the class {obj.__name__}. Pass an instance.")
-    if kind is Kind.VALUE:
+    if category is Category.VALUE:
         raise ConfigError(
-            f"{start} a {type(obj).__name__}, which cannot be changed in place. Leave it out: the guard saves "
-            "the variables that your loops change. With track='named', keep it in a dict that the script goes "
-            f"on using: `state = {{{name!r}: ...}}`, and resume(state=state)."
+            f"{start} a {type(obj).__name__}, which cannot be changed in place. Leave it out, since the "
+            "guard saves the variables that your loops change. With track='named', keep it in a dict that "
+            f"the script goes on using, as in `state[{name!r}] += 1`, and pass state=state."
         )
-    if kind in (Kind.HANDLE, Kind.ITERATOR, Kind.OPAQUE) or is_a(obj, objects.CODE):
+    if category in (Category.HANDLE, Category.ITERATOR, Category.OPAQUE) or is_a(obj, objects.CODE):
         raise ConfigError(
             f"{start} a {type(obj).__name__}, which has no state_dict() and load_state_dict(), and whose "
             f"state we cannot read. If pickle can store it, pass {name}=preempt.pickled({name})."

@@ -82,7 +82,7 @@ class LoadedObjects:
                 continue
             for node, change in watch.compare(self._scopes(name)).changed.items():
                 for key, value in (change.entries or {}).items():
-                    path, is_a_value = (*node.path, key), objects.kind_of(value) is objects.Kind.VALUE
+                    path, is_a_value = (*node.path, key), objects.category_of(value) is objects.Category.VALUE
                     is_repeated = value in first.get(path, ()) if is_a_value else True
                     if not (is_repeated or (key == "lr" and has_new_scheduler)):
                         self._overrides[path] = node.entries[key] = value

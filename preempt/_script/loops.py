@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType
 
 from preempt._script import liveness, source
@@ -14,6 +14,7 @@ from preempt._script.source import SourceFile, last_name
 RANGES = ("range", "trange", "count")
 """The calls that give a loop nothing but numbers."""
 _PROGRESS_BARS = ("tqdm", "track", "progress_bar", "iter")
+_WRAPPERS = (*RANGES, *_PROGRESS_BARS, "enumerate", "zip", "islice", "cycle")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
@@ -162,31 +163,20 @@ class Loop:
         return {last_name(each.target) for each in ast.walk(self.node) if isinstance(each, ast.AugAssign)}
 
     def follows_progress(self, value: ast.expr) -> bool:
-        """Whether `guard.steps` goes into the value, or it leaves out as much as the loop has counted."""
-        for node in self._ancestry(value):
-            if self.function.file.is_guards(node, "steps"):
-                return True
-            is_difference = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
-            left_out = getattr(node, "right" if is_difference else "lower", None)
-            if left_out and self.assigned.intersection(map(last_name, self._ancestry(left_out))):
-                return True
-        return False
+        return self.function.follows_progress(value, counted=self.assigned, unknown=self.targets)
 
-    def _ancestry(self, value: ast.expr) -> Iterator[ast.AST]:
-        """The parts of an expression, and of all that is assigned to its names anywhere in the file."""
-        pending: list[ast.AST] = [value]
-        seen: set[str] = set()
-        for node in pending:
-            yield node
-            name = last_name(node)
-            if name not in seen and name not in self.targets:
-                seen.add(name)
-                pending += self.function.file.origins.get(name, ())
-            if not isinstance(node, ast.Attribute):
-                pending += ast.iter_child_nodes(node)
+    @property
+    def can_skip_rounds(self) -> bool:
+        """Whether we can have a resumed script go on in a later round."""
+        return self.is_while or self.only_counts
 
-
-_WRAPPERS = (*RANGES, *_PROGRESS_BARS, "enumerate", "zip", "islice", "cycle")
+    @functools.cached_property
+    def block(self) -> list[ast.stmt]:
+        """The statements among which it stands."""
+        blocks = (getattr(node, "body", None) for node in self.function.nodes)
+        return next(
+            (each for each in blocks if isinstance(each, list) and self.node in each), self.function.body
+        )
 
 
 def ends_of(call: ast.Call) -> list[ast.expr]:
@@ -230,6 +220,34 @@ class Function:
         """What the function assigns to a variable, if it does so in one place only."""
         values = [value for value in self.file.origins.get(name, ()) if value in self.nodes]
         return values[0] if len(values) == self.assigned.count(name) == 1 else None
+
+    def follows_progress(
+        self, value: ast.expr, *, counted: Collection[str] = (), unknown: Collection[str] = ()
+    ) -> bool:
+        """Whether `guard.steps` goes into the value, or it leaves out as much as a loop has `counted`.
+
+        We do not ask where the `unknown` names come from.
+        """
+        for node in self._ancestry(value, unknown):
+            if self.file.is_guards(node, "steps"):
+                return True
+            is_difference = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
+            left_out = getattr(node, "right" if is_difference else "lower", None)
+            if left_out and any(last_name(each) in counted for each in self._ancestry(left_out, unknown)):
+                return True
+        return False
+
+    def _ancestry(self, value: ast.expr, unknown: Collection[str]) -> Iterator[ast.AST]:
+        """The parts of an expression, and of all that is assigned to its names anywhere in the file."""
+        pending: list[ast.AST] = [value]
+        seen = set(unknown)
+        for node in pending:
+            yield node
+            if last_name(node) not in seen:
+                seen.add(last_name(node))
+                pending += self.file.origins.get(last_name(node), ())
+            if not isinstance(node, ast.Attribute):
+                pending += ast.iter_child_nodes(node)
 
     def live_at(self, line: int) -> set[str]:
         """The variables whose values the function may still read when it goes on from this line."""

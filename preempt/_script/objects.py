@@ -38,7 +38,7 @@ from torch.utils import data
 from preempt._script import frames
 
 
-class Kind(enum.Enum):
+class Category(enum.Enum):
     VALUE = "It never changes: a number, a text, a path."
     TUPLE = "It never changes, but what it holds may."
     SEQUENCE = "A list, a deque or a set."
@@ -109,57 +109,57 @@ def is_machinery(cls: Any) -> bool:
     return not frames.is_users(namespace_of(cls))
 
 
-def kind_of(obj: Any) -> Kind:
+def category_of(obj: Any) -> Category:
     cls: Any = type(obj)
-    kind = _kind_of_class(cls)
-    if kind is Kind.TUPLE and cls is tuple and ATOMS.issuperset(map(type, obj)):
-        return Kind.VALUE
-    if kind is not Kind.OBJECT or issubclass(cls, (*_TRAINING_PARTS, *DATA)):
-        return kind
+    category = _category_of_class(cls)
+    if category is Category.TUPLE and cls is tuple and ATOMS.issuperset(map(type, obj)):
+        return Category.VALUE
+    if category is not Category.OBJECT or issubclass(cls, (*_TRAINING_PARTS, *DATA)):
+        return category
     if issubclass(cls, type | types.FunctionType):
-        return kind if frames.is_users(namespace_of(obj)) else Kind.HANDLE
+        return category if frames.is_users(namespace_of(obj)) else Category.HANDLE
     if issubclass(cls, CODE):
-        return kind
+        return category
     held: Any = {type(value) for value in attributes(obj).values()}
     holds_resource = any(issubclass(each, _RESOURCES) for each in held)
-    is_hidden = any(_kind_of_class(each) in (Kind.OPAQUE, Kind.ITERATOR) for each in held)
+    is_hidden = any(_category_of_class(each) in (Category.OPAQUE, Category.ITERATOR) for each in held)
     if (is_hidden or holds_resource) and _has_methods(cls, "state_dict", "load_state_dict"):
-        return Kind.STATEFUL
+        return Category.STATEFUL
     if holds_resource and not frames.is_users(namespace_of(cls)):
-        return Kind.OPAQUE if is_environment(obj) else Kind.HANDLE
-    return kind
+        return Category.OPAQUE if is_environment(obj) else Category.HANDLE
+    return category
 
 
 @_by_class
-def _kind_of_class(cls: Any) -> Kind:
+def _category_of_class(cls: Any) -> Category:
     module = str(cls.__module__)
     if cls in ATOMS or issubclass(cls, _VALUES):
-        return Kind.VALUE
+        return Category.VALUE
     if issubclass(cls, torch.Tensor) or cls is np.ndarray:
-        return Kind.ARRAY
+        return Category.ARRAY
     if issubclass(cls, _GENERATORS):
-        return Kind.HANDLE if issubclass(cls, random.SystemRandom) else Kind.GENERATOR
+        return Category.HANDLE if issubclass(cls, random.SystemRandom) else Category.GENERATOR
     if issubclass(cls, tuple | frozenset):
-        return Kind.TUPLE
+        return Category.TUPLE
     if issubclass(cls, list | deque | set | bytearray):
-        return Kind.SEQUENCE
+        return Category.SEQUENCE
     if issubclass(cls, dict):
-        return Kind.MAPPING
+        return Category.MAPPING
     if issubclass(cls, CODE):
-        return Kind.HANDLE if cls is types.BuiltinFunctionType else Kind.OBJECT
+        return Category.HANDLE if cls is types.BuiltinFunctionType else Category.OBJECT
     if issubclass(cls, (*_RESOURCES, types.ModuleType, BaseException, np.memmap)) or _shards_its_weights(cls):
-        return Kind.HANDLE
+        return Category.HANDLE
     if issubclass(cls, _TRAINING_PARTS) or (issubclass(cls, DATA) and module.startswith("torch.")):
-        return Kind.OBJECT
+        return Category.OBJECT
     if is_machinery(cls) and _has_methods(cls, "__next__"):
-        return Kind.ITERATOR
+        return Category.ITERATOR
     if module.startswith(("pandas", "polars", "scipy.sparse")) or module in ("array", "queue"):
-        return Kind.OPAQUE
+        return Category.OPAQUE
     if is_machinery(cls):
-        return Kind.HANDLE
+        return Category.HANDLE
     if _has_plain_dict(cls) or _slots(cls):
-        return Kind.OBJECT
-    return Kind.STATEFUL if _has_methods(cls, "state_dict", "load_state_dict") else Kind.OPAQUE
+        return Category.OBJECT
+    return Category.STATEFUL if _has_methods(cls, "state_dict", "load_state_dict") else Category.OPAQUE
 
 
 def _shards_its_weights(cls: type) -> bool:
@@ -190,7 +190,11 @@ def by_name(name: tuple[str, ...]) -> Any:
 
 def may_be_built(cls: type) -> bool:
     """Whether a checkpoint may ask for an object of this class, which then gets the saved attributes."""
-    return _kind_of_class(cls) in (Kind.OBJECT, Kind.MAPPING, Kind.SEQUENCE) and not issubclass(cls, CODE)
+    return _category_of_class(cls) in (
+        Category.OBJECT,
+        Category.MAPPING,
+        Category.SEQUENCE,
+    ) and not issubclass(cls, CODE)
 
 
 def can_be_refilled(obj: object) -> bool:

@@ -22,7 +22,7 @@ class Choice:
 
     def __init__(self, chosen: Mapping[str, Any]) -> None:
         self.names = set(chosen)
-        mutable = (obj for obj in chosen.values() if objects.kind_of(obj) is not objects.Kind.VALUE)
+        mutable = (obj for obj in chosen.values() if objects.category_of(obj) is not objects.Category.VALUE)
         self._objects = {id(obj): obj for obj in mutable}
 
     def has(self, key: Any, obj: Any) -> bool:
@@ -77,7 +77,7 @@ class Rules:
             self._held, self._states = set(), []
 
     def _ask(self, item: Stateful) -> None:
-        if objects.kind_of(item.obj) is objects.Kind.STATEFUL:
+        if objects.category_of(item.obj) is objects.Category.STATEFUL:
             self._held.add(id(item.obj))
         for part in item.saved_parts():
             if is_a(part, torch.nn.Module):
@@ -111,8 +111,8 @@ class Rules:
         if is_a(node, torch.Tensor):
             self._held.add(fingerprints.storage_of(node))
             return
-        kind = objects.kind_of(node)
-        if kind in (objects.Kind.MAPPING, objects.Kind.SEQUENCE, objects.Kind.TUPLE):
-            values = list(node.values()) if kind is objects.Kind.MAPPING else objects.items(node)
+        category = objects.category_of(node)
+        if category in (objects.Category.MAPPING, objects.Category.SEQUENCE, objects.Category.TUPLE):
+            values = list(node.values()) if category is objects.Category.MAPPING else objects.items(node)
             for child in values if len(values) <= _WIDTH else (values[0], values[-1]):
                 self._add_state(child, depth - 1)

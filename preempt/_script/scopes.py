@@ -55,6 +55,10 @@ class Scope:
         around = loops.function_of(self.frame.f_code).loops_at(line)
         return set().union(*(loop.targets for loop in around if not loop.head_has(line)))
 
+    def all_loop_variables(self) -> set[str]:
+        every_loop = loops.function_of(self.frame.f_code).loops if self.frame else ()
+        return set().union(*(loop.targets for loop in every_loop))
+
     def left(self) -> Scope:
         """What is worth keeping once the frame is gone."""
         unneeded = self.temporaries()

@@ -1,277 +1,208 @@
 """The interface to this package: one guard's view of the script that has opened it.
 
-In a first attempt, `Script` takes the baseline when the loops start, and a snapshot at each save. A resumed
-script runs from its top again, and on its way it passes lines that use what the loops have changed: the top
-of the interrupted epoch, and the lines below loops that are over. So the snapshot is applied several times.
-At each such line the small values come from a mark, which the earlier attempt has made at the same line. The
-last time is at the place where the script had stopped, and there the tracked objects are put back too.
+The attempt and the guard's loops tell a `Script` of what happens: `resume()`, the start of a loop, the first
+step, a save. It passes that on to three parts. `Position` follows the loops, `Search` finds what they change,
+and in a resumed attempt a `Restoration` puts that back.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
 
-from preempt._script import frames, given, loaded, objects, variables
+from preempt._script import frames, given, loaded, objects, places, refusals, variables
 from preempt._script.encoding import Snapshot
 from preempt._script.given import Extra, Given
 from preempt._script.loaded import LoadedObjects
-from preempt._script.position import Position, Standing
-from preempt._script.route import Role, Round, Route
-from preempt._script.rules import Choice, Rules
-from preempt._script.scopes import GIVEN, Scope
+from preempt._script.notes import EPOCH_TOP, LOOPS_END, Notes
+from preempt._script.objects import Category
+from preempt._script.places import GuardsLoops
+from preempt._script.position import Position
+from preempt._script.restoration import Restoration
+from preempt._script.route import Role, Round
+from preempt._script.search import Search
 from preempt._script.tracing import Tracer, at_next_head
-from preempt._script.variables import Variables
-from preempt._script.way_back import WayBack
 from preempt.checkpoint.state import Tracked
 from preempt.errors import PreemptError
-
-# The stored names of the marks.
-EPOCH_TOP = "the top of the epoch"
-LOOPS_END = "the end of the loops"
 
 
 class Script:
     """For the training thread. If it is not `enabled`, it sees only what `resume()` is given."""
 
     def __init__(self, *, enabled: bool) -> None:
-        self.enabled = enabled
+        self._is_enabled = enabled
         self.position = Position()
         self.awaits_first_step = True
-        self.is_on_the_way = False
-        """A checkpoint is loaded, and the script has yet to come to the place where that was saved."""
-        self.names: dict[str, str] = {}
-        """What the saves have found so far, with the names of the classes."""
-        self._on_arrival: Callable[[], None] = lambda: None
-        self._given, self._tracked, self._rules = Given(), Tracked({}), Rules()
-        self._extra = Extra("the script's variables", lambda: self._state, self._load)
-        self._state: Any = {}
-        self._roots: dict[str, Any] | None = None
-        """An adapter's objects, which take the place of the frames."""
-        self._variables: Variables | None = None
-        self._loops_have_started = self._was_resumed_by_name = self._is_asked = self._is_finished = False
-        self._adopted: dict[str, list[str]] = {}
-        """By scope: the variables that joined the baseline at the first step."""
-        self._marks: dict[str, bytes] = {}
-        self._settings: loaded.Settings = {}
-        self._is_first_attempt = True
-        self._saved: Snapshot | None = None
-        self._notes: dict[str, Any] = {}
-        self._loaded: LoadedObjects | None = None
-        self._way_back: WayBack | None = None
-        self._body_end: Tracer | None = None
-        self._described: dict[str, Any] = {}
+        self.found: dict[str, str] = {}
+        """The variables that the saves have found so far, each with the name of its class."""
+        self._given, self._tracked = Given(), Tracked({})
+        self._extra = Extra("the script's variables", lambda: self._to_save, self._on_load)
+        self._to_save: Any = {}
+        self._loaded: tuple[Snapshot, Notes] | None = None
+        self._search: Search | None = None
+        self._restoration: Restoration | None = None
+        self._notes = Notes()
+        """For the next save."""
+        self._has_frames = True
+        """False under a framework, whose adapter names the objects to search."""
+        self._loops_have_started = self._has_called_resume = self._is_first_attempt = self._is_asked = False
+        self._on_arrival: Callable[[bool], None] = lambda _: None
+        self._end_of_body: Tracer | None = None
 
     def close(self) -> None:
+        """Lets go of all that is the script's. Also for one that turns out to save by itself."""
         self.stop_waiting()
-        self._forget_checkpoint()
+        self._end_restoration()
         self.position.close()
-        self._variables, self._roots, self._given, self._rules = None, None, Given(), Rules()
-        self._tracked, self._state, self._extra.trained = Tracked({}), {}, {}
+        self._search, self._tracked, self._given = None, Tracked({}), Given()
 
-    def disable(self) -> None:
-        """For a script that saves by itself."""
-        if self.enabled:
-            self.enabled = False
-            self._forget_checkpoint()
+    @property
+    def _follows_loops(self) -> bool:
+        return self._search is not None and self._has_frames
 
     # `resume()`.
 
     def track(self, arguments: Mapping[str, Any] | None, *, by_adapter: bool = False) -> Tracked:
         """`arguments` is None if the script has not called `resume()`."""
-        self._was_resumed_by_name, self._roots = arguments is not None, {} if by_adapter else None
+        self._has_called_resume, self._has_frames = arguments is not None, not by_adapter
         if not by_adapter:
             frames.adopt(self.position.opener)
         self._given = given.sort(arguments or {})
-        self._tracked = tracked = self._given.track()
-        tracked.add_extra(self._extra)
-        refilled = {name: obj for name, obj in self._given.pickled.items() if name in self._given.ordinary}
-        self._rules = Rules(
-            Choice(self._given.ignored),
-            Choice(self._given.pickled),
-            list(tracked.items.values()),
-            saved_by_name=[obj for name, obj in self._given.ordinary.items() if name not in refilled],
-        )
-        return tracked
+        self._tracked = self._given.track()
+        self._tracked.add_extra(self._extra)
+        return self._tracked
 
-    def _load(self, state: Any) -> None:
-        if state and self.enabled:
-            self._saved, self._notes = variables.from_state(state)
+    def _on_load(self, state: Any) -> None:
+        if state and self._is_enabled:
+            snapshot, notes = variables.from_state(state)
+            self._loaded = snapshot, Notes(**notes)
 
-    def begin(self, reload: Callable[[Collection[str]], None] | None, *, finished: bool) -> None:
-        """The tracked objects are loaded. `reload` reads some of them again, if there is a checkpoint."""
-        self._is_first_attempt, self._is_finished = self._saved is None, finished
-        if self._roots is None and self.enabled:
-            self._variables = Variables(self._rules, self._scopes())
-        if self._saved is None or reload is None:
-            self._forget_checkpoint()
-            loaded.note_settings(self._tracked, self._settings)
+    def begin(self, reload: Callable[[Collection[str]], None], *, finished: bool) -> None:
+        """The tracked objects are loaded. `reload` reads some of them from the checkpoint again."""
+        saved, self._loaded = self._loaded, None
+        if self._is_enabled:
+            roots = {**self._tracked.objects(), **self._given.ordinary} if self._has_frames else {}
+            position = self.position if self._has_frames else None
+            self._search = Search(self._given.rules_for_the_rest(self._tracked), roots, position)
+        if saved is None or self._search is None:
+            self._is_first_attempt = True
+            self._given.let_go()
+            loaded.note_settings(self._tracked, self._notes.settings)
             return
-        notes = self._notes
-        unsavable = {name: why for name, why in notes["unsavable"].items() if not self._is_left_out(name)}
-        if unsavable or (notes["refusal"] and not finished):
-            raise PreemptError(
-                f"the checkpoint cannot be resumed: {variables.refusal(unsavable) or notes['refusal']}"
-            )
-        self._marks, self._settings, self.names = notes["marks"], notes["settings"], {}
-        self.position.passed = list(notes["passed"])
-        self.is_on_the_way = True
-        if self._roots is not None:
-            return
-        self._loaded = LoadedObjects(self._tracked, reload)
-        places = [] if finished else notes["places"]
-        has_counts = any(place["is_own"] or place["numbers"] for place in places) or notes["wrappers"]
-        if has_counts or notes["passed"] or (finished and notes["places"]):
-            passed = [*notes["passed"], *notes["places"]] if finished else notes["passed"]
-            self._way_back = WayBack(self, places, passed, notes["wrappers"])
-
-    def _is_left_out(self, name: str) -> bool:
-        return name.rpartition(".")[2] in self._rules.ignored.names
+        snapshot, notes = saved
+        self._restoration = Restoration(snapshot, notes, self._search, finished=finished)
+        self._notes = Notes(marks=dict(notes.marks), settings=notes.settings)
+        self.position.passed = list(notes.passed)
+        if self._has_frames:
+            watched = LoadedObjects(self._tracked, reload)
+            self._restoration.follow_script(self.position, watched, self._given, self._at_own_loop)
 
     def watch(self, roots: Mapping[str, Any], opened: Collection[Any] = ()) -> None:
-        """For an adapter, when its loops start. Of `opened`, a framework's own objects, we save the user's part."""
-        if not self.enabled:
-            return
-        self._roots, self._rules.opened = dict(roots), set(map(id, opened))
-        for root in roots.values():
-            if not objects.is_machinery(type(root)):
-                frames.adopt(objects.namespace_of(type(root)))
-        self._loops_have_started = False
-        self._start_loops(anew=True)
-
-    def _scopes(self) -> dict[str, Scope]:
-        if self._roots is not None:
-            return {GIVEN: Scope(GIVEN, dict(self._roots))}
-        named = {**self._tracked.objects(), **self._given.ordinary}
-        return {GIVEN: Scope(GIVEN, named), **self.position.scopes()}
+        """For an adapter, when its loops start. See `Search.start_from`."""
+        if self._search is not None:
+            self._search.start_from(roots, opened)
+            self._loops_have_started = True
+            self._let_go_of_baseline()
 
     # The loops.
 
-    def stack(self) -> list[FrameType]:
-        return self.position.stack()
-
     def on_guards_loop(self) -> None:
         """The script begins one of the guard's loops."""
-        if self.enabled and not self._loops_have_started:
-            here = self.position.route()
-            line = here.lines[-1] if here.lines else 0
-            around = [
-                each
-                for each in here.stages
-                if each.frame is not here.stack[-1] or not each.loop.head_has(line)
-            ]
-            self._start_loops(anew=not around, here=here if around else None)
+        if self._follows_loops and not self._loops_have_started:
+            self._start_loops(is_outermost=not self.position.route().is_in_a_body())
 
-    def _start_loops(self, *, anew: bool, here: Route | None = None) -> None:
-        """The baseline of `resume()` is taken `anew`, unless one of the script's own loops has begun already."""
-        if self._loops_have_started or not self.enabled:
+    def _start_loops(self, *, is_outermost: bool = False) -> None:
+        """Completes the baseline, unless that is done. `is_outermost` means that no loop has run yet."""
+        search, restoration = self._search, self._restoration
+        if search is None or self._loops_have_started:
             return
         self._loops_have_started = True
-        schedulers = self._count_schedulers()
-        if anew:
-            self._variables = Variables(self._rules, self._scopes())
-        elif self.is_on_the_way:
-            self._adopt(self._notes["adopted"], late=False)
-        elif here is not None:
-            self._adopt(_made_above_the_loops(here, self._scopes()), late=True)
+        schedulers = len(search.nodes_of(torch.optim.lr_scheduler.LRScheduler))
+        if is_outermost:
+            search.start_anew()
+        elif restoration is not None:
+            search.add(restoration.notes.added, late=False)
+        else:
+            search.add_what_is_above(self.position.route())
         if self._is_first_attempt:
-            loaded.note_settings(self._tracked, self._settings)
-        if self._loaded is not None and not self._is_finished:
-            first = {} if self._notes["final"] else self._settings
-            self._loaded.accept_overrides(first, has_new_scheduler=self._count_schedulers() > schedulers)
-        if self._saved is None and self._variables is not None:
-            self._variables.let_go()
+            loaded.note_settings(self._tracked, self._notes.settings)
+        if restoration is not None and restoration.loaded is not None and not restoration.is_finished:
+            first_settings = {} if restoration.notes.final else self._notes.settings
+            has_new_scheduler = len(search.nodes_of(torch.optim.lr_scheduler.LRScheduler)) > schedulers
+            restoration.loaded.accept_overrides(first_settings, has_new_scheduler=has_new_scheduler)
+        self._let_go_of_baseline()
 
-    def _count_schedulers(self) -> int:
-        nodes = self._variables.baseline.by_address.values() if self._variables else ()
-        return sum(issubclass(node.cls, torch.optim.lr_scheduler.LRScheduler) for node in nodes)
+    def _let_go_of_baseline(self) -> None:
+        if self._search is not None and self._loops_have_started and self._restoration is None:
+            self._search.variables.let_go()
 
-    def _adopt(self, names: Mapping[str, list[str]], *, late: bool) -> None:
-        assert self._variables is not None
-        now, roots, new = self._scopes(), self._variables.baseline.roots, {}
-        for scope in names.keys() & now.keys():
-            known = roots[scope].entries if scope in roots else {}
-            new[scope] = [name for name in names[scope] if name in now[scope].read() and name not in known]
-        self._adopted = {scope: found for scope, found in new.items() if found}
-        self._variables.extend(now, self._adopted, late=late)
-
-    def lasting_data(self) -> list[Any] | None:
-        """The loaders and their like that the script had when its loops began, and still has."""
-        if self._variables is None or not self.enabled:
-            return None
-        return self._variables.compare(self._scopes(), quick=True).data
-
-    def modules(self) -> list[Any]:
-        """All that the script had when its loops began."""
-        nodes = self._variables.baseline.by_address.values() if self._variables else ()
-        found = [node.reference() for node in nodes if issubclass(node.cls, torch.nn.Module)]
-        return [*found, *self._tracked.objects().values()]
-
-    def on_iteration(self, name: str, batches: object, loader: object, *, is_one_pass: bool) -> None:
-        if not self.enabled:
+    def on_iteration(self, name: str, batches: Any, *, may_have_drawn: Callable[[], bool] | None) -> None:
+        """The script has called `iter()` on its batches. `may_have_drawn` is for a pass outside any epoch."""
+        if self._search is None:
             return
-        if objects.kind_of(loader) in (objects.Kind.OBJECT, objects.Kind.STATEFUL):
-            self._rules.loaders[name] = loader
-        self.position.on_iteration(name, batches, is_one_pass=is_one_pass)
+        if objects.category_of(batches.loader) in (Category.OBJECT, Category.STATEFUL):
+            self._search.rules.loaders[name] = batches.loader
+        self.position.on_iteration(name, batches, is_one_pass=batches.until_step is None)
+        if may_have_drawn is not None:
+            self.position.check_round(name, batches.loader, may_have_drawn)
 
     def on_first_round(self, role: Role, name: str = "", *, is_one_pass: bool = True) -> None:
-        if self.enabled:
+        if self._follows_loops:
             self.position.on_first_round(role, name, is_one_pass=is_one_pass)
 
-    def check_round(self, name: str, loader: object, has_drawn: Callable[[], bool]) -> None:
-        if self.enabled:
-            self.position.check_round(name, loader, has_drawn)
-
     def on_batches_end(self, name: str) -> None:
-        if self.enabled:
+        if self._follows_loops:
             self.position.on_batches_end(name)
 
     def begin_epoch(self, *, is_worth_a_mark: bool) -> None:
-        if not self.is_on_the_way and self._notes.get("mark") != EPOCH_TOP:
-            self._forget_checkpoint()
-        self._marks.pop(EPOCH_TOP, None)
+        restoration = self._restoration
+        if restoration and restoration.has_arrived and restoration.notes.mark_on_arrival != EPOCH_TOP:
+            self._end_restoration()
+        self._notes.marks.pop(EPOCH_TOP, None)
         if is_worth_a_mark:
             self.mark(EPOCH_TOP)
 
     def mark(self, *names: str) -> None:
         """Note the small values at a line that a resumed script will pass again."""
-        if self.enabled and self._variables is not None and not self.is_on_the_way and self.stack():
-            self._marks |= dict.fromkeys(names, self._variables.mark(self._scopes()))
+        if self._search is not None and not self.is_on_the_way:
+            self._notes.marks |= dict.fromkeys(names, self._search.mark())
+
+    def lasting_objects(self) -> list[Any] | None:
+        """What the script had when its loops began and still has, but for its models. None if unknown."""
+        return self._search.lasting_objects() if self._search and self._has_frames else None
+
+    def modules(self) -> list[Any]:
+        """The tracked objects, and the modules that the script had when its loops began."""
+        nodes = self._search.nodes_of(torch.nn.Module) if self._search else ()
+        return [*self._tracked.objects().values(), *(node.reference() for node in nodes)]
 
     def on_first_step(self, *, saves_in_hooks: bool) -> None:
         """Refuses what we can see by now to resume wrongly."""
         self.awaits_first_step = False
-        if self.is_on_the_way and self._own_goal():
-            raise PreemptError(self._lost_way("has taken a step before it came back to"))
-        self.arrive()
-        self._forget_checkpoint()
-        if not self.enabled or self._variables is None:
+        if self._restoration is not None:
+            self._restoration.refuse_if_lost("taken a step")
+            self.arrive()
+            self._end_restoration()
+        if self._search is None:
             return
-        if not (self._was_resumed_by_name or saves_in_hooks):
-            self._require_resume()
-        if not (self._was_resumed_by_name or self._loops_have_started):
-            return self.disable()
-        here = self.position.route() if self._roots is None else None
-        if here is not None:
-            self._start_loops(anew=False, here=here)
+        if not (self._has_called_resume or saves_in_hooks):
+            _refuse_optimizers(self._search)
+        if not (self._has_called_resume or self._loops_have_started):
+            self.close()  # The first round has run before we could take a baseline.
+            return
+        refusal = None
+        if self._has_frames:
+            self._start_loops()
+            here = self.position.route()
             self.position.on_step(here)
-        refusal = (here and here.refusal()) or self._variables.refusal(self._scopes())
+            refusal = refusals.of_route(here)
+        refusal = refusal or variables.refusal(self._search.capture().unsavable)
         if refusal:
             raise PreemptError(refusal)
-
-    def _require_resume(self) -> None:
-        assert self._variables is not None
-        for node in self._variables.baseline.by_address.values():
-            if issubclass(node.cls, torch.optim.Optimizer):
-                raise PreemptError(
-                    f"the script trains with {node.path[-1]}, and has not called guard.resume(). Call "
-                    f"guard.resume(model=..., optimizer={node.path[-1]}) above the loops. A script with its own "
-                    "checkpoints calls guard.should_stop() in place of guard.step()."
-                )
 
     def wait_for_end_of_body(self, then: Callable[[], None]) -> bool:
         """If the loop's body has more lines, call `then` once they have run, and return True.
@@ -279,199 +210,154 @@ class Script:
         If the script leaves its loops first, `then` is not called.
         """
         self.stop_waiting()
-        here = self.position.route() if self.enabled and self._roots is None else None
+        here = self.position.route() if self._follows_loops else None
         if here is None or here.target is None:
             return False
         feeder = self.position.unfinished_feeder() if here.target.role is Role.BATCHES else None
         if feeder is None and not here.has_lines_below():
             return False
-        self._body_end = at_next_head([*here.own_loops_around_target(), here.target], feeder, then)
+        self._end_of_body = at_next_head([*here.own_loops_around_target(), here.target], feeder, then)
         return True
 
     def stop_waiting(self) -> None:
-        if self._body_end is not None:
-            self._body_end.stop()
-            self._body_end = None
+        if self._end_of_body is not None:
+            self._end_of_body.stop()
+            self._end_of_body = None
 
     # The way back.
 
-    def pass_by(self, mark: str | None = None) -> None:
-        """The script has come to a line before the place of the save."""
-        if self.is_on_the_way:
-            self._restore(mark, last=False)
-
-    def pass_own_loop(self) -> None:
-        self._start_loops(anew=False)
-        self.pass_by()
-
-    def arrive_in_own_loop(self) -> None:
-        self._start_loops(anew=False)
-        self._arrive()
-        self.position.on_step(self.position.route())
-        self._on_arrival()
-
-    def call_on_arrival(self, callback: Callable[[], None]) -> None:
-        """For when the script is back in a loop of its own."""
-        self._on_arrival = callback
-
-    def arrive(self) -> None:
-        """The script is where the guard's loops, or an adapter's, had been. It may have further to go."""
-        if self._own_goal() or (self._is_finished and self._roots is None):
-            self.pass_by()
-        elif self.is_on_the_way:
-            self._arrive()
-
-    def arrive_at_once(self) -> None:
-        """For a checkpoint that is from no loop that we know."""
-        if self.is_on_the_way and self._roots is None and not self._is_finished:
-            self._start_loops(anew=False)
-            self._arrive()
+    @property
+    def is_on_the_way(self) -> bool:
+        """Whether a checkpoint is loaded, and the script has yet to come to the place of its save."""
+        return self._restoration is not None and not self._restoration.has_arrived
 
     @property
     def awaits_own_loop(self) -> bool:
-        return self._own_goal() is not None
+        return self._restoration is not None and self._restoration.goal is not None
 
     @property
-    def had_counted_batches(self) -> bool:
-        """Whether something like `islice` counted the batches of the interrupted loop."""
-        places = self._notes.get("places", ())
-        return bool(self._notes.get("wrappers")) or any(
-            each["numbers"] and not each["is_own"] for each in places
-        )
+    def loaded_notes(self) -> Notes:
+        """Empty if there is no checkpoint to come back to."""
+        return self._restoration.notes if self._restoration else Notes()
 
-    @property
-    def is_from_the_end(self) -> bool:
-        """Whether the checkpoint is the last one of a run, which this job goes on with."""
-        return bool(self._notes.get("final"))
+    def call_on_arrival(self, callback: Callable[[bool], None]) -> None:
+        """For when the script is back in a loop of its own. It is told whether the checkpoint is final."""
+        self._on_arrival = callback
 
-    def _own_goal(self) -> dict[str, Any] | None:
-        places = self._notes["places"] if self.is_on_the_way and not self._is_finished else ()
-        return next((place for place in places if place["is_goal"]), None)
+    def pass_by(self, mark: str = "") -> None:
+        """The script has come to a line before the place of the save."""
+        if self._restoration is not None and self.is_on_the_way:
+            self._restoration.pass_by(mark)
 
-    def _lost_way(self, what: str) -> str:
-        goal = self._own_goal() or {}
-        return (
-            f"the resumed script {what} the loop in which it had stopped, `{goal['text']}` in "
-            f"{goal['function']}, so it would repeat or miss steps. If you have edited the script, undo that. "
-            "Otherwise take all steps in loops over guard.epochs() and guard.batches(), and start a new run."
-        )
+    def _at_own_loop(self, is_goal: bool) -> None:
+        self._start_loops()
+        if not is_goal:
+            return self.pass_by()
+        notes = self.loaded_notes
+        self._arrive(notes.mark_on_arrival)
+        self._on_arrival(notes.final)
+        return self.position.on_step(self.position.route())
 
-    def _arrive(self) -> None:
-        self._put_back_tracked()
-        self._restore(self._notes["mark"], last=True)
-        self.is_on_the_way = False
-        if self._way_back is not None:
-            self._way_back.finish()
-        if self._notes["saving_line"] is None:
-            self._forget_checkpoint()
+    def arrive(self) -> None:
+        """The script is where the guard's loops, or an adapter's, had been. It may have further to go."""
+        restoration = self._restoration
+        if restoration is None or restoration.has_arrived:
+            return
+        if restoration.goal is None and not (restoration.is_finished and self._has_frames):
+            self._start_loops()
+            self._arrive(restoration.notes.mark_on_arrival)
 
-    def _put_back_tracked(self) -> None:
-        if self._loaded is not None:
-            self._loaded.put_back()
-            self._given.put_back()
+    def _arrive(self, mark: str) -> None:
+        assert self._restoration is not None
+        self._restoration.arrive(mark)
+        if self._restoration.notes.saving_line is None:
+            self._end_restoration()
 
-    def _restore(self, mark: str | None, *, last: bool) -> None:
-        if self._variables is not None and self._saved is not None:
-            self._variables.restore(self._saved, self._scopes(), mark=self._marks.get(mark or ""), last=last)
-
-    def _forget_checkpoint(self) -> None:
-        self._saved = self._loaded = None
-        self.is_on_the_way = False
-        self._given.let_go()
-        if self._variables is not None and self._loops_have_started:
-            self._variables.let_go()
-        if self._way_back is not None and not self._way_back.is_finished:
-            self._way_back.close()
+    def _end_restoration(self) -> None:
+        restoration, self._restoration = self._restoration, None
+        if restoration is not None:
+            restoration.close()
+            self._given.let_go()
+            self._let_go_of_baseline()
 
     def before_finish(self) -> None:
         """The lines below the loops have run, so the script has come as far as it will."""
-        if self._own_goal() and not self._notes["final"]:
-            raise PreemptError(self._lost_way("has ended without coming back to"))
-        if self.is_on_the_way and self._roots is None:
-            self._start_loops(anew=False)
-            self._notes["mark"] = None
-            self._arrive()
+        self.stop_waiting()
+        if self._restoration is not None and self.is_on_the_way and self._has_frames:
+            if not self._restoration.notes.final:
+                self._restoration.refuse_if_lost("ended")
+            self._start_loops()
+            self._arrive("")
 
     # Saving.
 
     @contextlib.contextmanager
     def asked_to_save(self) -> Iterator[None]:
-        """Around `guard.save()`. If the checkpoint is from this very call, the lines above it have run twice."""
-        if self._saved is not None and self._notes["saving_line"] == self.position.saving_line():
-            self._put_back_tracked()
-            self._restore(None, last=True)
-            self._forget_checkpoint()
+        """Around `guard.save()`. If the checkpoint is from this call, the lines above it have run twice."""
+        if self._restoration and self._restoration.notes.saving_line == self.position.saving_line():
+            self._restoration.arrive("")
+            self._end_restoration()
         self._is_asked = True
         try:
             yield
         finally:
             self._is_asked = False
 
-    def locate(self, standing: Standing) -> Role | None:
+    def locate(self, loops: GuardsLoops) -> Role | None:
         """Before `capture`. Returns the role of the loop at whose head a resumed script is to go on."""
-        role, self._described = None, {"places": [], "passed": [], "wrappers": [], "mark": None}
-        if self.enabled and self._roots is None:
-            role, notes = self.position.describe(standing, is_asked=self._is_asked)
-            self._described |= notes
-        starts_epoch_again = role is Role.EPOCHS and self._is_asked
-        mark = (
-            LOOPS_END
-            if standing.final and standing.after_loop and role is None
-            else EPOCH_TOP
-            if starts_epoch_again
-            else None
-        )
-        self._described["mark"] = mark
-        return None if starts_epoch_again else role
+        if not self._follows_loops:
+            return None
+        notes = self._notes
+        role = places.describe(self.position, loops, notes, is_asked=self._is_asked)
+        notes.saving_line = self.position.saving_line() if self._is_asked else None
+        notes.mark_on_arrival = LOOPS_END if loops.final and loops.after_loop and role is None else ""
+        if role is Role.EPOCHS and self._is_asked:  # The save is at the top of an epoch, which begins again.
+            notes.mark_on_arrival = EPOCH_TOP
+            return None
+        return role
 
     @property
     def replays_rounds(self) -> bool:
-        """After `locate`: whether a resumed script runs the earlier rounds of its innermost own loop again."""
-        own = [place for place in self._described["places"] if place["is_own"]]
-        return bool(own) and own[-1]["round"] == Round.REPLAYED
+        """After `locate`: whether a resumed script runs the earlier rounds of its innermost own loop."""
+        rounds = [place["round"] for place in self._notes.places if place["is_own"]]
+        return rounds[-1:] == [Round.REPLAYED]
 
-    def capture(self, *, final: bool, must_save: bool) -> list[str]:
-        """Takes the snapshot for the save under way, and returns the names that it has for the first time.
+    @property
+    def skips_rest_of_body(self) -> bool:
+        """After `locate`: whether a resumed script goes on with the next round of a loop."""
+        return any(place["round"] == Round.NEXT for place in self._notes.places)
+
+    @contextlib.contextmanager
+    def capturing(self, *, final: bool, must_save: bool) -> Iterator[None]:
+        """Around a save, which gets the snapshot.
 
         What cannot be resumed is refused now. If we `must_save`, it is refused when the checkpoint is loaded.
         """
-        self._state = {}
-        if not self.enabled or self._variables is None:
-            return []
-        has_frames = self._roots is None
-        encoding = self._variables.capture(self._scopes())
-        refusal = self.position.route().refusal() if has_frames and not final else None
-        if (refusal or encoding.unsavable) and not must_save:
-            raise PreemptError(refusal or variables.refusal(encoding.unsavable))
-        notes = {
-            **self._described,
-            "final": final,
-            "refusal": refusal,
-            "unsavable": {} if final else encoding.unsavable,
-            "saving_line": self.position.saving_line() if self._is_asked else None,
-            "adopted": self._adopted,
-            "marks": self._marks,
-            "settings": self._settings,
-        }
-        self._state, self._extra.trained = variables.to_state(encoding.snapshot, notes), encoding.weights
-        new = [name for name in encoding.names if name not in self.names]
-        self.names |= encoding.names
-        return new
+        if self._search is not None:
+            self._capture(self._search, final=final, must_save=must_save)
+        try:
+            yield
+        finally:
+            self._to_save, self._extra.trained = {}, {}
 
-    def end_save(self) -> None:
-        self._state, self._extra.trained = {}, {}
-
-    def describe_found(self) -> list[str]:
-        return [f"{name} ({cls})" if cls else name for name, cls in self.names.items()]
+    def _capture(self, search: Search, *, final: bool, must_save: bool) -> None:
+        encoding = search.capture()
+        notes = dataclasses.replace(self._notes, final=final, added=search.added)
+        if not final:
+            notes.refusal = refusals.of_route(self.position.route()) if self._has_frames else None
+            notes.unsavable = encoding.unsavable
+        if (notes.refusal or notes.unsavable) and not must_save:
+            raise PreemptError(notes.refusal or variables.refusal(notes.unsavable))
+        self._to_save = variables.to_state(encoding.snapshot, vars(notes))
+        self._extra.trained = encoding.weights
+        self.found |= encoding.names
 
 
-def _made_above_the_loops(here: Route, now: Mapping[str, Scope]) -> dict[str, list[str]]:
-    """By scope: the variables that no running loop assigns, in the frames down to the outermost loop's."""
-    outermost = here.stack.index(here.stages[0].frame) if here.stages else len(here.stack)
-    found = {}
-    for name, scope in now.items():
-        if scope.frame in here.stack[: outermost + 1]:
-            running = [stage.loop for stage in here.stages if stage.frame is scope.frame]
-            assigned = set().union(*(loop.variables for loop in running))
-            found[name] = [each for each in scope.read() if each not in assigned]
-    return found
+def _refuse_optimizers(search: Search) -> None:
+    for node in search.nodes_of(torch.optim.Optimizer):
+        name = node.path[-1]
+        raise PreemptError(
+            f"the script trains with {name}, and has not called guard.resume(). Call "
+            f"guard.resume(model=..., optimizer={name}) above the loops. A script with its own checkpoints "
+            "calls guard.should_stop() in place of guard.step()."
+        )

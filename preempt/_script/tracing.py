@@ -14,7 +14,11 @@ from types import FrameType
 from typing import Any
 
 from preempt._script import frames
-from preempt._script.route import Stage
+from preempt._script.route import RunningLoop
+
+
+def _nothing(_frame: FrameType, /) -> None:
+    pass
 
 
 class Tracer:
@@ -31,7 +35,7 @@ class Tracer:
         on_line: Callable[[FrameType], None],
         running: Iterable[FrameType],
         follows: Callable[[FrameType], bool] = lambda _: False,
-        on_return: Callable[[FrameType], None] = lambda _: None,
+        on_return: Callable[[FrameType], None] = _nothing,
     ) -> None:
         self._on_return = on_return
         self._on_line, self._follows, self._pid = on_line, follows, os.getpid()
@@ -49,7 +53,7 @@ class Tracer:
         sys.settrace(self._displaced)
         for frame, displaced in self._running:
             frame.f_trace = displaced
-        self._running = []
+        self._running, self._on_line, self._on_return = [], _nothing, _nothing  # They may hold frames.
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         if os.getpid() != self._pid:  # A loader's worker has been forked meanwhile.
@@ -70,17 +74,17 @@ class Tracer:
             frames.prepare_end_of_trace(frame)
 
 
-def at_next_head(stages: list[Stage], feeder: Stage | None, then: Callable[[], None]) -> Tracer:
+def at_next_head(around: list[RunningLoop], feeder: RunningLoop | None, then: Callable[[], None]) -> Tracer:
     """Call `then` when the script next comes to the head of one of these loops, unless it leaves them all.
 
     The outermost comes first. If a `feeder` gives the innermost its items, its head counts for that one's.
     """
-    outermost = stages[0]
-    goals = stages if feeder is None else [*stages[:-1], feeder]
+    outermost = around[0]
+    goals = around if feeder is None else [*around[:-1], feeder]
 
     def on_line(frame: FrameType) -> None:
         line = frame.f_lineno or 0
-        if any(stage.frame is frame and stage.loop.head_has(line) for stage in goals):
+        if any(running.frame is frame and running.loop.head_has(line) for running in goals):
             tracer.stop()
             then()
         elif frame is outermost.frame and not outermost.loop.has(line):
@@ -90,5 +94,5 @@ def at_next_head(stages: list[Stage], feeder: Stage | None, then: Callable[[], N
         if frame is outermost.frame:
             tracer.stop()
 
-    tracer = Tracer(on_line, {stage.frame for stage in (*stages, *goals)}, on_return=on_return)
+    tracer = Tracer(on_line, {running.frame for running in (*around, *goals)}, on_return=on_return)
     return tracer

@@ -11,11 +11,11 @@ import torch
 
 from preempt._log import log
 from preempt._script import changes, fingerprints, objects
-from preempt._script.baseline import Baseline, Node
+from preempt._script.baseline import Baseline, ObjectNode
 from preempt._script.changes import Changes
 from preempt._script.decoding import Decoding, put_entries
 from preempt._script.encoding import Encoding, Snapshot, Tag
-from preempt._script.objects import Kind
+from preempt._script.objects import Category
 from preempt._script.rules import Rules
 from preempt._script.scopes import Scope
 from preempt.checkpoint.kinds import listed
@@ -60,9 +60,6 @@ class Variables:
         with self.baseline.rules.looking():
             return Encoding(self.compare(now))
 
-    def refusal(self, now: Scopes) -> str | None:
-        return refusal(self.capture(now).unsavable)
-
     def mark(self, now: Scopes) -> bytes:
         """A copy of the small values, for a line that a resumed script passes before it is back."""
         snapshot = Encoding(self.compare(now, quick=True)).snapshot
@@ -87,7 +84,7 @@ class Variables:
             _report(decoding)
 
     def _is_in_marks(self, record: tuple[Any, ...]) -> bool:
-        """Whether a mark that lacks this object means that it was as in the baseline. We cannot undo these."""
+        """Whether a mark that lacks this object means that it was as in the baseline, for good."""
         node = self.baseline.node_at(record[0])
         is_whole = record[1] in (Tag.ITEMS, Tag.ORDER, Tag.ARRAY, Tag.GENERATOR)
         return is_whole and node is not None and changes.is_quick(node, self.baseline)
@@ -102,9 +99,9 @@ class Variables:
             temporaries = change.obj.temporaries() if node.cls is Scope else ()
             self.undo(node, change, keep={*(record[2] if record else ()), *temporaries})
 
-    def undo(self, node: Node, change: changes.Change, *, keep: Iterable[Any] = ()) -> bool:
+    def undo(self, node: ObjectNode, change: changes.ObjectChange, *, keep: Iterable[Any] = ()) -> bool:
         """Put an object back as it was in the baseline. Returns whether that could be done in full."""
-        if node.kind is Kind.GENERATOR:
+        if node.category is Category.GENERATOR:
             fingerprints.rewind_generator(change.obj, node.fingerprint)
             return True
         if change.entries is None:
@@ -112,7 +109,7 @@ class Variables:
         keys = {*change.entries, *change.removed}.difference(keep)
         before = {key: node.entries[key] for key in keys if key in node.entries}
         for key, entry in before.items():
-            before[key] = self.baseline.objects[entry] if type(entry) is Node else entry
+            before[key] = self.baseline.objects[entry] if type(entry) is ObjectNode else entry
         # The script has made these on its way, and may need them: a file that it has opened, say.
         made = [key for key in before if not _is_state(change.entries.get(key))]
         put_entries(change.obj, {key: value for key, value in before.items() if key not in made})
@@ -127,7 +124,7 @@ def refusal(unsavable: Mapping[str, str]) -> str | None:
 
 
 def _is_state(value: Any) -> bool:
-    is_machinery = objects.kind_of(value) in (Kind.HANDLE, Kind.ITERATOR, Kind.OPAQUE)
+    is_machinery = objects.category_of(value) in (Category.HANDLE, Category.ITERATOR, Category.OPAQUE)
     return not (is_machinery or objects.is_a(value, (*objects.DATA, *objects.CODE)))
 
 
@@ -135,8 +132,8 @@ def _report(decoding: Decoding) -> None:
     if decoding.incomplete:
         name = decoding.incomplete[0]
         raise CheckpointError(
-            f"the loops had made {name}, which holds a file, a lambda or the like, so it cannot be built from "
-            "the checkpoint. Make it above the loops. If the results do not depend on it, pass "
+            f"the loops had made {name}, which holds a file, a lambda or the like, so it cannot be built "
+            "from the checkpoint. Make it above the loops. If the results do not depend on it, pass "
             f"{name.rpartition('.')[2]}=preempt.ignore(None) to guard.resume()."
         )
     if decoding.homeless:

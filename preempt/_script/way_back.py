@@ -13,51 +13,45 @@ import functools
 import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from preempt._script import counts, frames, loops, route, scopes, source
 from preempt._script.counts import StandIn
 from preempt._script.loops import Loop
+from preempt._script.notes import Place
+from preempt._script.position import Position
 from preempt._script.route import Round
 from preempt._script.tracing import Tracer
 
-Place = dict[str, Any]
-"""A `Stage.identity`, with the loop's `round`, its `numbers`, and whether it `is_own` and `is_goal`."""
-
-
-class Traveller(Protocol):
-    def stack(self) -> list[FrameType]: ...
-
-    def pass_own_loop(self) -> None: ...
-
-    def arrive_in_own_loop(self) -> None: ...
-
 
 class WayBack:
-    """Making one begins to follow the script.
+    """Making one begins to follow the script. `Notes` describes the last three arguments.
 
-    Args:
-        places: The loops around the safe point, outermost first.
-        passed: The script's own outermost loops that it had left by then.
-        wrappers: The counts around `guard.batches` that are not in the head of a loop.
+    `at_head` is called at the head of each of the script's own loops, and is told whether it is the goal.
     """
 
     def __init__(
-        self, script: Traveller, places: list[Place], passed: list[Place], wrappers: list[Place]
+        self,
+        position: Position,
+        at_head: Callable[[bool], None],
+        places: list[Place],
+        passed: list[Place],
+        wrappers: list[Place],
     ) -> None:
-        self._script, self._places, self._passed, self._wrappers = script, places, passed, wrappers
+        self._position, self._at_head = position, at_head
+        self._places, self._passed, self._wrappers = places, passed, wrappers
         self._entered: set[tuple[int, Loop]] = set()
         self._stand_ins: list[StandIn] = []
-        self.is_finished = False
-        self._tracer = Tracer(self._on_line, script.stack(), self._follows)
+        self._has_stopped = False
+        self._tracer = Tracer(self._on_line, position.stack(), self._follows)
 
-    def finish(self) -> None:
+    def stop(self) -> None:
         """The script has arrived. A stand-in on the current line removes itself when it is called."""
-        self.is_finished = True
+        self._has_stopped = True
         self._tracer.stop()
 
-    def close(self) -> None:
-        self.finish()
+    def abandon(self) -> None:
+        self.stop()
         self._remove_stand_ins(lambda _: True)
 
     def _follows(self, frame: FrameType) -> bool:
@@ -120,38 +114,35 @@ class WayBack:
         place = self._place_of(loop, frame)
         if place is None or not place["is_own"] or place["round"] == Round.REPLAYED:
             return
-        if place["is_goal"]:
-            self._script.arrive_in_own_loop()
-        else:
-            self._script.pass_own_loop()
+        self._at_head(place["is_goal"])
         if loop.is_while and place["round"] == Round.SAME and not isinstance(loop.head, ast.Constant):
             self._skip_test(loop, frame)
 
     def _skip_test(self, loop: Loop, frame: FrameType) -> None:
-        """The script had passed the test of this `while`. By the time of the save it may have become false."""
+        """The script had passed the test of this `while`. By the save it may have become false."""
         first_line = loop.node.body[0].lineno
         with contextlib.suppress(ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of variables that have no value yet.
             frame.f_lineno = first_line  # type: ignore[misc]
-        if frame.f_lineno == first_line and not self.is_finished:
+        if frame.f_lineno == first_line and not self._has_stopped:
             self._on_line(frame)  # Python does not tell us of the line that we have jumped to.
 
     def _place_of(self, loop: Loop, frame: FrameType) -> Place | None:
-        stack = self._script.stack()
+        if self._position.is_around_the_guard(loop, frame):
+            return None
+        stack = self._position.stack()
         above = stack[: stack.index(frame)] if frame in stack else []
         callers = route.caller_texts(above)
-        over = {"round": Round.OVER, "is_own": True, "is_goal": False, "numbers": {}}
         if any(_names(place, loop, frame) and place["callers"] == callers for place in self._passed):
-            return over
+            return route.OVER
         found = next((place for place in self._places if _names(place, loop, frame)), None)
         if found is not None and found["is_own"] and _is_another_call(found["callers"], callers, above):
-            return None if found["round"] == Round.REPLAYED else over
+            return None if found["round"] == Round.REPLAYED else route.OVER
         if found is not None:
             return found
         is_in_an_epoch = any(place["is_epochs"] for place in self._places)
         is_replayed = loop.calls_guard("epochs") or (is_in_an_epoch and loop.calls_guard("batches"))
-        is_own = loop.is_while or loop.only_counts
-        return over if is_own and loop.calls_guard("step") and not is_replayed else None
+        return route.OVER if loop.can_skip_rounds and loop.calls_guard("step") and not is_replayed else None
 
     def _remove_stand_ins(self, is_done: Callable[[StandIn], bool]) -> None:
         for stand_in in reversed([*filter(is_done, self._stand_ins)]):
@@ -182,7 +173,7 @@ def _is_another_call(saved: Any, now: Any, above: list[FrameType]) -> bool:
     """Whether the loop's function was called from another line, which the script still has."""
     for (text, number), current, frame in zip(saved, now, above, strict=False):
         if (text, number) != current:
-            return source.read(frame.f_code.co_filename).lines.count(text) > number
+            return bool(source.read(frame.f_code.co_filename).lines.count(text) > number)
     return False
 
 

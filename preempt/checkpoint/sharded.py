@@ -79,10 +79,15 @@ def _unpickle(path: Path) -> Any:
 class _Reader(FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._known = _unpickle(folder / ".metadata")  # Now: some releases of DCP would swallow our error.
+        self.metadata_error: Exception | None = None
+        """Some releases of DCP drop it, and say only that there is no metadata."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        return self._known
+        try:
+            return _unpickle(Path(self.path) / ".metadata")
+        except Exception as error:
+            self.metadata_error = error
+            raise
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
         """Straight into the tensors. DCP's own reader makes two copies of each shard on the way."""
@@ -199,12 +204,13 @@ def index(writer: Writer, ranks: list[int]) -> None:
 @_gc_paused()
 def load(tensors: dict[str, Any], checkpoint: Path) -> None:
     """Fill each tensor with this rank's part of the one saved under its key. Not a collective."""
+    reader = _Reader(checkpoint / SHARDED)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            _torch_versions.load_shards(tensors, _Reader(checkpoint / SHARDED))
+            _torch_versions.load_shards(tensors, reader)
     except CheckpointException as error:  # It is no `Exception`, so `run_together` would not pass it on.
-        cause = next(iter(error.failures.values()))[0]
+        cause = reader.metadata_error or next(iter(error.failures.values()))[0]
         raise CheckpointError(describe(cause)) from cause
 
 

@@ -9,6 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from preempt.checkpoint import digests, tree
 from preempt.checkpoint.digests import Digests, digest
+from preempt.checkpoint.kinds import Dict
 from preempt.checkpoint.state import Tracked
 from tests.checkpoint.helpers import Run, network, train
 
@@ -131,7 +132,9 @@ def test_the_last_finite_checkpoint_outlives_those_that_are_not(tmp_path, caplog
 def test_a_save_that_sees_no_weights_does_not_make_a_step_finite(tmp_path):
     run, weight = Run(tmp_path, keep=1), nn.Parameter(torch.ones(2))
     for step in (1, 2):
-        run.manager.save(Tracked({}), step=step, info={}, private=None, hooks=[], trained=[("w", weight)])
+        tracked = Tracked({})
+        tracked.add_extra(Dict("found", {"w": weight}, []))
+        run.manager.save(tracked, step=step, info={}, private=None, hooks=[])
         weight.data[0] = torch.nan
     (run := Run(tmp_path, keep=1)).restore()
     run.save(2)

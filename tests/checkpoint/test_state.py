@@ -9,14 +9,8 @@ from torch.optim import lr_scheduler, swa_utils
 
 from preempt.checkpoint.marks import per_rank
 from preempt.checkpoint.state import Tracked
-from preempt.errors import CheckpointError, ConfigError
+from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import batch, frozen, network, train
-
-
-@pytest.mark.parametrize("obj", [3, [1], torch.ones(1), per_rank("text"), nn.Linear])
-def test_an_object_that_cannot_be_refilled_is_refused_by_name(obj):
-    with pytest.raises(ConfigError, match=r"resume\(best=\.\.\.\).*Pass "):
-        Tracked({"best": obj})
 
 
 def test_local_state_shares_its_tensors():

@@ -291,49 +291,6 @@ def slices_that_cut_no_training(run, limit=None):
         train(run, (batch for _, batch, _ in zip(range(2), run.batches(loader), cycle([0]), strict=False)))
 
 
-def sliced(run, size=2):
-    for _ in run.epochs(2):
-        batches = run.batches(shuffled())
-        train(run, islice(batches, size))
-
-
-def zipped_with_a_range(run):
-    def as_tqdm(batches):
-        yield from batches
-
-    for _ in enumerate(
-        zip(range(2), as_tqdm(run.batches(shuffled())), strict=False),
-    ):
-        run.step()
-
-
-def cycled(run):
-    endless = cycle(run.batches(shuffled()))
-    while run.steps < 5:
-        train(run, [next(endless)])
-
-
-def epochs_from_a_range(run, epochs=3):
-    loader = shuffled()
-    for _ in range(1, epochs + 1):
-        train(run, run.batches(loader))
-
-
-@pytest.mark.parametrize(
-    ("script", "name"),
-    [
-        (sliced, "islice()"),
-        (zipped_with_a_range, "range()"),
-        (cycled, "cycle()"),
-        (epochs_from_a_range, "range()"),
-    ],
-)
-def test_a_count_that_would_start_over_is_named_without_a_stop(script, name, caplog):
-    Attempt().run(script)
-    (message,) = caplog.messages
-    assert __file__ in message and f"{name} around guard.batches()" in message
-
-
 LOOPS = [
     epochs_with_validation,
     reseeding_each_epoch,

@@ -64,7 +64,9 @@ def test_a_stop_stores_every_key_of_the_newest_format(name, sandbox):
     """This also covers the few whose values no training shows, such as Lightning's `_first_loop_iter`."""
     (released,) = max(FIXTURES.glob("format-*")).glob(f"{name}/run/step-*")
     train(sandbox, name, "--stop", code=75)
-    assert stored_keys(released) - stored_keys(sandbox.folder / "run" / released.name) == set()
+    missing = stored_keys(released) - stored_keys(sandbox.folder / "run" / released.name)
+    # Those two only described state that was not saved. Today's checkpoints hold the state itself.
+    assert {path[-1] for path in missing} <= {"attributes", "untracked_optimizers"}
 
 
 def test_no_fixture_names_a_folder_of_the_machine_that_wrote_it():

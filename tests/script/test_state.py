@@ -48,7 +48,8 @@ STATES = {
     "chained schedulers": in_epochs(
         """
         S = torch.optim.lr_scheduler
-        scheduler = S.SequentialLR(optimizer, [S.LambdaLR(optimizer, lambda n: n / 4), S.StepLR(optimizer, 2)], [4])
+        stages = [S.LambdaLR(optimizer, lambda n: n / 4), S.StepLR(optimizer, 2)]
+        scheduler = S.SequentialLR(optimizer, stages, [4])
         """,
         step="scheduler.step()",
     ),
@@ -135,7 +136,8 @@ STATES = {
         Transition = collections.namedtuple("Transition", "x reward")
         replay = collections.deque(maxlen=5)
         """,
-        step="replay.append(Transition(x.numpy(), loss)); learn(torch.tensor(random.choice(replay).x), guard)",
+        step="replay.append(Transition(x.numpy(), loss)); "
+        "learn(torch.tensor(random.choice(replay).x), guard)",
         result="replay, replay[0].reward",
     ),
     "large buffer with few rows written": in_epochs(
@@ -339,7 +341,7 @@ def test_datasets_batches_and_activations_are_not_copied(tmp_path):
 def test_one_line_and_the_status_list_what_was_found(tmp_path, caplog):
     job = Job(tmp_path, in_epochs(METER + "meter, seen = Meter(), 0", step="meter.add(loss); seen += 1"))
     job.run(2)
-    (line,) = (text for text in caplog.messages if "also change" in text)
+    (line,) = (text for text in caplog.messages if "also hold" in text)
     assert "meter (Meter)" in line and "seen" in line
     assert sorted(history.read(job.folder / "run").found) == ["meter (Meter)", "seen"]
 
@@ -404,7 +406,7 @@ def test_a_stop_saves_in_spite_of_such_an_object_and_its_resume_is_refused(tmp_p
     text = in_epochs(SIMULATOR, end="env.step()")
     job = Job(tmp_path, text)
     assert job.run(5) is None
-    with pytest.raises(PreemptError, match="cannot be resumed: env.cells"):
+    with pytest.raises(PreemptError, match=r"cannot be resumed: env\.cells"):
         job.run()
     job.edit(text.replace("resume(", "resume(cells=preempt.ignore(env.cells), "))
     assert job.run() == Job(tmp_path, text).run()
@@ -470,7 +472,7 @@ def test_resume_names_what_it_cannot_take(value, message, tmp_path):
 
 def test_a_script_that_never_calls_resume_is_refused(tmp_path):
     text = in_epochs().replace("guard.resume(model=model, optimizer=optimizer)", "pass")
-    with pytest.raises(PreemptError, match="has not called guard.resume"):
+    with pytest.raises(PreemptError, match=r"has not called guard\.resume"):
         Job(tmp_path, text).run()
 
 

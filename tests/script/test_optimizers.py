@@ -1,21 +1,18 @@
-"""Work that no checkpoint holds is named, a resume that drops it is refused, and right scripts go on.
+"""Optimizers and weights resume exactly, whether the script tracks all of them, some, or saves them itself.
 
 Each script is a function of the guard, and returns its weights. `stop` is called last in each step.
 """
 
-import contextlib
 import copy
 import logging
-import re
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from preempt import Guard, Preempted
-from preempt.checkpoint import sums
+from preempt._exact.progress import Progress
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import batch, network, train
 
@@ -25,8 +22,6 @@ STEPS = 8
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
-    assert not _global_optimizer_pre_hooks
 
 
 def loop(guard, stop, step):
@@ -55,16 +50,15 @@ def warnings_in(caplog):
     return [text for name, level, text in caplog.record_tuples if name == "preempt" and level > logging.INFO]
 
 
-def tracking(*names, kind=torch.optim.AdamW, seeds=None, hook=False):
+def tracking(*names, kind=torch.optim.AdamW, hook=False):
     def script(guard, stop):
-        model = network(next(seeds) if seeds else 0)
+        model = network()
         objects = {"model": model, "optimizer": kind(model.parameters(), lr=0.1), "first": model[0]}
         if "schedule" in names:
             objects["schedule"] = torch.optim.lr_scheduler.StepLR(objects["optimizer"], 1, 0.5)
         if hook:
             guard.on_checkpoint(lambda folder: (folder / "note").write_text("hello"))
-        if names:
-            guard.resume(**{name: objects[name] for name in names})
+        guard.resume(**{name: objects[name] for name in names})
 
         def step(number):
             train(model, objects["optimizer"], [number])
@@ -72,6 +66,7 @@ def tracking(*names, kind=torch.optim.AdamW, seeds=None, hook=False):
                 objects["schedule"].step()
 
         loop(guard, stop, step)
+        return weights(model)
 
     return script
 
@@ -81,6 +76,7 @@ def a_second_optimizer_joins_late(guard, stop):
     first, second = torch.optim.Adam(model.parameters()), torch.optim.RMSprop(critic.parameters())
     guard.resume(model=model, optimizer=first, critic=critic)
     loop(guard, stop, lambda n: (train(model, first, [n]), n >= 3 and train(critic, second, [n])))
+    return weights(critic)
 
 
 def a_weight_beside_the_model(guard, stop):
@@ -88,12 +84,14 @@ def a_weight_beside_the_model(guard, stop):
     optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
     guard.resume(model=model, optimizer=optimizer)
     loop(guard, stop, lambda n: (scale.sum().backward(), optimizer.step(), train(model, optimizer, [n])))
+    return scale.tolist()
 
 
 def a_copy_trains_and_the_original_is_tracked(guard, stop):
     student = copy.deepcopy(teacher := network())
     guard.resume(teacher=teacher, optimizer=(optimizer := torch.optim.SGD(student.parameters(), lr=0.1)))
     loop(guard, stop, lambda number: train(student, optimizer, [number]))
+    return weights(student)
 
 
 def a_loose_part_is_frozen_at_first(guard, stop):
@@ -101,6 +99,7 @@ def a_loose_part_is_frozen_at_first(guard, stop):
     optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.1)
     guard.resume(model=model, optimizer=optimizer)
     loop(guard, stop, lambda n: train(nn.Sequential(model, head.requires_grad_(n >= 2)), optimizer, [n]))
+    return weights(head)
 
 
 def many_rates_are_tried_first(guard, stop):
@@ -109,68 +108,10 @@ def many_rates_are_tried_first(guard, stop):
         train(twin := copy.deepcopy(model), torch.optim.Adam(twin.parameters()), [0])
     optimizer = torch.optim.Adam(model.parameters())
     loop(guard, stop, lambda number: train(model, optimizer, [number]))
+    return weights(model)
 
 
-LOSSES = {
-    "a copy": (a_copy_trains_and_the_original_is_tracked, "weights that the SGD"),
-    "thawed": (a_loose_part_is_frozen_at_first, r"parameter 6 of shape \(1, 5\)"),
-    "after a search": (many_rates_are_tried_first, "state of the Adam"),
-    "no resume()": (tracking(), r"state of the AdamW over 101 parameters.*weights that"),
-    "no optimizer": (tracking("model"), "the state of the AdamW over 101 parameters[.,] "),
-    "no model": (tracking("optimizer"), r"weights that the AdamW .*parameter 0 of shape \(8, 4\)"),
-    "half a model": (tracking("first", "optimizer"), r"\(parameter 2 of shape \(8,\)"),
-    "state from the start": (tracking("model", kind=torch.optim.Adagrad), "state of the Adagrad"),
-    "no state, no seed": (tracking(kind=torch.optim.SGD, seeds=iter(range(9))), "weights that the SGD"),
-    "a scheduled rate": (tracking("model", "schedule", kind=torch.optim.SGD), "state of the SGD"),
-    "a hook for other things": (tracking("model", hook=True), "state of the AdamW"),
-    "a late optimizer": (a_second_optimizer_joins_late, "state of the RMSprop over 5 parameters"),
-    "a loose weight": (a_weight_beside_the_model, r"parameter 6 of shape \(3,\)"),
-}
-
-
-@pytest.mark.parametrize("case", LOSSES)
-def test_what_would_be_lost_is_named_once_and_its_resume_is_refused(case, caplog):
-    script, name = LOSSES[case]
-    with pytest.raises(Preempted):
-        attempt(script, stop_at=6)
-    (warning,) = warnings_in(caplog)
-    assert re.search(name, warning)
-    with pytest.raises(CheckpointError, match=f"resumed without .*{name}"):
-        attempt(script)
-    assert [path.name for path in Path("run").glob("step-*")] == ["step-6"]
-
-
-def test_the_warning_comes_in_the_second_step(caplog):
-    heard = []
-    with Guard(dir="run") as guard:
-        tracking("model")(guard, lambda _: heard.append(len(warnings_in(caplog))))
-    assert heard == [0, *[1] * (STEPS - 1)]
-
-
-@pytest.mark.parametrize("stop_at", [1, STEPS - 1, STEPS])
-def test_a_stop_at_the_first_or_the_last_step_is_no_way_round(stop_at):
-    with pytest.raises(CheckpointError, match="weights that the AdamW"):
-        stop_and_resume(tracking(), stop_at)
-    assert not Path("run/finished.json").exists()
-
-
-def test_a_script_that_swallows_the_error_saves_nothing():
-    def script(guard, stop):
-        model = network()
-        optimizer = torch.optim.Adam(model.parameters())
-        guard.resume(model=model)
-        for number in range(guard.steps, STEPS):
-            with contextlib.suppress(Exception):
-                train(model, optimizer, [number])
-                stop(number + 1)
-                guard.step()
-
-    with pytest.raises(CheckpointError, match="state of the Adam"):
-        stop_and_resume(script, 3)
-    assert [path.name for path in Path("run").glob("step-*")] == ["step-3"]
-
-
-def test_a_module_that_leaves_trained_weights_out_of_its_state_is_found_on_resume():
+def has_a_module_that_leaves_weights_out_of_its_state(guard, stop):
     class Picky(nn.Linear):
         def state_dict(self, **options):
             return {"weight": super().state_dict(**options)["weight"]}
@@ -178,17 +119,64 @@ def test_a_module_that_leaves_trained_weights_out_of_its_state_is_found_on_resum
         def load_state_dict(self, state):
             super().load_state_dict(state, strict=False)
 
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((model := Picky(4, 2)).parameters(), lr=0.1)
+    guard.resume(model=model, optimizer=optimizer)
+    loop(guard, stop, lambda number: train(model, optimizer, [number]))
+    return weights(model)
+
+
+UNLISTED = {
+    "a copy": a_copy_trains_and_the_original_is_tracked,
+    "thawed": a_loose_part_is_frozen_at_first,
+    "after a search": many_rates_are_tried_first,
+    "nothing": tracking(),
+    "no optimizer": tracking("model"),
+    "no model": tracking("optimizer"),
+    "half a model": tracking("first", "optimizer"),
+    "state from the start": tracking("model", kind=torch.optim.Adagrad),
+    "a scheduled rate": tracking("model", "schedule", kind=torch.optim.SGD),
+    "a hook for other things": tracking("model", hook=True),
+    "a late optimizer": a_second_optimizer_joins_late,
+    "a loose weight": a_weight_beside_the_model,
+    "a picky module": has_a_module_that_leaves_weights_out_of_its_state,
+}
+
+
+@pytest.mark.parametrize("stop_at", [1, 6])
+@pytest.mark.parametrize("case", UNLISTED)
+def test_what_is_not_listed_comes_back(case, stop_at, caplog):
+    expected = attempt(UNLISTED[case], "calm")
+    assert expected and stop_and_resume(UNLISTED[case], stop_at) == expected
+    assert warnings_in(caplog) == []
+
+
+def test_weights_that_are_not_listed_are_checked_for_nan(caplog):
     def script(guard, stop):
-        torch.manual_seed(0)
-        optimizer = torch.optim.SGD((model := Picky(4, 2)).parameters(), lr=0.1)
-        guard.resume(model=model, optimizer=optimizer)
-        loop(guard, stop, lambda number: train(model, optimizer, [number]))
+        model = network()
+        guard.resume()
+        loop(guard, stop, lambda _: model[0].weight.data.fill_(torch.nan))
 
-    with pytest.raises(CheckpointError, match=r"model\['bias'\]"):
-        stop_and_resume(script, 3)
+    attempt(script)
+    (warning,) = warnings_in(caplog)
+    assert "has NaN or infinite values" in warning
 
 
-# Scripts that are right.
+def test_a_checkpoint_of_release_0_2_that_lacks_an_optimizer_is_refused(monkeypatch):
+    note = {"name": "the AdamW over 101 parameters", "lasting": True}
+    with monkeypatch.context() as patch, pytest.raises(Preempted):
+        state_dict = Progress.state_dict
+        patch.setattr(
+            Progress, "state_dict", lambda *a, **k: state_dict(*a, **k) | {"untracked_optimizers": [note]}
+        )
+        patch.setenv("PREEMPT_TRACK", "named")
+        attempt(tracking("model"), stop_at=3)
+    with pytest.raises(CheckpointError, match="lacks the work of the AdamW"):
+        attempt(tracking("model"))
+    assert [path.name for path in Path("run").glob("step-*")] == ["step-3"]
+
+
+# Scripts that track or save all that they need.
 
 
 def saves_in_a_hook(guard, stop):
@@ -201,21 +189,19 @@ def saves_in_a_hook(guard, stop):
     return weights(model)
 
 
-def saves_by_itself(guard, stop, own_stops=True):
+def saves_by_itself(guard, stop):
     optimizer = torch.optim.Adam((model := network()).parameters())
     done, mine = 0, guard.dir / "mine.pt"
     if mine.exists():
         done, *states = torch.load(mine)
         for part, state in zip((model, optimizer), states, strict=True):
             part.load_state_dict(state)
-    try:
-        while done < STEPS:
-            train(model, optimizer, [done])
-            stop(done := done + 1)
-            if guard.should_stop() if own_stops else guard.step():
-                break
-    finally:
-        torch.save([done, model.state_dict(), optimizer.state_dict()], mine)
+    while done < STEPS:
+        train(model, optimizer, [done])
+        stop(done := done + 1)
+        if guard.should_stop():
+            break
+    torch.save([done, model.state_dict(), optimizer.state_dict()], mine)
     return weights(model)
 
 
@@ -378,45 +364,6 @@ def test_a_script_that_loses_nothing_hears_nothing(script, stop_at, caplog):
     assert warnings_in(caplog) == []
 
 
-def test_a_script_that_saves_on_its_way_out_goes_on_in_spite_of_the_warning():
-    def script(guard, stop):
-        return saves_by_itself(guard, stop, own_stops=False)
-
-    assert stop_and_resume(script, 5) == attempt(script, "calm")
-
-
-def test_a_script_that_is_stopped_before_its_own_first_save_starts_over(caplog):
-    def script(guard, stop):
-        optimizer = torch.optim.Adam((model := network()).parameters())
-        for number in range(STEPS):
-            train(model, optimizer, [number])
-            stop(number + 1)
-            guard.step()
-        return weights(model)
-
-    assert stop_and_resume(script, 5) == attempt(script, "calm")
-    assert any("starts over, without the state of the Adam" in text for text in warnings_in(caplog))
-
-
-def test_a_script_that_goes_back_to_an_older_checkpoint_of_its_own_goes_on():
-    def script(guard, stop):
-        parts = (model := network()), torch.optim.Adam(model.parameters())
-        done, mine = 0, guard.dir / "mine.pt"
-        if mine.exists():
-            done, *states = torch.load(mine)
-            for part, state in zip(parts, states, strict=True):
-                part.load_state_dict(state)
-        for number in range(done, 20):
-            train(*parts, [number])
-            if number == 0:
-                torch.save([1, *(part.state_dict() for part in parts)], mine)
-            stop(number + 1)
-            guard.step()
-        return weights(model)
-
-    assert stop_and_resume(script, 18) == attempt(script, "calm")
-
-
 def test_untracked_weights_of_a_stage_that_is_over_do_not_cost_the_final_save():
     def script(guard, stop):
         model, head = network(), nn.Linear(5, 1)
@@ -428,22 +375,3 @@ def test_untracked_weights_of_a_stage_that_is_over_do_not_cost_the_final_save():
         return weights(model)
 
     assert stop_and_resume(script, 5) == attempt(script, "calm")
-
-
-def test_steps_in_which_nothing_is_new_read_no_tensor(monkeypatch):
-    def script(guard, stop):
-        optimizer = torch.optim.Adam((model := network()).parameters())
-        inner = torch.optim.SGD((twin := network(1)).parameters())
-        guard.resume(model=model, optimizer=optimizer)
-        for number in range(64):
-            twin.load_state_dict(model.state_dict())
-            train(twin, inner, [number])
-            train(probe := nn.Linear(4, 1), torch.optim.SGD(probe.parameters()), [number])
-            train(model, optimizer, [number])
-            guard.step()
-        return set(reads)
-
-    reads, local_data = [], sums.local_data
-    with Guard(dir="run") as guard:
-        monkeypatch.setattr(sums, "local_data", lambda each: reads.append(guard.steps) or local_data(each))
-        assert script(guard, None) == {0, 1, 2, 4, 8, 16, 32}

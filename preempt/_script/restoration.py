@@ -1,0 +1,79 @@
+"""Gives a resumed script its variables back, on its way to the place where it had stopped.
+
+The script runs from its top again, and passes lines that use what the loops have changed: the top of the
+interrupted epoch, and the lines below loops that are over. So the snapshot is applied several times. At such
+a line the small values come from a mark, which the earlier attempt has made at the same line. The last time
+is at the place of the save, and there the tracked objects are put back too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from preempt._script import variables
+from preempt._script.encoding import Snapshot
+from preempt._script.given import Given
+from preempt._script.loaded import LoadedObjects
+from preempt._script.notes import Notes, Place
+from preempt._script.position import Position
+from preempt._script.search import Search
+from preempt._script.way_back import WayBack
+from preempt.errors import PreemptError
+
+
+class Restoration:
+    """A `finished` script has only empty loops, and is back once it has come to the guard's end."""
+
+    def __init__(self, snapshot: Snapshot, notes: Notes, search: Search, *, finished: bool) -> None:
+        self._snapshot, self.notes, self._search, self.is_finished = snapshot, notes, search, finished
+        self.has_arrived = False
+        self.loaded: LoadedObjects | None = None
+        self._given = Given()
+        self._way_back: WayBack | None = None
+        ignored = search.rules.ignored.names
+        lost = {name: why for name, why in notes.unsavable.items() if name.rpartition(".")[2] not in ignored}
+        refusal = variables.refusal(lost) or notes.refusal
+        if refusal:
+            raise PreemptError(f"the checkpoint cannot be resumed: {refusal}")
+
+    def follow_script(
+        self, position: Position, loaded: LoadedObjects, given: Given, at_head: Callable[[bool], None]
+    ) -> None:
+        """`at_head` is called at each of the script's own loops, and is told whether that is the goal."""
+        self.loaded, self._given, notes = loaded, given, self.notes
+        places, passed = notes.places, notes.passed
+        if self.is_finished:
+            places, passed = [], [*passed, *places]
+        if passed or notes.counts_batches or any(place["is_own"] for place in places):
+            self._way_back = WayBack(position, at_head, places, passed, notes.wrappers)
+
+    @property
+    def goal(self) -> Place | None:
+        """The loop of its own that the script has yet to come to."""
+        return None if self.has_arrived or self.is_finished else self.notes.goal
+
+    def pass_by(self, mark: str = "") -> None:
+        self._search.restore(self._snapshot, self.notes.marks.get(mark), last=False)
+
+    def arrive(self, mark: str) -> None:
+        if self.loaded is not None:
+            self.loaded.put_back()
+            self._given.put_back()
+        self._search.restore(self._snapshot, self.notes.marks.get(mark), last=True)
+        self.has_arrived = True
+        if self._way_back is not None:
+            self._way_back.stop()
+
+    def close(self) -> None:
+        if self._way_back is not None and not self.has_arrived:
+            self._way_back.abandon()
+
+    def refuse_if_lost(self, what: str) -> None:
+        """The script has gone on with `what`, so it must be back by now."""
+        if self.goal is not None:
+            raise PreemptError(
+                f"the resumed script has {what} before it came back to the loop in which it had stopped, "
+                f"`{self.goal['text']}` in {self.goal['function']}. It would repeat or miss steps. If you "
+                "have edited the script, undo that. Otherwise take all steps in loops over guard.epochs() "
+                "and guard.batches(), and start a new run."
+            )

@@ -246,7 +246,8 @@ class Attempt:
             finished = self._saver.continue_from(restored)
             self._undo.callback(self._saver.close)
             self.script.begin(self._saver.load_again, finished=finished)
-            self.loops.end_of_resume()
+            if setup is None:  # An adapter knows by itself when its framework is back.
+                self.loops.end_of_resume()
             self._advance(Resumed())
             self._finalizer.tell_progress()
             if finished and self.phase is not Phase.FINISHED:

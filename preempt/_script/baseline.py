@@ -16,7 +16,7 @@ import dataclasses
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -61,8 +61,6 @@ class ObjectNode:
     """A tracked object saves it."""
     in_model: bool = False
     """It is part of a module or of an optimizer."""
-    is_late: bool = False
-    """The loops may have changed it before we first saw it."""
     sample_of: ObjectNode | None = None
     """The wide container that it is a sample of. If it changes, the other items may have changed too."""
 
@@ -109,22 +107,26 @@ class Baseline:
         self._files: set[str] = set()
         self._arrays_left = sampled_arrays
         self._pending: deque[tuple[ObjectNode, Any, int]] = deque()
-        self._is_late = False
 
-    def add(self, scope: Scope, names: Iterable[str] | None = None, *, late: bool = False) -> None:
-        """Search from the variables of a scope, or from those with these names."""
-        self._is_late = late
-        self._add_scope(scope, names)
+    def add(self, scope: Scope) -> None:
+        """Search from the variables of a scope."""
+        root = self.roots[scope.name] = ObjectNode((scope.name,), Category.OBJECT, Scope, 0)
+        for name, value in scope.read().items():
+            root.entries[name] = self._entry(value, root, name, None, _WIDEST)
         while self._pending:
-            self._open(*self._pending.popleft())
+            node, holder, width = self._pending.popleft()
+            try:
+                self._open(node, holder, width)
+            except Exception:  # Any object may be in a script's variables, and none may cost the training.
+                node.category, node.entries = Category.HANDLE, {}
 
     def add_files(self, stack: Iterable[types.FrameType]) -> None:
         self._files.update(frame.f_code.co_filename for frame in stack)
 
-    def add_used_modules(self, known: Mapping[str, Scope], *, late: bool = False) -> None:
+    def add_used_modules(self) -> None:
         """Search from the globals of the user's modules that the objects so far come from."""
         while missing := [name for name in self.modules if name not in self.roots]:
-            self.add(known.get(missing[0], self.modules[missing[0]]), late=late)
+            self.add(self.modules[missing[0]])
 
     def let_go(self) -> None:
         self.objects = {}
@@ -139,17 +141,11 @@ class Baseline:
         """The files whose code is likely to change `holder`."""
         return [source.read(name) for name in self._files.union(objects.source_files(holder))]
 
-    def _add_scope(self, scope: Scope, names: Iterable[str] | None) -> None:
-        root = self.roots.setdefault(scope.name, ObjectNode((scope.name,), Category.OBJECT, Scope, 0))
-        values = scope.read()
-        for name in values if names is None else names:
-            root.entries[name] = self._entry(values[name], root, name, None, _WIDEST)
-
     def _entry(self, obj: Any, parent: ObjectNode, key: Any, holder: Any, width: int) -> Any:
         if type(obj) in objects.ATOMS:
             return obj
         known = self.by_address.get(id(obj))
-        if known is not None and (known in self.objects or known.is_sure_of(obj)):
+        if known is not None:
             return known
         category = objects.category_of(obj)
         if category is Category.VALUE:
@@ -160,7 +156,7 @@ class Baseline:
             category = Category.OBJECT
         elif self.rules.leaves_out(key, obj) or len(parent.path) > _DEPTH or self._is_full:
             category = Category.HANDLE
-        node = ObjectNode((*parent.path, key), category, type(obj), id(obj), is_late=self._is_late)
+        node = ObjectNode((*parent.path, key), category, type(obj), id(obj))
         with contextlib.suppress(TypeError):
             node.reference = weakref.ref(obj)
         node.is_held = self.rules.holds(obj) or (parent.is_held and not parent.in_model)
@@ -225,7 +221,7 @@ class Baseline:
             for key, value in objects.entries(obj).items():
                 node.entries[key] = self._entry(value, node, key, holder, each)
         elif not node.is_held or (node.category is not Category.MAPPING and len(obj) <= NARROW):
-            self._open_container(node, objects.items(obj), holder, width)
+            self._open_container(node, objects.telling_items(obj), holder, width)
 
     def _open_object(self, node: ObjectNode, obj: Any, width: int) -> None:
         for key, value in objects.entries(obj).items():

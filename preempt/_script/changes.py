@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from preempt._script import fingerprints, objects, scopes, source
-from preempt._script.baseline import NARROW, Baseline, ObjectNode, has_plain_keys, matches
+from preempt._script.baseline import Baseline, ObjectNode, has_plain_keys, matches
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
 
@@ -133,7 +133,7 @@ class Changes:
             )
         else:
             return None
-        return None if is_same and not node.is_late else ObjectChange(obj)
+        return None if is_same else ObjectChange(obj)
 
     def _compare_array(self, node: ObjectNode, array: Any) -> ObjectChange | None:
         is_tensor = is_a(array, torch.Tensor)
@@ -141,8 +141,6 @@ class Changes:
             has_new_data = False
         elif isinstance(node.fingerprint, int):
             has_new_data = node.fingerprint != fingerprints.count_of_writes(array)
-        elif node.is_late and (node.size <= fingerprints.SMALL_BYTES or node.trainable):
-            has_new_data = True
         else:
             has_new_data = node.fingerprint != fingerprints.of_array(array, whole=node.read_whole)
         if has_new_data or (is_tensor and array.requires_grad != node.trainable):
@@ -158,7 +156,7 @@ class Changes:
             and not is_shuffled(node.path[-1], self.baseline)
         ):
             return self._whole(node, container)
-        items = objects.items(container)
+        items = objects.telling_items(container)
         is_same = len(items) == node.length
         if is_same and node.items is not None:
             is_same = _are_equal(node.items, items if node.stride == 1 else items[:: node.stride])
@@ -168,8 +166,7 @@ class Changes:
         for index, old in node.entries.items():
             if type(old) is ObjectNode:
                 self._visit(old, items[index])
-        is_unsure = node.is_late and len(items) <= NARROW and node.category is not Category.TUPLE
-        return self._whole(node, container) if is_unsure else None
+        return None
 
     def _whole(self, node: ObjectNode, container: Any) -> ObjectChange | None:
         rules = self.baseline.rules
@@ -198,11 +195,7 @@ class Changes:
                     self.inside_held[id(value)] = node, key
                 if self.quick and type(value) in objects.ATOMS:
                     different[key] = value
-            elif (
-                rules.pickled.has(key, value)
-                or (node.is_late and not is_node)
-                or not (is_same or self._is_tracked_part(node, old, value))
-            ):
+            elif rules.pickled.has(key, value) or not (is_same or self._is_tracked_part(node, old, value)):
                 different[key] = value
         gone = () if is_scope or node.is_held else node.entries.keys() - values.keys() - {"__class__"}
         removed = [key for key in gone if not _is_machinery(node.entries[key])]

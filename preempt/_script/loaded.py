@@ -5,12 +5,14 @@ second time, or set a sum to zero. So we watch the objects from the load on. Num
 an object whose tensors have changed is read from the checkpoint once more.
 
 One kind of change stays. A script may give a setting a new value between `resume()` and its loops, in order
-to override the checkpoint. We tell that by a value which the first attempt did not have there.
+to override the checkpoint. We tell that from its usual set-up, such as making a scheduler, by what the first
+attempt did there.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -45,8 +47,20 @@ def _settings(tracked: Tracked) -> Iterator[tuple[Keys, Any]]:
         for path, holder in holders.items():
             values = holder if is_a(holder, dict) else objects.attributes(holder)
             for key, value in itertools.islice(values.items(), _MOST_SETTINGS):
-                if type(value) in (bool, int, float) and type(key) in (int, str):
+                is_number = type(value) in (bool, int, float)
+                is_pair = (
+                    type(value) is tuple and len(value) == 2 and objects.all_atoms(value)
+                )  # Adam's betas.
+                if (is_number or is_pair) and type(key) in (int, str):
                     yield (*path, key), value
+
+
+def _is_repeated(value: Any, loaded: Any, first: list[Any]) -> bool:
+    """Whether the first attempt had this value too, or had changed its own by the same factor."""
+    if value in first:
+        return True
+    is_comparable = len(first) == 2 and all(type(each) is float for each in (value, loaded, *first))
+    return is_comparable and math.isclose(value * first[0], loaded * first[1])
 
 
 class LoadedObjects:
@@ -75,16 +89,16 @@ class LoadedObjects:
         rules = Rules(ignored=Choice(others))
         return Variables(rules, self._scopes(name), follow_modules=False, sampled_arrays=_SAMPLED_TENSORS)
 
-    def accept_overrides(self, first: Settings, *, has_new_scheduler: bool) -> None:
-        """Call this when the loops start. A scheduler sets the learning rate as it is made: no override."""
+    def accept_overrides(self, first: Settings) -> None:
+        """Call this when the loops start."""
         for name, watch in self._watches.items():
             if is_a(self._parts[name][1], torch.nn.Module):
                 continue
             for node, change in watch.compare(self._scopes(name)).changed.items():
                 for key, value in (change.entries or {}).items():
-                    path, is_a_value = (*node.path, key), objects.category_of(value) is objects.Category.VALUE
-                    is_repeated = value in first.get(path, ()) if is_a_value else True
-                    if not (is_repeated or (key == "lr" and has_new_scheduler)):
+                    path = (*node.path, key)
+                    is_setting = objects.category_of(value) is objects.Category.VALUE
+                    if is_setting and not _is_repeated(value, node.entries.get(key), first.get(path, [])):
                         self._overrides[path] = node.entries[key] = value
 
     def put_back(self) -> None:

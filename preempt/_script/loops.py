@@ -87,6 +87,18 @@ class Loop:
         functions = (call.func for call in source.calls([self.node]))
         return {last_name(each) for each in functions if self.function.file.is_guards(each, last_name(each))}
 
+    @functools.cached_property
+    def may_train(self) -> bool:
+        """Whether it takes steps, or calls something that may."""
+        return self.function.file.uses_the_guard(self.node, self.function.file.training_functions)
+
+    @property
+    def is_the_guards(self) -> bool:
+        """Whether its head calls `guard.epochs` or `guard.batches`."""
+        file = self.function.file
+        heads = source.calls([self.head])
+        return any(file.is_guards(call.func, method) for call in heads for method in ("epochs", "batches"))
+
     def calls_guard(self, method: str) -> bool:
         return method in self._guard_calls
 

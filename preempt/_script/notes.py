@@ -28,8 +28,6 @@ class Notes:
     """The small values at lines that a resumed script passes before it is back."""
     mark_on_arrival: str = ""
     """Set if the script is back at a line before that of the save."""
-    added: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    """See `Search.added`."""
     settings: dict[tuple[Any, ...], list[Any]] = dataclasses.field(default_factory=dict)
     """See `loaded.Settings`."""
     refusal: str | None = None

@@ -79,6 +79,7 @@ _MACHINERY = sys.stdlib_module_names | {
 }
 """The packages whose objects are handles, unless they are a model, an optimizer or the like."""
 _NO_MACHINERY = ("torch.nn.", "torch.optim.", "torch.distributions.", "accelerate.scheduler")
+_LONG_DICT = 10_000
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn")
@@ -101,8 +102,14 @@ def namespace_of(obj: Any) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if is_a(module, types.ModuleType) else {}
 
 
+def adopt(namespace: dict[str, Any]) -> None:
+    """Count the package of this module as the user's, also if it is installed, unless we know it."""
+    if frames.package_name(namespace) not in _MACHINERY:
+        frames.adopt(namespace)
+
+
 @_by_class
-def is_machinery(cls: Any) -> bool:
+def _is_machinery(cls: Any) -> bool:
     module = str(cls.__module__)
     if module.startswith(_NO_MACHINERY) or module.partition(".")[0] not in _MACHINERY:
         return False
@@ -146,16 +153,16 @@ def _category_of_class(cls: Any) -> Category:
     if issubclass(cls, dict):
         return Category.MAPPING
     if issubclass(cls, CODE):
-        return Category.HANDLE if cls is types.BuiltinFunctionType else Category.OBJECT
+        return Category.HANDLE if issubclass(cls, types.BuiltinFunctionType) else Category.OBJECT
     if issubclass(cls, (*_RESOURCES, types.ModuleType, BaseException, np.memmap)) or _shards_its_weights(cls):
         return Category.HANDLE
     if issubclass(cls, _TRAINING_PARTS) or (issubclass(cls, DATA) and module.startswith("torch.")):
         return Category.OBJECT
-    if is_machinery(cls) and _has_methods(cls, "__next__"):
+    if _is_machinery(cls) and _has_methods(cls, "__next__"):
         return Category.ITERATOR
     if module.startswith(("pandas", "polars", "scipy.sparse")) or module in ("array", "queue"):
         return Category.OPAQUE
-    if is_machinery(cls):
+    if _is_machinery(cls):
         return Category.HANDLE
     if _has_plain_dict(cls) or _slots(cls):
         return Category.OBJECT
@@ -234,8 +241,8 @@ def attributes(obj: Any) -> dict[str, Any]:
 @_by_class
 def _attributes_of_libraries(cls: Any) -> frozenset[str]:
     """What a framework's base class keeps on a user's object, as Lightning does. The framework saves that."""
-    bases = [base for base in cls.__mro__ if is_machinery(base) and not issubclass(base, DATA)]
-    if issubclass(cls, nn.Module) and is_machinery(cls):
+    bases = [base for base in cls.__mro__ if _is_machinery(base) and not issubclass(base, DATA)]
+    if issubclass(cls, nn.Module) and _is_machinery(cls):
         return frozenset()
     members = (member for base in bases if base not in _TRAINING_PARTS for member in vars(base).values())
     functions = (inspect.unwrap(each) for each in map(_function_in, members) if each is not None)
@@ -332,6 +339,15 @@ def items(container: Any) -> list[Any]:
     if is_a(container, dict):
         return [*container.keys(), *container.values()]
     return list(container)
+
+
+def telling_items(container: Any) -> list[Any]:
+    """As `items`, but of a long dict's keys it has only the last. Listing all would double the time."""
+    if is_a(container, dict) and len(container) > _LONG_DICT:
+        found = list(container.values())
+        found.append(next(reversed(container)))
+        return found
+    return items(container)
 
 
 def refill(container: Any, new_items: list[Any]) -> None:

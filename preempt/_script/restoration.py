@@ -37,15 +37,19 @@ class Restoration:
             raise PreemptError(f"the checkpoint cannot be resumed: {refusal}")
 
     def follow_script(
-        self, position: Position, loaded: LoadedObjects, given: Given, at_head: Callable[[bool], None]
+        self, position: Position, loaded: LoadedObjects, given: Given, at_head: Callable[[Place | None], None]
     ) -> None:
-        """`at_head` is called at each of the script's own loops, and is told whether that is the goal."""
+        """For a script that has loops of its own, and no framework's. `at_head` is for `WayBack`."""
         self.loaded, self._given, notes = loaded, given, self.notes
         places, passed = notes.places, notes.passed
         if self.is_finished:
             places, passed = [], [*passed, *places]
         if passed or notes.counts_batches or any(place["is_own"] for place in places):
             self._way_back = WayBack(position, at_head, places, passed, notes.wrappers)
+
+    @property
+    def follows_lines(self) -> bool:
+        return self._way_back is not None
 
     @property
     def goal(self) -> Place | None:

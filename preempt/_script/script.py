@@ -14,18 +14,18 @@ from typing import Any
 
 import torch
 
-from preempt._script import frames, given, loaded, objects, places, refusals, variables
+from preempt._script import given, loaded, objects, places, refusals, variables
 from preempt._script.encoding import Snapshot
 from preempt._script.given import Extra, Given
 from preempt._script.loaded import LoadedObjects
-from preempt._script.notes import EPOCH_TOP, LOOPS_END, Notes
+from preempt._script.notes import EPOCH_TOP, LOOPS_END, Notes, Place
 from preempt._script.objects import Category
 from preempt._script.places import GuardsLoops
 from preempt._script.position import Position
 from preempt._script.restoration import Restoration
 from preempt._script.route import Role, Round
 from preempt._script.search import Search
-from preempt._script.tracing import Tracer, at_next_head
+from preempt._script.tracing import Tracer, at_first_own_loop, at_next_head
 from preempt.checkpoint.state import Tracked
 from preempt.errors import PreemptError
 
@@ -51,13 +51,14 @@ class Script:
         """False under a framework, whose adapter names the objects to search."""
         self._loops_have_started = self._has_called_resume = self._is_first_attempt = self._is_asked = False
         self._on_arrival: Callable[[bool], None] = lambda _: None
-        self._end_of_body: Tracer | None = None
+        self._tracer: Tracer | None = None
 
     def close(self) -> None:
         """Lets go of all that is the script's. Also for one that turns out to save by itself."""
         self.stop_waiting()
         self._end_restoration()
         self.position.close()
+        self._is_enabled = False
         self._search, self._tracked, self._given = None, Tracked({}), Given()
 
     @property
@@ -70,7 +71,7 @@ class Script:
         """`arguments` is None if the script has not called `resume()`."""
         self._has_called_resume, self._has_frames = arguments is not None, not by_adapter
         if not by_adapter:
-            frames.adopt(self.position.opener)
+            objects.adopt(self.position.opener)
         self._given = given.sort(arguments or {})
         self._tracked = self._given.track()
         self._tracked.add_extra(self._extra)
@@ -92,14 +93,19 @@ class Script:
             self._is_first_attempt = True
             self._given.let_go()
             loaded.note_settings(self._tracked, self._notes.settings)
-            return
-        snapshot, notes = saved
-        self._restoration = Restoration(snapshot, notes, self._search, finished=finished)
+        else:
+            self._begin_restoration(Restoration(*saved, self._search, finished=finished), reload)
+        is_followed = self._restoration is not None and self._restoration.follows_lines
+        if self._follows_loops and self._has_called_resume and not is_followed:
+            self._tracer = at_first_own_loop(self.position, self._start_loops)
+
+    def _begin_restoration(self, restoration: Restoration, reload: Callable[[Collection[str]], None]) -> None:
+        self._restoration, notes = restoration, restoration.notes
         self._notes = Notes(marks=dict(notes.marks), settings=notes.settings)
         self.position.passed = list(notes.passed)
         if self._has_frames:
             watched = LoadedObjects(self._tracked, reload)
-            self._restoration.follow_script(self.position, watched, self._given, self._at_own_loop)
+            restoration.follow_script(self.position, watched, self._given, self._at_own_loop)
 
     def watch(self, roots: Mapping[str, Any], opened: Collection[Any] = ()) -> None:
         """For an adapter, when its loops start. See `Search.start_from`."""
@@ -113,27 +119,21 @@ class Script:
     def on_guards_loop(self) -> None:
         """The script begins one of the guard's loops."""
         if self._follows_loops and not self._loops_have_started:
-            self._start_loops(is_outermost=not self.position.route().is_in_a_body())
+            self._start_loops(is_in_time=not self.position.route().is_in_a_body())
 
-    def _start_loops(self, *, is_outermost: bool = False) -> None:
-        """Completes the baseline, unless that is done. `is_outermost` means that no loop has run yet."""
+    def _start_loops(self, *, is_in_time: bool = True) -> None:
+        """Takes the baseline, unless that is done. It is not in time if a loop has run already."""
         search, restoration = self._search, self._restoration
         if search is None or self._loops_have_started:
             return
         self._loops_have_started = True
-        schedulers = len(search.nodes_of(torch.optim.lr_scheduler.LRScheduler))
-        if is_outermost:
+        self.stop_waiting()
+        if is_in_time:
             search.start_anew()
-        elif restoration is not None:
-            search.add(restoration.notes.added, late=False)
-        else:
-            search.add_what_is_above(self.position.route())
         if self._is_first_attempt:
             loaded.note_settings(self._tracked, self._notes.settings)
         if restoration is not None and restoration.loaded is not None and not restoration.is_finished:
-            first_settings = {} if restoration.notes.final else self._notes.settings
-            has_new_scheduler = len(search.nodes_of(torch.optim.lr_scheduler.LRScheduler)) > schedulers
-            restoration.loaded.accept_overrides(first_settings, has_new_scheduler=has_new_scheduler)
+            restoration.loaded.accept_overrides({} if restoration.notes.final else self._notes.settings)
         self._let_go_of_baseline()
 
     def _let_go_of_baseline(self) -> None:
@@ -196,7 +196,7 @@ class Script:
             return
         refusal = None
         if self._has_frames:
-            self._start_loops()
+            self._start_loops(is_in_time=False)
             here = self.position.route()
             self.position.on_step(here)
             refusal = refusals.of_route(here)
@@ -216,13 +216,13 @@ class Script:
         feeder = self.position.unfinished_feeder() if here.target.role is Role.BATCHES else None
         if feeder is None and not here.has_lines_below():
             return False
-        self._end_of_body = at_next_head([*here.own_loops_around_target(), here.target], feeder, then)
+        self._tracer = at_next_head([*here.own_loops_around_target(), here.target], feeder, then)
         return True
 
     def stop_waiting(self) -> None:
-        if self._end_of_body is not None:
-            self._end_of_body.stop()
-            self._end_of_body = None
+        if self._tracer is not None:
+            self._tracer.stop()
+            self._tracer = None
 
     # The way back.
 
@@ -249,14 +249,16 @@ class Script:
         if self._restoration is not None and self.is_on_the_way:
             self._restoration.pass_by(mark)
 
-    def _at_own_loop(self, is_goal: bool) -> None:
+    def _at_own_loop(self, place: Place | None) -> None:
+        """The script is at the head of a loop that may train. It has a `place` if we are to lead it in."""
         self._start_loops()
-        if not is_goal:
-            return self.pass_by()
-        notes = self.loaded_notes
-        self._arrive(notes.mark_on_arrival)
-        self._on_arrival(notes.final)
-        return self.position.on_step(self.position.route())
+        if place is not None and place["is_goal"]:
+            notes = self.loaded_notes
+            self._arrive(notes.mark_on_arrival)
+            self._on_arrival(notes.final)
+            self.position.on_step(self.position.route())
+        elif place is not None:
+            self.pass_by()
 
     def arrive(self) -> None:
         """The script is where the guard's loops, or an adapter's, had been. It may have further to go."""
@@ -264,7 +266,7 @@ class Script:
         if restoration is None or restoration.has_arrived:
             return
         if restoration.goal is None and not (restoration.is_finished and self._has_frames):
-            self._start_loops()
+            self._start_loops(is_in_time=False)
             self._arrive(restoration.notes.mark_on_arrival)
 
     def _arrive(self, mark: str) -> None:
@@ -286,7 +288,7 @@ class Script:
         if self._restoration is not None and self.is_on_the_way and self._has_frames:
             if not self._restoration.notes.final:
                 self._restoration.refuse_if_lost("ended")
-            self._start_loops()
+            self._start_loops(is_in_time=False)
             self._arrive("")
 
     # Saving.
@@ -342,7 +344,7 @@ class Script:
 
     def _capture(self, search: Search, *, final: bool, must_save: bool) -> None:
         encoding = search.capture()
-        notes = dataclasses.replace(self._notes, final=final, added=search.added)
+        notes = dataclasses.replace(self._notes, final=final)
         if not final:
             notes.refusal = refusals.of_route(self.position.route()) if self._has_frames else None
             notes.unsavable = encoding.unsavable

@@ -12,7 +12,7 @@ import inspect
 import linecache
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -23,6 +23,7 @@ _CLOCKS |= {"time_ns", "monotonic_ns", "perf_counter_ns"}
 _WRITE_THEIR_ARGUMENT = {"copyto", "put", "putmask", "place", "at", "shuffle"}
 _WRITE_THEIR_OBJECT = {"append", "appendleft", "extend", "add", "update", "setdefault", "pop", "fill", "sort"}
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "set_epoch", "load_state_dict")
+_TRAINING_METHODS = ("step", "should_stop", "epochs", "batches")
 _GUARD_METHODS = {"resume", "epochs", "batches", "request_stop"}
 
 
@@ -129,6 +130,24 @@ class SourceFile:
         """Whether `node` is `guard.<attribute>`."""
         is_match = isinstance(node, ast.Attribute) and node.attr == attribute
         return is_match and last_name(getattr(node, "value", None)) in self.guards
+
+    def uses_the_guard(self, node: ast.AST, through: Collection[str]) -> bool:
+        """Whether the code steps or loops with the guard, passes it on, or calls a function in `through`."""
+        for call in calls([node]):
+            arguments = [*call.args, *(each.value for each in call.keywords)]
+            if last_name(call) in through or not self.guards.isdisjoint(map(last_name, arguments)):
+                return True
+            if any(self.is_guards(call.func, method) for method in _TRAINING_METHODS):
+                return True
+        return False
+
+    @functools.cached_property
+    def training_functions(self) -> set[str]:
+        """The names of the functions that use the guard, by themselves or through others of this file."""
+        found: set[str] = set()
+        while more := {each.name for each in self.functions if self.uses_the_guard(each, found)} - found:
+            found |= more
+        return found
 
     @functools.cached_property
     def shuffled(self) -> set[str]:

@@ -1,8 +1,8 @@
 """Lets us act between two of the script's lines, in the way that a debugger does.
 
 A `while` or a `range` loop never calls us at its head. So we set Python's trace function for a short time:
-from a `guard.step()` to the end of that loop body if there is something to save, and in a resumed script
-from `resume()` to the loop in which it had stopped. At all other times nothing is traced.
+from `resume()` to the head of such a loop, and from a `guard.step()` to the end of the loop's body if there
+is something to save. While training runs, nothing is traced.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from preempt._script import frames
+from preempt._script import frames, loops
+from preempt._script.position import Position
 from preempt._script.route import RunningLoop
 
 
@@ -95,4 +96,27 @@ def at_next_head(around: list[RunningLoop], feeder: RunningLoop | None, then: Ca
             tracer.stop()
 
     tracer = Tracer(on_line, {running.frame for running in (*around, *goals)}, on_return=on_return)
+    return tracer
+
+
+def at_first_own_loop(position: Position, then: Callable[[], None]) -> Tracer | None:
+    """Call `then` at the head of the first loop that may train, unless that is one of the guard's."""
+
+    def candidates(frame: FrameType) -> list[loops.Loop]:
+        found = loops.function_of(frame.f_code).loops if frames.is_users(frame.f_globals) else ()
+        return [each for each in found if each.may_train and not position.is_around_the_guard(each, frame)]
+
+    def on_line(frame: FrameType) -> None:
+        for loop in candidates(frame):
+            if loop.head_has(frame.f_lineno or 0):
+                tracer.stop()
+                return None if loop.is_the_guards else then()
+        return None
+
+    stack = position.stack()
+    ahead = [loop for frame in stack[-1:] for loop in candidates(frame) if loop.node.lineno > frame.f_lineno]
+    has_source = any(loops.function_of(frame.f_code).body for frame in stack)
+    if not has_source or (ahead and ahead[0].is_the_guards):
+        return None
+    tracer = Tracer(on_line, stack, lambda frame: bool(candidates(frame)))
     return tracer

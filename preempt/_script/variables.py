@@ -31,19 +31,14 @@ class Variables:
     """
 
     def __init__(self, rules: Rules, now: Scopes, *, follow_modules: bool = True, **limits: int) -> None:
-        self.baseline = Baseline(rules, **limits)
+        self.baseline = baseline = Baseline(rules, **limits)
         self._follows_modules = follow_modules
-        self.extend(now, dict.fromkeys(now))
-
-    def extend(self, now: Scopes, names: Mapping[str, Iterable[str] | None], *, late: bool = False) -> None:
-        """Add variables to the baseline: for each scope, those that are named, or all."""
-        baseline = self.baseline
         baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
-        with baseline.rules.looking():
-            for name, chosen in names.items():
-                baseline.add(now[name], chosen, late=late)
-            if self._follows_modules:
-                baseline.add_used_modules(now, late=late)
+        with rules.looking():
+            for scope in now.values():
+                baseline.add(scope)
+            if follow_modules:
+                baseline.add_used_modules()
 
     def let_go(self) -> None:
         self.baseline.let_go()

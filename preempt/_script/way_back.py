@@ -27,13 +27,13 @@ from preempt._script.tracing import Tracer
 class WayBack:
     """Making one begins to follow the script. `Notes` describes the last three arguments.
 
-    `at_head` is called at the head of each of the script's own loops, and is told whether it is the goal.
+    `at_head` is called at the head of each loop that may train, with its place if we lead the script in.
     """
 
     def __init__(
         self,
         position: Position,
-        at_head: Callable[[bool], None],
+        at_head: Callable[[Place | None], None],
         places: list[Place],
         passed: list[Place],
         wrappers: list[Place],
@@ -63,7 +63,7 @@ class WayBack:
         self._entered = {
             entry for entry in self._entered if entry[0] != id(frame) or frames.is_generator(frame)
         }
-        return is_known or any(loop.calls_guard("step") for loop in function.loops)
+        return is_known or any(loop.may_train for loop in function.loops)
 
     def _on_line(self, frame: FrameType) -> None:
         line = frame.f_lineno or 0
@@ -113,8 +113,10 @@ class WayBack:
     def _enter(self, loop: Loop, frame: FrameType) -> None:
         place = self._place_of(loop, frame)
         if place is None or not place["is_own"] or place["round"] == Round.REPLAYED:
+            if loop.may_train and not loop.is_the_guards:
+                self._at_head(None)
             return
-        self._at_head(place["is_goal"])
+        self._at_head(place)
         if loop.is_while and place["round"] == Round.SAME and not isinstance(loop.head, ast.Constant):
             self._skip_test(loop, frame)
 

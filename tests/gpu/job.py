@@ -45,7 +45,8 @@ def train(guard):
     lr = torch.tensor(1e-3, device=device)
     optimizer = torch.optim.AdamW(model.parameters(), lr, capturable=on_gpu, foreach=False)
     scaler, losses = torch.amp.GradScaler(device.type, enabled=bool(spec.get("amp"))), {"all": []}
-    guard.resume(model=model, optimizer=optimizer, scaler=scaler, losses=preempt.per_rank(losses))
+    average, total = torch.zeros(100_000, device=device), 0  # These two and the scaler are not listed.
+    guard.resume(model=model, optimizer=optimizer, losses=preempt.per_rank(losses))
     torch.manual_seed(rank) if not guard.steps else None
     graph = None
     while guard.steps < 8:
@@ -63,11 +64,14 @@ def train(guard):
             scaler.step(optimizer)
             scaler.update()
         lr.mul_(0.9)
+        average.data.lerp_(loss.detach(), 0.5)
+        total = total + loss.detach()
         losses["all"].append(loss.item())
         guard.step()
     weights = (getattr(each, "to_local", each.detach)().detach().cpu() for each in model.parameters())
     return {
         **losses,
+        "unlisted": [average.sum().item(), total.item(), str(total.device)],
         "weights": hashlib.sha256(b"".join(each.numpy().tobytes() for each in weights)).hexdigest(),
     }
 

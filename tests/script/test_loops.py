@@ -48,6 +48,15 @@ EXACT = {
             scheduler.step()
             guard.step()
         """,
+    "a cycle that is made after resume": """
+        adam = torch.optim.Adam(model.parameters())
+        schedulers = [torch.optim.lr_scheduler.OneCycleLR(each, 0.1, 7) for each in (optimizer, adam)]
+        for x in guard.batches(loader, until_step=6):
+            learn(x, guard)
+            adam.step()
+            [each.step() for each in schedulers]
+            guard.step()
+        """,
     "lines below the step": """
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6)
         for epoch in guard.epochs(2):

@@ -294,6 +294,23 @@ def test_what_never_changes_is_the_resumed_scripts_own(tmp_path):
     assert job.run(LIMIT=6)["result"] == [("done", 6), ("label", "6")]
 
 
+def test_what_is_made_between_resume_and_a_loop_of_the_scripts_own_counts_as_its_start(tmp_path):
+    text = guarded(
+        """
+        settings, teacher = {"steps": int(os.environ["LIMIT"])}, torch.nn.Linear(1000, 1000)
+        adam = torch.optim.Adam(model.parameters())
+        for t in range(settings["steps"]):
+            learn(X, guard)
+            adam.step()
+            guard.step()
+        """
+    )
+    job = Job(tmp_path, text)
+    job.run(1, LIMIT=3)
+    assert checkpoint_bytes(job) < 300_000
+    assert job.run(LIMIT=5) == Job(tmp_path, text).run(LIMIT=5)
+
+
 def test_a_clock_is_not_restored_and_a_duration_is(tmp_path, monkeypatch):
     text = in_epochs(
         "last = time.monotonic(); due = time.monotonic() + 5; spent = 0.0",

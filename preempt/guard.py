@@ -104,9 +104,9 @@ class Guard:
     def resume(self, /, **objects: object) -> Path | None:
         """Track `objects`, load the newest complete checkpoint into them, and return its folder, if any.
 
-        Every rank calls this once, before training. An object has `state_dict` and `load_state_dict`, or
-        is a plain dict, which is refilled in place. RNG state is always tracked. An `Accelerator` stands for
-        all that it has prepared, and None is passed over.
+        Every rank calls this once, before training. Name the large state here: models and optimizers, also in
+        dicts and lists, or an `Accelerator`. Any other object is refilled in place, and None is passed over.
+        What else the loops change is found and saved too, unless `track="named"` is set.
         """
         restored = self._open("resume()").resume(objects)
         return restored.path if restored else None
@@ -126,8 +126,9 @@ class Guard:
     ) -> Batches:
         """Batches from where the run stopped. Has `len()`, and `.enumerate()` for true indices.
 
-        Calls the sampler's `set_epoch`. With `until_step` it cycles through epochs until that many steps
-        are done. Each training loader has its own `name`; validation loaders are not wrapped.
+        Calls the sampler's `set_epoch`, unless the script does. With `until_step` it cycles through epochs
+        until that many steps are done.
+        Each training loader has its own `name`; validation loaders are not wrapped.
         """
         attempt = self._open("batches()")
         batches = attempt.loops.batches(loader, name=name, until_step=until_step)
@@ -138,7 +139,8 @@ class Guard:
     def step(self) -> None:
         """Count a finished step, and save or stop here if the ranks have agreed to.
 
-        Every rank calls this equally often: once an optimizer step, last in the loop body.
+        Every rank calls this equally often, once for each optimizer step. If more lines follow in the loop's
+        body, the save and the stop wait for them.
         """
         gate = self._gate
         gate.steps += 1

@@ -36,9 +36,10 @@ net = nn.Sequential(
 model = nn.parallel.DistributedDataParallel(net) if size > 1 else net
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+best = 0.0
 
 with preempt.Guard() as guard:
-    guard.resume(model=model, optimizer=optimizer, scheduler=scheduler)
+    guard.resume(model=model, optimizer=optimizer)  # The guard finds the scheduler and `best` by itself.
     for epoch in guard.epochs(args.epochs):
         model.train()
         for x, y in guard.batches(loader):
@@ -50,7 +51,8 @@ with preempt.Guard() as guard:
         scheduler.step()
         if rank == 0:
             accuracy = (net.eval()(points).argmax(dim=1) == labels).float().mean()
-            print(f"epoch {epoch}: accuracy {accuracy:.3f}", flush=True)
+            best = max(best, accuracy.item())
+            print(f"epoch {epoch}: accuracy {accuracy:.3f}, best {best:.3f}", flush=True)
 
 if rank == 0:
     weights = b"".join(parameter.detach().numpy().tobytes() for parameter in net.parameters())

@@ -56,6 +56,10 @@ def test_batches(sandbox):
     assert titles(run_tiny(sandbox, "batches")) == [*loaders, "shuffle=True", "DistributedSampler"]
 
 
+def test_variables(sandbox):
+    assert len(set(titles(run_tiny(sandbox, "variables")))) == 6
+
+
 def test_checkpoints(sandbox):
     output = run_tiny(sandbox, "checkpoints", LIGHTNING)
     assert "12.0 MiB of state" in output

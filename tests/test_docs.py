@@ -13,7 +13,7 @@ from tests.support.processes import free_port, wait_for
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("guard", "options", "slurm", "signals")),
+    *(f"docs/{name}.md" for name in ("guard", "options", "state", "slurm", "signals")),
 ]
 
 

@@ -498,7 +498,7 @@ class Batches:
         return self._progress.iterate(self, numbered=False)
 
     def enumerate(self) -> NumberedBatches:
-        """Pairs of a batch's index in its epoch and the batch. The built-in would count from 0 on resume."""
+        """Pairs of a batch's index in its epoch and the batch. Under `until_step`, each epoch counts from 0."""
         return NumberedBatches(self._progress.iterate(self, numbered=True), self)
 
     def __len__(self) -> int:

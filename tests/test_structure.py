@@ -26,6 +26,7 @@ LAYERS = [
     {"config"},
     {"_hydra_schema"},
     {"signals", "sync", "checkpoint", "slurm"},
+    {"_script"},
     {"_run", "_exact"},
     {"_lifecycle"},
     {"guard", "launch"},

@@ -11,10 +11,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from preempt._exact import hazards, parts, plain, stored
+from preempt._exact import hazards, parts, plain, set_epoch, stored
+from preempt._exact.counted_pass import CountedPass
 from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.lookahead_pass import LookaheadPass
 from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
@@ -61,6 +62,7 @@ class Cursor:
         self._epoch = 0
         self._had_workers = False  # Whether persistent workers had been started before the newest pass.
         self._pass: Pass | None = None
+        self._draw: Callable[[], Any] = _no_batch
         self._loaded: State | None = None  # A loaded state, until the next pass begins.
         self._next_stream_state: Any = None
         self._log_once = functools.partial(_log_once, name, set())
@@ -130,7 +132,10 @@ class Cursor:
         return self._loaded is not None and self._loaded["open_pass"] is not None
 
     def open(self, epoch: int | None = None) -> Iterator[Any]:
-        """Begin or go on with a pass. `epoch` goes to `set_epoch`; by default it counts the passes."""
+        """Begin or go on with a pass.
+
+        `epoch` goes to `set_epoch`, unless the script calls that itself. By default it counts the passes.
+        """
         self.begin(epoch)
         return self._batches(self._pass)
 
@@ -154,37 +159,47 @@ class Cursor:
                 "loop, with no unused copy."
             )
         self._had_workers = self._adapter.worker_start_state is not None
+        with self._adapter.epochs.while_loading():
+            self._pass = self._make_pass(saved)
+        self._next_stream_state, self.is_open, self._draw = None, True, self._draw_first
+
+    def _make_pass(self, saved: State | None) -> Pass:
+        adapter = self._adapter
         previous = None if self._pass is None else self._pass.state_for_replay()
-        self._adapter.begin_pass(self.passes, self._epoch)
-        if self._adapter.persistent and (change := self._changes.at_pass()):
+        adapter.begin_pass(self.passes, self._epoch)
+        if adapter.epochs.is_left_to_script:
+            self._log_once(logging.INFO, "the script sets its epoch, so the guard does not call set_epoch")
+        if adapter.persistent and (change := self._changes.at_pass()):
             self._warn_of_hazard(change)
         common = self._context, self.passes, self.position, saved
-        if (adapter := self._adapter).streams or adapter.custom or not adapter.transparent:
-            kind = (
-                LookaheadPass
-                if adapter.looks_ahead and find_state_holder(adapter) is not None
-                else StreamPass
-            )
-            self._pass = kind(*common, self._next_stream_state, previous)
-        else:
-            self._pass = (MapPass if adapter.patched else UnpatchedMapPass)(*common)
-        self._next_stream_state, self.is_open = None, True
+        if adapter.counted is not None:
+            return CountedPass(*common, self._next_stream_state)
+        if adapter.looks_ahead and find_state_holder(adapter) is not None:
+            return LookaheadPass(*common, self._next_stream_state, previous)
+        if adapter.streams or adapter.custom or not adapter.transparent:
+            return StreamPass(*common, self._next_stream_state, previous)
+        return MapPass(*common) if adapter.patched else UnpatchedMapPass(*common)
 
     def draw(self) -> Any:
         """The next batch, or `END`."""
-        if not self.is_open or self._pass is None:
-            return END
-        batch = self._pass.draw()
+        batch = self._draw()
         if batch is END:
             self.end()
         else:
             self.position += 1
         return batch
 
+    def _draw_first(self) -> Any:
+        """A loader whose `__iter__` is a generator begins its pass only now."""
+        assert self._pass is not None
+        self._draw = self._pass.draw
+        with self._adapter.epochs.while_loading():
+            return self._draw()
+
     def end(self) -> None:
         """Give up the rest of the pass."""
         if self.is_open and self._pass is not None:
-            self.is_open = False
+            self.is_open, self._draw = False, _no_batch
             self._pass.watch_counters()
             self._pass.end()
 
@@ -201,7 +216,11 @@ class Cursor:
         if self._loaded is not None:
             if self.resuming and not between:
                 return self._loaded
-            return {**self._loaded, "open_pass": None, "owned": owned.prune([owned.capture()])[0]}
+            current = {
+                "owned": owned.prune([owned.capture()])[0],
+                "set_epoch_calls": self._adapter.epochs.capture(),
+            }
+            return {**self._loaded, **current, "open_pass": None}
         position = self.position if consumed is None else consumed
         if not 0 <= position <= self.position:
             raise PreemptError(f"loader {self.name!r} gave {self.position} batches, not consumed={consumed}")
@@ -232,6 +251,7 @@ class Cursor:
             "initial_digests": digests,
             "worker_start_state": start and {**start, "owned": owned.prune([start["owned"]])[0]},
             "next_stream_state": next_stream_state,
+            "set_epoch_calls": self._adapter.epochs.capture(),
         }
 
     def seek(self, epoch: int, position: int) -> None:
@@ -256,6 +276,7 @@ class Cursor:
         resized: bool = False,
         in_place: bool = True,
         census: dict[int, type] | None = None,
+        back_since: int = 0,
     ) -> None:
         """Take over a snapshot.
 
@@ -264,6 +285,7 @@ class Cursor:
             in_place: The script has only come back to where it stopped. If it has gone on instead, a
                 generator that it has seeded anew for the next epoch keeps that seed.
             census: The objects from before this epoch. A part that is newer has counted no earlier pass.
+            back_since: When it came back, on the clock of `set_epoch`. Its later calls are for the next pass.
         """
         self.close()
         saved, owned = stored.decode(stored.CURSOR, state), self._owned
@@ -299,7 +321,14 @@ class Cursor:
             untouched -= self._withheld
             self._initial_digests = {path: first[path] for path in first.keys() - self._withheld}
         taken = {path: value for path, value in saved["owned"].items() if force or path in untouched}
+        epochs = self._adapter.epochs
+        if open_pass is not None and "set_epoch_calls" not in saved:
+            epochs.forget_presets()  # The release that began this pass set every part's epoch itself.
+        epochs.load(saved.get("set_epoch_calls", {}), None if force else back_since)
+        before = plain.digest(owned.capture())
         owned.load(taken)
+        if plain.digest(owned.capture()) != before:
+            epochs.repeat_new_calls()
         changed = (path for path, value in taken.items() if plain.digest(value) != first.get(path))
         self._carried = {} if force else {path: first[path] for path in changed}
         self._adapter.load_worker_start_state(saved["worker_start_state"])
@@ -320,6 +349,9 @@ class Cursors:
         self._cursors: dict[str, Cursor] = {}
         self._saved: dict[str, State] = {}
         self._census: dict[int, type] | None = None
+        self._back_since = 0
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(set_epoch.watching())
 
     def __getitem__(self, name: str) -> Cursor:
         return self._cursors[name]
@@ -337,13 +369,20 @@ class Cursors:
         """`bind`, and load the saved state if the cursor has not had it yet."""
         cursor = self.bind(name, loader)
         if name in self._saved:
-            cursor.load_state_dict(self._saved.pop(name), in_place=in_place, census=self._census)
+            cursor.load_state_dict(
+                self._saved.pop(name), in_place=in_place, census=self._census, back_since=self._back_since
+            )
             if not self._saved:
                 self._census = None
         return cursor
 
+    def begin_loops(self) -> None:
+        """The script starts its first loop. It may have defined or imported samplers inside the guard."""
+        set_epoch.watch_from_now()
+
     def resume_between_epochs(self) -> None:
         """One epoch does not show whether the script builds its data anew for each, so note what exists."""
+        self._back_since = set_epoch.watch_from_now()
         states = (stored.decode(stored.CURSOR, state) for state in self._saved.values())
         if any(state["owned"] and _is_of_one_epoch(state) for state in states):
             self._census = parts.census()
@@ -364,6 +403,7 @@ class Cursors:
 
     def load_state_dict(self, states: dict[str, State]) -> None:
         self._saved = dict(states)
+        self._back_since = set_epoch.watch_from_now()
 
     @staticmethod
     def resized(states: dict[str, State]) -> dict[str, State]:
@@ -374,9 +414,13 @@ class Cursors:
 
     def close(self) -> None:
         # Let go of the loaders too. Torch takes 5 s to end persistent workers from the garbage collector.
-        with contextlib.ExitStack() as undo:
+        with self._undo as undo:
             while self._cursors:
                 undo.callback(self._cursors.popitem()[1].close)
+
+
+def _no_batch() -> Any:
+    return END
 
 
 def _is_of_one_epoch(state: State) -> bool:

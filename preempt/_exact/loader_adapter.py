@@ -18,9 +18,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from preempt import _torch_private as private
-from preempt._exact import datasets_streams, other_loaders, rng, stored
+from preempt._exact import counted_streams, datasets_streams, other_loaders, rng, stored
 from preempt._exact.owned import OwnedState, inner_samplers
 from preempt._exact.parts import is_from
+from preempt._exact.set_epoch import EpochSetter
 
 
 def is_torchdata(loader: object) -> bool:
@@ -28,7 +29,9 @@ def is_torchdata(loader: object) -> bool:
 
 
 def is_stateful(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    """Whether `value` can tell its state without being given anything, and load it."""
+    has_methods = all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    return has_methods and not counted_streams.required_arguments(value)
 
 
 class LoaderAdapter:
@@ -39,6 +42,7 @@ class LoaderAdapter:
         patched: Whether we make the core's iterator ourselves.
         looks_ahead: Whether a wrapper loads each batch while the one before it is still to be trained on.
         transparent: Whether the wrappers are known to yield one batch for each of the core's.
+        counted: What holds the position, if the dataset is one of the `counted_streams`.
         iterator: torch's own iterator, in the newest pass, if we made it.
         worker_start_state: The random state, epoch and pass in which the persistent workers first started.
     """
@@ -63,7 +67,11 @@ class LoaderAdapter:
             self.patched = private.TORCHDATA.available()
         self.iterator: Any = None
         self._iterated = False
-        self.epoch = self.pass_number = 0
+        self.counted: counted_streams.CountedStream | None = None
+        if self.core is not None and self.streams and counted_streams.required_arguments(self.dataset):
+            self.counted = counted_streams.CountedStream(core, loader_counts=is_stateful(core))
+        self.epochs = EpochSetter(self.parts_with_epochs(), {})
+        self.pass_number = 0
         self.worker_start_state: rng.State | None = None
 
     @property
@@ -101,7 +109,9 @@ class LoaderAdapter:
 
     @property
     def persistent(self) -> bool:
-        return bool(self.workers and self.core.persistent_workers)
+        """Whether the workers live on from one pass to the next."""
+        is_restarted = self.counted is not None and self.patched
+        return bool(self.workers and self.core.persistent_workers) and not is_restarted
 
     def roots(self) -> dict[str, Any]:
         """The parts of the loader that may hold generators, by their stored names."""
@@ -113,7 +123,8 @@ class LoaderAdapter:
         return stored.encode(stored.ROOTS, parts)
 
     def find_owned_state(self) -> OwnedState:
-        return OwnedState(self.roots(), self.sampler, self.dataset, counts=not is_stateful(self.stream))
+        has_state = is_stateful(self.stream) if self.counted is None else self.counted.can_be_asked
+        return OwnedState(self.roots(), self.sampler, self.dataset, self.epochs, counts=not has_state)
 
     def length(self) -> int | None:
         # A `DataLoader` remembers the length that it gave, and then warns of every batch beyond it.
@@ -126,18 +137,16 @@ class LoaderAdapter:
         finally:
             fields.update(before)
 
+    def parts_with_epochs(self) -> dict[str, Any]:
+        """The parts that may have a `set_epoch`, by their stored paths."""
+        found = {"loader": self.loader, "dataset": self.dataset if self.streams else None}
+        return found | dict(inner_samplers(self.sampler))
+
     def begin_pass(self, number: int, epoch: int) -> None:
         self.pass_number = number
-        self.set_epoch(epoch)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
         if self._in_fabric:
             private.set_fabric_epoch(self.loader, epoch)
-        parts = [self.loader, self.dataset if self.streams else None]
-        for part in parts + [part for _, part in inner_samplers(self.sampler)]:
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
+        self.epochs.begin_pass(epoch)
 
     def load_worker_start_state(self, state: rng.State | None) -> None:
         self.worker_start_state = state
@@ -176,7 +185,7 @@ class LoaderAdapter:
         if self.persistent and self.worker_start_state is None:
             self.worker_start_state = {
                 **owned.snapshot(),
-                "epoch": self.epoch,
+                "epoch": self.epochs.epoch,
                 "pass_number": self.pass_number,
             }
 
@@ -233,18 +242,20 @@ class LoaderAdapter:
     @contextlib.contextmanager
     def _in_first_epoch(self) -> Iterator[None]:
         """Persistent workers keep the dataset as it was at their start, whatever `set_epoch` does later."""
-        now = self.epoch
-        if self.worker_start_state is not None and self.streams:
-            # These keep their epoch in shared memory, so their workers do see each new one.
-            shared = [(stream, stream.epoch) for stream in datasets_streams.find(self.stream)]
-            self.set_epoch(self.worker_start_state["epoch"])
-            for stream, epoch in shared:
-                stream.set_epoch(epoch)
+        first, epochs = self.worker_start_state, self.epochs
+        if first is None or not self.streams:
+            yield
+            return
+        epoch, calls = epochs.epoch, epochs.capture()
+        # These keep their epoch in shared memory, so their workers do see each new one.
+        shared = [(stream, stream.epoch) for stream in datasets_streams.find(self.stream)]
+        epochs.restore(first.get("set_epoch_calls", {}), first["epoch"])
+        for stream, its_epoch in shared:
+            stream.set_epoch(its_epoch)
         try:
             yield
         finally:
-            if self.epoch != now:
-                self.set_epoch(now)
+            epochs.restore(calls, epoch)
 
     def close(self) -> None:
         """End the workers that we started."""

@@ -6,10 +6,8 @@ We do not know these loaders in advance, so we wrap methods of torch's classes w
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,6 +15,7 @@ import torch
 
 from preempt import _torch_private as private
 from preempt._exact import hazards, webdataset_stages
+from preempt._exact.patches import wrapped
 from preempt.sync.group import rank_and_size
 
 followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -38,12 +37,12 @@ def steady_persistent_loaders() -> Iterator[None]:
     """
     with contextlib.ExitStack() as undo:
         if private.ITERATOR_CLASS.available(warn=False):
-            undo.enter_context(_wrapped(private.iterator_class(), "__init__", _start_without_a_draw))
+            undo.enter_context(wrapped(private.iterator_class(), "__init__", _start_without_a_draw))
             if private.LOADER.available(warn=False):
-                undo.enter_context(_wrapped(private.iterator_class(), "_reset", _count_pass))
+                undo.enter_context(wrapped(private.iterator_class(), "_reset", _count_pass))
         in_use = {"torchdata", "accelerate"} & sys.modules.keys()  # Accelerate imports torchdata late.
         if in_use and private.torchdata_loader() and private.TORCHDATA.available(warn=False):
-            undo.enter_context(_wrapped(private.torchdata_loader(), "__iter__", _iterate_with_a_draw))
+            undo.enter_context(wrapped(private.torchdata_loader(), "__iter__", _iterate_with_a_draw))
         yield
 
 
@@ -70,19 +69,3 @@ def _iterate_with_a_draw(iterate: Any, loader: Any) -> Any:
     if private.has_early_iterator(loader) and not loader.persistent_workers and id(loader) not in followed:
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     return iterate(loader)
-
-
-@contextlib.contextmanager
-def _wrapped(kind: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    original = inspect.getattr_static(kind, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(kind, name, method)
-    try:
-        yield
-    finally:
-        if getattr(kind, name) is method:
-            setattr(kind, name, original)

@@ -17,6 +17,7 @@ import torch
 from torch.utils import data
 
 from preempt._exact import parts, plain, rng
+from preempt._exact.set_epoch import EpochSetter
 
 _STOCK = (
     data.SequentialSampler,
@@ -84,9 +85,12 @@ class OwnedState:
     A sampler's `state_dict` is no help here: some hold a position, which a replay would apply twice.
     """
 
-    def __init__(self, roots: dict[str, Any], sampler: object, dataset: object, *, counts: bool) -> None:
+    def __init__(
+        self, roots: dict[str, Any], sampler: object, dataset: object, epochs: EpochSetter, *, counts: bool
+    ) -> None:
         """`counts` says that the data has no `state_dict`, which would hold its counters."""
         self._saved_counters: set[str] = set()
+        self._epochs = epochs
         self._roots, self._dataset, self._counts = roots, dataset, counts
         samplers = inner_samplers(sampler) if sampler is not None else ()
         self._custom = {path: part for path, part in samplers if not is_stock(part)}
@@ -182,9 +186,11 @@ class OwnedState:
 
     def snapshot(self) -> rng.State:
         """Everything that decides what a pass that starts now will yield."""
-        return {"rng": rng.capture_host(), "owned": self.capture()}
+        return {"rng": rng.capture_host(), "owned": self.capture(), "set_epoch_calls": self._epochs.capture()}
 
     def rewind(self, snapshot: rng.State) -> None:
+        if "set_epoch_calls" in snapshot:  # First, since a call may draw numbers or change the sampler.
+            self._epochs.restore(snapshot["set_epoch_calls"])
         rng.restore(snapshot["rng"])
         self.restore(snapshot["owned"])
 

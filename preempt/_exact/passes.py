@@ -6,6 +6,7 @@ move depends on the loader:
 
 - `MapPass` runs only the sampler, so the skipped samples are never loaded.
 - `UnpatchedMapPass` replays a map-style loader whose iterator we may not, or cannot, make ourselves.
+- `counted_pass` has the one for streams that are told how many samples were used.
 - `stream_pass` has the one for all other iterables.
 """
 
@@ -21,7 +22,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from preempt._exact import seeds
+from preempt._exact import plain, seeds
 from preempt._exact.loader_adapter import LoaderAdapter, is_stateful
 from preempt._exact.owned import OwnedState, is_stock
 from preempt._exact.rng import State
@@ -92,6 +93,13 @@ class Pass:
             context.log_once(logging.INFO, f"replaying {self._start} batches, as {reason}")
         skip = functools.partial(read_past, context.name, show=not context.rank)
         return self._source.replay(saved, self._start, skip)
+
+    def _warn_of_state(self, error: plain.NotPlain) -> None:
+        self._context.log_once(
+            logging.WARNING,
+            f"its state holds {error}, which a checkpoint cannot, so a resumed run will replay the "
+            "epoch. Keep to dicts, lists, arrays, tensors, numbers and strings.",
+        )
 
     def _warn_of_difference(self, what: str) -> None:
         self._context.log_once(

@@ -223,6 +223,8 @@ class Progress:
         self._host.ready()
         if self._exact and self._phase in BEFORE_ANY_LOOP:
             fix_buckets(())  # For a model that was wrapped after `resume()`.
+        if self._phase in BEFORE_ANY_LOOP:
+            self._cursors.begin_loops()
         self._advance(LoopEvent.START)
         return not self._host.finished
 

@@ -12,7 +12,7 @@ simpler, but `get_worker_info().dataset` would then be the wrapper, and users' f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -77,6 +77,8 @@ class WorkerInit:
     def __call__(self, worker_id: int) -> None:
         if self._fn is not None:
             self._fn(worker_id)
+        if get_worker_info() is None:
+            return  # This loader's workers are threads, which share the generators of training.
         _worker_init[:] = [self]
         self.prepare(_worker().dataset)
 
@@ -191,6 +193,32 @@ class MapWorkerInit(WorkerInit):
             index, salt, position = task
             _seed(_own_generators, (base, salt, position))
             return fetch(index)
+
+        return seed_and_fetch
+
+
+class StreamRequest(list[Any]):
+    """What torch sends a worker to ask a stream for a batch, with the batch's place added."""
+
+    def __init__(self, request: Iterable[Any], salt: int, position: int) -> None:
+        super().__init__(request)
+        self.salt, self.position = salt, position
+
+
+class CountedWorkerInit(WorkerInit):
+    """Has the worker seed each batch of a stream from its `StreamRequest`."""
+
+    def prepare(self, dataset: Any) -> None:
+        super().prepare(dataset)
+        private.wrap_fetch_in_worker(dataset, self._seeding)
+
+    @staticmethod
+    def _seeding(fetch: private.Fetch, _has_ended: Callable[[], bool]) -> private.Fetch:
+        base = _worker().seed - _worker().id
+
+        def seed_and_fetch(request: StreamRequest) -> Any:
+            _seed(_own_generators, (base, request.salt, request.position))
+            return fetch(request)
 
         return seed_and_fetch
 

@@ -50,7 +50,7 @@ PROGRESS: Layout = {
     "untracked_steps": "astray",
 }
 
-_SNAPSHOT: Layout = {"rng": "rng", "owned": "owned"}
+_SNAPSHOT: Layout = {"rng": "rng", "owned": "owned", "set_epoch_calls": "set_epoch"}
 _PASS: Layout = {
     "at_iter": ("opened", _SNAPSHOT),
     "at_first_item": ("first", _SNAPSHOT),
@@ -74,7 +74,11 @@ CURSOR: Layout = {
     "worker_start_state": ("birth", {**_SNAPSHOT, "epoch": "epoch", "pass_number": "pass_number"}),
     "next_stream_state": "carry",
     "resized": "resized",
+    "set_epoch_calls": "set_epoch",
 }
+
+# Where one of the `counted_streams` stands between two passes.
+COUNTED_STREAM: Layout = {"epoch_counts": "epochs", "loader_state": "loader"}
 
 # The first part of each path in the state that a loader owns.
 ROOTS: Layout = {

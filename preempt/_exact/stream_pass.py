@@ -28,7 +28,9 @@ def find_state_holder(adapter: LoaderAdapter) -> Any:
     if adapter.core is None:
         return adapter.loader if is_stateful(adapter.loader) else None
     if adapter.custom:
-        return None
+        # With workers its state would lack their random generators, which only a replay brings back.
+        has_whole_state = is_stateful(adapter.core) and not adapter.workers and not is_torchdata(adapter.core)
+        return adapter.core if has_whole_state else None
     if is_stateful(adapter.dataset) and not adapter.workers and not is_torchdata(adapter.core):
         return adapter.dataset
     if not adapter.patched or not (is_torchdata(adapter.core) or is_stateful(adapter.dataset)):
@@ -82,7 +84,7 @@ class StreamPass(Pass):
             if self._state is not None and self._holder is not None and self._holder is not TORCHDATA:
                 self._holder.load_state_dict(self._state)
                 if self._from_last_pass:
-                    adapter.set_epoch(adapter.epoch)  # The state may hold the last pass's epoch.
+                    adapter.epochs.repeat()
                 for stream in self._followed if restarts else ():
                     stream.drop_loaded_state()  # `rewound` cannot see into a pickled state.
             self._iterate()
@@ -168,7 +170,7 @@ class StreamPass(Pass):
         if self._from_last_pass and not adapter.persistent:
             with self._owned.fork_rng():  # Making an iterator hands the dataset its state.
                 private.new_iterator(copy)
-            adapter.set_epoch(adapter.epoch)
+            adapter.epochs.repeat()
         return self._start_or_restart(copy)
 
     def draw(self) -> Any:
@@ -201,11 +203,7 @@ class StreamPass(Pass):
         try:
             return plain.encode(state)
         except plain.NotPlain as error:
-            self._context.log_once(
-                logging.WARNING,
-                f"its state holds {error}, which a checkpoint cannot, so a resumed run will replay the "
-                "epoch. Keep to dicts, lists, arrays, tensors, numbers and strings.",
-            )
+            self._warn_of_state(error)
             return None
 
     def _snapshot(self) -> State:

@@ -115,23 +115,37 @@ LOADER = TorchFeature(
 Fetch = Callable[[Any], Any]
 
 
-@contextlib.contextmanager
-def iterator_from(loader: Any, make: Callable[[], Any]) -> Iterator[None]:
-    """While the block runs, `iter(loader)` returns `make()`. The last of these fields is torchdata's."""
-    fields = {"_get_iterator": make, "_iterator": None, "_initial_iter_for_state_dict": False}
-    own = vars(loader)
-    before = {name: own[name] for name in fields if name in own}
-    own.update(fields)
-    try:
-        yield
-    finally:
-        for name in fields:
-            own.pop(name, None)
-        own.update(before)
+class IteratorOverride:
+    """In each `with` block of this, `iter(loader)` returns `make()`. It is cheap enough for every batch."""
+
+    def __init__(self, loader: Any, make: Callable[[], Any]) -> None:
+        # The last of these fields is torchdata's.
+        self.fields = {"_get_iterator": make, "_iterator": None, "_initial_iter_for_state_dict": False}
+        self.own = vars(loader)
+
+    def __enter__(self) -> None:
+        own = self.own
+        self.before = {name: own[name] for name in self.fields if name in own}
+        own.update(self.fields)
+
+    def __exit__(self, *_: object) -> None:
+        for name in self.fields:
+            self.own.pop(name, None)
+        self.own.update(self.before)
+
+
+class RestartableIterator:
+    """A loader with persistent workers keeps its iterator, and restarts it at the next `iter()`."""
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self, loader: Any) -> None:
+        self.restart()
 
 
 def new_iterator(loader: Any) -> Any:
-    """A new iterator, also inside `iterator_from`, and also if the loader keeps a persistent one."""
+    """A new iterator, also inside an `IteratorOverride`, and also if the loader keeps a persistent one."""
     return type(loader)._get_iterator(loader)
 
 

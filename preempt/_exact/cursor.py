@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from preempt._exact import hazards, parts, plain, set_epoch, stored
@@ -22,9 +22,13 @@ from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
 from preempt._exact.rng import State
 from preempt._exact.source import END
 from preempt._exact.stream_pass import StreamPass, find_state_holder
+from preempt._exact.wrapped_pass import WrappedPass
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
+
+Lasting = Callable[[], Iterable[object]]
+"""Returns the objects that the script's variables held when its loops began, and still hold."""
 
 
 def check_loader(loader: object) -> None:
@@ -48,14 +52,24 @@ class Cursor:
     left; otherwise it begins a new one, which draws from the global generators what the bare loader would.
     Going on draws nothing, so the caller may restore those (`rng.restore`) before or after `open`.
 
-    With `exact=False` the loader is only iterated, and a pass is resumed by reading it again.
+    With `exact=False` the loader is only iterated, and a pass is resumed by reading it again. Without
+    `lasting`, all its parts are taken to last from one epoch to the next.
     """
 
     def __init__(
-        self, loader: Any, *, name: str = "train", prefetched: bool = False, exact: bool = True
+        self,
+        loader: Any,
+        *,
+        name: str = "train",
+        prefetched: bool = False,
+        exact: bool = True,
+        lasting: Lasting | None = None,
     ) -> None:
         check_loader(loader)
         self.name, self._prefetched, self._exact = name, prefetched, exact
+        self._lasting = lasting
+        self._looks_inside = True  # Not in a run that an earlier release began, which has other seeds.
+        self._inner: Cursor | None = None  # That of a `DataLoader` inside a wrapper.
         self.position = 0  # Batches of the newest pass that were handed out or skipped.
         self.passes = 0  # Passes begun, over all attempts.
         self.is_open = False
@@ -78,11 +92,13 @@ class Cursor:
 
     def _bind(self, loader: Any) -> None:
         self.loader = loader
-        self._adapter = adapter = LoaderAdapter(loader, exact=self._exact)
+        self._adapter = adapter = LoaderAdapter(loader, exact=self._exact, looks_inside=self._looks_inside)
         self._owned = owned = adapter.find_owned_state()
+        is_lasting = functools.partial(_is_lasting, self._lasting)
         self._context = PassContext(
-            self.name, adapter, owned, rank_and_size()[0], self._prefetched, self._log_once
+            self.name, adapter, owned, rank_and_size()[0], self._prefetched, self._log_once, is_lasting
         )
+        self._bind_inner(adapter.inner)
         # `load_state_dict` takes a value that has its initial digest for one that the script did not set.
         # If each new loader starts with the same value, the script does set it, so we forget that digest.
         fresh = owned.initial_digests
@@ -95,6 +111,17 @@ class Cursor:
         )
         for hazard in hazards.of_loader(loader, adapter.core):
             self._warn_of_hazard(hazard)
+
+    def _bind_inner(self, inner: LoaderAdapter | None) -> None:
+        if inner is None:
+            self._inner = None
+        elif self._inner is None:
+            # A wrapper may read ahead, so each batch is seeded by its position. A stream cannot be.
+            self._inner = Cursor(
+                inner.loader, name=self.name, prefetched=not inner.streams, lasting=self._lasting
+            )
+        elif self._inner.loader is not inner.loader:
+            self._inner.rebind(inner.loader)
 
     def _warn_of_hazard(self, text: str) -> None:
         if not rank_and_size()[0]:  # The ranks have loaders of one kind.
@@ -125,6 +152,15 @@ class Cursor:
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether a pass can be resumed at any batch without loading the earlier ones."""
+        return isinstance(self._pass, MapPass)
+
+    def undoer(self) -> Callable[[], None]:
+        """A function that puts the global generators and the loader's own state back to what they are now."""
+        return functools.partial(self._owned.rewind, self._owned.snapshot())
 
     @property
     def resuming(self) -> bool:
@@ -172,6 +208,8 @@ class Cursor:
         if adapter.persistent and (change := self._changes.at_pass()):
             self._warn_of_hazard(change)
         common = self._context, self.passes, self.position, saved
+        if self._inner is not None:
+            return WrappedPass(*common, self._inner, self._next_stream_state, self._pass)
         if adapter.counted is not None:
             return CountedPass(*common, self._next_stream_state)
         if adapter.looks_ahead and find_state_holder(adapter) is not None:
@@ -206,6 +244,8 @@ class Cursor:
     def close(self) -> None:
         self.end()
         self._adapter.close()
+        if self._inner is not None:
+            self._inner.close()
 
     def state_dict(self, consumed: int | None = None, *, between: bool = False) -> State:
         """A snapshot of the newest pass after `consumed` batches; by default, of where the cursor stands."""
@@ -238,8 +278,8 @@ class Cursor:
         for (key, at), part in zip(snapshots.items(), pruned, strict=True):
             open_pass = {**(open_pass or {}), key: {**at, "owned": part}}
         digests = dict(self._initial_digests)
-        if between and _is_of_one_epoch({"passes": self.passes, "epoch": self._epoch}):
-            for path in owned.with_a_successor():  # As in `_bind`.
+        if between and self._lasting and _is_of_one_epoch({"passes": self.passes, "epoch": self._epoch}):
+            for path in owned.built_for_one_epoch(self._lasting()):  # As in `_bind`.
                 digests.pop(path, None)
         return {
             "passes": self.passes,
@@ -252,6 +292,7 @@ class Cursor:
             "worker_start_state": start and {**start, "owned": owned.prune([start["owned"]])[0]},
             "next_stream_state": next_stream_state,
             "set_epoch_calls": self._adapter.epochs.capture(),
+            "looks_inside": self._looks_inside,
         }
 
     def seek(self, epoch: int, position: int) -> None:
@@ -275,7 +316,6 @@ class Cursor:
         *,
         resized: bool = False,
         in_place: bool = True,
-        census: dict[int, type] | None = None,
         back_since: int = 0,
     ) -> None:
         """Take over a snapshot.
@@ -284,11 +324,14 @@ class Cursor:
             resized: The snapshot is rank 0's, from a job with another number of ranks.
             in_place: The script has only come back to where it stopped. If it has gone on instead, a
                 generator that it has seeded anew for the next epoch keeps that seed.
-            census: The objects from before this epoch. A part that is newer has counted no earlier pass.
             back_since: When it came back, on the clock of `set_epoch`. Its later calls are for the next pass.
         """
         self.close()
-        saved, owned = stored.decode(stored.CURSOR, state), self._owned
+        saved = stored.decode(stored.CURSOR, state)
+        self._looks_inside = saved.get("looks_inside", False)
+        if self._inner is not None and not self._looks_inside:
+            self._bind(self.loader)
+        owned = self._owned
         self.passes, self._epoch, self.position = saved["passes"], saved["epoch"], saved["position"]
         old, new, open_pass = saved["size"], self._size(), saved["open_pass"]
         resized = resized or saved.get("resized", False)
@@ -314,8 +357,10 @@ class Cursor:
         self._initial_digests = first = saved["initial_digests"]
         untouched = owned.untouched(first)
         force = in_place or open_pass is not None
-        if census and not force and _is_of_one_epoch(saved):
-            rebuilt = (owned.built_since(census) & untouched) | (owned.counters().keys() - first.keys())
+        if self._lasting and not force and _is_of_one_epoch(saved):
+            # One epoch does not show whether the script builds its data anew for each.
+            rebuilt = owned.built_for_one_epoch(self._lasting()) & untouched
+            rebuilt |= owned.initial_digests.keys() - first.keys()
             self._withheld = rebuilt & saved["owned"].keys()
             self._withheld_in = self._epoch + 1
             untouched -= self._withheld
@@ -344,11 +389,10 @@ class Cursor:
 class Cursors:
     """The cursors of one guard by name, and the saved states of loaders that the script has yet to use."""
 
-    def __init__(self, *, exact: bool) -> None:
-        self._exact = exact
+    def __init__(self, *, exact: bool, lasting: Lasting) -> None:
+        self._exact, self._lasting = exact, lasting
         self._cursors: dict[str, Cursor] = {}
         self._saved: dict[str, State] = {}
-        self._census: dict[int, type] | None = None
         self._back_since = 0
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(set_epoch.watching())
@@ -359,7 +403,7 @@ class Cursors:
     def bind(self, name: str, loader: Any) -> Cursor:
         """The cursor of this name, over `loader`."""
         if name not in self._cursors:
-            self._cursors[name] = Cursor(loader, name=name, exact=self._exact)
+            self._cursors[name] = Cursor(loader, name=name, exact=self._exact, lasting=self._lasting)
         elif self[name].loader is not loader:
             self[name].check_rebuilt(loader)
             self[name].rebind(loader)
@@ -369,11 +413,7 @@ class Cursors:
         """`bind`, and load the saved state if the cursor has not had it yet."""
         cursor = self.bind(name, loader)
         if name in self._saved:
-            cursor.load_state_dict(
-                self._saved.pop(name), in_place=in_place, census=self._census, back_since=self._back_since
-            )
-            if not self._saved:
-                self._census = None
+            cursor.load_state_dict(self._saved.pop(name), in_place=in_place, back_since=self._back_since)
         return cursor
 
     def begin_loops(self) -> None:
@@ -381,11 +421,8 @@ class Cursors:
         set_epoch.watch_from_now()
 
     def resume_between_epochs(self) -> None:
-        """One epoch does not show whether the script builds its data anew for each, so note what exists."""
+        """The script is back between two epochs. Its calls of `set_epoch` from now on are for the next."""
         self._back_since = set_epoch.watch_from_now()
-        states = (stored.decode(stored.CURSOR, state) for state in self._saved.values())
-        if any(state["owned"] and _is_of_one_epoch(state) for state in states):
-            self._census = parts.census()
 
     def keep_for_later(self, name: str) -> None:
         """Have the next `restore` bring the cursor back to where it is now."""
@@ -417,6 +454,10 @@ class Cursors:
         with self._undo as undo:
             while self._cursors:
                 undo.callback(self._cursors.popitem()[1].close)
+
+
+def _is_lasting(lasting: Lasting | None, value: object) -> bool:
+    return lasting is None or id(value) in parts.reachable_from(lasting())
 
 
 def _no_batch() -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from preempt import _torch_private as private
-from preempt._exact import counted_streams, datasets_streams, other_loaders, rng, stored
+from preempt._exact import counted_streams, datasets_streams, other_loaders, rng, stored, wrappers
 from preempt._exact.owned import OwnedState, inner_samplers
 from preempt._exact.parts import is_from
 from preempt._exact.set_epoch import EpochSetter
@@ -43,11 +43,12 @@ class LoaderAdapter:
         looks_ahead: Whether a wrapper loads each batch while the one before it is still to be trained on.
         transparent: Whether the wrappers are known to yield one batch for each of the core's.
         counted: What holds the position, if the dataset is one of the `counted_streams`.
+        inner: The adapter of a `DataLoader` inside a wrapper that we do not know, if we can follow it.
         iterator: torch's own iterator, in the newest pass, if we made it.
         worker_start_state: The random state, epoch and pass in which the persistent workers first started.
     """
 
-    def __init__(self, loader: Any, *, exact: bool) -> None:
+    def __init__(self, loader: Any, *, exact: bool, looks_inside: bool = False) -> None:
         self.loader = core = loader
         self._in_fabric = is_from(
             loader, ("lightning.fabric.", "lightning_fabric.")
@@ -70,9 +71,19 @@ class LoaderAdapter:
         self.counted: counted_streams.CountedStream | None = None
         if self.core is not None and self.streams and counted_streams.required_arguments(self.dataset):
             self.counted = counted_streams.CountedStream(core, loader_counts=is_stateful(core))
-        self.epochs = EpochSetter(self.parts_with_epochs(), {})
+        self.inner = self._find_inner() if exact and looks_inside else None
+        inner_parts = {} if self.inner is None else self.inner.parts_with_epochs()
+        self.epochs = EpochSetter(self.parts_with_epochs(), inner_parts)
         self.pass_number = 0
         self.worker_start_state: rng.State | None = None
+
+    def _find_inner(self) -> LoaderAdapter | None:
+        is_wrapper = self.core is None and type(self.loader) not in (list, tuple, range, dict)
+        loader = wrappers.find_loader(self.loader) if is_wrapper and not is_stateful(self.loader) else None
+        if loader is None or is_torchdata(loader):
+            return None
+        inner = LoaderAdapter(loader, exact=True)
+        return inner if inner.patched and not inner.custom else None
 
     @property
     def custom(self) -> bool:
@@ -193,7 +204,7 @@ class LoaderAdapter:
     def intercept(self, make: Callable[[], Any]) -> Iterator[None]:
         """While the block runs, the core gets its iterator from `make`, if it is `patched`."""
         before = self.iterator
-        with private.iterator_from(self.core, make) if self.patched else contextlib.nullcontext():
+        with private.IteratorOverride(self.core, make) if self.patched else contextlib.nullcontext():
             yield
         if self.iterator is not before and is_torchdata(self.core):
             private.give_iterator(self.core, self.iterator)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -135,32 +135,15 @@ class OwnedState:
         new = {part for path, (part, _, name) in counters.items() if "seed" in name and path not in same}
         return same - {path for path, (part, _, _) in counters.items() if part in new}
 
-    def built_since(self, census: dict[int, type]) -> set[str]:
-        """The paths of the counters, and of the generators in code, that are newer than a `parts.census`."""
-        holders = dict(parts.walk(self._roots))
-        found = {path: holders.get(path.rpartition(":")[0]) for path in self.counters()}
-        generators = parts.generators(self._roots).items()
-        found |= {path: each for path, each in generators if parts.leads_through_code(path)}
-        now = parts.census() if found else {}
-        return {
-            path for path, each in found.items() if id(each) in now and census.get(id(each)) is not type(each)
-        }
-
-    def with_a_successor(self) -> set[str]:
-        """The paths of the saved counters whose holder has an unused copy, built for the next epoch, say."""
-        holders, found = dict(parts.walk(self._roots)), set()
-        for path in self._saved_counters & self.counters().keys():
-            part = path.rpartition(":")[0]
-            as_built = {
-                name: self.initial_digests.get(f"{part}:{name}", plain.digest(value))
-                for name, value in parts.attributes(holders.get(part)).items()
-                if type(value) in plain.ATOMS
-            }
-            for other in map(parts.attributes, parts.others_like(holders[part]) if as_built else ()):
-                atoms = {name: value for name, value in other.items() if type(value) in plain.ATOMS}
-                if as_built == {name: plain.digest(value) for name, value in atoms.items()}:
-                    found.add(path)
-        return found
+    def built_for_one_epoch(self, lasting: Iterable[object]) -> set[str]:
+        """The paths in those parts that cannot be reached from the objects that the script keeps."""
+        holders = dict(parts.walk(self._roots)) | self._custom
+        found = parts.generators(self._roots)
+        found |= {path: holders.get(path.rpartition(":")[0]) for path, _, _ in self._fields()}
+        if not found:
+            return set()
+        kept = parts.reachable_from([*lasting, *parts.imported_globals(self._roots)])
+        return {path for path, holder in found.items() if id(holder) not in kept}
 
     def capture(self) -> rng.State:
         state = {path: _read(generator) for path, generator in parts.generators(self._roots).items()}

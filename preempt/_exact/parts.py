@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
 import logging
 import random
@@ -162,15 +161,21 @@ def generators(roots: dict[str, Any]) -> dict[str, Any]:
     return dict(found.values())
 
 
-def census() -> dict[int, type]:
-    """The type of each object that the garbage collector follows, by id. It keeps none of them alive."""
-    return {id(each): type(each) for each in gc.get_objects()}
+def reachable_from(roots: Iterable[object]) -> dict[int, Any]:
+    """By id. Each root has a walk of its own, so that a large one does not use up the others' share."""
+    found: dict[int, Any] = {}
+    for root in roots:
+        for children in (_data, _data_and_code):
+            found |= {id(part): part for _, part in walk({"": root}, children)}
+    return found
 
 
-def others_like(part: object) -> list[Any]:
-    """All other objects of this one's type."""
-    kind = type(part)
-    return [each for each in gc.get_objects() if type(each) is kind and each is not part]
+def imported_globals(roots: dict[str, Any]) -> list[Any]:
+    """The globals that loading uses of the modules that the script has imported."""
+    functions = (each for _, part in walk(roots, _data_and_code) for each in _functions(part))
+    imported = (each for each in functions if each.__module__ != "__main__" and not _is_library(each))
+    used = (each.__globals__.get(name) for each in imported for name in _names(each.__code__))
+    return [each for each in used if isinstance(each, (*GENERATORS, types.FunctionType))]
 
 
 def leads_through_code(path: str) -> bool:

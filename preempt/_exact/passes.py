@@ -7,6 +7,7 @@ move depends on the loader:
 - `MapPass` runs only the sampler, so the skipped samples are never loaded.
 - `UnpatchedMapPass` replays a map-style loader whose iterator we may not, or cannot, make ourselves.
 - `counted_pass` has the one for streams that are told how many samples were used.
+- `wrapped_pass` has the one for an iterable with a `DataLoader` inside.
 - `stream_pass` has the one for all other iterables.
 """
 
@@ -39,6 +40,7 @@ class PassContext:
     rank: int
     prefetched: bool
     log_once: Callable[[int, str], None]  # Takes a level, and a sentence about this loader.
+    is_lasting: Callable[[object], bool]  # Whether the script keeps this object from one epoch to the next.
 
 
 class Pass:

@@ -24,6 +24,7 @@ from preempt._exact.other_loaders import check_steady_persistent_loaders, steady
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
 from preempt._exact.source import END
 from preempt._log import log
+from preempt._script.data import KeptData
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
 
@@ -60,7 +61,8 @@ class Progress:
         self._host, self._exact = host, exact
         self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
-        self._cursors = Cursors(exact=exact)
+        self._kept_data = KeptData()
+        self._cursors = Cursors(exact=exact, lasting=self._kept_data.still_held)
         self._saved: rng.State = {}  # The loaded checkpoint, until its resume point is reached.
         self._point: ResumePoint | None = None
         self._first_rng: rng.State = {}  # As it was at the first attempt's `resume()`.
@@ -224,6 +226,7 @@ class Progress:
         if self._exact and self._phase in BEFORE_ANY_LOOP:
             fix_buckets(())  # For a model that was wrapped after `resume()`.
         if self._phase in BEFORE_ANY_LOOP:
+            self._kept_data.note()
             self._cursors.begin_loops()
         self._advance(LoopEvent.START)
         return not self._host.finished

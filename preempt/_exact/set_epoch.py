@@ -134,12 +134,13 @@ class EpochSetter:
 
     def __init__(self, own: dict[str, Any], inner: dict[str, Any]) -> None:
         self.epoch = 0
+        inner_ids = set(map(id, inner.values()))
+        own = {path: part for path, part in own.items() if id(part) not in inner_ids}
         everything = own | {f"inner.{path}": part for path, part in inner.items()}
         self._parts = {
             path: part for path, part in everything.items() if callable(getattr(part, "set_epoch", None))
         }
-        inner_ids = set(map(id, inner.values()))
-        self._own = {path: part for path, part in self._parts.items() if id(part) not in inner_ids}
+        self._own = {path: part for path, part in self._parts.items() if path in own}
         for part in self._parts.values():
             for kind in type(part).__mro__:
                 _watch(kind)

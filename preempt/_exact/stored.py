@@ -51,6 +51,25 @@ PROGRESS: Layout = {
 }
 
 _SNAPSHOT: Layout = {"rng": "rng", "owned": "owned", "set_epoch_calls": "set_epoch"}
+RESTART: Layout = {
+    "inner_pass": "inner_pass",
+    "inner_state": "inner",
+    "snapshot": ("snapshot", _SNAPSHOT),
+    "given": "given",
+    "held_back": "held_back",
+    "witness": "witness",
+}
+_WRAPPER_HISTORY: Layout = {
+    "inner_passes": "inner_passes",
+    "requests": "requests",
+    "since_request": "since_request",
+    "taken": "taken",
+    "given": "given",
+    "lookahead": "lookahead",
+    "is_regular": "regular",
+    "starts": "starts",  # Each as `RESTART` says.
+    "witness": "witness",
+}
 _PASS: Layout = {
     "at_iter": ("opened", _SNAPSHOT),
     "at_first_item": ("first", _SNAPSHOT),
@@ -62,6 +81,12 @@ _PASS: Layout = {
     "stream_ended": "ran_out",
     "start_state": "start_state",
     "before_request": "before_request",
+    # Of a pass over a wrapper.
+    "offset": "offset",
+    "inner_state": "inner",  # As `CURSOR` says.
+    "wrapper": ("wrapper", _WRAPPER_HISTORY),
+    "wrapper_digest": "wrapper_digest",
+    "restarts": "restarts",  # Each as `RESTART` says.
 }
 CURSOR: Layout = {
     "passes": "passes",
@@ -75,7 +100,9 @@ CURSOR: Layout = {
     "next_stream_state": "carry",
     "resized": "resized",
     "set_epoch_calls": "set_epoch",
+    "looks_inside": "looks_inside",
 }
+WRAPPER_BETWEEN_PASSES: Layout = {"inner_state": "inner", "unfinished": ("unfinished", _PASS)}
 
 # Where one of the `counted_streams` stands between two passes.
 COUNTED_STREAM: Layout = {"epoch_counts": "epochs", "loader_state": "loader"}

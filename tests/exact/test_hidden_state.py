@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from preempt._exact import gradients, sharding
 from preempt._exact.cursor import Cursor
 from tests.exact.harness import Attempt, Noisy, assert_exact
-from tests.exact.test_cursor import ShufflesInPlace, accelerated, epochs_of, sampled, warnings_in
+from tests.exact.test_cursor import ShufflesInPlace, accelerated, epochs_of, generator, sampled, warnings_in
 from tests.exact.test_progress import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
@@ -224,11 +224,13 @@ def test_a_loader_that_is_built_anew_with_persistent_workers_is_named(said):
 
 
 def test_a_new_sampler_that_took_over_an_old_ones_state_is_named(said):
-    script = rebuilding(lambda: sampled(ShufflesInPlace()))
-    saved = Attempt(stop_at="all").run(script).checkpoints
-    Attempt(saved[1]).run(script)
-    assert not said()
-    Attempt(saved[3]).run(script)  # Between the first two epochs.
+    def script(run):
+        loader = sampled(ShufflesInPlace())
+        for epoch in run.epochs(4):
+            loader = sampled(ShufflesInPlace()) if epoch == 2 else loader
+            train(run, run.batches(loader))
+
+    Attempt(Attempt(stop_at=4).run(script).checkpoints[0]).run(script)  # Between the first two epochs.
     (message,) = said()
     assert "took over the state" in message
 
@@ -239,6 +241,8 @@ def test_a_new_sampler_that_took_over_an_old_ones_state_is_named(said):
         lambda kept: DataLoader(CountsPasses(), 2),
         lambda kept: DataLoader(Transformed(4), 2),
         lambda kept: DataLoader(kept, 2),
+        lambda kept: sampled(ShufflesInPlace(), batch_size=3),
+        lambda kept: DataLoader(Noisy(4), 2, shuffle=True, generator=generator()),
     ],
 )
 def test_only_data_from_before_the_epoch_goes_on_counting(make, said):

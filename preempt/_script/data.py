@@ -1,0 +1,113 @@
+"""Looks into the script's generators and variables, for what they tell about its data."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def variables_of(generator: Any) -> dict[str, Any]:
+    """The local variables of a generator that has not ended."""
+    frame = generator.gi_frame
+    return {} if frame is None else dict(frame.f_locals)
+
+
+def globals_used_by(generator: Any) -> list[Any]:
+    frame = generator.gi_frame
+    scope = {} if frame is None else frame.f_globals
+    return [scope[name] for name in generator.gi_code.co_names if name in scope]
+
+
+def instruction_of(generator: Any) -> int:
+    """Where in its code a generator waits."""
+    frame = generator.gi_frame
+    return -1 if frame is None else int(frame.f_lasti)
+
+
+def iterators_in(iterator: Any) -> list[Any]:
+    """What a generator's `for` loops read from, or a built-in such as `zip`. No variable holds these."""
+    frame = getattr(iterator, "gi_frame", None)
+    held = gc.get_referents(iterator, frame)  # Up to Python 3.10 the frame holds them.
+    held += [item for each in held if type(each) is tuple for item in each]
+    return [each for each in held if hasattr(type(each), "__next__")]
+
+
+def call_behind(generator: Any) -> Callable[[dict[str, Any]], Iterator[Any]] | None:
+    """A function that makes this generator again from `variables_of` it. None if it has been started."""
+    if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
+        return None
+    code, scope = generator.gi_code, generator.gi_frame.f_globals
+    names = inspect.getargs(code)
+
+    def call(variables: dict[str, Any]) -> Iterator[Any]:
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            with contextlib.suppress(KeyError):  # The variable has no value yet.
+                cell.cell_contents = variables[name]
+        args = [variables[name] for name in names.args[: code.co_argcount]]
+        kwargs = {name: variables[name] for name in names.args[code.co_argcount :]}
+        more_args, more_kwargs = variables.get(names.varargs or "", ()), variables.get(names.varkw or "", {})
+        function = types.FunctionType(code, scope, closure=cells)
+        made: Iterator[Any] = function(*args, *more_args, **kwargs, **more_kwargs)
+        return made
+
+    return call
+
+
+class KeptData:
+    """The loaders, their parts and the functions that the script's variables hold all through its loops."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, Callable[[], object]] = {}
+
+    def note(self) -> None:
+        """Called when the first loop begins."""
+        self._first = {key: _reference(value) for key, value in _data_in_variables().items()}
+
+    def still_held(self) -> list[object]:
+        held = _data_in_variables().items()
+        return [value for key, value in held if key in self._first and self._first[key]() is value]
+
+
+def _reference(value: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _data_in_variables() -> dict[int, object]:
+    """From the frames on the stack that are not ours, and from their values' attributes and items."""
+    values: dict[int, Any] = {}
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith(("preempt.", "_pytest.", "pluggy.")):
+            values |= {
+                id(each): each for scope in (frame.f_globals, frame.f_locals) for each in scope.values()
+            }
+        frame = frame.f_back
+    for value in list(values.values()):
+        if not issubclass(type(value), (type, types.ModuleType)) and not _is_data(value):
+            held = value if type(value) in (list, tuple, dict) else getattr(value, "__dict__", ())
+            if len(held) <= 256:
+                values |= {id(each): each for each in (held.values() if type(held) is dict else held)}
+    return {key: value for key, value in values.items() if _is_data(value)}
+
+
+def _is_data(value: object) -> bool:
+    kind = type(value)
+    generators = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+    if issubclass(kind, (*generators, torch.utils.data.Dataset, types.FunctionType, types.GeneratorType)):
+        return True
+    is_foreign = str(kind.__module__).partition(".")[0] not in {*sys.stdlib_module_names, "preempt", "numpy"}
+    return is_foreign and hasattr(kind, "__iter__") and not issubclass(kind, torch.Tensor)

@@ -162,6 +162,17 @@ def send_before_later_passes(iterator: Any, message: object) -> None:
         iterator._shared_seed = message
 
 
+def workers_iterator_class() -> Any:
+    """The class of torch's iterators that have workers. Its `_reset(loader)` begins each pass."""
+    return importlib.import_module("torch.utils.data.dataloader")._MultiProcessingDataLoaderIter
+
+
+def reset_with_message(reset: Callable[..., None], iterator: Any, loader: Any, message: object) -> None:
+    """Begin a pass in persistent workers, even their first, with `message` for each to unpickle."""
+    iterator._shared_seed = message
+    reset(iterator, loader, first_iter=False)
+
+
 def end_iterator(iterator: Any, loader: Any) -> None:
     """End the iterator's workers now. Garbage collection would do it at some later time."""
     if loader._iterator is iterator:

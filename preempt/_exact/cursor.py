@@ -14,7 +14,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from preempt._exact import hazards, parts, plain, set_epoch, stored
+from preempt._exact import parts, plain, set_epoch, stored, webdataset_stages
 from preempt._exact.counted_pass import CountedPass
 from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.lookahead_pass import LookaheadPass
@@ -67,7 +67,7 @@ class Cursor:
     ) -> None:
         check_loader(loader)
         self.name, self._prefetched, self._exact = name, prefetched, exact
-        self._lasting = lasting
+        self._lasting, self._may_refuse = lasting, name.startswith("train")
         self._looks_inside = True  # Not in a run that an earlier release began, which has other seeds.
         self._inner: Cursor | None = None  # That of a `DataLoader` inside a wrapper.
         self.position = 0  # Batches of the newest pass that were handed out or skipped.
@@ -106,11 +106,35 @@ class Cursor:
         self._initial_digests = kept if self.passes else fresh
         self._pass = self._loaded = None
         self._withheld: set[str] = set()  # What a load between two epochs has left as it was built.
-        self._changes = hazards.DatasetChanges(
-            adapter.dataset, gets_epoch=adapter.streams and hasattr(adapter.dataset, "set_epoch")
-        )
-        for hazard in hazards.of_loader(loader, adapter.core):
-            self._warn_of_hazard(hazard)
+        self._is_checked = False
+
+    def _check(self) -> None:
+        """Before a loader's first pass: refuse, or else name, what will keep it from resuming exactly."""
+        adapter, self._is_checked = self._adapter, True
+        if not adapter.is_in_order and adapter.patched:
+            self._log_once(logging.INFO, "in_order=False is ignored, since that order could not be resumed")
+        elif not adapter.is_in_order:
+            self._warn_on_rank_0(
+                "with in_order=False its order depends on timing, so a resumed run may repeat or miss a few "
+                "batches. Set in_order=True."
+            )
+        if type(self.loader) in (list, tuple, range):
+            return
+        unseeded = webdataset_stages.find_unseeded(adapter.stream)
+        if unseeded and self._may_refuse and self._exact and not self.passes:
+            raise ConfigError(f"loader {self.name!r}: {unseeded} To accept that instead, set exact=False.")
+        if unseeded:
+            self._warn_on_rank_0(unseeded)
+        if webdataset_stages.may_shuffle_uncounted(adapter.stream):
+            self._warn_on_rank_0(
+                "its WebDataset may repeat inside persistent workers, where nobody counts the shuffles, so "
+                "a run that is resumed after its first epoch is not bit-exact. Call with_epoch() on the "
+                "WebLoader, or set persistent_workers=False."
+            )
+
+    def allow_refusals(self, allowed: bool) -> None:
+        """Only a loader that trains is refused, and only in a new run."""
+        self._may_refuse = allowed
 
     def _bind_inner(self, inner: LoaderAdapter | None) -> None:
         if inner is None:
@@ -123,7 +147,7 @@ class Cursor:
         elif self._inner.loader is not inner.loader:
             self._inner.rebind(inner.loader)
 
-    def _warn_of_hazard(self, text: str) -> None:
+    def _warn_on_rank_0(self, text: str) -> None:
         if not rank_and_size()[0]:  # The ranks have loaders of one kind.
             self._log_once(logging.WARNING, text)
 
@@ -136,13 +160,13 @@ class Cursor:
             return
         new = LoaderAdapter(loader, exact=False)
         if self._adapter.persistent and new.persistent and new.core is not self._adapter.core:
-            self._warn_of_hazard(
+            self._warn_on_rank_0(
                 "it is built anew and has persistent workers, so a run that stops between two epochs is not "
                 "bit-exact. Build it once, or set persistent_workers=False."
             )
         carried, self._carried = self._carried, {}
         if carried and carried.items() & new.find_owned_state().initial_digests.items():
-            self._warn_of_hazard(
+            self._warn_on_rank_0(
                 "it is built anew for each epoch, but the first epoch after the stop took over the state of "
                 "the one before, so the run is not bit-exact. Build it once."
             )
@@ -182,6 +206,8 @@ class Cursor:
     def begin(self, epoch: int | None = None) -> None:
         """`open`, for a caller that takes the batches from `draw`."""
         self.end()
+        if not self._is_checked:
+            self._check()
         saved, self._loaded = self._loaded and self._loaded["open_pass"], None
         if saved is None:
             self._epoch = self.passes if epoch is None else epoch
@@ -189,7 +215,7 @@ class Cursor:
             self.position = 0
         if self._withheld and self._pass is not None and self._epoch > self._withheld_in:
             self._initial_digests |= {path: self._owned.initial_digests[path] for path in self._withheld}
-            self._warn_of_hazard(
+            self._warn_on_rank_0(
                 f"{min(self._withheld).replace(':', '.')} started over after the stop, since the data seemed "
                 "to be built anew for each epoch, so the run is not bit-exact. Build it above the epochs "
                 "loop, with no unused copy."
@@ -205,8 +231,8 @@ class Cursor:
         adapter.begin_pass(self.passes, self._epoch)
         if adapter.epochs.is_left_to_script:
             self._log_once(logging.INFO, "the script sets its epoch, so the guard does not call set_epoch")
-        if adapter.persistent and (change := self._changes.at_pass()):
-            self._warn_of_hazard(change)
+        if adapter.persistent and adapter.patched:
+            self._restart_workers_if_outdated()
         common = self._context, self.passes, self.position, saved
         if self._inner is not None:
             return WrappedPass(*common, self._inner, self._next_stream_state, self._pass)
@@ -217,6 +243,20 @@ class Cursor:
         if adapter.streams or adapter.custom or not adapter.transparent:
             return StreamPass(*common, self._next_stream_state, previous)
         return MapPass(*common) if adapter.patched else UnpatchedMapPass(*common)
+
+    def _restart_workers_if_outdated(self) -> None:
+        """Let the workers see a change that the script has made, since those of a resumed run will see it."""
+        changed = self._adapter.find_changed_field()
+        if changed is None or self._pass is None or self._adapter.iterator is None:
+            return
+        self._log_once(logging.INFO, f"{changed} has changed, so its persistent workers are started again")
+        self._next_stream_state = self._pass.next_stream_state()
+        self._adapter.close()
+        # They start from what a checkpoint would hold, which leaves out the counters that the script sets.
+        start = self._adapter.worker_start_state
+        self._adapter.load_worker_start_state(
+            start and {**start, "owned": self._owned.prune([start["owned"]])[0]}
+        )
 
     def draw(self) -> Any:
         """The next batch, or `END`."""
@@ -404,6 +444,7 @@ class Cursors:
         """The cursor of this name, over `loader`."""
         if name not in self._cursors:
             self._cursors[name] = Cursor(loader, name=name, exact=self._exact, lasting=self._lasting)
+            self[name].allow_refusals(name not in self._saved)
         elif self[name].loader is not loader:
             self[name].check_rebuilt(loader)
             self[name].rebind(loader)

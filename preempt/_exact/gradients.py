@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from preempt._exact import hazards
+from preempt import _torch_private as private
 from preempt._log import log
 from preempt.sync.group import rank_and_size
 
@@ -18,8 +18,21 @@ def capture(objects: list[Any]) -> dict[int, Any]:
     """This rank's gradients, by the parameter's number among those of the optimizers in `objects`."""
     gradients = (parameter.grad for parameter in _parameters(objects))
     saved = {number: _local(each).detach() for number, each in enumerate(gradients) if each is not None}
-    hazard = hazards.of_waiting_gradients(objects, rank_and_size()[1])
+    hazard = _what_is_not_saved(objects)
     return saved if hazard is None else {**saved, _HAZARD: hazard}
+
+
+def _what_is_not_saved(objects: Iterable[Any]) -> str | None:
+    """The setting, if any, under which the gradients alone do not hold an unfinished accumulation."""
+    for each in objects:
+        if not getattr(getattr(each, "gradient_state", None), "sync_with_dataloader", True):
+            return "Accelerate's sync_with_dataloader=False"
+        for module in each.modules() if isinstance(each, torch.nn.Module) else ():
+            if private.fsdp_holds_gradients(module):
+                return "FSDP2's set_requires_gradient_sync(False)"
+            if rank_and_size()[1] > 2 and getattr(module, "gradient_as_bucket_view", False):
+                return "DDP's gradient_as_bucket_view"
+    return None
 
 
 def are_waiting(objects: list[Any]) -> bool:

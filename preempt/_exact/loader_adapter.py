@@ -18,7 +18,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from preempt import _torch_private as private
-from preempt._exact import counted_streams, datasets_streams, other_loaders, rng, stored, wrappers
+from preempt._exact import counted_streams, datasets_streams, other_loaders, parts, rng, stored, wrappers
 from preempt._exact.owned import OwnedState, inner_samplers
 from preempt._exact.parts import is_from
 from preempt._exact.set_epoch import EpochSetter
@@ -68,6 +68,7 @@ class LoaderAdapter:
             self.patched = private.TORCHDATA.available()
         self.iterator: Any = None
         self._iterated = False
+        self._fields: dict[str, str] | None = None
         self.counted: counted_streams.CountedStream | None = None
         if self.core is not None and self.streams and counted_streams.required_arguments(self.dataset):
             self.counted = counted_streams.CountedStream(core, loader_counts=is_stateful(core))
@@ -124,14 +125,32 @@ class LoaderAdapter:
         is_restarted = self.counted is not None and self.patched
         return bool(self.workers and self.core.persistent_workers) and not is_restarted
 
+    @property
+    def is_in_order(self) -> bool:
+        return not self.workers or bool(getattr(self.core, "in_order", True))
+
+    def find_changed_field(self) -> str | None:
+        """An attribute that loading reads, and that the script has changed since the last call."""
+        gets_epoch = self.streams and hasattr(self.dataset, "set_epoch")  # See `_in_first_epoch`.
+        before, self._fields = self._fields, {}
+        for path, own, name in parts.fields({"dataset": self.dataset}):
+            if not (gets_epoch and ("epoch" in name or "seed" in name)):
+                self._fields[path.replace(":", ".")] = repr(
+                    own[name]
+                )  # As text, since NaN differs from itself.
+        if before is None:
+            return None
+        paths = sorted(before.keys() | self._fields.keys())
+        return next((path for path in paths if before.get(path) != self._fields.get(path)), None)
+
     def roots(self) -> dict[str, Any]:
         """The parts of the loader that may hold generators, by their stored names."""
         if self.core is None:
-            parts = {} if type(self.loader) in (list, tuple, range) else {"loader": self.loader}
+            found = {} if type(self.loader) in (list, tuple, range) else {"loader": self.loader}
         else:
-            parts = {"generator": self.core.generator, "sampler": self.sampler}
-            parts |= {"dataset": self.dataset, "collate_fn": self.core.collate_fn}
-        return stored.encode(stored.ROOTS, parts)
+            found = {"generator": self.core.generator, "sampler": self.sampler}
+            found |= {"dataset": self.dataset, "collate_fn": self.core.collate_fn}
+        return stored.encode(stored.ROOTS, found)
 
     def find_owned_state(self) -> OwnedState:
         has_state = is_stateful(self.stream) if self.counted is None else self.counted.can_be_asked
@@ -198,6 +217,7 @@ class LoaderAdapter:
                 **owned.snapshot(),
                 "epoch": self.epochs.epoch,
                 "pass_number": self.pass_number,
+                "seeds_stay_alike": True,
             }
 
     @contextlib.contextmanager
@@ -213,6 +233,8 @@ class LoaderAdapter:
         """The core with other values in `fields`. A `StatefulDataLoader` starts from `start_state`."""
         copy: Any = object.__new__(kind or type(self.core))
         vars(copy).update(vars(self.core), **fields, **{private.TORCHDATA_START_STATE: start_state})
+        if not self.is_in_order:
+            copy.in_order = True  # An order that depends on timing could not be resumed.
         other_loaders.followed[id(copy)] = copy
         return copy
 

@@ -89,7 +89,7 @@ class Progress:
 
         self._undo = contextlib.ExitStack()
         if exact:
-            self._undo.enter_context(steady_persistent_loaders())
+            self._undo.enter_context(steady_persistent_loaders(lambda: host.steps))
 
     def epochs(self, n: int, start: int = 0) -> Iterator[int]:
         return self._run_epochs(_count("epochs(n)", n), _count("epochs(start=)", start))

@@ -12,15 +12,16 @@ simpler, but `get_worker_info().dataset` would then be the wrapper, and users' f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
 from preempt import _torch_private as private
-from preempt._exact import datasets_streams, hazards, owned, parts, rng, sharding, stored
+from preempt._exact import datasets_streams, owned, parts, rng, stored
 from preempt._log import log
+from preempt._script import data
 
 _MASK = (1 << 64) - 1
 _GLOBAL_GENERATORS = {
@@ -29,6 +30,7 @@ _GLOBAL_GENERATORS = {
     "torch": torch.default_generator,
 }
 _own_generators: list[Any] = []  # In a worker: those of its copy of the dataset.
+_said_by_worker: set[str] = set()
 _worker_init: list[WorkerInit] = []  # In a worker: the one that started it.
 
 
@@ -68,6 +70,27 @@ def _worker() -> Any:
     return info
 
 
+def warn_from_worker(text: str) -> None:
+    """Once, and only from a loader's first worker."""
+    if _worker().id == 0 and text not in _said_by_worker:
+        _said_by_worker.add(text)
+        log.warning("%s", text)
+
+
+class SeedMessage:
+    """Sent to a persistent worker before a pass: unpickling it seeds the worker from `numbers`."""
+
+    def __init__(self, numbers: tuple[int, ...]) -> None:
+        self._numbers = numbers
+
+    def __reduce__(self) -> tuple[Callable[[tuple[int, ...]], None], tuple[tuple[int, ...]]]:
+        return _seed_worker, (self._numbers,)
+
+
+def _seed_worker(numbers: tuple[int, ...]) -> None:
+    _seed(list(_generators(_worker().dataset, None).values()), (*numbers, _worker().id))
+
+
 class WorkerInit:
     """Runs the user's `worker_init_fn`, which may give the dataset generators, and then finds them."""
 
@@ -95,56 +118,42 @@ class StreamWorkerInit(WorkerInit):
     A resumed worker has begun one pass, where an undisturbed one has been through many. That one beginning
     shows by how much a pass moves each counter, so we add the rest.
 
-    A generator whose order the workers or ranks share out is seeded from its first state, so that those
-    which began alike stay alike. Any other is seeded apart in each worker.
+    Each generator is seeded from the pass and from its state at the worker's start. So those that began
+    alike in all workers stay alike, which workers rely on if each takes its own part of one shuffled order.
     """
 
-    def __init__(self, loader: Any, rank: int, ranks: int) -> None:
+    def __init__(self, loader: Any, ranks: int, *, has_old_seeds: bool) -> None:
         super().__init__(loader)
-        self._rank, self._is_shared = rank, ranks * loader.num_workers > 1
-
-    def __call__(self, worker_id: int) -> None:
-        found = _generators(_worker().dataset, self._collate_fn).items()
-        self._as_built = {path: owned.digest_generator(generator) for path, generator in found}
-        super().__call__(worker_id)
-
-    def _shuffling_alike(self, dataset: Any, generators: dict[str, Any]) -> Iterator[Any]:
-        own = {path: each for path, each in generators.items() if not parts.leads_through_code(path)}
-        if not (self._is_shared and (own or self._fn)):
-            return
-        functions, info = sharding.loading_functions(dataset), _worker()
-        for path, generator in own.items():
-            alike = sharding.shuffles_before_sharding(functions, path.rpartition(".")[2])
-            if alike:
-                yield generator
-            elif (
-                alike is None
-                and (self._rank, info.id) == (0, info.num_workers - 1)  # The first may keep its seed anyway.
-                and self._as_built.get(path) == owned.digest_generator(generator)
-                and (self._fn or sharding.mentions_shards(functions))
-            ):
-                log.warning(
-                    "%s is seeded apart in each persistent worker from the second pass on. If workers or "
-                    "ranks rely on shuffling alike with it, they will repeat and miss samples: set "
-                    "persistent_workers=False, and seed the shuffle from the epoch.",
-                    path,
-                )
-        for module, generator in _GLOBAL_GENERATORS.items() if self._fn else ():
-            if sharding.shuffles_globally_before_sharding(functions, module):
-                yield generator
+        self._is_shared, self._has_old_seeds = ranks * loader.num_workers > 1, has_old_seeds
 
     def prepare(self, dataset: Any) -> None:
         generators = _generators(dataset, self._collate_fn)
-        _own_generators[:] = (each for path, each in generators.items() if not parts.leads_through_code(path))
-        # Workers and ranks that begin with one global generator may rely on shuffling their shards alike.
-        others = [each for path, each in generators.items() if parts.leads_through_code(path)]
-        others += self._shuffling_alike(dataset, generators)
-        self._origins = [(generator, owned.digest_generator(generator)) for generator in others]
+        alike = [*generators.values(), *_GLOBAL_GENERATORS.values()]
+        if self._has_old_seeds:
+            _own_generators[:] = (
+                each for path, each in generators.items() if not parts.leads_through_code(path)
+            )
+            alike = self._alike_with_old_seeds(dataset, generators)
+        self._origins = [(generator, owned.digest_generator(generator)) for generator in alike]
         found = parts.counters({"dataset": dataset})
         self._counters = {path: (fields, name, fields[name]) for path, fields, name in found}
         self._strides: dict[str, int] = {}
         self._passes = 1
         private.wrap_fetch_in_worker(dataset, self._measuring)
+
+    def _alike_with_old_seeds(self, dataset: Any, generators: dict[str, Any]) -> list[Any]:
+        """A run that began under release 0.2 or earlier seeds all other generators apart in each worker."""
+        code = list(parts.loading_code({"dataset": dataset})) if self._is_shared else []
+        alike = [
+            generator
+            for path, generator in generators.items()
+            if parts.leads_through_code(path)
+            or data.shards_after_shuffling(code, attribute=path.rpartition(".")[2])
+        ]
+        for module, generator in _GLOBAL_GENERATORS.items() if self._fn else ():
+            if data.shards_after_shuffling(code, module=module):
+                alike.append(generator)
+        return alike
 
     def _moves(self) -> dict[str, int]:
         counters = self._counters.items()
@@ -162,7 +171,8 @@ class StreamWorkerInit(WorkerInit):
         return fetch_and_measure if self._counters else fetch
 
     def begin_pass(self, salt: int, earlier_passes: int) -> None:
-        _seed(_own_generators, (_worker().seed, salt))
+        if self._has_old_seeds:
+            _seed(_own_generators, (_worker().seed, salt))
         for generator, origin in self._origins:
             owned.seed_generator(generator, hash((origin, earlier_passes)) & _MASK)
         for path, moved in self._moves().items():
@@ -170,7 +180,7 @@ class StreamWorkerInit(WorkerInit):
             if moved == stride * self._passes:
                 fields[name] = first + stride * earlier_passes
             else:
-                hazards.warn_from_worker(
+                warn_from_worker(
                     f"{path.replace(':', '.')} changes during a pass in persistent workers, where no "
                     "checkpoint reaches it, so a resumed run may shuffle as an earlier epoch did. Set "
                     "persistent_workers=False, or give the dataset state_dict and load_state_dict."

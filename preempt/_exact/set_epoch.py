@@ -34,7 +34,7 @@ _REPEATED = -1  # The time of a call that we have repeated from a saved state.
 
 
 @dataclass
-class _Record:
+class _EpochRecord:
     """What we know about one object."""
 
     preset: int | None = None  # An epoch that it had been given before we watched it.
@@ -42,7 +42,7 @@ class _Record:
     called_at: int | None = None  # None if the script has not called it.
 
 
-_records: dict[int, _Record] = {}
+_records: dict[int, _EpochRecord] = {}
 _clock = itertools.count()
 _guards: list[object] = []
 _patches = contextlib.ExitStack()
@@ -97,13 +97,13 @@ def _call_and_record(original: Callable[..., Any], part: Any, *args: Any, **kwar
     return result
 
 
-def _record_of(part: object) -> _Record:
+def _record_of(part: object) -> _EpochRecord:
     if id(part) not in _records:
         try:
             weakref.finalize(part, _records.pop, id(part), None)
         except TypeError:  # We would not learn of its end, after which another object may get its id.
-            return _Record()
-        _records[id(part)] = _Record()
+            return _EpochRecord()
+        _records[id(part)] = _EpochRecord()
     return _records[id(part)]
 
 

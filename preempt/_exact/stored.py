@@ -96,7 +96,10 @@ CURSOR: Layout = {
     "open_pass": ("pass", _PASS),
     "owned": "now",
     "initial_digests": "origin",
-    "worker_start_state": ("birth", {**_SNAPSHOT, "epoch": "epoch", "pass_number": "pass_number"}),
+    "worker_start_state": (
+        "birth",
+        {**_SNAPSHOT, "epoch": "epoch", "pass_number": "pass_number", "seeds_stay_alike": "alike"},
+    ),
     "next_stream_state": "carry",
     "resized": "resized",
     "set_epoch_calls": "set_epoch",

@@ -150,8 +150,10 @@ class StreamPass(Pass):
             return adapter.start(adapter.shallow_copy(), self._owned)
         # Reseed persistent workers for each pass. Their generators cannot be saved, and would otherwise go
         # on from where the last pass left them.
-        copy = adapter.shallow_copy(worker_init_fn=seeds.StreamWorkerInit(adapter.core, *rank_and_size()))
-        return self._start_or_restart(copy)
+        first = adapter.worker_start_state
+        has_old_seeds = first is not None and not first.get("seeds_stay_alike")
+        init = seeds.StreamWorkerInit(adapter.core, rank_and_size()[1], has_old_seeds=has_old_seeds)
+        return self._start_or_restart(adapter.shallow_copy(worker_init_fn=init))
 
     def _start_or_restart(self, copy: Any) -> Any:
         message = seeds.NewPassMessage(self._salt, self._adapter.passes_of_workers)

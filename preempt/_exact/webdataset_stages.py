@@ -1,20 +1,19 @@
 """The stages of WebDataset's pipelines that choose an order. Nothing here imports WebDataset.
 
 The seeded ones count their passes in an attribute `epoch`, which is saved like any other counter. The others
-take their seed from the clock, so we can only name them.
+take their seed from the clock, so no resume can find the samples that are left.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from preempt._exact import parts
 
-_LOST = "so a resumed run is not bit-exact, and repeats or misses samples of the interrupted epoch"
+_LOST = "so a resumed run would repeat or miss samples of the interrupted epoch"
 _RESAMPLE = "Begin the pipeline with wds.ResampledShards(urls, deterministic=True)."
 
 
@@ -34,23 +33,24 @@ def count_pass(dataset: object) -> None:
         stage["epoch"] += 1
 
 
-def hazards(holder: object) -> Iterator[str]:
-    """Why the pipelines in a dataset, or in a loader that is no `DataLoader`, will not resume exactly."""
+def find_unseeded(holder: object) -> str | None:
+    """Why the pipelines in a dataset or a loader cannot be resumed, and the fix."""
     for stage in _stages(holder):
         function = getattr(stage.get("f"), "__name__", None)
         if function == "_shuffle" and _shuffles_by_the_clock(*stage["args"], **stage["kw"]):
-            yield (
+            return (
                 f"WebDataset's shuffle() takes its seed from the clock, {_LOST}. Use "
                 "compose(wds.detshuffle(size, seed=0))."
             )
-        elif function == "resampled_" or (stage.get("deterministic") is False and len(stage["urls"]) > 1):
-            yield f"WebDataset's resampled shards take their seed from the clock, {_LOST}. {_RESAMPLE}"
-        elif any(map(_repeats_in_persistent_workers, stage.get("pipeline", ()))):
-            yield (
-                "its WebDataset repeats inside persistent workers, where no checkpoint counts the shuffles, "
-                "so a run that is resumed after its first epoch is not bit-exact. Call with_epoch() on the "
-                "WebLoader, or set persistent_workers=False."
-            )
+        if function == "resampled_" or (stage.get("deterministic") is False and len(stage["urls"]) > 1):
+            return f"WebDataset's resampled shards take their seed from the clock, {_LOST}. {_RESAMPLE}"
+    return None
+
+
+def may_shuffle_uncounted(holder: object) -> bool:
+    """Whether a pipeline would start over inside persistent workers, if an epoch outlasts its data."""
+    loaders = (loader for stage in _stages(holder) for loader in stage.get("pipeline", ()))
+    return any(map(_repeats_in_persistent_workers, loaders))
 
 
 def _shuffles_by_the_clock(

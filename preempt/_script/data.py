@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import gc
 import inspect
 import random
+import re
 import sys
+import textwrap
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,6 +17,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+_ORDERS = {"shuffle", "permutation", "permuted", "randperm", "sample"}
 
 
 def variables_of(generator: Any) -> dict[str, Any]:
@@ -62,6 +67,74 @@ def call_behind(generator: Any) -> Callable[[dict[str, Any]], Iterator[Any]] | N
         return made
 
     return call
+
+
+def shards_after_shuffling(code: list[types.CodeType], *, attribute: str = "", module: str = "") -> bool:
+    """Whether loading draws an order and then takes every nth item of it.
+
+    The order is drawn from the generator in `attribute`, or from the global one of `module`, a pattern.
+    This only serves runs that began under release 0.2, whose workers' seeds depend on the answer.
+    """
+    functions = [list(_as_evaluated(tree)) for tree in map(_parse, code)]
+    nodes = [node for function in functions for node in function]
+    if module and any(_name(node) in ("seed", "manual_seed") for node in nodes if isinstance(node, ast.Call)):
+        return False
+    holders = {attribute}  # Also the variables that are set from it, such as a seed.
+    for node in nodes:
+        if isinstance(node, ast.Assign) and holders & _names(node.value):
+            holders |= {target.id for target in node.targets if isinstance(target, ast.Name)}
+
+    def draws_an_order(node: ast.AST) -> bool:
+        if not isinstance(node, ast.Call) or _name(node) not in _ORDERS:
+            return False
+        if not module:
+            return any(holders & _names(each) for each in (node.func, *node.keywords))
+        has_its_own = any(each.arg == "generator" for each in node.keywords)
+        return not has_its_own and bool(re.fullmatch(rf"{module}\.\w+", ast.unparse(node.func)))
+
+    for function in functions:
+        events = [draws_an_order(node) for node in function if draws_an_order(node) or _takes_every_nth(node)]
+        if events and events[0] and not all(events):
+            return True
+    return False
+
+
+def _parse(code: types.CodeType) -> ast.AST:
+    with contextlib.suppress(OSError, SyntaxError):
+        if code.co_name != "<lambda>":
+            return ast.parse("if True:\n" + textwrap.indent(inspect.getsource(code), " "))
+    return ast.Pass()
+
+
+def _as_evaluated(node: ast.AST) -> Iterator[ast.AST]:
+    for child in sorted(ast.iter_child_nodes(node), key=lambda each: not isinstance(each, ast.comprehension)):
+        yield from _as_evaluated(child)
+    yield node
+
+
+def _name(node: ast.AST) -> str:
+    """`c` for `c`, `a.b.c`, `a["c"]` and a call of one of them."""
+    if isinstance(node, ast.Call):
+        return _name(node.func)
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return str(node.slice.value)
+    return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
+def _names(node: ast.AST) -> set[str]:
+    return set(map(_name, ast.walk(node))) - {""}
+
+
+def _takes_every_nth(node: ast.AST) -> bool:
+    """`[i::n]`, `islice(x, i, None, n)`, `range(i, end, n)` or `k % n == i`, where `i` is no literal."""
+    first: ast.AST | None = None
+    if isinstance(node, ast.Slice) and node.step is not None:
+        first = node.lower
+    elif isinstance(node, ast.Call) and (_name(node), len(node.args)) in (("islice", 4), ("range", 3)):
+        first = node.args[-3]
+    elif isinstance(node, ast.Compare) and isinstance(getattr(node.left, "op", None), ast.Mod):
+        first = node.comparators[0]
+    return first is not None and not isinstance(first, ast.Constant)
 
 
 class KeptData:

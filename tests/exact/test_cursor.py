@@ -3,6 +3,7 @@
 import logging
 import random
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -384,8 +385,20 @@ def test_what_cannot_be_exact_is_said_once(make, reason, caplog):
     assert reason in message
 
 
-def test_batches_out_of_order_are_reported_before_any_stop(caplog):
-    Attempt().run(epochs_of(lambda: DataLoader(range(2), num_workers=1, in_order=False)))
+class SlowAtFirst(Noisy):
+    def __getitem__(self, index):
+        time.sleep(0.3 if index == 0 else 0)
+        return index
+
+
+def test_batches_come_in_order_even_if_the_loader_does_not_ask_for_it(caplog):
+    cursor = Cursor(DataLoader(SlowAtFirst(4), num_workers=2, in_order=False))
+    assert [batch.item() for batch in cursor.open()] == [0, 1, 2, 3]
+    assert not warnings_in(caplog)
+
+
+def test_batches_out_of_order_are_reported_if_the_loader_is_not_patched(caplog):
+    Attempt(exact=False).run(epochs_of(lambda: DataLoader(range(2), num_workers=1, in_order=False)))
     (message,) = warnings_in(caplog)
     assert "in_order=False" in message
 

@@ -8,10 +8,18 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from preempt._exact import gradients, sharding
+from preempt._exact import gradients, plain
 from preempt._exact.cursor import Cursor
-from tests.exact.harness import Attempt, Noisy, assert_exact
-from tests.exact.test_cursor import ShufflesInPlace, accelerated, epochs_of, generator, sampled, warnings_in
+from tests.exact.harness import Attempt, Noisy, assert_exact, seed
+from tests.exact.test_cursor import (
+    Resumable,
+    ShufflesInPlace,
+    accelerated,
+    epochs_of,
+    generator,
+    sampled,
+    warnings_in,
+)
 from tests.exact.test_progress import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
@@ -159,7 +167,10 @@ def test_persistent_workers_still_shuffle_alike_with_a_global_generator():
     assert first != second and sorted(first) == sorted(second) == list(range(40))
 
 
-@pytest.mark.parametrize(("kind", "init"), [(SharesOut, None), (SharesOutByRandom, lambda _: random.seed(0))])
+@pytest.mark.parametrize(
+    ("kind", "init"),
+    [(SharesOut, None), (SharesOutInHalves, None), (SharesOutByRandom, lambda _: random.seed(0))],
+)
 def test_persistent_workers_that_share_out_one_order_give_each_sample_once(kind, init, said):
     def script(run):
         loader = DataLoader(kind(), 20, worker_init_fn=init, **{**PERSISTENT, "num_workers": 2})
@@ -177,17 +188,26 @@ def test_persistent_workers_that_share_out_one_order_give_each_sample_once(kind,
     assert not said()
 
 
-@pytest.mark.parametrize("kind", [ShufflesItsShare, Augments])
-def test_other_generators_are_seeded_apart(kind):
-    assert sharding.shuffles_before_sharding(sharding.loading_functions(kind()), "rng") is False
-
-
-def test_a_shuffle_that_workers_may_share_out_is_named_in_the_first_pass(said):
-    cursor = Cursor(DataLoader(SharesOutInHalves(), 20, **{**PERSISTENT, "num_workers": 2}))
+@pytest.mark.parametrize(
+    ("kind", "init", "digest"),
+    [
+        (SharesOut, None, 1309726413336236829),
+        (SharesOutByRandom, lambda _: random.seed(0), 3607482590567840191),
+        (ShufflesItsShare, None, 2999111919852656384),
+        (Augments, None, 4427579344579886264),
+    ],
+)
+def test_a_run_from_release_0_2_keeps_its_workers_seeds(kind, init, digest):
+    """The digests are those of the second and third passes under that release."""
+    seed(0)
+    cursor = Cursor(DataLoader(kind(), 20, worker_init_fn=init, **{**PERSISTENT, "num_workers": 2}))
     list(cursor.open())
+    saved = cursor.state_dict(between=True)
+    saved["birth"].pop("alike", None)
+    cursor.load_state_dict(saved)
+    found = plain.digest([list(cursor.open()) for _ in range(2)])
     cursor.close()
-    (message,) = said()
-    assert "dataset.rng is seeded apart" in message
+    assert found == digest
 
 
 def test_a_count_that_only_persistent_workers_know_is_named(said):
@@ -196,16 +216,29 @@ def test_a_count_that_only_persistent_workers_know_is_named(said):
     assert "dataset.epoch changes during a pass" in message
 
 
-@pytest.mark.parametrize(("name", "named"), [("epoch", ["dataset.epoch"]), ("label", [])])
-def test_a_change_that_persistent_workers_miss_is_named_if_loading_reads_it(name, named, said):
-    def script(run):
-        loader = DataLoader(Scaled(1), **PERSISTENT)
-        for epoch in run.epochs(3):
-            setattr(loader.dataset, name, epoch)
-            list(run.batches(loader))
+class ScaledStream(Resumable):
+    factor = 1
 
-    Attempt().run(script)
-    assert [message.split(" has changed")[0].split()[-1] for message in said()] == named
+    def __iter__(self):
+        return (each * self.factor for each in super().__iter__())
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "restarts"),
+    [(lambda: Scaled(4), "epoch", True), (lambda: Scaled(4), "label", False), (ScaledStream, "factor", True)],
+)
+def test_persistent_workers_start_again_if_loading_reads_what_the_script_changed(
+    make, name, restarts, caplog
+):
+    def script(run):
+        loader = DataLoader(make(), 2, **PERSISTENT)
+        for epoch in run.epochs(3):
+            setattr(loader.dataset, name, epoch + 1)
+            train(run, run.batches(loader))
+
+    assert_exact(script, [2, 3, 5])
+    assert (f"dataset.{name} has changed" in caplog.text) == restarts
+    assert not warnings_in(caplog)
 
 
 def rebuilding(make):
@@ -288,21 +321,44 @@ def validating(make):
             for batch in run.batches(loader):
                 run.note(batch)
                 run.step()
-            list(validation)
+            run.note(list(validation))
 
     return script
 
 
-class SeedsEachSample(Noisy):
-    def __getitem__(self, index):
-        random.seed(index)
-        return random.random()
+@pytest.mark.parametrize("kind", [Noisy, Transformed])
+def test_augmentation_in_the_persistent_workers_of_another_loader_comes_back(kind, said):
+    assert_exact(validating(lambda: DataLoader(kind(2), **PERSISTENT)), [2, 4])
+    assert not said()
 
 
-@pytest.mark.parametrize(("dataset", "warnings"), [(Noisy(2), 1), (range(2), 0), (SeedsEachSample(2), 0)])
-def test_augmentation_in_the_persistent_workers_of_another_loader_is_named(dataset, warnings, said):
-    Attempt().run(validating(lambda: DataLoader(dataset, **PERSISTENT)))
-    assert ["Noisy draws random numbers" in message for message in said()] == [True] * warnings
+def test_it_differs_in_each_pass_and_each_worker():
+    def script(run):
+        loader = DataLoader(Noisy(2), **{**PERSISTENT, "num_workers": 2})
+        for _ in range(2):
+            draws.extend(batch[0, 1].item() for _ in range(2) for batch in loader)
+            run.step()
+
+    draws = []
+    Attempt().run(script)
+    assert len(set(draws)) == 8
+
+
+class Draws(IterableDataset):
+    def __iter__(self):
+        yield random.random()
+
+
+class SeedsItself(IterableDataset):
+    def __iter__(self):
+        random.seed(1)
+        yield random.random()
+
+
+@pytest.mark.parametrize(("kind", "warnings"), [(Draws, 1), (CountsPasses, 0), (SeedsItself, 0)])
+def test_augmentation_in_the_persistent_workers_of_another_stream_is_named(kind, warnings, said):
+    Attempt().run(validating(lambda: DataLoader(kind(), **PERSISTENT)))
+    assert ["Draws draws random numbers" in message for message in said()] == [True] * warnings
 
 
 def test_accelerates_stateful_validation_loader_does_not_shift_training():

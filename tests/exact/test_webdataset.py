@@ -4,6 +4,7 @@ import pytest
 import webdataset as wds
 from torch.utils.data import DataLoader
 
+from preempt.errors import ConfigError
 from tests.exact.harness import Attempt, assert_exact
 from tests.exact.test_cursor import epochs_of, warnings_in
 
@@ -102,10 +103,20 @@ def test_a_position_without_the_counts_resumes_from_the_first_epoch(shards):
         (lambda shards: DataLoader(fluent(shards).shuffle(4)), "wds.detshuffle"),
         (lambda shards: wds.WebLoader(fluent(shards)).shuffle(4), "wds.detshuffle"),
         (lambda shards: fluent(shards, resampled=True).with_epoch(2), "deterministic=True"),
-        (lambda shards: wds.WebLoader(shuffled(shards).with_epoch(2), **PERSISTENT), "with_epoch() on the"),
     ],
 )
-def test_an_order_that_cannot_come_back_is_named_before_the_first_step(make, fix, shards, caplog):
-    Attempt(stop_at=1).run(epochs_of(lambda: make(shards)))
+def test_an_order_that_cannot_come_back_is_refused_before_the_first_step(make, fix, shards, caplog):
+    script, run = epochs_of(lambda: make(shards)), Attempt()
+    with pytest.raises(ConfigError, match=fix):
+        run.run(script)
+    assert not run.steps
+    # The refusal's other way out, and a run that is under way already, get a warning.
+    (saved,) = Attempt(stop_at=1, exact=False).run(script).checkpoints
+    assert Attempt(saved, stop_at=1).run(script).steps == 2
+    assert [fix in message for message in warnings_in(caplog)].count(True) == 2
+
+
+def test_shuffles_that_may_go_uncounted_are_named(shards, caplog):
+    Attempt(stop_at=1).run(epochs_of(lambda: wds.WebLoader(shuffled(shards).with_epoch(2), **PERSISTENT)))
     (message,) = warnings_in(caplog)
-    assert fix in message
+    assert "with_epoch() on the" in message

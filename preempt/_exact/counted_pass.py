@@ -124,7 +124,7 @@ class CountedPass(Pass):
         """Whether the stream can be asked, and no loader around it holds back or drops batches."""
         adapter = self._adapter
         counts_are_true = self._stream.loader_counts or not adapter.custom
-        return self._stream.can_be_asked and counts_are_true and not adapter.looks_ahead
+        return self._stream.tells_position and counts_are_true and not adapter.looks_ahead
 
     def _was_last(self, position: int) -> bool:
         """At the end of a pass the stream may count itself as in the next one already."""

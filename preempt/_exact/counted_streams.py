@@ -14,7 +14,9 @@ import functools
 import inspect
 from typing import Any
 
-from preempt._exact import plain
+from torch.utils.data import IterableDataset
+
+from preempt._exact import parts, plain
 from preempt._exact.rng import State
 from preempt.sync.group import rank_and_size
 
@@ -53,9 +55,18 @@ class CountedStream:
         self.loader_counts = loader_counts
 
     @property
-    def can_be_asked(self) -> bool:
-        known = (_SAMPLES_OF_THIS_RANK, _SAMPLES_OF_ALL_RANKS)
-        return self.loader_counts or required_arguments(self._dataset) in known
+    def is_single(self) -> bool:
+        """Whether the dataset is one stream of a kind that we know, and no mix of several."""
+        return required_arguments(self._dataset) in (_SAMPLES_OF_THIS_RANK, _SAMPLES_OF_ALL_RANKS)
+
+    @property
+    def has_state(self) -> bool:
+        return self.loader_counts or self.is_single
+
+    @property
+    def tells_position(self) -> bool:
+        # The state of a mix adds up what its workers took from each stream, and cannot share that out again.
+        return self.is_single or (self.loader_counts and self._loader.num_workers < 2)
 
     def state_after(self, batches: int) -> Any:
         """A loader that counts for itself can only tell the state after its newest batch."""
@@ -100,8 +111,14 @@ class CountedStream:
         if self.loader_counts and state["loader_state"] is not None:
             self.load(state["loader_state"])  # A mix of several streams may read on in each of them.
         self.forget_position()
+        found = self._parts()
         for (path, name), count in state["epoch_counts"].items():
-            setattr(self._parts()[path], name, count)
+            if path in found:
+                setattr(found[path], name, count)
 
     def _parts(self) -> dict[str, Any]:
-        return {"loader": self._loader, "dataset": self._dataset}
+        """The loader, the dataset, and the streams that it mixes."""
+        found = parts.walk({"dataset": self._dataset})
+        return {"loader": self._loader} | {
+            path: part for path, part in found if issubclass(type(part), IterableDataset)
+        }

@@ -52,7 +52,7 @@ class _Feed(private.RestartableIterator):
     """What the wrapper gets from `iter(loader)`. Its pass begins at the first request."""
 
     def __init__(self, follower: FollowedWrapper) -> None:
-        self._follower = weakref.proxy(follower)
+        self._follower = follower
         self._batches: Iterator[Any] | None = None
 
     def restart(self) -> None:
@@ -154,7 +154,7 @@ class FollowedWrapper:
             self.inner.load_state_dict(restart["inner_state"])
         self.inner.begin(max(self._epoch, self.inner.passes))
         history.requests = self.inner.position
-        return _InnerPass(self.inner, weakref.proxy(self))
+        return _InnerPass(self.inner, self)
 
     def _is_being_read(self, besides: _Feed) -> bool:
         """Whether the wrapper still holds an earlier feed that has batches left."""

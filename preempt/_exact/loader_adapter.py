@@ -153,7 +153,7 @@ class LoaderAdapter:
         return stored.encode(stored.ROOTS, found)
 
     def find_owned_state(self) -> OwnedState:
-        has_state = is_stateful(self.stream) if self.counted is None else self.counted.can_be_asked
+        has_state = is_stateful(self.stream) if self.counted is None else self.counted.has_state
         return OwnedState(self.roots(), self.sampler, self.dataset, self.epochs, counts=not has_state)
 
     def length(self) -> int | None:

@@ -99,7 +99,6 @@ HOW = {
 IN_CI = {
     (True, "under_the_guard", "workers"),
     (True, "under_lightning", "alone"),
-    (False, "under_the_guard", "alone"),
     (False, "under_lightning", "persistent"),
 }
 CASES = [
@@ -130,6 +129,66 @@ def test_a_stream_resumes_from_its_state(sandbox, name, own, loop, how):
         epochs = [result["whole"][start : start + 8] for start in (0, 9, 18)]
         orders = {tuple(int(sample) for batch in epoch for sample in batch) for epoch in epochs}
         assert [sorted(order) for order in orders] == [list(range(SAMPLES))] * EPOCHS
+
+
+def mix(kind, workers):
+    import litdata
+
+    for folder in "ab":
+        streaming_packages.write("litdata", str(Path(folder).absolute()))
+
+    def make():
+        streams = [litdata.StreamingDataset(str(Path(folder).absolute()), shuffle=True) for folder in "ab"]
+        size, options = (4, {"length": 24}) if kind == "ParallelStreamingDataset" else (10, {"seed": 1})
+        dataset = getattr(litdata, kind)(streams, **options)
+        return litdata.StreamingDataLoader(dataset, batch_size=size, num_workers=workers)
+
+    assert_exact(epochs_of(make), [9, 12, 13])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [("CombinedStreamingDataset", 0), ("CombinedStreamingDataset", 2), ("ParallelStreamingDataset", 0)],
+)
+def test_a_mix_of_streams_resumes_exactly(sandbox, kind, workers):
+    if not streaming_packages.is_installed("litdata"):
+        pytest.skip("litdata is not installed")
+    job = sandbox.call(mix, kind, workers)
+    assert job.wait(180) == 0, job.output
+
+
+def train_on_ranks(name, own, stop_at, folder):
+    torch.distributed.init_process_group("gloo")
+    seed(0)
+    loader = streaming_packages.loader(name, str(Path("data").absolute()), own=own, reads="reads", **WORKERS)
+
+    def on_batch(guard, batch):
+        if batch is not None:
+            with Path(f"{folder}-{torch.distributed.get_rank()}.txt").open("a") as file:
+                print(batch.tolist(), file=file)
+            torch.distributed.barrier()
+            if guard.steps + 1 == stop_at:
+                guard.request_stop()
+
+    under_the_guard(folder, loader, None, on_batch)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("own", [True, False])
+@pytest.mark.parametrize("name", ["litdata", "streaming"])
+def test_two_ranks_resume_their_shares(sandbox, name, own):
+    if not streaming_packages.is_installed(name):
+        pytest.skip(f"{name} is not installed")
+    assert sandbox.call(streaming_packages.write, name, str(sandbox.folder / "data")).wait() == 0
+    for stop_at, folder, code in ((None, "whole", 0), (6, "run", 75), (None, "run", 0)):
+        ranks = sandbox.ranks(
+            *calling(train_on_ranks, name, own, stop_at, folder), env={"LOCAL_WORLD_SIZE": 2}
+        )
+        assert ranks.wait(120) == [code, code], ranks.output
+    for rank in range(2):
+        whole, pieces = ((sandbox.folder / f"{folder}-{rank}.txt").read_text() for folder in ("whole", "run"))
+        assert pieces == whole
 
 
 class NeedsSomethingElse(IterableDataset):

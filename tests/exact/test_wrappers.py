@@ -1,5 +1,6 @@
 """A `DataLoader` inside a prefetcher or an endless generator resumes exactly, and loads little for it."""
 
+import gc
 import itertools
 import queue
 import random
@@ -162,6 +163,7 @@ def test_a_wrapper_resumes_exactly(kind, caplog):
 
 
 @pytest.mark.parametrize("kind", ENDLESS)
+@pytest.mark.soak_cases("fabric", "two passes at once", "count of steps")
 def test_an_endless_wrapper_resumes_exactly(kind, caplog):
     ENDLESS[kind]()  # Imports draw random numbers.
     assert_exact(until(ENDLESS[kind]))
@@ -237,6 +239,13 @@ def test_one_endless_generator_goes_on_from_epoch_to_epoch():
                 run.step()
 
     assert_exact(script)
+
+
+def test_a_generator_can_be_read_on_after_the_guard_is_closed():
+    endless = cycle(shuffled(6))
+    Attempt().run(until(lambda: endless, steps=2))
+    gc.collect()
+    assert len(list(itertools.islice(endless, 5))) == 5
 
 
 def test_the_scripts_set_epoch_reaches_the_sampler_inside():

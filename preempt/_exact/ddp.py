@@ -7,7 +7,6 @@ differently from the same step of an undisturbed one. So every attempt fixes the
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from preempt import _torch_private as private
 from preempt._log import log
+from preempt._script import data
 
 _fixed: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -33,15 +33,10 @@ def fix_buckets(objects: Iterable[object]) -> None:
         part for obj in objects if isinstance(obj, torch.nn.Module) for part in obj.modules()
     ]
     # A module has no link to the DDP around it, and the user may have tracked only that, or nothing.
-    # But every object has one to its class.
-    for candidate in tracked + gc.get_referrers(*_with_subclasses(DistributedDataParallel)):
+    for candidate in tracked + data.instances_of(DistributedDataParallel):
         if issubclass(type(candidate), DistributedDataParallel) and candidate not in _fixed:
             _fixed.add(candidate)
             _fix(candidate)
-
-
-def _with_subclasses(kind: type[object]) -> list[type[object]]:
-    return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]
 
 
 def _fix(ddp: Any) -> None:

@@ -1,4 +1,4 @@
-"""Looks into the script's generators and variables, for what they tell about its data."""
+"""The looks into the script that following its data needs: at generators, variables, source and the heap."""
 
 from __future__ import annotations
 
@@ -67,6 +67,14 @@ def call_behind(generator: Any) -> Callable[[dict[str, Any]], Iterator[Any]] | N
         return made
 
     return call
+
+
+def instances_of(kind: type) -> list[Any]:
+    """All objects of a class that is written in Python, found through their links to the class."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += type.__subclasses__(each)
+    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), kind)]
 
 
 def shards_after_shuffling(code: list[types.CodeType], *, attribute: str = "", module: str = "") -> bool:

@@ -113,6 +113,7 @@ def assert_as_unguarded(make, before=None, after=None, points=None):
 
 @pytest.mark.parametrize("value", VALUES)
 @pytest.mark.parametrize("kind", PARTS)
+@pytest.mark.soak_cases(*(f"{kind}-{value}" for kind in list(PARTS)[1:] for value in list(VALUES)[1:]))
 def test_the_scripts_value_is_kept(kind, value, caplog):
     assert_as_unguarded(PARTS[kind], lambda part, epoch: part.set_epoch(VALUES[value](epoch)))
     assert not warnings_in(caplog)

@@ -157,13 +157,14 @@ ENDLESS = {
 
 
 @pytest.mark.parametrize("kind", PER_EPOCH)
+@pytest.mark.soak_cases("limit", "custom sampler")
 def test_a_wrapper_resumes_exactly(kind, caplog):
     assert_exact(epochs_of(PER_EPOCH[kind]))
     assert not warnings_in(caplog)
 
 
 @pytest.mark.parametrize("kind", ENDLESS)
-@pytest.mark.soak_cases("fabric", "two passes at once", "count of steps")
+@pytest.mark.soak_cases("fabric", "accelerate", "class", "stream", "two passes at once", "count of steps")
 def test_an_endless_wrapper_resumes_exactly(kind, caplog):
     ENDLESS[kind]()  # Imports draw random numbers.
     assert_exact(until(ENDLESS[kind]))

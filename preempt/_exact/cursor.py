@@ -11,19 +11,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from preempt._exact import hazards, parts, plain, stored
+from preempt._exact import parts, plain, set_epoch, stored, webdataset_stages
+from preempt._exact.counted_pass import CountedPass
 from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.lookahead_pass import LookaheadPass
 from preempt._exact.passes import MapPass, Pass, PassContext, UnpatchedMapPass
 from preempt._exact.rng import State
 from preempt._exact.source import END
 from preempt._exact.stream_pass import StreamPass, find_state_holder
+from preempt._exact.wrapped_pass import WrappedPass
 from preempt._log import log
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
+
+Lasting = Callable[[], Iterable[object]]
+"""Returns the objects that the script's variables held when its loops began, and still hold."""
 
 
 def check_loader(loader: object) -> None:
@@ -47,20 +52,31 @@ class Cursor:
     left; otherwise it begins a new one, which draws from the global generators what the bare loader would.
     Going on draws nothing, so the caller may restore those (`rng.restore`) before or after `open`.
 
-    With `exact=False` the loader is only iterated, and a pass is resumed by reading it again.
+    With `exact=False` the loader is only iterated, and a pass is resumed by reading it again. Without
+    `lasting`, all its parts are taken to last from one epoch to the next.
     """
 
     def __init__(
-        self, loader: Any, *, name: str = "train", prefetched: bool = False, exact: bool = True
+        self,
+        loader: Any,
+        *,
+        name: str = "train",
+        prefetched: bool = False,
+        exact: bool = True,
+        lasting: Lasting | None = None,
     ) -> None:
         check_loader(loader)
         self.name, self._prefetched, self._exact = name, prefetched, exact
+        self._lasting, self._may_refuse = lasting, name.startswith("train")
+        self._looks_inside = True  # Not in a run that an earlier release began, which has other seeds.
+        self._inner: Cursor | None = None  # That of a `DataLoader` inside a wrapper.
         self.position = 0  # Batches of the newest pass that were handed out or skipped.
         self.passes = 0  # Passes begun, over all attempts.
         self.is_open = False
         self._epoch = 0
         self._had_workers = False  # Whether persistent workers had been started before the newest pass.
         self._pass: Pass | None = None
+        self._draw: Callable[[], Any] = _no_batch
         self._loaded: State | None = None  # A loaded state, until the next pass begins.
         self._next_stream_state: Any = None
         self._log_once = functools.partial(_log_once, name, set())
@@ -76,11 +92,13 @@ class Cursor:
 
     def _bind(self, loader: Any) -> None:
         self.loader = loader
-        self._adapter = adapter = LoaderAdapter(loader, exact=self._exact)
+        self._adapter = adapter = LoaderAdapter(loader, exact=self._exact, looks_inside=self._looks_inside)
         self._owned = owned = adapter.find_owned_state()
+        is_lasting = functools.partial(_is_lasting, self._lasting)
         self._context = PassContext(
-            self.name, adapter, owned, rank_and_size()[0], self._prefetched, self._log_once
+            self.name, adapter, owned, rank_and_size()[0], self._prefetched, self._log_once, is_lasting
         )
+        self._bind_inner(adapter.inner)
         # `load_state_dict` takes a value that has its initial digest for one that the script did not set.
         # If each new loader starts with the same value, the script does set it, so we forget that digest.
         fresh = owned.initial_digests
@@ -88,13 +106,48 @@ class Cursor:
         self._initial_digests = kept if self.passes else fresh
         self._pass = self._loaded = None
         self._withheld: set[str] = set()  # What a load between two epochs has left as it was built.
-        self._changes = hazards.DatasetChanges(
-            adapter.dataset, gets_epoch=adapter.streams and hasattr(adapter.dataset, "set_epoch")
-        )
-        for hazard in hazards.of_loader(loader, adapter.core):
-            self._warn_of_hazard(hazard)
+        self._is_checked = False
 
-    def _warn_of_hazard(self, text: str) -> None:
+    def _check(self) -> None:
+        """Before a loader's first pass: refuse, or else name, what will keep it from resuming exactly."""
+        adapter, self._is_checked = self._adapter, True
+        if not adapter.is_in_order and adapter.patched:
+            self._log_once(logging.INFO, "in_order=False is ignored, since that order could not be resumed")
+        elif not adapter.is_in_order:
+            self._warn_on_rank_0(
+                "with in_order=False its order depends on timing, so a resumed run may repeat or miss a few "
+                "batches. Set in_order=True."
+            )
+        if type(self.loader) in (list, tuple, range):
+            return
+        unseeded = webdataset_stages.find_unseeded(adapter.stream)
+        if unseeded and self._may_refuse and self._exact and not self.passes:
+            raise ConfigError(f"loader {self.name!r}: {unseeded} To accept that instead, set exact=False.")
+        if unseeded:
+            self._warn_on_rank_0(unseeded)
+        if webdataset_stages.may_shuffle_uncounted(adapter.stream):
+            self._warn_on_rank_0(
+                "its WebDataset may repeat inside persistent workers, where nobody counts the shuffles, so "
+                "a run that is resumed after its first epoch is not bit-exact. Call with_epoch() on the "
+                "WebLoader, or set persistent_workers=False."
+            )
+
+    def allow_refusals(self, allowed: bool) -> None:
+        """Only a loader that trains is refused, and only in a new run."""
+        self._may_refuse = allowed
+
+    def _bind_inner(self, inner: LoaderAdapter | None) -> None:
+        if inner is None:
+            self._inner = None
+        elif self._inner is None:
+            # A wrapper may read ahead, so each batch is seeded by its position. A stream cannot be.
+            self._inner = Cursor(
+                inner.loader, name=self.name, prefetched=not inner.streams, lasting=self._lasting
+            )
+        elif self._inner.loader is not inner.loader:
+            self._inner.rebind(inner.loader)
+
+    def _warn_on_rank_0(self, text: str) -> None:
         if not rank_and_size()[0]:  # The ranks have loaders of one kind.
             self._log_once(logging.WARNING, text)
 
@@ -107,13 +160,13 @@ class Cursor:
             return
         new = LoaderAdapter(loader, exact=False)
         if self._adapter.persistent and new.persistent and new.core is not self._adapter.core:
-            self._warn_of_hazard(
+            self._warn_on_rank_0(
                 "it is built anew and has persistent workers, so a run that stops between two epochs is not "
                 "bit-exact. Build it once, or set persistent_workers=False."
             )
         carried, self._carried = self._carried, {}
         if carried and carried.items() & new.find_owned_state().initial_digests.items():
-            self._warn_of_hazard(
+            self._warn_on_rank_0(
                 "it is built anew for each epoch, but the first epoch after the stop took over the state of "
                 "the one before, so the run is not bit-exact. Build it once."
             )
@@ -125,12 +178,24 @@ class Cursor:
         return len(self.loader)
 
     @property
+    def can_skip(self) -> bool:
+        """Whether a pass can be resumed at any batch without loading the earlier ones."""
+        return isinstance(self._pass, MapPass)
+
+    def undoer(self) -> Callable[[], None]:
+        """A function that puts the global generators and the loader's own state back to what they are now."""
+        return functools.partial(self._owned.rewind, self._owned.snapshot())
+
+    @property
     def resuming(self) -> bool:
         """Whether the next `open` goes on with a pass from a checkpoint."""
         return self._loaded is not None and self._loaded["open_pass"] is not None
 
     def open(self, epoch: int | None = None) -> Iterator[Any]:
-        """Begin or go on with a pass. `epoch` goes to `set_epoch`; by default it counts the passes."""
+        """Begin or go on with a pass.
+
+        `epoch` goes to `set_epoch`, unless the script calls that itself. By default it counts the passes.
+        """
         self.begin(epoch)
         return self._batches(self._pass)
 
@@ -141,6 +206,8 @@ class Cursor:
     def begin(self, epoch: int | None = None) -> None:
         """`open`, for a caller that takes the batches from `draw`."""
         self.end()
+        if not self._is_checked:
+            self._check()
         saved, self._loaded = self._loaded and self._loaded["open_pass"], None
         if saved is None:
             self._epoch = self.passes if epoch is None else epoch
@@ -148,49 +215,77 @@ class Cursor:
             self.position = 0
         if self._withheld and self._pass is not None and self._epoch > self._withheld_in:
             self._initial_digests |= {path: self._owned.initial_digests[path] for path in self._withheld}
-            self._warn_of_hazard(
+            self._warn_on_rank_0(
                 f"{min(self._withheld).replace(':', '.')} started over after the stop, since the data seemed "
                 "to be built anew for each epoch, so the run is not bit-exact. Build it above the epochs "
                 "loop, with no unused copy."
             )
         self._had_workers = self._adapter.worker_start_state is not None
+        with self._adapter.epochs.while_loading():
+            self._pass = self._make_pass(saved)
+        self._next_stream_state, self.is_open, self._draw = None, True, self._draw_first
+
+    def _make_pass(self, saved: State | None) -> Pass:
+        adapter = self._adapter
         previous = None if self._pass is None else self._pass.state_for_replay()
-        self._adapter.begin_pass(self.passes, self._epoch)
-        if self._adapter.persistent and (change := self._changes.at_pass()):
-            self._warn_of_hazard(change)
+        adapter.begin_pass(self.passes, self._epoch)
+        if adapter.epochs.is_left_to_script:
+            self._log_once(logging.INFO, "the script sets its epoch, so the guard does not call set_epoch")
+        if adapter.persistent and adapter.patched:
+            self._restart_workers_if_outdated()
         common = self._context, self.passes, self.position, saved
-        if (adapter := self._adapter).streams or adapter.custom or not adapter.transparent:
-            kind = (
-                LookaheadPass
-                if adapter.looks_ahead and find_state_holder(adapter) is not None
-                else StreamPass
-            )
-            self._pass = kind(*common, self._next_stream_state, previous)
-        else:
-            self._pass = (MapPass if adapter.patched else UnpatchedMapPass)(*common)
-        self._next_stream_state, self.is_open = None, True
+        if self._inner is not None:
+            return WrappedPass(*common, self._inner, self._next_stream_state, self._pass)
+        if adapter.counted is not None:
+            return CountedPass(*common, self._next_stream_state)
+        if adapter.looks_ahead and find_state_holder(adapter) is not None:
+            return LookaheadPass(*common, self._next_stream_state, previous)
+        if adapter.streams or adapter.custom or not adapter.transparent:
+            return StreamPass(*common, self._next_stream_state, previous)
+        return MapPass(*common) if adapter.patched else UnpatchedMapPass(*common)
+
+    def _restart_workers_if_outdated(self) -> None:
+        """Let the workers see a change that the script has made, since those of a resumed run will see it."""
+        changed = self._adapter.find_changed_field()
+        if changed is None or self._pass is None or self._adapter.iterator is None:
+            return
+        self._log_once(logging.INFO, f"{changed} has changed, so its persistent workers are started again")
+        self._next_stream_state = self._pass.next_stream_state()
+        self._adapter.close()
+        # They start from what a checkpoint would hold, which leaves out the counters that the script sets.
+        start = self._adapter.worker_start_state
+        self._adapter.load_worker_start_state(
+            start and {**start, "owned": self._owned.prune([start["owned"]])[0]}
+        )
 
     def draw(self) -> Any:
         """The next batch, or `END`."""
-        if not self.is_open or self._pass is None:
-            return END
-        batch = self._pass.draw()
+        batch = self._draw()
         if batch is END:
             self.end()
         else:
             self.position += 1
         return batch
 
+    def _draw_first(self) -> Any:
+        """A loader whose `__iter__` is a generator begins its pass only now."""
+        assert self._pass is not None
+        self._draw = self._pass.draw
+        with self._adapter.epochs.while_loading():
+            return self._draw()
+
     def end(self) -> None:
         """Give up the rest of the pass."""
         if self.is_open and self._pass is not None:
-            self.is_open = False
+            self.is_open, self._draw = False, _no_batch
             self._pass.watch_counters()
             self._pass.end()
 
     def close(self) -> None:
         self.end()
         self._adapter.close()
+        if self._inner is not None:
+            self._inner.close()
 
     def state_dict(self, consumed: int | None = None, *, between: bool = False) -> State:
         """A snapshot of the newest pass after `consumed` batches; by default, of where the cursor stands."""
@@ -201,7 +296,11 @@ class Cursor:
         if self._loaded is not None:
             if self.resuming and not between:
                 return self._loaded
-            return {**self._loaded, "open_pass": None, "owned": owned.prune([owned.capture()])[0]}
+            current = {
+                "owned": owned.prune([owned.capture()])[0],
+                "set_epoch_calls": self._adapter.epochs.capture(),
+            }
+            return {**self._loaded, **current, "open_pass": None}
         position = self.position if consumed is None else consumed
         if not 0 <= position <= self.position:
             raise PreemptError(f"loader {self.name!r} gave {self.position} batches, not consumed={consumed}")
@@ -219,8 +318,8 @@ class Cursor:
         for (key, at), part in zip(snapshots.items(), pruned, strict=True):
             open_pass = {**(open_pass or {}), key: {**at, "owned": part}}
         digests = dict(self._initial_digests)
-        if between and _is_of_one_epoch({"passes": self.passes, "epoch": self._epoch}):
-            for path in owned.with_a_successor():  # As in `_bind`.
+        if between and self._lasting and _is_of_one_epoch({"passes": self.passes, "epoch": self._epoch}):
+            for path in owned.built_for_one_epoch(self._lasting()):  # As in `_bind`.
                 digests.pop(path, None)
         return {
             "passes": self.passes,
@@ -232,6 +331,8 @@ class Cursor:
             "initial_digests": digests,
             "worker_start_state": start and {**start, "owned": owned.prune([start["owned"]])[0]},
             "next_stream_state": next_stream_state,
+            "set_epoch_calls": self._adapter.epochs.capture(),
+            "looks_inside": self._looks_inside,
         }
 
     def seek(self, epoch: int, position: int) -> None:
@@ -255,7 +356,7 @@ class Cursor:
         *,
         resized: bool = False,
         in_place: bool = True,
-        census: dict[int, type] | None = None,
+        back_since: int = 0,
     ) -> None:
         """Take over a snapshot.
 
@@ -263,10 +364,14 @@ class Cursor:
             resized: The snapshot is rank 0's, from a job with another number of ranks.
             in_place: The script has only come back to where it stopped. If it has gone on instead, a
                 generator that it has seeded anew for the next epoch keeps that seed.
-            census: The objects from before this epoch. A part that is newer has counted no earlier pass.
+            back_since: When it came back, on the clock of `set_epoch`. Its later calls are for the next pass.
         """
         self.close()
-        saved, owned = stored.decode(stored.CURSOR, state), self._owned
+        saved = stored.decode(stored.CURSOR, state)
+        self._looks_inside = saved.get("looks_inside", False)
+        if self._inner is not None and not self._looks_inside:
+            self._bind(self.loader)
+        owned = self._owned
         self.passes, self._epoch, self.position = saved["passes"], saved["epoch"], saved["position"]
         old, new, open_pass = saved["size"], self._size(), saved["open_pass"]
         resized = resized or saved.get("resized", False)
@@ -292,14 +397,23 @@ class Cursor:
         self._initial_digests = first = saved["initial_digests"]
         untouched = owned.untouched(first)
         force = in_place or open_pass is not None
-        if census and not force and _is_of_one_epoch(saved):
-            rebuilt = (owned.built_since(census) & untouched) | (owned.counters().keys() - first.keys())
+        if self._lasting and not force and _is_of_one_epoch(saved):
+            # One epoch does not show whether the script builds its data anew for each.
+            rebuilt = owned.built_for_one_epoch(self._lasting()) & untouched
+            rebuilt |= owned.initial_digests.keys() - first.keys()
             self._withheld = rebuilt & saved["owned"].keys()
             self._withheld_in = self._epoch + 1
             untouched -= self._withheld
             self._initial_digests = {path: first[path] for path in first.keys() - self._withheld}
         taken = {path: value for path, value in saved["owned"].items() if force or path in untouched}
+        epochs = self._adapter.epochs
+        if open_pass is not None and "set_epoch_calls" not in saved:
+            epochs.forget_presets()  # The release that began this pass set every part's epoch itself.
+        epochs.load(saved.get("set_epoch_calls", {}), None if force else back_since)
+        before = plain.digest(owned.capture())
         owned.load(taken)
+        if plain.digest(owned.capture()) != before:
+            epochs.repeat_new_calls()
         changed = (path for path, value in taken.items() if plain.digest(value) != first.get(path))
         self._carried = {} if force else {path: first[path] for path in changed}
         self._adapter.load_worker_start_state(saved["worker_start_state"])
@@ -315,11 +429,13 @@ class Cursor:
 class Cursors:
     """The cursors of one guard by name, and the saved states of loaders that the script has yet to use."""
 
-    def __init__(self, *, exact: bool) -> None:
-        self._exact = exact
+    def __init__(self, *, exact: bool, lasting: Lasting | None) -> None:
+        self._exact, self._lasting = exact, lasting
         self._cursors: dict[str, Cursor] = {}
         self._saved: dict[str, State] = {}
-        self._census: dict[int, type] | None = None
+        self._back_since = 0
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(set_epoch.watching())
 
     def __getitem__(self, name: str) -> Cursor:
         return self._cursors[name]
@@ -327,7 +443,8 @@ class Cursors:
     def bind(self, name: str, loader: Any) -> Cursor:
         """The cursor of this name, over `loader`."""
         if name not in self._cursors:
-            self._cursors[name] = Cursor(loader, name=name, exact=self._exact)
+            self._cursors[name] = Cursor(loader, name=name, exact=self._exact, lasting=self._lasting)
+            self[name].allow_refusals(name not in self._saved)
         elif self[name].loader is not loader:
             self[name].check_rebuilt(loader)
             self[name].rebind(loader)
@@ -337,16 +454,16 @@ class Cursors:
         """`bind`, and load the saved state if the cursor has not had it yet."""
         cursor = self.bind(name, loader)
         if name in self._saved:
-            cursor.load_state_dict(self._saved.pop(name), in_place=in_place, census=self._census)
-            if not self._saved:
-                self._census = None
+            cursor.load_state_dict(self._saved.pop(name), in_place=in_place, back_since=self._back_since)
         return cursor
 
+    def begin_loops(self) -> None:
+        """The script starts its first loop. It may have defined or imported samplers inside the guard."""
+        set_epoch.watch_from_now()
+
     def resume_between_epochs(self) -> None:
-        """One epoch does not show whether the script builds its data anew for each, so note what exists."""
-        states = (stored.decode(stored.CURSOR, state) for state in self._saved.values())
-        if any(state["owned"] and _is_of_one_epoch(state) for state in states):
-            self._census = parts.census()
+        """The script is back between two epochs. Its calls of `set_epoch` from now on are for the next."""
+        self._back_since = set_epoch.watch_from_now()
 
     def keep_for_later(self, name: str) -> None:
         """Have the next `restore` bring the cursor back to where it is now."""
@@ -364,6 +481,7 @@ class Cursors:
 
     def load_state_dict(self, states: dict[str, State]) -> None:
         self._saved = dict(states)
+        self._back_since = set_epoch.watch_from_now()
 
     @staticmethod
     def resized(states: dict[str, State]) -> dict[str, State]:
@@ -374,9 +492,17 @@ class Cursors:
 
     def close(self) -> None:
         # Let go of the loaders too. Torch takes 5 s to end persistent workers from the garbage collector.
-        with contextlib.ExitStack() as undo:
+        with self._undo as undo:
             while self._cursors:
                 undo.callback(self._cursors.popitem()[1].close)
+
+
+def _is_lasting(lasting: Lasting | None, value: object) -> bool:
+    return lasting is None or id(value) in parts.reachable_from(lasting())
+
+
+def _no_batch() -> Any:
+    return END
 
 
 def _is_of_one_epoch(state: State) -> bool:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from preempt import _torch_private as private
 from preempt._log import log
-from preempt._script.objects import all_instances
+from preempt._script.data import instances_of
 from preempt.errors import PreemptError
 
 _fixed: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -34,7 +34,7 @@ def fix_buckets(objects: Iterable[object]) -> None:
         part for obj in objects if isinstance(obj, torch.nn.Module) for part in obj.modules()
     ]
     # A module has no link to the DDP around it, and the user may have tracked only that, or nothing.
-    for candidate in tracked + all_instances(DistributedDataParallel):
+    for candidate in tracked + instances_of(DistributedDataParallel):
         if _is_ddp(candidate) and candidate not in _fixed:
             _fixed.add(candidate)
             _fix(candidate)
@@ -42,7 +42,7 @@ def fix_buckets(objects: Iterable[object]) -> None:
 
 def is_in_a_join(objects: Iterable[object]) -> bool:
     """Whether the script trains one of these under `model.join()`, which lets a rank run out of batches."""
-    return any(getattr(vars(obj).get("_join_config"), "enable", False) for obj in objects if _is_ddp(obj))
+    return any(map(private.has_joined, filter(_is_ddp, objects)))
 
 
 def _is_ddp(obj: object) -> bool:

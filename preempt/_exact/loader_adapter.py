@@ -18,9 +18,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from preempt import _torch_private as private
-from preempt._exact import datasets_streams, other_loaders, rng, stored
+from preempt._exact import counted_streams, datasets_streams, other_loaders, parts, rng, stored, wrappers
 from preempt._exact.owned import OwnedState, inner_samplers
 from preempt._exact.parts import is_from
+from preempt._exact.set_epoch import EpochSetter
 
 
 def is_torchdata(loader: object) -> bool:
@@ -28,7 +29,9 @@ def is_torchdata(loader: object) -> bool:
 
 
 def is_stateful(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+    """Whether `value` can tell its state without being given anything, and load it."""
+    has_methods = all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    return has_methods and not counted_streams.required_arguments(value)
 
 
 class LoaderAdapter:
@@ -39,11 +42,13 @@ class LoaderAdapter:
         patched: Whether we make the core's iterator ourselves.
         looks_ahead: Whether a wrapper loads each batch while the one before it is still to be trained on.
         transparent: Whether the wrappers are known to yield one batch for each of the core's.
+        counted: What holds the position, if the dataset is one of the `counted_streams`.
+        inner: The adapter of a `DataLoader` inside a wrapper that we do not know, if we can follow it.
         iterator: torch's own iterator, in the newest pass, if we made it.
         worker_start_state: The random state, epoch and pass in which the persistent workers first started.
     """
 
-    def __init__(self, loader: Any, *, exact: bool) -> None:
+    def __init__(self, loader: Any, *, exact: bool, looks_inside: bool = False) -> None:
         self.loader = core = loader
         self._in_fabric = is_from(
             loader, ("lightning.fabric.", "lightning_fabric.")
@@ -63,8 +68,23 @@ class LoaderAdapter:
             self.patched = private.TORCHDATA.available()
         self.iterator: Any = None
         self._iterated = False
-        self.epoch = self.pass_number = 0
+        self._fields: dict[str, str] | None = None
+        self.counted: counted_streams.CountedStream | None = None
+        if self.core is not None and self.streams and counted_streams.required_arguments(self.dataset):
+            self.counted = counted_streams.CountedStream(core, loader_counts=is_stateful(core))
+        self.inner = self._find_inner() if exact and looks_inside else None
+        inner_parts = {} if self.inner is None else self.inner.parts_with_epochs()
+        self.epochs = EpochSetter(self.parts_with_epochs(), inner_parts)
+        self.pass_number = 0
         self.worker_start_state: rng.State | None = None
+
+    def _find_inner(self) -> LoaderAdapter | None:
+        is_wrapper = self.core is None and type(self.loader) not in (list, tuple, range, dict)
+        loader = wrappers.find_loader(self.loader) if is_wrapper and not is_stateful(self.loader) else None
+        if loader is None or is_torchdata(loader):
+            return None
+        inner = LoaderAdapter(loader, exact=True)
+        return inner if inner.patched and not inner.custom else None
 
     @property
     def custom(self) -> bool:
@@ -101,19 +121,40 @@ class LoaderAdapter:
 
     @property
     def persistent(self) -> bool:
-        return bool(self.workers and self.core.persistent_workers)
+        """Whether the workers live on from one pass to the next."""
+        is_restarted = self.counted is not None and self.patched
+        return bool(self.workers and self.core.persistent_workers) and not is_restarted
+
+    @property
+    def is_in_order(self) -> bool:
+        return not self.workers or bool(getattr(self.core, "in_order", True))
+
+    def find_changed_field(self) -> str | None:
+        """An attribute that loading reads, and that the script has changed since the last call."""
+        gets_epoch = self.streams and hasattr(self.dataset, "set_epoch")  # See `_in_first_epoch`.
+        before, self._fields = self._fields, {}
+        for path, own, name in parts.fields({"dataset": self.dataset}):
+            if not (gets_epoch and ("epoch" in name or "seed" in name)):
+                self._fields[path.replace(":", ".")] = repr(
+                    own[name]
+                )  # As text, since NaN differs from itself.
+        if before is None:
+            return None
+        paths = sorted(before.keys() | self._fields.keys())
+        return next((path for path in paths if before.get(path) != self._fields.get(path)), None)
 
     def roots(self) -> dict[str, Any]:
         """The parts of the loader that may hold generators, by their stored names."""
         if self.core is None:
-            parts = {} if type(self.loader) in (list, tuple, range) else {"loader": self.loader}
+            found = {} if type(self.loader) in (list, tuple, range) else {"loader": self.loader}
         else:
-            parts = {"generator": self.core.generator, "sampler": self.sampler}
-            parts |= {"dataset": self.dataset, "collate_fn": self.core.collate_fn}
-        return stored.encode(stored.ROOTS, parts)
+            found = {"generator": self.core.generator, "sampler": self.sampler}
+            found |= {"dataset": self.dataset, "collate_fn": self.core.collate_fn}
+        return stored.encode(stored.ROOTS, found)
 
     def find_owned_state(self) -> OwnedState:
-        return OwnedState(self.roots(), self.sampler, self.dataset, counts=not is_stateful(self.stream))
+        has_state = is_stateful(self.stream) if self.counted is None else self.counted.has_state
+        return OwnedState(self.roots(), self.sampler, self.dataset, self.epochs, counts=not has_state)
 
     def length(self) -> int | None:
         # A `DataLoader` remembers the length that it gave, and then warns of every batch beyond it.
@@ -126,18 +167,16 @@ class LoaderAdapter:
         finally:
             fields.update(before)
 
+    def parts_with_epochs(self) -> dict[str, Any]:
+        """The parts that may have a `set_epoch`, by their stored paths."""
+        found = {"loader": self.loader, "dataset": self.dataset if self.streams else None}
+        return found | dict(inner_samplers(self.sampler))
+
     def begin_pass(self, number: int, epoch: int) -> None:
         self.pass_number = number
-        self.set_epoch(epoch)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
         if self._in_fabric:
             private.set_fabric_epoch(self.loader, epoch)
-        parts = [self.loader, self.dataset if self.streams else None]
-        for part in parts + [part for _, part in inner_samplers(self.sampler)]:
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
+        self.epochs.begin_pass(epoch)
 
     def load_worker_start_state(self, state: rng.State | None) -> None:
         self.worker_start_state = state
@@ -176,15 +215,16 @@ class LoaderAdapter:
         if self.persistent and self.worker_start_state is None:
             self.worker_start_state = {
                 **owned.snapshot(),
-                "epoch": self.epoch,
+                "epoch": self.epochs.epoch,
                 "pass_number": self.pass_number,
+                "seeds_stay_alike": True,
             }
 
     @contextlib.contextmanager
     def intercept(self, make: Callable[[], Any]) -> Iterator[None]:
         """While the block runs, the core gets its iterator from `make`, if it is `patched`."""
         before = self.iterator
-        with private.iterator_from(self.core, make) if self.patched else contextlib.nullcontext():
+        with private.IteratorOverride(self.core, make) if self.patched else contextlib.nullcontext():
             yield
         if self.iterator is not before and is_torchdata(self.core):
             private.give_iterator(self.core, self.iterator)
@@ -193,6 +233,8 @@ class LoaderAdapter:
         """The core with other values in `fields`. A `StatefulDataLoader` starts from `start_state`."""
         copy: Any = object.__new__(kind or type(self.core))
         vars(copy).update(vars(self.core), **fields, **{private.TORCHDATA_START_STATE: start_state})
+        if not self.is_in_order:
+            copy.in_order = True  # An order that depends on timing could not be resumed.
         other_loaders.followed[id(copy)] = copy
         return copy
 
@@ -233,18 +275,20 @@ class LoaderAdapter:
     @contextlib.contextmanager
     def _in_first_epoch(self) -> Iterator[None]:
         """Persistent workers keep the dataset as it was at their start, whatever `set_epoch` does later."""
-        now = self.epoch
-        if self.worker_start_state is not None and self.streams:
-            # These keep their epoch in shared memory, so their workers do see each new one.
-            shared = [(stream, stream.epoch) for stream in datasets_streams.find(self.stream)]
-            self.set_epoch(self.worker_start_state["epoch"])
-            for stream, epoch in shared:
-                stream.set_epoch(epoch)
+        first, epochs = self.worker_start_state, self.epochs
+        if first is None or not self.streams:
+            yield
+            return
+        epoch, calls = epochs.epoch, epochs.capture()
+        # These keep their epoch in shared memory, so their workers do see each new one.
+        shared = [(stream, stream.epoch) for stream in datasets_streams.find(self.stream)]
+        epochs.restore(first.get("set_epoch_calls", {}), first["epoch"])
+        for stream, its_epoch in shared:
+            stream.set_epoch(its_epoch)
         try:
             yield
         finally:
-            if self.epoch != now:
-                self.set_epoch(now)
+            epochs.restore(calls, epoch)
 
     def close(self) -> None:
         """End the workers that we started."""

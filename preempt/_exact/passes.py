@@ -6,6 +6,8 @@ move depends on the loader:
 
 - `MapPass` runs only the sampler, so the skipped samples are never loaded.
 - `UnpatchedMapPass` replays a map-style loader whose iterator we may not, or cannot, make ourselves.
+- `counted_pass` has the one for streams that are told how many samples were used.
+- `wrapped_pass` has the one for an iterable with a `DataLoader` inside.
 - `stream_pass` has the one for all other iterables.
 """
 
@@ -21,7 +23,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from preempt._exact import seeds
+from preempt._exact import plain, seeds
 from preempt._exact.loader_adapter import LoaderAdapter, is_stateful
 from preempt._exact.owned import OwnedState, is_stock
 from preempt._exact.rng import State
@@ -38,6 +40,7 @@ class PassContext:
     rank: int
     prefetched: bool
     log_once: Callable[[int, str], None]  # Takes a level, and a sentence about this loader.
+    is_lasting: Callable[[object], bool]  # Whether the script keeps this object from one epoch to the next.
 
 
 class Pass:
@@ -92,6 +95,13 @@ class Pass:
             context.log_once(logging.INFO, f"replaying {self._start} batches, as {reason}")
         skip = functools.partial(read_past, context.name, show=not context.rank)
         return self._source.replay(saved, self._start, skip)
+
+    def _warn_of_state(self, error: plain.NotPlain) -> None:
+        self._context.log_once(
+            logging.WARNING,
+            f"its state holds {error}, which a checkpoint cannot, so a resumed run will replay the "
+            "epoch. Keep to dicts, lists, arrays, tensors, numbers and strings.",
+        )
 
     def _warn_of_difference(self, what: str) -> None:
         self._context.log_once(

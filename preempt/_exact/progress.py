@@ -65,7 +65,7 @@ class Progress:
         script.call_on_arrival(self._arrive_in_own_loop)
         self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
-        self._cursors = Cursors(exact=exact)
+        self._cursors = Cursors(exact=exact, lasting=script.lasting_objects if script.is_enabled else None)
         self._saved: rng.State = {}  # The loaded checkpoint, until its resume point is reached.
         self._point: ResumePoint | None = None
         self._first_rng: rng.State = {}  # As it was at the first attempt's `resume()`.
@@ -93,7 +93,7 @@ class Progress:
 
         self._undo = contextlib.ExitStack()
         if exact:
-            self._undo.enter_context(steady_persistent_loaders())
+            self._undo.enter_context(steady_persistent_loaders(lambda: host.steps))
 
     def epochs(self, n: int, start: int = 0) -> Iterator[int]:
         return self._run_epochs(_count("epochs(n)", n), _count("epochs(start=)", start))
@@ -275,6 +275,8 @@ class Progress:
         self._host.ready()
         if self._exact and self._phase in BEFORE_ANY_LOOP:
             fix_buckets(())  # For a model that was wrapped after `resume()`.
+        if self._phase in BEFORE_ANY_LOOP:
+            self._cursors.begin_loops()
         self._advance(LoopEvent.START)
         self._script.on_guards_loop()
         return not self._host.finished

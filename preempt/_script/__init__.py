@@ -14,7 +14,8 @@ running script, and gives the `route` of loops around a safe point. `refusals` r
 describes the others in a checkpoint's `notes`. `way_back` leads a resumed script into them again, with `counts`
 for `range` and its like. `tracing` lets us act between two of the script's lines.
 
-Apart from these, `callers` tells which sweep or which lines have started a training.
+Apart from these, `callers` tells which sweep or which lines have started a training, and `data` looks into the
+generators around a loader.
 """
 
 __all__: list[str] = []

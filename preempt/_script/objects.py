@@ -14,7 +14,6 @@ import dis
 import enum
 import fractions
 import functools
-import gc
 import inspect
 import io
 import pathlib
@@ -361,14 +360,6 @@ def refill(container: Any, new_items: list[Any]) -> None:
         container.update(new_items)
     else:
         container.extend(new_items)
-
-
-def all_instances(cls: type) -> list[Any]:
-    """In this process, wherever they are. Every object refers to its class."""
-    classes = [cls]
-    for each in classes:
-        classes += type.__subclasses__(each)
-    return [obj for obj in gc.get_referrers(*classes) if is_a(obj, cls)]
 
 
 def source_files(obj: object) -> Iterator[str]:

@@ -34,7 +34,7 @@ class Script:
     """For the training thread. If it is not `enabled`, it sees only what `resume()` is given."""
 
     def __init__(self, *, enabled: bool) -> None:
-        self._is_enabled = enabled
+        self.is_enabled = enabled
         self.position = Position()
         self.awaits_first_step = True
         self.found: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Script:
         self.stop_waiting()
         self._end_restoration()
         self.position.close()
-        self._is_enabled = False
+        self.is_enabled = False
         self._search, self._tracked, self._given = None, Tracked({}), Given()
 
     @property
@@ -78,14 +78,14 @@ class Script:
         return self._tracked
 
     def _on_load(self, state: Any) -> None:
-        if state and self._is_enabled:
+        if state and self.is_enabled:
             snapshot, notes = variables.from_state(state)
             self._loaded = snapshot, Notes(**notes)
 
     def begin(self, reload: Callable[[Collection[str]], None], *, finished: bool) -> None:
         """The tracked objects are loaded. `reload` reads some of them from the checkpoint again."""
         saved, self._loaded = self._loaded, None
-        if self._is_enabled:
+        if self.is_enabled:
             roots = {**self._tracked.objects(), **self._given.ordinary} if self._has_frames else {}
             position = self.position if self._has_frames else None
             self._search = Search(self._given.rules_for_the_rest(self._tracked), roots, position)
@@ -171,9 +171,9 @@ class Script:
         if self._search is not None and not self.is_on_the_way:
             self._notes.marks |= dict.fromkeys(names, self._search.mark())
 
-    def lasting_objects(self) -> list[Any] | None:
-        """What the script had when its loops began and still has, but for its models. None if unknown."""
-        return self._search.lasting_objects() if self._search and self._has_frames else None
+    def lasting_objects(self) -> list[Any]:
+        """What the script had when its loops began and still has, but for its models."""
+        return self._search.lasting_objects() if self._search else []
 
     def modules(self) -> list[Any]:
         """The tracked objects, and the modules that the script had when its loops began."""

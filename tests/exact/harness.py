@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from preempt import ignore
 from preempt._exact import plain
 from preempt._exact.progress import Progress
 from preempt._script.script import Script
@@ -50,6 +51,13 @@ class Noisy(Dataset):
         return torch.tensor([index, *noise()], dtype=torch.float64)
 
 
+class OnlyLooks(Script):
+    """Tells the loaders what the script holds. It saves nothing, so the loops must find their way alone."""
+
+    def locate(self, loops):
+        return None
+
+
 class Attempt:
     """The part of a guard that the loops need. Its trace stands for the tracked objects."""
 
@@ -63,7 +71,8 @@ class Attempt:
 
     def __init__(self, saved=None, stop_at=None, *, exact=True):
         """`stop_at` numbers a safe point. With "all" or "first" it saves at those, and goes on."""
-        self.progress = Progress(self, Script(enabled=False), exact=exact)
+        self.script = OnlyLooks(enabled=True)
+        self.progress = Progress(self, self.script, exact=exact)
         self.epochs, self.batches = self.progress.epochs, self.progress.batches
         self.saved, self.stop_at, self.points = saved, stop_at, 0
         self.steps, self.trace, self.checkpoints = 0, [], []
@@ -73,6 +82,8 @@ class Attempt:
         if not self.begun:
             self.begun = True
             self.progress.begin(self.objects)
+            self.script.track({"run": ignore(self)})
+            self.script.begin(None, finished=False)
         if self.saved is not None:
             (self.steps, trace, state), self.saved = self.saved, None
             self.trace = list(trace)
@@ -102,7 +113,7 @@ class Attempt:
 
     def run(self, script):
         seed(0)
-        with contextlib.closing(self.progress), contextlib.suppress(Stop):
+        with contextlib.closing(self.script), contextlib.closing(self.progress), contextlib.suppress(Stop):
             script(self)
             self.final = self.checkpoint(final=True)
         return self

@@ -53,7 +53,7 @@ def test_a_loop_of_trainings_that_is_stopped_twice(starts, warnings, what, skips
 
 
 def test_trainings_that_differ_only_in_the_environment(starts, monkeypatch):
-    monkeypatch.setattr("preempt._run.callers.variables", lambda _frame: {})
+    monkeypatch.setattr("preempt._script.callers.variables", lambda _frame: {})
     expected, done = undisturbed(TRAININGS["data"]), {}
     for _ in range(2):
         with starts():
@@ -91,7 +91,7 @@ def test_a_restart_between_two_trainings_starts_the_second_afresh(starts, warnin
 
 @pytest.mark.parametrize("options", [{}, {"dir": "run"}])
 def test_a_finished_run_is_not_passed_off_as_a_longer_one(starts, options, monkeypatch):
-    monkeypatch.setattr("preempt._run.callers.variables", lambda _frame: {})
+    monkeypatch.setattr("preempt._script.callers.variables", lambda _frame: {})
     with starts():
         train(epochs=2, **options)
     with starts(), pytest.raises(PreemptError, match="the number of epochs was 2 and is 5 now"):

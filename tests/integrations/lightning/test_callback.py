@@ -276,15 +276,10 @@ def test_misplaced_callbacks_are_refused(monkeypatch):
 
 
 def test_the_manual(monkeypatch):
-    start, load, hooks = [block for block in python_blocks("docs/lightning.md") if "Fabric" not in block]
+    start, load = [block for block in python_blocks("docs/lightning.md") if "Fabric" not in block]
     monkeypatch.setenv("PREEMPT_DIR", "runs/gpt")
     loader = DataLoader(train.Noisy(8), batch_size=4)
     names = {"model": Model(), "MyModel": Model, "train_loader": loader, "val_loader": loader}
-    for block in (start, load, hooks):
+    for block in (start, load):
         exec(block, names)
     assert torch.equal(names["trained"].head.weight, names["model"].head.weight)
-    checkpoint, first, second = {}, names["KeepsOutputs"](), names["KeepsOutputs"]()
-    first.outputs.append(1)
-    first.on_save_checkpoint(checkpoint)
-    second.on_load_checkpoint(checkpoint)
-    assert second.outputs == [1]

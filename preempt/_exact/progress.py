@@ -12,7 +12,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
@@ -60,8 +60,16 @@ class Host(Protocol):
 class Progress:
     """The loops of one guard. Make it when the guard is entered, and `close()` it on the way out."""
 
-    def __init__(self, host: Host, script: Script, *, exact: bool = True) -> None:
+    def __init__(
+        self,
+        host: Host,
+        script: Script,
+        *,
+        exact: bool = True,
+        on_epoch_start: Callable[[], None] = lambda: None,
+    ) -> None:
         self._host, self._script, self._exact = host, script, exact
+        self._on_epoch_start = on_epoch_start
         script.call_on_arrival(self._arrive_in_own_loop)
         self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
@@ -312,6 +320,7 @@ class Progress:
             if not epochs.in_progress:
                 self._cross_epoch_boundary(last_exit=None)
                 epochs.begin(self._host.steps)
+                self._on_epoch_start()
                 self._script.begin_epoch(is_worth_a_mark=self._epochs_have_loops)
             elif self._resume_point():
                 self._script.pass_by(EPOCH_TOP)
@@ -444,6 +453,8 @@ class Progress:
                         )
                     cursor.begin()
                     continue
+                if cursor.position == 1 and loop.epoch is None and loop is self._outermost:
+                    self._on_epoch_start()
                 host.on_batch(name, batch)
                 earlier_at, handed_at = handed_at, host.steps
                 self._handed_at = handed_at

@@ -101,7 +101,7 @@ class Attempt:
         )
         life.observe(self._finalizer)
         self.identity = Identity(self._folder, self._coordinator, life.job)
-        self.loops = Progress(self, self.script, exact=config.exact)
+        self.loops = Progress(self, self.script, exact=config.exact, on_epoch_start=self.on_epoch_start)
         self.framework_state: Callable[[], dict[str, Any]] | None = None
         """The model and optimizers that an adapter saves in its framework's own files."""
         self.saves_itself = self._warned_of_save = self._compares_epochs = False
@@ -268,6 +268,10 @@ class Attempt:
     def advance_to(self, steps: int) -> None:
         """Count steps that have no safe point after them."""
         self._gate.set_steps(max(self.steps, steps))
+
+    def on_epoch_start(self) -> None:
+        for observer in self._lifecycle.observers:
+            observer.on_epoch_start()
 
     def on_batch(self, name: str, batch: Any) -> None:
         for observer in self._lifecycle.observers:

@@ -17,6 +17,9 @@ class Observer:
 
     def on_resumed(self) -> None: ...
 
+    def on_epoch_start(self) -> None:
+        """An epoch begins. In a script with no loop over epochs, each pass over the batches counts as one."""
+
     def on_batch(self, name: str, batch: Any) -> None: ...
 
     def on_step(self) -> None:

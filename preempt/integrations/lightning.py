@@ -48,6 +48,10 @@ class PreemptCallback(GuardedCallback, _Callback):
                 "perhaps, which is too late to guard it. Pass it in Trainer(callbacks=[...])."
             )
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._in_charge:
+            attempt_of(self.guard).on_epoch_start()
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._in_charge:
             attempt_of(self.guard).on_batch("train", batch)

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 
 from preempt.config import Config
 from preempt.errors import ConfigError
+from preempt.guard import attempt_of
 from preempt.integrations._patches import wrap_for_good
 from preempt.integrations._trainers import GuardedCallback
 from preempt.integrations._transformers import private, public
@@ -39,6 +40,10 @@ class PreemptCallback(GuardedCallback, TrainerCallback):
                 "this training did not begin in Trainer.train() with the PreemptCallback in place, so "
                 "nothing guards it. Add the callback earlier, and call super().train() in a subclass."
             )
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._in_charge:
+            attempt_of(self.guard).on_epoch_start()
 
     def _patch_trainer(self) -> None:
         wrap_for_good(Trainer, "train", _train)

@@ -17,6 +17,7 @@ from typing import Any
 from preempt._demo.corpus import SOURCE as SOURCE
 from preempt._drill.drill import UNDISTURBED, Options, drill
 from preempt._drill.orders import PlannedStop
+from preempt._drill.reach import Reach
 from preempt._drill.report import DrillReport
 from preempt._drill.trace import Event, by_name
 
@@ -47,9 +48,9 @@ def play(seed: int, watch: Callable[[str, Event], None]) -> DrillReport:
         return drill(command, options, watch, env)
 
 
-def _one_warning(shapes: Mapping[str, tuple[int, int]], _count: int, seed: int) -> tuple[PlannedStop, ...]:
+def _one_warning(trainings: Mapping[str, Reach], _count: int, seed: int) -> tuple[PlannedStop, ...]:
     step = random.Random(seed).randrange(STEPS // 4, STEPS * 2 // 3)
-    return tuple(PlannedStop("warning", training, step, rank=1) for training in shapes)
+    return tuple(PlannedStop("warning", training, step, rank=1) for training in trainings)
 
 
 class Story:

@@ -4,14 +4,19 @@ A trace has one row for each step of each rank, and a row has the digests of the
 `parts`). `Reference` holds the undisturbed run's rows by training, rank and step. Another run's rows are
 grouped by attempt and compared with those in order. A difference in a tracked object always counts. One in
 an untracked object counts only in a step that updates the object. Hints never count: `diagnose` reads them.
+
+A plain variable may hold a duration or the like, which differs between any two runs. Such a key is called
+unsteady, and is left out once it has differed with no stop before it.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import functools
 from collections.abc import Iterator, Sequence
 
+from preempt._drill.reach import Reach
 from preempt._drill.trace import Event, Part, by_name, only
 
 
@@ -21,6 +26,10 @@ class Change:
     key: str
     expected: str | None
     found: str | None
+
+    @property
+    def is_variable(self) -> bool:
+        return self.part["kind"] == "variable"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,14 +68,32 @@ class Reference:
     def __init__(self, events: list[Event], ignore: Sequence[str]) -> None:
         self._ignore = ignore
         self.rows = {_row_key(row): row for row in events if row["event"] in ("step", "final")}
-        self.shapes: dict[str, tuple[int, int]] = {}
-        """The steps and ranks of each training."""
-        for row in only("step", events):
-            steps = max(row["step"], self.shapes.get(row["training"], (0, 0))[0])
-            self.shapes[row["training"]] = steps, row["size"]
+        self.trainings: dict[str, Reach] = {}
+        for row in sorted(only("step", events), key=lambda row: row["at"]):
+            self.trainings.setdefault(row["training"], Reach()).add(row)
         self.first_steps = {row["training"]: row for row in only("step", events) if "style" in row}
         self.cut_short = {event["training"] for event in only("limit", events)}
         """The trainings that the drill ended at its step limit, before they had finished."""
+        for name, reach in self.trainings.items():
+            reach.is_finished = name not in self.cut_short
+        self.unsteady: set[str] = set()
+
+    @functools.cached_property
+    def changing(self) -> set[str]:
+        """The keys whose values the undisturbed run changes at some step."""
+        first: dict[tuple[str, int, str], str] = {}
+        found = set()
+        for row in self.rows.values():
+            for key, value in _values(row["parts"]).items():
+                if first.setdefault((row["training"], row["rank"], key), value) != value:
+                    found.add(key)
+        return found
+
+    def note_unsteady(self, attempts: list[TracedAttempt]) -> None:
+        """From now on, leave out the variables that differ in these attempts, which no stop came before."""
+        for attempt in attempts:
+            for row in attempt.rows:
+                self.unsteady.update(change.key for change in self.changes(row) if change.is_variable)
 
     def saves_itself(self, training: str) -> bool:
         return bool(self.first_steps.get(training, {}).get("style") == "self")
@@ -88,39 +115,50 @@ class Reference:
         )
         return [self._renumbered(TracedAttempt(rows)) for rows in order]
 
-    def first_mismatch(self, attempts: list[TracedAttempt]) -> Mismatch | None:
+    def first_mismatch(self, attempts: list[TracedAttempt], *, variables: bool = False) -> Mismatch | None:
+        """Plain `variables` count only if that is asked for."""
         for attempt in attempts:
+            earlier: dict[int, Event] = {}
             for row in attempt.rows:
                 if _row_key(row) not in self.rows:
                     if row["event"] == "step" and attempt.training not in self.cut_short:
                         return Mismatch(attempt, row, [])
-                elif changes := self.significant_changes(row):
+                    continue
+                changes = self._significant_changes(row, earlier.get(row["rank"]), variables=variables)
+                if changes:
                     return Mismatch(attempt, row, changes)
+                earlier[row["rank"]] = row
         return None
 
     def changes(self, row: Event) -> list[Change]:
-        """Every difference between `row` and the undisturbed run, except those that `--ignore` names."""
-        ignored = self._ignore
-        return [
-            change
-            for change in differences(self.parts(row), row["parts"])
-            if not any(_matches(change, pattern) for pattern in ignored)
-        ]
+        """Every difference between `row` and the undisturbed run, unless it is ignored or unsteady."""
+        found = differences(self.parts(row), row["parts"])
+        return [change for change in found if not self._is_left_out(change)]
 
-    def significant_changes(self, row: Event) -> list[Change]:
-        """The changes that make the run inexact."""
-        earlier = by_name(self.parts(row, row["step"] - 1))
+    def _is_left_out(self, change: Change) -> bool:
+        is_unsteady = change.is_variable and change.key in self.unsteady
+        return is_unsteady or any(_matches(change, pattern) for pattern in self._ignore)
+
+    def _significant_changes(self, row: Event, earlier: Event | None, *, variables: bool) -> list[Change]:
+        """The changes that make the run inexact. `earlier` is this rank's last step in the same attempt."""
+        changes = [change for change in self.changes(row) if change.part["role"] != "hint"]
+        if not changes:
+            return []
+        expected_before = _values(self.parts(row, row["step"] - 1))
+        found_before = _values(earlier["parts"]) if earlier else {}
 
         def counts(change: Change) -> bool:
-            role, name = change.part["role"], change.part["name"]
-            if role != "loose":
-                return role == "tracked"
+            if change.part["role"] == "tracked":
+                return True
+            if change.is_variable and not variables:
+                return False
             # An untracked object may be a copy that the script fills anew before each use, and then it may
-            # differ between uses. So it counts only if the undisturbed run has updated it in this step.
-            before = earlier[role, name]["values"].get(change.key) if (role, name) in earlier else None
-            return before != change.expected
+            # differ between uses. So it counts only if one of the runs has updated it in this step.
+            is_updated_there = expected_before.get(change.key) != change.expected
+            is_updated_here = found_before.get(change.key, change.found) != change.found
+            return is_updated_there or is_updated_here
 
-        return [change for change in self.changes(row) if counts(change)]
+        return [change for change in changes if counts(change)]
 
     def _renumbered(self, attempt: TracedAttempt) -> TracedAttempt:
         """Renumber the steps of a script that saves by itself, to match the undisturbed run's.
@@ -130,8 +168,11 @@ class Reference:
         if not (attempt.number and self.saves_itself(attempt.training)):
             return attempt
         first = attempt.rows[0]
-        steps = range(first["step"], self.shapes[attempt.training][0] + 1)
-        step = next((n for n in steps if not self.significant_changes({**first, "step": n})), first["step"])
+        steps = range(first["step"], self.trainings[attempt.training].steps + 1)
+        equal = (
+            n for n in steps if not self._significant_changes({**first, "step": n}, None, variables=False)
+        )
+        step = next(equal, first["step"])
         return TracedAttempt([{**row, "step": row["step"] + step - first["step"]} for row in attempt.rows])
 
 
@@ -142,14 +183,21 @@ def differences(expected: list[Part], found: list[Part]) -> Iterator[Change]:
             continue  # A variable that one of the runs has not assigned yet.
         left, right = (side[key]["values"] if key in side else {} for side in (ours, theirs))
         for name in left | right:
-            if left.get(name) != right.get(name):
+            is_unassigned = part["kind"] == "variable" and not (name in left and name in right)
+            if left.get(name) != right.get(name) and not is_unassigned:
                 yield Change(part, name, left.get(name), right.get(name))
 
 
 def _matches(change: Change, pattern: str) -> bool:
     # Brackets are part of every key, so only * and ? are special.
     pattern = pattern.replace("[", "[[]")
-    return any(fnmatch.fnmatchcase(change.key, each) for each in (pattern, f"{pattern}[[]*"))
+    return any(fnmatch.fnmatchcase(change.key, each) for each in (pattern, f"{pattern}[[]*", f"{pattern}.*"))
+
+
+def _values(parts: list[Part]) -> dict[str, str]:
+    """Those of the untracked parts, by key."""
+    untracked = (part for part in parts if part["role"] != "tracked")
+    return {key: value for part in untracked for key, value in part["values"].items()}
 
 
 def _row_key(row: Event) -> tuple[str, int, str, int]:

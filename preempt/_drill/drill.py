@@ -3,43 +3,49 @@
 The command first runs undisturbed, which gives the reference. It then runs with the planned stops, and is
 started again after each, as a requeue would do. If all steps are equal, the verdict is "exact". If a step
 differs after a stop, the command runs undisturbed once more, to tell a script that resumes badly from one
-that is not repeatable at all. Any check may end the drill early by raising `_Verdict`.
+that is not repeatable at all. That run also shows which variables differ anyway, as timers do. Any check may
+end the drill early by raising `_Verdict`.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from preempt._drill import diagnose
+from preempt._drill import diagnose, reach
 from preempt._drill.compare import Mismatch, Reference, TracedAttempt
 from preempt._drill.diagnose import Diagnosis
-from preempt._drill.orders import Orders, PlannedStop, place_stops
+from preempt._drill.orders import Orders, PlannedStop
+from preempt._drill.reach import Reach
 from preempt._drill.report import Difference, Disturbance, DrillReport
 from preempt._drill.stage import Execution, Stage, scratch_folder
-from preempt._drill.trace import Event, only
+from preempt._drill.trace import Event, Part, only
 from preempt._run import history, record
 from preempt.config import Config
 from preempt.errors import ConfigError
 
 UNDISTURBED, DISTURBED, REPEATED = "undisturbed", "disturbed", "repeated"
 MIN_STEPS = 3
+# Samples and untracked objects are reported first, since the tracked state only follows from them.
+_ORDER_OF_KEYS = {"batches": 0, "variable": 2, "state": 3}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    steps: int = 40
+    steps: int | None = None
+    """None lets `reach` decide how far the runs go."""
     stops: int = 3
     seed: int = 0
     timeout_s: float = 180.0
     ignore: Sequence[str] = ()
     scratch: Path | None = None
     keep: bool = False
-    place: Callable[[Mapping[str, tuple[int, int]], int, int], tuple[PlannedStop, ...]] = place_stops
+    place: Callable[[Mapping[str, Reach], int, int], tuple[PlannedStop, ...]] = reach.place_stops
 
 
 class _Verdict(Exception):
@@ -87,39 +93,84 @@ class _Drill:
 
     def run(self) -> None:
         options, report = self._options, self._report
-        first = self._undisturbed(UNDISTURBED, Orders(options.steps))
+        orders = Orders(options.steps or reach.FEWEST_STEPS, may_go_on=options.steps is None)
+        first = self._undisturbed(UNDISTURBED, orders)
         reference = self._reference = Reference(first.events, options.ignore)
         self._describe(first)
-        # One more step for a training that has finished, to see whether it goes on when it should not.
-        limits = {
-            name: steps + (name not in reference.cut_short) for name, (steps, _) in reference.shapes.items()
-        }
-        stops = options.place(reference.shapes, options.stops, options.seed)
+        stops = options.place(reference.trainings, options.stops, options.seed)
         if not stops:
             raise _Verdict(
                 "not_drilled",
                 f"the script took only {report.steps} step(s), and a drill needs {MIN_STEPS} in one guard.",
             )
-        attempts, mismatch = self._disturbed(Orders(options.steps, limits, stops), first.code)
-        if mismatch is None:
-            report.verdict = "exact"
-            report.message = f"all {report.steps} steps equal the undisturbed run, bit for bit."
-            report.notes += diagnose.untracked_but_harmless(reference, attempts)
-            report.notes += diagnose.wrong_totals(reference, attempts)
-            return
-        without_stops = mismatch
-        up_to_mismatch = attempts[: attempts.index(mismatch.attempt) + 1]
-        if any(attempt.number for attempt in up_to_mismatch):  # A stop came before it.
-            again = self._undisturbed(REPEATED, Orders(options.steps, limits))
-            if (found := reference.first_mismatch(reference.attempts(again.events))) is None:
-                self._report_difference(
-                    mismatch, "resumes_badly", "the resumed run differs from the undisturbed one"
-                )
-                report.cause = diagnose.of_resume(reference, mismatch)
-                return
-            without_stops = found
-        self._report_difference(without_stops, "not_repeatable", "two runs differ with no stop at all")
-        report.cause = diagnose.of_repeat(reference, without_stops)
+        # One more step for a training that has finished, to see whether it goes on when it should not.
+        limits = {
+            name: each.steps + 1 if each.is_finished else each.steps
+            for name, each in reference.trainings.items()
+        }
+        attempts, mismatch = self._disturbed(Orders(orders.steps, limits, stops), first.code)
+        self._note_what_was_not_reached()
+        unstopped = list(itertools.takewhile(lambda attempt: not attempt.number, attempts))
+        reference.note_unsteady(unstopped)
+        if mismatch is not None and mismatch.attempt in unstopped:
+            self._report_not_repeatable(mismatch)
+        elif reference.first_mismatch(attempts, variables=True) is None:
+            self._report_no_difference(attempts)
+        else:
+            self._compare_with_repeat(attempts, Orders(orders.steps, limits))
+
+    def _compare_with_repeat(self, attempts: list[TracedAttempt], orders: Orders) -> None:
+        """Something differs after a stop. A second undisturbed run shows whether the stop is to blame."""
+        reference = self._reference
+        repeated = reference.attempts(self._undisturbed(REPEATED, orders).events)
+        reference.note_unsteady(repeated)
+        without_stops = reference.first_mismatch(repeated)
+        mismatch = reference.first_mismatch(attempts, variables=True)
+        if without_stops is not None:
+            self._report_not_repeatable(without_stops)
+        elif mismatch is None:
+            self._report_no_difference(attempts)
+        else:
+            self._report_difference(
+                mismatch, "resumes_badly", "the resumed run differs from the undisturbed one"
+            )
+            self._report.cause = diagnose.of_resume(reference, mismatch)
+
+    def _report_not_repeatable(self, mismatch: Mismatch) -> None:
+        self._report_difference(mismatch, "not_repeatable", "two runs differ with no stop at all")
+        self._report.cause = diagnose.of_repeat(self._reference, mismatch)
+
+    def _report_no_difference(self, attempts: list[TracedAttempt]) -> None:
+        report, reference = self._report, self._reference
+        report.notes += diagnose.untracked_but_harmless(reference, attempts)
+        unsteady = sorted(reference.unsteady & reference.changing)
+        if unsteady:
+            keys = ", ".join(unsteady[:8])
+            report.notes.append(f"These differ between runs with no stop, so they were not compared: {keys}.")
+        if not self._has_learned_after_a_stop(attempts):
+            has_learned = any(each.last_change for each in reference.trainings.values())
+            when = "after a stop" if has_learned else f"in {report.steps} steps"
+            raise _Verdict(
+                "not_drilled",
+                f"no weight changed {when}, so a lost state could not have shown. Set --steps to a number "
+                "beyond the step at which learning starts.",
+            )
+        report.verdict = "exact"
+        report.message = f"all {report.steps} steps equal the undisturbed run, bit for bit."
+
+    def _has_learned_after_a_stop(self, attempts: list[TracedAttempt]) -> bool:
+        for attempt in attempts:
+            last_change = self._reference.trainings[attempt.training].last_change or 0
+            if attempt.number and last_change > attempt.resumed_at:
+                return True
+        return False
+
+    def _note_what_was_not_reached(self) -> None:
+        resumed_at: dict[str, list[int]] = {}
+        for stop in self._report.stops:
+            if stop.resumed_at is not None:
+                resumed_at.setdefault(stop.training, []).append(stop.resumed_at)
+        self._report.not_reached = reach.not_reached(self._reference.trainings, resumed_at)
 
     def _undisturbed(self, run: str, orders: Orders) -> Execution:
         launch = next(self._stage.launches(run, orders))
@@ -128,7 +179,8 @@ class _Drill:
         if launch.code is None:
             problem = self._timeout_message(launch)
         elif launch.code and not only("limit", launch.events):
-            problem = f"the command failed with exit code {launch.code}, with nothing disturbing it."
+            failure = f"the command failed with exit code {launch.code}, with nothing disturbing it."
+            problem = _refusal(launch, "the guard refused the script") or failure
         elif not entered:
             problem = (
                 "the command ended without entering a guard. Put the training inside "
@@ -144,9 +196,9 @@ class _Drill:
 
     def _describe(self, launch: Execution) -> None:
         report, reference, rows = self._report, self._reference, only("step", launch.events)
-        report.steps = sum(steps for steps, _ in reference.shapes.values())
-        report.ranks = max(size for _, size in reference.shapes.values())
-        parts = (part for row in rows for part in row["parts"] if part["role"] != "hint" and part["values"])
+        report.steps = sum(each.steps for each in reference.trainings.values())
+        report.ranks = max(each.ranks for each in reference.trainings.values())
+        parts = (part for row in rows for part in row["parts"] if self._is_worth_naming(part))
         names = ("sample order" if part["kind"] == "batches" else part["name"] for part in parts)
         report.compared = list(dict.fromkeys(names))
         report.longest_step_s = max((row["seconds"] or 0.0 for row in rows), default=None)
@@ -162,6 +214,12 @@ class _Drill:
                 f"With mode={mode} the signals are not the guard's, so request_stop() stood in for them, "
                 "and their owner has not been drilled."
             )
+
+    def _is_worth_naming(self, part: Part) -> bool:
+        """Constants, such as the script's options, are not."""
+        if part["role"] == "hint" or not part["values"]:
+            return False
+        return part["kind"] != "variable" or not self._reference.changing.isdisjoint(part["values"])
 
     def _disturbed(
         self, orders: Orders, usual_code: int | None
@@ -180,17 +238,19 @@ class _Drill:
             if launch.code is None:
                 raise _Verdict(bad, self._timeout_message(launch), launch)
             reached = {attempt.training: attempt.rows[-1]["step"] for attempt in attempts}
-            short = [name for name, (steps, _) in reference.shapes.items() if reached.get(name, 0) < steps]
+            short = [name for name, each in reference.trainings.items() if reached.get(name, 0) < each.steps]
             if fired and (short or launch.code != usual_code):
                 continue
             if launch.code != usual_code and (launch.code or not short) and not only("limit", launch.events):
                 when = "when it was started again" if self._report.stops else "in its second run"
-                raise _Verdict(bad, f"the command failed with exit code {launch.code} {when}.", launch)
+                failure = f"the command failed with exit code {launch.code} {when}."
+                raise _Verdict(
+                    bad, _refusal(launch, f"the guard refused the script {when}") or failure, launch
+                )
             if short:
                 name = short[0]
-                ends = (
-                    f"at step {reached.get(name, 0)}, but undisturbed it reaches {reference.shapes[name][0]}"
-                )
+                expected = reference.trainings[name].steps
+                ends = f"at step {reached.get(name, 0)}, but undisturbed it reaches {expected}"
                 raise _Verdict(bad, f"the second run ended {ends}.", launch)
             break
         if not any(stop.resumed_at is not None for stop in self._report.stops):
@@ -267,22 +327,19 @@ class _Drill:
 
     def _report_difference(self, mismatch: Mismatch, verdict: str, what: str) -> None:
         report, row = self._report, mismatch.row
-        # Samples and untracked objects come first, as the tracked state only follows from them.
-        changes = sorted(
-            mismatch.changes, key=lambda c: (c.part["kind"] != "batches", c.part["kind"] == "state")
-        )
+        changes = sorted(mismatch.changes, key=lambda change: _ORDER_OF_KEYS.get(change.part["kind"], 1))
         keys = [change.key for change in changes] or ["steps"]
         values = (
             (changes[0].expected, changes[0].found) if changes else (str(row["step"] - 1), str(row["step"]))
         )
         report.difference = Difference(row["training"], row["step"], row["rank"], keys[0], keys, *values)
         when = "at its end, after" if row["event"] == "final" else "from"
-        where = f" of {row['training']}" if len(self._reference.shapes) > 1 else ""
+        where = f" of {row['training']}" if len(self._reference.trainings) > 1 else ""
         rank = f" on rank {row['rank']}" if row["size"] > 1 else ""
         report.verdict, report.message = verdict, f"{what} {when} step {row['step']}{where}{rank}."
 
     def _check_folder_stays(self, attempts: list[TracedAttempt]) -> None:
-        for training in self._reference.shapes:
+        for training in self._reference.trainings:
             dirs = list(
                 dict.fromkeys(
                     attempt.rows[0]["real_dir"] for attempt in attempts if attempt.training == training
@@ -299,6 +356,12 @@ class _Drill:
                     "resumes_badly",
                     "all steps are equal in the drill's folder, but a job would start from zero.",
                 )
+
+
+def _refusal(launch: Execution, introduction: str) -> str | None:
+    """The guard's own message, if it has ended the script with an error."""
+    errors = only("error", launch.events)
+    return f"{introduction}: {errors[0]['message']}" if errors else None
 
 
 def _started_from_zero(fired: Event, attempts: list[TracedAttempt]) -> bool:

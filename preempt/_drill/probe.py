@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import subprocess
-import threading
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from preempt import _torch_private
 from preempt._context import RunContext
-from preempt._drill import digests, orders, trace, untracked_state
-from preempt._drill.trace import Part
+from preempt._drill import digests, orders, reach, trace
+from preempt._drill.trace import Part, make_part
 from preempt._drill.write_protection import WriteProtection
 from preempt._exact import rng
 from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Phase
 from preempt._outcome import Outcome
+from preempt._script.inspection import Finding, Inspection
 from preempt.config import Config, given, signal_number
+from preempt.errors import ChildFailed, PreemptError
 from preempt.launch import process_tree
 from preempt.notice import Cause, Notice
 
-_current: dict[int, Probe] = {}
-"""By pid, as DataLoader workers inherit it."""
 _protection: WriteProtection | None = None
 _steps_taken, _guards_made = itertools.count(1), itertools.count()
 _dir_of_name: dict[str, object] = {}
@@ -46,11 +45,10 @@ def make_attempt(config: Config, *rest: Any) -> Attempt:
         # Only the `dir` that the drill has overridden kept this training from an earlier one.
         config = Config(config, name=f"{config.name}-{context.scope}{number}")
     attempt = Attempt(config, *rest)
-    probe = _current[os.getpid()] = Probe(attempt, folder, real_dir)
+    probe = Probe(attempt, folder, real_dir)
     attempt.observe(probe)
     if _protection is None:
         _protection = WriteProtection(folder.parent, attempt, real_dir, probe.tell)
-        _watch_all_loaders()
     _protection.follow(attempt, real_dir, probe.tell)
     return attempt
 
@@ -62,20 +60,10 @@ def make_plain_attempt(config: Config, *rest: Any) -> Attempt:
     return attempt
 
 
-def _watch_all_loaders() -> None:
-    """Only for the diagnosis of a loader that the guard does not wrap, so it may go without."""
-    if not _torch_private.ITERATOR_CLASS.available(warn=False):
-        return
-    iterator_type = _torch_private.iterator_class()
-    draw = iterator_type.__next__
-
-    def watched(iterator: Any) -> Any:
-        batch = draw(iterator)
-        if (probe := _current.get(os.getpid())) is not None:
-            probe.on_any_batch(batch)
-        return batch
-
-    iterator_type.__next__ = watched
+@functools.cache
+def _first_step_time() -> float:
+    """The first call comes at this process's first step."""
+    return time.monotonic()
 
 
 class Probe(Observer):
@@ -85,14 +73,18 @@ class Probe(Observer):
         self._attempt, self._folder, self._real_dir = attempt, folder, real_dir
         self._orders = orders.Orders.read(folder)
         self._trace = trace.TraceWriter(folder)
-        self._thread = threading.current_thread()
         # Chosen before the ranks meet, so that one that outlives a stop cannot go on to the next.
         unfired = (n for n in range(len(self._orders.stops)) if not orders.fired_marker(folder, n).exists())
         self._due = next(unfired, None)
         self._batches: dict[str, list[str]] = {}
-        self._unwrapped: str | None = None
         self._before: list[Part] | None = None
-        self._at_resume: list[Part] = []
+        self._reach = reach.Reach()
+        self._weights: list[str] = []
+        """Their digests at the last step."""
+        self._epochs = 0
+        self._epoch_began_at: int | None = None
+        self._last_step: int | None = None
+        """Known once the drill has ended the run."""
         self._stepped_at: float | None = None
         self._save_asked = False
         self._trace.add("open")
@@ -104,45 +96,55 @@ class Probe(Observer):
             event, training=self._training, attempt=number, rank=attempt.rank, size=attempt.size, **fields
         )
 
-    def on_resumed(self) -> None:
-        if self._attempt.steps and not self._attempt.framework_state:
-            self._at_resume = [part for part in self._state() if part["kind"] == "variable"]
+    def on_epoch_start(self) -> None:
+        if self._epoch_began_at != self._attempt.steps:  # An epoch with no step does not count.
+            self._epochs += 1
+        self._epoch_began_at = self._attempt.steps
 
     def on_batch(self, name: str, batch: Any) -> None:
         if self._stepped_at is None and self._before is None and self._attempt.steps:
-            self._before = self._state()
+            self._before = self._tracked_parts()
         self._batches.setdefault(name, []).append(digests.brief(batch))
 
-    def on_any_batch(self, batch: Any) -> None:
-        """From any DataLoader. One that is drawn with gradients on, and not by the guard, is unwrapped."""
-        if threading.current_thread() is not self._thread or not torch.is_grad_enabled():
-            return
-        if not any(".".join(_module(frame)[:2]) == "preempt._exact" for frame in untracked_state.frames()):
-            self._unwrapped = digests.brief(batch)
-            if self._stepped_at is None and self._attempt.tracked is None:
-                self._before = self._state()
-
     def on_step(self) -> None:
-        attempt, began, limits = self._attempt, time.monotonic(), self._orders.limits
-        step, taken = attempt.steps, next(_steps_taken)
-        limit = self._orders.steps if limits is None else limits.get(self._training, 1)
-        if self._stepped_at is None and self._end_marker(-1).exists():
-            limit = 0
-        if step <= limit:
+        began, step, limit = time.monotonic(), self._attempt.steps, self._limit()
+        is_beyond = limit is not None and step > limit
+        if not is_beyond:
             self._tell_step(None if self._stepped_at is None else began - self._stepped_at)
-        if step >= limit or (limits is None and taken >= limit):
+        is_last = self._has_gone_far_enough() if limit is None else step >= limit
+        if is_last:
+            self._last_step = step if limit is None else limit
             self._end_marker(0).touch()
-            self.tell("limit" if step <= limit else "beyond")
-            attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
-        elif self._due is not None and step < limit - 1:
+            self.tell("beyond" if is_beyond else "limit")
+            self._attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
+        elif self._due is not None and limit is not None and step < limit - 1:
             self._disturb(self._due, step)
         self._stepped_at = time.monotonic()
 
+    def _limit(self) -> int | None:
+        """This training's last step. None while the first run has yet to find out."""
+        if self._stepped_at is None and self._end_marker(-1).exists():
+            return 0
+        if self._orders.limits is not None:
+            return self._orders.limits.get(self._training, 1)
+        return self._last_step
+
+    def _has_gone_far_enough(self) -> bool:
+        """Call this once at each step of the first run. The steps of all its trainings count together."""
+        taken, first_step_time = max(next(_steps_taken), self._attempt.steps), _first_step_time()
+        if taken < self._orders.steps:
+            return False
+        is_at_a_bound = taken >= reach.MOST_STEPS or time.monotonic() - first_step_time >= reach.MOST_SECONDS
+        return not self._orders.may_go_on or self._reach.is_enough or is_at_a_bound
+
     def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
-        _current.pop(os.getpid(), None)
+        error = sys.exc_info()[1]  # The one that is leaving the guard's block.
+        if isinstance(error, PreemptError) and not isinstance(error, ChildFailed):
+            with contextlib.suppress(PreemptError):  # The guard may have refused before it had a folder.
+                self.tell("error", message=str(error))
         if self._stepped_at is not None and outcome.code == 0 and not forced:
             with contextlib.suppress(Exception):  # The process group may be gone.
-                self.tell("final", step=self._attempt.steps, parts=self._tracked()[0])
+                self.tell("final", step=self._attempt.steps, parts=self._read_tracked())
 
     @property
     def _training(self) -> str:
@@ -154,52 +156,63 @@ class Probe(Observer):
         return self._attempt.dir / f".drill-ended-{self._attempt.run.attempt + offset}"
 
     def _tell_step(self, seconds: float | None) -> None:
-        attempt, config, parts = self._attempt, self._attempt.config, self._state()
+        attempt, inspection = self._attempt, Inspection(self._attempt.script)
+        tracked = self._tracked_parts()
+        parts = tracked + _untracked_parts(inspection.findings)
         for name, batches in self._batches.items():
-            key = f"batches[{name!r}]"
             parts.append(
-                Part(name=name, role="tracked", kind="batches", values={key: digests.brief(batches)})
+                make_part(name, "tracked", "batches", {f"batches[{name!r}]": digests.brief(batches)})
             )
-        if self._unwrapped is not None:
-            parts.append(Part(name="", role="hint", kind="unwrapped", values={"batch": self._unwrapped}))
         for name, state in rng.capture().items():
-            parts.append(
-                Part(name=f"{name} RNG", role="hint", kind="rng", values={name: digests.brief(state)})
-            )
-        style = "self" if attempt.saves_itself else "adapter" if attempt.framework_state else "guard"
-        first = {
+            parts.append(make_part(f"{name} RNG", "hint", "rng", {name: digests.brief(state)}))
+        weights = [digests.brief(weight) for weight in inspection.weights()]
+        # In a script with no weights that we know, the tracked state stands in for them.
+        learned = weights or [digests.brief([part["values"] for part in tracked])]
+        row = {
+            "step": attempt.steps,
+            "has_weights": bool(weights),
+            "has_learned": any(old != new for old, new in zip(self._weights, learned, strict=False)),
+            "epochs": self._epochs,
+        }
+        self._reach.add({**row, "size": attempt.size})
+        self.tell("step", **row, parts=parts, seconds=seconds, **(self._setting() if seconds is None else {}))
+        self._batches, self._before, self._weights = {}, None, learned
+
+    def _setting(self) -> dict[str, Any]:
+        """What only an attempt's first step tells."""
+        attempt = self._attempt
+        if attempt.saves_itself:
+            style = "self"
+        elif attempt.framework_state:
+            style = "adapter"
+        else:
+            style = "hooks" if attempt.hooks.before_commit else "guard"
+        return {
             "before": self._before,
-            "at_resume": self._at_resume,
-            "style": "hooks" if style == "guard" and attempt.hooks.before_commit else style,
-            "mode": config.mode,
-            "lead_s": config.lead_s,
+            "style": style,
+            "saves_variables": attempt.script.enabled,
+            "mode": attempt.config.mode,
+            "lead_s": attempt.config.lead_s,
             "real_dir": self._real_dir,
         }
-        self.tell(
-            "step", step=attempt.steps, parts=parts, seconds=seconds, **(first if seconds is None else {})
-        )
-        self._batches, self._unwrapped, self._before = {}, None, None
 
-    def _state(self) -> list[Part]:
+    def _tracked_parts(self) -> list[Part]:
         try:
-            parts, saved = self._tracked()
+            return self._read_tracked()
         except Exception as error:
             self.tell("blind", error=f"{type(error).__name__}: {error}")
             raise
-        items = tracked.items.values() if (tracked := self._attempt.tracked) else ()
-        return parts + untracked_state.look_around([item.obj for item in items], saved)
 
-    def _tracked(self) -> tuple[list[Part], dict[str, Any]]:
+    def _read_tracked(self) -> list[Part]:
         tracked, extra = self._attempt.tracked, self._attempt.framework_state
         items = tracked.items if tracked else {}
         # A loader's state tells how far it has prefetched. Its batches are compared instead.
         saved = {name: item.get() for name, item in items.items() if not isinstance(item.obj, DataLoader)}
         saved.update(extra() if extra and tracked else {})
-        parts = [
-            Part(name=str(name), role="tracked", kind="state", values=digests.values(name, state))
+        return [
+            make_part(str(name), "tracked", "state", digests.values(name, state))
             for name, state in saved.items()
         ]
-        return parts, saved
 
     def _disturb(self, index: int, step: int) -> None:
         stop, attempt = self._orders.stops[index], self._attempt
@@ -235,5 +248,15 @@ def _signal_tree(signum: int) -> None:
     os.kill(os.getpid(), signum)
 
 
-def _module(frame: Any) -> list[str]:
-    return str(frame.f_globals.get("__name__")).split(".")
+def _untracked_parts(findings: list[Finding]) -> list[Part]:
+    """One part for each variable."""
+    parts: dict[tuple[str, str], Part] = {}
+    for found in findings:
+        # A loader may have drawn ahead from a generator. An ignored variable may differ, as the script says.
+        only_explains = found.kind == "generator" or (found.kind == "variable" and found.is_ignored)
+        role = "hint" if only_explains else "loose"
+        new = make_part(found.variable, role, found.kind, {}, is_ignored=found.is_ignored)
+        part = parts.setdefault((role, found.variable), new)
+        with contextlib.suppress(Exception):  # Any object may raise when it is read. The drill then skips it.
+            part["values"].update(digests.values(found.name, found.state))
+    return list(parts.values())

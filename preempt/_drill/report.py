@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from preempt._drill.diagnose import Diagnosis
+from preempt._drill.reach import NotReached
 
 EXIT_CODES = {"exact": 0, "resumes_badly": 1, "not_repeatable": 3, "not_drilled": 4}
 
@@ -43,6 +44,7 @@ class DrillReport:
     steps: int = 0
     ranks: int = 0
     compared: list[str] = dataclasses.field(default_factory=list)
+    not_reached: list[NotReached] = dataclasses.field(default_factory=list)
     stops: list[Disturbance] = dataclasses.field(default_factory=list)
     difference: Difference | None = None
     cause: Diagnosis | None = None

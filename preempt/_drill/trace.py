@@ -1,14 +1,15 @@
 """What the probes tell the drill: a file of JSON lines for each guard of each process.
 
     open     a guard was entered
-    step     step, parts, seconds; an attempt's first has `before`, the parts ahead of its first batch,
-             and `at_resume`, the variables as `resume()` returned
+    step     step, parts, seconds, has_weights, has_learned (the step has changed a weight), epochs (how many
+             have begun); an attempt's first has `before`, the tracked parts ahead of its first batch
     final    step, parts: the tracked state once training has finished
     fired    index, step, signal
     limit    the probe is ending the run
     beyond   the run has been started again after that
     spared   path: torch.save was kept from replacing a file
     refused  path: a script that saves by itself was about to destroy a file
+    error    message: the guard has ended the script with this error
     blind    error: the probe could not read the state
 
 All but the first have training, attempt, rank and size. A part is one object's digests.
@@ -32,6 +33,12 @@ class Part(TypedDict):
     kind: str
     values: dict[str, str]
     """By key: a short value as Python writes it, or else "#" and a digest."""
+    is_ignored: bool
+    """The script has marked it with `preempt.ignore`."""
+
+
+def make_part(name: str, role: str, kind: str, values: dict[str, str], *, is_ignored: bool = False) -> Part:
+    return Part(name=name, role=role, kind=kind, values=values, is_ignored=is_ignored)
 
 
 def by_name(parts: list[Part]) -> dict[tuple[str, str], Part]:

@@ -3,9 +3,12 @@
   preempt drill -- python train.py --lr 0.01
   preempt drill --steps 100 -- torchrun --nproc-per-node 2 train.py
 
-Runs COMMAND undisturbed for some steps, then again with the warning signal,
-SIGTERM and SIGKILL at random steps and ranks, and compares the state and the
-samples of every step. Checkpoints go to a scratch folder, never to your run's.
+Runs COMMAND undisturbed, then again with the warning signal, SIGTERM and
+SIGKILL at random steps and ranks, and compares the state and the samples of
+every step. Checkpoints go to a scratch folder, never to your run's.
+
+Without --steps, a run takes at least 40 steps. It goes on until weights have
+changed and an epoch has ended, for up to 2000 steps or 120 seconds.
 
 exit codes: 0 exact, 1 resumes badly, 2 bad input, 3 not repeatable at all,
             4 could not be drilled
@@ -14,6 +17,7 @@ exit codes: 0 exact, 1 resumes badly, 2 bad input, 3 not repeatable at all,
 from __future__ import annotations
 
 import argparse
+import math
 from pathlib import Path
 
 from rich.console import Console
@@ -38,7 +42,12 @@ _HEADLINES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "preempt drill [options] -- COMMAND ..."
     add, usual = parser.add_argument, " (default: %(default)g)"
-    add("--steps", type=at_least(MIN_STEPS), default=Options.steps, metavar="N", help="steps a run" + usual)
+    add(
+        "--steps",
+        type=at_least(MIN_STEPS),
+        metavar="N",
+        help="end each run after N steps (default: see above)",
+    )
     add("--stops", type=at_least(1), default=Options.stops, metavar="N", help="stops to make" + usual)
     add("--seed", type=int, default=Options.seed, metavar="N", help="picks their steps and ranks" + usual)
     add(
@@ -68,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
                 display.update(task, description=f"{run} run: starting", completed=0)
             elif event["event"] == "step" and event["rank"] == 0:
                 # rich stops the elapsed time once a bar is full, and later runs reuse this bar.
-                done = min(event["step"], args.steps - 0.01)
+                done = min(event["step"], (args.steps or math.inf) - 0.01)
                 display.update(task, description=f"{run} run: step {event['step']}", completed=done)
 
         report = drill(command, options, watch)
@@ -117,6 +126,8 @@ def show_verdict(out: Console, report: DrillReport) -> None:
             facts.append(("Also", f"{counted(len(found.keys) - 1, 'key')} of {', '.join(list(owners)[:6])}"))
     if report.cause is not None:
         facts += [("Likely cause", report.cause.text), ("Fix", report.cause.fix)]
+    if report.verdict in ("exact", "not_drilled"):
+        facts += [("Not reached", gap.text) for gap in report.not_reached]
     facts += [("Note", note) for note in report.notes]
     if report.scratch is not None:
         facts.append(("Kept", str(report.scratch)))

@@ -32,10 +32,11 @@ class Commands:
         """A command line that starts `script` with its imports done."""
         return [sys.executable, "-S", HERE / "warm.py", fork_server(preload), size, HERE / script, *args]
 
-    def drill(self, *flaws, code, size=1, options=(), env=None):
+    def drill(self, *flaws, code, size=1, steps=12, options=(), env=None):
         """The report on subject.py."""
         command = self.warm("subject.py", *flaws, size=size)
-        return self.json("drill", "--steps", 12, *options, "--", *command, code=code, env=env)
+        limit = ("--steps", steps) if steps else ()
+        return self.json("drill", *limit, *options, "--", *command, code=code, env=env)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 `DEED` may hold a packed function, which the script calls between its steps.
 """
 
+import collections
 import contextlib
 import copy
 import os
@@ -51,7 +52,8 @@ def train(epochs, **options):
         if has("late-init"):
             torch.nn.init.zeros_(net[2].bias)
         for _ in guard.epochs(epochs):
-            for x, y in loader if has("unwrapped") else guard.batches(loader):
+            batches = loader if has("unwrapped") else guard.batches(loader)
+            for x, y in batches:
                 if has("own-count") or has("late-count"):
                     count += 1
                 x = x + noise.random() / 10 + (random.random() if has("python-random") else 0)
@@ -101,13 +103,21 @@ class Bundle:
                 guard.step()
 
 
+class Stopwatch:
+    def __init__(self):
+        self.laps = []
+
+    def add_lap(self):
+        self.laps.append(os.times().elapsed + random.SystemRandom().random())
+
+
 def in_the_style_of_nanogpt():
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    batch, printed, total, losses, seconds, kept = torch.randn(8, 4), 0, 0.0, [], 0.0, {"total": 0.0}
+    batch, total, losses, seconds, watch = torch.randn(8, 4), 0.0, [], 0.0, Stopwatch()
     with preempt.Guard() as guard:
-        guard.resume(model=model, optimizer=optimizer, kept=kept)
+        guard.resume(model=model, optimizer=optimizer)
         while guard.steps < 100:
             began = time.time()
             loss = model(batch if has("prefetch") else torch.randn(8, 4)).square().mean()
@@ -115,9 +125,31 @@ def in_the_style_of_nanogpt():
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            printed, total, seconds = printed + 1, total + loss.item(), seconds + time.time() - began
-            kept["total"] += loss.item()
+            total += loss.item()
+            seconds += time.time() - began
             losses.append(loss.item())
+            if (
+                guard.steps >= 10
+            ):  # After the stop, so only a second undisturbed run shows that it is a timer.
+                watch.add_lap()
+            guard.step()
+
+
+def learn_from_a_replay_buffer():
+    """It only collects experience in its first 50 steps."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    replay = collections.deque(maxlen=500)
+    with preempt.Guard() as guard:
+        left_out = {"replay": preempt.ignore(replay)} if has("ignores") else {}
+        guard.resume(model=model, optimizer=optimizer, **left_out)
+        while guard.steps < 1000:
+            replay.append(torch.rand(2))
+            if guard.steps >= 50:
+                optimizer.zero_grad()
+                model(torch.stack(list(replay))).square().mean().backward()
+                optimizer.step()
             guard.step()
 
 
@@ -156,6 +188,8 @@ if has("saves-itself"):
     save_by_itself()
 elif has("nanogpt"):
     in_the_style_of_nanogpt()
+elif has("replay"):
+    learn_from_a_replay_buffer()
 elif has("bundle"):
     torch.manual_seed(0)
     Bundle().fit()

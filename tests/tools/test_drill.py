@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from preempt._drill.orders import KINDS, place_stops
 from tests.integrations.lightning.conftest import PRELOAD
 from tests.support.processes import ROOT, pack, wait_for
 from tests.tools.conftest import HERE
 
 ONE_STOP = ("--stops", 1)
+NAMED = {"PREEMPT_TRACK": "named"}
 
 
 def files(folder):
@@ -27,9 +27,11 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
     (sandbox.folder / "real/record.jsonl").write_text("the real run's")
     (sandbox.folder / "best.pt").write_text("a week of compute")
     before = files(sandbox.folder)
-    report = cli.drill("best", "scratch-copy", size=2, code=0, env={"PREEMPT_DIR": "real"})
+    forgotten = ("no-scheduler", "no-ema", "no-noise", "own-count")
+    report = cli.drill("best", "scratch-copy", *forgotten, size=2, code=0, env={"PREEMPT_DIR": "real"})
     assert (report["version"], report["verdict"], report["steps"], report["ranks"]) == (1, "exact", 12, 2)
-    assert {"model", "optimizer", "sample order"} <= set(report["compared"])
+    assert {"model", "optimizer", "sample order", "scheduler", "ema", "count"} <= set(report["compared"])
+    assert [gap["what"] for gap in report["not_reached"]] == ["training_end"]
     warning, term, kill = report["stops"]
     assert [stop["signal"] for stop in report["stops"]] == ["SIGUSR2", "SIGTERM", "SIGKILL"]
     assert (warning["exit_code"], term["exit_code"]) == (75, 143)
@@ -44,22 +46,17 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
 @pytest.mark.parametrize(
     ("flaws", "kind", "key", "culprit"),
     [
-        ("no-scheduler", "untracked-scheduler", "scheduler['last_epoch']", "scheduler=scheduler)"),
-        ("no-scheduler slow-schedule", "untracked-scheduler", "scheduler['last_epoch']", "`scheduler`"),
+        ("no-scheduler slow-schedule", "untracked-scheduler", "scheduler['last_epoch']", "=scheduler)"),
         ("bundle", "untracked-scheduler", "self.schedule['last_epoch']", "(..., schedule=self.schedule)"),
-        ("no-optimizer", "untracked-optimizer", "optimizer['state'][0]['step']", "optimizer=optimizer)"),
-        ("no-model", "untracked-model", "net['0.weight']", "`net`"),
-        ("no-scaler", "untracked-scaler", "scaler['_growth_tracker']", "GradScaler"),
-        ("no-ema", "untracked-average", "ema['0.weight']", "EMA"),
-        ("no-noise", "own-rng", "model['0.weight']", "generator noise"),
-        ("unwrapped", "unwrapped-loader", "model['0.weight']", "guard.batches"),
-        ("own-count", "own-position", "model['0.weight']", "`count`"),
-        ("nanogpt prefetch", "prefetched", "model['weight']", "`batch` is left by one step"),
+        ("no-optimizer no-scaler", "untracked-optimizer", "scaler['_growth_tracker']", "optimizer=optimizer"),
+        ("no-model no-ema", "untracked-model", "net['0.weight']", "(EMA) `ema`"),
+        ("no-noise", "own-rng", "model['0.weight']", "generator `noise`"),
+        ("own-count", "untracked-variable", "count", "`count`"),
         ("late-init", "changed-after-resume", "model['2.bias']", "model is tracked"),
     ],
 )
-def test_each_flaw_is_named(cli, flaws, kind, key, culprit):
-    report = cli.drill(*flaws.split(), code=1, options=ONE_STOP)
+def test_what_is_lost_with_track_named_is_named(cli, flaws, kind, key, culprit):
+    report = cli.drill(*flaws.split(), code=1, options=ONE_STOP, env=NAMED)
     difference, cause = report["difference"], report["cause"]
     assert (report["verdict"], cause["kind"]) == ("resumes_badly", kind), cause
     assert difference["step"] == report["stops"][0]["resumed_at"] + 1
@@ -67,8 +64,27 @@ def test_each_flaw_is_named(cli, flaws, kind, key, culprit):
     assert culprit in cause["text"] + cause["fix"]
 
 
+def test_a_script_that_the_guard_refuses_is_reported_in_the_guards_words(cli):
+    message = cli.drill("unwrapped", code=4)["message"]
+    assert message.startswith("the guard refused the script: ") and "in guard.batches(batches)" in message
+
+
+def test_it_goes_on_until_a_lost_replay_buffer_shows_in_the_weights(cli):
+    report = cli.drill("replay", "ignores", code=1, steps=None, options=ONE_STOP)
+    assert report["steps"] == 71 and report["stops"][0]["step"] > 50
+    assert report["cause"]["fix"] == "Remove preempt.ignore(replay) from guard.resume()."
+
+
+def test_a_run_in_which_no_weight_changes_is_not_called_exact(cli):
+    command = cli.warm("subject.py", "replay", "ignores")
+    output = cli.run("drill", "--steps", 12, *ONE_STOP, "--", *command, code=4, env={"COLUMNS": "200"})
+    assert "no weight changed in 12 steps" in output and "Exact" not in output
+    assert "Not reached  A change of the weights" in output and "`replay` is ignored" in output
+
+
 def test_what_differs_only_after_the_last_step_is_found(cli):
-    report = cli.drill("short", "late-count", code=1, options=ONE_STOP)
+    options = (*ONE_STOP, "--ignore", "count")
+    report = cli.drill("short", "late-count", code=1, options=options, env=NAMED)
     assert (report["difference"]["key"], report["difference"]["expected"]) == ("log['count']", "8")
 
 
@@ -88,15 +104,20 @@ def test_a_script_that_is_not_repeatable_is_told_apart(cli, flaw, kind, fix):
 def test_a_clock_can_be_ignored_and_idle_risks_are_noted(cli):
     assert "--ignore \"log['time']\"" in cli.drill("clock", code=3, options=ONE_STOP)["cause"]["fix"]
     flaws = ("clock", "no-scheduler", "idle-schedule", "hands-off")
-    report = cli.drill(*flaws, code=0, options=(*ONE_STOP, "--ignore", "log['time']"))
+    report = cli.drill(*flaws, code=0, options=(*ONE_STOP, "--ignore", "log['time']"), env=NAMED)
     assert report["stops"][0]["signal"] == "request_stop()"
     for note in ("mode=hands_off", "`scheduler` is not tracked"):
         assert note in " ".join(report["notes"])
 
 
-def test_sums_and_lists_that_a_resume_falsifies_are_shown(cli):
-    notes = cli.drill("nanogpt", code=0, options=ONE_STOP)["notes"]
-    assert sorted(note.split("`")[1] for note in notes) == ["len(losses)", "printed", "total"]
+def test_variables_are_compared_but_timers_are_not(cli):
+    report = cli.drill("nanogpt", "prefetch", code=0, options=ONE_STOP)
+    assert {"batch", "total", "losses"} <= set(report["compared"]) and "loss" not in report["compared"]
+    assert report["notes"] == [
+        "These differ between runs with no stop, so they were not compared: watch.laps."
+    ]
+    report = cli.drill("nanogpt", code=1, options=ONE_STOP, env=NAMED)
+    assert report["difference"]["keys"] == ["total", "losses"]
 
 
 def test_a_folder_that_is_new_on_each_start_resumes_badly(cli):
@@ -137,7 +158,7 @@ def test_two_trainings_in_a_wrapper_that_restarts_them(cli):
 
 def test_a_script_that_saves_by_itself(cli, sandbox):
     report = cli.drill("saves-itself", code=0)
-    assert report["compared"] == ["model", "optimizer", "scheduler"] and len(report["stops"]) == 3
+    assert report["compared"] == ["model", "optimizer", "scheduler", "step"] and len(report["stops"]) == 3
     assert files(sandbox.folder) == {}
     cause = cli.drill("saves-itself", "no-scheduler", code=1, options=ONE_STOP)["cause"]
     assert cause["text"].startswith("The scheduler `scheduler` is not restored")
@@ -159,9 +180,11 @@ def test_a_script_that_saves_by_itself_may_not_remove_an_older_empty_file(cli, s
 def test_the_lightning_example_is_exact(cli):
     script = ROOT / "slurm_examples/train_lightning.py"
     command = cli.warm(script, "--pause", 0, preload=PRELOAD)
-    report = cli.json("drill", "--steps", 40, "--", *command, env={"MASTER_ADDR": "127.0.0.1"})
+    report = cli.json("drill", *ONE_STOP, "--", *command, env={"MASTER_ADDR": "127.0.0.1"})
     assert {"model", "optimizers", "sample order"} <= set(report["compared"])
-    assert (len(report["stops"]), report["notes"]) == (3, [])
+    # An epoch has 32 steps.
+    assert report["steps"] == 53 and report["stops"][0]["resumed_at"] > 32
+    assert [gap["what"] for gap in report["not_reached"]] == ["training_end"] and report["notes"] == []
 
 
 @pytest.mark.parametrize(
@@ -199,17 +222,6 @@ def test_an_interrupted_drill_leaves_nothing(cli, sandbox, signum):
 )
 def test_bad_input(cli, words, message):
     assert message in cli.run("drill", *words, code=2)
-
-
-def test_stops_follow_the_seed_and_leave_a_step_to_compare():
-    shapes = {"a": (5, 1), "b": (30, 4)}
-    placings = [place_stops(shapes, 4, seed) for seed in range(200)]
-    assert placings[7] == place_stops(shapes, 4, 7) and len(set(placings)) > 100
-    for stops in placings:
-        assert [stop.kind for stop in stops] == [*KINDS, KINDS[0]]
-        assert [(stop.training, stop.step) for stop in stops] == sorted({(s.training, s.step) for s in stops})
-        assert all(s.step <= shapes[s.training][0] - 2 and s.rank < shapes[s.training][1] for s in stops)
-    assert [len(place_stops({"a": (steps, 1)}, 3, 0)) for steps in (2, 3, 5, 7)] == [0, 1, 2, 3]
 
 
 def test_a_drill_around_srun_leaves_the_real_job_alone(cli, slurm, sandbox):

@@ -178,7 +178,14 @@ def _not_restored(reference: Reference, setting: Event, changes: list[Change]) -
         # The script or its framework may have restored them. Wrong weights can result from any other
         # difference, but a wrong count or generator shows that its own object was not restored.
         lost = [change for change in lost if _is_independent(change)] or lost
-    return list(by_name([change.part for change in lost]).values())
+    return list(by_name([_culprit(change) for change in lost]).values())
+
+
+def _culprit(change: Change) -> Part:
+    """Of a variable such as `trainer`, only the attribute that differs is lost."""
+    if change.is_variable and not change.part["is_ignored"]:
+        return {**change.part, "name": change.key}
+    return change.part
 
 
 def _is_independent(change: Change) -> bool:

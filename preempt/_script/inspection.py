@@ -32,6 +32,7 @@ from preempt.checkpoint.tree import Keys
 
 _MOST_FINDINGS = 2000
 _SAMPLES = 16
+_SAMPLE_DEPTH = 3
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow)(?![a-z])|MovingAverage|AveragedModel|EMA|Ema(?![a-z])")
 _CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE)
 _KEEP_A_TIME = ("int", "round", "float", "str", "divmod", "min", "max", "timedelta")
@@ -117,7 +118,7 @@ class Inspection:
 
     def _list(self, path: Keys, entry: Any, is_ignored: bool) -> None:
         if type(entry) is not Node:
-            return self._add(path, "variable", entry, is_ignored)
+            return self._add(path, "variable", _sample(entry), is_ignored)
         obj = self._baseline.objects[entry]
         if is_a(obj, objects.DATA) or self._rules.is_loader(obj):
             return
@@ -135,7 +136,7 @@ class Inspection:
         elif objects.kind_of(obj) is Kind.STATEFUL:
             self._add(path, "variable", obj.state_dict(), is_ignored)
         elif objects.kind_of(obj) in _CONTAINERS and _is_compared_whole(entry, obj):
-            self._add(path, "variable", _sample_of_container(obj), is_ignored)
+            self._add(path, "variable", _sample(obj), is_ignored)
         else:
             self._queue_entries(entry, is_ignored=is_ignored)
 
@@ -224,24 +225,29 @@ def _is_compared_whole(node: Node, container: Any) -> bool:
     return not any(objects.kind_of(item) is Kind.OBJECT for item in container)
 
 
-def _sample_of_container(container: Any) -> Any:
+def _sample(obj: Any, depth: int = _SAMPLE_DEPTH) -> Any:
+    """A small value that stands for `obj`, which may be the whole dataset. None if we cannot read it."""
+    kind = objects.kind_of(obj)
+    if is_a(obj, (str, bytes, bytearray)) and len(obj) > fingerprints.SMALL_BYTES:
+        return deque([len(obj), repr(obj[:: len(obj) // _SAMPLES])])
+    if kind is Kind.ARRAY:
+        return _sample_of_array(obj)
+    if kind in _CONTAINERS or type(obj) is tuple:
+        return _sample_of_container(obj, depth) if depth else None
+    if kind is Kind.OBJECT and not is_a(obj, (*objects.DATA, *objects.CODE)):
+        return _sample_of_container(objects.entries(obj), depth) if depth else None
+    return obj if kind in (Kind.VALUE, Kind.GENERATOR) else None
+
+
+def _sample_of_container(container: Any, depth: int) -> deque[Any]:
+    """The result is a deque, so that a tool takes it for one value and does not name each item."""
+    if is_a(container, (set, frozenset)):  # The order of its items differs between processes.
+        is_readable = len(container) <= NARROW and objects.all_atoms(container)
+        return deque([len(container), frozenset(container) if is_readable else None])
     items = objects.items(container)
-    if len(container) > NARROW and is_a(container, (set, frozenset)):
-        return len(container)  # The order of its items differs between processes.
-    if is_a(container, (set, frozenset)):
-        return container
     if len(container) > NARROW:
         items = [*items[:: len(items) // _SAMPLES], items[-1]]
-    # A deque, so that a tool takes it for one value and does not name each item.
-    return deque([len(container), *map(_sample_of_item, items)])
-
-
-def _sample_of_item(item: Any) -> Any:
-    kind = objects.kind_of(item)
-    if kind is Kind.ARRAY:
-        return _sample_of_array(item)
-    is_unreadable = kind in (Kind.HANDLE, Kind.ITERATOR, Kind.OPAQUE) or is_a(item, objects.DATA)
-    return None if is_unreadable else item
+    return deque([len(container), *(_sample(item, depth - 1) for item in items)])
 
 
 def _sample_of_array(array: Any) -> Any:

@@ -25,6 +25,7 @@ from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Phase
 from preempt._outcome import Outcome
 from preempt._script.inspection import Finding, Inspection
+from preempt.checkpoint.state import Tracked
 from preempt.config import Config, given, signal_number
 from preempt.errors import ChildFailed, PreemptError
 from preempt.launch import process_tree
@@ -156,7 +157,8 @@ class Probe(Observer):
         return self._attempt.dir / f".drill-ended-{self._attempt.run.attempt + offset}"
 
     def _tell_step(self, seconds: float | None) -> None:
-        attempt, inspection = self._attempt, Inspection(self._attempt.script)
+        attempt = self._attempt
+        inspection = Inspection(attempt.script, attempt.tracked or Tracked({}))
         tracked = self._tracked_parts()
         parts = tracked + _untracked_parts(inspection.findings)
         for name, batches in self._batches.items():
@@ -175,10 +177,11 @@ class Probe(Observer):
             "epochs": self._epochs,
         }
         self._reach.add({**row, "size": attempt.size})
-        self.tell("step", **row, parts=parts, seconds=seconds, **(self._setting() if seconds is None else {}))
+        setting = self._setting(inspection) if seconds is None else {}
+        self.tell("step", **row, parts=parts, seconds=seconds, **setting)
         self._batches, self._before, self._weights = {}, None, learned
 
-    def _setting(self) -> dict[str, Any]:
+    def _setting(self, inspection: Inspection) -> dict[str, Any]:
         """What only an attempt's first step tells."""
         attempt = self._attempt
         if attempt.saves_itself:
@@ -190,7 +193,7 @@ class Probe(Observer):
         return {
             "before": self._before,
             "style": style,
-            "saves_variables": attempt.script.enabled,
+            "saves_variables": inspection.guard_saves_variables,
             "mode": attempt.config.mode,
             "lead_s": attempt.config.lead_s,
             "real_dir": self._real_dir,

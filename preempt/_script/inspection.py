@@ -22,19 +22,20 @@ from typing import Any
 import torch
 
 from preempt._script import fingerprints, objects, scopes, source
-from preempt._script.baseline import NARROW, Node, spell
-from preempt._script.objects import Kind, is_a
-from preempt._script.rules import Rules
+from preempt._script.baseline import NARROW, ObjectNode, spell
+from preempt._script.objects import Category, is_a
+from preempt._script.rules import Choice, Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.script import Script
 from preempt._script.variables import Variables
+from preempt.checkpoint.state import Tracked
 from preempt.checkpoint.tree import Keys
 
 _MOST_FINDINGS = 2000
 _SAMPLES = 16
 _SAMPLE_DEPTH = 3
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow)(?![a-z])|MovingAverage|AveragedModel|EMA|Ema(?![a-z])")
-_CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE)
+_CONTAINERS = (Category.MAPPING, Category.SEQUENCE, Category.TUPLE)
 _KEEP_A_TIME = ("int", "round", "float", "str", "divmod", "min", "max", "timedelta")
 
 
@@ -54,25 +55,30 @@ class Finding:
 class _ShallowRules(Rules):
     def leaves_out(self, key: Any, obj: Any) -> bool:
         """The search notes such an object's place, but does not look into it."""
-        kind = objects.kind_of(obj)
-        if kind in _CONTAINERS:
+        category = objects.category_of(obj)
+        if category in _CONTAINERS:
             return len(obj) > NARROW
-        is_read_by_us = kind is not Kind.OBJECT or is_a(obj, torch.optim.Optimizer)
+        is_read_by_us = category is not Category.OBJECT or is_a(obj, torch.optim.Optimizer)
         return is_read_by_us or is_a(obj, objects.DATA) or super().leaves_out(key, obj)
 
 
 class Inspection:
     """Making one does the search. Make it on the training thread, after `resume()`. It is no collective."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, tracked: Tracked) -> None:
         self.findings: list[Finding] = []
-        guards_rules, now = _rules_and_scopes(script)
-        self._ignored = guards_rules.ignored
-        self._rules = _ShallowRules(tracked=guards_rules.tracked, loaders=guards_rules.loaders)
-        self._tracked = {id(part) for item in self._rules.tracked for part in item.parts().values()}
-        self._rules.opened = guards_rules.opened
-        self._baseline = Variables(self._rules, now).baseline
-        self._baseline.add_files(script.stack())
+        search, given = script._search, script._given
+        self.guard_saves_variables = search is not None
+        self._ignored = Choice(given.ignored)
+        self._tracked = set(map(id, tracked.objects().values()))
+        self._rules = _ShallowRules(tracked=list(tracked.items.values()))
+        roots = Scope(GIVEN, {**tracked.objects(), **given.ordinary})
+        if search is not None:
+            roots = search.scopes()[GIVEN]
+            self._rules.opened, self._rules.loaders = search.rules.opened, search.rules.loaders
+        # The script's own variables come first, so that an object is known by the name that it has there.
+        self._baseline = Variables(self._rules, {**_lasting_variables(script), GIVEN: roots}).baseline
+        self._baseline.add_files(script.position.stack())
         self._times = set[str]().union(*map(_times_in, self._baseline.sources()))
         self._optimized = {id(weight): weight for weight in self._weights_of_optimizers()}
         self._listed: set[int] = set()
@@ -102,12 +108,12 @@ class Inspection:
             with contextlib.suppress(Exception):  # The user's state_dict() may not work at this moment.
                 self._list(*self._pending.popleft())
 
-    def _queue_entries(self, node: Node, *, is_ignored: bool) -> None:
+    def _queue_entries(self, node: ObjectNode, *, is_ignored: bool) -> None:
         # The settings of a library's layers are many, and training hardly ever changes them.
         is_library_layer = issubclass(node.cls, torch.nn.Module) and node.cls.__module__.startswith("torch.")
         for key, entry in node.entries.items():
             path = (*node.path, key)
-            if type(entry) is Node:
+            if type(entry) is ObjectNode:
                 is_wanted = entry.path == path and not entry.is_held  # Else it has a shorter name.
                 obj = self._baseline.objects[entry]
             else:
@@ -117,7 +123,7 @@ class Inspection:
                 self._pending.append((path, entry, is_ignored or self._ignored.has(key, obj)))
 
     def _list(self, path: Keys, entry: Any, is_ignored: bool) -> None:
-        if type(entry) is not Node:
+        if type(entry) is not ObjectNode:
             return self._add(path, "variable", _sample(entry), is_ignored)
         obj = self._baseline.objects[entry]
         if is_a(obj, objects.DATA) or self._rules.is_loader(obj):
@@ -129,13 +135,13 @@ class Inspection:
         elif is_a(obj, torch.nn.Module):
             self._list_module(path, obj, is_ignored)
             self._queue_entries(entry, is_ignored=is_ignored)
-        elif objects.kind_of(obj) is Kind.ARRAY:
+        elif objects.category_of(obj) is Category.ARRAY:
             self._list_array(path, obj, is_ignored)
-        elif objects.kind_of(obj) is Kind.GENERATOR:
+        elif objects.category_of(obj) is Category.GENERATOR:
             self._add(path, "generator", obj, is_ignored)
-        elif objects.kind_of(obj) is Kind.STATEFUL:
+        elif objects.category_of(obj) is Category.STATEFUL:
             self._add(path, "variable", obj.state_dict(), is_ignored)
-        elif objects.kind_of(obj) in _CONTAINERS and _is_compared_whole(entry, obj):
+        elif objects.category_of(obj) in _CONTAINERS and _is_compared_whole(entry, obj):
             self._add(path, "variable", _sample(obj), is_ignored)
         else:
             self._queue_entries(entry, is_ignored=is_ignored)
@@ -183,13 +189,12 @@ class Inspection:
         self.findings.append(Finding(name, variable if kind == "variable" else name, kind, state, is_ignored))
 
 
-def _rules_and_scopes(script: Script) -> tuple[Rules, dict[str, Scope]]:
-    """The script's own variables come first, so that an object is known by the name that it has there."""
-    running = scopes.of_frames(script.stack())
-    # Under an adapter the script waits in one call, so none of its variables belongs to a step.
-    if script._roots is None:
-        running = {name: scope.left() for name, scope in running.items()}
-    return script._rules, {**running, GIVEN: script._scopes()[GIVEN]}
+def _lasting_variables(script: Script) -> dict[str, Scope]:
+    """Those of the running functions and of their modules, without the ones that each step makes anew."""
+    running = scopes.of_frames(script.position.stack())
+    if not script._has_frames:  # The script waits in one call of its trainer, and takes no step itself.
+        return running
+    return {name: scope.left() for name, scope in running.items()}
 
 
 def _training_part(obj: Any) -> str | None:
@@ -216,27 +221,27 @@ def _persistent_buffers(module: Any) -> list[tuple[str, torch.Tensor]]:
     return found
 
 
-def _is_compared_whole(node: Node, container: Any) -> bool:
+def _is_compared_whole(node: ObjectNode, container: Any) -> bool:
     """False for a short dict with plain keys, and for a short list of objects. Their items have names."""
-    if node.kind is Kind.MAPPING and node.length is None:
+    if node.category is Category.MAPPING and node.length is None:
         return False
-    if node.kind is Kind.HANDLE or is_a(container, (dict, set, frozenset)):
+    if node.category is Category.HANDLE or is_a(container, (dict, set, frozenset)):
         return True
-    return not any(objects.kind_of(item) is Kind.OBJECT for item in container)
+    return not any(objects.category_of(item) is Category.OBJECT for item in container)
 
 
 def _sample(obj: Any, depth: int = _SAMPLE_DEPTH) -> Any:
     """A small value that stands for `obj`, which may be the whole dataset. None if we cannot read it."""
-    kind = objects.kind_of(obj)
+    category = objects.category_of(obj)
     if is_a(obj, (str, bytes, bytearray)) and len(obj) > fingerprints.SMALL_BYTES:
         return deque([len(obj), repr(obj[:: len(obj) // _SAMPLES])])
-    if kind is Kind.ARRAY:
+    if category is Category.ARRAY:
         return _sample_of_array(obj)
-    if kind in _CONTAINERS or type(obj) is tuple:
+    if category in _CONTAINERS or type(obj) is tuple:
         return _sample_of_container(obj, depth) if depth else None
-    if kind is Kind.OBJECT and not is_a(obj, (*objects.DATA, *objects.CODE)):
+    if category is Category.OBJECT and not is_a(obj, (*objects.DATA, *objects.CODE)):
         return _sample_of_container(objects.entries(obj), depth) if depth else None
-    return obj if kind in (Kind.VALUE, Kind.GENERATOR) else None
+    return obj if category in (Category.VALUE, Category.GENERATOR) else None
 
 
 def _sample_of_container(container: Any, depth: int) -> deque[Any]:

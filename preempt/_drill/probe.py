@@ -24,7 +24,7 @@ from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Phase
 from preempt._outcome import Outcome
-from preempt._script.inspection import Finding, Inspection
+from preempt._script.inspection import FoundState, Inspection
 from preempt.checkpoint.state import Tracked
 from preempt.config import Config, given, signal_number
 from preempt.errors import ChildFailed, PreemptError
@@ -251,7 +251,7 @@ def _signal_tree(signum: int) -> None:
     os.kill(os.getpid(), signum)
 
 
-def _untracked_parts(findings: list[Finding]) -> list[Part]:
+def _untracked_parts(findings: list[FoundState]) -> list[Part]:
     """One part for each variable."""
     parts: dict[tuple[str, str], Part] = {}
     for found in findings:

@@ -40,7 +40,7 @@ _KEEP_A_TIME = ("int", "round", "float", "str", "divmod", "min", "max", "timedel
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class FoundState:
     name: str
     """As the user would write it: `meter.total`."""
     variable: str
@@ -66,7 +66,7 @@ class Inspection:
     """Making one does the search. Make it on the training thread, after `resume()`. It is no collective."""
 
     def __init__(self, script: Script, tracked: Tracked) -> None:
-        self.findings: list[Finding] = []
+        self.findings: list[FoundState] = []
         search, given = script._search, script._given
         self.guard_saves_variables = search is not None
         self._ignored = Choice(given.ignored)
@@ -186,7 +186,9 @@ class Inspection:
         if name in self._names:  # Another function has a variable of this name.
             name = f"{path[0]}.{name}"
         self._names.add(name)
-        self.findings.append(Finding(name, variable if kind == "variable" else name, kind, state, is_ignored))
+        self.findings.append(
+            FoundState(name, variable if kind == "variable" else name, kind, state, is_ignored)
+        )
 
 
 def _lasting_variables(script: Script) -> dict[str, Scope]:

@@ -511,7 +511,7 @@ class Batches:
         return self._progress.iterate(self, numbered=False)
 
     def enumerate(self) -> NumberedBatches:
-        """Pairs of a batch's index in its epoch and the batch. Under `until_step`, each epoch counts from 0."""
+        """Pairs of a batch's index in its epoch and the batch. With `until_step`, each epoch begins at 0."""
         return NumberedBatches(self._progress.iterate(self, numbered=True), self)
 
     def __len__(self) -> int:

@@ -3,19 +3,19 @@
 It answers two questions, so that a resumed script goes on as if it had never stopped. `script` is the
 interface to both, and `restoration` orders the steps of a resume.
 
-*What have the loops changed?* `search` begins from the `scopes` of the script's `frames`. `baseline` notes what
-they lead to when the loops start, and `objects`, `fingerprints` and `rules` say how to look at each thing. At a
-save, `changes` compares the script with that baseline, and `encoding` turns the differences into plain data. A
-resumed script builds the same baseline, and `decoding` applies the differences to it. `variables` joins these
-steps. `given` and `loaded` use them for the objects that were given to `resume()`.
+*What have the loops changed?* `search` begins from the `scopes` of the script's `frames`. `baseline` notes
+what they lead to when the loops start, and `objects`, `fingerprints` and `rules` say how to look at each
+thing. At a save, `changes` compares the script with that baseline, and `encoding` turns the differences into
+plain data. A resumed script builds the same baseline, and `decoding` applies the differences to it.
+`variables` joins these steps. `given` and `loaded` use them for the objects that were given to `resume()`.
 
 *Where in its loops does the script stand?* `loops` and `liveness` read the `source`. `position` follows the
-running script, and gives the `route` of loops around a safe point. `refusals` rejects some routes, and `places`
-describes the others in a checkpoint's `notes`. `way_back` leads a resumed script into them again, with `counts`
-for `range` and its like. `tracing` lets us act between two of the script's lines.
+running script, and gives the `route` of loops around a safe point. `refusals` rejects some routes, and
+`places` describes the others in a checkpoint's `notes`. `way_back` leads a resumed script into them again,
+with `counts` for `range` and its like. `tracing` lets us act between two of the script's lines.
 
-Apart from these, `callers` tells which sweep or which lines have started a training, and `data` looks into the
-generators around a loader.
+Three modules serve other parts of the library. `callers` tells which sweep or which lines have started a
+training, `data` looks into the generators around a loader, and `inspection` lists the state for the drill.
 """
 
 __all__: list[str] = []

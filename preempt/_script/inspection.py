@@ -67,7 +67,7 @@ class Inspection:
 
     def __init__(self, script: Script, tracked: Tracked) -> None:
         self.findings: list[FoundState] = []
-        search, given = script._search, script._given
+        search, given = script.search, script.given
         self.guard_saves_variables = search is not None
         self._ignored = Choice(given.ignored)
         self._tracked = set(map(id, tracked.objects().values()))
@@ -194,7 +194,7 @@ class Inspection:
 def _lasting_variables(script: Script) -> dict[str, Scope]:
     """Those of the running functions and of their modules, without the ones that each step makes anew."""
     running = scopes.of_frames(script.position.stack())
-    if not script._has_frames:  # The script waits in one call of its trainer, and takes no step itself.
+    if not script.has_frames:  # The script waits in one call of its trainer, and takes no step itself.
         return running
     return {name: scope.left() for name, scope in running.items()}
 
@@ -285,4 +285,4 @@ def _is_a_time(node: ast.expr, known: set[str]) -> bool:
         return _is_a_time(node.left, known) or _is_a_time(node.right, known)
     if isinstance(node, ast.Call) and source.last_name(node) in _KEEP_A_TIME:
         return any(_is_a_time(argument, known) for argument in node.args)
-    return source._reads_a_clock(node, known)
+    return source.reads_a_clock(node, known)

@@ -39,15 +39,15 @@ class Script:
         self.awaits_first_step = True
         self.found: dict[str, str] = {}
         """The variables that the saves have found so far, each with the name of its class."""
-        self._given, self._tracked = Given(), Tracked({})
+        self.given, self._tracked = Given(), Tracked({})
         self._extra = Extra("the script's variables", lambda: self._to_save, self._on_load)
         self._to_save: Any = {}
         self._loaded: tuple[Snapshot, Notes] | None = None
-        self._search: Search | None = None
+        self.search: Search | None = None
         self._restoration: Restoration | None = None
         self._notes = Notes()
         """For the next save."""
-        self._has_frames = True
+        self.has_frames = True
         """False under a framework, whose adapter names the objects to search."""
         self._loops_have_started = self._has_called_resume = self._is_first_attempt = self._is_asked = False
         self._on_arrival: Callable[[bool], None] = lambda _: None
@@ -59,21 +59,21 @@ class Script:
         self._end_restoration()
         self.position.close()
         self.is_enabled = False
-        self._search, self._tracked, self._given = None, Tracked({}), Given()
+        self.search, self._tracked, self.given = None, Tracked({}), Given()
 
     @property
     def _follows_loops(self) -> bool:
-        return self._search is not None and self._has_frames
+        return self.search is not None and self.has_frames
 
     # `resume()`.
 
     def track(self, arguments: Mapping[str, Any] | None, *, by_adapter: bool = False) -> Tracked:
         """`arguments` is None if the script has not called `resume()`."""
-        self._has_called_resume, self._has_frames = arguments is not None, not by_adapter
+        self._has_called_resume, self.has_frames = arguments is not None, not by_adapter
         if not by_adapter:
             objects.adopt(self.position.opener)
-        self._given = given.sort(arguments or {})
-        self._tracked = self._given.track()
+        self.given = given.sort(arguments or {})
+        self._tracked = self.given.track()
         self._tracked.add_extra(self._extra)
         return self._tracked
 
@@ -86,15 +86,15 @@ class Script:
         """The tracked objects are loaded. `reload` reads some of them from the checkpoint again."""
         saved, self._loaded = self._loaded, None
         if self.is_enabled:
-            roots = {**self._tracked.objects(), **self._given.ordinary} if self._has_frames else {}
-            position = self.position if self._has_frames else None
-            self._search = Search(self._given.rules_for_the_rest(self._tracked), roots, position)
-        if saved is None or self._search is None:
+            roots = {**self._tracked.objects(), **self.given.ordinary} if self.has_frames else {}
+            position = self.position if self.has_frames else None
+            self.search = Search(self.given.rules_for_the_rest(self._tracked), roots, position)
+        if saved is None or self.search is None:
             self._is_first_attempt = True
-            self._given.let_go()
+            self.given.let_go()
             loaded.note_settings(self._tracked, self._notes.settings)
         else:
-            self._begin_restoration(Restoration(*saved, self._search, finished=finished), reload)
+            self._begin_restoration(Restoration(*saved, self.search, finished=finished), reload)
         is_followed = self._restoration is not None and self._restoration.follows_lines
         if self._follows_loops and self._has_called_resume and not is_followed:
             self._tracer = at_first_own_loop(self.position, self._start_loops)
@@ -103,14 +103,14 @@ class Script:
         self._restoration, notes = restoration, restoration.notes
         self._notes = Notes(marks=dict(notes.marks), settings=notes.settings)
         self.position.passed = list(notes.passed)
-        if self._has_frames:
+        if self.has_frames:
             watched = LoadedObjects(self._tracked, reload)
-            restoration.follow_script(self.position, watched, self._given, self._at_own_loop)
+            restoration.follow_script(self.position, watched, self.given, self._at_own_loop)
 
     def watch(self, roots: Mapping[str, Any], opened: Collection[Any] = ()) -> None:
         """For an adapter, when its loops start. See `Search.start_from`."""
-        if self._search is not None:
-            self._search.start_from(roots, opened)
+        if self.search is not None:
+            self.search.start_from(roots, opened)
             self._loops_have_started = True
             self._let_go_of_baseline()
 
@@ -123,7 +123,7 @@ class Script:
 
     def _start_loops(self, *, is_in_time: bool = True) -> None:
         """Takes the baseline, unless that is done. It is not in time if a loop has run already."""
-        search, restoration = self._search, self._restoration
+        search, restoration = self.search, self._restoration
         if search is None or self._loops_have_started:
             return
         self._loops_have_started = True
@@ -137,15 +137,15 @@ class Script:
         self._let_go_of_baseline()
 
     def _let_go_of_baseline(self) -> None:
-        if self._search is not None and self._loops_have_started and self._restoration is None:
-            self._search.variables.let_go()
+        if self.search is not None and self._loops_have_started and self._restoration is None:
+            self.search.variables.let_go()
 
     def on_iteration(self, name: str, batches: Any, *, may_have_drawn: Callable[[], bool] | None) -> None:
         """The script has called `iter()` on its batches. `may_have_drawn` is for a pass outside any epoch."""
-        if self._search is None:
+        if self.search is None:
             return
         if objects.category_of(batches.loader) in (Category.OBJECT, Category.STATEFUL):
-            self._search.rules.loaders[name] = batches.loader
+            self.search.rules.loaders[name] = batches.loader
         self.position.on_iteration(name, batches, is_one_pass=batches.until_step is None)
         if may_have_drawn is not None:
             self.position.check_round(name, batches.loader, may_have_drawn)
@@ -168,16 +168,16 @@ class Script:
 
     def mark(self, *names: str) -> None:
         """Note the small values at a line that a resumed script will pass again."""
-        if self._search is not None and not self.is_on_the_way:
-            self._notes.marks |= dict.fromkeys(names, self._search.mark())
+        if self.search is not None and not self.is_on_the_way:
+            self._notes.marks |= dict.fromkeys(names, self.search.mark())
 
     def lasting_objects(self) -> list[Any]:
         """What the script had when its loops began and still has, but for its models."""
-        return self._search.lasting_objects() if self._search else []
+        return self.search.lasting_objects() if self.search else []
 
     def modules(self) -> list[Any]:
         """The tracked objects, and the modules that the script had when its loops began."""
-        nodes = self._search.nodes_of(torch.nn.Module) if self._search else ()
+        nodes = self.search.nodes_of(torch.nn.Module) if self.search else ()
         return [*self._tracked.objects().values(), *(node.reference() for node in nodes)]
 
     def on_first_step(self, *, saves_in_hooks: bool) -> None:
@@ -187,20 +187,20 @@ class Script:
             self._restoration.refuse_if_lost("taken a step")
             self.arrive()
             self._end_restoration()
-        if self._search is None:
+        if self.search is None:
             return
         if not (self._has_called_resume or saves_in_hooks):
-            _refuse_optimizers(self._search)
+            _refuse_optimizers(self.search)
         if not (self._has_called_resume or self._loops_have_started):
             self.close()  # The first round has run before we could take a baseline.
             return
         refusal = None
-        if self._has_frames:
+        if self.has_frames:
             self._start_loops(is_in_time=False)
             here = self.position.route()
             self.position.on_step(here)
             refusal = refusals.of_route(here)
-        refusal = refusal or variables.refusal(self._search.capture().unsavable)
+        refusal = refusal or variables.refusal(self.search.capture().unsavable)
         if refusal:
             raise PreemptError(refusal)
 
@@ -265,7 +265,7 @@ class Script:
         restoration = self._restoration
         if restoration is None or restoration.has_arrived:
             return
-        if restoration.goal is None and not (restoration.is_finished and self._has_frames):
+        if restoration.goal is None and not (restoration.is_finished and self.has_frames):
             self._start_loops(is_in_time=False)
             self._arrive(restoration.notes.mark_on_arrival)
 
@@ -279,13 +279,13 @@ class Script:
         restoration, self._restoration = self._restoration, None
         if restoration is not None:
             restoration.close()
-            self._given.let_go()
+            self.given.let_go()
             self._let_go_of_baseline()
 
     def before_finish(self) -> None:
         """The lines below the loops have run, so the script has come as far as it will."""
         self.stop_waiting()
-        if self._restoration is not None and self.is_on_the_way and self._has_frames:
+        if self._restoration is not None and self.is_on_the_way and self.has_frames:
             if not self._restoration.notes.final:
                 self._restoration.refuse_if_lost("ended")
             self._start_loops(is_in_time=False)
@@ -335,8 +335,8 @@ class Script:
 
         What cannot be resumed is refused now. If we `must_save`, it is refused when the checkpoint is loaded.
         """
-        if self._search is not None:
-            self._capture(self._search, final=final, must_save=must_save)
+        if self.search is not None:
+            self._capture(self.search, final=final, must_save=must_save)
         try:
             yield
         finally:
@@ -346,7 +346,7 @@ class Script:
         encoding = search.capture()
         notes = dataclasses.replace(self._notes, final=final)
         if not final:
-            notes.refusal = refusals.of_route(self.position.route()) if self._has_frames else None
+            notes.refusal = refusals.of_route(self.position.route()) if self.has_frames else None
             notes.unsavable = encoding.unsavable
         if (notes.refusal or notes.unsavable) and not must_save:
             raise PreemptError(notes.refusal or variables.refusal(notes.unsavable))

@@ -114,7 +114,7 @@ class SourceFile:
             more = {
                 name
                 for name, values in self.origins.items()
-                if any(_reads_a_clock(value, found) for value in values)
+                if any(reads_a_clock(value, found) for value in values)
             }
             if not more > found:
                 return found
@@ -217,12 +217,12 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield target, value
 
 
-def _reads_a_clock(node: ast.expr, known: set[str]) -> bool:
+def reads_a_clock(node: ast.expr, known: set[str]) -> bool:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-        return _reads_a_clock(node.left, known) or _reads_a_clock(node.right, known)
+        return reads_a_clock(node.left, known) or reads_a_clock(node.right, known)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
         # Only a constant is sure to be no clock: we may not have met the other name yet.
-        return _reads_a_clock(node.left, known) and isinstance(node.right, ast.Constant)
+        return reads_a_clock(node.left, known) and isinstance(node.right, ast.Constant)
     if isinstance(node, ast.Call) and last_name(node) in _CLOCKS:
         return True
     return last_name(node) in known

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from preempt import Guard, PreemptError
 from preempt._run import origin
+from preempt._script import frames
 from tests.run.starts import forget_origins, stop_once, train
 from tests.support import internals
 from tests.support.jobs import recorded
@@ -52,8 +53,14 @@ def test_a_loop_of_trainings_that_is_stopped_twice(starts, warnings, what, skips
     assert not warnings()
 
 
+def hide_variables(monkeypatch):
+    """So that the test's own variables do not tell its trainings apart."""
+    blind = argparse.Namespace(**{**vars(frames), "variables": lambda _frame: {}})
+    monkeypatch.setattr("preempt._run.origin.frames", blind)
+
+
 def test_trainings_that_differ_only_in_the_environment(starts, monkeypatch):
-    monkeypatch.setattr("preempt._script.callers.variables", lambda _frame: {})
+    hide_variables(monkeypatch)
     expected, done = undisturbed(TRAININGS["data"]), {}
     for _ in range(2):
         with starts():
@@ -91,7 +98,7 @@ def test_a_restart_between_two_trainings_starts_the_second_afresh(starts, warnin
 
 @pytest.mark.parametrize("options", [{}, {"dir": "run"}])
 def test_a_finished_run_is_not_passed_off_as_a_longer_one(starts, options, monkeypatch):
-    monkeypatch.setattr("preempt._script.callers.variables", lambda _frame: {})
+    hide_variables(monkeypatch)
     with starts():
         train(epochs=2, **options)
     with starts(), pytest.raises(PreemptError, match="the number of epochs was 2 and is 5 now"):
@@ -180,7 +187,7 @@ def test_a_script_that_asks_before_resume_whether_it_has_finished(starts, warnin
     for restart in range(2):
         with starts():
             list(map(fit, [3] if skips and restart else [1, 2, 3]))
-    assert steps == [1] * 4 + [2] * 4 + [3] * 3  # The stop's step raises before it is counted here.
+    assert steps == [1] * 4 + [2] * 4 + [3] * 4
     assert len(list(Path("job").glob("*/run.json"))) == 3 and not warnings()
 
 

@@ -11,6 +11,7 @@ import collections
 import dataclasses
 import re
 import time
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
 from preempt._context import RunContext
-from preempt._exact import rng
+from preempt._exact import gradients, rng
 from preempt._exact.cursor import Cursor
 from preempt._log import log
 from preempt.guard import Guard
@@ -188,6 +189,7 @@ class Training(NativeFiles):
         if _REFERENCE in self.shared.saved and (reference := trl.moving_reference(trainer)) is not None:
             reference.load_state_dict(self.shared.saved[_REFERENCE])
         self.attempt.script.arrive()
+        gradients.restore([self._outside_model()], saved.get("gradients", {}))
         rng.restore(saved["rng"])
         if self._at.report_pending:
             self._report(time.time())
@@ -312,6 +314,7 @@ class Training(NativeFiles):
                 "loaders": loaders,
                 "rng": now,
                 "trl": trl.capture(trainer),
+                "gradients": gradients.capture([self._outside_model()]),
             }
         )
         shared: dict[str, Any] = {}
@@ -320,6 +323,13 @@ class Training(NativeFiles):
         if (reference := trl.moving_reference(trainer)) is not None:
             shared[_REFERENCE] = reference.state_dict()
         self.shared.provide(shared)
+
+    def _outside_model(self) -> Any:
+        """The optimizer's weights that the model does not own. The trainer never zeroes their gradients."""
+        trainer, inside = self.trainer, set(self.trainer.model.parameters())
+        groups = () if trainer.is_deepspeed_enabled else getattr(trainer.optimizer, "param_groups", ())
+        weights = [weight for group in groups for weight in group["params"] if weight not in inside]
+        return types.SimpleNamespace(param_groups=[{"params": weights}])
 
 
 def _load_callback(callback: Any, saved: dict[str, Any]) -> None:

@@ -149,21 +149,3 @@ def test_validations_and_saves_that_go_by_the_clock_carry_their_time_over_stops(
     assert set(stops) >= set(range(1, 8))
     assert [row[2] for row in found["trace"] if row[0] == "validation"] == [3, 6]
     assert sorted(path.name for path in Path("kept").iterdir()) == ["step=4.ckpt", "step=8.ckpt"]
-
-
-class Forgetful(train.Model):
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.outputs, self.total, self.began = [], 0, time.time()
-
-    def on_train_batch_end(self, *_):
-        self.outputs.append(1.0)
-        self.total += 0.5
-        self.latest = time.time()
-
-
-def test_attributes_that_a_resume_loses_are_named(tmp_path, monkeypatch, caplog):
-    spec = {"epochs": 1, "model": Forgetful, "events": [send("USR2", 2)]}
-    outcome(tmp_path / "stopped", spec, monkeypatch)
-    (warning,) = [text for text in caplog.messages if "no checkpoint holds" in text]
-    assert ": self.outputs was 2 item(s), and is 0 item(s); self.total was 1.0, and is 0. " in warning

@@ -94,14 +94,26 @@ class ResumePoint:
 
     @classmethod
     def at(
-        cls, position: LoopPosition, epochs: EpochLoop, ended: dict[str, int], *, final: bool, replays: bool
+        cls,
+        position: LoopPosition,
+        epochs: EpochLoop,
+        ended: dict[str, int],
+        *,
+        final: bool,
+        replays: bool,
+        passes: int | None,
     ) -> ResumePoint:
         """`ended` counts the loops outside any epoch. From a `final` point a longer run may go on.
 
-        A script that `replays` runs the earlier rounds of the loop around the batches again.
+        A script that `replays` runs the earlier rounds of the loop around the batches again. If its source
+        shows how many `passes` of the position's loader it will meet, the last one included, that decides.
         """
         outside = dict(ended)
-        if position.name is not None and position.until_step is None and not (epochs.in_progress or replays):
+        if position.name is not None and passes is not None and not final:
+            outside[position.name] = passes - (not position.after_loop)
+        elif (
+            position.name is not None and position.until_step is None and not (epochs.in_progress or replays)
+        ):
             # Earlier loops of this name were earlier rounds of a `while`, which the script does not repeat.
             rounds = outside.pop(position.name, 0)
             if final and position.after_loop:

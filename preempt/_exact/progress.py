@@ -82,6 +82,7 @@ class Progress:
         self._epoch_loops_met = 0
         self._current_epoch: EpochLoop | None = None  # The one whose body the script is in.
         self._epoch_rng: rng.State = {}  # As it was at the top of that body.
+        self._rng_after: dict[str, rng.State] = {}  # As it was below each loop that has ended.
 
         self._running: dict[str, BatchLoop] = {}
         # The running loop that drew a batch first. Others are zipped with it, or are iterators in its body.
@@ -169,14 +170,22 @@ class Progress:
             # We cannot tell where in the epoch the script is, so the epoch will start again.
             position, untracked = LoopPosition(steps, self._epoch_rng), epochs.untracked_steps(steps)
             epochs = replace(epochs, in_progress=False, ended_loops={})
-        replays = self._script.replays_rounds
-        point = position and ResumePoint.at(position, epochs, self._ended_loops, final=final, replays=replays)
+        point = position and ResumePoint.at(
+            position,
+            epochs,
+            self._ended_loops,
+            final=final,
+            replays=self._script.replays_rounds,
+            passes=self._script.position.passes.of(position.name or ""),
+        )
+        has_gradients = self._accumulating_at == steps or self._steps_inside_an_accumulation()
         state = {
             "steps": steps,
             "rng": now,
             "first_rng": self._first_rng,
             "epoch_rng": self._epoch_rng if epochs.in_progress else {},
-            "gradients": gradients.capture(self._objects) if self._accumulating_at == steps else {},
+            "rng_after": dict(self._rng_after),
+            "gradients": gradients.capture(self._objects) if has_gradients else {},
             "epoch_loop": asdict(replace(epochs, left_by_break=False) if final else epochs),
             "ended_loops": dict(self._ended_loops),
             "loaders": loaders,
@@ -184,6 +193,9 @@ class Progress:
             "untracked_steps": untracked,
         }
         return stored.encode(stored.PROGRESS, state)
+
+    def _steps_inside_an_accumulation(self) -> bool:
+        return self._script.may_accumulate() and gradients.are_waiting(self._objects)
 
     def _describe_loops(self, *, final: bool) -> GuardsLoops:
         loop, left = self._outermost, self._last_exit
@@ -213,7 +225,7 @@ class Progress:
             saved |= {"gradients": {}, "loaders": Cursors.resized(saved["loaders"])}
         self._cursors.load_state_dict(saved["loaders"])
         self._saved, self._first_rng = saved, saved["first_rng"]
-        self._ended_loops = Counter(saved["ended_loops"])
+        self._ended_loops, self._rng_after = Counter(saved["ended_loops"]), dict(saved.get("rng_after", {}))
         self._epochs = EpochLoop(**{**epochs, "ended_loops": dict(epochs["ended_loops"])})
         # Above its loops the script must draw what the first attempt drew there, for a random split, say.
         rng.restore(self._first_rng if point and not self._host.finished else saved["rng"])
@@ -300,7 +312,7 @@ class Progress:
         end = f"the end of epochs loop {ordinal}"  # The stored name of a mark.
         script.on_first_round(Role.EPOCHS)
         if not has_work or ordinal < self._epochs.ordinal:  # This loop was over before the stop.
-            return script.pass_by(end)
+            return self._pass_by(end, mark=end)
         if ordinal > self._epochs.ordinal:
             self._epochs = EpochLoop(ordinal, start)
         elif (point := self._resume_point()) and point.position.name is None:
@@ -316,6 +328,13 @@ class Progress:
             yield
         if self._phase is not LoopPhase.FROZEN:
             self._script.mark(name, LOOPS_END)
+            self._rng_after[name] = rng.capture()
+
+    def _pass_by(self, end: str, *, mark: str) -> None:
+        """The lines below a loop that was over may draw what the next one needs, such as a fold's split."""
+        self._script.pass_by(mark)
+        if self._resume_point() and not self._host.finished:
+            rng.restore(self._rng_after.get(end, {}))
 
     def _count_epochs(self, ordinal: int, n: int) -> Iterator[int]:
         while (epochs := self._epochs).ordinal == ordinal and epochs.epoch < n and not epochs.left_by_break:
@@ -366,7 +385,9 @@ class Progress:
         if (earlier := self._running.get(name)) is not None:
             self._end_loop(earlier, None)
         if (point := self._resume_point()) is not None:
-            action = point.meet(
+            is_alike = is_a_round and name == point.position.name and not self._epochs.in_progress
+            action = LoopAction.SKIP if is_alike and self._script.is_in_a_passed_loop() else None
+            action = action or point.meet(
                 name,
                 until,
                 self._epochs,
@@ -427,9 +448,13 @@ class Progress:
         if action is LoopAction.SKIP_AND_FINISH:
             self._finish_restore()
         else:
-            self._script.pass_by("" if self._current_epoch else f"the end of {name}")
+            self._pass_by(self._end_of(name), mark="" if self._current_epoch else self._end_of(name))
         self._script.on_batches_end(name)
         yield from ()
+
+    def _end_of(self, name: str) -> str:
+        """The stored name for the line below a `batches` loop."""
+        return f"the end of {name}" + (" in an epoch" if self._current_epoch else "")
 
     def _run_batches(self, loop: BatchLoop, numbered: bool) -> Iterator[Any]:
         host, running, name, until = self._host, self._running, loop.name, loop.until_step
@@ -488,12 +513,13 @@ class Progress:
             self._cursors[loop.name].end()
         self._script.on_batches_end(loop.name)
         if loop is self._outermost and self._current_epoch is None:
-            self._script.mark(f"the end of {loop.name}", LOOPS_END)
+            self._script.mark(self._end_of(loop.name), LOOPS_END)
         if loop is self._outermost:
             self._outermost = None
             self._last_exit = LoopPosition(
                 steps, rng.capture(), loop.name, loop.until_step, consumed=consumed
             )
+            self._rng_after[self._end_of(loop.name)] = self._last_exit.rng
             if loop.until_step is None and self._current_epoch is not None:
                 self._epochs.count_ended(loop.name)
             elif loop.until_step is None and steps > loop.began_at:

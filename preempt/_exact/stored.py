@@ -42,6 +42,7 @@ PROGRESS: Layout = {
     "rng": "rng",
     "first_rng": "first_rng",
     "epoch_rng": "epoch_rng",
+    "rng_after": "rng_after",
     "gradients": "gradients",
     "epoch_loop": ("epochs", _EPOCH_LOOP),
     "ended_loops": "ended",

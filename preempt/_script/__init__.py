@@ -12,7 +12,8 @@ plain data. A resumed script builds the same baseline, and `decoding` applies th
 *Where in its loops does the script stand?* `loops` and `liveness` read the `source`. `position` follows the
 running script, and gives the `route` of loops around a safe point. `refusals` rejects some routes, and
 `places` describes the others in a checkpoint's `notes`. `way_back` leads a resumed script into them again,
-with `counts` for `range` and its like. `tracing` lets us act between two of the script's lines.
+with `counts` for `range` and its like, and `passes` counts the empty loops that it will meet. `tracing` lets
+us act between two of the script's lines, and `earlier_files` keeps them from writing their files again.
 
 Three modules serve other parts of the library. `callers` tells which sweep or which lines have started a
 training, `data` looks into the generators around a loader, and `inspection` lists the state for the drill.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from preempt._script import fingerprints, objects, scopes, source
-from preempt._script.baseline import Baseline, ObjectNode, has_plain_keys, matches
+from preempt._script.baseline import NARROW, Baseline, ObjectNode, has_plain_keys, matches
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
 
@@ -176,7 +176,7 @@ class Changes:
     def _compare_entries(self, node: ObjectNode, holder: Any) -> ObjectChange | None:
         is_scope = node.cls is Scope
         values = holder.read() if is_scope else objects.entries(holder)
-        left_out = holder.passed_again if is_scope else self._left_to_the_loader(holder)
+        left_out = self._passed_again(holder, values) if is_scope else self._left_to_the_loader(holder)
         rules, different = self.baseline.rules, {}
         if "__class__" in node.entries:
             self._visit(node.entries["__class__"], type(holder))
@@ -210,6 +210,12 @@ class Changes:
             return None
         return ObjectChange(holder, different, removed) if different or removed or is_reordered else None
 
+    def _passed_again(self, scope: Scope, values: dict[str, Any]) -> set[str]:
+        """The arguments that are settings or data. Any other may be a model that a loop has made."""
+        written = {name for file in self.baseline.sources() for name, _ in file.writes}
+        arguments = scope.passed_again & values.keys()
+        return {name for name in arguments if not _may_be_state(values[name], is_written=name in written)}
+
     def _is_tracked_part(self, holder: ObjectNode, old: Any, value: Any) -> bool:
         """Whether a tracked object saves this attribute, and sets it again as it loads."""
         if holder.cls is Scope or holder.path[0] != scopes.GIVEN:
@@ -236,3 +242,15 @@ def _are_equal(first: list[Any], second: list[Any]) -> bool:
         return bool(first == second)
     except Exception:  # Two different tensors.
         return False
+
+
+def _may_be_state(argument: Any, *, is_written: bool) -> bool:
+    category = objects.category_of(argument)
+    if category is Category.ARRAY:
+        return is_written or bool(getattr(argument, "requires_grad", False))
+    if category in (Category.SEQUENCE, Category.MAPPING, Category.TUPLE):
+        items = objects.items(argument) if len(argument) <= NARROW else []
+        return is_written or any(
+            _may_be_state(item, is_written=False) for item in items if item is not argument
+        )
+    return category in (Category.OBJECT, Category.STATEFUL, Category.GENERATOR)

@@ -142,6 +142,12 @@ class Encoding:
             self._path = (*node.path, key)
             if key in temporaries and not self._is_trifle(value):
                 continue
+            if (
+                type(holder) is Scope
+                and objects.category_of(value) is Category.OPAQUE
+                and key in holder.remade()
+            ):
+                continue
             is_activation = key not in node.entries and type(holder) is not Scope and _is_activation(value)
             encoded[key] = SKIPPED if is_activation else self._entry(key, value, holder)
             is_saved = type(encoded[key]) is not tuple or encoded[key][0] in (Tag.NEW, Tag.VALUE, Tag.TUPLE)
@@ -214,7 +220,7 @@ class Encoding:
         if kind is Category.ITERATOR:
             self._check_iterator(self._path if key is None else (*self._path[:-1], key), obj)
         elif kind is Category.OPAQUE and fingerprints.of_opaque(obj) is not None:
-            self._refuse_opaque(self._path, obj)
+            self._refuse_opaque(self._path, obj, is_new=True)
         is_code = is_a(obj, objects.CODE) and not is_a(obj, (types.MethodType, functools.partial))
         if (
             kind in (Category.HANDLE, Category.ITERATOR, Category.OPAQUE)
@@ -354,11 +360,12 @@ class Encoding:
 
     # What cannot be stored.
 
-    def _refuse_opaque(self, path: tuple[Any, ...], obj: Any) -> None:
+    def _refuse_opaque(self, path: tuple[Any, ...], obj: Any, *, is_new: bool = False) -> None:
         name = spell(path)
+        argument = "None" if is_new else name  # A new one may not exist yet where `resume()` is called.
         self.unsavable[name] = (
             f"is a {type(obj).__name__}, which the loops change and a checkpoint cannot hold. If pickle can "
-            f"store it, pass {_keyword(path)}=preempt.pickled({name}) to guard.resume(). Otherwise give it "
+            f"store it, pass {_keyword(path)}=preempt.pickled({argument}) to guard.resume(). Otherwise give it "
             "state_dict() and load_state_dict()"
         )
 
@@ -366,8 +373,9 @@ class Encoding:
         is_advanced = any(path[-1] in file.advanced for file in self._baseline.sources())
         if not self._quick and is_advanced and _has_own_position(iterator):
             self.unsavable[spell(path)] = (
-                "is an iterator, which would begin at its first item again after a stop. Write "
-                f"`{spell(path)} = iter(guard.batches(loader, until_step=n))`, or count with guard.steps"
+                "is an iterator, which would begin at its first item again after a stop. If it counts, use "
+                f"a plain number. If it gives batches, write `{spell(path)} = iter(guard.batches(loader, "
+                "until_step=n))`"
             )
 
 

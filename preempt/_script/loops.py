@@ -174,6 +174,14 @@ class Loop:
     def _incremented(self) -> set[str]:
         return {last_name(each.target) for each in ast.walk(self.node) if isinstance(each, ast.AugAssign)}
 
+    @property
+    def counters(self) -> set[str]:
+        """The variables that the loop counts up, and that decide when it ends."""
+        exits = (each for each in ast.walk(self.node) if isinstance(each, ast.If))
+        tests = [self.head, *(each.test for each in exits if isinstance(each.body[-1], ast.Break))]
+        own = {last_name(each.target) for each in self.node.body if isinstance(each, ast.AugAssign)}
+        return own & set().union(*map(source.names, tests))
+
     def follows_progress(self, value: ast.expr) -> bool:
         return self.function.follows_progress(value, counted=self.assigned, unknown=self.targets)
 
@@ -260,6 +268,16 @@ class Function:
                 pending += self.file.origins.get(last_name(node), ())
             if not isinstance(node, ast.Attribute):
                 pending += ast.iter_child_nodes(node)
+
+    def remade_after(self, line: int) -> set[str]:
+        """The variables that the loop around this line assigns in each round, before it reads them."""
+        for loop in self.loops_at(line)[:1]:
+            definitions = [node for node in self.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+            assignments = (node for node in loop.node.body if isinstance(node, ast.Assign))
+            below = [node for node in assignments if node.lineno > line or loop.head_has(line)]
+            assigned = set().union(*map(source.assigned_names, below))
+            return assigned - liveness.live_names([*definitions, loop.node], line)
+        return set()
 
     def live_at(self, line: int) -> set[str]:
         """The variables whose values the function may still read when it goes on from this line."""

@@ -19,9 +19,13 @@ class Notes:
     """The loops around the save, outermost first."""
     passed: list[Place] = dataclasses.field(default_factory=list)
     """The script's own outermost loops that it had left by then."""
+    passed_batches: list[Place] = dataclasses.field(default_factory=list)
+    """The same for outermost loops over `guard.batches`."""
     wrappers: list[Place] = dataclasses.field(default_factory=list)
     """The counts around `guard.batches` that are not in the head of a loop."""
     final: bool = False
+    saved_at: float = 0.0
+    """The time of the save."""
     saving_line: tuple[str, int] | None = None
     """Which `guard.save()` has written the checkpoint, if any."""
     marks: dict[str, bytes] = dataclasses.field(default_factory=dict)

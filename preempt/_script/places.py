@@ -30,7 +30,7 @@ def describe(position: Position, guards: GuardsLoops, notes: Notes, *, is_asked:
     A save that the script `is_asked` for may be anywhere. All others are at the end of a loop's body.
     """
     here = position.route()
-    notes.passed, notes.wrappers = position.passed, []
+    notes.passed, notes.passed_batches, notes.wrappers = position.passed, position.passed_batches, []
     if guards.final or not here.loops:
         notes.places = _after_all_loops(position, guards)
         return Role.OWN if notes.goal else None

@@ -11,6 +11,7 @@ from typing import Any
 from preempt._script import frames, loops, refusals, route, scopes, source
 from preempt._script.loops import Count, Loop
 from preempt._script.notes import Place
+from preempt._script.passes import PassCount
 from preempt._script.route import Role, Route, RunningLoop
 from preempt._script.scopes import Scope
 from preempt.errors import PreemptError
@@ -40,6 +41,8 @@ class Position:
         callers = (frame.f_globals for frame in self._above)
         self.opener = next((each for each in callers if frames.package_name(each) != "contextlib"), {})
         self.passed: list[Place] = []
+        self.passed_batches: list[Place] = []
+        self.passes = PassCount()
         self._roles: dict[Loop, Role] = {}
         self._outermost: RunningLoop | None = None
         """The latest loop that had none around it. Its frame stays alive, for the final save."""
@@ -134,6 +137,9 @@ class Position:
             return
         outer = here.loops[0].loop
         if (outer, name) not in self._first_loaders:
+            picks_loaders = any(here.is_replayed(each, around_batches=True) for each in here.loops[1:-1])
+            if outer.can_skip_rounds and picks_loaders and refusals.draws_at_the_top(here):
+                raise PreemptError(refusals.of_random_rounds(outer))
             is_random = outer.can_skip_rounds and (may_have_drawn() or refusals.draws_at_the_top(here))
             self._first_loaders[outer, name] = [loader] if is_random else []
         elif any(first is not loader for first in self._first_loaders[outer, name]):
@@ -152,9 +158,11 @@ class Position:
                 refusal = None if is_one_pass else refusals.of_lost_count(loop.counts, loop.location)
                 if refusal:
                     raise PreemptError(refusal)
+        here = self._route(stack)
         if role is Role.BATCHES:
             self._feeders[name] = feeders
-        self._note_outermost(self._route(stack))
+            self.passes.begin_pass(name, Route([], []) if feeders or not is_one_pass else here)
+        self._note_outermost(here)
 
     def on_batches_end(self, name: str) -> None:
         self._feeders.pop(name, None)
@@ -183,6 +191,9 @@ class Position:
         can_be_emptied = before is not None and before.role is Role.OWN and not self._outermost_has_epochs
         if before and can_be_emptied and before.identity() not in (outer.identity(), *self.passed):
             self.passed.append(before.identity())
+        is_one_pass = before is not None and before.role is Role.BATCHES
+        if before and is_one_pass and before.identity() not in (outer.identity(), *self.passed_batches):
+            self.passed_batches.append(before.identity())
         self._outermost = outer
         self._outermost_has_epochs = any(each.role is Role.EPOCHS for each in here.loops)
         self._outer_scopes = scopes.of_frames(here.stack[: here.stack.index(outer.frame) + 1])

@@ -57,9 +57,13 @@ def draws_at_the_top(here: Route) -> bool:
 
 
 def of_random_rounds(loop: Loop) -> str:
+    ranges = [each.call for each in loop.counts if each.kind in loops.RANGES and len(each.call.args) == 1]
+    rounds = "epoch in guard.epochs(n)"
+    if ranges:
+        rounds = f"{loop.target_text} in guard.epochs({ast.unparse(ranges[0].args[0])})"
     return (
         f"{loop.location}: each round of `{loop.text}` makes its batches from random numbers, which a "
-        "resumed run could not draw again. Write `for epoch in guard.epochs(n):` in its place."
+        f"resumed run could not draw again. Write `for {rounds}:` in its place."
     )
 
 

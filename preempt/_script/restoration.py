@@ -8,14 +8,19 @@ is at the place of the save, and there the tracked objects are put back too.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from types import FrameType
+from typing import Any
 
-from preempt._script import variables
+from preempt._script import frames, variables
+from preempt._script.earlier_files import EarlierFiles
 from preempt._script.encoding import Snapshot
 from preempt._script.given import Given
 from preempt._script.loaded import LoadedObjects
 from preempt._script.notes import Notes, Place
 from preempt._script.position import Position
+from preempt._script.route import Round
 from preempt._script.search import Search
 from preempt._script.way_back import WayBack
 from preempt.errors import PreemptError
@@ -30,6 +35,8 @@ class Restoration:
         self.loaded: LoadedObjects | None = None
         self._given = Given()
         self._way_back: WayBack | None = None
+        self._position: Position | None = None
+        self._files = contextlib.ExitStack()
         ignored = search.rules.ignored.names
         lost = {name: why for name, why in notes.unsavable.items() if name.rpartition(".")[2] not in ignored}
         refusal = variables.refusal(lost) or notes.refusal
@@ -40,7 +47,7 @@ class Restoration:
         self, position: Position, loaded: LoadedObjects, given: Given, at_head: Callable[[Place | None], None]
     ) -> None:
         """For a script that has loops of its own, and no framework's. `at_head` is for `WayBack`."""
-        self.loaded, self._given, notes = loaded, given, self.notes
+        self.loaded, self._given, self._position, notes = loaded, given, position, self.notes
         places, passed = notes.places, notes.passed
         if self.is_finished:
             places, passed = [], [*passed, *places]
@@ -56,10 +63,33 @@ class Restoration:
         """The loop of its own that the script has yet to come to."""
         return None if self.has_arrived or self.is_finished else self.notes.goal
 
+    def protect_files(self) -> None:
+        """Call this when the loops start."""
+        self._files.callback(EarlierFiles(self.notes.saved_at).close)
+
     def pass_by(self, mark: str = "") -> None:
+        counters = self._counters_of_replayed_loops()
         self._search.restore(self._snapshot, self.notes.marks.get(mark), last=False)
+        for frame, values in counters:
+            frames.assign(frame, values)
+
+    def _counters_of_replayed_loops(self) -> list[tuple[FrameType, dict[str, Any]]]:
+        """A `while` loop that runs its earlier rounds again must count them by itself."""
+        if self._position is None or not self._has_replayed_loops:
+            return []
+        here, found = self._position.route(), []
+        for each in here.loops:
+            if each.loop.is_while and here.is_replayed(each, around_batches=False):
+                now = frames.variables(each.frame)
+                found.append((each.frame, {name: now[name] for name in each.loop.counters & now.keys()}))
+        return found
+
+    @property
+    def _has_replayed_loops(self) -> bool:
+        return any(place["round"] == Round.REPLAYED for place in self.notes.places)
 
     def arrive(self, mark: str) -> None:
+        self._files.close()
         if self.loaded is not None:
             self.loaded.put_back()
             self._given.put_back()
@@ -69,15 +99,19 @@ class Restoration:
             self._way_back.stop()
 
     def close(self) -> None:
+        self._files.close()
         if self._way_back is not None and not self.has_arrived:
             self._way_back.abandon()
 
     def refuse_if_lost(self, what: str) -> None:
         """The script has gone on with `what`, so it must be back by now."""
-        if self.goal is not None:
+        goal = self.goal
+        if goal is None and self._has_replayed_loops and not (self.has_arrived or self.is_finished):
+            goal = self.notes.places[-1] if what == "ended" else None
+        if goal is not None:
             raise PreemptError(
                 f"the resumed script has {what} before it came back to the loop in which it had stopped, "
-                f"`{self.goal['text']}` in {self.goal['function']}. It would repeat or miss steps. If you "
+                f"`{goal['text']}` in {goal['function']}. It would repeat or miss steps. If you "
                 "have edited the script, undo that. Otherwise take all steps in loops over guard.epochs() "
                 "and guard.batches(), and start a new run."
             )

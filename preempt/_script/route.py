@@ -111,8 +111,11 @@ class Route:
             return True
         if not (around_batches or Role.BATCHES in roles[index:]):
             return False
-        can_skip = running.loop.can_skip_rounds or running.loop.finds_its_place
-        return Role.EPOCHS in roles or not can_skip
+        # We cannot tell the rounds of a replayed loop apart, so all loops inside one are replayed too.
+        around = (each.loop for each in self.loops[: index + 1])
+        return Role.EPOCHS in roles or not all(
+            loop.can_skip_rounds or loop.finds_its_place for loop in around
+        )
 
     def own_loops_around_target(self) -> list[RunningLoop]:
         """Those at whose heads a script can stop once it has left the target. `guard.epochs` has its own."""

@@ -47,6 +47,10 @@ class Scope:
         function = loops.function_of(self.frame.f_code)
         return set(function.assigned).difference(*map(function.live_at, self.lines))
 
+    def remade(self) -> set[str]:
+        """The variables that only the lines below the running loop read, after one more assignment."""
+        return loops.function_of(self.frame.f_code).remade_after(self.lines[0]) if self.frame else set()
+
     def loop_variables(self) -> set[str]:
         """Those of the `for` loops whose bodies are running."""
         if self.frame is None:

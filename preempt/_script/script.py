@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -102,7 +103,7 @@ class Script:
     def _begin_restoration(self, restoration: Restoration, reload: Callable[[Collection[str]], None]) -> None:
         self._restoration, notes = restoration, restoration.notes
         self._notes = Notes(marks=dict(notes.marks), settings=notes.settings)
-        self.position.passed = list(notes.passed)
+        self.position.passed, self.position.passed_batches = list(notes.passed), list(notes.passed_batches)
         if self.has_frames:
             watched = LoadedObjects(self._tracked, reload)
             restoration.follow_script(self.position, watched, self.given, self._at_own_loop)
@@ -132,6 +133,8 @@ class Script:
             search.start_anew()
         if self._is_first_attempt:
             loaded.note_settings(self._tracked, self._notes.settings)
+        if restoration is not None and self.is_on_the_way:
+            restoration.protect_files()
         if restoration is not None and restoration.loaded is not None and not restoration.is_finished:
             restoration.loaded.accept_overrides({} if restoration.notes.final else self._notes.settings)
         self._let_go_of_baseline()
@@ -179,6 +182,12 @@ class Script:
         """The tracked objects, and the modules that the script had when its loops began."""
         nodes = self.search.nodes_of(torch.nn.Module) if self.search else ()
         return [*self._tracked.objects().values(), *(node.reference() for node in nodes)]
+
+    def may_accumulate(self) -> bool:
+        """Whether the script's source lets gradients outlast a `guard.step()`."""
+        return self.search is not None and any(
+            file.accumulates for file in self.search.variables.baseline.sources()
+        )
 
     def on_first_step(self, *, saves_in_hooks: bool) -> None:
         """Refuses what we can see by now to resume wrongly."""
@@ -239,6 +248,15 @@ class Script:
     def loaded_notes(self) -> Notes:
         """Empty if there is no checkpoint to come back to."""
         return self._restoration.notes if self._restoration else Notes()
+
+    def is_in_a_passed_loop(self) -> bool:
+        """Whether the script is in an outermost loop that it had left before the save."""
+        notes = self.loaded_notes
+        running = self.position.route().loops[:1] if self.is_on_the_way and notes.places else []
+        is_goal = any(each.identity().items() <= notes.places[0].items() for each in running)
+        return not is_goal and any(
+            each.identity() in (*notes.passed, *notes.passed_batches) for each in running
+        )
 
     def call_on_arrival(self, callback: Callable[[bool], None]) -> None:
         """For when the script is back in a loop of its own. It is told whether the checkpoint is final."""
@@ -344,7 +362,7 @@ class Script:
 
     def _capture(self, search: Search, *, final: bool, must_save: bool) -> None:
         encoding = search.capture()
-        notes = dataclasses.replace(self._notes, final=final)
+        notes = dataclasses.replace(self._notes, final=final, saved_at=time.time())
         if not final:
             notes.refusal = refusals.of_route(self.position.route()) if self.has_frames else None
             notes.unsavable = encoding.unsavable

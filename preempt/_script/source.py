@@ -150,6 +150,13 @@ class SourceFile:
         return found
 
     @functools.cached_property
+    def accumulates(self) -> bool:
+        """Whether it zeroes gradients under a condition that `guard.step()` is not under."""
+        conditions = (node for node in self.nodes if isinstance(node, ast.If))
+        zeroing = (node for node in conditions if "zero_grad" in map(last_name, calls([node])))
+        return any(not self.uses_the_guard(node, self.training_functions) for node in zeroing)
+
+    @functools.cached_property
     def shuffled(self) -> set[str]:
         return {last_name(call.args[0]) for call in self.calls if last_name(call) == "shuffle" and call.args}
 

@@ -114,7 +114,7 @@ class Variables:
 def refusal(unsavable: Mapping[str, str]) -> str | None:
     for name, why in unsavable.items():
         last = name.rpartition(".")[2]
-        return f"{name} {why}. If the results do not depend on it, pass {last}=preempt.ignore({name})."
+        return f"{name} {why}. If the results do not depend on it, pass {last}=preempt.ignore(None)."
     return None
 
 

@@ -142,9 +142,15 @@ class WayBack:
             return None if found["round"] == Round.REPLAYED else route.OVER
         if found is not None:
             return found
-        is_in_an_epoch = any(place["is_epochs"] for place in self._places)
-        is_replayed = loop.calls_guard("epochs") or (is_in_an_epoch and loop.calls_guard("batches"))
+        is_replayed = loop.calls_guard("epochs") or (loop.calls_guard("batches") and self._replays(loop))
         return route.OVER if loop.can_skip_rounds and loop.calls_guard("step") and not is_replayed else None
+
+    def _replays(self, loop: Loop) -> bool:
+        """Whether the guard counts the passes of this loop, which is not around the place of the save."""
+        here = self._position.route()
+        running = (each for each in here.loops if each.loop is loop and self._places)
+        is_in_an_epoch = any(place["is_epochs"] for place in self._places)
+        return is_in_an_epoch or any(here.is_replayed(each, around_batches=True) for each in running)
 
     def _remove_stand_ins(self, is_done: Callable[[StandIn], bool]) -> None:
         for stand_in in reversed([*filter(is_done, self._stand_ins)]):

@@ -304,6 +304,131 @@ EXACT = {
                 scheduler.step()
                 guard.step()
         """,
+    "phases inside a range": """
+        result = []
+        for epoch in range(3):
+            for phase in ["train", "val"]:
+                if phase == "train":
+                    for x in guard.batches(loader):
+                        learn(x, guard)
+                        guard.step()
+                else:
+                    result.append(model(X).sum().item())
+        """,
+    "tasks inside a range": """
+        for epoch in range(2):
+            for weight in [1.0, 0.5]:
+                for x in guard.batches(loader):
+                    learn(x, guard, weight)
+                    guard.step()
+        """,
+    "tasks inside a while": """
+        epoch = 0
+        while epoch < 2:
+            for weight in [1.0, 0.5]:
+                for x in guard.batches(loader):
+                    learn(x, guard, weight)
+                    guard.step()
+            epoch += 1
+        """,
+    "a range inside tasks": """
+        result = []
+        for weight in [1.0, 0.5]:
+            for epoch in range(2):
+                for x in guard.batches(loader):
+                    learn(x, guard, weight / (1 + epoch))
+                    guard.step()
+            result.append(model(X).sum().item())
+        """,
+    "a while inside tasks": """
+        for weight in [1.0, 0.5]:
+            epoch = 0
+            while epoch < 2:
+                for x in guard.batches(loader):
+                    learn(x, guard, weight / (1 + epoch))
+                    guard.step()
+                epoch += 1
+        """,
+    "two passes in each round of a range": """
+        for epoch in range(2):
+            for x in guard.batches(loader):
+                learn(x, guard)
+                guard.step()
+            for x in guard.batches(loader):
+                learn(x, guard, 0.1)
+                guard.step()
+        """,
+    "a pass for warming up, and then a range": """
+        for x in guard.batches(loader):
+            learn(x, guard, 0.1)
+            guard.step()
+        for epoch in range(2):
+            for x in guard.batches(loader):
+                learn(x, guard)
+                guard.step()
+        for weight in [0.5, 0.2]:
+            for x in guard.batches(loader):
+                learn(x, guard, weight)
+                guard.step()
+        """,
+    "folds with random splits, and the files of each": """
+        for fold in [0, 1, 2]:
+            part = torch.utils.data.DataLoader(X[torch.randperm(12)[:8]], 4)
+            log = open(f"fold{fold}.txt", "w")
+            for epoch in guard.epochs(2):
+                with open("epochs.txt", "a") as file:
+                    print(fold, epoch, file=file)
+                for x in guard.batches(part):
+                    print(learn(x, guard), file=log, flush=True)
+                    guard.step()
+            log.close()
+            torch.save(model.state_dict(), f"fold{fold}.pt")
+            torch.save(model.state_dict(), "new.pt")
+            os.replace("new.pt", f"copy{fold}.pt")
+            np.savetxt(f"bias{fold}.txt", model[0].bias.detach())
+            with open("folds.txt", "a") as file:
+                print(fold, model(X).sum().item(), file=file)
+        """,
+    "a step for each part of an accumulation": """
+        for epoch in guard.epochs(2):
+            for index, x in enumerate(guard.batches(loader)):
+                model(x).square().mean().backward()
+                if index == 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                stop_if_due(guard)
+                guard.step()
+        """,
+    "objects that only a running call holds": """
+        class Trial:
+            def __init__(self, lr):
+                self.optimizer = torch.optim.Adam(model.parameters(), lr)
+
+            def fit(self, shift):
+                for epoch in guard.epochs(2):
+                    one_epoch(self.optimizer, [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)], shift)
+
+        def one_epoch(adam, schedulers, shift):
+            for x in guard.batches(loader):
+                shift += 0.1
+                learn(x + shift, guard)
+                adam.step()
+                [each.step() for each in schedulers]
+                guard.step()
+
+        for lr in [0.1, 0.01]:
+            Trial(lr).fit(torch.zeros(1))
+        """,
+    "a table that each epoch makes anew": """
+        import array
+
+        for epoch in guard.epochs(2):
+            for x in guard.batches(loader):
+                loss = learn(x, guard)
+                guard.step()
+            table = array.array("d", [loss])
+        result = table[0]
+        """,
 }
 
 
@@ -452,7 +577,18 @@ def test_batches_that_a_range_draws_anew_in_each_round_are_refused(tmp_path):
             for x in guard.batches(X[torch.randperm(12)].split(4)):
                 guard.step()
         """
-    with pytest.raises(PreemptError, match=r"guard.epochs\(n\)"):
+    with pytest.raises(PreemptError, match=r"for epoch in guard.epochs\(3\)"):
+        Job(tmp_path, guarded(loops)).run()
+
+
+def test_loaders_that_a_range_picks_at_random_are_refused(tmp_path):
+    loops = """
+        for turn in range(3):
+            for client in random.sample(range(3), 2):
+                for x in guard.batches(loader, name=str(client)):
+                    guard.step()
+        """
+    with pytest.raises(PreemptError, match=r"for turn in guard.epochs\(3\)"):
         Job(tmp_path, guarded(loops)).run()
 
 

@@ -108,8 +108,7 @@ def resume_times(make: Callable[[], Any], size: Size) -> tuple[float, float]:
                     took = time.perf_counter() - start
                     if stop_at is None or index == stop_at:
                         guard.request_stop()
-                        while True:
-                            guard.step()
+                        guard.step()
             return took
 
         for percent in (1, 99):

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import signal as _signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class Config:
     avoid_failed_nodes: bool = True
     chain: bool = False
     track: str = "all"
+    ignore: str = ""
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         chosen = given(config, **options)
@@ -209,6 +210,17 @@ def _name(value: Any) -> str:
     return text
 
 
+def _variable_names(value: Any) -> str:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(names, Sequence) or not all(
+        isinstance(each, str) and each.isidentifier() for each in names
+    ):
+        raise ValueError(
+            "is not a list of names. Give the last part of each, as in 'cache,env' for self.env."
+        )
+    return ",".join(names)
+
+
 def _flag(value: Any) -> bool:
     text = str(value).strip().lower()
     if text not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
@@ -279,4 +291,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "avoid_failed_nodes": _flag,
     "chain": _flag,
     "track": _choice("all", "named"),
+    "ignore": _variable_names,
 }

@@ -33,6 +33,7 @@ def test_the_defaults():
         "avoid_failed_nodes": True,
         "chain": False,
         "track": "all",
+        "ignore": "",
     }
 
 

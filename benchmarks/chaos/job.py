@@ -115,7 +115,11 @@ def rank_main(rank=None):
     import torch
 
     training = importlib.import_module(f"benchmarks.chaos.{trial['flavour']}_training")
-    options = {**trial["options"], "dir": "disk/run" if trial["disk"] else "run"}
+    options = {
+        **trial["options"],
+        "ignore": "visits,pauses_s,strikes",
+        "dir": "disk/run" if trial["disk"] else "run",
+    }
     with contextlib.ExitStack() as cleanup:
         use_helpers = helpers.user(trial["helpers"], cleanup)
         trip_inside_preempt()

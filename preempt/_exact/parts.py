@@ -166,8 +166,14 @@ def reachable_from(roots: Iterable[object]) -> dict[int, Any]:
     found: dict[int, Any] = {}
     for root in roots:
         for children in (_data, _data_and_code):
-            found |= {id(part): part for _, part in walk({"": root}, children)}
+            parts = walk({"": root}, functools.partial(_outside_the_guard, children))
+            found |= {id(part): part for _, part in parts}
     return found
+
+
+def _outside_the_guard(children: Callable[[Any], Children], value: Any) -> Children:
+    """The guard holds the latest loader, whether the script keeps it or not."""
+    return iter(()) if str(type(value).__module__).startswith("preempt.") else children(value)
 
 
 def imported_globals(roots: dict[str, Any]) -> list[Any]:

@@ -86,7 +86,7 @@ class Attempt:
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
         self._folder = RunFolder(config, life.job)
-        self.script = Script(enabled=config.track == "all")
+        self.script = Script(enabled=config.track == "all", ignored=config.ignore.split(","))
         self._saver = Saver(life, self._folder, hooks, self.script, lambda: self._coordinator.independent)
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
         self._children = Children(self._handlers.meanings, self._handlers.last_seen)

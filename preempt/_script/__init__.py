@@ -16,7 +16,7 @@ with `counts` for `range` and its like, and `passes` counts the empty loops that
 us act between two of the script's lines, and `earlier_files` keeps them from writing their files again.
 
 Three modules serve other parts of the library. `callers` tells which sweep or which lines have started a
-training, `data` looks into the generators around a loader, and `inspection` lists the state for the drill.
+training, `data` looks into the generators around a loader, and `inspection` lists the state for tools.
 """
 
 __all__: list[str] = []

@@ -121,7 +121,9 @@ class Baseline:
                 node.category, node.entries = Category.HANDLE, {}
 
     def add_files(self, stack: Iterable[types.FrameType]) -> None:
-        self._files.update(frame.f_code.co_filename for frame in stack)
+        for name in {frame.f_code.co_filename for frame in stack} - self._files:
+            self._files.add(name)
+            self.rules.ignored.names |= source.set_by_handlers(name)
 
     def add_used_modules(self) -> None:
         """Search from the globals of the user's modules that the objects so far come from."""
@@ -187,6 +189,7 @@ class Baseline:
         name = frames.module_name(namespace)
         if name not in self.modules and frames.is_users(namespace):
             self.modules[name] = scopes.of_module(namespace)
+            self.rules.ignored.names |= source.set_by_handlers(str(namespace.get("__file__")))
 
     def _note_array(self, node: ObjectNode, array: Any, holder: Any) -> None:
         is_tensor, node.size = is_a(array, torch.Tensor), fingerprints.size_of(array)

@@ -365,8 +365,8 @@ class Encoding:
         argument = "None" if is_new else name  # A new one may not exist yet where `resume()` is called.
         self.unsavable[name] = (
             f"is a {type(obj).__name__}, which the loops change and a checkpoint cannot hold. If pickle can "
-            f"store it, pass {_keyword(path)}=preempt.pickled({argument}) to guard.resume(). Otherwise give it "
-            "state_dict() and load_state_dict()"
+            f"store it, pass {_keyword(path)}=preempt.pickled({argument}) to guard.resume(). Otherwise "
+            "give it state_dict() and load_state_dict()"
         )
 
     def _check_iterator(self, path: tuple[Any, ...], iterator: Any) -> None:

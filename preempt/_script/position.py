@@ -265,4 +265,8 @@ def _counts_around(batches: object, frame: FrameType) -> list[ast.Call]:
         elif source.last_name(call) == "zip" and takes_them(call.args):
             inner = (each for each in call.args if isinstance(each, ast.Call))
             found += [each for each in inner if source.last_name(each) in loops.RANGES]
-    return [call for call in found if not any(map(function.follows_progress, loops.ends_of(call)))]
+    return [call for call in found if not any(map(function.follows_progress, _bounds_of(call)))]
+
+
+def _bounds_of(call: ast.Call) -> list[ast.expr]:
+    return call.args if source.last_name(call) in loops.RANGES else loops.ends_of(call)

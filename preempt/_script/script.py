@@ -34,8 +34,8 @@ from preempt.errors import PreemptError
 class Script:
     """For the training thread. If it is not `enabled`, it sees only what `resume()` is given."""
 
-    def __init__(self, *, enabled: bool) -> None:
-        self.is_enabled = enabled
+    def __init__(self, *, enabled: bool, ignored: Collection[str] = ()) -> None:
+        self.is_enabled, self._ignored = enabled, ignored
         self.position = Position()
         self.awaits_first_step = True
         self.found: dict[str, str] = {}
@@ -74,6 +74,7 @@ class Script:
         if not by_adapter:
             objects.adopt(self.position.opener)
         self.given = given.sort(arguments or {})
+        self.given.ignored = dict.fromkeys(filter(None, self._ignored)) | self.given.ignored
         self._tracked = self.given.track()
         self._tracked.add_extra(self._extra)
         return self._tracked

@@ -76,6 +76,24 @@ def read(filename: str) -> SourceFile:
         return SourceFile(ast.Module([], []), [])
 
 
+@functools.lru_cache(maxsize=1024)
+def set_by_handlers(filename: str) -> frozenset[str]:
+    """The flags that the file's signal handlers set. They are about one process, and must not come back."""
+    if not any("signal(" in line for line in linecache.getlines(filename)):
+        return frozenset()
+    file = read(filename)
+    given = [call.args[1] for call in file.calls if last_name(call) == "signal" and call.args[1:]]
+    handlers: list[ast.AST] = [each for each in given if isinstance(each, ast.Lambda)]
+    handlers += (each for each in file.functions if each.name in map(last_name, given))
+    found: set[str] = set()
+    for handler in handlers:
+        found |= assigned_names(handler) - _own_variables(handler)
+        for call in calls([handler]):
+            if isinstance(call.func, ast.Attribute) and call.func.attr in _WRITE_THEIR_OBJECT:
+                found.add(last_name(call.func.value))
+    return frozenset(found)
+
+
 class SourceFile:
     """Each property is worked out when it is first asked for."""
 

@@ -114,7 +114,7 @@ class Variables:
 def refusal(unsavable: Mapping[str, str]) -> str | None:
     for name, why in unsavable.items():
         last = name.rpartition(".")[2]
-        return f"{name} {why}. If the results do not depend on it, pass {last}=preempt.ignore(None)."
+        return f"{name} {why}. If you save it yourself or do not need it, set the option ignore={last!r}."
     return None
 
 
@@ -128,8 +128,8 @@ def _report(decoding: Decoding) -> None:
         name = decoding.incomplete[0]
         raise CheckpointError(
             f"the loops had made {name}, which holds a file, a lambda or the like, so it cannot be built "
-            "from the checkpoint. Make it above the loops. If the results do not depend on it, pass "
-            f"{name.rpartition('.')[2]}=preempt.ignore(None) to guard.resume()."
+            "from the checkpoint. Make it above the loops. If the results do not depend on it, set the "
+            f"option ignore={name.rpartition('.')[2]!r}."
         )
     if decoding.homeless:
         log.warning(

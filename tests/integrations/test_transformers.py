@@ -132,9 +132,7 @@ def test_three_ranks_agree_on_a_warning_and_resume_exactly(jobs):
     assert ["evaluate", 2] not in first[0]["notes"]
     jobs.run({"name": "run", **how}, codes=[0] * 3)
     assert jobs.resumed_at("run") == 2
-    jobs.assert_same("run", "calm", 3, but=["notes"])
-    for rank in range(3):
-        assert first[rank]["notes"] + jobs.result("run", rank)["notes"] == jobs.result("calm", rank)["notes"]
+    jobs.assert_same("run", "calm", 3)
 
 
 def test_two_ranks_resume_a_dispatched_stream_and_one_rank_goes_on_from_two(jobs):
@@ -324,22 +322,22 @@ def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_
     jobs.call(story)
 
 
-def test_a_weight_that_trains_outside_the_model_is_named_and_its_resume_refused(jobs):
+def test_a_weight_that_trains_outside_the_model_comes_back(jobs):
     def story():
         from tests.integrations.transformers_job import make_trainer
 
-        def train(**how):
-            trainer, scale = make_trainer("loose", [], **how), torch.nn.Parameter(torch.ones(()))
+        def train(name, **how):
+            trainer, scale = make_trainer(name, [], **how), torch.nn.Parameter(torch.ones(()))
             trainer.optimizer = torch.optim.AdamW([*trainer.model.parameters(), scale])
             trainer.model.classifier.register_forward_hook(lambda _module, _inputs, logits: logits * scale)
             trainer.train()
+            return scale.item()
 
         with pytest.raises(preempt.Preempted):
-            train(events=[at(("step", 3), lambda me: me.guard.request_stop())])
-        with pytest.raises(preempt.PreemptError, match=r"resumed without weights .* of shape \(\)"):
-            train()
+            train("loose", events=[at(("step", 3), lambda me: me.guard.request_stop())])
+        assert train("loose") == train("calm") != 1
 
-    assert "no checkpoint holds weights that the AdamW" in jobs.call(story)
+    jobs.call(story)
 
 
 def test_what_cannot_work_is_refused_before_training(jobs):

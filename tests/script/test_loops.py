@@ -419,6 +419,15 @@ EXACT = {
         for lr in [0.1, 0.01]:
             Trial(lr).fit(torch.zeros(1))
         """,
+    "a loader with a generator that each epoch makes": """
+        for epoch in guard.epochs(3):
+            own = torch.utils.data.DataLoader(X, 6, shuffle=True, generator=torch.Generator().manual_seed(1))
+            for x in guard.batches(own):
+                learn(x, guard)
+                guard.step()
+            if guard.steps + 1 == int(os.environ["STOP_AT"]):
+                guard.request_stop()
+        """,
     "a table that each epoch makes anew": """
         import array
 

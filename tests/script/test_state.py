@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import pickle
+import signal
 import time
 
 import pytest
@@ -372,6 +373,9 @@ def test_it_can_be_turned_off_for_all_or_for_one(tmp_path):
         job = Job(tmp_path, text.replace("resume(", f"resume({ignored}=preempt.ignore({ignored}), "))
         job.run(4)
         assert job.run()["result"] == expected
+        job = Job(tmp_path, text.replace("Guard()", f"Guard(ignore=[{ignored!r}])"))
+        job.run(4)
+        assert job.run()["result"] == expected
 
 
 def test_an_edited_script_goes_on(tmp_path, caplog):
@@ -427,6 +431,34 @@ def test_a_stop_saves_in_spite_of_such_an_object_and_its_resume_is_refused(tmp_p
         job.run()
     job.edit(text.replace("resume(", "resume(cells=preempt.ignore(env.cells), "))
     assert job.run() == Job(tmp_path, text).run()
+
+
+def test_flags_of_the_scripts_own_signal_handlers_do_not_come_back(tmp_path):
+    above = """
+        import signal
+        class Killer:
+            def __init__(self):
+                self.is_asked, self.before = False, signal.signal(signal.SIGWINCH, self.handle)
+            def handle(self, *_):
+                global count
+                self.is_asked, count = True, count + 1
+        killer, count = Killer(), 0
+        """
+    loops = """
+        for step in range(4):
+            if step == 1:
+                signal.raise_signal(signal.SIGWINCH)
+            stop_if_due(guard)
+            guard.step()
+        """
+    text = guarded(loops, above, "result = killer.is_asked, count")
+    before = signal.getsignal(signal.SIGWINCH)
+    try:
+        assert Job(tmp_path, text).run()["result"] == [True, 1]
+        job = Job(tmp_path, text)
+        assert job.run(2) is None and job.run()["result"] == [False, 0]
+    finally:
+        signal.signal(signal.SIGWINCH, before)
 
 
 def test_handles_and_lazy_proxies_are_left_alone(tmp_path):

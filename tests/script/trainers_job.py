@@ -1,5 +1,6 @@
 """A training whose state is in plain attributes: `trainers_job.py lightning|transformers STOP_AT`."""
 
+import array
 import os
 import sys
 
@@ -35,6 +36,7 @@ def with_lightning():
             super().__init__()
             self.net, self.losses = torch.nn.Linear(4, 2), [WeightedLoss()]  # A list hides it from torch.
             self.beta, self.means = 1.0, []
+            self.cells = array.array("i")  # No checkpoint can hold it.
 
         def on_train_epoch_start(self):
             self.outputs, self.beta = [], self.beta / 2
@@ -43,6 +45,7 @@ def with_lightning():
             if self.global_step + 1 == stop_at:
                 callback.guard.request_stop()
             data.difficulty *= 1.1
+            self.cells.append(1)
             loss = self.beta * self.losses[0](self.net(batch["x"] * data.difficulty), batch["y"])
             self.outputs.append(loss.detach())
             return loss
@@ -59,7 +62,12 @@ def with_lightning():
         def on_train_batch_end(self, trainer, module, *_):
             self.total = self.total + module.net.weight.detach()
 
-    module, data, average, callback = Module(), Data(), Average(), PreemptCallback(dir=os.environ["RUN"])
+    module, data, average, callback = (
+        Module(),
+        Data(),
+        Average(),
+        PreemptCallback(dir=os.environ["RUN"], ignore="cells"),
+    )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[average, callback], **quiet).fit(
         module, data

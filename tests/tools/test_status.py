@@ -39,6 +39,9 @@ def test_a_format_1_record_is_read_as_attempts(cli):
 
 def test_the_manual_shows_what_is_printed(cli, sandbox):
     shutil.copytree(FIXTURE, sandbox.folder / "preempt-runs/gpt-812/train")
+    found = {"format": 1, "event": "found", "at": 1767227430.0, "attempt": 0}
+    with (sandbox.folder / "preempt-runs/gpt-812/train" / record.FILE).open("a") as file:
+        print(json.dumps(found | {"names": ["best_loss", "scheduler (CosineAnnealingLR)"]}), file=file)
     assert cli.run("status", env={"PYTHONIOENCODING": "utf-8"}) == blocks("docs/status.md", "text")[0]
     assert "###" in cli.run("status", env={"PYTHONIOENCODING": "ascii"})
 

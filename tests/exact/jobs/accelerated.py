@@ -37,7 +37,7 @@ model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 seen = []
 try:
     with preempt.Guard(dir=folder) as guard:
-        guard.resume(model=model, optimizer=optimizer)
+        guard.resume(model=model, optimizer=optimizer, seen=preempt.ignore(seen))
         for _epoch in guard.epochs(3):
             for indices, x in guard.batches(loader):
                 seen += indices.tolist()

@@ -38,7 +38,7 @@ if __name__ == "__main__":
     seen, draw = [], None
     try:
         with preempt.Guard(dir=folder) as guard:
-            guard.resume(model=net, optimizer=optimizer)
+            guard.resume(model=net, optimizer=optimizer, seen=preempt.ignore(seen))
             for _epoch in guard.epochs(3):
                 for indices, x in guard.batches(loader):
                     seen += indices.tolist()

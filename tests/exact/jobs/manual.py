@@ -23,7 +23,7 @@ def run(block, folder, stop):
     names |= {"optimizer": torch.optim.SGD([torch.zeros(1)]), "train_on": train_on}
     names |= {"validate": lambda: seen.append(torch.rand(()).item())}
     with contextlib.suppress(preempt.Preempted), preempt.Guard(dir=folder) as guard:
-        guard.resume()
+        guard.resume(seen=preempt.ignore(seen))
         exec(block, names | {"guard": guard})
     return seen
 

@@ -98,7 +98,7 @@ def train(folder, gone=None, stop_at=None):
         model, optimizer = objects["accelerator"].prepare(model, optimizer)
     try:
         with preempt.Guard(dir=folder) as guard:
-            guard.resume(**objects)
+            guard.resume(**objects, seen=preempt.ignore(seen))
             for _ in guard.epochs(2):
                 for batch in guard.batches(loader):
                     seen += batch.tolist()

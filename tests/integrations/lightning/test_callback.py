@@ -165,7 +165,8 @@ def test_lightning_cli_resumes(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config=job.yaml"])
     with pytest.raises(Preempted):
         attempt(send("USR2", 2))
-    assert (len(batches(trainer := attempt())), trainer.global_step) == (6, 8)
+    assert (len(batches(trainer := attempt())), trainer.global_step) == (8, 8)
+    assert recorded("run", "resume", "step") == [0, 2]
     assert [path.parent.name for path in Path().glob("lightning_logs/*/config.yaml")] == ["version_0"]
 
 

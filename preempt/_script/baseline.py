@@ -121,7 +121,7 @@ class Baseline:
                 node.category, node.entries = Category.HANDLE, {}
 
     def add_files(self, stack: Iterable[types.FrameType]) -> None:
-        for name in {frame.f_code.co_filename for frame in stack} - self._files:
+        for name in set(map(source.filename_of, stack)) - self._files:
             self._files.add(name)
             self.rules.ignored.names |= source.set_by_handlers(name)
 

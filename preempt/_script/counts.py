@@ -108,6 +108,6 @@ def _earlier_twins(frame: FrameType, call: ast.Call) -> int:
     def end(node: ast.expr) -> tuple[int, int]:
         return node.end_lineno or 0, node.end_col_offset or 0
 
-    nodes = loops.function_of(frame.f_code).nodes
+    nodes = loops.function_of(frame).nodes
     twins = (node for node in nodes if isinstance(node, ast.Call) and source.spans(call, node.lineno))
     return sum(ast.unparse(node.func) == ast.unparse(call.func) and end(node) < end(call) for node in twins)

@@ -436,7 +436,7 @@ def _has_own_position(iterator: Any) -> bool:
             frame = each.gi_frame
             if frame is not None and frames.package_name(frame.f_globals) == "preempt":
                 return False
-            has_position |= loops.function_of(each.gi_code).counts_something
+            has_position |= frame is not None and loops.function_of(frame).counts_something
         elif str(type(each).__module__).startswith("preempt."):
             return False
         else:

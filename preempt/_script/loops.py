@@ -6,7 +6,7 @@ import ast
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator
-from types import CodeType
+from types import FrameType
 
 from preempt._script import liveness, source
 from preempt._script.source import SourceFile, last_name
@@ -174,13 +174,25 @@ class Loop:
     def _incremented(self) -> set[str]:
         return {last_name(each.target) for each in ast.walk(self.node) if isinstance(each, ast.AugAssign)}
 
-    @property
-    def counters(self) -> set[str]:
-        """The variables that the loop counts up, and that decide when it ends."""
+    @functools.cached_property
+    def _deciding_names(self) -> set[str]:
+        """Those in the tests that end the loop."""
         exits = (each for each in ast.walk(self.node) if isinstance(each, ast.If))
         tests = [self.head, *(each.test for each in exits if isinstance(each.body[-1], ast.Break))]
-        own = {last_name(each.target) for each in self.node.body if isinstance(each, ast.AugAssign)}
-        return own & set().union(*map(source.names, tests))
+        return set().union(*map(source.names, tests))
+
+    @property
+    def counters(self) -> set[str]:
+        """The variables that each round counts up, and that decide when the loop ends."""
+        counted = (each.target for each in self.node.body if isinstance(each, ast.AugAssign))
+        return set(map(last_name, counted)) & self._deciding_names
+
+    @property
+    def flags(self) -> set[str]:
+        """The variables that the loop sets to true or false, and that decide when it ends."""
+        assignments = (each for each in ast.walk(self.node) if isinstance(each, ast.Assign))
+        truths = (each for each in assignments if _is_a_truth_value(each.value))
+        return set().union(*map(source.assigned_names, truths)) & self._deciding_names
 
     def follows_progress(self, value: ast.expr) -> bool:
         return self.function.follows_progress(value, counted=self.assigned, unknown=self.targets)
@@ -197,6 +209,10 @@ class Loop:
         return next(
             (each for each in blocks if isinstance(each, list) and self.node in each), self.function.body
         )
+
+
+def _is_a_truth_value(node: ast.expr) -> bool:
+    return isinstance(node, ast.Compare) or type(getattr(node, "value", None)) is bool
 
 
 def ends_of(call: ast.Call) -> list[ast.expr]:
@@ -298,9 +314,9 @@ def _function(filename: str, name: str, first_line: int) -> Function:
     return Function([], file, filename)
 
 
-def function_of(code: CodeType) -> Function:
+def function_of(frame: FrameType) -> Function:
     """It has no statements if there is no source, and for a lambda or a comprehension."""
-    return _function(code.co_filename, code.co_name, code.co_firstlineno)
+    return _function(source.filename_of(frame), frame.f_code.co_name, frame.f_code.co_firstlineno)
 
 
 def _own_nodes(body: list[ast.stmt]) -> Iterator[ast.AST]:

@@ -71,6 +71,9 @@ class Position:
                 break
         return found[::-1]
 
+    def has_source(self) -> bool:
+        return any(loops.function_of(frame).body for frame in self.stack())
+
     def route(self) -> Route:
         feeders = self._feeder_frames()
         return self._route([frame for frame in self.stack() if frame not in feeders])
@@ -121,7 +124,7 @@ class Position:
         self._wrappers[name] = []
         for frame in self.stack():
             for call in _counts_around(batches, frame):
-                location = f"{frame.f_code.co_filename}:{call.lineno}"
+                location = f"{source.filename_of(frame)}:{call.lineno}"
                 if source.last_name(call) == "cycle":
                     raise PreemptError(refusals.of_cycle(location, call))
                 if any(call is count.call for loop in _loops_of(frame) for count in loop.counts):
@@ -171,7 +174,7 @@ class Position:
             if scope.frame is not None:
                 self._loop_lines[scope.name] = scope.lines[0]
                 if depth and scope.name not in self._outer_scopes:
-                    self._left[scope.name] = scope.left()
+                    self._left[scope.name] = scope.after_return()
 
     def on_epoch_boundary(self) -> None:
         self._left, self._loop_lines = {}, {}
@@ -230,7 +233,7 @@ class Position:
     def saving_line(self) -> tuple[str, int] | None:
         """Names the `guard.save()` that is being called, in a way that most edits leave alone."""
         for frame in self.stack()[-1:]:
-            function = loops.function_of(frame.f_code)
+            function = loops.function_of(frame)
             calls = (node for node in function.nodes if isinstance(node, ast.Call))
             saves = [call for call in calls if function.file.is_guards(call.func, "save")]
             return scopes.function_name(frame), sum(call.lineno <= (frame.f_lineno or 0) for call in saves)
@@ -238,7 +241,7 @@ class Position:
 
 
 def _loops_of(frame: FrameType) -> list[Loop]:
-    return loops.function_of(frame.f_code).loops
+    return loops.function_of(frame).loops
 
 
 def _only_passes_on(frame: FrameType) -> bool:
@@ -256,7 +259,7 @@ def _counts_around(batches: object, frame: FrameType) -> list[ast.Call]:
         )
         return is_called_here or any(source.value_of(each, frame) is batches for each in parts)
 
-    function, found = loops.function_of(frame.f_code), []
+    function, found = loops.function_of(frame), []
     for call in function.counting_calls:
         if not source.spans(call, frame.f_lineno or 0):
             continue

@@ -47,7 +47,7 @@ def draws_at_the_top(here: Route) -> bool:
     depth = here.stack.index(outer.frame)
     blocks = [
         outer.loop.node.body,
-        *(loops.function_of(each.f_code).body for each in here.stack[depth + 1 :]),
+        *(loops.function_of(each).body for each in here.stack[depth + 1 :]),
     ]
     for block, line in zip(blocks, here.lines[depth:], strict=True):
         above = (call for call in source.calls(block) if call.lineno <= line)

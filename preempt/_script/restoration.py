@@ -9,9 +9,8 @@ is at the place of the save, and there the tracked objects are put back too.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 from preempt._script import frames, variables
 from preempt._script.earlier_files import EarlierFiles
@@ -20,7 +19,7 @@ from preempt._script.given import Given
 from preempt._script.loaded import LoadedObjects
 from preempt._script.notes import Notes, Place
 from preempt._script.position import Position
-from preempt._script.route import Round
+from preempt._script.route import Round, Route
 from preempt._script.search import Search
 from preempt._script.way_back import WayBack
 from preempt.errors import PreemptError
@@ -52,6 +51,11 @@ class Restoration:
         if self.is_finished:
             places, passed = [], [*passed, *places]
         if passed or notes.counts_batches or any(place["is_own"] for place in places):
+            if not (self.is_finished or position.has_source()):
+                raise PreemptError(
+                    "the checkpoint is from inside the script's own loops, and we can no longer read their "
+                    "source. If submitit has sent this job, undo your edits to the main script."
+                )
             self._way_back = WayBack(position, at_head, places, passed, notes.wrappers)
 
     @property
@@ -68,21 +72,14 @@ class Restoration:
         self._files.callback(EarlierFiles(self.notes.saved_at).close)
 
     def pass_by(self, mark: str = "") -> None:
-        counters = self._counters_of_replayed_loops()
-        self._search.restore(self._snapshot, self.notes.marks.get(mark), last=False)
-        for frame, values in counters:
-            frames.assign(frame, values)
+        # A `while` loop that runs its earlier rounds again must count them by itself.
+        here = self._route() if self._has_replayed_loops else Route([], [])
+        replayed = (each for each in here.loops if here.is_replayed(each, around_batches=False))
+        with _keeping((each.frame, each.loop.counters) for each in replayed if each.loop.is_while):
+            self._search.restore(self._snapshot, self.notes.marks.get(mark), last=False)
 
-    def _counters_of_replayed_loops(self) -> list[tuple[FrameType, dict[str, Any]]]:
-        """A `while` loop that runs its earlier rounds again must count them by itself."""
-        if self._position is None or not self._has_replayed_loops:
-            return []
-        here, found = self._position.route(), []
-        for each in here.loops:
-            if each.loop.is_while and here.is_replayed(each, around_batches=False):
-                now = frames.variables(each.frame)
-                found.append((each.frame, {name: now[name] for name in each.loop.counters & now.keys()}))
-        return found
+    def _route(self) -> Route:
+        return self._position.route() if self._position else Route([], [])
 
     @property
     def _has_replayed_loops(self) -> bool:
@@ -93,7 +90,10 @@ class Restoration:
         if self.loaded is not None:
             self.loaded.put_back()
             self._given.put_back()
-        self._search.restore(self._snapshot, self.notes.marks.get(mark), last=True)
+        # A longer run goes on in the loops that a flag such as `done` has ended.
+        extended = self._route().loops if self.notes.final and not self.is_finished else []
+        with _keeping((each.frame, each.loop.flags) for each in extended):
+            self._search.restore(self._snapshot, self.notes.marks.get(mark), last=True)
         self.has_arrived = True
         if self._way_back is not None:
             self._way_back.stop()
@@ -115,3 +115,12 @@ class Restoration:
                 "have edited the script, undo that. Otherwise take all steps in loops over guard.epochs() "
                 "and guard.batches(), and start a new run."
             )
+
+
+@contextlib.contextmanager
+def _keeping(chosen: Iterable[tuple[FrameType, set[str]]]) -> Iterator[None]:
+    """After the block, these variables have the values that they have now."""
+    before = [(frame, names, frames.variables(frame)) for frame, names in chosen]
+    yield
+    for frame, names, values in before:
+        frames.assign(frame, {name: values[name] for name in names & values.keys()})

@@ -66,7 +66,7 @@ def caller_texts(stack: list[FrameType]) -> tuple[tuple[str, int], ...]:
     """For each frame: the text of its line, and how often the same text stands above it."""
     found = []
     for frame in stack:
-        lines, index = source.read(frame.f_code.co_filename).lines, (frame.f_lineno or 0) - 1
+        lines, index = source.read(source.filename_of(frame)).lines, (frame.f_lineno or 0) - 1
         text = "".join(lines[index : index + 1])
         found.append((text, lines[:index].count(text)))
     return tuple(found)
@@ -76,7 +76,7 @@ def running_loops(stack: list[FrameType], roles: Mapping[Loop, Role]) -> list[Ru
     return [
         RunningLoop(frame, loop, roles.get(loop, Role.OWN), caller_texts(stack[:depth]))
         for depth, frame in enumerate(stack)
-        for loop in loops.function_of(frame.f_code).loops_at(frame.f_lineno or 0)
+        for loop in loops.function_of(frame).loops_at(frame.f_lineno or 0)
     ]
 
 
@@ -132,7 +132,7 @@ class Route:
             return False
         depth = self.stack.index(self.target.frame)
         bodies = [self.target.loop.node.body]
-        bodies += [loops.function_of(frame.f_code).body for frame in self.stack[depth + 1 :]]
+        bodies += [loops.function_of(frame).body for frame in self.stack[depth + 1 :]]
         return not all(map(loops.is_last_call, bodies, self.lines[depth:]))
 
     def is_in_a_body(self) -> bool:

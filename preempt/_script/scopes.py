@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from preempt._script import frames, loops
+from preempt._script import frames, loops, objects
 
 GIVEN = "given"
 """The stored name of the scope that has the objects of `resume()`, or those of an adapter."""
@@ -44,23 +44,23 @@ class Scope:
         """The variables that the function assigns before it reads them again, such as the batch."""
         if self.frame is None:
             return set()
-        function = loops.function_of(self.frame.f_code)
+        function = loops.function_of(self.frame)
         return set(function.assigned).difference(*map(function.live_at, self.lines))
 
     def remade(self) -> set[str]:
         """The variables that only the lines below the running loop read, after one more assignment."""
-        return loops.function_of(self.frame.f_code).remade_after(self.lines[0]) if self.frame else set()
+        return loops.function_of(self.frame).remade_after(self.lines[0]) if self.frame else set()
 
     def loop_variables(self) -> set[str]:
         """Those of the `for` loops whose bodies are running."""
         if self.frame is None:
             return set()
         line = self.lines[0]
-        around = loops.function_of(self.frame.f_code).loops_at(line)
+        around = loops.function_of(self.frame).loops_at(line)
         return set().union(*(loop.targets for loop in around if not loop.head_has(line)))
 
     def all_loop_variables(self) -> set[str]:
-        every_loop = loops.function_of(self.frame.f_code).loops if self.frame else ()
+        every_loop = loops.function_of(self.frame).loops if self.frame else ()
         return set().union(*(loop.targets for loop in every_loop))
 
     def left(self) -> Scope:
@@ -69,11 +69,19 @@ class Scope:
         values = {name: value for name, value in self.read().items() if name not in unneeded}
         return Scope(self.name, values, passed_again=self.passed_again)
 
+    def after_return(self) -> Scope:
+        """It holds no iterator, since a loop over `guard.batches` ends only when the last one is dropped."""
+        left, machinery = self.left(), (objects.Category.ITERATOR, objects.Category.HANDLE)
+        own = ((name, value) for name, value in left.values.items() if name not in self.passed_again)
+        return Scope(
+            self.name, {name: value for name, value in own if objects.category_of(value) not in machinery}
+        )
+
 
 def _fixed_parameters(frame: FrameType) -> frozenset[str]:
     code = frame.f_code
     parameters = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-    return parameters.difference(loops.function_of(code).assigned, code.co_cellvars)
+    return parameters.difference(loops.function_of(frame).assigned, code.co_cellvars)
 
 
 def of_module(namespace: dict[str, Any]) -> Scope:

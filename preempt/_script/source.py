@@ -13,7 +13,7 @@ import linecache
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from preempt._script import frames
@@ -63,6 +63,28 @@ def value_of(node: ast.AST | None, frame: FrameType) -> Any:
         holder = value_of(node.value, frame)
         return dict.get(holder, last_name(node)) if issubclass(type(holder), dict) else None
     return None
+
+
+def filename_of(frame: FrameType) -> str:
+    """submitit sends the script's functions through cloudpickle, which takes the file's name out of them."""
+    code, name = frame.f_code, frame.f_globals.get("__file__")
+    is_sent = code.co_filename == "<dynamic-code>" and isinstance(name, str)
+    return str(name) if is_sent and _outline(code) in _outlines_in(name) else code.co_filename
+
+
+def _outline(code: CodeType) -> tuple[Any, ...]:
+    """It differs if the function has been edited or moved while its job waited in the queue."""
+    return code.co_name, code.co_code, code.co_names, code.co_varnames, tuple(code.co_lines())
+
+
+@functools.lru_cache(maxsize=64)
+def _outlines_in(filename: str) -> set[tuple[Any, ...]]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = [compile(read(filename).tree, filename, "exec", dont_inherit=True)]
+    for code in found:
+        found += (each for each in code.co_consts if isinstance(each, CodeType))
+    return set(map(_outline, found))
 
 
 @functools.lru_cache(maxsize=256)

@@ -103,7 +103,7 @@ def at_first_own_loop(position: Position, then: Callable[[], None]) -> Tracer | 
     """Call `then` at the head of the first loop that may train, unless that is one of the guard's."""
 
     def candidates(frame: FrameType) -> list[loops.Loop]:
-        found = loops.function_of(frame.f_code).loops if frames.is_users(frame.f_globals) else ()
+        found = loops.function_of(frame).loops if frames.is_users(frame.f_globals) else ()
         return [each for each in found if each.may_train and not position.is_around_the_guard(each, frame)]
 
     def on_line(frame: FrameType) -> None:
@@ -115,8 +115,7 @@ def at_first_own_loop(position: Position, then: Callable[[], None]) -> Tracer | 
 
     stack = position.stack()
     ahead = [loop for frame in stack[-1:] for loop in candidates(frame) if loop.node.lineno > frame.f_lineno]
-    has_source = any(loops.function_of(frame.f_code).body for frame in stack)
-    if not has_source or (ahead and ahead[0].is_the_guards):
+    if not position.has_source() or (ahead and ahead[0].is_the_guards):
         return None
     tracer = Tracer(on_line, stack, lambda frame: bool(candidates(frame)))
     return tracer

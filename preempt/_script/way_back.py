@@ -57,7 +57,7 @@ class WayBack:
     def _follows(self, frame: FrameType) -> bool:
         if not frames.is_users(frame.f_globals):
             return False
-        function = loops.function_of(frame.f_code)
+        function = loops.function_of(frame)
         name = scopes.function_name(frame)
         is_known = any(place["function"] == name for place in (*self._places, *self._passed, *self._wrappers))
         self._entered = {
@@ -67,7 +67,7 @@ class WayBack:
 
     def _on_line(self, frame: FrameType) -> None:
         line = frame.f_lineno or 0
-        function = loops.function_of(frame.f_code)
+        function = loops.function_of(frame)
         self._remove_stand_ins(lambda each: each.frame is frame and not source.spans(each.call, line))
         heads = []
         for loop in function.loops:
@@ -86,7 +86,7 @@ class WayBack:
 
     def _changes_on(self, line: int, frame: FrameType, heads: list[Loop]) -> list[tuple[ast.Call, Any]]:
         """The counts that this line begins, each with the function that changes its arguments."""
-        function, found = loops.function_of(frame.f_code), {}
+        function, found = loops.function_of(frame), {}
         for wrapper in self._wrappers:
             if wrapper["function"] == scopes.function_name(frame):
                 on_line = (node for node in function.nodes if getattr(node, "lineno", 0) == line)
@@ -181,7 +181,7 @@ def _is_another_call(saved: Any, now: Any, above: list[FrameType]) -> bool:
     """Whether the loop's function was called from another line, which the script still has."""
     for (text, number), current, frame in zip(saved, now, above, strict=False):
         if (text, number) != current:
-            return bool(source.read(frame.f_code.co_filename).lines.count(text) > number)
+            return bool(source.read(source.filename_of(frame)).lines.count(text) > number)
     return False
 
 

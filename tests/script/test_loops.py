@@ -557,6 +557,24 @@ def test_a_finished_job_that_slurm_starts_again_gives_the_same_results(shape, sa
     assert runs[0].output.rpartition("result")[2] == runs[1].output.rpartition("result")[2]
 
 
+def test_a_longer_job_goes_on_in_a_loop_that_a_flag_has_ended(tmp_path):
+    loops = """
+        done, step = False, 0
+        while not done:
+            for x in guard.batches(loader):
+                learn(x, guard)
+                step += 1
+                guard.step()
+                if step >= int(os.environ["LENGTH"]):
+                    done = True
+                    break
+        result = step
+        """
+    job = Job(tmp_path, guarded(loops))
+    assert job.run(LENGTH=4)["result"] == 4
+    assert job.run(LENGTH=8) == Job(tmp_path, guarded(loops)).run(LENGTH=8)
+
+
 REFUSED = {
     "for epoch in guard.epochs(2):\n  for x in loader:": "for x in guard.batches(loader):",
     "if True:\n  for x in X.split(4):": "for x in guard.batches(X.split(4)):",

@@ -1,11 +1,13 @@
-"""What the submitter tells a job, on its command line."""
+"""What the submitter tells a job, on its command line and beside its callable."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import json
+import linecache
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +33,18 @@ class Order:
 
 waiting: list[Callable[..., None]] = []
 """`Task.begin` of this process's deferred task, until its callable takes it."""
+
+
+def send_source(submission: object) -> None:
+    """The guard reads the loops of the main script, which may be edited while its pickled functions wait."""
+    path = getattr(sys.modules["__main__"], "__file__", "")
+    vars(submission)["preempt_source"] = path, linecache.getlines(path)
+
+
+def receive_source(submission: object) -> None:
+    path, lines = vars(submission).get("preempt_source", ("", []))
+    if lines:
+        linecache.cache[path] = (sum(map(len, lines)), None, lines, path)  # With no time, it never expires.
 
 
 def as_attached(options: Mapping[str, Any]) -> dict[str, str]:

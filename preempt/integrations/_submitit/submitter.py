@@ -19,7 +19,7 @@ from submitit.helpers import DelayedSubmission
 from preempt._log import log
 from preempt.errors import ConfigError
 from preempt.integrations._submitit import private, sbatch
-from preempt.integrations._submitit.order import Order, as_attached, environment, resolved
+from preempt.integrations._submitit.order import Order, as_attached, environment, resolved, send_source
 from preempt.integrations._submitit.watcher import SlurmJob
 
 _LOCAL_TIMEOUT_MIN = 2.0
@@ -54,6 +54,8 @@ class Submitter:
             options["dir"] = folder.absolute()
         if folder is not None:
             self._note_use(folder / "0" if array else folder)
+        for submission in submissions:
+            send_source(submission)
         names = {_name_of(submission.function) for submission in submissions}
         label = self._hydra_job or (names.pop() if len(names) == 1 else "job")
         order = Order(options, label, array and "dir" in options, deferred=self._hydra_job is not None)

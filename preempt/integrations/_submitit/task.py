@@ -32,7 +32,7 @@ from preempt.config import Config, signal_number
 from preempt.errors import Aborted, Preempted
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit import private, public, supervision
-from preempt.integrations._submitit.order import Order, set_environment, waiting
+from preempt.integrations._submitit.order import Order, receive_source, set_environment, waiting
 from preempt.integrations._submitit.outside_guard import OutsideGuard
 from preempt.notice import Cause
 from preempt.signals import _registry, _stops
@@ -79,6 +79,7 @@ class Task(observers.Observer):
         self._env, self._paths, self._delayed = env, paths, delayed
         self._is_task_0 = env.global_rank == 0 and not self._is_copy
         self._note_file = paths.submitted_pickle.with_name(f"{env.job_id}_preempt.json")
+        receive_source(delayed)
         call = delayed.result
         vars(delayed)["result"] = lambda: self._call(call)
         if self._is_copy:

@@ -37,8 +37,8 @@ if __name__ == "__main__":
     loader = DataLoader(Augmented(), 4, sampler=sampler, **{} if method == "none" else workers)
     seen, draw = [], None
     try:
-        with preempt.Guard(dir=folder) as guard:
-            guard.resume(model=net, optimizer=optimizer, seen=preempt.ignore(seen))
+        with preempt.Guard(dir=folder, ignore="seen,draw") as guard:
+            guard.resume(model=net, optimizer=optimizer)
             for _epoch in guard.epochs(3):
                 for indices, x in guard.batches(loader):
                     seen += indices.tolist()

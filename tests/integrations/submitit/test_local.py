@@ -10,6 +10,7 @@ from preempt import PreemptError
 from preempt.integrations.submitit import attach
 from tests.integrations.submitit import work
 from tests.support.events import at, hold
+from tests.support.jobs import recorded
 from tests.support.processes import wait_for
 
 
@@ -99,3 +100,36 @@ def test_bad_input_fails_in_attach(here, monkeypatch):
     monkeypatch.setenv("PREEMPT_MODE", "manged")
     with pytest.raises(PreemptError, match="Did you mean managed"):
         executor()
+
+
+SUBMITS_ITSELF = """
+import pathlib, submitit
+from preempt.integrations.submitit import attach
+
+def train():
+    import preempt
+    seen = []
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        for step in range(4):
+            if step == 1:
+                guard.request_stop()
+            guard.step()
+            seen.append(step)
+    return seen
+
+executor = attach(submitit.LocalExecutor("jobs"))
+executor.update_parameters(timeout_min=5, setup=["while [ ! -e edited ]; do sleep 0.1; done"])
+job = executor.submit(train)
+pathlib.Path(__file__).write_text("# The file is edited while the job waits.")
+pathlib.Path("edited").touch()
+print("seen", job.result())
+"""
+
+
+def test_the_loops_of_a_function_from_the_main_script_go_on(sandbox):
+    """cloudpickle sends such a function without the name of its file."""
+    (sandbox.folder / "submit.py").write_text(SUBMITS_ITSELF)
+    process = sandbox.python(sandbox.folder / "submit.py")
+    assert process.wait() == 0 and "seen [0, 1, 2, 3]" in process.output, process.output
+    assert recorded(sandbox.folder / "run", "resume", "step") == [0, 2]

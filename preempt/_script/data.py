@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from preempt._script.source import last_name, names
+
 _ORDERS = {"shuffle", "permutation", "permuted", "randperm", "sample"}
 
 
@@ -46,16 +48,19 @@ def call_behind(generator: Any) -> Callable[[dict[str, Any]], Iterator[Any]] | N
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
         return None
     code, scope = generator.gi_code, generator.gi_frame.f_globals
-    names = inspect.getargs(code)
+    parameters = inspect.getargs(code)
 
     def call(variables: dict[str, Any]) -> Iterator[Any]:
         cells = tuple(types.CellType() for _ in code.co_freevars)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             with contextlib.suppress(KeyError):  # The variable has no value yet.
                 cell.cell_contents = variables[name]
-        args = [variables[name] for name in names.args[: code.co_argcount]]
-        kwargs = {name: variables[name] for name in names.args[code.co_argcount :]}
-        more_args, more_kwargs = variables.get(names.varargs or "", ()), variables.get(names.varkw or "", {})
+        args = [variables[name] for name in parameters.args[: code.co_argcount]]
+        kwargs = {name: variables[name] for name in parameters.args[code.co_argcount :]}
+        more_args, more_kwargs = (
+            variables.get(parameters.varargs or "", ()),
+            variables.get(parameters.varkw or "", {}),
+        )
         function = types.FunctionType(code, scope, closure=cells)
         made: Iterator[Any] = function(*args, *more_args, **kwargs, **more_kwargs)
         return made
@@ -79,18 +84,20 @@ def shards_after_shuffling(code: list[types.CodeType], *, attribute: str = "", m
     """
     functions = [list(_as_evaluated(tree)) for tree in map(_parse, code)]
     nodes = [node for function in functions for node in function]
-    if module and any(_name(node) in ("seed", "manual_seed") for node in nodes if isinstance(node, ast.Call)):
+    if module and any(
+        last_name(node) in ("seed", "manual_seed") for node in nodes if isinstance(node, ast.Call)
+    ):
         return False
     holders = {attribute}  # Also the variables that are set from it, such as a seed.
     for node in nodes:
-        if isinstance(node, ast.Assign) and holders & _names(node.value):
+        if isinstance(node, ast.Assign) and holders & names(node.value):
             holders |= {target.id for target in node.targets if isinstance(target, ast.Name)}
 
     def draws_an_order(node: ast.AST) -> bool:
-        if not isinstance(node, ast.Call) or _name(node) not in _ORDERS:
+        if not isinstance(node, ast.Call) or last_name(node) not in _ORDERS:
             return False
         if not module:
-            return any(holders & _names(each) for each in (node.func, *node.keywords))
+            return any(holders & names(each) for each in (node.func, *node.keywords))
         has_its_own = any(each.arg == "generator" for each in node.keywords)
         return not has_its_own and bool(re.fullmatch(rf"{module}\.\w+", ast.unparse(node.func)))
 
@@ -114,25 +121,12 @@ def _as_evaluated(node: ast.AST) -> Iterator[ast.AST]:
     yield node
 
 
-def _name(node: ast.AST) -> str:
-    """`c` for `c`, `a.b.c`, `a["c"]` and a call of one of them."""
-    if isinstance(node, ast.Call):
-        return _name(node.func)
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        return str(node.slice.value)
-    return str(getattr(node, "attr", getattr(node, "id", "")))
-
-
-def _names(node: ast.AST) -> set[str]:
-    return set(map(_name, ast.walk(node))) - {""}
-
-
 def _takes_every_nth(node: ast.AST) -> bool:
     """`[i::n]`, `islice(x, i, None, n)`, `range(i, end, n)` or `k % n == i`, where `i` is no literal."""
     first: ast.AST | None = None
     if isinstance(node, ast.Slice) and node.step is not None:
         first = node.lower
-    elif isinstance(node, ast.Call) and (_name(node), len(node.args)) in (("islice", 4), ("range", 3)):
+    elif isinstance(node, ast.Call) and (last_name(node), len(node.args)) in (("islice", 4), ("range", 3)):
         first = node.args[-3]
     elif isinstance(node, ast.Compare) and isinstance(getattr(node.left, "op", None), ast.Mod):
         first = node.comparators[0]

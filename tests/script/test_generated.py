@@ -13,7 +13,11 @@ from tests.script.runs import Run, differences, leaves
 
 CI_SEEDS = range(36)
 SOAK_SEEDS = range(36, 536)
-SEEDS = [*CI_SEEDS, *(pytest.param(seed, marks=pytest.mark.soak) for seed in SOAK_SEEDS)]
+ONCE_WRONG = (202,)
+SEEDS = [
+    *CI_SEEDS,
+    *(pytest.param(seed, marks=() if seed in ONCE_WRONG else pytest.mark.soak) for seed in SOAK_SEEDS),
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

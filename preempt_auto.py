@@ -15,7 +15,9 @@ ENV = "_PREEMPT_AUTO"
 
 def lightning_callbacks() -> list[Any]:
     """The entry point `callbacks_factory`."""
-    if not os.environ.get(ENV):
+    this_job = os.environ.get("SLURM_JOB_ID")
+    is_inherited = this_job is not None and (os.environ.get("_PREEMPT_JOB") or this_job) != this_job
+    if not os.environ.get(ENV) or is_inherited:  # The flag of the job that has submitted this one.
         return []
     from preempt.integrations.lightning import PreemptCallback
 

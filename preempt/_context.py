@@ -1,14 +1,22 @@
-"""What a launcher tells the guards below it about the run: one value, in one environment variable."""
+"""What a launcher tells the guards below it about the run: one value, in one environment variable.
+
+All our variables belong to the Slurm job that `JOB_ENV` names. A job that it submits inherits them, and
+drops them.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from preempt import _waits
+
 ENV = "_PREEMPT_CONTEXT"
+JOB_ENV = "_PREEMPT_JOB"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,12 +25,24 @@ class RunContext:
     """A folder that stands in for the batch job's, where a launcher restarts the command, and not Slurm."""
     restarts: int = 0
     """How often that launcher has run the command before."""
+    launcher: str = ""
+    """Tells that launcher from those of the job's other commands."""
     retries_left: int = 0
     """How often it may yet do so after a crash or a hang, in place of a requeue."""
     launched_at: float = 0.0
     """When it started the command."""
+    mounts: str = ""
+    """Which mounts it sees. A process that sees others is in a container, or on another node."""
     link: str = ""
-    """The job for which `root` and `restarts` are those of a chain."""
+    """The job for which `root` is the folder of a chain."""
+    place: int = 0
+    """How many links of that chain came before it."""
+    job_facts: Mapping[str, Any] | None = None
+    """What Slurm has said about the job, once it has been asked."""
+    slurm: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Slurm's variables, for a process whose environment was cleared. The program must not get them back."""
+    exported: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The variables that `preempt run` has set for its flags."""
     scope: str = ""
     """A prefix for the guards' numbers, which begin at 0 in each process that one parent starts."""
     label: str = ""
@@ -41,12 +61,49 @@ class RunContext:
     """What a guard calls in place of `Attempt`, as "module:function", for a tool that observes it."""
 
     @classmethod
-    def current(cls, env: Mapping[str, str] = os.environ) -> RunContext:
-        if ENV in env:
-            return cls(**json.loads(env[ENV]))
-        # A `preempt run --restart` of version 0.1 sets these, and may outlive an upgrade.
-        return cls(env.get("_PREEMPT_ROOT", ""), int(env.get("_PREEMPT_RESTARTS", 0)))
+    def current(cls) -> RunContext:
+        if ENV not in os.environ and "SLURM_JOB_ID" not in os.environ:
+            _recover_cleared_variables()
+        if ENV not in os.environ:
+            # A `preempt run --restart` of version 0.1 sets these, and may outlive an upgrade.
+            return cls(os.environ.get("_PREEMPT_ROOT", ""), int(os.environ.get("_PREEMPT_RESTARTS", 0)))
+        context = cls(**json.loads(os.environ[ENV]))
+        if _are_another_jobs_variables() and not context.dry_run:
+            _drop_variables(context.exported)
+            return cls()
+        return context
 
     def to_env(self, **changes: Any) -> dict[str, str]:
         """The environment in which this context, with `changes`, is the current one."""
-        return {ENV: json.dumps(vars(dataclasses.replace(self, **changes)))}
+        context = json.dumps(vars(dataclasses.replace(self, **changes)))
+        return {ENV: context, JOB_ENV: os.environ.get("SLURM_JOB_ID", "")}
+
+
+def slurm_variables() -> Mapping[str, str]:
+    """The environment, or what stands in for it if a container has cleared Slurm's variables."""
+    return os.environ if "SLURM_JOB_ID" in os.environ else RunContext.current().slurm or os.environ
+
+
+def _are_another_jobs_variables() -> bool:
+    owner, this_job = os.environ.get(JOB_ENV), os.environ.get("SLURM_JOB_ID")
+    if owner is None or this_job in (None, owner):
+        return False
+    if not owner:  # On a login node, `preempt run -- srun` makes a job that is still its command.
+        return os.environ.get("ENVIRONMENT") == "BATCH"
+    components = {value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID_HET_GROUP_")}
+    return not {owner, this_job} <= components
+
+
+def _drop_variables(exported: Mapping[str, str]) -> None:
+    for name, value in list(os.environ.items()):
+        is_private = name.startswith("_PREEMPT_") and name != _waits.ENV
+        if is_private or exported.get(name) == value:
+            os.environ.pop(name, None)
+
+
+@functools.cache
+def _recover_cleared_variables() -> None:
+    from preempt._supervisor_search import inherited_variables
+
+    for name, value in inherited_variables().items():
+        os.environ.setdefault(name, value)

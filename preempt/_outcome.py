@@ -29,6 +29,7 @@ class ExitContext:
     requeues: int = 0
     stalls: int = 0
     """Attempts in a row that saved no new step, this one included."""
+    is_a_nodes_fault: bool = False
 
     def is_plain_failure(self, state: JobState) -> bool:
         """Whether the job has failed by itself, with no warning or preemption before."""
@@ -52,6 +53,8 @@ class AttemptProgress:
     run_dir: str | None = None
     attempt: int = 0
     resume_with: str = ""
+    token: str = ""
+    """Names the attempt in the job's journal."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,11 @@ def host() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 
 
+def mounts() -> str:
+    """The same for two processes of one node if they see the same file systems."""
+    return os.readlink("/proc/self/ns/mnt")
+
+
 def identity() -> dict[str, Any]:
     return {"host": host(), "pid": os.getpid(), "namespace": _namespace()}
 

@@ -28,6 +28,10 @@ class JobState(str, enum.Enum):
 
 BEING_KILLED = (JobState.REQUEUED, JobState.TIME_LIMIT, JobState.CANCELLED)
 """The scheduler has sent its SIGTERM, and SIGKILL follows after `kill_wait_s()`."""
+ENDS_UNLESS_REQUEUED = (JobState.PREEMPTED, JobState.TIME_LIMIT)
+BEING_ENDED = (*ENDS_UNLESS_REQUEUED, JobState.REQUEUED)
+"""The scheduler is ending this start of a job that should go on."""
+USUAL_KILL_WAIT_S = 30.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,8 @@ class JobSubmission:
     by: str
     """The host and the session from which the job was submitted."""
     ended_at: float | None
+    has_completed: bool
+    """Its script has ended with 0, and was never preempted."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +90,10 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def is_batch(self) -> bool:
         """Whether the job is a script that can be started again, and not an interactive allocation."""
+
+    @abc.abstractmethod
+    def step_nodes(self) -> list[str]:
+        """The nodes of this step's tasks."""
 
     @abc.abstractmethod
     def query(self, since: float = 0.0, patience_s: float = 0.0) -> JobInfo:

@@ -28,8 +28,12 @@ class Waits:
     """A rank that does not answer a roll call in this time counts as lost."""
     lock_beat_s: float = 2.0
     """Between two heartbeats in a run's lock file."""
-    marker_silence_s: float = 4.0
-    """A process that is finalizing for all, and is silent for this long, counts as dead."""
+    turn_s: float = 2.0
+    """A task gives the one before it this long to begin with the job's ending, and then does it itself."""
+    silence_s: float = 4.0
+    """A task that has begun with it, and is silent for this long, counts as dead."""
+    same_signal_s: float = 1.0
+    """Slurm signals a job's processes one after another, so ours may come this long after a child's."""
     shared_folder_s: float = 70.0
     """For a folder that one node has made to show on the others."""
     requeue_pauses_s: Sequence[float] = (0.0, 1.0, 3.0)
@@ -42,8 +46,6 @@ class Waits:
     """When to ask for the time limit again. The controller is at its busiest just as a large array starts."""
     guard_after_sigterm_s: float = 20.0
     """A supervisor keeps a SIGTERM this long for a guard that is not open yet."""
-    first_guard_s: float = 15.0
-    """A submitit job that has never had a guard keeps the warning this long for one."""
     term_to_kill_s: float = 5.0
     """Between a supervisor's SIGTERM and its SIGKILL."""
     linger_s: float = 30.0

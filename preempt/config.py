@@ -57,6 +57,7 @@ class Config:
     ignore: str = ""
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
+        overrides = RunContext.current().overrides  # First, as it drops the variables of another job.
         chosen = given(config, **options)
         attached = given(json.loads(os.environ.get(ATTACHED_ENV, "{}")))
         if "signal" in attached and chosen.get("signal", attached["signal"]) != attached["signal"]:
@@ -64,7 +65,6 @@ class Config:
                 f"signal={chosen['signal']} contradicts this job, for which attach() asked Slurm to send "
                 f"{attached['signal']}. Set the signal in attach() alone."
             )
-        overrides = RunContext.current().overrides
         values = {**_from_environment(), **attached, **chosen}
         values.update({name: _parse(name, value, name) for name, value in overrides.items()})
         if values.get("dir") is not None:

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from preempt._context import RunContext
-from preempt._lifecycle import cover
+from preempt._lifecycle import listener
 from preempt._lifecycle.attempt import Attempt, SaveHooks
 from preempt._lifecycle.phases import Phase
 from preempt._log import log
@@ -42,7 +42,7 @@ class Guard:
         self._hooks = SaveHooks()
         if self._config.chain:
             chain.join()
-        cover.start(self._config)
+        listener.start(self._config)
 
     def __enter__(self) -> Guard:
         if self._attempt is not None:

@@ -109,6 +109,8 @@ class Failure:
     """The node that may be at fault, if there is one."""
     absent: int = 0
     """How many ranks are known to be gone or frozen, so that nobody needs to wait for them."""
+    is_a_nodes_fault: bool = False
+    """The error says that the hardware of `node` has failed."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notice": self.notice and self.notice.to_json()}
@@ -117,4 +119,4 @@ class Failure:
     def from_json(cls, data: Mapping[str, Any]) -> Failure:
         notice = Notice.from_json(data["notice"]) if data["notice"] else None
         kind, origin = FailureKind(data["kind"]), Origin(data["origin"])
-        return cls(kind, data["text"], data["rank"], notice, origin, data["node"], data["absent"])
+        return cls(**{**data, "kind": kind, "notice": notice, "origin": origin})

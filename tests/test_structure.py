@@ -11,13 +11,13 @@ from tests.support.processes import ROOT
 
 # A package may import only from those in earlier rows.
 LAYERS = [
+    {"_faults", "_supervisor_search", "_waits"},
     {
         "notice",
         "_imports",
         "_log",
         "_peers",
         "_process",
-        "_waits",
         "_context",
         "_scheduler",
         "_torch_versions",
@@ -103,11 +103,34 @@ def test_the_core_reaches_slurm_through_one_module():
     assert others == {"preempt._run.job", "preempt.integrations._submitit.watcher"}
 
 
+def test_the_code_that_calls_slurm_is_in_one_package_that_needs_no_torch(sandbox):
+    commands = ("squeue", "scontrol", "sinfo")
+    callers = {
+        package(name)
+        for name, node in nodes(ast.List)
+        if node.elts and isinstance(node.elts[0], ast.Constant) and node.elts[0].value in commands
+    }
+    outside_a_job = {"_doctor", "_selftest", "cli", "integrations"}  # The last is submitit's submitter.
+    assert callers - outside_a_job == {"slurm"}
+    names = ", ".join(name for name in modules() if package(name) == "slurm")
+    process = sandbox.start("python", "-c", f"import sys, {names}; sys.exit('torch' in sys.modules)")
+    assert process.wait() == 0, process.output
+
+
+def test_three_parties_end_a_job():
+    callers = {
+        name
+        for name, node in nodes(ast.ImportFrom)
+        if node.module == "preempt._lifecycle.finalize" and "finalize" in (alias.name for alias in node.names)
+    }
+    assert {name.rpartition(".")[2] for name in callers} == {"finalizer", "job_end", "requeue"}
+
+
 def test_adapters_and_the_drill_use_only_the_interface():
     used = {to for name, targets in imports().items() if name.startswith(ABOVE_THE_GUARD) for to in targets}
     core = {name.rpartition(".")[2] for name in used if package(name) in ("_lifecycle", "sync")}
     in_a_guard = {"attempt", "observers", "phases", "group"}
-    assert core == {*in_a_guard, "finalize", "requeue", "cover", "passing_faults", "evaluation"}
+    assert core == {*in_a_guard, "finalize", "requeue", "listener", "decision"}
     private = {
         (name, node.attr)
         for name, node in nodes(ast.Attribute, ABOVE_THE_GUARD)
@@ -140,8 +163,7 @@ def test_the_core_writes_no_attribute_from_outside_its_class():
         for _, node in nodes(ast.Attribute, core)
         if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self"
     }
-    # The first is in `Guard.step`, where a call would double the cost. The second is a patch.
-    assert writes == {"gate.steps", "sys.exit"}
+    assert writes == {"gate.steps"}  # It is in `Guard.step`, where a call would double the cost.
 
 
 def test_no_two_classes_share_a_name():

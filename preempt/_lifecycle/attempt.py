@@ -19,12 +19,11 @@ from preempt import _device
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import check_even_inputs, fix_buckets, is_in_a_join
 from preempt._exact.progress import Progress
-from preempt._lifecycle import cover, exit_watch
+from preempt._lifecycle import hung_exit, listener
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
-from preempt._lifecycle.deadline import Deadline
 from preempt._lifecycle.failures import FailureHandler
-from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.finalizer import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.identity import Identity
 from preempt._lifecycle.identity import TrainerSetup as TrainerSetup
@@ -44,9 +43,10 @@ from preempt._lifecycle.phases import (
 )
 from preempt._lifecycle.saver import SaveHooks as SaveHooks
 from preempt._lifecycle.saver import Saver
+from preempt._lifecycle.timers import Timers
 from preempt._log import log
 from preempt._outcome import AGAIN
-from preempt._run import siblings
+from preempt._run import run_dir
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
 from preempt._script.script import Script
@@ -169,17 +169,17 @@ class Attempt:
         """Take the signals and start the threads. Collective if the process group is up."""
         life, undo = self._lifecycle, self._undo
         _guarded_pids.add(self._pid)
-        exit_watch.stop()
+        hung_exit.cancel()
         try:
             undo.callback(self.script.close)
             undo.callback(self.loops.close)
-            cover.start(self.config)
+            listener.start(self.config)
             if life.job is not None:
                 life.job.prepare()
             if life.managed:
                 self._handlers.install()
                 undo.enter_context(shielding(self._handlers.meanings))
-                undo.callback(Deadline(life, self._coordinator, self._finalizer, self._saver).stop)
+                undo.callback(Timers(life, self._coordinator, self._finalizer, self._saver).stop)
             if life.managed and life.channel is not None:
                 life.channel.arrive()
             for observer in self._lifecycle.observers:
@@ -200,8 +200,9 @@ class Attempt:
                 log.info("signals: %s; run folder: %s", describe_owners(self.config.signal), self.dir)
 
     def _announce(self) -> None:
-        if self._folder.held is not None and self._lifecycle.managed:
-            self._undo.enter_context(siblings.announced(self._lifecycle.job, self.run))
+        can_be_started_again = run_dir.job_folder(self._lifecycle.job) is not None
+        if self._folder.held is not None and self._lifecycle.managed and can_be_started_again:
+            self._undo.enter_context(self._finalizer.announced())
 
     def ready(self) -> None:
         """Collective the first time: resume, with no objects, if the script has not."""
@@ -582,7 +583,7 @@ class Attempt:
             if self._lifecycle.channel is not None:
                 self._lifecycle.channel.leave()
             self._handlers.uninstall(outcome)
-            cover.take_over(outcome)
+            listener.take_over(outcome)
             self._lifecycle.post(Closed())
             self._failures.join()
             _guarded_pids.discard(self._pid)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from preempt._lifecycle.casualties import SAME_SIGNAL_S, Casualties, peek_exit_code
+from preempt._waits import waits
 from preempt.errors import ConfigError
 from preempt.signals._registry import name
 
@@ -23,7 +23,6 @@ class Children:
         self._last_seen = last_seen
         self._watched: dict[int, Any] = {}
         self._died_at: dict[int, float] = {}
-        self.casualties = Casualties(self._stop_signals, last_seen)
 
     def add(self, processes: Iterable[Any]) -> None:
         checked = {}
@@ -43,7 +42,6 @@ class Children:
 
     def deaths(self) -> str | None:
         """Names the children that have ended abnormally, if any have."""
-        self.casualties.look()
         dead = []
         for pid, process in list(self._watched.items()):
             code = _exit_code(pid, process)
@@ -51,9 +49,9 @@ class Children:
                 continue
             if -code in self._stop_signals:
                 died_at = self._died_at.setdefault(pid, time.monotonic())
-                if self._last_seen.get(-code, -1e9) > died_at - 5 * SAME_SIGNAL_S:
+                if self._last_seen.get(-code, -1e9) > died_at - 5 * waits.same_signal_s:
                     code = 0
-                elif time.monotonic() - died_at < SAME_SIGNAL_S:
+                elif time.monotonic() - died_at < waits.same_signal_s:
                     continue
             if self._watched.pop(pid, None) is not None and code != 0:
                 how = f"exited with code {code}" if code > 0 else f"was killed by {name(-code)}"
@@ -82,7 +80,7 @@ def _exit_code(pid: int, process: Any) -> int | None:
     if getattr(process, "returncode", None) is not None:
         return int(process.returncode)
     try:
-        return peek_exit_code(pid)
+        return _peek_exit_code(pid)
     except ChildProcessError:  # Its owner has collected it, or it is a fork server's child.
         try:
             code: int | None = getattr(process, "exitcode", getattr(process, "returncode", 0))
@@ -91,9 +89,17 @@ def _exit_code(pid: int, process: Any) -> int | None:
         return code
 
 
+def _peek_exit_code(pid: int) -> int | None:
+    """A child's exit code, which its owner can still collect. None while it runs."""
+    status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if status is None:
+        return None
+    return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+
+
 def _is_child(pid: int) -> bool:
     try:
-        peek_exit_code(pid)
+        _peek_exit_code(pid)
     except ChildProcessError:
         return False
     return True

@@ -179,7 +179,12 @@ class Coordinator:
     # Failures. Any thread may call these.
 
     def report(
-        self, kind: FailureKind | None, text: str, origin: Origin = Origin.NOTICED, node: str = ""
+        self,
+        kind: FailureKind | None,
+        text: str,
+        origin: Origin = Origin.NOTICED,
+        *,
+        is_a_nodes_fault: bool = False,
     ) -> None:
         """End the job over something seen on this rank. Returns once the job's first failure is known.
 
@@ -187,7 +192,9 @@ class Coordinator:
         """
         registry.flush()
         kind = kind or (FailureKind.HUNG if self._liveness else FailureKind.LOST)
-        failure = Failure(kind, text, self._lifecycle.rank, self._lifecycle.notice, origin, node)
+        life = self._lifecycle
+        node = life.host if is_a_nodes_fault else ""
+        failure = Failure(kind, text, life.rank, life.notice, origin, node, is_a_nodes_fault=is_a_nodes_fault)
         if self._liveness is not None and kind in (FailureKind.HUNG, FailureKind.LATE):
             self._liveness.investigate(failure)
         elif self._event_log is not None:

@@ -1,36 +1,59 @@
-"""Rank 0's timers: when to stop for the time limit, and when to stop waiting for a stop.
-
-One thread waits for both in turn. It asks Slurm at the start, when a timer is about to fire, and when a
-stop is slow. It never polls.
-"""
+"""How much time a job has left: when to stop for its time limit, and when to requeue it, saved or not."""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
-import threading
 import time
+from collections.abc import Callable
 
-from preempt import _threads
-from preempt._lifecycle.coordinator import Coordinator
-from preempt._lifecycle.countdown import Countdown
-from preempt._lifecycle.finalize import Finalizer
-from preempt._lifecycle.lifecycle import Lifecycle
-from preempt._lifecycle.phases import Finalized, Finished, Joined, StopAgreed
-from preempt._lifecycle.saver import Saver
 from preempt._log import log
-from preempt._scheduler import Job, JobInfo, JobState
+from preempt._scheduler import BEING_KILLED, ENDS_UNLESS_REQUEUED, Job, JobInfo, JobState
 from preempt._waits import waits
-from preempt.notice import Cause, FailureKind, Notice
+from preempt.notice import Cause, Notice
+
+Stops = dict[Cause, Notice]
 
 _TICK_S = 0.1
+_ASK_AGAIN_S = 2.0
+_BEFORE_THE_KILL_S = 5.0
+_BEFORE_THE_END_S = 10.0
+
+
+class Reserve(float, enum.Enum):
+    """How much of the two margins above each party keeps for a requeue. The largest one is due first."""
+
+    WAITING_FOR_OTHER_TRAININGS = 1.5
+    TRAINING_PROCESS = 1.0
+    SUPERVISOR = 0.6
 
 
 def margin_s(lead_s: float, allotted_s: float, step_s: float, save_s: float) -> float:
     """How long before the time limit to stop. A short job keeps half of its time for training."""
     needed_s = 1.5 * (step_s + save_s) + 3
     return max(min(lead_s, allotted_s / 2), min(needed_s, 0.9 * allotted_s))
+
+
+def give_up_at(
+    stops: Stops, info: JobInfo, lead_s: float, kill_wait: Callable[[], float], reserve: float = 1.0
+) -> float:
+    """The last moment at which a job that has had these stops can still be requeued."""
+    latest = max(notice.at for notice in stops.values())
+    if info.state in BEING_KILLED:
+        wait_s = kill_wait()
+        return latest + wait_s - reserve * min(_BEFORE_THE_KILL_S, wait_s / 3)
+    moment, patience_s = math.inf, lead_s / reserve
+    if info.end_time is not None:
+        moment = info.end_time - reserve * min(_BEFORE_THE_END_S, max(info.end_time - latest, 0) / 4)
+    elif info.state is JobState.PREEMPTED:
+        moment = latest + patience_s
+    elif Cause.WARNING in stops:
+        moment = stops[Cause.WARNING].at + patience_s
+    if Cause.TERMINATED in stops and info.state is not JobState.PREEMPTED:
+        moment = min(moment, stops[Cause.TERMINATED].at + patience_s)
+    return moment
 
 
 @functools.cache
@@ -40,88 +63,85 @@ def _first_query(job: Job) -> tuple[JobInfo, float]:
 
 
 class Deadline:
+    """For one thread of task 0, which calls a method several times a second.
+
+    It does not poll Slurm. It asks at the start, when a new kind of stop arrives, and once more before it
+    says that a moment has come, since the limit may have been changed.
+    """
+
     def __init__(
         self,
-        lifecycle: Lifecycle,
-        coordinator: Coordinator,
-        finalizer: Finalizer,
-        saver: Saver,
+        job: Job | None,
+        lead_s: float,
+        reserve: Reserve = Reserve.TRAINING_PROCESS,
+        spare_end_time: Callable[[], float | None] = lambda: None,
     ) -> None:
-        self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
-        self._saver = saver
-        self._stopped = threading.Event()
-        self._thread = _threads.start("deadline", self._run)
+        """`spare_end_time` serves only where Slurm cannot be asked, as it does not follow a changed limit."""
+        self._job, self._lead_s, self._reserve, self._spare_end_time = job, lead_s, reserve, spare_end_time
+        self._info = JobInfo(JobState.UNKNOWN, silent=True)
+        self._began: float | None = None
+        self._failed_queries = 0
+        self._stops: Stops = {}
+        self._give_up_at = self._ask_again_at = math.inf
 
-    def stop(self) -> None:
-        self._stopped.set()
-        _threads.join(self._thread, 0.5)
+    def time_limit_notice(self, step_s: float, save_s: float) -> Notice | None:
+        """A reason to stop, once only a step and a save still fit before the time limit."""
+        if self._job is None:
+            return None
+        began = self._learn_the_limit(self._job)
+        end = self._end_time(self._info)
+        if end is None or time.time() < end - margin_s(self._lead_s, end - began, step_s, save_s):
+            return None
+        self._info = self._job.query(time.time())
+        was_extended = self._info.state is JobState.RUNNING and (self._info.end_time or math.inf) > end + 1
+        left_s = max(end - time.time(), 0)
+        return None if was_extended else Notice(Cause.DEADLINE, f"{left_s:.0f} s left of the time limit")
 
-    def _sleep(self, seconds: float = _TICK_S) -> bool:
-        """Returns whether this rank still needs the timers."""
-        life, stopped = self._lifecycle, self._stopped.wait(seconds)
-        return not (
-            stopped or life.event(Finished) or life.event(Finalized) or (life.event(Joined) and life.rank)
-        )
+    def is_up(self, stops: Stops) -> bool:
+        """Whether the job, which has had all these stops, must be requeued now."""
+        is_due = time.time() >= self._give_up_at
+        if is_due or stops.keys() != self._stops.keys() or time.time() >= self._ask_again_at:
+            self._stops = dict(stops)
+            since = min(stop.at for stop in self._stops.values())
+            info = self._job.query(since) if self._job else JobInfo(JobState.NO_SLURM)
+            if info.silent and is_due:  # What Slurm said before it fell silent still holds.
+                self._info = dataclasses.replace(self._info, silent=True)
+            else:
+                self._info = dataclasses.replace(info, end_time=self._end_time(info))
+            kill_wait = self._job.kill_wait_s if self._job else float
+            self._give_up_at = give_up_at(self._stops, self._info, self._lead_s, kill_wait, self._reserve)
+            self._ask_again_at = time.time() + _ASK_AGAIN_S if info.silent else math.inf
+        return is_due and time.time() >= self._give_up_at
 
-    def _run(self) -> None:
-        life = self._lifecycle
-        while life.rank != 0:  # Until the ranks have joined, that is a guess.
-            if not self._sleep():
-                return
-        if not (self._wait_for_a_stop() and self._wait_until_too_late()):
-            return
-        self._finalizer.requeue_early()
-        while self._saver.is_busy:  # The save may still make it: the kill comes some time after the requeue.
-            while self._saver.is_busy and self._sleep():
-                pass
-            if not self._sleep(5):
-                return
-        what = "the ranks did not leave the guard" if life.event(StopAgreed) else "no safe point came"
-        self._coordinator.report(FailureKind.LATE, f"{what} in time after step {life.gate.steps}")
+    def wait_for_the_kill(self, stops: Callable[[], Stops], is_needed: Callable[[], bool]) -> bool:
+        """Wait until Slurm is about to kill the job. Returns False if it will not, or nobody needs to know.
 
-    def _wait_for_a_stop(self) -> bool:
-        life, job = self._lifecycle, self._lifecycle.job
-        info, began = _first_query(job) if job else (JobInfo(JobState.NO_SLURM), 0.0)
-        retries = [began + pause_s for pause_s in waits.query_retries_s]
-        while not life.stops:
-            end = self._end_time(info)
-            if job and info.state is JobState.UNKNOWN and retries and time.time() >= retries[0]:
-                _first_query.cache_clear()
-                info, _ = _first_query(job)
-                del retries[0]
-                if info.state is JobState.UNKNOWN and end is None and len(retries) == 2:
-                    log.warning(
-                        "Slurm cannot be asked for the time limit, so only --signal protects against it"
-                    )
-            if job and end is not None:
-                margin = margin_s(life.config.lead_s, end - began, life.pace.step_s, self._saver.save_s)
-                if time.time() >= end - margin:
-                    info = job.query(time.time())
-                    extended = info.state is JobState.RUNNING and (info.end_time or math.inf) > end + 1
-                    if not extended and self._sleep(0):
-                        left_s = max(end - time.time(), 0)
-                        life.notify(Notice(Cause.DEADLINE, f"{left_s:.0f} s left of the time limit"))
-            if not self._sleep():
+        A warning alone thus costs no time. The work may yet be done before the limit, and Slurm's SIGTERM
+        still leaves time to requeue.
+        """
+        while is_needed() and (known := stops()):
+            is_up = self.is_up(known)
+            is_ending = self._info.state in ENDS_UNLESS_REQUEUED
+            if not is_ending and not self._info.silent:
                 return False
-        return True
-
-    def _wait_until_too_late(self) -> bool:
-        life = self._lifecycle
-        countdown = Countdown(life.job, life.config.lead_s, query=self._query)
-        self._sleep(1.0)  # Most stops are over by then, and need no further query.
-        while self._sleep():
-            if countdown.is_up(life.stops):
-                return True
+            if is_up and (is_ending or Cause.TERMINATED in known):
+                return is_needed()
+            time.sleep(_ASK_AGAIN_S if is_up else _TICK_S)
         return False
 
-    def _query(self, since: float) -> JobInfo:
-        job = self._lifecycle.job
-        info = job.query(since) if job else JobInfo(JobState.NO_SLURM)
-        return dataclasses.replace(info, end_time=self._end_time(info))
+    def _learn_the_limit(self, job: Job) -> float:
+        """Returns when this process first asked."""
+        if self._began is None:
+            self._info, self._began = _first_query(job)
+        pauses_s = waits.query_retries_s[self._failed_queries :]
+        if self._info.state is JobState.UNKNOWN and pauses_s and time.time() >= self._began + pauses_s[0]:
+            _first_query.cache_clear()
+            self._info, _ = _first_query(job)
+            self._failed_queries += 1
+            is_unprotected = self._info.state is JobState.UNKNOWN and self._end_time(self._info) is None
+            if is_unprotected and self._failed_queries == 2:
+                log.warning("Slurm cannot be asked for the time limit, so only --signal protects against it")
+        return self._began
 
     def _end_time(self, info: JobInfo) -> float | None:
-        job, channel = self._lifecycle.job, self._lifecycle.channel
-        if job is None or info.state is not JobState.UNKNOWN:
-            return info.end_time
-        # Neither follows a change of the limit, so they serve only where Slurm cannot be asked.
-        return (channel.end_time() if channel else None) or job.first_end_time
+        return self._spare_end_time() if info.state is JobState.UNKNOWN else info.end_time

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 
 from preempt._context import RunContext
-from preempt._lifecycle import passing_faults
 from preempt._outcome import AGAIN, FAILED, INTERRUPTED, TERMINATED, ExitContext, Outcome
 from preempt._scheduler import JobState
 from preempt.notice import Cause, FailureKind
@@ -63,8 +62,7 @@ def is_retried(outcome: Outcome) -> bool:
         return True
     # The cap must leave a fault that repeats one start on other nodes.
     repeats = context.stalls >= MAX_STALLS - 1 and context.may_requeue
-    is_the_nodes = passing_faults.in_text(outcome.detail) == passing_faults.OF_THE_NODE
-    return state in (JobState.RUNNING, JobState.UNKNOWN) and not repeats and not is_the_nodes
+    return state in (JobState.RUNNING, JobState.UNKNOWN) and not repeats and not context.is_a_nodes_fault
 
 
 def _reason_to_come_back(context: ExitContext, state: JobState) -> str | None:

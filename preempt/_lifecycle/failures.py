@@ -15,11 +15,12 @@ import threading
 import time
 from pathlib import Path
 
-from preempt import _threads
-from preempt._lifecycle import exit_watch, passing_faults, stacks, wandb_service
+from preempt import _faults, _threads
+from preempt._faults import Fault
+from preempt._lifecycle import hung_exit, stacks, wandb_service
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
-from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.finalizer import Finalizer
 from preempt._lifecycle.forced_exit import force_exit
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
@@ -52,7 +53,6 @@ class FailureHandler:
         self._disk = _threads.Timebox()
         """The log, and the source files that a stack shows, may be on the very disk that hangs."""
         self._threads: list[threading.Thread] = []
-        self._casualty_note: str | None = None
         stops = lifecycle.stops  # Not the lifecycle, whose observers would keep a model alive.
         wandb_service.excuse_death_when(lambda: stops)
 
@@ -102,14 +102,11 @@ class FailureHandler:
         # Before the ranks have met, a peer that raised cannot be told from one that vanished.
         broken = life.size > 1 and group.is_broken_collective(error)
         if error is not None and life.event(Failure) is None:
-            self._children.casualties.await_signal(error)
-            self._casualty_note = self._children.casualties.explain(error)
+            self._await_a_signal()
             if broken:
                 coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
             else:
-                kind, text = self._classify(error)
-                node = life.host if passing_faults.behind(error) == passing_faults.OF_THE_NODE else ""
-                coordinator.report(kind, text, Origin.NOTICED if ours else Origin.RAISED, node)
+                self._report(error, Origin.NOTICED if ours else Origin.RAISED)
         outcome = self._outcome()
         if error is not None and not ours and not broken and self._origin() is not Origin.CHILD:
             if outcome.code == FAILED or not life.managed:
@@ -125,19 +122,25 @@ class FailureHandler:
         """Bound the rest of this process's exit over `error`, if a process group could hold it up."""
         life = self._lifecycle
         if life.managed and (life.size > 1 or (group.is_up() and group.device_kind() != "cpu")):
-            exit_watch.start(error, self._outcome().code, life.config.peer_timeout_s)
+            hung_exit.bound(error, life.config.peer_timeout_s)
         return error
 
-    def _classify(self, error: BaseException) -> tuple[FailureKind, str]:
+    def _await_a_signal(self) -> None:
+        """The error may come of a child that Slurm's signal has killed, just before ours arrives."""
+        life, until = self._lifecycle, time.monotonic() + waits.same_signal_s
+        while life.job and not (life.stops or life.event(Failure)) and time.monotonic() < until:
+            time.sleep(0.01)
+
+    def _report(self, error: BaseException, origin: Origin) -> None:
         """Only the script's own errors end the job for good."""
-        life = self._lifecycle
+        life, fault = self._lifecycle, _faults.of_error(error)
+        kind, text = FailureKind.FAILED, f"{life.name} failed: {stacks.summary(error)}"
         if isinstance(error, SystemExit) and error.code == AGAIN:
             life.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
-            return FailureKind.FAILED, f"{life.name} exited with 75, which saves nothing: request_stop() does"
-        text, fault = f"{life.name} failed: {stacks.summary(error)}", passing_faults.behind(error)
-        if fault and run_dir.job_folder(life.job) is not None:  # Else nothing would start it again.
-            return FailureKind.LOST, f"{text}; {fault}"
-        return FailureKind.FAILED, text
+            text = f"{life.name} exited with 75, which saves nothing: request_stop() does"
+        elif fault.is_the_clusters and run_dir.job_folder(life.job):  # Else nothing would start it again.
+            kind, text = FailureKind.LOST, fault.explain(text)
+        self._coordinator.report(kind, text, origin, is_a_nodes_fault=fault is Fault.NODE)
 
     def _has_a_traceback(self) -> bool:
         """Whether some rank is about to show one, which a launcher must not cut off."""
@@ -178,9 +181,6 @@ class FailureHandler:
         elif self._origin() is Origin.NOTICED:  # Else a traceback will say it.
             seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
             self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
-        if notice and (cause := self._casualty_note or self._children.casualties.explain(None)):
-            on_rank = f" [on rank {life.rank}]" if life.size > 1 else ""
-            self._disk.run(lambda: log.error("%s%s", cause, on_rank))
         if outcome.is_a_stop:  # Slurm's SIGTERM follows a requeue.
             wandb_service.excuse_death_when(lambda: True)
         life.post(Finalized(outcome))
@@ -211,7 +211,7 @@ class FailureHandler:
         return self._unwinding or bool(own_error) or isinstance(error, GeneratorExit)
 
     def _last_resort(self, failure: Failure) -> None:
-        """Another rank may be finalizing for all, and we read its outcome on a disk that may hang."""
+        """Another rank may be finalizing for all, and may wait for Slurm for a long time."""
         life = self._lifecycle
         if life.job is not None:
             life.wait_for(Finalized, waits.controller_s)

@@ -1,40 +1,52 @@
-"""The last steps of an attempt, for guards and supervisors alike: ask Slurm, decide, requeue, record.
+"""The last steps of a job's start: ask Slurm, decide, requeue, and write it down.
 
-Any rank or thread may get there first, and after a failure the store may be gone. So they all call
-`finalize`, and a marker file picks the one that does the work. The others read its outcome in that file.
+Three parties call `finalize`. Inside a guard's block it is the guard (`finalizer.py`). Outside it is the
+supervisor (`launch/job_end.py`), or with no supervisor the process itself (`requeue.py`).
 """
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from preempt._lifecycle.countdown import Countdown
+from preempt._lifecycle.deadline import Deadline, Reserve, Stops
 from preempt._lifecycle.decision import decide, is_retried
-from preempt._lifecycle.observers import Observer
-from preempt._lifecycle.phases import Finished, Resumed
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, INTERRUPTED, TERMINATED, AttemptProgress, ExitContext, Outcome
-from preempt._run import chain, retries, run_dir, siblings, starts
-from preempt._run.files import once
+from preempt._run import chain, run_dir
+from preempt._run.job import shared_query
+from preempt._run.job_history import fold
+from preempt._run.journal import Journal
+from preempt._run.other_trainings import OtherTrainings
 from preempt._run.record import Record
-from preempt._run.run import ending_marker
+from preempt._run.turns import answer_once
 from preempt._scheduler import Job, JobInfo, JobState
 from preempt._threads import Timebox
 from preempt._waits import waits
 from preempt.config import Config
-from preempt.notice import Cause, Failure, FailureKind, Notice
-from preempt.sync import group
+from preempt.notice import Cause, FailureKind, Notice
 
-if TYPE_CHECKING:  # A supervisor must not import torch.
-    from preempt._lifecycle.lifecycle import Lifecycle
-    from preempt._lifecycle.saver import Saver
-    from preempt._run.folder import RunFolder
+
+def state_after(job: Job, stops: Stops) -> JobState:
+    """What Slurm is doing to the job, which has had these stops. One task asks for all."""
+    since = min(stop.at for stop in stops.values())
+    return shared_query(job, f"after {' and '.join(sorted(stops))}", since, waits.controller_s).state
+
+
+def context_outside_guard(
+    job: Job | None, config: Config, notice: Notice | None, failure: FailureKind | None, *, stalled: bool
+) -> ExitContext:
+    """`stalled` if this start is known to have saved no new step."""
+    start, stalls = run_dir.this_start(job), int(stalled)
+    if stalled and not start.is_first:
+        stalls += fold(Journal(job).read()).stalls_before(start)
+    return ExitContext(
+        notice, failure, config.requeue, config.max_requeues, run_dir.restart_number(job), stalls
+    )
 
 
 def query_and_decide(
@@ -66,67 +78,77 @@ def query_and_decide(
 
 def finalize(
     job: Job | None,
-    marker: Path | None,
+    config: Config,
     decided: Callable[[], Outcome],
     *,
-    supervised: bool = False,
-    config: Config | None = None,
+    question: str | None,
+    supervised: bool,
+    turn: float | None = None,
+    run_folder: str | None = None,
     at_once: bool = False,
 ) -> Outcome:
-    """Decide, requeue and record, once among all the processes and threads that share `marker`.
+    """Decide, requeue and record, once among all the processes that have this `question`.
 
-    With a `config`, and unless `at_once`, the job's other trainings get the time to save. No file is needed
-    before the requeue, and none is waited for long.
+    They take turns, as `_run/turns.py` says. Unless `at_once`, the job's other trainings get the time to
+    save. No file is needed before the requeue, and none is waited for long.
     """
+    journal = Journal(job, run_folder)
 
     def work() -> dict[str, Any]:
         outcome = decided()
         if is_retried(outcome):
             outcome = dataclasses.replace(outcome, to_requeue=False, problem="")
-        if job is not None and outcome.to_requeue and config is not None and not at_once:
-            outcome = _after_other_trainings(job, outcome, config.lead_s)
+        if job is not None and outcome.to_requeue and not at_once:
+            outcome = _after_other_trainings(job, journal, outcome, config.lead_s)
         outcome = _requeue_if_decided(job, outcome)
         if job is not None and outcome.comes_back:
-            _prepare_next_start(job, outcome, config)
+            _prepare_next_start(job, journal, outcome, config)
         _write_down(job, outcome)
         if outcome.is_a_stop:
             _announce(job, outcome, supervised=supervised)
         return outcome.to_json()
 
-    # On a full or stalled disk there is no marker. The others then find that rank 0 has requeued.
-    delay_s = waits.marker_silence_s if job is not None and group.likely_rank() else 0.0
-    return Outcome.from_json(once(marker, work, unmarked_delay_s=delay_s))
+    return Outcome.from_json(answer_once(journal, question, work, turn=turn) if question else work())
 
 
-def _after_other_trainings(job: Job, outcome: Outcome, lead_s: float) -> Outcome:
+def question_of_attempt(progress: AttemptProgress) -> str:
+    """An attempt's ranks share it with their supervisors, which end it if the ranks have died."""
+    return f"how attempt {progress.token} ends"
+
+
+def requeue_early(job: Job | None, outcome: Outcome) -> Outcome:
+    """Only the requeue, with no use of the disk. `finalize` does the rest, if the job lives long enough."""
+    return _requeue_if_decided(job, outcome)
+
+
+def _after_other_trainings(job: Job, journal: Journal, outcome: Outcome, lead_s: float) -> Outcome:
     """Wait until the trainings beside this one have stopped, or must be cut short."""
-    if outcome.progress.run_dir is not None:
-        siblings.withdraw(job, outcome.progress.run_dir)
-    others = siblings.Siblings(job, lead_s)
+    if outcome.progress.token:
+        journal.add("training left", token=outcome.progress.token)
+    others = OtherTrainings(journal, lead_s)
     if outcome.state is JobState.TIME_LIMIT or not (working := others.ask_to_stop()):
         return outcome
     Timebox().run(lambda: log.info("the requeue waits until this job has saved %s too", ", ".join(working)))
     # As after a warning, so that a job with no time limit waits for `lead_s`.
     stops = {Cause.WARNING: outcome.context.notice or Notice(Cause.WARNING, "", time.time())}
-    countdown = Countdown(job, lead_s, reserve=1.5)
-    while others.ask_to_stop() and not countdown.is_up(stops):
+    deadline = Deadline(job, lead_s, Reserve.WAITING_FOR_OTHER_TRAININGS)
+    while others.ask_to_stop() and not deadline.is_up(stops):
         time.sleep(0.2)
     time.sleep(1)  # The last of them requeues, unless it has finished or died.
     return query_and_decide(job, outcome.context, outcome.progress, outcome.detail)
 
 
-def _prepare_next_start(job: Job, outcome: Outcome, config: Config | None) -> None:
-    if config is not None and config.avoid_failed_nodes:
-        _avoid_faulty_nodes(job, outcome)
+def _prepare_next_start(job: Job, journal: Journal, outcome: Outcome, config: Config) -> None:
+    # Ranks that vanish as Slurm ends the job say nothing of their nodes.
+    was_being_ended = outcome.context.notice is not None and outcome.state is not JobState.RUNNING
+    if config.avoid_failed_nodes and outcome.context.failure is not None and not was_being_ended:
+        _avoid(job, fold(journal.read_this_start()).faulty_nodes(run_dir.this_start(job)))
     if why_not := job.restore_time_limit():
         Timebox().run(lambda: log.warning("job %s may keep a shortened time limit: %s", job.id, why_not))
 
 
-def _avoid_faulty_nodes(job: Job, outcome: Outcome) -> None:
-    # Ranks that vanish as Slurm ends the job say nothing of their nodes.
-    if outcome.context.failure is None or (outcome.context.notice and outcome.state is not JobState.RUNNING):
-        return
-    if nodes := retries.faulty_nodes(job):
+def _avoid(job: Job, nodes: list[str]) -> None:
+    if nodes:
         why_not, names = job.exclude(nodes), ", ".join(nodes)
         text = f"may get {names} again: {why_not}" if why_not else f"will not get {names} again"
         Timebox().run(lambda: log.warning("job %s %s", job.id, text))
@@ -149,11 +171,12 @@ def _requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
 
 def _write_down(job: Job | None, outcome: Outcome) -> None:
     """For `preempt status`, the job's next start, and the next link of its chain."""
-    if outcome.code in (INTERRUPTED, TERMINATED) and not outcome.unreachable:
-        chain.note_stop(job)
+    is_for_good = outcome.code in (INTERRUPTED, TERMINATED) and not outcome.unreachable
+    if job is not None and chain.is_link(job) and is_for_good:
+        Journal(job).add("stopped for good", id=job.id)
     Timebox().run(lambda: _record(outcome))
     if outcome.code == AGAIN:
-        starts.note_requeue(job, stalled=outcome.context.stalls > 0 and not _was_preempted(outcome))
+        Journal(job).add("cut short", stalled=outcome.context.stalls > 0 and not _was_preempted(outcome))
 
 
 def _announce(job: Job | None, outcome: Outcome, *, supervised: bool) -> None:
@@ -197,101 +220,3 @@ def describe(job: Job | None, outcome: Outcome, *, supervised: bool = False) -> 
     if outcome.progress.checkpoint is not None:
         text += f". To resume, {outcome.progress.resume_with}"
     return text
-
-
-class Finalizer(Observer):
-    """Gives the functions above what a guard knows. Any thread may call it."""
-
-    def __init__(self, lifecycle: Lifecycle, folder: RunFolder, saver: Saver) -> None:
-        self._lifecycle, self._folder, self._saver = lifecycle, folder, saver
-        self._requeueing = threading.Lock()
-        self.requeued_early: Outcome | None = None
-        self.has_begun = False
-        """Whether this process is the one that finalizes, and has decided."""
-
-    def success(self) -> Outcome:
-        return Outcome(ExitContext(None), self._saver.progress(), 0, "finished")
-
-    def on_saved(self) -> None:
-        self.tell_progress()
-
-    def tell_progress(self) -> None:
-        """Tell the supervisor what it needs to end this attempt, should the process die."""
-        life = self._lifecycle
-        if life.channel is not None and (life.channel.is_local or life.rank == 0):
-            context = self._context(life.notice, None)
-            life.channel.tell_progress(Outcome(context, self._saver.progress(), AGAIN, ""), life.size)
-
-    def _context(self, notice: Notice | None, kind: FailureKind | None) -> ExitContext:
-        life, run, saver = self._lifecycle, self._folder.agreed, self._saver
-        # A script that tracks nothing, and exits with 75, has saved in a way of its own.
-        own_exit = kind is FailureKind.FAILED and notice is not None and notice.cause is Cause.REQUESTED
-        saves_itself = own_exit and not (life.event(Resumed) and saver.tracked.items)
-        return ExitContext(
-            notice,
-            kind,
-            # Outside `managed`, whoever owns the signals does the requeueing, or else a supervisor.
-            may_requeue=life.config.requeue and bool(life.managed or notice or life.channel),
-            max_requeues=life.config.max_requeues,
-            requeues=run.requeues if run else run_dir.restart_number(life.job),
-            stalls=0 if saves_itself else saver.stalls(),
-        )
-
-    def decide(self, notice: Notice | None, failure: Failure | None = None) -> Outcome:
-        life, progress = self._lifecycle, self._saver.progress()
-        kind, detail = (failure.kind, failure.text) if failure else (None, "")
-        if life.event(Finished) and kind is not FailureKind.ABORTED:
-            notice, kind = None, FailureKind.FAILED  # There is nothing to come back for.
-        context = self._context(notice, kind)
-        if kind is FailureKind.HUNG and progress.run_dir is not None:
-            record = Record(Path(progress.run_dir), progress.attempt)  # Any rank may be the one that decides.
-            Timebox().run(lambda: record.add("hang", seconds=life.pace.current_s))
-        if failure and failure.node and life.job:
-            retries.note_faulty_node(life.job, failure.node)
-        with self._requeueing:
-            if self.requeued_early is not None:
-                return dataclasses.replace(
-                    self.requeued_early, context=context, progress=progress, detail=detail
-                )
-        return query_and_decide(life.job, context, progress, detail)
-
-    def requeue_early(self) -> None:
-        """Requeue now, with no use of the disk, because Slurm is about to kill the job."""
-        outcome = self.decide(self._lifecycle.notice)
-        with self._requeueing:
-            if self.requeued_early is None and not self.has_begun:
-                outcome = _requeue_if_decided(self._lifecycle.job, outcome)
-                self.requeued_early = outcome if outcome.comes_back else None
-
-    def finalize(self, decided: Callable[[], Outcome]) -> Outcome:
-        life, run = self._lifecycle, self._folder.agreed
-
-        def unless_requeued() -> Outcome:
-            outcome = decided()
-            with self._requeueing:
-                self.has_begun = True
-                if self.requeued_early is not None:
-                    return dataclasses.replace(outcome, to_requeue=False, comes_back=True)
-            return outcome
-
-        if run is not None:
-            marker: Path | None = ending_marker(Path(run.dir), run.attempt)
-        else:
-            marker = run_dir.requeue_marker(life.job, "ranks") if life.job and life.stops else None
-        return finalize(life.job, marker, unless_requeued, supervised=bool(life.channel), config=life.config)
-
-    def publish(self, outcome: Outcome, *, forced: bool) -> None:
-        """Tell those who wait for this rank's end: commands, the supervisor and observers."""
-        life, progress = self._lifecycle, outcome.progress
-        if life.channel is not None:
-            life.channel.report(outcome)
-            life.channel.leave()
-        if (held := self._folder.held) is not None:
-            held.mailbox.answer_all(
-                step=progress.step, checkpoint=progress.checkpoint, ending=outcome.to_json()
-            )
-        failure = life.event(Failure)
-        for observer in life.observers:
-            if failure and failure.kind is FailureKind.FAILED and failure.rank == life.rank:
-                observer.on_own_failure()
-            observer.on_exit(outcome, forced=forced)

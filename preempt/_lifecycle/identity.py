@@ -18,10 +18,8 @@ from preempt._run import (
     earlier_runs,
     finished_marker,
     matching,
-    notes,
     origin,
     run_dir,
-    starts,
 )
 from preempt._run.folder import RunFolder
 from preempt._run.origin import Facts, Kind, RunOrigin
@@ -75,12 +73,7 @@ class Identity:
                 waiting = self._folder.waiting_runs() if run.finished_at is not None else []
                 self._refuse_anothers_run(run, job_waits=bool(waiting))
                 job = self._job
-                if (
-                    job
-                    and chain.is_link(job)
-                    and run.finished_at is not None
-                    and not (waiting or starts.was_cut_short(job))
-                ):
+                if job and chain.is_link(job) and run.finished_at is not None and not waiting:
                     chain.refuse_if_fresh(job, finished_marker.written_at(self._folder.path()))
             except PreemptError as error:
                 return {"error": str(error)}
@@ -147,7 +140,7 @@ class Identity:
         self._origin = dataclasses.replace(self._origin, start=start, position=self._folder.position)
         self._note({**facts, Kind.LENGTH: self._length})
         if self._objects and self._folder.info().finished_at is None:
-            notes.write(self._folder.path(), self._job, holds_work=True)
+            self._folder.held.note_unfinished(holds_work=True)
 
     def _warn_of_changes(self) -> None:
         first, facts, folder = self._origin.first, self._facts, self._folder.path()
@@ -229,7 +222,7 @@ class Identity:
         if not saves_itself:
             self._warn_of_own_checkpoint()
         if saves_itself == bool(self._objects):  # The objects given to `resume` were a wrong guide to that.
-            notes.write(self._folder.path(), self._job, holds_work=not saves_itself)
+            self._folder.held.note_unfinished(holds_work=not saves_itself)
         late = origin.of_trial() if Kind.TRIAL in self._facts else {}  # It may suggest more on the way.
         if self._setup is not None:
             late[Kind.HYPERPARAMETER] = origin.plain_values("", self._setup.later_hyperparameters())

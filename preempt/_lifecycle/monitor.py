@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from preempt._exact import source
 from preempt._lifecycle.coordinator import Coordinator
-from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.finalizer import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.hangs import HangWatch
 from preempt._lifecycle.lifecycle import Lifecycle

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from preempt._lifecycle.coordinator import Coordinator
-from preempt._lifecycle.finalize import Finalizer
+from preempt._lifecycle.finalizer import Finalizer
 from preempt._lifecycle.handlers import SignalHandlers
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Finalized, Phase, StopAgreed
@@ -93,7 +93,7 @@ class OrderlyExit:
             self.decided or self._finalizer.success(),
         )
         self.decided = self._coordinator.final_barrier(
-            topic, lambda: self._finalizer.finalize(lambda: decided)
+            topic, lambda: self._finalizer.finalize(lambda: decided, for_all_ranks=True)
         )
         self._handlers.run_displaced()  # Before `Finalized`, so that the deadline still bounds them.
         self._lifecycle.post(Finalized(self.decided))

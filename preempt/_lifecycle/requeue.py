@@ -1,4 +1,4 @@
-"""`preempt.requeue()`, for a user's own handler."""
+"""Ending a job from inside its process while no guard does: for `preempt.requeue()` and the listener."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import time
 
 from preempt._lifecycle.finalize import finalize, query_and_decide
 from preempt._log import log
-from preempt._outcome import ExitContext
-from preempt._run import run_dir
+from preempt._outcome import AttemptProgress, ExitContext, Outcome
 from preempt._run.channel import Channel
-from preempt._run.job import current_job
+from preempt._run.job import current_job, question_of_step
 from preempt._scheduler import Job
 from preempt.config import Config
 from preempt.notice import Cause, Notice
@@ -38,11 +37,29 @@ def requeue_with(config: Config) -> bool:
         stop_absorbing = _stops.absorb_sigterm()
         notice = Notice(Cause.REQUESTED, "requeue()", time.time())
         context = ExitContext(notice, None, config.requeue, config.max_requeues, job.restarts)
-        marker = run_dir.requeue_marker(job, "ranks")
-        outcome = finalize(job, marker, lambda: query_and_decide(job, context), supervised=bool(channel))
+        outcome = end_from_inside(job, config, context, at_once=True)
         _answers[job] = outcome.comes_back or (outcome.unreachable and channel is not None)
         if channel is not None:
             channel.report(outcome, binding=_answers[job])
         if not _answers[job]:
             stop_absorbing()
     return _answers[job]
+
+
+def end_from_inside(
+    job: Job,
+    config: Config,
+    context: ExitContext,
+    progress: AttemptProgress | None = None,
+    detail: str = "",
+    *,
+    at_once: bool = False,
+) -> Outcome:
+    return finalize(
+        job,
+        config,
+        lambda: query_and_decide(job, context, progress, detail),
+        question=question_of_step(job, "how the ranks end"),
+        supervised=Channel.inherited() is not None,
+        at_once=at_once,
+    )

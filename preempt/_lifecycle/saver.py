@@ -20,6 +20,7 @@ from preempt._outcome import AttemptProgress
 from preempt._peers import Peers
 from preempt._run import chain, finished_marker, lock, run_dir
 from preempt._run.folder import RunFolder
+from preempt._run.start import Start
 from preempt._script.script import Script
 from preempt._waits import waits
 from preempt.checkpoint.kinds import listed
@@ -116,6 +117,7 @@ class Saver:
             run_dir=run.dir if run and not (self._lock and self._lock.loss) else None,
             attempt=run.attempt if run else 0,
             resume_with=self._folder.how_to_resume(),
+            token=run.token if run else "",
         )
 
     def stalls(self) -> int:
@@ -185,8 +187,7 @@ class Saver:
         # A final checkpoint stands in for the marker if the last attempt was killed between the two.
         final = restored.info.get("final", {}) if restored else {}
         finished = run.finished_at is not None or (
-            final.get("attempt") == run.attempt - 1
-            and self._start.follows(finished_marker.Start(**final["start"]))
+            final.get("attempt") == run.attempt - 1 and self._start.follows(Start(**final["start"]))
         )
         if restored is not None:
             self.checkpoint, self.saved_step = restored.path, restored.step

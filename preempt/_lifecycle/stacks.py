@@ -31,24 +31,8 @@ def dump() -> str:
     ).rstrip()
 
 
-def main_frames() -> list[tuple[str, int]]:
-    """The function and line of each of the main thread's frames."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return [(each.f_code.co_name, line) for each, line in traceback.walk_stack(frame)] if frame else []
-
-
-def errors_in_flight() -> list[BaseException]:
-    """The error whose `finally` or `except` clauses the main thread is running, and those that led to it."""
+def error_in_flight() -> Exception | None:
+    """The error whose `finally` or `except` clauses the main thread is running, if it is the user's own."""
     held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
-    chain: list[BaseException] = []
-    while error is not None and len(chain) < 20:
-        chain.append(error)
-        error = error.__context__
-    return chain
-
-
-def error_in_flight() -> Exception | None:
-    """That error, if it is the user's own."""
-    error = next(iter(errors_in_flight()), None)
     return error if isinstance(error, Exception) and not group.is_broken_collective(error) else None

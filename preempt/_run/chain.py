@@ -1,125 +1,172 @@
-"""Jobs that follow one another under one name and submit folder, as the starts of one run.
+"""Jobs of one user that follow one another under one name and submit folder, as the starts of one run.
 
 The chain's folder stands in for the job's, and a link's place in the chain for its restart count. All else
-then treats the next link as it would a requeued job. Each link leaves a file in `.links`, whose time gives
-its place.
+then treats the next link as it would a requeued job, and the links share one journal.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from preempt._context import RunContext
 from preempt._run import run_dir
-from preempt._run.files import once, read_json, write_json
 from preempt._run.job import current_job
-from preempt._scheduler import Job
-from preempt._threads import Timebox
+from preempt._run.job_history import JobHistory, Link, fold
+from preempt._run.journal import Journal
+from preempt._run.turns import answer_once
+from preempt._scheduler import Job, JobSubmission
 from preempt.errors import PreemptError
+from preempt.sync import group
 
-_STOPPED = ".stopped-for-good"
+_LINKS_OF_0_2 = ".links"
+"""Version 0.2 kept one file here for each link."""
 _SCRIPT_TAIL_S = 60.0
 """How long a link's script may go on after its command, if the scheduler no longer knows."""
 
 
-def _name(job: Job) -> str:
-    return f"{job.id}.{job.restarts}"
-
-
-def folder(job: Job) -> Path:
-    return job.submit_dir / run_dir.RUNS / f"{run_dir.folder_prefix(job.name)}chain"
-
-
-def _links(job: Job) -> list[Path]:
-    """Oldest first, up to this one."""
-    found = sorted((path.stat().st_mtime_ns, path) for path in (folder(job) / ".links").iterdir())
-    paths = [path for _, path in found]
-    return paths[: paths.index(folder(job) / ".links" / _name(job)) + 1]
-
-
 def is_link(job: Job | None) -> bool:
-    return job is not None and RunContext.current().link == _name(job)
+    return job is not None and RunContext.current().link == run_dir.start_name(job)
 
 
 def join() -> None:
     """Make this process, and those that it starts, a link of its job's chain. Once is enough."""
-    job, context = current_job(), RunContext.current()
+    job = current_job()
     if job is None or is_link(job) or not job.is_batch():
         return
     try:
-        (links := folder(job) / ".links").mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            (links / _name(job)).touch(exist_ok=False)
-        place = len(_links(job)) - 1
+        folder = _choose_folder(job)
     except OSError as error:
-        raise PreemptError(
-            f"a chain keeps its links in {folder(job)}, which cannot be written: {error.strerror}. Submit "
-            "from a folder that can."
-        ) from None
-    # The restart number adds the job's own count.
-    os.environ.update(context.to_env(root=str(folder(job)), restarts=place - job.restarts, link=_name(job)))
-    if not place:
-        _once(job, "first", lambda: _note_submitter(job))
+        raise _unwritable(job.submit_dir / run_dir.RUNS) from error
+    links, name = _enter(job, folder).links, run_dir.start_name(job)
+    if name in links:
+        place = links[name].place
+    elif links:
+        place = max(link.place for link in links.values()) + 1
+    else:
+        place = len(list(folder.glob(f"{_LINKS_OF_0_2}/[0-9]*")))
+    os.environ.update(RunContext.current().to_env(place=place, link=name))
+    if name not in links and group.likely_rank() == 0:
+        if not Journal(job).add("link", id=job.id, name=job.name):
+            raise _unwritable(folder)
+        if not links:
+            _note_submitter(job)
 
 
-def _once(job: Job, question: str, work: Any) -> dict[str, Any]:
-    """All ranks must come to one answer, and only one of them may ask the scheduler."""
-    return once(run_dir.requeue_marker(job, f"chain-{question}"), work)
+def _choose_folder(job: Job) -> Path:
+    """`<name>-chain`, unless that could be another chain's. Then it has a digest of the name and the user."""
+    plain = job.submit_dir / run_dir.RUNS / f"{run_dir.folder_prefix(job.name)}chain"
+    own = plain.with_name(f"{plain.name}-{run_dir.tag(job.name, str(os.getuid()))}")
+    if not own.is_dir() and (run_dir.tidy(job.name) == job.name or (plain / _LINKS_OF_0_2).is_dir()):
+        plain.mkdir(parents=True, exist_ok=True)
+        if plain.stat().st_uid == os.getuid() and _enter(job, plain).chain_name in (None, job.name):
+            return plain
+    own.mkdir(parents=True, exist_ok=True)
+    return own
 
 
-def _note_submitter(job: Job) -> dict[str, Any]:
-    submission = job.submission()
-    write_json(folder(job) / ".submitter", {"by": submission and submission.by})
-    return {}
+def _enter(job: Job, folder: Path) -> JobHistory:
+    os.environ.update(RunContext.current().to_env(root=str(folder)))
+    return _history(job)
 
 
-def note_stop(job: Job | None) -> None:
-    if job is not None and is_link(job):
-        Timebox().run(lambda: write_json(folder(job) / _STOPPED, {"job": job.id}))
-
-
-def _began_after(job: Job, ended_at: float) -> bool:
-    """Whether a person has submitted this job since the chain ended, and neither before nor a link did."""
-    if (submission := job.submission()) is None or submission.at < int(ended_at):
-        return False
-    if submission.by == (read_json(folder(job) / ".submitter") or {}).get("by"):
-        return True
-    before = _links(job)[-2:][0]
-    last = job.submission(before.name.rpartition(".")[0])
-    return submission.at > (
-        (last and last.ended_at) or max(ended_at, before.stat().st_mtime) + _SCRIPT_TAIL_S
+def _unwritable(folder: Path) -> PreemptError:
+    return PreemptError(
+        f"a chain keeps its journal in {folder}, which cannot be written. Submit from a folder that can."
     )
+
+
+def _history(job: Job) -> JobHistory:
+    return fold(Journal(job).read())
+
+
+def _earlier_links(job: Job, history: JobHistory) -> list[Link]:
+    return [link for link in history.links.values() if link.place < run_dir.slurm_restarts(job)]
+
+
+def _last_at_work(job: Job, history: JobHistory) -> Link | None:
+    return next((link for link in reversed(_earlier_links(job, history)) if link.has_worked), None)
+
+
+@functools.cache
+def _submission(job: Job, other: str = "") -> JobSubmission | None:
+    """Cached, because each of a script's finished trainings wants to know."""
+    return job.submission(other)
+
+
+def _note_submitter(job: Job) -> None:
+    submission = _submission(job)
+    Journal(job).add("submitted", by=submission and submission.by)
+
+
+def _is_a_new_submission(job: Job, history: JobHistory, ended_at: float) -> bool:
+    """Whether a person has submitted this job since the chain ended, and neither before nor a link did."""
+    if (submission := _submission(job)) is None or submission.at < int(ended_at):
+        return False
+    if submission.by == history.submitter:
+        return True
+    for before in _earlier_links(job, history)[-1:]:
+        if (of_before := _submission(job, before.job_id)) and of_before.ended_at:
+            return submission.at > of_before.ended_at
+        ended_at = max(ended_at, before.began_at)
+    return submission.at > ended_at + _SCRIPT_TAIL_S
 
 
 def stays_stopped(job: Job) -> str | None:
     """Why this link must end at once, if the chain was stopped for good. A new submission goes on with it."""
-    path = folder(job) / _STOPPED
+    history = _history(job)
+    stop = history.stop_for_good
+    if stop is None or stop["id"] == job.id:
+        return None
+
+    def goes_on() -> bool:
+        if is_new := _is_a_new_submission(job, history, stop["at"]):
+            _note_submitter(job)
+        return is_new
+
+    if answer_once(Journal(job), "whether the stopped chain goes on", goes_on):
+        return None
+    return f"job {stop['id']} has stopped the chain for good, so this link ends. To go on, submit anew"
+
+
+def has_finished(job: Job) -> bool:
+    """Whether it is certain that this link has nothing to do. Raises if a person has submitted it since.
+
+    An earlier link must have trained to the end, and Slurm must confirm that its script has completed.
+    The rest of a script that was cut short may need what the commands leave on the node's own disk.
+    """
+    history = _history(job)
+    last = _last_at_work(job, history)
+    if last is None or last.trained_at is None or not last.is_whole:
+        return False
+    trained_at = last.trained_at
 
     def judge() -> dict[str, Any]:
-        if not (stop := read_json(path)) or stop["job"] == job.id:
-            return {}
-        if not _began_after(job, path.stat().st_mtime):
-            return stop
-        _note_submitter(job)
-        path.unlink()
-        return {}
+        is_new = _is_a_new_submission(job, history, trained_at)
+        if history.chain_finished_at is None:
+            if not ((of_last := _submission(job, last.job_id)) and of_last.has_completed):
+                return {"finished": False}
+            Journal(job).add("chain finished", trained_at=trained_at)
+        return {"finished": True, "new": is_new}
 
-    if stop := _once(job, "stopped", judge):
-        return f"job {stop['job']} has stopped the chain for good, so this link ends. To go on, submit anew"
-    return None
+    answer = answer_once(Journal(job), "whether the chain has finished", judge)
+    if answer.get("new"):
+        raise _finished_before(job)
+    return bool(answer["finished"])
 
 
 def refuse_if_fresh(job: Job, finished_at: float) -> None:
-    """The chain has finished. A new one under its name would pass for finished too."""
+    """For rank 0 of a guard whose run has finished. A new chain of that name would pass for finished."""
+    history = _history(job)
+    last = _last_at_work(job, history)
+    if (last is None or last.is_whole) and _is_a_new_submission(job, history, finished_at):
+        raise _finished_before(job)
 
-    def judge() -> dict[str, Any]:
-        return {"fresh": _began_after(job, finished_at)}
 
-    if _once(job, "fresh", judge)["fresh"]:
-        raise PreemptError(
-            f"a chain named {job.name!r} had finished before this job was submitted, so this one would train "
-            f"nothing. Give it another --job-name, or move {folder(job)} away."
-        )
+def _finished_before(job: Job) -> PreemptError:
+    return PreemptError(
+        f"a chain named {job.name!r} had finished before this job was submitted, so this one would train "
+        f"nothing. Give it another --job-name, or move {run_dir.job_folder(job)} away."
+    )

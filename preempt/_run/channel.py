@@ -16,29 +16,28 @@ import json
 import os
 import select
 import socket
-import struct
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from preempt import _process, _threads
+from preempt._context import RunContext
 from preempt._run import run_dir
 from preempt._run.files import read_json, write_json
 from preempt._run.job import current_job
+from preempt._supervisor_search import ANSWER_S, MAX_MESSAGE, peer_of
 
 if TYPE_CHECKING:
     from preempt._outcome import Outcome
     from preempt.config import Config
 
 ENV = "_PREEMPT_CHANNEL"
-MAX_MESSAGE = 1 << 16
 SIGNALS, END_TIME = "signals", "end-time.json"
 """The files in which the supervisor speaks."""
 OUTCOME, OPTIONS = "ending.json", "options"
 UP, STOP, OPEN, ENDED, COMPLETE, ERROR = "up-", "stop-", "open-", "ended-", "complete-", "error-"
 """The names of the entries, or how they begin. Errors come from `site/supervisor_link.py`."""
 _TOLD = ("mode", "requeue", "max_requeues", "avoid_failed_nodes")
-_ANSWER_S = 5.0
 
 
 def address(folder: Path) -> str:
@@ -46,10 +45,9 @@ def address(folder: Path) -> str:
     return f"\0preempt{folder.name}"
 
 
-def is_trusted(peer: socket.socket) -> bool:
-    """Any user of the node can connect to an abstract socket, or take a free name."""
-    _pid, uid, _gid = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return uid in (0, os.geteuid())
+def folder_of_supervisor() -> str | None:
+    RunContext.current()  # It drops the variables of another job, and finds those that were cleared.
+    return os.environ.get(ENV)
 
 
 class _OverSocket:
@@ -59,9 +57,10 @@ class _OverSocket:
         self._lock = threading.RLock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            self._socket.settimeout(_ANSWER_S)
+            self._socket.settimeout(ANSWER_S)
             self._socket.connect(address(folder))
-            if not (is_trusted(self._socket) and self._take_news()):
+            _pid, is_trusted = peer_of(self._socket)
+            if not (is_trusted and self._take_news()):
                 raise ConnectionRefusedError
         except OSError:
             self._socket.close()
@@ -125,7 +124,7 @@ class Channel:
 
     @classmethod
     def inherited(cls) -> Channel | None:
-        if not (folder := os.environ.get(ENV)):
+        if not (folder := folder_of_supervisor()):
             return None
         if folder not in _routes:
             try:
@@ -164,7 +163,7 @@ class Channel:
             self._route.put(f"{OPEN}{run_dir.tag(so_far.progress.run_dir)}", entry)
 
     def tell_complete(self) -> None:
-        """This process has run to its own end: no handler of a signal has cut it short."""
+        """This process has run to its own end, so the job needs no further start, even after a signal."""
         self._route.put(f"{COMPLETE}{os.getpid()}", {"pid": os.getpid()})
 
     def report(self, outcome: Outcome, *, binding: bool = False) -> None:

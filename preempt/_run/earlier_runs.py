@@ -11,6 +11,7 @@ from preempt._run import finished_marker, matching, record, run_dir, run_dir_che
 from preempt._run.matching import EarlierRun, RunState
 from preempt._run.origin import Facts, Kind, RunOrigin
 from preempt._run.run_dir import RunDir
+from preempt._run.start import Start
 from preempt._scheduler import Job
 
 
@@ -73,14 +74,14 @@ def better_fit(folder: Path, facts: Facts, method: str, job: Job | None) -> Path
     return None
 
 
-def _read(folders: list[Path], start: finished_marker.Start) -> list[tuple[EarlierRun, bool]]:
+def _read(folders: list[Path], start: Start) -> list[tuple[EarlierRun, bool]]:
     """This job's runs, oldest first, each with whether this start has come to it."""
     found = []
     for folder in folders:
         events = record.read(folder)
         if starts := [each for each in events if each["event"] == "start" and each.get("key") == start.key]:
             origin, marked = RunOrigin.read(folder), finished_marker.read(folder)
-            is_taken = marked[0] == start if marked else origin.start == start.number
+            is_taken = start.includes(marked[0] if marked else Start(start.key, origin.start))
             has_failed = is_taken and events[-1].get("outcome") == "failed"
             state = RunState.FINISHED if marked else RunState.FAILED if has_failed else RunState.WAITING
             found.append((starts[0]["at"], EarlierRun(folder.name, state, origin), is_taken))

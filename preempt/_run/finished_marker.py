@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from pathlib import Path
 
 from preempt._run.own_files import OwnJson
+from preempt._run.start import Start
 
 _FILE = OwnJson("finished.json", ("key", "number", "step"))
-
-
-@dataclasses.dataclass(frozen=True)
-class Start:
-    key: str | None
-    """The same for all starts that one submission leads to. None if nothing will start it again."""
-    number: str
-    """Differs between those starts."""
-
-    @property
-    def is_first(self) -> bool:
-        return not self.number.strip("0.")
-
-    def follows(self, earlier: Start) -> bool:
-        """Whether this is the same job, running once more. A new job may go on training."""
-        return self.key is not None and self.key == earlier.key and self.number != earlier.number
 
 
 def write(run_dir: Path, start: Start, step: int) -> None:

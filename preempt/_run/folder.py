@@ -81,6 +81,7 @@ class RunFolder:
             self._name += f"-task{group.task()}"
         where, series = self._choose(), Series(self._choose(), self._job)
         self._warn_of_a_variable()
+        run_dir_checks.refuse_a_containers_own_disk(where, self._job)
         if series.is_in_doubt or (series.runs and (self._config.abandon_unfinished or origin.of_trial())):
             where = self._first_guess(where)
             run_id = self._preview.run_id if self._preview else None

@@ -25,6 +25,7 @@ from typing import Any
 
 from preempt import _process
 from preempt._run.files import read_json
+from preempt._run.start import repeats, slurm_count
 from preempt._waits import waits
 from preempt.checkpoint import storage
 from preempt.errors import CheckpointError, PreemptError
@@ -72,10 +73,16 @@ def held(run_dir: Path) -> Lock:
 
 
 class Lock:
-    def __init__(self, run_dir: Path, job: str | None, restart: int) -> None:
+    def __init__(self, run_dir: Path, job: str | None, start: str) -> None:
+        """`start` is the number of the job's start, as in `start.py`."""
         self._dir, self._token, self._fd = run_dir, os.urandom(8).hex(), -1
-        self._me = {**_process.identity(), "host": socket.gethostname(), "job": job, "restart": restart}
-        self._me["token"] = self._token
+        self._me = {
+            **_process.identity(),
+            "host": socket.gethostname(),
+            "job": job,
+            "restart": slurm_count(start),
+        }
+        self._me |= {"start": start, "token": self._token}
         self._checking = threading.Lock()
         self._on_loss: Callable[[CheckpointError], None] = lambda _: None
         self.loss: CheckpointError | None = None
@@ -144,9 +151,10 @@ class Lock:
 
     def _refuse_if_live(self, file: Path) -> None:
         before = self.predecessor = read_json(file, strict=True) or {}
-        job, restart, elsewhere = self._me["job"], self._me["restart"], before.get("host") != self._me["host"]
+        job, elsewhere = self._me["job"], before.get("host") != self._me["host"]
         # Slurm restarts a job once it is over, though a lost node may still seem to hold the lock.
-        requeued = job is not None and before.get("job") == job and before.get("restart", restart) < restart
+        is_same_job = job is not None and before.get("job") == job
+        requeued = is_same_job and repeats(self._me["start"], before.get("start", ""))
         taken = _flock(self._fd)
         if taken is False and not (requeued and elsewhere):
             live = True

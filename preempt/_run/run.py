@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
+import json
 import os
-import re
+import time
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from preempt._context import RunContext
-from preempt._run import chain, finished_marker, notes, record, run_dir, run_dir_checks
-from preempt._run.files import once, read_json
+from preempt._run import chain, finished_marker, record, run_dir, run_dir_checks
+from preempt._run.files import read_json, write_json
+from preempt._run.job_history import fold
+from preempt._run.journal import Journal
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
 from preempt._run.run_dir import IDENTITY, RunDir
 from preempt._scheduler import Job
+from preempt._waits import waits
 from preempt.errors import PreemptError
 
 _RESERVED = ".preempt-run-id"
@@ -52,6 +57,8 @@ class RunInfo:
     """The checkpoints that the `on_commit` hooks have not got through."""
     is_a_guess: bool = False
     """The folder may turn out to be another training's, so nothing is written to it yet."""
+    token: str = dataclasses.field(default_factory=lambda: os.urandom(6).hex())
+    """Names this attempt in the job's journal."""
 
     @classmethod
     def read(
@@ -96,12 +103,11 @@ class Run:
     ) -> None:
         self.dir = where.dir
         self._job = job
-        key, restart = run_dir.job_key(job), run_dir.restart_number(job)
+        start, restart = run_dir.this_start(job), run_dir.restart_number(job)
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
-            run_dir_checks.refuse_to_overwrite(self.dir)
             # Two links of a chain have one key, and may be alive together.
-            self._lock = Lock(self.dir, job.id if job and chain.is_link(job) else key, restart)
+            self._lock = Lock(self.dir, job.id if job and chain.is_link(job) else start.key, start.number)
             try:
                 events = record.read(self.dir)
                 run_dir_checks.check_for_siblings(self.dir, events, job)
@@ -115,6 +121,7 @@ class Run:
             raise PreemptError(
                 f"{self.dir} cannot be used for checkpoints: {error.strerror}. Set dir to a writable folder."
             ) from None
+        self._is_finished = self.info.finished_at is not None
         self._note_death(events)
         self.beat(0)
         self.mailbox = Mailbox(self.dir, self.info.attempt)
@@ -122,8 +129,9 @@ class Run:
         self.record.add(
             "start",
             job=job and job.id,
-            key=key,
+            key=start.key,
             restart=restart,
+            start=start.number,
             nodes=(job and job.nodes) or host,
             host=host,
             world_size=world_size,
@@ -137,25 +145,32 @@ class Run:
 
     def mark_finished(self, step: int) -> None:
         finished_marker.write(self.dir, run_dir.this_start(self._job), step)
-        notes.remove(self.dir, self._job)
+        self._is_finished = True
+        if journal := self._journal():
+            journal.add_with_copy("run finished", dir=str(self.dir))
+            if not fold(journal.read()).unfinished_runs:
+                journal.remove_copy()
+
+    def note_unfinished(self, *, holds_work: bool) -> None:
+        """Tell the job's later starts of this folder, so that they notice if they miss it."""
+        if journal := self._journal():
+            journal.add_with_copy("run", dir=str(self.dir), script=run_dir.script(), holds_work=holds_work)
+
+    def _journal(self) -> Journal | None:
+        """None if nothing will start the job again."""
+        return Journal(self._job) if run_dir.job_folder(self._job) else None
 
     def close(self, step: int, *, comes_back: bool) -> None:
         """`comes_back` if the job may be started again, and must then come to this folder."""
         if comes_back:
-            notes.write(
-                self.dir,
-                self._job,
-                holds_work=any(self.dir.glob("step-*")) or any(self.dir.glob("rank-0/step-*")),
-            )
-        else:
-            notes.mark_failed(self.dir, self._job)  # If it has finished, there is no note.
+            has_checkpoints = any(self.dir.glob("step-*")) or any(self.dir.glob("rank-0/step-*"))
+            self.note_unfinished(holds_work=has_checkpoints)
+        elif not self._is_finished and (journal := self._journal()):
+            journal.add_with_copy("run failed", dir=str(self.dir))
         self._lock.release(attempt=self.info.attempt, step=step)
 
     def _note_death(self, events: list[dict[str, Any]]) -> None:
         last, attempt = self._lock.predecessor, self.info.attempt - 1
-        for path in self.dir.glob(".ending-*"):  # All of them: the record may have been cleared by hand.
-            if re.fullmatch(r"\.ending-\d+\+*", path.name):
-                path.unlink(missing_ok=True)
         ended = any(event["event"] == "end" and event["attempt"] == attempt for event in events)
         if last.get("attempt") == attempt and not ended:
             record.Record(self.dir, attempt).add("died", step=last["step"], at=last["at"])
@@ -167,13 +182,19 @@ def _reserved_id(folder: Path) -> str | None:
 
 def reserve_id(folder: Path) -> str:
     """The id that the run in `folder` has, or will have. Any number of processes may ask at once."""
-    found = (IDENTITY.read(folder) or {}).get("run_id") or _reserved_id(folder)
-    return str(found or once(folder / _RESERVED, lambda: {"run_id": os.urandom(6).hex()})["run_id"])
-
-
-def ending_marker(folder: Path, attempt: int) -> Path:
-    """For `once`: the one rank that makes this file ends the attempt for all."""
-    return folder / f".ending-{attempt}"
+    if found := (IDENTITY.read(folder) or {}).get("run_id"):
+        return str(found)
+    path, proposal = folder / _RESERVED, {"run_id": os.urandom(6).hex()}
+    with contextlib.suppress(OSError):  # The guard says so if the folder cannot be written.
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), path.open("x") as file:
+            json.dump(proposal, file)
+        until = time.monotonic() + waits.disk_s  # Another process has made the file, and is writing to it.
+        while not _reserved_id(folder) and time.monotonic() < until:
+            time.sleep(0.02)
+        if not _reserved_id(folder):
+            write_json(path, proposal)
+    return _reserved_id(folder) or proposal["run_id"]
 
 
 def _awaiting_hooks(folder: Path, events: list[dict[str, Any]]) -> list[str]:

@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preempt._context import RunContext
-from preempt._run import finished_marker
+from preempt._run import finished_marker, start
 from preempt._run.own_files import OwnJson
+from preempt._run.start import Start
 from preempt._scheduler import Job
 from preempt.config import Config
 
@@ -91,7 +92,7 @@ def job_folder_in_use(job: Job | None) -> Path | None:
     if folder is None or job is None or not job.restarts or RunContext.current().root:
         return folder
     named_alike = itertools.chain([folder], folder.parent.glob(f"*-{job.id}"))
-    marks = ("*/*.jsonl", "*/*/*.jsonl", ".stopped-*")
+    marks = ("*/*record.jsonl", "*/*/*record.jsonl")
     return next((each for each in named_alike if any(any(each.glob(mark)) for mark in marks)), folder)
 
 
@@ -126,7 +127,7 @@ def _series(name: str) -> str:
 def _unfinished(parent: Path, name: str, job: Job | None) -> Path:
     """A job may run one script twice with the same arguments, as in `for SEED in 1 2`. That is two runs."""
     folder, number = parent / name, 1
-    while (marked := finished_marker.read(folder)) and marked[0] == this_start(job):
+    while (marked := finished_marker.read(folder)) and this_start(job).includes(marked[0]):
         number += 1
         folder = parent / f"{name}-run{number}"
     return folder
@@ -142,29 +143,36 @@ def job_key(job: Job | None) -> str | None:
     return RunContext.current().root or (job.id if job else None)
 
 
+def start_name(job: Job | None) -> str:
+    """Names this start of the Slurm job. A retry in place does not change it."""
+    return f"{job.id}.{job.restarts}" if job else "local"
+
+
+def slurm_restarts(job: Job | None) -> int:
+    """How often Slurm has started this submission before. In a chain, that is the number of earlier links."""
+    context = RunContext.current()
+    return context.place if context.link else job.restarts if job else 0
+
+
 def restart_number(job: Job | None) -> int:
-    """How often Slurm, or the launcher, has started this submission before."""
-    return (job.restarts if job else 0) + RunContext.current().restarts
+    """How often Slurm, or the launcher of this command, has started it before."""
+    return slurm_restarts(job) + RunContext.current().restarts
 
 
-def this_start(job: Job | None) -> finished_marker.Start:
-    counts = (
-        job.restarts if job else 0,
-        RunContext.current().restarts,
-        os.environ.get("TORCHELASTIC_RESTART_COUNT", 0),
-    )
-    return finished_marker.Start(job_key(job), ".".join(map(str, counts)))
+def this_start(job: Job | None) -> Start:
+    context = RunContext.current()
+    of_torchrun = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)), _torchrun_name(job)
+    number = start.number(slurm_restarts(job), (context.restarts, context.launcher), of_torchrun)
+    return Start(job_key(job), number)
 
 
-def start_tag(job: Job) -> str:
-    """Differs between all starts of this job, Slurm's and a launcher's."""
-    again = RunContext.current().restarts
-    return f"{job.restarts}+{again}" if again else str(job.restarts)
-
-
-def requeue_marker(job: Job, among: str) -> Path:
-    """For `once`, among the processes of an attempt that share no run folder."""
-    return slurm_folder(job) / f".requeue-{among}-{start_tag(job)}"
+def _torchrun_name(job: Job | None) -> str:
+    """The same for all workers of one torchrun, on all of its nodes, and another for the job's next one."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return ""
+    is_on_one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    agents_folder = os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")[0]
+    return tag(os.environ["TORCHELASTIC_RUN_ID"], job.step if job else "", agents_folder * is_on_one_node)
 
 
 def tidy(text: str) -> str:

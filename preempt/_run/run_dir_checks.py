@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from preempt import _process
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import finished_marker, notes, record, run_dir
-from preempt._run.files import read_json
+from preempt._run import channel, finished_marker, record, run_dir
+from preempt._run.job_history import UnfinishedRun, fold
+from preempt._run.journal import Journal
 from preempt._run.run_dir import IDENTITY, RunDir
+from preempt._run.start import repeats
 from preempt._scheduler import Job
 from preempt._script import callers
-from preempt.checkpoint import storage
+from preempt._threads import Timebox
 from preempt.errors import PreemptError
 
 _abandoned: set[Path] = set()
@@ -26,29 +30,36 @@ def holds_a_run(folder: Path) -> bool:
     return IDENTITY.read(folder) is not None or bool(record.read(folder))
 
 
-def refuse_to_overwrite(folder: Path) -> None:
-    """Other processes look for the markers by name, so these cannot take another."""
-    if holds_a_run(folder):
+def refuse_a_containers_own_disk(where: RunDir, job: Job | None) -> None:
+    """A container that hides the submit folder may offer a temporary one under the same name."""
+    supervisors_folder = Path(channel.folder_of_supervisor() or "")
+    is_in_a_container = RunContext.current().mounts not in ("", _process.mounts())
+    if job is None or not is_in_a_container or run_dir.slurm_folder(job) != supervisors_folder.parent:
         return
-    for path in folder.glob(".ending-[0-9]*"):
-        if storage.retry(functools.partial(_is_anothers, path)):
-            raise PreemptError(
-                f"{path} is not a file of preempt's, which needs that name and would overwrite it. "
-                "Rename it, or set name, which gives the run a subfolder."
-            )
+    if Timebox().run(supervisors_folder.exists) is False and (
+        where.in_job_folder or _is_temporary(where.dir)
+    ):
+        raise PreemptError(
+            f"this process does not see the submit folder {job.submit_dir}, so its run in {where.dir} would "
+            "be gone after a requeue. Bind that folder into the container, or set dir to one that is bound."
+        )
 
 
-def _is_anothers(path: Path) -> bool:
-    return bool(path.is_file() and path.read_bytes().strip()) and "code" not in (
-        read_json(path, strict=True) or {}
-    )
+def _is_temporary(folder: Path) -> bool:
+    mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in ("tmpfs", "ramfs", "overlay")
+
+
+def _unfinished_runs(job: Job | None) -> list[UnfinishedRun]:
+    return list(fold(Journal(job).read()).unfinished_runs.values())
 
 
 def refuse_to_start_over(where: RunDir, job: Job | None, *, abandon: bool) -> None:
     """A requeued job whose folder is new may not have lost a run, or leave one of the same script behind."""
     if not run_dir.restart_number(job) or holds_a_run(where.dir):
         return
-    for note in notes.read(job):
+    for note in _unfinished_runs(job):
         # A script may remove the folder of a training that it has given up.
         is_needed = note.dir == where.dir or (
             note.script == run_dir.script() and not (abandon or note.failed)
@@ -94,7 +105,7 @@ def waiting_beside(where: RunDir, job: Job | None) -> Iterator[Path]:
     if where.in_job_folder:
         return waiting_runs(sorted(where.dir.parent.glob("*")), job)
     root = run_dir.job_folder_in_use(job)
-    return waiting_runs((note.dir for note in notes.read(job) if root not in note.dir.parents), job)
+    return waiting_runs((note.dir for note in _unfinished_runs(job) if root not in note.dir.parents), job)
 
 
 def waiting_runs(folders: Iterable[Path], job: Job | None) -> Iterator[Path]:
@@ -104,7 +115,7 @@ def waiting_runs(folders: Iterable[Path], job: Job | None) -> Iterator[Path]:
         starts = [event for event in events if event["event"] == "start"]
         # A run that is going on beside us, or whose failure the script caught, is another training.
         given_up = events[-1:] and events[-1].get("outcome") == "failed" and not events[-1]["comes_back"]
-        if starts and starts[-1]["restart"] < run_dir.restart_number(job) and not given_up:
+        if starts and repeats(run_dir.this_start(job).number, starts[-1].get("start", "")) and not given_up:
             yield folder
 
 

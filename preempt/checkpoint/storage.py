@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from preempt import _faults
+from preempt._faults import Fault
 from preempt._log import log
 from preempt._waits import waits
 from preempt.errors import CheckpointError
@@ -19,12 +19,6 @@ _T = TypeVar("_T")
 PAUSES_S = [0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0]
 """Before each further try."""
 
-# NFS gives the first three. Lustre gives the others while a client that was evicted connects again.
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ESHUTDOWN, errno.ENOTCONN)
-# torch's and safetensors' native code reports a failed read or write in words only.
-_OF_TORCH = ("PytorchStream(Reader|Writer) failed", "unexpected pos", "iostream", "File .* cannot be opened")
-_IN_WORDS = re.compile("|".join([*map(os.strerror, _PASSING), *_OF_TORCH]))
-
 
 class StorageError(CheckpointError):
     """A fault of the file system, which another try may not meet."""
@@ -32,13 +26,7 @@ class StorageError(CheckpointError):
 
 def may_pass(error: BaseException | None) -> bool:
     """Whether such a fault is behind `error`."""
-    chain: list[BaseException] = []
-    while error is not None and not any(error is each for each in chain):
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    if codes := [each.errno for each in chain if isinstance(each, OSError) and each.errno]:
-        return any(code in _PASSING for code in codes)
-    return any(_IN_WORDS.search(str(each)) for each in chain)
+    return _faults.of_error(error) in (Fault.FILE_SYSTEM, Fault.UNCLEAR_IO)
 
 
 def retry(work: Callable[[], _T]) -> _T:

@@ -19,6 +19,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from preempt._context import RunContext
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.launch.supervisor import supervise
@@ -66,5 +67,9 @@ def run(args: argparse.Namespace) -> int:
     config = Config(chosen)
     if config.dir is not None and "dir" in chosen:
         chosen["dir"] = str(config.dir.absolute())
-    os.environ.update({f"PREEMPT_{name.upper()}": value for name, value in chosen.items()})
+    context, variables = (
+        RunContext.current(),
+        {f"PREEMPT_{name.upper()}": text for name, text in chosen.items()},
+    )
+    os.environ.update({**variables, **context.to_env(exported={**context.exported, **variables})})
     return supervise(command, config, restart=args.restart, retry=int(args.retry), auto=args.auto)

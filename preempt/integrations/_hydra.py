@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
@@ -32,7 +32,6 @@ from preempt._run.job import current_job
 from preempt._run.run import reserve_id
 from preempt.config import ATTACHED_ENV, Config, given, suggest
 from preempt.errors import ConfigError
-from preempt.integrations._hydra_marks import AppMarks
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit.order import as_attached, environment, resolved, waiting
 from preempt.sync.group import likely_rank
@@ -48,18 +47,15 @@ class Hooks(Callback):
     running: ClassVar[DictConfig | None] = None
     """The whole config of the job under way. The task function's copy lacks the `hydra` node."""
     _undo: ClassVar[contextlib.ExitStack] = contextlib.ExitStack()
-    _marks: ClassVar[AppMarks] = AppMarks()
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _fatal():
             Config(_options(config))
-        Hooks._marks.begin()
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _fatal():
             resolved(_options(config))
             _survey_sweep(config)
-        Hooks._marks.begin()
         OmegaConf.select(config, "hydra.sweep.dir")  # Resolved once, here, for all of the jobs.
         launcher = config.hydra.launcher and pkgutil.resolve_name(config.hydra.launcher["_target_"])
         if launcher and any("submitit" in kind.__module__ for kind in launcher.__mro__):
@@ -68,11 +64,7 @@ class Hooks(Callback):
             with _fatal():
                 Hooks._undo.enter_context(_hydra_launcher.attach(launcher, config, _options))
 
-    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
-        Hooks._marks.end()
-
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        Hooks._marks.end()
         Hooks._undo.close()
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -86,13 +78,11 @@ class Hooks(Callback):
                 waiting.pop()(options, error_in=_error_in)
             else:
                 _warn_of_a_dated_dir(config)
-                apply_mode(options, always_cover=True)
+                apply_mode(options, always_listen=True)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         Hooks.running = None
         Hooks._undo.close()
-        if job_return.status is not JobStatus.COMPLETED:
-            Hooks._marks.fail()
 
 
 def _error_in(returned: JobReturn) -> BaseException | None:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from preempt._imports import when_imported
-from preempt._lifecycle import cover
+from preempt._lifecycle import listener
 from preempt._log import log
 from preempt._run.job import current_job
 from preempt.config import Config, signal_number
@@ -24,26 +24,26 @@ _TO_LIGHTNING = ("hands_off", "lightning")
 _mode = "managed"
 _warning = signal.SIGUSR2
 _applied: Config | None = None
-_always_cover = False
+_always_listen = False
 
 
-def apply_mode(config: Config, *, always_cover: bool = False) -> None:
+def apply_mode(config: Config, *, always_listen: bool = False) -> None:
     """Hand the signals to whom `config.mode` names. Every rank calls this; a second call changes nothing.
 
     It also holds for a Lightning that is imported later. In `managed` mode the guard takes the signals,
-    and this keeps an early one for it, and covers a batch job until its end. `always_cover` does the latter
-    in Lightning's modes too, from now on.
+    and this keeps an early one for it, and listens in a batch job until its end. `always_listen` does the
+    latter in Lightning's modes too, from now on.
     """
-    global _mode, _warning, _applied, _always_cover
-    _always_cover |= always_cover
+    global _mode, _warning, _applied, _always_listen
+    _always_listen |= always_listen
     wanted = config.mode, signal_number(config.signal)
     changed = _applied is None or wanted != (_mode, _warning)
     (_mode, _warning), _applied = wanted, config
     if _mode != "managed" and changed:
-        cover.stop()
+        listener.stop()
     if on_main_thread():
         _set_handlers()
-    cover.start(config, for_lightning=_always_cover)
+    listener.start(config, for_lightning=_always_listen)
     if _mode == "managed":
         return
     _await_lightning()
@@ -63,7 +63,7 @@ def apply_for_callback(config: Config) -> None:
         apply_mode(config)
     elif on_main_thread() and current_job() is not None:
         _defer_warning(signal_number(config.signal))
-        cover.start(config)
+        listener.start(config)
 
 
 def _defer_warning(warning: signal.Signals) -> None:
@@ -161,7 +161,7 @@ def _give_warning_to_lightning(connector: Any, register: Callable[[Any], None]) 
         environment.requeue_signal = _warning
     # Lightning backs off from any handler, even from the SIG_IGN with which a launcher protects imports.
     before = signal.getsignal(_warning)
-    displaced = registry.unclaimed_handler(_warning)  # A cover only listens.
+    displaced = registry.unclaimed_handler(_warning)  # Our listener does not count.
     if _mode == "hands_off" and is_custom(displaced):
         register(connector)
         return

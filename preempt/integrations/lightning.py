@@ -56,11 +56,6 @@ class PreemptCallback(GuardedCallback, _Callback):
         if self._in_charge:
             attempt_of(self.guard).on_batch("train", batch)
 
-    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        launch.before_evaluating_a_batch()
-
-    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
-
     def _patch_trainer(self) -> None:
         for package in private.installed():
             wrap_for_good(package.Trainer, "fit", _fit)

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from preempt import _threads
-from preempt._lifecycle import cover, observers
+from preempt._lifecycle import observers
 from preempt.errors import PreemptError
 from preempt.signals import _stops
 from preempt.sync import group
@@ -72,7 +72,6 @@ def run_child(
     observers.of_every_attempt.append(blame := _Blame())
     try:
         fn(rank, *args)
-        cover.at_exit()  # A forked child runs no exit handlers.
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:

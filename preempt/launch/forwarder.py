@@ -10,15 +10,19 @@ from __future__ import annotations
 import math
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 
 import psutil
 
-from preempt._lifecycle.backstop import Backstop
+from preempt import _threads
+from preempt._lifecycle.deadline import Deadline, Reserve
+from preempt._lifecycle.decision import is_retried
 from preempt._outcome import Outcome
 from preempt._run.channel import Channel
 from preempt._run.job import current_job
+from preempt._scheduler import USUAL_KILL_WAIT_S
 from preempt._waits import waits
 from preempt.config import Config
 from preempt.launch import process_tree
@@ -46,13 +50,11 @@ class SignalForwarder:
         self.notices: dict[int, Notice] = {}
         self._undelivered: dict[int, set[psutil.Process]] = {}
         """The signals that no guard has read, each with the processes that it has been sent to."""
-        self._handled_by: set[int] = set()
+        self._unread: set[int] = set()
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
         self._end_time_passed_on = False
-        self._backstop = None
-        if job is not None and group.task() == 0:  # It comes after the guards, which act if they can.
-            self._backstop = Backstop(job, config.lead_s, self.stops, self._requeue, reserve=0.6, delay_s=1)
+        self._watch_is_over = threading.Event()
         hub.start()
         if self._above is not None:
             self._above.arrive()
@@ -69,8 +71,18 @@ class SignalForwarder:
     def stops(self) -> dict[Cause, Notice]:
         return {notice.cause: notice for notice in list(self.notices.values()) if notice.cause}
 
-    def _requeue(self) -> None:
-        self.end.requeue_now(merge(self.stops().values()))
+    def _watch_the_deadline(self) -> None:
+        """In task 0, after each stop signal: requeue just before Slurm kills what is still running."""
+        self._watch_is_over.set()
+        is_over = self._watch_is_over = threading.Event()
+
+        def watch() -> None:
+            is_over.wait(1)  # Most stops are over by then, and need no further query.
+            deadline = Deadline(self._job, self._config.lead_s, Reserve.SUPERVISOR)
+            if deadline.wait_for_the_kill(self.stops, lambda: not is_over.is_set()):
+                self.end.requeue_now(merge(self.stops().values()))
+
+        _threads.start("deadline", watch)
 
     def on_signal(
         self,
@@ -91,11 +103,13 @@ class SignalForwarder:
                 self._kill_at = time.monotonic() + 1  # The guards exit by themselves sooner.
         notice = notice_for(signum, cause, at)
         self.notices.setdefault(signum, notice)
-        if self._backstop is not None and cause in (Cause.WARNING, Cause.TERMINATED):
-            self._backstop.wake()
+        if self._job is not None and group.task() == 0 and cause in (Cause.WARNING, Cause.TERMINATED):
+            self._watch_the_deadline()
         self.hub.send(signum, notice.at)
         if self.hub.has_listener():
             return
+        if cause is not None:
+            self._unread.add(signum)
         if cause is not Cause.INTERRUPTED:
             self._undelivered.setdefault(signum, set())
             if sent_to_all:
@@ -104,8 +118,13 @@ class SignalForwarder:
             process_tree.send(self.below(), signum)
         if signum == signal.SIGTERM and self._terminate_at is None:
             self._deliver_without_a_guard()  # First, since the controller may be slow to tell its KillWait.
-            began, kill_wait_s = time.monotonic(), self._job.kill_wait_s() if self._job else math.inf
-            self._terminate_at = began + min(waits.guard_after_sigterm_s, kill_wait_s / 2)
+            began = time.monotonic()
+            self._terminate_at = began + min(waits.guard_after_sigterm_s, self._kill_wait_s() / 2)
+
+    def _kill_wait_s(self) -> float:
+        if self._job is None:
+            return math.inf
+        return USUAL_KILL_WAIT_S if group.task() else self._job.kill_wait_s()  # Only task 0 calls Slurm.
 
     def tick(self) -> None:
         if self._above is not None and self._may_ask(self._above):
@@ -116,7 +135,7 @@ class SignalForwarder:
                 self.hub.set_end_time(end_time)
                 self._end_time_passed_on = True
         if self._undelivered and self.hub.has_listener():
-            self._undelivered, self._terminate_at = {}, None
+            self._undelivered, self._unread, self._terminate_at = {}, set(), None
         if self._undelivered:
             self._deliver_without_a_guard()
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
@@ -132,23 +151,26 @@ class SignalForwarder:
 
     def finalize(self, code: int, reaper: int) -> Outcome | None:
         """Once all processes are gone: the stop that ends the job, or None if their `code` says it all."""
-        if self._backstop is not None:
-            self._backstop.close()
-        outcome = self.end.finalize(Exit(code, self.notices, self._handled_by, reaper))
+        self._watch_is_over.set()
+        outcome = self.end.finalize(Exit(code, self.notices, bool(self._unread), reaper))
         is_a_stop = outcome is not None and outcome.is_a_stop
         if outcome is not None:
             self.report(outcome)
-        if self._above is not None and code == 0 and not is_a_stop:
-            self._above.tell_complete()
         return outcome if is_a_stop else None
+
+    def give_up_retry(self, outcome: Outcome | None) -> Outcome | None:
+        """How the job ends if the command is not started again."""
+        if outcome is not None and is_retried(outcome):
+            outcome = self.end.give_up_retry(outcome, self.stops().values())
+            self.report(outcome)
+        return outcome
 
     def report(self, outcome: Outcome) -> None:
         if self._above is not None:
             self._above.report(outcome)
 
     def close(self) -> None:
-        if self._backstop is not None:
-            self._backstop.close()
+        self._watch_is_over.set()
         if self._above is not None:
             self._above.leave()
         self.hub.close()
@@ -157,9 +179,11 @@ class SignalForwarder:
         """The programs that handle `signum` and have not had it. From now on they count as having had it."""
         given = self._undelivered[signum]
         willing = process_tree.where(set(below) - given, lambda each: process_tree.handles(each, signum))
+        has_waited = time.time() - self.notices[signum].at > waits.guard_after_sigterm_s
+        if not has_waited and process_tree.where(below, process_tree.may_enter_a_guard):
+            unclear = process_tree.where(willing, process_tree.catches_every_signal)
+            willing = [process for process in willing if process not in unclear]
         given.update(willing)
-        answering = set(willing) - set(process_tree.where(willing, process_tree.is_shielded))
-        self._handled_by.update(each.pid for each in answering if self._meanings.get(signum))
         return willing
 
     def _deliver_without_a_guard(self) -> None:

@@ -7,26 +7,32 @@ import functools
 import json
 import math
 import os
+import re
 import select
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from preempt import _process, _threads
+from preempt._context import RunContext, slurm_variables
 from preempt._run import channel, run_dir
 from preempt._run.files import read_json, write_json
 from preempt._run.job import current_job
+from preempt._supervisor_search import MAX_MESSAGE, peer_of
 
 _FOLDER_S = 0.5
 _KEPT_SIGNALS = 1000
+_OF_SLURM = re.compile(r"SLURM_(JOB|ARRAY|STEP|SUBMIT|RESTART|PROCID|LOCALID|NODEID|TASK_PID)|ENVIRONMENT$")
 
 
 class Hub:
     """Any thread may use it. It looks at its folder only when asked, so an idle job spares the disk."""
 
     def __init__(self) -> None:
+        self._offered: Mapping[str, str] = {}
         self._disk = _threads.Timebox()
         self.folder = self._make_folder()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -59,6 +65,12 @@ class Hub:
             if _threads.Timebox().run(functools.partial(make, folder)):
                 break
         return folder
+
+    def offer_variables(self) -> None:
+        """From now on, tell a descendant whose environment was cleared what it should have inherited."""
+        ours = {name: text for name, text in os.environ.items() if name.startswith(("PREEMPT_", "_PREEMPT_"))}
+        slurm = {name: text for name, text in slurm_variables().items() if _OF_SLURM.match(name)}
+        self._offered = {**ours, **RunContext.current().to_env(slurm=slurm), channel.ENV: str(self.folder)}
 
     def start(self) -> None:
         """Begin to answer. It is apart from the constructor so that the supervisor can fork in between."""
@@ -139,17 +151,27 @@ class Hub:
                     self._welcome(self._listener.accept()[0])
 
     def _welcome(self, peer: socket.socket) -> None:
-        if not channel.is_trusted(peer):
+        pid, is_trusted = peer_of(peer)
+        if not is_trusted:
             return peer.close()
         peer.setblocking(False)
         self._peers[peer] = set()
-        self._tell(peer)
+        self._tell(peer, offer=self._offer_to(pid))
         self._read(peer)
+
+    def _offer_to(self, pid: int) -> dict[str, Any] | None:
+        """For `_supervisor_search.py`. Only a descendant gets one."""
+        distance = 0
+        with contextlib.suppress(OSError):
+            while pid > 1 and pid != os.getpid():
+                pid, distance = int(_process.stat(pid)[3]), distance + 1
+        is_descendant = pid == os.getpid()
+        return {"distance": distance, "variables": self._offered} if is_descendant and self._offered else None
 
     def _read(self, peer: socket.socket) -> None:
         while True:
             try:
-                message = peer.recv(channel.MAX_MESSAGE)
+                message = peer.recv(MAX_MESSAGE)
             except BlockingIOError:
                 return
             except ConnectionResetError:  # It has left our news unread. What it sent is still there.
@@ -169,9 +191,9 @@ class Hub:
             self._local[name] = data
             self._peers[peer].update([name] if name.startswith(channel.UP) else [])
 
-    def _tell(self, *peers: socket.socket) -> None:
+    def _tell(self, *peers: socket.socket, offer: dict[str, Any] | None = None) -> None:
         outcome = self._local.get(channel.OUTCOME)  # For `site/launchers.py`.
-        news = {"signals": self._signals, "end_time": self._end_time, "outcome": outcome}
+        news = {"signals": self._signals, "end_time": self._end_time, "outcome": outcome, "offer": offer}
         for peer in peers:
             with contextlib.suppress(OSError):
                 peer.send(json.dumps(news).encode(), socket.MSG_NOSIGNAL)

@@ -5,22 +5,31 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+import os
 import signal
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from preempt import _process
-from preempt._lifecycle import passing_faults
-from preempt._lifecycle.backstop import context_outside_guard, is_being_ended
+from preempt import _faults, _process
+from preempt._context import RunContext
+from preempt._faults import Fault
 from preempt._lifecycle.decision import is_retried
-from preempt._lifecycle.finalize import finalize, query_and_decide
+from preempt._lifecycle.finalize import (
+    context_outside_guard,
+    finalize,
+    query_and_decide,
+    question_of_attempt,
+    state_after,
+)
 from preempt._log import log
 from preempt._outcome import AGAIN, AttemptProgress, Outcome
-from preempt._run import channel, retries, run_dir
-from preempt._run.job import current_job
-from preempt._run.run import ending_marker
+from preempt._run import channel, run_dir
+from preempt._run.job import current_job, question_of_step
+from preempt._run.job_history import fold
+from preempt._run.journal import Journal
+from preempt._run.turns import my_turn
+from preempt._scheduler import BEING_ENDED
 from preempt._threads import Timebox
 from preempt._waits import waits
 from preempt.config import Config
@@ -39,8 +48,8 @@ class Exit:
 
     code: int
     signals: Mapping[int, Notice]
-    handled_by: set[int]
-    """The processes that it gave a signal to, because they have a handler for it."""
+    has_unread_stop: bool
+    """A stop signal has come that no guard has read."""
     reaper: int
     """The parent of the process whose exit code is `code`."""
 
@@ -51,6 +60,7 @@ class JobEnd:
         self._config, self._hub, self._job = config, hub, current_job()
         self._is_outermost, self._is_command = is_outermost, is_command
         self._early: Outcome | None = None
+        self._is_a_nodes_fault = False
 
     def _options(self) -> dict[str, Any] | None:
         hub = self._hub
@@ -94,11 +104,19 @@ class JobEnd:
         ours = None if outcome is not None and outcome.is_a_stop else self._without_a_guard(seen, outcome)
         outcome = ours or outcome
         if outcome is not None and outcome.unreachable and (self._job or self._is_outermost):
-            outcome = self._finalize(outcome, self._marker())
+            outcome = self._finalize(outcome, self._question("how the supervisors end"))
         if ours is not None and ours.detail and group.task() == 0:  # No guard has said it.
             level = logging.ERROR if ours.context.failure else logging.INFO
             Timebox().run(functools.partial(log.log, level, "%s", ours.detail))
         return outcome
+
+    def give_up_retry(self, outcome: Outcome, stops: Iterable[Notice]) -> Outcome:
+        """The requeue was left out for the sake of a retry, and there is none. Decide anew."""
+        os.environ.update(RunContext.current().to_env(retries_left=0))
+        context = dataclasses.replace(outcome.context, notice=merge([outcome.context.notice, *stops]))
+        return self._finalize(
+            dataclasses.replace(outcome, context=context), self._question("how no retry ends")
+        )
 
     def _without_a_guard(self, seen: Exit, reported: Outcome | None) -> Outcome | None:
         unended = self._unended()
@@ -119,13 +137,11 @@ class JobEnd:
         outcome = self._undecided(notice, failure, detail, unended, reported)
         if unended is None:
             return outcome
-        marker = ending_marker(Path(outcome.progress.run_dir or ""), outcome.progress.attempt)
-        # A rank that is still alive knows more than we do.
-        until = time.monotonic() + (waits.head_start_s if failure and unended.get("ranks") != 1 else 0)
-        disk = Timebox()
-        while time.monotonic() < until and not disk.run(marker.exists):
-            time.sleep(0.02)
-        shared = self._finalize(outcome, marker)
+        # A rank that is still alive knows more than we do, so our turn comes after its own.
+        is_lone = unended.get("ranks") == 1
+        head_start = waits.head_start_s / waits.turn_s if failure else 0
+        turn = 0 if is_lone else my_turn() + head_start
+        shared = self._finalize(outcome, question_of_attempt(outcome.progress), turn=turn)
         return shared if shared.code else outcome
 
     def _fault(self, seen: Exit, unended: dict[str, Any] | None, failed: bool) -> str | None:
@@ -135,27 +151,31 @@ class JobEnd:
         if unended and (killed or unended["parent"] != seen.reaper) and run_dir.job_folder(self._job):
             # NCCL's watchdog aborts the ranks that wait, and not the one that they wait for.
             if self._job and unended.get("ranks") != 1 and seen.code - 128 != signal.SIGABRT:
-                retries.note_death(self._job, _process.host())
+                Journal(self._job).add("death", node=_process.host())
             how = f"was killed by {name(seen.code - 128)}" if killed else "died with no exception"
             return f"a rank {how} after step {unended['outcome']['progress']['step']}"
         if not (seen.code and self._is_command and self._job and self._job.is_batch()):
             return None
         errors = [entry["text"] for entry in self._hub.entries(channel.ERROR).values()]
         for text in errors:
-            if fault := passing_faults.in_text(text):
-                if fault == passing_faults.OF_THE_NODE:
-                    retries.note_faulty_node(self._job, _process.host())
-                return f"{text.splitlines()[0][:300]}; {fault}"
+            if (fault := _faults.of_text(text)).is_the_clusters:
+                if fault is Fault.NODE:
+                    self._is_a_nodes_fault = True
+                    Journal(self._job).add("faulty node", node=_process.host())
+                return fault.explain(text.splitlines()[0][:300])
         if killed and not (failed or errors or self._hub.entries(channel.COMPLETE)):
             return f"the command was killed by {name(seen.code - 128)}"
         return None
 
     def _was_cut_short(self, seen: Exit) -> bool:
         """Whether an exit with 0 may be a handler's answer to Slurm's signal, and not the end of the work."""
-        complete = {entry["pid"] for entry in self._hub.entries(channel.COMPLETE).values()}
-        if self._job is None or (complete and seen.handled_by <= complete) or not self._job.is_batch():
+        job, is_complete = self._job, bool(self._hub.entries(channel.COMPLETE))
+        if job is None or not job.is_batch() or is_complete or not seen.has_unread_stop:
             return False
-        return is_being_ended(self._job, {each.cause: each for each in seen.signals.values() if each.cause})
+        return (
+            state_after(job, {each.cause: each for each in seen.signals.values() if each.cause})
+            in BEING_ENDED
+        )
 
     def _unended(self, *, local_only: bool = False) -> dict[str, Any] | None:
         """The last word of a guard whose attempt has no outcome."""
@@ -191,19 +211,31 @@ class JobEnd:
             stalled = would_know and not progress.progressed
             context = context_outside_guard(self._job, config, notice, failure, stalled=stalled)
             detail = detail or ("the script was outside its guard" if last and not last.code else "")
+        context = dataclasses.replace(context, is_a_nodes_fault=self._is_a_nodes_fault)
         return dataclasses.replace(query_and_decide(None, context, progress, detail), unreachable=True)
 
-    def _finalize(self, outcome: Outcome, marker: Path | None, *, at_once: bool = False) -> Outcome:
-        job = self._job
-        decide = functools.partial(query_and_decide, job, outcome.context, outcome.progress, outcome.detail)
-        supervised = not self._is_outermost
-        return finalize(job, marker, decide, supervised=supervised, config=self.config, at_once=at_once)
+    def _finalize(
+        self, outcome: Outcome, question: str | None, *, turn: float | None = None, at_once: bool = False
+    ) -> Outcome:
+        def decide() -> Outcome:
+            context = outcome.context
+            if not at_once and fold(Journal(self._job).read_this_start()).requeue_was_declined:
+                context = dataclasses.replace(context, may_requeue=False)
+            return query_and_decide(self._job, context, outcome.progress, outcome.detail)
 
-    def _marker(self) -> Path | None:
-        """For the supervisors of one step's tasks. One below another may lack Slurm's commands."""
-        among = "launchers" if self._is_outermost else "inner-launchers"
-        return (
-            run_dir.requeue_marker(self._job, f"{among}-{self._job.step}")
-            if self._job and self._job.step
-            else None
+        return finalize(
+            self._job,
+            self.config,
+            decide,
+            question=question,
+            supervised=not self._is_outermost,
+            turn=turn,
+            run_folder=outcome.progress.run_dir,
+            at_once=at_once,
         )
+
+    def _question(self, topic: str) -> str | None:
+        """For the supervisors of one step's tasks. One below another may lack Slurm's commands."""
+        if self._job is None or not self._job.step:
+            return None
+        return question_of_step(self._job, topic if self._is_outermost else f"{topic} below another")

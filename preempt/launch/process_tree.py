@@ -12,7 +12,6 @@ import psutil
 
 from preempt._process import in_mask
 from preempt.launch.site.launchers import is_launcher
-from preempt.signals._shield import TERMINATE
 
 
 def descendants(*pids: int) -> list[psutil.Process]:
@@ -70,9 +69,9 @@ def handles(process: psutil.Process, signum: int) -> bool:
     return parent is None or parent.cmdline() != process.cmdline()
 
 
-def is_shielded(process: psutil.Process) -> bool:
-    """Whether it is a pool's or a loader's worker, whose handlers only keep it alive. Ask outside a guard."""
-    return TERMINATE > 0 and in_mask(process.pid, "SigCgt", TERMINATE)
+def catches_every_signal(process: psutil.Process) -> bool:
+    """Bash does if it has a trap on EXIT, and then still dies of a signal that has no trap of its own."""
+    return in_mask(process.pid, "SigCgt", signal.SIGVTALRM) and not _is_python(process)
 
 
 def is_frozen(process: psutil.Process) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from preempt._context import RunContext
-from preempt._lifecycle import cover
+from preempt._lifecycle import listener
 from preempt._outcome import Outcome
 from preempt._run import channel, run_dir
 from preempt._run.job import current_job
@@ -58,7 +58,7 @@ def run_ranks(
 ) -> None:
     """`spawn`, for adapters, which know the start method and the guards' options."""
     config, children = Config(config), _Children()
-    cover.start(config)
+    listener.start(config)
     forwarder = SignalForwarder(config, Hub(), children.processes_below, is_command=False)
     arrived: collections.deque[int] = collections.deque()
     env = {
@@ -84,7 +84,7 @@ def run_ranks(
     for signum, notice in forwarder.notices.items() if error is None and current_job() else ():
         if notice.cause in (Cause.WARNING, Cause.TERMINATED):  # It came too late for the children.
             _stops.defer(signum, at=notice.at)
-    cover.take_over(outcome or reported)
+    listener.take_over(outcome or reported)
     if error is not None:
         raise error
 

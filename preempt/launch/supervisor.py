@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import preempt_auto
-from preempt import _threads
+from preempt import _process, _threads
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import chain, channel, retries, run_dir, starts
+from preempt._run import chain, channel, run_dir
 from preempt._run.job import current_job
-from preempt._scheduler import JobState
+from preempt._run.journal import Journal
+from preempt._scheduler import Job, JobState
 from preempt._waits import waits
 from preempt.config import Config, signal_number
 from preempt.launch.hub import Hub
@@ -49,7 +50,7 @@ def supervise(
     awaited = {*held_back, signal.SIGTERM, signal.SIGINT, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, children would leave no exit status.
-    job, is_outermost = current_job(), channel.ENV not in os.environ
+    job, is_outermost = current_job(), not channel.folder_of_supervisor()
     if config.chain:
         chain.join()
     if (restart or retry) and run_dir.job_folder(job) is None:
@@ -60,14 +61,14 @@ def supervise(
             else run_dir.new_folder("restart")
         )
         _change_context(root=str(root))
-    marks = None
-    if job is not None and is_outermost and job.is_batch():
-        if why := chain.is_link(job) and chain.stays_stopped(job):
-            log.log(logging.DEBUG if group.task() else logging.INFO, "%s", why)
-            return 0
-        marks = starts.CommandMarks(job, group.task(), command)
-        if marks.skips():
-            return 0
+    is_a_links_command = job is not None and is_outermost and chain.is_link(job)
+    if job is not None and is_a_links_command and (why := _why_this_link_ends(job)):
+        log.log(logging.DEBUG if group.task() else logging.INFO, "%s", why)
+        return 0
+    # From these entries, the chain's later links learn whether it has finished.
+    journal, token = Journal(job) if is_a_links_command and group.task() == 0 else None, os.urandom(6).hex()
+    if journal is not None:
+        journal.add("command", token=token)
     if auto:
         os.environ[preempt_auto.ENV] = "1"
     launched = supervise_tasks(command)
@@ -75,18 +76,19 @@ def supervise(
     if launched != list(command) and ":" not in command:
         flags = [f"--retry={retry}"] * bool(retry) + ["--auto"] * auto
         launched, retry, auto = supervise_tasks(command, *flags), 0, False
-    if retry:
-        earlier = retries.in_earlier_starts(job) if job and run_dir.restart_number(job) else 0
-        _change_context(retries_left=retry, restarts=RunContext.current().restarts + earlier)
+    if restart or retry:
+        name = run_dir.tag(job.step) if job and job.step else token  # The same in all tasks of a step.
+        _change_context(retries_left=retry, launcher=RunContext.current().launcher or name)
     while True:
         hub = Hub()
-        _change_context(launched_at=time.time())
+        _change_context(launched_at=time.time(), mounts=_process.mounts())
+        hub.offer_variables()
         subreaper = Subreaper(launched, _environment(hub.folder), held_back - {signal.SIGCHLD}, hub.folder)
         code, outcome, trained, retries_now = _run_to_end(
             subreaper, config, hub, awaited, may_retry=retry > 0, auto=auto
         )
-        if marks is not None and code == 0:
-            marks.note_success(trained=trained)
+        if journal is not None and code == 0:
+            journal.add("command succeeded", token=token, trained=trained)
         if not (retries_now or (restart and outcome is not None and _may_run_again(outcome))):
             return code
         restarts = RunContext.current().restarts + 1
@@ -95,6 +97,15 @@ def supervise(
             _change_context(retries_left=(retry := retry - 1))
         if not (retries_now and group.task()):
             log.info("running the command again (restart %d)", restarts)
+
+
+def _why_this_link_ends(job: Job) -> str | None:
+    if why := chain.stays_stopped(job):
+        return why
+    if chain.has_finished(job):
+        folder = run_dir.job_folder(job)
+        return f"the chain has finished, so this link skips its command. Its runs are in {folder}"
+    return None
 
 
 def _change_context(**changes: Any) -> None:
@@ -155,12 +166,16 @@ def _run_to_end(
             if retry is not None and (overdue_s := retry.overdue_s(forwarder.end.reported)) > 0:
                 process_tree.send(forwarder.below(), signal.SIGKILL)
                 if overdue_s > waits.retry_meeting_s:  # They are stuck in the kernel.
-                    retry.give_up(forwarder.end.reported(), forwarder)
+                    forwarder.give_up_retry(forwarder.end.reported())
                     retry = None
             if subreaper.code is None:
                 exited_at = guarded_at = now
             elif hub.has_listener(trust_remote=now - exited_at < config.lead_s):
                 guarded_at = now  # Slurm's SIGTERM has killed a shell, and the ranks below it are saving.
+            elif subreaper.code - 128 in forwarder.notices and _may_yet_save(
+                forwarder, now - exited_at, config
+            ):
+                guarded_at = now
             elif now - guarded_at > (
                 waits.linger_s if subreaper.code == 0 or forwarder.end.reported() else 2
             ):
@@ -178,11 +193,19 @@ def _run_to_end(
         outcome, reported = forwarder.finalize(subreaper.code, subreaper.pid), forwarder.end.reported()
         again = retry is not None and retry.agrees(outcome, forwarder)
         if retry is not None and not again:
-            outcome = retry.give_up(outcome, forwarder)
+            outcome = forwarder.give_up_retry(outcome)
         code = subreaper.code if outcome is None else outcome.code
         return code, outcome, reported is not None and reported.code == 0, again
     finally:
         forwarder.close()
+
+
+def _may_yet_save(forwarder: SignalForwarder, waited_s: float, config: Config) -> bool:
+    """A signal to all processes has killed a shell. Its ranks may still be on their way to a guard."""
+    from preempt.launch import process_tree
+
+    has_ranks = process_tree.where(forwarder.below(), process_tree.may_enter_a_guard)
+    return bool(has_ranks) and waited_s < config.lead_s and forwarder.end.reported() is None
 
 
 def _take_a_signal(

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from preempt._scheduler import Job, JobInfo, JobState, JobSubmission, RequeueResult
+from preempt import _process
+from preempt._scheduler import USUAL_KILL_WAIT_S, Job, JobInfo, JobState, JobSubmission, RequeueResult
 from preempt.slurm import next_start
 from preempt.slurm.client import cluster_settings, is_out_of_reach, prepare, run_command
 from preempt.slurm.requeue import NO_REQUEUE, NOT_BATCH, requeue_job
@@ -21,38 +25,78 @@ _ALIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "RESIZING", "CONFIGURI
 _QUEUED = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED")
 
 
+@dataclasses.dataclass(frozen=True)
 class Allocation(Job):
     """A Slurm job."""
 
+    own_id: str = ""
+    """`SLURM_JOB_ID`, which no job inherits. In an array, `id` differs from it."""
+    batch: bool | None = None
+    """None if the environment does not tell."""
+    step_node_list: str = ""
+
     @classmethod
     def from_environment(cls, env: Mapping[str, str] = os.environ) -> Allocation | None:
-        job_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
-        if not job_id:
+        """The job as its variables describe it. See `is_in_doubt`."""
+        job_id = own_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
+        if not job_id or not own_id:
             return None
-        if env.get("SLURM_ARRAY_JOB_ID") and env.get("SLURM_ARRAY_TASK_ID"):
+        name = env.get("SLURM_JOB_NAME")
+        if own_id in (value for key, value in env.items() if key.startswith("SLURM_JOB_ID_HET_GROUP_")):
+            job_id, name = env["SLURM_JOB_ID_HET_GROUP_0"], env.get("SLURM_JOB_NAME_HET_GROUP_0", name)
+        elif env.get("SLURM_ARRAY_JOB_ID") and env.get("SLURM_ARRAY_TASK_ID"):
             # The bare job id would do, except that one task shares it with the whole array.
             job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
         restarts, end_time = env.get("SLURM_RESTART_COUNT", ""), env.get("SLURM_JOB_END_TIME", "")
+        of_step = {} if _is_in_the_batch_script(env.get("SLURM_TASK_PID", ""), own_id) else env
+        tasks = of_step.get("SLURM_STEP_NUM_TASKS", "")
         return cls(
-            id=env.get("SLURM_JOB_ID_HET_GROUP_0") or env.get("SLURM_HET_JOB_ID") or job_id,
-            name=env.get("SLURM_JOB_NAME_HET_GROUP_0") or env.get("SLURM_JOB_NAME") or "job",
+            id=job_id,
+            name=name or "job",
             submit_dir=Path(env.get("SLURM_SUBMIT_DIR") or Path.cwd()),
             restarts=int(restarts) if restarts.isdigit() else 0,
             nodes=env.get("SLURM_JOB_NODELIST", ""),
             first_end_time=float(end_time) if end_time.isdigit() else None,
-            step=env.get("SLURM_STEP_ID", ""),
-            tasks=int(tasks) if (tasks := env.get("SLURM_STEP_NUM_TASKS", "")).isdigit() else 1,
+            step=of_step.get("SLURM_STEP_ID", ""),
+            tasks=int(tasks) if tasks.isdigit() else 1,
+            own_id=own_id,
+            batch=True if env.get("ENVIRONMENT") == "BATCH" else None,
+            step_node_list=of_step.get("SLURM_STEP_NODELIST", ""),
         )
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the variables may be those of the job that submitted this one, or leave something open."""
+        return self.id != self.own_id or self.restarts > 0 or self.batch is None
+
+    def ask_for_facts(self) -> dict[str, Any]:
+        """The true values of the fields that may be in doubt. Nothing if Slurm cannot be asked."""
+        fields = "JobId:|,ArrayJobID:|,ArrayTaskID:|,HetJobID:|,RestartCnt:|,BatchFlag:|"
+        command = ["squeue", "-h", "-t", "all", "-j", self.own_id, "-O", fields]
+        if (reply := run_command(command)).silent:  # The controller is busy just as a large array starts.
+            reply = run_command(command)
+        for row in reply.out.splitlines():  # One task of an array gets the rows of all.
+            match [field.strip() for field in row.split("|")]:
+                case [self.own_id, array, task, leader, restarts, batch, ""] if restarts.isdigit():
+                    single_id = leader if leader.isdigit() and int(leader) else self.own_id
+                    return {
+                        "id": f"{array}_{task}" if task.isdigit() else single_id,
+                        # Slurm raises its count as it preempts, when this start may only just have begun.
+                        "restarts": min(int(restarts), self.restarts),
+                        "batch": batch != "0" or single_id != self.own_id,
+                    }
+        return {}
 
     def prepare(self) -> int | None:
         return prepare()
 
     def is_batch(self) -> bool:
-        """Whether sbatch started this job, rather than salloc or a bare srun. May ask Slurm."""
-        if os.environ.get("ENVIRONMENT") == "BATCH" or self.restarts:
-            return True
-        batch = self.query().batch
-        return self.name not in ("interactive", "bash") if batch is None else batch
+        if self.batch is None:
+            return self.restarts > 0 or self.name not in ("interactive", "bash")
+        return self.batch
+
+    def step_nodes(self) -> list[str]:
+        return next_start.hosts(self.step_node_list)
 
     def query(self, since: float = 0.0, patience_s: float = 0.0) -> JobInfo:
         until = time.monotonic() + (0 if is_out_of_reach() else patience_s)
@@ -79,15 +123,27 @@ class Allocation(Job):
         return next_start.restore_time_limit(self.id)
 
     def submission(self, other: str = "") -> JobSubmission | None:
-        fields = "SubmitTime:|,AllocNodes:|,AllocSID:|,EndTime:|"
+        fields = "SubmitTime:|,AllocNodes:|,AllocSID:|,EndTime:|,State:|,PreemptTime:|"
         reply = run_command(["squeue", "-h", "-t", "all", "-j", other or self.id, "-O", fields])
-        if not (row := re.match(r"(\d+) *\|(.*\|.*)\|(\d*).*\|", reply.out)):
-            return None
-        return JobSubmission(float(row[1]), row[2], float(row[3]) if row[3] else None)
+        match [field.strip() for field in reply.out.partition("\n")[0].split("|")]:
+            case [at, host, session, end, state, preempted_at, ""] if at.isdigit():
+                has_completed = state == "COMPLETED" and not preempted_at.isdigit()
+                ended_at = float(end) if end.isdigit() else None
+                return JobSubmission(float(at), f"{host}|{session}", ended_at, has_completed)
+        return None
 
     def kill_wait_s(self) -> float:
         seconds = re.match(r"\d+", cluster_settings().get("KillWait", ""))
-        return float(seconds[0]) if seconds else 30.0
+        return float(seconds[0]) if seconds else USUAL_KILL_WAIT_S
+
+
+@functools.cache
+def _is_in_the_batch_script(task_pid: str, job_id: str) -> bool:
+    """There, the variables of a step can only be those of the task that submitted this job."""
+    with contextlib.suppress(OSError, ValueError):
+        slurmstepd = _process.stat(int(task_pid))[3]
+        return f"[{job_id}.batch" in Path(f"/proc/{slurmstepd}/cmdline").read_text(errors="replace")
+    return False
 
 
 def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
@@ -113,7 +169,7 @@ def _rows(text: str) -> list[list[str]]:
 def _end_of_grace(text: str) -> float | None:
     """For a job with no time limit squeue shows no end, even in grace time. Its partition may tell."""
     partition = os.environ.get("SLURM_JOB_PARTITION")
-    shown = run_command(["scontrol", "-o", "show", "partition", partition]).out if partition else ""
+    shown = run_command(["scontrol", "--all", "-o", "show", "partition", partition]).out if partition else ""
     grace_s = re.search(r" GraceTime=([1-9]\d*)", shown)
     return min(int(row[3]) for row in _rows(text) if row[3].isdigit()) + int(grace_s[1]) if grace_s else None
 

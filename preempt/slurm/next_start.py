@@ -21,7 +21,7 @@ def _fields(command: Sequence[str], letters: str) -> list[list[str]]:
     return [["" if field.strip() == "(null)" else field.strip() for field in row] for row in rows]
 
 
-def _hosts(hostlist: str) -> list[str]:
+def hosts(hostlist: str) -> list[str]:
     if "[" not in hostlist:
         return list(filter(None, hostlist.split(",")))
     return run_command(["scontrol", "show", "hostnames", hostlist], timeout_s=3).out.split()
@@ -32,12 +32,12 @@ def exclude(job_id: str, had: str, nodes: Sequence[str]) -> str:
     if len(rows := _fields(["squeue", "-t", "all", "-j", job_id], "xnPv")) != 1:
         return "it is a heterogeneous job" if rows else "Slurm gave no answer"
     excluded, required, partitions, reservation = rows[0]
-    if reservation or set(nodes) & set(_hosts(required)):
+    if reservation or set(nodes) & set(hosts(required)):
         return "the job asks for its nodes by name or by a reservation"
     # Which constraints the job has is hard to tell. A node that is just like one that it had meets them all.
     # The shape is its CPUs, memory, GPUs and features.
     cluster = _fields(["sinfo", "-N", "-p", partitions], "NtcmGf")
-    old, avoided = _hosts(had), {*_hosts(excluded), *nodes}
+    old, avoided = hosts(had), {*hosts(excluded), *nodes}
     shapes = {node: rest for node, _, *rest in cluster}
     usable = {node for node, state, *_ in cluster if not _UNUSABLE.search(state)} - avoided - set(old)
     for node in nodes:

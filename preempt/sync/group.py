@@ -9,6 +9,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from preempt import _device as devices
+from preempt._context import slurm_variables
+from preempt._faults import causes
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +48,8 @@ def likely_rank() -> int:
 
 def task() -> int:
     """This process's number among the tasks that srun, or submitit's local executor, has started."""
-    return _number("SUBMITIT_LOCAL_GLOBALID" if "SUBMITIT_LOCAL_GLOBALID" in os.environ else "SLURM_PROCID")
+    text = os.environ.get("SUBMITIT_LOCAL_GLOBALID") or slurm_variables().get("SLURM_PROCID", "")
+    return int(text) if text.isdigit() else 0
 
 
 def _number(variable: str) -> int:
@@ -60,10 +63,7 @@ def is_broken_collective(error: BaseException | None) -> bool:
         return False
     import torch.distributed as dist
 
-    seen = set()
-    while id(error) not in seen and isinstance(earlier := error.__cause__ or error.__context__, Exception):
-        seen.add(id(error))
-        error = earlier
+    error = [each for each in causes(error) if each is error or isinstance(each, Exception)][-1]
     from_torch = isinstance(error, dist.DistError) or (
         isinstance(error, RuntimeError) and "gloo" in str(error)
     )

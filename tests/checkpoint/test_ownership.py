@@ -28,7 +28,7 @@ def no_flock(monkeypatch):
 
 
 def holding(folder, job):
-    run, held = Run(folder), lock.Lock(folder, job, 0)
+    run, held = Run(folder), lock.Lock(folder, job, "0.0.0")
     run.manager = CheckpointManager(run.folder, Alone(), keep=1, check_owner=held.check)
     return run, held
 
@@ -72,14 +72,14 @@ def test_a_holder_whose_clock_is_behind_is_still_refused(tmp_path, no_flock):
     beat()
     heart = Ticker("test", 0.02, beat)
     with pytest.raises(PreemptError, match="in use by a live run"):
-        lock.Lock(tmp_path, "8", 0)
+        lock.Lock(tmp_path, "8", "0.0.0")
     heart.stop()
 
 
 @pytest.mark.parametrize("used_before", [False, True])
 def test_of_jobs_that_start_at_once_one_holds_the_folder(tmp_path, no_flock, used_before):
     if used_before:
-        lock.Lock(tmp_path, "0", 0).release()
+        lock.Lock(tmp_path, "0", "0.0.0").release()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         starts = [pool.submit(lock.Lock, tmp_path, job, 0) for job in "1234"]
     locks = [start.result() for start in starts if not isinstance(start.exception(), PreemptError)]
@@ -95,7 +95,7 @@ def test_a_guard_that_has_lost_its_folder_fails_without_waiting_for_a_save(tmp_p
     with pytest.raises(CheckpointError, match="has taken"), Guard(dir=tmp_path) as guard:
         guard.resume(state={})
         monkeypatch.setattr(lock, "_changes", lambda *_: False)
-        lock.Lock(tmp_path, "2", 0).release()
+        lock.Lock(tmp_path, "2", "0.0.0").release()
         wait_for(guard.step, "the guard to notice", 30)
     assert not list(tmp_path.glob("step-*")) and recorded(tmp_path, "end") == []
 
@@ -134,8 +134,8 @@ def test_a_script_may_remove_or_write_lock_while_it_trains(tmp_path, text):
 
 
 def test_a_full_disk_does_not_keep_a_job_from_its_lock(disk):
-    lock.Lock(disk.path, "1", 0).release()
+    lock.Lock(disk.path, "1", "0.0.0").release()
     disk.fail("EDQUOT", operation="create")
-    held = lock.Lock(disk.path, "1", 1)
+    held = lock.Lock(disk.path, "1", "1.0.0")
     held.check()
     held.release()

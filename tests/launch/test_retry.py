@@ -71,7 +71,7 @@ def test_a_fault_that_repeats_is_requeued_to_other_nodes(slurm):
     assert recorded(slurm.folder, "start", "nodes", "restart")[:3] == [
         ("n[1-2]", 0),
         ("n[1-2]", 1),
-        ("n[1,4]", 2),
+        ("n[1,4]", 1),
     ], job.output
 
 
@@ -83,6 +83,46 @@ def test_a_supervisor_that_is_first_to_see_a_rank_die_names_its_node(slurm, rank
     job = submit(slurm, *kills, line=WARM_SUPERVISED, **elsewhere)
     finishes_exactly(slurm, job, restarts=1)
     assert excluded_nodes(slurm, job) == excluded, job.output
+
+
+@pytest.mark.parametrize("place", ["in the guard", "before it"])
+def test_a_wrapped_hardware_error_is_not_retried_on_its_node(slurm, place):
+    def fails(me):
+        if me.rank == 1 and not internals.restarts():
+            raise RuntimeError("the step has failed") from ECC
+
+    events, spec = ([at(3, fails)], {}) if place == "in the guard" else ([], {"before": fails})
+    # A warm task has no start-up hook, which tells the supervisor of an error outside a guard.
+    line = RETRYING if events else 'srun preempt run --retry 2 -- python "$@"'
+    job = submit(slurm, *events, line=line, env=warm_tasks() if events else {}, **spec)
+    assert (job.wait(), job.restarts, excluded_nodes(slurm, job)) == ("COMPLETED", 1, "n2"), job.output
+    assert "running the command again" not in job.output
+
+
+@pytest.mark.parametrize("spare_place", ["home", "dir"])
+def test_a_retry_needs_no_writable_submit_folder(slurm, spare_place):
+    (slurm.folder / "preempt-runs").touch()  # Permissions would not stop root.
+    env, options = {"XDG_STATE_HOME": os.devnull, "PREEMPT_DIR": slurm.folder / "run"}, EVERY_2
+    if spare_place == "home":
+        env, options = {}, {**EVERY_2, "dir": str(slurm.folder / "run")}
+    finishes_exactly(slurm, retrying(slurm, killed(5, rank=1), env=env, options=options), restarts=0)
+
+
+def test_a_retry_belongs_to_its_command(slurm):
+    """The folds differ in a variable alone. Each is killed, and the job is then requeued in the last one."""
+
+    def choose_the_fold(me):
+        me.spec.update(result=f"fold{os.environ['FOLD']}", stop_early=int(os.environ["FOLD"]))
+        me.spec["events"] = {"0": [killed(3)], "1": [], "2": [killed(5), send("USR2", 9, attempt=1)]}[
+            os.environ["FOLD"]
+        ]
+
+    line = f"set -e; for FOLD in 0 1 2; do export FOLD; {RETRYING}; done"
+    job = submit(slurm, line=line, nodes=1, env=warm_tasks(), before=choose_the_fold, options=EVERY_2)
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+    for fold in range(3):
+        assert results(slurm.folder, f"fold{fold}") == undisturbed(1, stop_early=fold)
+    assert len(list(slurm.folder.glob("preempt-runs/*/*/finished.json"))) == 3
 
 
 def test_a_lost_node_is_requeued(slurm):

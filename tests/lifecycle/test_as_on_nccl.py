@@ -3,7 +3,7 @@
 import atexit
 import ctypes
 import os
-import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -78,19 +78,24 @@ def around_the_guard(*, finally_call=None, except_call=None):
 
 
 @pytest.mark.parametrize(
-    ("before", "code"),
+    "before",
     [
-        (lambda me: me.rank or atexit.register(destroy_process_group), 1),
-        (around_the_guard(finally_call=destroy_process_group), 1),
-        (lambda me: me.rank or atexit.register(keep_the_gil), -14),
+        lambda me: me.rank or atexit.register(destroy_process_group),
+        around_the_guard(finally_call=destroy_process_group),
+        lambda me: me.rank or atexit.register(keep_the_gil),
     ],
     ids=["exit hook", "finally", "with the GIL"],
 )
-def test_after_a_failure_a_rank_ends_even_if_its_clean_up_never_does(job, before, code):
+def test_after_a_failure_a_rank_ends_even_if_its_clean_up_never_does(job, before):
     events = at(3, raises(ValueError("a bug")), rank=1), at(3, hang, rank=0)
-    output = job.run(*events, before=before, options=SHORT, codes=[code, 1])
+    output = job.run(*events, before=before, options=SHORT, codes=[-signal.SIGALRM, 1])
     assert "waits in NCCL" in output
-    assert code < 0 or re.search(r"so this rank is ended(.|\n)*destroy_process_group", output), output
+
+
+def test_the_exit_of_the_rank_that_has_raised_is_bounded_too(job):
+    events = at(3, raises(ValueError("a bug")), rank=1), at(3, hang, rank=0)
+    hangs_at_exit = {"before": lambda me: me.rank and atexit.register(destroy_process_group)}
+    assert "a bug" in job.run(*events, options=SHORT, codes=[1, -signal.SIGALRM], **hangs_at_exit)
 
 
 def test_a_script_that_recovers_from_the_failure_is_left_alone(job):

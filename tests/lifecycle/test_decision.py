@@ -5,8 +5,7 @@ import math
 
 import pytest
 
-from preempt._lifecycle.countdown import give_up_at
-from preempt._lifecycle.deadline import margin_s
+from preempt._lifecycle.deadline import give_up_at, margin_s
 from preempt._lifecycle.decision import decide
 from preempt._outcome import ExitContext
 from preempt._scheduler import JobInfo, JobState

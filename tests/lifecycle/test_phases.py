@@ -1,21 +1,16 @@
 """The table of transitions, and the phases that a real guard goes through."""
 
 import contextlib
-import json
-import os
 import threading
 
 import pytest
-import torch.distributed as dist
 
 import preempt
 from preempt._lifecycle import phases
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import TRANSITIONS, Phase
-from preempt._outcome import Outcome
 from preempt.notice import Failure, FailureKind
 from preempt.sync.gate import Gate
-from tests.support.jobs import recorded
 
 
 def reachable(start):
@@ -77,35 +72,3 @@ def test_the_phases_of_a_guard(tmp_path, monkeypatch, action, middle):
         action(guard)
         guard.step()
     assert list(filter(None, seen)) == [Phase.JOINED, Phase.RUNNING, *middle, Phase.EXITING, Phase.CLOSED]
-
-
-def test_an_outcome_keeps_the_keys_that_other_versions_read(tmp_path):
-    with pytest.raises(preempt.Preempted), preempt.Guard(dir=tmp_path) as guard:
-        guard.request_stop()
-        guard.step()
-    stored = json.loads((tmp_path / ".ending-0").read_text())
-    assert (
-        " ".join(stored)
-        == "case progress code reason detail standing to_requeue comes_back problem unsettled"
-    )
-    assert " ".join(stored["case"]) == "notice trouble may_requeue max_requeues requeues stalls"
-    assert (
-        " ".join(stored["progress"])
-        == "step checkpoint saved_step progressed self_saved run_dir attempt resume_with"
-    )
-    assert json.loads(json.dumps(Outcome.from_json(stored).to_json())) == stored
-
-
-def test_a_save_after_a_finish_with_no_resume(sandbox):
-    def script():
-        dist.init_process_group(
-            "gloo", init_method=f"file://{os.path.abspath('store')}", rank=0, world_size=1
-        )
-        with preempt.Guard(dir="run") as guard:
-            dist.destroy_process_group()
-            guard.finish()
-            guard.save()
-
-    process = sandbox.call(script)
-    assert process.wait() == 0, process.output
-    assert recorded(sandbox.folder, "end", "outcome") == ["finished"]

@@ -1,6 +1,5 @@
 """The user's `dir`: variables in it, the user's files in it, and a requeued job that finds it gone."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -68,15 +67,6 @@ def test_a_file_that_the_script_writes_during_training_is_left_too():
     assert Path("run/run.json").read_text() == Path("run/finished.json").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", [".ending-0", ".ending-12"])
-def test_a_file_whose_name_is_needed_is_refused(name):
-    Path("run").mkdir()
-    Path("run", name).write_text("mine")
-    with pytest.raises(PreemptError, match=f"{name} is not a file of preempt's"):
-        train(dir="run")
-    assert [(path.name, path.read_text()) for path in Path("run").iterdir()] == [(name, "mine")]
-
-
 @pytest.fixture
 def slurm_start(starts, monkeypatch):
     """Sets the variables of a start of job 7. No Slurm answers."""
@@ -123,7 +113,7 @@ def test_without_a_home_a_stop_still_leaves_its_note(slurm_start, monkeypatch):
 def test_a_stalled_home_holds_nothing_up(slurm_start, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     shutil.rmtree(stopped(dir="run"))
-    (note,) = tmp_path.glob("home/preempt/*")
+    (note,) = tmp_path.glob("home/preempt/*/*/*.jsonl")
     note.unlink()
     os.mkfifo(note)  # Whoever opens it waits.
     slurm_start(1)
@@ -135,13 +125,13 @@ def test_a_stalled_home_holds_nothing_up(slurm_start, monkeypatch, tmp_path):
         os.close(os.open(note, os.O_WRONLY | os.O_NONBLOCK))
 
 
-def test_a_finished_run_leaves_no_note(slurm_start, monkeypatch, tmp_path):
+def test_a_finished_run_leaves_nothing_in_the_home_folder(slurm_start, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     stopped(dir="run")
-    assert len(list(tmp_path.rglob("*.note"))) == 2
+    assert len(list(tmp_path.glob("preempt/job-7-*"))) == 1
     slurm_start(1)
     train(dir="run")
-    assert not list(tmp_path.rglob("*.note"))
+    assert not list(tmp_path.glob("preempt/*"))
 
 
 def test_a_training_tells_the_others_of_the_folder_that_it_has_taken(slurm_start):
@@ -153,9 +143,8 @@ def test_a_training_tells_the_others_of_the_folder_that_it_has_taken(slurm_start
         guard.resume(
             model=(model := torch.nn.Linear(2, 1)), optimizer=torch.optim.SGD(model.parameters(), 0.1)
         )
-        assert [json.loads(each.read_text())["dir"] for each in folder.parent.glob(".training-*")] == [
-            str(folder)
-        ]
+        live = fold(Journal(current_job()).read_this_start()).live_trainings
+        assert [training["dir"] for training in live.values()] == [str(folder)]
 
 
 def test_folders_that_a_job_may_do_without(slurm_start):

@@ -1,17 +1,14 @@
 """The lock, the record, and doing a thing once."""
 
-import concurrent.futures
 import errno
 import fcntl
 import json
-import threading
 import time
 
 import pytest
 
 from preempt import PreemptError
-from preempt._run import files, lock, record
-from preempt._run.files import once
+from preempt._run import lock, record
 from preempt._threads import Ticker
 from preempt._waits import waits
 
@@ -48,9 +45,9 @@ def other_node(tmp_path, monkeypatch):
 def test_a_beating_holder_on_another_node_is_refused_and_a_silent_one_is_not(tmp_path, other_node):
     heart = Ticker("test", 0.05, other_node)
     with pytest.raises(PreemptError, match=r"in use by a live run \(job 7, pid 1 on far\)"):
-        lock.Lock(tmp_path, "8", 0)
+        lock.Lock(tmp_path, "8", "0.0.0")
     heart.stop()
-    lock.Lock(tmp_path, "8", 0).release()
+    lock.Lock(tmp_path, "8", "0.0.0").release()
     assert json.loads((tmp_path / "lock").read_text())["job"] == "8"
 
 
@@ -58,7 +55,7 @@ def test_a_requeued_job_takes_the_lock_that_its_lost_node_still_holds(tmp_path):
     (tmp_path / "lock").write_text(json.dumps({"host": "far", "job": "7", "restart": 0}))
     with (tmp_path / "lock").open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        lock.Lock(tmp_path, "7", 1).release()
+        lock.Lock(tmp_path, "7", "1.0.0").release()
     assert json.loads((tmp_path / "lock").read_text())["restart"] == 1
 
 
@@ -76,43 +73,11 @@ def test_a_record_from_a_newer_release_is_refused(tmp_path):
         record.read(tmp_path)
 
 
-def test_of_many_callers_one_works_and_all_get_its_result(tmp_path):
-    done = []
-
-    def call(number):
-        return once(tmp_path / "new" / "marker", lambda: done.append(number) or {"by": number})
-
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(call, range(32)))
-    assert len(done) == 1 and answers == [{"by": done[0]}] * 32
-
-
-def test_work_whose_owner_died_is_taken_over_but_slow_work_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(waits, "marker_silence_s", 1.0)
-    (tmp_path / "marker").touch()
-    done = []
-
-    def call(number):
-        return once(tmp_path / "marker", lambda: done.append(number) or time.sleep(2) or {"by": number})
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        answers = list(pool.map(call, range(2)))
-    assert len(done) == 1 and answers == [{"by": done[0]}] * 2
-
-
-def test_work_is_done_although_the_disk_hangs(tmp_path, monkeypatch):
-    freed = threading.Event()
-    monkeypatch.setattr(waits, "marker_silence_s", 0.1)
-    monkeypatch.setattr(files, "_claim", lambda _: freed.wait(30))
-    assert once(tmp_path / "marker", lambda: {"hung": not freed.is_set()}) == {"hung": True}
-    freed.set()
-
-
 def test_without_flock_a_live_holder_on_this_node_is_refused(tmp_path, other_node):
-    first = lock.Lock(tmp_path, "7", 1)
+    first = lock.Lock(tmp_path, "7", "1.0.0")
     first.beat()
     heart = Ticker("test", 0.05, first.beat)
     with pytest.raises(PreemptError, match="in use by a live run"):
-        lock.Lock(tmp_path, "8", 0)
+        lock.Lock(tmp_path, "8", "0.0.0")
     heart.stop()
     first.release()

@@ -13,9 +13,6 @@ import psutil
 import pytest
 
 import preempt
-from preempt._lifecycle.casualties import Casualties
-from tests.signals.helpers_job import signal_tree
-from tests.support import internals
 from tests.support.processes import wait_for
 from tests.tools.conftest import Commands
 
@@ -144,40 +141,6 @@ def test_importing_preempt_loads_next_to_nothing(sandbox):
     )
     job = sandbox.start(sys.executable, "-c", code)
     assert job.wait() == 0 and job.output.split() == ["preempt", "preempt._imports"]
-
-
-def need_a_program(kind):
-    with preempt.Guard(dir="run") as guard:
-        guard.resume()
-        if kind == "run":
-            subprocess.run(["sh", "-c", "kill 0; sleep 300"], check=True)
-        program = subprocess.Popen(["cat"], stdin=subprocess.PIPE, bufsize=0)
-        wait_for(lambda: internals.has_seen_child(guard, program.pid))
-        if kind == "pipe":
-            signal_tree(os.getpid(), signal.SIGTERM)
-        else:
-            program.kill()
-        program.wait(30)
-        program.stdin.write(b"frame")
-
-
-@pytest.mark.parametrize(("kind", "culprit"), [("run", "sh"), ("pipe", "cat (pid"), ("own-bug", None)])
-def test_a_program_whose_death_costs_the_save_is_named(sandbox, kind, culprit):
-    job = sandbox.call(need_a_program, kind)
-    assert job.wait() == 1, job.output
-    assert (f"SIGTERM went to the job's children too, and {culprit or ''}" in job.output) == bool(culprit)
-
-
-def test_a_program_that_lived_between_two_looks_is_named_too():
-    last_seen = {}
-    casualties = Casualties([signal.SIGUSR2], last_seen)
-    casualties.look()
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as dead, subprocess.Popen(["true"]) as done:
-        dead.send_signal(signal.SIGUSR2)
-        for child in (dead, done):
-            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        last_seen[signal.SIGUSR2] = time.monotonic()
-        assert f"too, and cat (pid {dead.pid}) ended with it" in casualties.explain(None)
 
 
 def produce(requests, answers):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.slurm.batch import HEAD, resumes
 from tests.slurm.test_examples import EXAMPLES, weights
-from tests.support.events import encode, hold
+from tests.support.events import awaits_save, encode, hold, signals
 from tests.support.jobs import TRAIN, at, recorded, results, send, undisturbed
 from tests.support.processes import PACED, free_port, warm_tasks
 
@@ -38,13 +38,34 @@ def test_an_array_goes_on_exactly_and_a_fresh_one_does_not_pass_for_finished(slu
     assert links_that_ran(slurm) == 3
 
 
+def test_a_link_runs_its_command_again_if_the_script_before_it_has_not_completed(slurm):
+    submit(slurm, line=f"{LINK}; [ $SLURM_ARRAY_TASK_ID != 1 ]", sbatch=["--array=1-4%1"])
+    output = ended(slurm)
+    assert (links_that_ran(slurm), output.count("the chain has finished")) == (2, 2), output
+
+
+def test_a_retry_in_one_link_is_no_link(slurm):
+    killed = at(3, awaits_save(2), signals("KILL"))
+    line, options = LINK.replace("--chain", "--chain --retry 1"), {"save_every_steps": 2}
+    submit(slurm, killed, send("USR2", 5, attempt=1), line=line, sbatch=["--array=1-3%1"], options=options)
+    output = ended(slurm)
+    assert (resumes(slurm), output.count("the chain has finished")) == ([0, 2, 5], 1), output
+    assert results(slurm.folder) == undisturbed(1)
+
+
+def test_names_that_look_alike_in_a_path_are_different_chains(slurm):
+    for name in ("опыт-1", "тест-1", "1"):
+        assert submit(slurm, sbatch=[f"--job-name={name}"]).wait() == "COMPLETED", ended(slurm)
+    assert resumes(slurm) == [0, 0, 0]
+
+
 @pytest.mark.soak
 def test_a_script_that_submits_itself_after_its_command(slurm):
     again = '[ "$(ls job-ran-* | wc -l)" -ge 4 ] || sbatch -J long -o chain.out job-0.sbatch "$@"'
     submit(slurm, *STOPS, line=f"touch job-ran-$SLURM_JOB_ID; {LINK}; sleep 1; {again}")
     output = ended(slurm)
-    assert (resumes(slurm), links_that_ran(slurm)) == ([0, 3, 7], 3), output
-    assert output.count("the chain has finished") == 1 and "had finished before" not in output
+    assert resumes(slurm)[:3] == [0, 3, 7] and "had finished before" not in output, output
+    assert results(slurm.folder) == undisturbed(1)
 
 
 def test_singletons_with_the_option_in_code_stay_stopped_until_they_are_submitted_anew(slurm):

@@ -7,12 +7,11 @@ import sys
 
 import pytest
 
-from tests.slurm.batch import HEAD, PLAIN, WARM_SUPERVISED, endings, finishes_exactly, resumes, submit
+from tests.lifecycle.test_faults import ECC
+from tests.slurm.batch import HEAD, SUPERVISED, WARM_SUPERVISED, endings, finishes_exactly, resumes, submit
 from tests.support import internals
 from tests.support.events import raises, signals
 from tests.support.jobs import at, results, undisturbed
-
-ECC = "CUDA error: uncorrectable ECC error encountered"
 
 
 def aborts(_me):
@@ -53,7 +52,7 @@ def test_such_an_error_after_the_guard_requeues_too(slurm):
         if not internals.restarts():
             raise OSError(errno.EIO, "Input/output error")
 
-    job = submit(slurm, line=PLAIN, nodes=1, after=evaluate)
+    job = submit(slurm, line=SUPERVISED, nodes=1, after=evaluate)
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
 
 

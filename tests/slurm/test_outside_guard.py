@@ -22,8 +22,8 @@ from tests.slurm.batch import (
     submit,
 )
 from tests.support import internals
-from tests.support.events import awaits_file, hang, say
-from tests.support.jobs import at, send
+from tests.support.events import awaits_file, hang, hold, say, sleeps
+from tests.support.jobs import at, recorded, send
 from tests.support.processes import calling, wait_for, warm_tasks
 
 pytestmark = pytest.mark.slurm(grace_s=8)
@@ -65,21 +65,12 @@ def test_preempted_in_the_final_evaluation(slurm, line):
 
 @pytest.mark.slurm(grace_s=60)
 @pytest.mark.parametrize("line", [PLAIN, SUPERVISED])
-def test_an_evaluation_that_ends_in_the_grace_time_is_not_done_again(slurm, line):
-    """From Slurm 24.05 the job is started once more all the same, and then only a supervisor can tell."""
-
-    def evaluate(_me):
-        heard = []
-        with preempt.signals.subscribe("TERM", heard.append):
-            say("working")
-            wait_for(lambda: heard or internals.restarts())
-
-    job = submit(slurm, line=line, nodes=1, after=evaluate)
-    job.wait_for_output("working")
+def test_a_script_whose_guard_finishes_in_the_grace_time_may_write_its_results(slurm, line):
+    job = submit(slurm, at("end", hold), line=line, nodes=1, after=sleeps(2))
+    job.wait_for_output("holding")
     job.preempt()
     finishes_exactly(slurm, job, size=1, restarts=0)
     assert slurm.requeues() == []
-    assert job.output.count("working") == 1 + (line == PLAIN) * len(slurm.extra_starts())
 
 
 @pytest.mark.slurm(grace_s=60)
@@ -129,8 +120,7 @@ def test_scancel_and_a_strangers_sigterm_still_end_the_process(slurm):
 
 @pytest.mark.soak
 def test_the_time_limit_outside_the_guard_requeues_until_nothing_is_gained(slurm):
-    """The third start in a row that saves nothing is the last. The marks of two are there already."""
-    third = "mkdir -p preempt-runs/late-$SLURM_JOB_ID/.starts; touch $_/{0,1}.stalled\nSLURM_RESTART_COUNT=2 "
+    """The third start in a row that saves nothing is the last."""
 
     def never_ends(me):
         preempt.Guard()
@@ -138,11 +128,13 @@ def test_the_time_limit_outside_the_guard_requeues_until_nothing_is_gained(slurm
         hang(me)
 
     first = submit(slurm, nodes=1, after=stays_in_the_first_start, sbatch=["--time=30"])
-    late = submit(slurm, nodes=1, line=third + PLAIN, before=never_ends, sbatch=["--time=30", "-J", "late"])
-    for job in (first, late):
-        job.wait_for_output("working")
-        job.expire()
-    assert (first.wait(), first.restarts, late.wait(), late.restarts) == ("COMPLETED", 1, "TIMEOUT", 0)
+    late = submit(slurm, nodes=1, before=never_ends, sbatch=["--time=30"])
+    first.wait_for_output("working")
+    first.expire()
+    for start in range(3):
+        late.wait_for_output("working", count=start + 1)
+        late.expire()
+    assert (first.wait(), first.restarts, late.wait(), late.restarts) == ("COMPLETED", 1, "TIMEOUT", 2)
     assert "3 attempts in a row have saved no new step" in late.output
 
 
@@ -200,26 +192,23 @@ def test_exit_75_inside_the_guard_requeues(slurm, line):
     assert len(slurm.requeues()) == 1 and endings(slurm, "code") == [75, 0]
 
 
-def test_a_finished_job_that_is_started_again_skips_its_training_and_nothing_else(slurm):
-    """The first restart is a true requeue, for which every command runs again."""
-    script = f"srun preempt run -- echo staging\nSTAGE=1 {WARM_SUPERVISED}one\nSTAGE=2 {WARM_SUPERVISED}two"
+def test_every_start_runs_every_command_and_trains_only_what_is_left(slurm):
+    """A command may need what an earlier one leaves on the node's disk, which each start finds empty."""
+    stages = f"STAGE=1 {WARM_SUPERVISED}one\nSTAGE=2 {WARM_SUPERVISED}two"
+    strays = (
+        "for folder in $(find preempt-runs -path '*journal*' -type d); do echo x > $folder/.DS_Store; done"
+    )
 
     def stop_the_second(me):
         me.spec["events"] = [send("USR2", 3)] if sys.argv[-1] == "two" else []
 
-    job = submit(
-        slurm,
-        line=script,
-        before=stop_the_second,
-        after=lambda _: say(f"tail {sys.argv[-1]}"),
-        env=warm_tasks(),
-    )
+    line = f"rm -f result-*\n{strays}\n{stages}"
+    job = submit(slurm, line=line, before=stop_the_second, env=warm_tasks())
     finishes_exactly(slurm, job)
-    assert [job.output.count(text) for text in ("staging\n", "tail one", "tail two")] == [4, 4, 2]
     slurm.run("scontrol", "requeue", job.id)
-    job.wait_for_output("this command is skipped", count=2)
-    assert (job.wait(), job.restarts) == ("COMPLETED", 2)
-    assert [job.output.count(text) for text in ("staging\n", "tail one", "tail two")] == [6, 4, 2]
+    job.wait_for_output("finished=True", count=6)
+    finishes_exactly(slurm, job, restarts=2)
+    assert recorded(slurm.folder, "resume", "step") == [0, 0, 12, 3, 12, 12]
 
 
 def test_trainings_side_by_side_all_save_before_the_requeue(slurm):

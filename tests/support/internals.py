@@ -36,10 +36,6 @@ def stop_was_asked(guard):
     return bool(guard._attempt._lifecycle.stops)
 
 
-def has_seen_child(guard, pid):
-    return pid in guard._attempt._children.casualties._children
-
-
 def stop_was_agreed(guard):
     return guard._attempt.has_stopped
 
@@ -168,10 +164,10 @@ def apply_mode(config):
 
 def forget_the_job():
     """Undo what a process that has pretended to be in a Slurm job keeps until it ends."""
-    from preempt._lifecycle import cover
+    from preempt._lifecycle import listener
     from preempt.slurm import client
 
-    cover.stop()
+    listener.stop()
     prepared, client._prepared = client._prepared, None
     if prepared is not None and prepared.process is not None:
         prepared.process.kill()

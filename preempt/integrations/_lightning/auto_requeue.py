@@ -27,7 +27,7 @@ from typing import Any
 import torch
 
 from preempt import _threads
-from preempt._lifecycle import cover
+from preempt._lifecycle import listener
 from preempt._lifecycle.requeue import requeue_with
 from preempt._log import log
 from preempt._outcome import AGAIN, TERMINATED
@@ -199,7 +199,7 @@ class AutoRequeue(contextlib.ExitStack):
         if saved and not (comes_back or terminated):
             return  # Slurm has refused, and the time that is left may be enough.
         _stops.absorb_sigterm()
-        cover.stop()
+        listener.stop()
         raise private.sigterm_exit(trainer, AGAIN if comes_back else TERMINATED)
 
     def _ask_slurm(self) -> JobState:

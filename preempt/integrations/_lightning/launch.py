@@ -15,8 +15,6 @@ from typing import Any
 
 import torch.multiprocessing
 
-from preempt._lifecycle.attempt import is_guarded
-from preempt._lifecycle.evaluation import Evaluation
 from preempt._lifecycle.observers import Observer
 from preempt._outcome import Outcome
 from preempt.config import Config
@@ -29,34 +27,24 @@ from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import GuardedCallback
 from preempt.launch.spawn import run_ranks
 from preempt.signals import _stops
-from preempt.signals._registry import on_main_thread
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 """The function that Lightning would run in each rank, and its arguments."""
 
 _BLOCKED_ENV = "_PREEMPT_LIGHTNING_BLOCKED"
 _STUCK_S = 3.0
-_evaluations: list[Evaluation] = []
 
 
 def unguarded(trainer: Any, work: Work, config: Config) -> Any:
     """Any other call in `managed` mode. Lightning must not requeue, or load another job's `hpc_ckpt_N`."""
-    function = functools.partial(_without_own_preemption, trainer, config, work[0])
+    function = functools.partial(_without_own_preemption, trainer, work[0])
     with supervising_spawned_ranks(trainer, config):
         return private.stock_call(trainer, function, *work[1:])
 
 
-def _without_own_preemption(trainer: Any, config: Config, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with private.without_own_preemption(trainer), contextlib.ExitStack() as undo:
-        if trainer.state.fn != "fit" and on_main_thread() and not is_guarded():
-            _evaluations.append(undo.enter_context(Evaluation(config, f"trainer.{trainer.state.fn.value}()")))
-            undo.callback(_evaluations.pop)
+def _without_own_preemption(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with private.without_own_preemption(trainer):
         return function(*args, **kwargs)
-
-
-def before_evaluating_a_batch() -> None:
-    for evaluation in _evaluations:
-        evaluation.check()
 
 
 def fit(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> Any:

@@ -19,8 +19,11 @@ from submitit.core.utils import JobPaths
 from submitit.local import local
 
 from preempt._context import RunContext
+from preempt._lifecycle.decision import MAX_STALLS
 from preempt._outcome import AGAIN
 from preempt._run import run_dir
+from preempt._run.job_history import fold
+from preempt._run.journal import Journal
 from preempt.config import signal_number
 from preempt.integrations._submitit.order import Order, resolved
 
@@ -35,10 +38,11 @@ class Controller(local.Controller):
         self._warning = signal_number(self._config.signal)
         self._cancelled = False
         self._kill_at = math.inf
-        os.environ.update(RunContext.current().to_env(root=str(run_dir.new_folder(order.label))))
+        context, root = RunContext.current(), str(run_dir.new_folder(order.label))
         # Inside an allocation, a guard would requeue the job that submitted us, and all its other work.
         for name in ("SLURM_JOB_ID", "SLURM_JOBID"):
             os.environ.pop(name, None)
+        os.environ.update(context.to_env(root=root, slurm={}, link="", retries_left=0))
         for signum in {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, self._warning}:
             signal.signal(signum, self._on_signal)
 
@@ -51,7 +55,9 @@ class Controller(local.Controller):
                 if restarts:
                     print(f"preempt: started again (restart {restarts})", file=self.stderrs[0], flush=True)
                 self._supervise()
-                again = any(map(self._asks_again, range(self.ntasks)))
+                again = (
+                    any(map(self._asks_again, range(self.ntasks))) or self._ran_out_of_time_outside_a_guard()
+                )
             finally:
                 self.kill_tasks()
             if self._cancelled or not again:
@@ -72,6 +78,15 @@ class Controller(local.Controller):
         if code == AGAIN and self._config.requeue:  # A guard with `requeue` off has left a result.
             return not JobPaths(self.folder, self.pid, task).result_pickle.exists()
         return code == local.LOCAL_REQUEUE_RETURN_CODE
+
+    def _ran_out_of_time_outside_a_guard(self) -> bool:
+        """Such a job is started again, as a supervisor would do it on Slurm, unless that gains nothing."""
+        journal, start = Journal(None), run_dir.this_start(None)
+        history = fold(journal.read())
+        if self.tasks[0].poll() is not None or not (self._config.requeue and history.has_had_a_guard):
+            return False
+        journal.add("cut short", stalled=True)
+        return history.stalls_before(start) + 1 < MAX_STALLS
 
     def _on_signal(self, signum: int, _frame: FrameType | None) -> None:
         if signum in (signal.SIGINT, signal.SIGTERM) and signum != self._warning:

@@ -52,13 +52,12 @@ def as_attached(options: Mapping[str, Any]) -> dict[str, str]:
     return {ATTACHED_ENV: json.dumps(options, default=str)}
 
 
-def set_environment(order: Order, *, on_slurm: bool) -> None:
+def set_environment(order: Order) -> None:
     """Begin a task, or its supervisor."""
-    # The channel and the context are those of the process that submitted us. Under the local executor, our
-    # controller has set the context's root and restarts anew.
+    # Below Slurm the variables of the process that submitted us are dropped. The local executor hands them
+    # on, though its controller has set the context's root and restarts anew.
     os.environ.pop(channel.ENV, None)
-    slurm_restarts_it = {"root": "", "restarts": 0} if on_slurm else {}
-    fresh = {"label": order.label, "scope": "", "subfolder": "", "sweep": "", "cwd": "", **slurm_restarts_it}
+    fresh = {"label": order.label, "scope": "", "subfolder": "", "sweep": "", "cwd": ""}
     os.environ.update(RunContext.current().to_env(**fresh))
     options = dict(order.options)
     if order.array:
@@ -73,14 +72,19 @@ def resolved(options: Mapping[str, Any]) -> Config:
 
 
 @contextlib.contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """None stands for a variable that is not set."""
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    _set_variables(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _set_variables(before)
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from preempt import _context
+from preempt._run import channel
 from preempt.errors import ConfigError
 from preempt.integrations import _probes
 from preempt.integrations._submitit.order import as_attached, environment, resolved
@@ -28,6 +30,8 @@ def submitting(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[
     config = resolved(options)
     return environment(
         {
+            # With these, the job would take the options for those of another job, and drop them.
+            **dict.fromkeys([_context.ENV, _context.JOB_ENV, channel.ENV]),
             **as_attached({**options, "signal": config.signal}),
             "SUBMITIT_PREEMPT_SIGNAL": config.signal,
             "SBATCH_SIGNAL": f"{config.signal}@{math.ceil(config.lead_s)}",

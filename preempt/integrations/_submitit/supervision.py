@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from preempt._outcome import AGAIN
-from preempt._run.job import current_job
+from preempt._run.job import current_job, shared_query
 from preempt._scheduler import JobState
 from preempt.config import Config, signal_number
 from preempt.integrations._submitit.order import Order, set_environment
@@ -39,7 +39,7 @@ def run(order: Order, folder: str, early: list[int]) -> int:
     """Run this very command as a child, and return the job's exit code. `early` are the signals so far."""
     job = current_job()
     assert job is not None
-    set_environment(order, on_slurm=True)
+    set_environment(order)
     os.environ[_ENV], config = job.id, Config()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal_number(config.signal), signal.SIGTERM])
     for signum in early:
@@ -58,6 +58,7 @@ def _release_failure(folder: str, code: int) -> None:
     os.environ["SUBMITIT_FOLDER"] = folder
     job, result = current_job(), JobEnvironment().paths.result_pickle
     if job is not None and held_back(result).exists():
-        may_come_back = code == AGAIN and job.query().state in (JobState.REQUEUED, JobState.UNKNOWN)
+        state = shared_query(job, "once a task has failed").state if code == AGAIN else None
+        may_come_back = state in (JobState.REQUEUED, JobState.UNKNOWN)
         with contextlib.suppress(FileNotFoundError):  # The next attempt has begun.
             held_back(result).unlink() if may_come_back else held_back(result).replace(result)

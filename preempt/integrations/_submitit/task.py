@@ -6,39 +6,38 @@ the callable. Any result file ends the job for the caller, so a job that comes b
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from types import FrameType
+from typing import Any
 
 from submitit import JobEnvironment
 from submitit.core import submission, utils
 
-from preempt._lifecycle import cover, observers, passing_faults
-from preempt._lifecycle.finalize import describe, finalize, query_and_decide
+from preempt import _faults
+from preempt._lifecycle import listener, observers
+from preempt._lifecycle.finalize import describe
 from preempt._log import log
-from preempt._outcome import AGAIN, FAILED, ExitContext, Outcome
+from preempt._outcome import AGAIN, FAILED, Outcome
 from preempt._run import run_dir
 from preempt._run.channel import Channel
-from preempt._run.files import read_json, write_json
-from preempt._run.job import current_job
-from preempt._scheduler import Job, JobState
+from preempt._run.job import current_job, shared_query
+from preempt._run.job_history import fold
+from preempt._run.journal import Journal
+from preempt._scheduler import BEING_ENDED, Job, JobState
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, Preempted
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit import private, public, supervision
 from preempt.integrations._submitit.order import Order, receive_source, set_environment, waiting
-from preempt.integrations._submitit.outside_guard import OutsideGuard
 from preempt.notice import Cause
 from preempt.signals import _registry, _stops
 
 _STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
-_BEING_ENDED = (JobState.PREEMPTED, JobState.TIME_LIMIT, JobState.REQUEUED)
 
 ErrorIn = Callable[[Any], BaseException | None]
 
@@ -54,13 +53,11 @@ class Task(observers.Observer):
         if not self._is_copy:
             os.environ[_STARTED_ENV] = job_id
         if not (self._is_copy or supervision.is_in_place()):
-            set_environment(order, on_slurm=False)
+            set_environment(order)
         self._supervisor = Channel.inherited() if supervision.is_in_place() else None
         self._config = Config()
-        self._outside: OutsideGuard | None = None
+        self._has_had_a_guard = self._has_returned = False
         self._outcome: Outcome | None = None
-        self._idle = 0
-        """Requeues in a row that came outside a guard, with no step saved in between."""
         self._error_in: ErrorIn | None = None
 
     def run(self, folder: str) -> None:
@@ -78,7 +75,6 @@ class Task(observers.Observer):
     def _loaded(self, env: JobEnvironment, paths: utils.JobPaths, delayed: utils.DelayedSubmission) -> None:
         self._env, self._paths, self._delayed = env, paths, delayed
         self._is_task_0 = env.global_rank == 0 and not self._is_copy
-        self._note_file = paths.submitted_pickle.with_name(f"{env.job_id}_preempt.json")
         receive_source(delayed)
         call = delayed.result
         vars(delayed)["result"] = lambda: self._call(call)
@@ -98,40 +94,44 @@ class Task(observers.Observer):
         A launcher gives `error_in`: its callable returns errors, and its `checkpoint()` saves nothing.
         """
         self._config, self._error_in = config, error_in
-        cover.stop()  # An unpickled callback has started one, in front of the handlers that we replace.
+        listener.stop()  # An unpickled callback has started one, in front of the handlers that we replace.
         if config.mode in ("managed", "submitit"):
             self._set_submitits_handlers(self._env, self._paths, self._delayed)
             private.keep_from_nesting(signal_number(config.signal))
         for signum in _stops.meanings(config.signal):
             if signal.getsignal(signum) is self._hold:
                 signal.signal(signum, signal.SIG_DFL)
-        note = read_json(self._note_file) if run_dir.restart_number(self._job) else None
-        self._idle = note["idle"] if note else 0
         if config.mode == "managed":
-            self._outside = OutsideGuard(
-                config,
-                self._delayed,
-                is_task_0=self._is_task_0,
-                guarded=note is not None,
-                supervised=self._supervisor is not None,
-                requeue_and_exit=self._requeue_and_exit,
-            )
+            is_a_restart = run_dir.restart_number(self._job) > 0
+            self._has_had_a_guard = is_a_restart and fold(Journal(self._job).read()).has_had_a_guard
+            self._submitits_handler: Any = signal.signal(signal_number(config.signal), self._on_warning)
+            if config.signal != "TERM":
+                signal.signal(signal.SIGTERM, _stops.defer)
         apply_mode(config)
-        # Until a guard is made, the supervisor will do. A cover's thread can keep a signal from waking ours.
-        cover.stop()
+        # Until a guard is made, the supervisor will do. A listener can keep a signal from waking our thread.
+        listener.stop()
         for early in dict.fromkeys(self._early):
-            if callable(signal.getsignal(early)):
-                signal.raise_signal(early)
-            elif self._is_task_0:  # Its owner is not there yet, and nothing is lost by starting again.
-                self._requeue_and_exit(early)
+            if not callable(signal.getsignal(early)):
+                raise SystemExit(AGAIN)  # Its owner is not there yet, and nothing is lost by starting again.
+            signal.raise_signal(early)
+
+    def _on_warning(self, signum: int, frame: FrameType | None) -> None:
+        """In `managed` mode while no guard is open. The supervisor requeues the job if none comes in time."""
+        if self._has_returned or os.getpid() != self._pid:  # submitit would save a DataLoader worker's state.
+            return
+        _stops.defer(signum)
+        if self._has_had_a_guard or not self._is_task_0:
+            return
+        if private.would_requeue(self._submitits_handler, self._delayed):
+            self._submitits_handler(signum, frame)
+        elif self._supervisor is not None and self._has_own_checkpoint():
+            # It has used up submitit's `max_num_timeout`. A guard that still opens tells its own options.
+            self._supervisor.tell_options(Config(self._config, requeue=False))
 
     # The guard.
 
     def on_open(self) -> None:
-        if self._outside is not None and os.getpid() == self._pid:
-            if not self._outside.guarded:
-                self._write_note()
-            self._outside.guard_opened()
+        self._has_had_a_guard = True
 
     def on_stop(self) -> bool:
         return os.getpid() != self._pid or self._checkpoint()
@@ -140,50 +140,21 @@ class Task(observers.Observer):
         if os.getpid() != self._pid:
             return
         self._outcome = outcome
-        if outcome.progress.progressed and self._idle:
-            self._idle = 0
-            self._write_note()
         if forced and not self._comes_back(outcome.code, ask=False):
             self._report_stop(None)
 
-    def _requeue_and_exit(self, signum: int) -> NoReturn:
-        """Stop over a signal that found no guard."""
-        config, job = self._config, self._job
-        self._stop_watching_signals()
-        _stops.absorb_sigterm()
-        self._idle += 1
-        self._write_note()
-        notice = _stops.notice_for(signum, _stops.meanings(config.signal)[signum])
-        notice = dataclasses.replace(notice, requeue=config.mode != "managed" or self._checkpoint())
-        context = ExitContext(
-            notice, None, config.requeue, config.max_requeues, run_dir.restart_number(job), self._idle
+    def _has_own_checkpoint(self) -> bool:
+        names = ("__submitit_checkpoint__", "checkpoint")
+        return not self._error_in and any(
+            callable(getattr(self._delayed.function, name, 0)) for name in names
         )
-        self._outcome = finalize(job, None, lambda: query_and_decide(job, context))
-        cover.stop()
-        if self._supervisor is not None:
-            self._supervisor.report(self._outcome)
-        raise Aborted(self._outcome.code, f"{notice.what} came outside a guard")
-
-    def _write_note(self) -> None:
-        """Tell later attempts that this job has a guard."""
-        try:
-            if self._is_task_0:
-                write_json(self._note_file, {"idle": self._idle})
-        except OSError as error:
-            log.warning("%s cannot be written: %s", self._note_file, error.strerror)
 
     def _checkpoint(self) -> bool:
         """Replace the pickled job with what its `checkpoint()` returns. False if that declines to go on."""
-        delayed = self._delayed
-        names = ("__submitit_checkpoint__", "checkpoint")
-        if not (
-            self._is_task_0
-            and not self._error_in
-            and any(callable(getattr(delayed.function, n, 0)) for n in names)
-        ):
+        if not (self._is_task_0 and self._has_own_checkpoint()):
             return True
         try:
-            successor = private.successor(delayed)
+            successor = private.successor(self._delayed)
             if successor is None:
                 log.info("checkpoint() returned None, so the job is not requeued")
                 return False
@@ -201,7 +172,7 @@ class Task(observers.Observer):
                     self.begin(self._config)
                 value = call()
             finally:
-                self._stop_watching_signals()
+                self._has_returned = True
         except BaseException as error:
             if os.getpid() == self._pid:
                 self._on_error(error)
@@ -244,7 +215,7 @@ class Task(observers.Observer):
         if self._submitit_refuses(self._job, error):
             self._supervisor.tell_options(Config(self._config, requeue=False))
             return False
-        if not (self._stops_sent() or passing_faults.behind(error)):
+        if not (self._stops_sent() or _faults.of_error(error).is_the_clusters):
             return False
         _dump(result, supervision.held_back(self._paths.result_pickle))
         sys.last_value = error  # As Python notes an uncaught one. The supervisor is told of it at exit.
@@ -252,14 +223,13 @@ class Task(observers.Observer):
 
     def _submitit_refuses(self, job: Job, error: BaseException) -> bool:
         """Whether its handler has ended the job for good. The tasks after 0 only fail over that."""
-        marker = run_dir.requeue_marker(job, "refused")
+        journal = Journal(job)
         if not (isinstance(error, utils.UncompletedJobError) and private.is_from_handler(error)):
-            return os.path.exists(marker)
+            return fold(journal.read_this_start()).requeue_was_declined
         # submitit takes a preemption for a timeout if the limit is short, or near.
         if "timed-out" in str(error) and self._state_since_a_stop() is JobState.PREEMPTED:
             return False
-        with contextlib.suppress(OSError):
-            marker.touch()
+        journal.add("requeue declined")
         return True
 
     def _was_cut_short(self) -> bool:
@@ -268,7 +238,7 @@ class Task(observers.Observer):
         names = [_registry.describe(each) for each in handlers if _registry.is_custom(each)]
         has_own = any(not name.startswith(("preempt.", "submitit.")) for name in names)
         may_be = has_own or self._config.mode in ("hands_off", "lightning")
-        return may_be and self._config.requeue and self._state_since_a_stop() in _BEING_ENDED
+        return may_be and self._config.requeue and self._state_since_a_stop() in BEING_ENDED
 
     def _stops_sent(self) -> dict[int, float]:
         """The warning and SIGTERM, with their times, if the supervisor has had them."""
@@ -279,7 +249,11 @@ class Task(observers.Observer):
 
     def _state_since_a_stop(self) -> JobState | None:
         stops = self._stops_sent()
-        return self._job.query(min(stops.values())).state if self._job and stops else None
+        return (
+            shared_query(self._job, "after a stop", min(stops.values())).state
+            if self._job and stops
+            else None
+        )
 
     def _comes_back(self, code: object, *, ask: bool) -> bool:
         outcome = self._outcome if self._outcome is not None and self._outcome.code != 0 else None
@@ -288,7 +262,7 @@ class Task(observers.Observer):
             return code == AGAIN and self._config.requeue and (outcome is None or outcome.context.may_requeue)
         if outcome is not None and (outcome.comes_back or self._config.mode == "managed"):
             return outcome.comes_back
-        return ask and self._job.query().state is JobState.REQUEUED
+        return ask and shared_query(self._job, "as a task ends").state is JobState.REQUEUED
 
     def _report_stop(self, error: BaseException | None) -> None:
         outcome = self._outcome
@@ -298,10 +272,6 @@ class Task(observers.Observer):
             return  # Slurm may yet requeue it. The caller can ask, and we cannot.
         lines = [describe(self._job, outcome), outcome.detail] if outcome and outcome.code else [str(error)]
         _dump(("error", "\n".join(f"preempt: {line}" for line in lines if line)), self._paths.result_pickle)
-
-    def _stop_watching_signals(self) -> None:
-        if self._outside is not None:
-            self._outside.close()
 
 
 def _dump(value: object, path: Path) -> None:

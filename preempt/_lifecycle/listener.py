@@ -1,0 +1,167 @@
+"""What a batch job's process does with Slurm's signals while no guard is open, once it has made one.
+
+It keeps the warning for the next guard. Below a supervisor that is all, because the supervisor ends the job.
+
+With plain `srun python`, nobody else would. So on SIGTERM a thread asks Slurm. If Slurm is ending the job,
+the thread requeues it at once, and otherwise it lets the signal end the process. The thread is no daemon, so
+Python waits for it even if the script is already on its way out.
+
+We only listen here, so the script's own handlers still run. A claimed signal is left to its owner.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from preempt._lifecycle.deadline import Deadline, Stops
+from preempt._lifecycle.finalize import context_outside_guard, state_after
+from preempt._lifecycle.forced_exit import force_exit
+from preempt._lifecycle.requeue import end_from_inside
+from preempt._outcome import AttemptProgress, Outcome
+from preempt._run.channel import Channel
+from preempt._run.job import current_job
+from preempt._scheduler import BEING_ENDED, Job, JobState
+from preempt.config import Config, signal_number
+from preempt.notice import merge
+from preempt.signals import _registry, _stops
+from preempt.signals._registry import registry
+from preempt.sync import group
+
+_listener: _Listener | None = None
+
+
+def start(config: Config, *, for_lightning: bool = False) -> None:
+    """Listen with these options, if this process is a batch job's and the mode is `managed`.
+
+    `for_lightning` asks for it in the modes that give Lightning the signals too, if there is no supervisor.
+    """
+    global _listener
+    if channel := Channel.inherited():
+        channel.tell_options(config)
+    # A daemon is a loader's or a pool's worker, whose owner ends it with SIGTERM.
+    if not _registry.on_main_thread() or multiprocessing.current_process().daemon:
+        return
+    was_for_lightning = _listener is not None and _listener.config.mode != "managed"
+    for_lightning = (for_lightning or was_for_lightning) and channel is None and config.mode != "submitit"
+    if config.mode != "managed" and not for_lightning:
+        stop()
+    elif _listener is not None:
+        _listener.configure(config)
+    elif (job := current_job()) is not None and job.is_batch():
+        _listener = _Listener(job, config, is_supervised=channel is not None)
+
+
+def stop() -> None:
+    global _listener
+    if _listener is not None and _registry.on_main_thread():
+        listener, _listener = _listener, None
+        listener.close()
+
+
+def take_over(outcome: Outcome | None) -> None:
+    """A guard has closed. After a stop, the job's fate is settled, and the script may clean up in peace."""
+    if outcome is not None and outcome.is_a_stop:
+        stop()
+    elif _listener is not None:
+        _listener.take_over(outcome)
+
+
+class _Listener:
+    def __init__(self, job: Job, config: Config, *, is_supervised: bool) -> None:
+        self._job, self._is_supervised = job, is_supervised
+        self._progress, self._has_progressed = AttemptProgress(), False
+        self._listening: set[int] = set()
+        self._undo = contextlib.ExitStack()
+        self._answering = threading.Lock()
+        self._is_closed = False
+        job.prepare()
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self.config = config
+        wanted = {signal_number(config.signal), *([] if self._is_supervised else [signal.SIGTERM])}
+        for signum in wanted - self._listening:
+            if registry.unclaimed_handler(signum) is not signal.SIG_IGN:
+                self._undo.enter_context(registry.subscribe(signum, self._on_signal, urgent=True))
+                self._listening.add(signum)
+                _stops.ignore_at_exit(signum)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._undo.close()
+
+    def take_over(self, outcome: Outcome | None) -> None:
+        if outcome is not None:
+            self._progress = outcome.progress
+            self._has_progressed |= outcome.progress.progressed
+        if signal.SIGTERM in _stops.deferred():  # The guard has finished its training in spite of it.
+            self._in_a_thread(self._requeue_if_unfinished, has_a_handler=False)
+
+    def _on_signal(self, signum: int) -> None:
+        if registry.is_claimed(signum):
+            return
+        _stops.defer(signum)
+        if signum == signal.SIGTERM and registry.unclaimed_handler(signum) is signal.SIG_DFL:
+            self._in_a_thread(self._answer_sigterm)
+        elif signum == signal.SIGTERM:
+            self._in_a_thread(self._requeue_if_unfinished, has_a_handler=True)
+
+    def _in_a_thread(self, work: Callable[..., None], **arguments: bool) -> None:
+        if not self._is_supervised:
+            threading.Thread(target=work, kwargs=arguments, name="preempt-listener", daemon=False).start()
+
+    def _stops(self) -> Stops:
+        """Empty once a guard has taken the signals, and will answer them."""
+        meanings = _stops.meanings(self.config.signal)
+        causes = ((signum, meanings.get(signum), at) for signum, at in _stops.deferred().items())
+        stops = {cause: _stops.notice_for(signum, cause, at) for signum, cause, at in causes if cause}
+        return {} if self._is_closed else stops
+
+    def _answer_sigterm(self) -> None:
+        with self._answering:  # Slurm often sends a second SIGTERM, and so does our own requeue.
+            state = state_after(self._job, stops) if (stops := self._stops()) else None
+            if not self._stops():
+                return
+            if state in BEING_ENDED:
+                force_exit(self._end_the_job(stops).code)
+            is_the_warning = self.config.signal == "TERM" and state is JobState.RUNNING
+            if not is_the_warning:
+                # Python sets handlers on the main thread only, and that one may be in native code.
+                ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def _requeue_if_unfinished(self, *, has_a_handler: bool) -> None:
+        """The script may be saving by itself, or writing its results. It gets the time that is left."""
+        if group.likely_rank() != 0:
+            return
+        script = threading.main_thread()
+        is_up = Deadline(self._job, self.config.lead_s).wait_for_the_kill(self._stops, script.is_alive)
+        has_raised = getattr(sys, "last_value", None) is not None
+        was_cut_short = not script.is_alive() and (has_a_handler or has_raised)
+        with self._answering:
+            stops = self._stops()
+            if stops and (is_up or was_cut_short) and state_after(self._job, stops) in BEING_ENDED:
+                self._end_the_job(stops)
+
+    def _end_the_job(self, stops: Stops) -> Outcome:
+        # In the other modes, the script saves in ways that we do not see.
+        stalled = self.config.mode == "managed" and not self._has_progressed
+        context = context_outside_guard(self._job, self.config, merge(stops.values()), None, stalled=stalled)
+        return end_from_inside(
+            self._job, self.config, context, self._progress, "the script was outside its guard"
+        )
+
+
+def _forget_in_child() -> None:
+    global _listener
+    _listener = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -97,7 +97,8 @@ class Jobs:
 
     def _ask(self) -> None:
         fields = "Name:|,JobId:|,State:|,RestartCnt:|,Reason:|"
-        command = ["squeue", "-h", "--me", "-t", "all", f"--name={','.join(self._names)}", "-O", fields]
+        ours = ["--me", "--all", f"--name={','.join(self._names)}"]  # `--all` is for hidden partitions.
+        command = ["squeue", "-h", *ours, "-t", "all", "-O", fields]
         reply = run_command(command, timeout_s=30)
         self._asked_at = time.monotonic()
         if reply.ok:

@@ -154,9 +154,10 @@ def _read(given: Sequence[str]) -> dict[str, str]:
 
 def _nodes(partition: str | None) -> tuple[list[_Node], int]:
     """The partition's nodes that are in service, and how many of them one job may have."""
-    where = [f"--partition={partition}"] if partition else []
+    # Either of these shows a hidden partition, and sinfo refuses both together.
+    where = f"--partition={partition}" if partition else "--all"
     states = "--states=idle,mixed,allocated,completing,power_down"
-    rows = run_command(["sinfo", "-h", "-N", *where, states, "-o", "%N|%G|%m|%s"], timeout_s=30).out
+    rows = run_command(["sinfo", "-h", "-N", where, states, "-o", "%N|%G|%m|%s"], timeout_s=30).out
     nodes, most = {}, sys.maxsize
     for name, gres, mib, largest in re.findall(r"^(.*)\|(.*)\|(\d+)\+?\|(?:\d+-)?(\w+)$", rows, re.MULTILINE):
         counts = re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)\b", re.sub(r"\(.*?\)", "", gres))

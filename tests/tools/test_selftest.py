@@ -1,6 +1,7 @@
 """`preempt selftest` on a real Slurm and on none, and that each of its checks can fail."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -8,10 +9,10 @@ import sys
 
 import pytest
 
-from preempt._selftest import checks, plan
+from preempt._selftest import checks, jobs, plan
 from preempt._selftest.checks import Evidence
 from preempt.slurm.client import Reply
-from tests.support.processes import wait_for
+from tests.support.processes import calling, wait_for
 
 
 def start(slurm, sandbox, *words, env=None):
@@ -38,8 +39,8 @@ def test_it_passes_on_a_cluster_and_leaves_nothing(slurm, sandbox):
     }
     assert process.output.startswith("Three jobs, each with: sbatch --partition=nograce --nodes=2")
     assert "warning: job 2 is pending again" in process.output
-    jobs = {name: slurm.job(number) for name, number in report["jobs"].items()}
-    assert {name: (job.state, job.restarts) for name, job in jobs.items()} == {
+    ended = {name: slurm.job(number) for name, number in report["jobs"].items()}
+    assert {name: (job.state, job.restarts) for name, job in ended.items()} == {
         "warning": ("COMPLETED", 1),
         "kill": ("COMPLETED", 1),
         "cancel": ("CANCELLED", 0),
@@ -72,6 +73,26 @@ def test_jobs_that_never_start_are_no_pass_and_no_failure(slurm, sandbox):
     assert re.search(
         r"kill +unfinished +after 1 s job 2 was pending \(JobHeld", (sandbox.folder / "report").read_text()
     )
+
+
+@pytest.mark.slurm(extra_conf=["PartitionName=secret Nodes=n[3-4] Hidden=YES"])
+def test_an_ordinary_user_finds_jobs_and_nodes_in_a_hidden_partition(slurm, sandbox):
+    def as_a_user(folder):
+        os.chdir(folder)
+        if os.getuid() == 0:  # Slurm hides nothing from root.
+            os.setuid(65534)
+        chosen = plan.make("secret", ["--hold"], {})
+        assert "--nodes=2" in chosen.options
+        with jobs.Jobs(folder, chosen.options, os.environ) as submitted:
+            submitted.submit("one", folder / "job.sh")
+            submitted.refresh()
+            assert submitted.by_name["one"].state == "PENDING"
+
+    slurm.home.chmod(0o755)
+    (slurm.home / "job.sh").write_text("#!/bin/sh\n")
+    process = sandbox.start(sys.executable, *calling(as_a_user, slurm.home), env=slurm.env)
+    assert process.wait() == 0, process.output
+    assert [row.State for row in slurm.rows("--all")] == ["CANCELLED"]
 
 
 def test_a_folder_that_the_nodes_lack_fails(slurm, sandbox):

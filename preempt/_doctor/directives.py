@@ -17,6 +17,7 @@ from preempt._doctor.shell import Word
 from preempt._doctor.source import ScriptText
 from preempt.config import signal_number
 from preempt.errors import ConfigError
+from preempt.launch import srun
 from preempt.slurm.times import parse_time
 
 # The options that bear on survival, each with the shortest abbreviation that sbatch takes for it.
@@ -39,14 +40,8 @@ _SHORT = {
     "a": "array",
     "d": "dependency",
 }
-# Options of sbatch and srun that take no value, or take one only in the same word.
-_SHORT_FLAGS = "hHOsQvVlEuXZ"
-_SHORT_OPTIONAL = "kKI"
-_FLAGS = re.compile(
-    r"(no-)?requeue|contiguous|exclusive|get-user-env|hold|ignore-pbs|nice|no-kill|over(commit|subscribe|lap)"
-    r"|parsable|propagate|quiet|reboot|spread-job|test-only|use-min-nodes|verbose|exact|label|unbuffered|pty"
-    r"|kill-on-bad-exit|preserve-env|multi-prog|immediate|resv-ports|disable-status|quit-on-interrupt|x11"
-)
+# The options that srun lacks and that take no value, or take one only in the same word.
+_SBATCH_FLAGS = ("requeue", "no-requeue", "get-user-env", "ignore-pbs")
 _ENVIRONMENT = {
     "SBATCH_SIGNAL": "signal", "SBATCH_TIMELIMIT": "time", "SBATCH_PARTITION": "partition",
     "SBATCH_OPEN_MODE": "open-mode", "SBATCH_OUTPUT": "output", "SBATCH_JOB_NAME": "job-name",
@@ -118,15 +113,15 @@ def take_option(words: list[Word], is_value: Callable[[str], bool] = lambda _: T
     """
     first = last = words.pop(0)
     if first.text.startswith("--"):
-        given, attached, value = first.text[2:].partition("=")
+        given, _, value = first.text[2:].partition("=")
         name = next(
             (n for n, least in _LONG.items() if n.startswith(given) and given.startswith(least)), given
         )
-        bare = bool(attached or _FLAGS.fullmatch(name))
+        bare = name in _SBATCH_FLAGS or srun.takes_next_word(first.text) == {False}
     elif first.text.startswith("-"):
-        letters = first.text[1:].lstrip(_SHORT_FLAGS)
+        letters = first.text[1:].lstrip(srun.SHORT_FLAGS)
         name, value = _SHORT.get(letters[:1], first.text[:2]), letters[1:]
-        bare = bool(value) or letters in _SHORT_OPTIONAL
+        bare = srun.takes_next_word(first.text) == {False}
     else:
         return Option("", first.text, first.start, first.end)
     if (

@@ -17,6 +17,7 @@ from preempt._doctor import shell, syntax
 from preempt._doctor.directives import Option, exports, take_option
 from preempt._doctor.shell import Command, Program, Word, signal_name
 from preempt._doctor.source import Files
+from preempt.launch.srun import is_out_of_reach, program_starts
 
 Kind = Literal["srun", "run", "python", "launcher", "parent", "timeout", "container", "opaque"]
 """`run` is `preempt run`. A `parent`, such as a shell, stays alive above its command and forwards nothing."""
@@ -37,8 +38,6 @@ _NOT_TRAINING = re.compile(
 )
 _ENVIRONMENT_OPTIONS = ("--python", "--name", "--prefix")
 _CLEAN_ENVIRONMENT = re.compile(r"--cleanenv|--contain(all)?|-[ecC]|--clearenv")
-# With these, a `preempt run` before srun cannot put a second one into the tasks.
-_BEYOND_SUPERVISOR = ("container", "multi-prog", "bcast", "environment", "chdir")
 BATCH_SHELL = "the batch shell"
 REQUEUES = re.compile(r"\bscontrol\s+(-\S+\s+)*requeue\b")
 SUBMITS = re.compile(rf"\bsbatch\s|{REQUEUES.pattern}")
@@ -246,7 +245,7 @@ class _LaunchParser:
 
     def _srun(self, srun: Word, words: list[Word], launch: Launch, depth: int) -> Launch:
         """Takes srun's options off `words`."""
-        options = []
+        options, texts = [], [word.text for word in words]
         end = srun.end
         while words and (words[0].text.startswith("-") or _unknown_options(words)):
             end = words[0].end
@@ -258,7 +257,8 @@ class _LaunchParser:
         start = words[0].start if words and not depth and words[0].start >= end else None
         supervised = bool(launch.layers) and launch.layers[-1].kind == "run"
         launch = dataclasses.replace(launch.under("srun", "srun"), srun_options=(*options,), task_start=start)
-        if supervised and not any(option.name.startswith(_BEYOND_SUPERVISOR) for option in options):
+        reachable = not any(map(is_out_of_reach, texts[: len(texts) - len(words)]))
+        if supervised and reachable and len(program_starts(texts)) == 1:
             launch = launch.under("run", "preempt run")
         if any(option.name == "multi-prog" for option in options):
             launch = dataclasses.replace(launch.under("opaque", "--multi-prog"), task_start=None)

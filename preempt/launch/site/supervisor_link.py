@@ -8,13 +8,16 @@ import os
 import socket
 from typing import Any
 
+_MAX_MESSAGE = 1 << 16
+_MAX_ERRORS = 20
+
 
 def _connect(folder: str) -> tuple[socket.socket, dict[str, Any]]:
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         link.settimeout(5)
         link.connect(f"\0preempt{os.path.basename(folder)}")
-        return link, json.loads(link.recv(1 << 16))
+        return link, json.loads(link.recv(_MAX_MESSAGE))
     except (OSError, ValueError):
         link.close()
         raise
@@ -31,14 +34,33 @@ def outcome(folder: str) -> dict[str, Any] | None:
     return None
 
 
-def report_error(folder: str, error: BaseException | None) -> None:
+def report_error(folder: str, error: BaseException) -> None:
     """An exit code of 1 does not tell a bug from a broken GPU, which shows most often before any guard."""
-    lines: list[str] = []
-    while error is not None and len(lines) < 5:
-        text = str(error)
-        lines.append(f"{type(error).__name__}: {text[:500]}{text[500:][-500:]}")
-        error = error.__cause__ or error.__context__
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(Exception):  # Even `str` may fail, on an exception of the program's own.
+        text = "\n".join(_shorten(f"{type(each).__name__}: {each}") for each in _with_causes(error))
         link, _ = _connect(folder)
         with link:
-            link.send(json.dumps([f"error-{os.getpid()}", {"text": "\n".join(lines)}]).encode())
+            link.send(json.dumps([f"error-{os.getpid()}", {"text": text}]).encode())
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
+    """`error`, what has led to it, and the members of exception groups: the nearest first, and each once."""
+    found = [error]
+    for each in found:
+        members = getattr(each, "exceptions", None)
+        for other in (each.__cause__ or each.__context__, *(members if isinstance(members, tuple) else ())):
+            if (
+                len(found) < _MAX_ERRORS
+                and isinstance(other, BaseException)
+                and id(other) not in map(id, found)
+            ):
+                found.append(other)
+    return found
+
+
+def _shorten(text: str) -> str:
+    """Cut out the middle until the text fits its share. In JSON one character may take 12 bytes."""
+    short, keep = text, 1500
+    while len(json.dumps(short)) > _MAX_MESSAGE // (_MAX_ERRORS + 1):
+        short, keep = f"{text[:keep]} ... {text[keep:][-keep:]}", keep * 3 // 4
+    return short

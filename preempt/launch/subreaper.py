@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,18 +20,16 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Subreaper:
-    """Starts `command` with the signals in `ignored` ignored, and all others as a shell would leave them."""
+    """Starts `command` as a shell would: it ignores only the signals that our own caller had ignored."""
 
-    def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], ignored: Iterable[int], folder: Path
-    ) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # In case it is the subreaper that is killed.
         self._code_pipe, write = os.pipe()
         supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _reap(command, env, ignored, supervisor, write, folder)
+                _reap(command, env, supervisor, write, folder)
             finally:
                 os._exit(1)
         os.close(write)
@@ -50,21 +49,15 @@ class Subreaper:
 
 
 def _reap(
-    command: Sequence[str],
-    env: Mapping[str, str],
-    ignored: Iterable[int],
-    supervisor: int,
-    code_pipe: int,
-    folder: Path,
+    command: Sequence[str], env: Mapping[str, str], supervisor: int, code_pipe: int, folder: Path
 ) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     group = os.getpgrp()
     os.setpgid(0, 0)  # Out of reach of a kill of the group. The command stays in it, and keeps the terminal.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCHLD)
-    for signum in ignored:
-        signal.signal(signum, signal.SIG_IGN)
-    child = _start(command, env, group, code_pipe)
+    if (child := os.fork()) == 0:
+        _become(command, env, group)
     while os.getppid() == supervisor:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)  # Safe here: this process has no other code.
@@ -86,16 +79,23 @@ def _reap(
     os._exit(0)
 
 
-def _start(command: Sequence[str], env: Mapping[str, str], group: int, code_pipe: int) -> int:
-    defaults = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM)
-    try:
-        return os.posix_spawnp(
-            command[0], list(command), env, setpgroup=group, setsigmask=(), setsigdef=defaults
-        )
-    except OSError as error:
-        print(f"preempt: {command[0]!r} cannot be run: {error.strerror}", file=sys.stderr, flush=True)
-        os.write(code_pipe, bytes([127 if isinstance(error, FileNotFoundError) else 126]))
-        os._exit(0)
+def _become(command: Sequence[str], env: Mapping[str, str], group: int) -> NoReturn:
+    os.setpgid(0, group)
+    for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        # Python itself ignores these two. What the site hook ignores is SIG_DFL to `getsignal`.
+        if signum in (signal.SIGPIPE, signal.SIGXFSZ) or signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, signal.SIG_DFL)
+    argv, envp = _c_array(command), _c_array([f"{name}={value}" for name, value in env.items()])
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # Unlike `os.execvpe`, the C library's function gives a script with no `#!` line to /bin/sh.
+    ctypes.CDLL(None, use_errno=True).execvpe(argv[0], argv, envp)
+    error = ctypes.get_errno()
+    print(f"preempt: {command[0]!r} cannot be run: {os.strerror(error)}", file=sys.stderr, flush=True)
+    os._exit(127 if error == errno.ENOENT else 126)
+
+
+def _c_array(texts: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * (len(texts) + 1))(*map(os.fsencode, texts), None)
 
 
 def _prctl(option: int, value: int) -> None:

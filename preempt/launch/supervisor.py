@@ -12,7 +12,6 @@ import os
 import signal
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import preempt_auto
@@ -24,6 +23,7 @@ from preempt._run.job import current_job
 from preempt._scheduler import JobState
 from preempt._waits import waits
 from preempt.config import Config, signal_number
+from preempt.launch import environment
 from preempt.launch.hub import Hub
 from preempt.launch.srun import supervise_tasks
 from preempt.launch.subreaper import Subreaper
@@ -81,7 +81,7 @@ def supervise(
     while True:
         hub = Hub()
         _change_context(launched_at=time.time())
-        subreaper = Subreaper(launched, _environment(hub.folder), held_back - {signal.SIGCHLD}, hub.folder)
+        subreaper = Subreaper(launched, environment.for_command(hub.folder, held_back), hub.folder)
         code, outcome, trained, retries_now = _run_to_end(
             subreaper, config, hub, awaited, may_retry=retry > 0, auto=auto
         )
@@ -99,18 +99,6 @@ def supervise(
 
 def _change_context(**changes: Any) -> None:
     os.environ.update(RunContext.current().to_env(**changes))
-
-
-def _environment(folder: Path) -> dict[str, str]:
-    site = str(Path(__file__).with_name("site"))
-    rest = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in (site, "")]
-    return {
-        # After 30 s torchrun would kill workers that are still saving.
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "86400",
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([site, *rest]),
-        channel.ENV: str(folder),
-    }
 
 
 def _run_to_end(

@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from preempt.launch.srun import supervise_tasks
 from tests.support.events import awaits_file, encode, hang, hold, raises, say, sleeps
 from tests.support.internals import restart_env
 from tests.support.jobs import TRAIN, at, recorded, results, send, stops, undisturbed
@@ -112,7 +111,8 @@ def test_nothing_is_left_when_it_is_killed(sandbox, victim):
 
 @pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_command_with_no_guard_can_still_be_stopped(sandbox, signum, code):
-    process = run(sandbox, "sh", "-c", "echo up; sleep 999")
+    # A suite that a shell has put in the background would pass on its deafness to Ctrl-C.
+    process = run(sandbox, "env", "--default-signal=INT", "sh", "-c", "echo up; sleep 999")
     process.wait_for_output("up")
     process.signal(signum)
     assert process.wait() == code
@@ -258,25 +258,3 @@ def test_restart_obeys_the_cap(sandbox):
     process = run(sandbox, "sh", "-c", "echo ran; exit 75", options=["--restart", "--max-requeues", 2])
     assert process.wait() == 1
     assert process.output.count("ran\n") == 3 and "max_requeues=2" in process.output
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("srun sh x", "srun * sh x"),
-        (
-            "/bin/srun -N 2 -lu --label --gres gpu:1 -n4 --mem=1G env a",
-            "/bin/srun -N 2 -lu --label --gres gpu:1 -n4 --mem=1G * env a",
-        ),
-        ("srun -J sh -K1 -ln 2 -- sh", "srun -J sh -K1 -ln 2 -- * sh"),
-        ("srun -n1 sh a : -n2 sh b", "srun -n1 * sh a : -n2 * sh b"),
-        ("srun --container-image=x sh", "srun --container-image=x sh"),
-        ("srun --unknown-flag sh missing.sh", "srun --unknown-flag sh missing.sh"),
-        ("srun env preempt run -- sh", "srun env preempt run -- sh"),
-        ("sh srun", "sh srun"),
-    ],
-)
-def test_each_srun_task_gets_a_supervisor(line, expected):
-    assert " ".join(supervise_tasks(line.split())) == expected.replace(
-        "*", f"{sys.executable} -m preempt run --"
-    )

@@ -1,72 +1,115 @@
-"""Runs first in every Python below `preempt run`, and then hands over to the site's own file, if any."""
+"""Runs first in every Python below `preempt run`, and then hands over to the site's own file, if any.
+
+A job may also start an old Python, such as the system's. So this file keeps to the syntax of Python 2.7.
+"""
 
 import os
 import sys
-from types import ModuleType
+from types import ModuleType  # noqa: F401 (The type comments use it.)
 
 
-def _load(name: str) -> ModuleType:
+def _load(name):
+    # type: (str) -> ModuleType
     """A module by its path from here, kept out of `sys.modules`: the program may have one of that name."""
     import importlib.util
 
-    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+    path = os.path.join(os.path.dirname(__file__), name + ".py")
     spec = importlib.util.spec_from_file_location(os.path.basename(name), path)
     assert spec is not None and spec.loader is not None
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
-def _report_error(channel: str) -> None:
-    if isinstance(error := getattr(sys, "last_value", None), Exception):
+def _survive_signals():
+    # type: () -> None
+    """Have the kernel ignore the warning signals, while `signal.getsignal` still says SIG_DFL.
+
+    Some sites signal every descendant, even one that is still importing. But a program such as Lightning
+    sets its own handler only where it finds SIG_DFL.
+    """
+    import signal
+
+    # A SIG_IGN is ours only if this hook has set it in a Python above. Any other is the user's, and stays.
+    inherited = os.environ.get("_PREEMPT_IGNORED", "").split()
+    ours = [
+        int(word)
+        for word in os.environ.get("_PREEMPT_SURVIVE", "").split()
+        if signal.getsignal(int(word)) == signal.SIG_DFL
+        or (signal.getsignal(int(word)) == signal.SIG_IGN and word in inherited)
+    ]
+    os.environ["_PREEMPT_IGNORED"] = " ".join(map(str, ours))
+    try:
+        for signum in ours:
+            signal.signal(signum, signal.SIG_IGN)  # At once, since the next import takes a while.
+        import ctypes
+
+        libc, mask = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    except (ImportError, OSError, ValueError):  # This Python has no ctypes, or it is a subinterpreter.
+        return
+    libc.sigprocmask(0, None, mask)
+    for signum in ours:
+        libc.sighold(signum)  # Blocked, because it would kill us between the next two lines.
+        signal.signal(signum, signal.SIG_DFL)
+        libc.sigignore(signum)
+    libc.sigprocmask(getattr(signal, "SIG_SETMASK", 2), mask, None)
+
+
+def _report_error(channel):
+    # type: (str) -> None
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, Exception):
         _load("supervisor_link").report_error(channel, error)
 
 
-def _add_callback(module: ModuleType) -> None:
+def _add_callback(module):
+    # type: (ModuleType) -> None
     try:
         import preempt_auto
     except ImportError:
-        print(f"preempt: --auto needs preempt-slurm to be installed for {sys.executable}", file=sys.stderr)
+        sys.stderr.write("preempt: --auto needs preempt-slurm to be installed for " + sys.executable + "\n")
     else:
         preempt_auto.patch_transformers(module)
 
 
-def _prepare() -> None:
+def _link(channel):
+    # type: (str) -> None
     import atexit
-    import importlib
-    import signal
 
-    here = os.path.dirname(__file__)
-    if channel := os.environ.get("_PREEMPT_CHANNEL"):
-        # Ignored signals are inherited, but not through srun, whose tasks slurmd starts.
-        for signum in (signal.SIGUSR1, signal.SIGUSR2):
-            if signal.getsignal(signum) == signal.SIG_DFL:
-                signal.signal(signum, signal.SIG_IGN)
-        atexit.register(_report_error, channel)
-        argv = getattr(sys, "orig_argv", [])
-        is_worker = os.environ.get("_PREEMPT_LAUNCHER") == str(os.getppid())
-        restarted = is_worker and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if restarted or any("torch" in word or "accelerate" in word for word in argv[1:4]):
-            launchers, link = _load("launchers"), _load("supervisor_link")
-            if restarted:
-                launchers.stay_stopped(lambda: link.outcome(channel))
-            if launchers.is_launcher(argv):
-                os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
-                launchers.silence_after_a_stop(lambda: link.outcome(channel))
-                versions = _load("../../_torch_versions")
-                when_imported = _load("../../_imports").when_imported
-                when_imported(versions.TORCHRUN_PROCESSES, versions.obey_shutdown_timeout)
+    atexit.register(_report_error, channel)
+    argv = getattr(sys, "orig_argv", [])
+    is_worker = os.environ.get("_PREEMPT_LAUNCHER") == str(os.getppid())
+    restarted = is_worker and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if restarted or any("torch" in word or "accelerate" in word for word in argv[1:4]):
+        launchers, link = _load("launchers"), _load("supervisor_link")
+        if restarted:
+            launchers.stay_stopped(lambda: link.outcome(channel))
+        if launchers.is_launcher(argv):
+            os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
+            launchers.silence_after_a_stop(lambda: link.outcome(channel))
+            versions = _load("../../_torch_versions")
+            when_imported = _load("../../_imports").when_imported
+            when_imported(versions.TORCHRUN_PROCESSES, versions.obey_shutdown_timeout)
+
+
+def _prepare():
+    # type: () -> None
+    owner = os.environ.get("_PREEMPT_JOB")
+    if owner and os.environ.get("SLURM_JOB_ID", owner) != owner:
+        return  # A supervised job has submitted this one, which has only inherited its variables.
+    channel = os.environ.get("_PREEMPT_CHANNEL")
+    if channel:
+        _survive_signals()
+    if sys.version_info < (3, 8):  # noqa: UP036 (An older Python cannot read the files that `_load` loads.)
+        return
+    if channel:
+        _link(channel)
     if os.environ.get("_PREEMPT_AUTO"):
         _load("../../_imports").when_imported("transformers.trainer", _add_callback)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
-    ours = sys.modules.pop(__name__)
-    try:
-        importlib.import_module(__name__)
-    except ModuleNotFoundError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, ours)
 
 
 if __name__ == "sitecustomize":
     _prepare()
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    # If the site has no such file, this raises the ImportError that Python expects, and passes over.
+    __import__(sys.modules.pop(__name__).__name__)

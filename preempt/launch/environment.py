@@ -1,0 +1,28 @@
+"""The environment in which `preempt run` starts its command. `site/sitecustomize.py` reads it."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+from preempt._run import channel
+
+_NEVER_IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
+
+
+def for_command(folder: Path, held_back: Iterable[int]) -> dict[str, str]:
+    """`folder` is the hub's. Each Python below must survive the signals in `held_back` while it imports."""
+    site = str(Path(__file__).with_name("site"))
+    # An empty entry means the working folder, but an empty variable has no entry.
+    entries = path.split(os.pathsep) if (path := os.environ.get("PYTHONPATH")) else []
+    return {
+        # After 30 s torchrun would kill workers that are still saving.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "86400",
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([site, *(entry for entry in entries if entry != site)]),
+        channel.ENV: str(folder),
+        "_PREEMPT_SURVIVE": " ".join(str(int(each)) for each in held_back if each not in _NEVER_IGNORED),
+        "_PREEMPT_IGNORED": "",  # The command inherits none of the signals that the hook has ignored here.
+    }

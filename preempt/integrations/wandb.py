@@ -16,7 +16,7 @@ from preempt._waits import waits
 from preempt.guard import Guard, attempt_of
 from preempt.integrations._patches import wrap_for_good
 from preempt.integrations._trackers import TrackerRun, stored_id
-from preempt.integrations._wandb_history import Journal, last_step_offline
+from preempt.integrations._wandb_history import RowLog, last_step_offline
 from preempt.sync.group import likely_rank
 
 __all__ = ["init"]
@@ -65,7 +65,7 @@ class _WandbRun(TrackerRun):
     def __init__(self, guard: Guard, run: Any) -> None:
         super().__init__(attempt_of(guard), "wandb", run.id)
         self.run, self._is_marked = run, False
-        self._journal: Journal | None = None
+        self._journal: RowLog | None = None
         self._next_step = 0
 
     def log(self, send: Callable[..., None], data: Any, step: int | None, commit: bool | None) -> None:
@@ -81,8 +81,8 @@ class _WandbRun(TrackerRun):
             self._next_step = max(self._next_step, step + commit)
         return None
 
-    def _rewind(self, send: Callable[..., None]) -> Journal:
-        journal = self._journal = Journal(self.attempt.dir, is_new=not self.continues)
+    def _rewind(self, send: Callable[..., None]) -> RowLog:
+        journal = self._journal = RowLog(self.attempt.dir, is_new=not self.continues)
         last = max(last_step_offline(self.run) if self.run.offline else -1, self.run.step - 1)
         self._next_step = last + 1
         for row in journal.rewind(self.attempt.first_step, last):

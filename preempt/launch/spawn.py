@@ -61,9 +61,10 @@ def run_ranks(
     listener.start(config)
     forwarder = SignalForwarder(config, Hub(), children.processes_below, is_command=False)
     arrived: collections.deque[int] = collections.deque()
+    job = current_job()
     env = {
         channel.ENV: str(forwarder.hub.folder),
-        **RunContext.current().to_env(scope=f"{run_dir.next_ordinal()}."),
+        **RunContext.current().to_env(scope=f"{run_dir.next_ordinal()}.", step=job.step if job else ""),
     }
     try:
         with _taking_signals(config, arrived.append):
@@ -81,7 +82,7 @@ def run_ranks(
             error = _error(children, outcome, reported)
     finally:
         forwarder.close()
-    for signum, notice in forwarder.notices.items() if error is None and current_job() else ():
+    for signum, notice in forwarder.notices.items() if error is None and job else ():
         if notice.cause in (Cause.WARNING, Cause.TERMINATED):  # It came too late for the children.
             _stops.defer(signum, at=notice.at)
     listener.take_over(outcome or reported)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from preempt._context import RunContext
+from preempt._context import RunContext, slurm_variables
 from preempt.errors import ConfigError
 
 ATTACHED_ENV = "_PREEMPT_ATTACHED"
@@ -190,8 +190,9 @@ def _folder(value: Any) -> Path:
 
 def _expand_variables(folder: Path) -> Path:
     """Not in `_folder`: what was given travels to the job as it is, where `$SLURM_JOB_ID` has its value."""
+    variables = {**slurm_variables(), **os.environ}
     # `os.path.expandvars` would turn "$EMPTY/runs" into "/runs".
-    text = VARIABLE.sub(lambda match: os.environ.get(match[1] or match[2]) or match[0], str(folder))
+    text = VARIABLE.sub(lambda match: variables.get(match[1] or match[2]) or match[0], str(folder))
     if text == str(folder):
         return folder
     # A folder that really has a "$" in its name keeps it. One that is named "$SCRATCH" is an accident, and

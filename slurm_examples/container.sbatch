@@ -13,7 +13,7 @@
 export MASTER_ADDR=${MASTER_ADDR:-$(hostname)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
-# The container must see the submit folder and the environment. With no CONTAINER, a PATH that holds
+# The container must see the submit folder. With no CONTAINER, a PATH that holds
 # only Python's own folder stands in for one.
 read -r -a container <<<"${CONTAINER:-}"
 [ ${#container[@]} -gt 0 ] || container=(env "PATH=$(dirname "$(command -v python)")")

@@ -10,6 +10,7 @@ We only listen here, so the script's own handlers still run. A claimed signal is
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import multiprocessing
@@ -82,7 +83,9 @@ class _Listener:
         self._undo = contextlib.ExitStack()
         self._answering = threading.Lock()
         self._is_closed = False
+        self._threads: list[threading.Thread] = []
         job.prepare()
+        atexit.register(self._wait_for_the_answer)
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -114,7 +117,16 @@ class _Listener:
             self._in_a_thread(self._requeue_if_unfinished, has_a_handler=True)
 
     def _in_a_thread(self, work: Callable[..., None], **arguments: bool) -> None:
-        threading.Thread(target=work, kwargs=arguments, name="preempt-listener", daemon=False).start()
+        thread = threading.Thread(target=work, kwargs=arguments, name="preempt-listener", daemon=False)
+        thread.start()
+        self._threads.append(thread)
+
+    def _wait_for_the_answer(self) -> None:
+        """A handler's `sys.exit` can be so quick that Python has found no thread of ours to wait for."""
+        if self is _listener:
+            registry.flush()
+            for thread in self._threads:
+                thread.join()
 
     def _stops(self) -> Stops:
         """Empty once a guard has taken the signals, and will answer them."""

@@ -47,7 +47,7 @@ def requeue_with(config: Config) -> bool:
 
 
 def end_from_inside(
-    job: Job,
+    job: Job | None,
     config: Config,
     context: ExitContext,
     progress: AttemptProgress | None = None,
@@ -59,7 +59,7 @@ def end_from_inside(
         job,
         config,
         lambda: query_and_decide(job, context, progress, detail),
-        question=question_of_step(job, "how the ranks end"),
+        question=question_of_step(job, "how the ranks end") if job else None,
         supervised=Channel.inherited() is not None,
         at_once=at_once,
     )

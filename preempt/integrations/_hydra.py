@@ -173,7 +173,7 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
     chosen = Config(options)
     inherited = json.loads(os.environ.get(ATTACHED_ENV, "{}"))
     context, env = RunContext.current(), {}
-    changes = {"cwd": config.hydra.runtime.cwd}
+    changes: dict[str, Any] = {"cwd": config.hydra.runtime.cwd}
     if "signal" in options and "signal" not in inherited:
         env["PREEMPT_SIGNAL"] = options.pop("signal")  # We have not asked Slurm for it, so code may differ.
     number = OmegaConf.select(config, "hydra.job.num")
@@ -183,6 +183,7 @@ def _job_environment(config: DictConfig) -> dict[str, str]:
             changes["scope"] = f"{context.scope}{number}."
         if chosen.dir or chosen.name:
             changes["subfolder"] = _subfolder(config, number)
+    changes["exported"] = {**context.exported, **env}
     if (root := _notes(config).get(f"root {number}")) and likely_rank() == 0:
         changes["root"] = root
     return {**env, **as_attached({**inherited, **options}), **context.to_env(**changes)}

@@ -172,7 +172,7 @@ def test_the_drill_signals_the_whole_tree(sandbox, needs_a_program):
     cli = Commands(sandbox)
     command = cli.warm(JOB.with_name("drilled_job.py"), "program" if needs_a_program else "")
     output = cli.run("drill", "--steps", 12, "--stops", 2, "--", *command, code=int(needs_a_program))
-    assert ("went to the job's children too, and cat" in output) == needs_a_program, output
+    assert ("raised BrokenPipeError" in output) == needs_a_program, output
 
 
 def log_to_wandb(when, notice, renamed):

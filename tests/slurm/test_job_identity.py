@@ -20,7 +20,7 @@ def submits_a_child(line, *events, nodes=1):
         if me.rank == 0:
             script = f"#!/bin/bash\n{HEAD}export MASTER_PORT={free_port()}\n{line}\n"
             Path("child.sbatch").write_text(script)
-            command = ["sbatch", "--parsable", f"--nodes={nodes}", "child.sbatch", TRAIN, spec]
+            command = ["sbatch", "--parsable", f"-N{nodes}", f"-n{nodes}", "child.sbatch", TRAIN, spec]
             Path("child.id").write_bytes(subprocess.run(command, check=True, capture_output=True).stdout)
 
     return action

@@ -5,9 +5,13 @@ import sys
 import pytest
 
 from tests.slurm.batch import PLAIN, WARM_SUPERVISED, stays_in_the_first_start, submit
+from tests.support import internals
 from tests.support.events import encode, hold, raises
 from tests.support.jobs import TRAIN, at, send
 from tests.support.processes import free_port, warm_tasks
+
+PATIENT = internals.waits_env(turn_s=60)
+"""On a busy machine, task 0 may be so slow that another task rightly takes its turn."""
 
 
 def callers(slurm):
@@ -25,7 +29,9 @@ def test_only_task_0_calls_slurm_in_a_preempted_job_with_no_exported_variables(s
     tasks = callers(slurm)
     events, spec = ([at(3, hold)], {}) if place == "in a step" else ([], {"after": stays_in_the_first_start})
     line = f"unset ENVIRONMENT; {line}"  # As --export=NONE does, which would also take the tests' variables.
-    job = submit(slurm, *events, line=line, nodes=3, env=warm_tasks(), sbatch=["-p", "cancel"], **spec)
+    job = submit(
+        slurm, *events, line=line, nodes=3, env=warm_tasks() | PATIENT, sbatch=["-p", "cancel"], **spec
+    )
     job.wait_for_output("holding" if events else "working", count=3)
     job.preempt()
     assert (job.wait(), job.restarts, len(slurm.requeues())) == ("COMPLETED", 1, 1), job.output
@@ -34,7 +40,7 @@ def test_only_task_0_calls_slurm_in_a_preempted_job_with_no_exported_variables(s
 
 def test_only_task_0_calls_slurm_over_another_ranks_fault(slurm):
     tasks = callers(slurm)
-    job = submit(slurm, at(3, raises(OSError(5, "Input/output error")), rank=2), nodes=3)
+    job = submit(slurm, at(3, raises(OSError(5, "Input/output error")), rank=2), nodes=3, env=PATIENT)
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
     assert set(tasks()) == {"0"}, slurm.calls()
 
@@ -42,7 +48,7 @@ def test_only_task_0_calls_slurm_over_another_ranks_fault(slurm):
 @pytest.mark.parametrize("line", [PLAIN, WARM_SUPERVISED], ids=["plain", "supervised"])
 def test_only_task_0_calls_slurm_under_salloc(slurm, line):
     tasks = callers(slurm)
-    env = {**warm_tasks(), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env = {**warm_tasks(), **PATIENT, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = f'{line.replace("srun python", f"srun {sys.executable}")} 2>&1; echo "exit $?"'
     spec = encode(send("USR2", 3, training=1), trainings=2)
     output = slurm.run("salloc", "--nodes=3", "sh", "-c", command, "sh", TRAIN, spec, env=env, timeout=120)

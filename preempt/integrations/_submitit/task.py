@@ -13,14 +13,15 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from submitit import JobEnvironment
 from submitit.core import submission, utils
 
 from preempt import _faults
 from preempt._lifecycle import listener, observers
-from preempt._lifecycle.finalize import describe
+from preempt._lifecycle.finalize import context_outside_guard, describe
+from preempt._lifecycle.requeue import end_from_inside
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, Outcome
 from preempt._run import run_dir
@@ -104,26 +105,40 @@ class Task(observers.Observer):
         if config.mode == "managed":
             is_a_restart = run_dir.restart_number(self._job) > 0
             self._has_had_a_guard = is_a_restart and fold(Journal(self._job).read()).has_had_a_guard
-            self._submitits_handler: Any = signal.signal(signal_number(config.signal), self._on_warning)
-            if config.signal != "TERM":
-                signal.signal(signal.SIGTERM, _stops.defer)
+            stop_signals = {signal_number(config.signal), signal.SIGTERM}
+            self._submitits: dict[int, Any] = {
+                each: signal.signal(each, self._on_signal) for each in stop_signals
+            }
         apply_mode(config)
         # Until a guard is made, the supervisor will do. A listener can keep a signal from waking our thread.
         listener.stop()
         for early in dict.fromkeys(self._early):
-            if not callable(signal.getsignal(early)):
-                raise SystemExit(AGAIN)  # Its owner is not there yet, and nothing is lost by starting again.
-            signal.raise_signal(early)
+            if callable(signal.getsignal(early)):
+                signal.raise_signal(early)
+            elif self._is_task_0:  # Its owner is not there yet, and nothing is lost by starting again.
+                self._start_again(early)
 
-    def _on_warning(self, signum: int, frame: FrameType | None) -> None:
+    def _start_again(self, signum: int) -> NoReturn:
+        _stops.absorb_sigterm()
+        notice = _stops.notice_for(signum, _stops.meanings(self._config.signal)[signum])
+        context = context_outside_guard(self._job, self._config, notice, None, stalled=True)
+        self._outcome = end_from_inside(self._job, self._config, context, at_once=True)
+        if self._supervisor is not None:
+            self._supervisor.report(self._outcome)
+        raise Aborted(self._outcome.code, f"{notice.what} came before the job had begun")
+
+    def _on_signal(self, signum: int, frame: FrameType | None) -> None:
         """In `managed` mode while no guard is open. The supervisor requeues the job if none comes in time."""
         if self._has_returned or os.getpid() != self._pid:  # submitit would save a DataLoader worker's state.
             return
         _stops.defer(signum)
-        if self._has_had_a_guard or not self._is_task_0:
-            return
-        if private.would_requeue(self._submitits_handler, self._delayed):
-            self._submitits_handler(signum, frame)
+        handler = self._submitits[signum]
+        if signum != signal_number(self._config.signal) or not self._is_task_0:
+            handler(signum, frame)  # It only logs.
+        elif self._has_had_a_guard:
+            log.info("%s came outside a guard, and is kept for the next one", _registry.name(signum))
+        elif private.would_requeue(handler, self._delayed):
+            handler(signum, frame)
         elif self._supervisor is not None and self._has_own_checkpoint():
             # It has used up submitit's `max_num_timeout`. A guard that still opens tells its own options.
             self._supervisor.tell_options(Config(self._config, requeue=False))

@@ -57,8 +57,9 @@ def test_a_sweep_in_one_batch_job_resumes_where_it_was(app, slurm):
     assert Path(first["guard"]).parts[-2:] == ("warn_at=null", "fit")
 
     slurm.run("scontrol", "requeue", job.id)  # As Slurm may do with a job that has finished.
-    job.wait_for_output("this command is skipped")
-    assert (job.wait(), job.restarts, app.reports()) == ("COMPLETED", 2, [])
+    job.wait_for_output("nothing is left to do", count=3)
+    assert (job.wait(), job.restarts) == ("COMPLETED", 2)
+    assert [report["seen"] for report in app.reports()] == [first["seen"], second["seen"]]
 
 
 @pytest.mark.slurm(grace_s=8)

@@ -287,7 +287,7 @@ def test_a_preemption_anywhere_outside_the_guard_brings_the_job_back(cluster):
 
 
 @pytest.mark.usefixtures("warm")
-def test_a_crash_comes_back_and_a_finished_job_is_not_run_again(cluster):
+def test_a_crash_comes_back_and_a_finished_job_gives_the_same_result_again(cluster):
     def stale():
         if not restarts():
             raise OSError(errno.ESTALE, "Stale file handle")
@@ -302,7 +302,7 @@ def test_a_crash_comes_back_and_a_finished_job_is_not_run_again(cluster):
 
     cluster.run("scontrol", "requeue", crashing.job_id)
     assert ended(cluster, crashing) == [("COMPLETED", 2)]
-    assert crashing.stdout().count("the tail") == 2 and "this command is skipped" in crashing.stderr()
+    assert crashing.stdout().count("the tail") == 4
     assert [result["seen"][-3:] for result in crashing.results()] == [[1, 1, 1]] * 2
 
 

@@ -159,11 +159,13 @@ def become(request, streams):
     # Fresh processes do not share their seeds.
     sys.modules["torch"].seed()
     sys.modules["numpy"].random.seed()
-    if request["argv"][0] == "-m":
-        sys.argv, sys.path[0] = request["argv"][1:], request["cwd"]
+    argv, cwd = request["argv"], request["cwd"]
+    del request, streams  # A guard would take them for arguments of the script, by which it tells runs apart.
+    if argv[0] == "-m":
+        sys.argv, sys.path[0] = argv[1:], cwd
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
-        sys.argv = request["argv"]
+        sys.argv = argv
         sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
         runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -17,6 +17,7 @@ import traceback
 import psutil
 
 from benchmarks import _report
+from benchmarks.chaos.combined.trial import CombinedTrial
 from benchmarks.chaos.faults import SLURM
 from benchmarks.chaos.plan import make_trial
 from benchmarks.chaos.trial import Trial
@@ -28,9 +29,9 @@ TINY_SEEDS = (7, 16)
 
 
 def run_trial(plan):
-    """Returns the hits of each attempt that they cut short, and the breach if there was one."""
+    """Returns the fault and the hits of each attempt that was cut short, and the breach if there was one."""
     folder = tempfile.mkdtemp(prefix=f"chaos-{plan['seed']}-")
-    trial, breach = Trial(plan, folder), None
+    trial, breach = (CombinedTrial if plan["features"] else Trial)(plan, folder), None
     try:
         trial.run()
         shutil.rmtree(folder)
@@ -38,9 +39,11 @@ def run_trial(plan):
         breach = f"{error}\nIts files are in {folder}"
     except Exception:
         breach = f"the trial itself failed, in {folder}:\n{traceback.format_exc()}"
-    cut_short = {
-        n: each.hits for n, each in enumerate(trial.attempts) if each.hits and each.ended != "completed"
-    }
+    cut_short = [
+        (each.strikes[0].get("fault", "burst of signals"), each.hits)
+        for each in trial.attempts
+        if each.hits and each.ended != "completed"
+    ]
     return cut_short, breach
 
 
@@ -80,10 +83,15 @@ def count(counts, plan, cut_short):
         "workers": plan["workers"],
         "helpers": plan["helpers"] or "none",
     }
-    for number, hits in cut_short.items():
+    for fault, hits in cut_short:
         for kind, value in facts.items():
             counts[kind][value] += 1
-        counts["faults"][plan["attempts"][number][0].get("fault", "burst of signals")] += 1
+        counts["faults"][fault] += 1
+        counts["combined"]["yes" if plan["features"] else "no"] += 1
+        for feature in plan["features"]:
+            counts["features"][feature] += 1
+        for pair in itertools.combinations(plan["features"], 2):
+            counts["pairs of features"][" with ".join(pair)] += 1
         for hit in hits:
             counts["hits"][hit.name] += 1
             counts["phases"][hit.phase] += 1
@@ -116,7 +124,7 @@ def main():
     for plan, cut_short, breach in run_trials(plans, args.jobs):
         count(counts, plan, cut_short)
         counts["trials"]["breached" if breach else "exact"] += 1
-        what = f"seed {plan['seed']}, {plan['kind']}, {plan['launch']}"
+        what = ", ".join([f"seed {plan['seed']}", plan["kind"], plan["launch"], *plan["features"]])
         progress = f"{counts['where'].total():>4} interruptions, {time.monotonic() - began:>4.0f} s"
         print(f"{progress}: {what}: {'BREACH' if breach else 'ok'}", flush=True)
         if breach:

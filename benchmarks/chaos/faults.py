@@ -28,6 +28,9 @@ class Fault:
     """Whether the step that was hit must be in a checkpoint afterwards."""
     endless: bool = False
     """The phase never ends by itself, like work that takes longer than the job has left."""
+    retried: bool = False
+    """Whether `preempt run --retry` answers it on the same nodes."""
+    one_rank: bool = False
     weight: float = 1
 
 
@@ -36,10 +39,11 @@ FAULTS = {
     "termination": Fault(("TERM",), LOCAL, ends=("terminated",), saves=True),
     "preemption": Fault(("preemption",), SLURM, saves=True, weight=2),
     "time limit": Fault(("time limit",), SLURM, saves=True, weight=0.7),
-    **{f"all ranks die of {name}": Fault((name,), RUN, weight=2.5) for name in DEATHS},
+    **{f"all ranks die of {name}": Fault((name,), RUN, retried=True, weight=2.5) for name in DEATHS},
+    "one rank is killed": Fault(("KILL",), ("srun preempt run",), retried=True, one_rank=True, weight=3),
     "hardware error": Fault(("ECC",), ANY, ("forward",), weight=0.6),
-    "ESTALE": Fault(("ESTALE",), ANY, ("forward",), weight=0.6),
-    "EIO": Fault(("EIO",), ANY, ("forward",), weight=0.6),
+    "ESTALE": Fault(("ESTALE",), ANY, ("forward",), retried=True, weight=0.6),
+    "EIO": Fault(("EIO",), ANY, ("forward",), retried=True, weight=0.6),
     "warning, full disk": Fault(("full disk", "USR2"), ANY, weight=0.6),
     "preemption, full disk": Fault(("full disk", "preemption"), SLURM),
     "warning, short stall": Fault(("short stall", "USR2"), ANY, saves=True, weight=0.6),

@@ -15,6 +15,7 @@ import time
 
 import psutil
 
+from benchmarks.chaos.wire import MOST_BYTES
 from tests.support.processes import shared_folder
 
 PAUSE_S = 12
@@ -39,6 +40,8 @@ class Hit:
 class Attempt:
     saved_before: int
     """The step of the newest checkpoint."""
+    strikes: list[dict]
+    """What was planned for it."""
     hits: list[Hit] = dataclasses.field(default_factory=list)
     ranks: dict[int, psutil.Process] = dataclasses.field(default_factory=dict)
     tasks: dict[int, psutil.Process] = dataclasses.field(default_factory=dict)
@@ -51,12 +54,18 @@ class Attempt:
         return {hit.name for hit in self.hits}
 
 
+def saved_step(run_dir):
+    found = (re.fullmatch(r"step-(\d+)", path.name) for path in run_dir.glob("step-*"))
+    return max((int(match[1]) for match in found if match), default=0)
+
+
 class Injector:
     """Serves only within `serve`, so nothing is hit while the oracle looks."""
 
-    def __init__(self, launch, run_dir, disk):
-        self._launch, self._run_dir, self._disk = launch, run_dir, disk
+    def __init__(self, plan, run_dir, disk):
+        self._plan, self._run_dir, self._disk = plan, run_dir, disk
         self.attempts = []
+        self._first = 0
         self.launcher_pid = self.job = None
         """The trial sets one of them for each submission."""
         self.address = shared_folder() / f"injector-{os.getpid()}.sock"
@@ -77,17 +86,18 @@ class Injector:
     def controller_is_paused(self):
         return self._resume_controller in self._timers
 
-    def saved_step(self):
-        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self._run_dir.glob("step-*"))
-        return max((int(match[1]) for match in found if match), default=0)
+    def begin_a_submission(self):
+        self._first = len(self.attempts)
+        self.attempt(self._first)
 
     def attempt(self, number):
         """That attempt, which is taken to begin now if it is new."""
         while len(self.attempts) <= number:
             self.heal()
             if self.attempts:
-                self.attempts[-1].saved_after = self.saved_step()
-            self.attempts.append(Attempt(self.saved_step()))
+                self.attempts[-1].saved_after = saved_step(self._run_dir)
+            planned = self._plan["attempts"][len(self.attempts) :]
+            self.attempts.append(Attempt(saved_step(self._run_dir), planned[0] if planned else []))
         return self.attempts[number]
 
     def heal(self):
@@ -109,27 +119,42 @@ class Injector:
             with self._listener.accept()[0] as connection:
                 connection.settimeout(1)
                 try:
-                    request = json.loads(connection.recv(4096))
+                    request = json.loads(connection.recv(MOST_BYTES))
                 except (OSError, ValueError):  # An earlier hit has killed or frozen the rank.
                     continue
-                if self.job and self.job.cluster.extra_starts(self.job.id):  # No attempt of the plan's.
-                    connection.send(b"!")
-                else:
-                    self._obey(request)
+                answer = json.dumps(self._answer(request)).encode()
+                with contextlib.suppress(OSError):  # This hit has killed it.
+                    connection.send(answer)
         for undo in [undo for undo, due in self._timers.items() if due < time.monotonic()]:
             del self._timers[undo]
             undo()
 
+    def _answer(self, request):
+        if self.job and self.job.cluster.extra_starts(self.job.id):  # No attempt of the plan's.
+            return {"attempt": None, "strikes": []}
+        return self._obey(request)
+
+    def _number(self, request):
+        """Which attempt a rank belongs to that has just begun."""
+        if self._plan["launch"] == "preempt run --restart":  # It has one rank, which calls once each time.
+            return len(self.attempts) if self.attempts[-1].ranks else len(self.attempts) - 1
+        return self._first + request["restarts"]
+
     def _obey(self, request):
-        attempt, rank = self.attempt(request["attempt"]), request["rank"]
+        number, rank = request["attempt"] if "hit" in request else self._number(request), request["rank"]
+        attempt = self.attempt(number)
         if attempt.ended or attempt is not self.attempts[-1]:
-            return
-        if "hit" not in request:
-            task = request["slurm_task"] if self._launch == "srun preempt run" else self.launcher_pid
+            return {"attempt": number, "strikes": []}
+        if "hit" in request:
+            self._hit(attempt, rank, request)
+        else:
+            task = request["slurm_task"] if self._plan["launch"] == "srun preempt run" else self.launcher_pid
             with contextlib.suppress(psutil.Error):
                 attempt.tasks[rank] = psutil.Process(int(task or request["pid"]))
                 attempt.ranks[rank] = psutil.Process(request["pid"])
-            return
+        return {"attempt": number, "strikes": attempt.strikes}
+
+    def _hit(self, attempt, rank, request):
         plan = request["hit"]
         hit = Hit(
             plan["name"], request["phase"], plan["ranks"], plan["to"], attempt.saved_before + request["steps"]

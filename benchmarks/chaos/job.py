@@ -8,18 +8,14 @@ import json
 import os
 import pathlib
 import resource
-import socket
+import subprocess
 import threading
 import time
 
-from benchmarks.chaos import helpers
+from benchmarks.chaos import helpers, wire
 from benchmarks.chaos.faults import AFTER, BEFORE, FAULTS
-from preempt._context import RunContext
 
 trial = json.loads(pathlib.Path("trial.json").read_text())
-restarts = int(os.environ.get("SLURM_RESTART_COUNT", RunContext.current().restarts))
-attempt = int(os.environ["CHAOS_FIRST_ATTEMPT"]) + restarts
-strikes = trial["attempts"][attempt] if attempt < len(trial["attempts"]) else []
 visits = collections.Counter()
 pauses_s = collections.deque()
 """For the next steps. A signal that is still on its way must not find this tiny training finished."""
@@ -29,12 +25,19 @@ def me():
     return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
 
 
+def my_fold():
+    return int(os.environ.get("CHAOS_FOLD", 0))
+
+
+@functools.cache
+def orders():
+    """The number of this attempt and its strikes, which the injector gives to a rank that has just begun."""
+    task = os.environ.get("CHAOS_TASK_PID") or os.environ.get("SLURM_TASK_PID")
+    return wire.ask(rank=me(), fold=my_fold(), pid=os.getpid(), slurm_task=task)
+
+
 def ask(**request):
-    """Returns once the injector has done it, with whether this start is to be left alone."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-        connection.connect(os.environ["CHAOS_INJECTOR"])
-        connection.send(json.dumps({"attempt": attempt, "rank": me(), **request}).encode())
-        return bool(connection.recv(1))
+    wire.ask(attempt=orders()["attempt"], rank=me(), **request)
 
 
 def fire(hit, phase):
@@ -47,9 +50,13 @@ def fire(hit, phase):
         pauses_s.extend([0.2, 0.5, 1, 2, 3, 3, 3])
 
 
-def reach(phase):
+def reach(phase, **facts):
+    """A combined trial passes any `facts` on to the oracle."""
+    if facts and trial["features"]:
+        ask(news=phase, **facts)
     visits[phase] += 1
-    for strike in strikes:
+    attempt = orders()["attempt"]
+    for strike in orders()["strikes"]:
         if (strike["phase"], strike["nth"]) != (phase, visits[phase]):
             continue
         if phase in BEFORE + AFTER:  # No collective keeps the ranks together here.
@@ -62,7 +69,20 @@ def reach(phase):
             set_off(strike)
 
 
+def submit(child):
+    """Submit a job with this rank's environment. Unless it starts late, wait until it is in its guard."""
+    files = pathlib.Path(f"child-{child['fold']}").absolute()
+    folder = "off-the-disk" if trial["disk"] else "."  # The disk's faults are for the parent alone.
+    command = ["sbatch", "--parsable", files.with_suffix(".sbatch")]
+    files.with_suffix(".id").write_bytes(subprocess.check_output(command, cwd=folder))
+    deadline = time.monotonic() + (0 if child["starts_late"] else 45)
+    while time.monotonic() < deadline and not files.with_suffix(".run").exists():
+        time.sleep(0.1)
+
+
 def set_off(strike):
+    if "child" in strike:
+        submit(strike["child"])
     for hit in strike["hits"]:
         if hit["after_s"]:
             timer = threading.Timer(hit["after_s"], fire, [hit, strike["phase"]])
@@ -109,17 +129,13 @@ def rank_main(rank=None):
     if rank is not None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if ask(pid=os.getpid(), slurm_task=os.environ.get("SLURM_TASK_PID")):
-        strikes.clear()
     reach("imports")
     import torch
 
     training = importlib.import_module(f"benchmarks.chaos.{trial['flavour']}_training")
-    options = {
-        **trial["options"],
-        "ignore": "visits,pauses_s,strikes",
-        "dir": "disk/run" if trial["disk"] else "run",
-    }
+    options = {**trial["options"], "ignore": "visits,pauses_s"}
+    if not trial["features"]:  # A combined trial has its runs in their default folders.
+        options["dir"] = "disk/run" if trial["disk"] else "run"
     with contextlib.ExitStack() as cleanup:
         use_helpers = helpers.user(trial["helpers"], cleanup)
         trip_inside_preempt()
@@ -128,7 +144,8 @@ def rank_main(rank=None):
         tripwire(pathlib.Path, "rename", lambda: reach("commit"))
         result = training.train(me(), trial["size"], trial["workers"], options, reach)
     reach("evaluation")
-    pathlib.Path(f"result-{me()}.json").write_text(json.dumps(result))
+    pathlib.Path(f"result-{my_fold()}-{me()}.json").write_text(json.dumps(result))
+    reach("trained", steps=visits["forward"])
 
 
 if __name__ == "__main__":

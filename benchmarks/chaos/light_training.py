@@ -22,6 +22,7 @@ def train(rank, size, workers, options, reach):
         seen = {"samples": []}
         guard.on_checkpoint(lambda _folder: reach("save"))
         guard.resume(model=model, seen=preempt.per_rank(seen))
+        reach("resumed", dir=str(guard.dir), step=guard.steps)
         for _ in guard.epochs(EPOCHS):
             for x, indices in guard.batches(loader):
                 model.zero_grad()

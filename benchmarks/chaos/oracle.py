@@ -19,17 +19,23 @@ def check_checkpoints(run_dir, attempts):
     assert all(each.saved_after >= each.saved_before for each in attempts), "a checkpoint was lost"
 
 
-def check_single_fault(strikes, attempts):
-    """Check the last of `attempts`, for which `strikes` were planned."""
+def check_single_fault(attempts):
+    """Check the last of `attempts`."""
     attempt = attempts[-1]
     if not attempt.hits:
         assert attempt.ended == "completed", f"an undisturbed attempt ended as {attempt.ended!r}"
         return
-    name, step = strikes[0]["fault"], attempt.hits[0].step
-    fault = FAULTS[name]
-    allowed = set(fault.ends)
+    ends = set(FAULTS[attempt.strikes[0]["fault"]].ends)
     if _attempts_without_progress(attempts) >= 3 and "preemption" not in attempt.names:
-        allowed.add("failed")
+        ends.add("failed")
+    check_outcome(attempt, ends)
+
+
+def check_outcome(attempt, ends=None):
+    """Check an attempt that was hit by its fault. `ends` replaces the endings that the fault allows."""
+    name, step = attempt.strikes[0]["fault"], attempt.hits[0].step
+    fault = FAULTS[name]
+    allowed = set(ends or fault.ends)
     if fault.saves and step >= STEPS - 2:  # The training may be over before all ranks know of the stop.
         allowed.add("completed")
     if step >= STEPS and not fault.endless:

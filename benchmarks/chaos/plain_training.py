@@ -1,6 +1,7 @@
 """The chaos job with a plain guard. Its result depends on every generator, sample and optimizer step."""
 
 import hashlib
+import os
 import random
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import preempt
 
 EPOCHS = 6
+FOLD = int(os.environ.get("CHAOS_FOLD", 0))
+"""It changes only the samples. Folds have the same seeds, the same first weights and the same arguments."""
 
 
 class Noisy(Dataset):
@@ -21,7 +24,8 @@ class Noisy(Dataset):
         return self.length
 
     def __getitem__(self, index):
-        return torch.sin(torch.arange(4.0) * index) + random.random() / 10 + np.random.rand() / 10, index
+        wave = torch.sin(torch.arange(4.0) * index + FOLD)
+        return wave + random.random() / 10 + np.random.rand() / 10, index
 
 
 def seed(number):
@@ -51,6 +55,7 @@ def train(rank, size, workers, options, reach):
         seen = {"samples": [], "validations": []}
         guard.on_checkpoint(lambda _folder: reach("save"))
         guard.resume(model=model, optimizer=optimizer, scheduler=scheduler, seen=preempt.per_rank(seen))
+        reach("resumed", dir=str(guard.dir), step=guard.steps)
         for _ in guard.epochs(EPOCHS):
             for x, indices in guard.batches(loader):
                 optimizer.zero_grad()

@@ -2,15 +2,18 @@
 
 A strike is a list of hits, which one rank sets off as it comes to a phase for the nth time. A trial has
 either bursts of signals, whose outcome depends on races, or one of `FAULTS` in each attempt.
+Some trials with faults are combined ones, whose jobs also have two or more of `combined.plan.FEATURES`.
 """
 
 import random
 
+from benchmarks.chaos.combined import plan as combined
 from benchmarks.chaos.faults import AFTER, DEATHS, DISK_HITS, FAULTS, IN_A_STEP, RUN, SLURM
 
 PHASES = ("imports", "restore", "forward", "collective", "validation", "save", "commit", "requeue", "exit")
 ATTEMPTS, LATE_ATTEMPTS = 10, 3
 SUPERVISED = ("spawn", *RUN)
+_COMBINED = ("faults", "combined")
 _SHARES = {
     ("bursts", "ranks"): 6,
     ("bursts", "spawn"): 4,
@@ -18,8 +21,9 @@ _SHARES = {
     ("bursts", "srun preempt run"): 1,
     ("faults", "ranks"): 16,
     ("faults", "preempt run --restart"): 2,
-    ("faults", "srun python"): 13,
-    ("faults", "srun preempt run"): 6,
+    ("faults", "srun python"): 9,
+    _COMBINED: 7,
+    ("faults", "srun preempt run"): 3,
 }
 _DECK = random.Random(0).sample(list(_SHARES), sum(_SHARES.values()), counts=list(_SHARES.values()))
 """The seeds go round this, so that each launch has its share of a short run too."""
@@ -27,7 +31,13 @@ _DECK = random.Random(0).sample(list(_SHARES), sum(_SHARES.values()), counts=lis
 
 def make_trial(seed, attempts=ATTEMPTS):
     dice = random.Random(seed)
-    kind, launch = _DECK[seed % len(_DECK)]
+    rounds, place = divmod(seed, len(_DECK))
+    kind, launch = _DECK[place]
+    if (kind, launch) == _COMBINED:  # These go round their combinations, so that a short run has them all.
+        earlier = rounds * _SHARES[_COMBINED] + _DECK[:place].count(_COMBINED)
+        features = combined.COMBINATIONS[earlier % len(combined.COMBINATIONS)]
+        trial = _combined_job(dice, features, cold=earlier % 5 == 3) | {"seed": seed}
+        return _with_turns(dice, trial, combined.choose_faults(dice, trial, ATTEMPTS)[:attempts])
     trial = {"seed": seed, "kind": kind, "launch": launch, **_job(dice, kind, launch)}
     if kind == "bursts":
         trial["attempts"] = [_burst(dice, trial, last=n == ATTEMPTS - 1) for n in range(attempts)]
@@ -43,6 +53,30 @@ def trial_of(launch, faults, **job):
     return _equipped(trial | {"attempts": _strikes(dice, trial, faults)})
 
 
+def combined_trial_of(features, faults, **job):
+    """A combined trial with just these faults, each as (fold, name). `job` is as for `trial_of`."""
+    dice = random.Random(0)
+    trial = _combined_job(dice, features, cold=False) | {"seed": 0, **job}
+    return _with_turns(dice, trial, [{"fault": name, "fold": fold} for fold, name in faults])
+
+
+def _combined_job(dice, features, cold):
+    job = combined.choose_job(dice, features)
+    size = 1 if cold else dice.choice([1, 2, 2])
+    own = {"cold": cold, "flavour": "light" if cold else "plain", "size": size}
+    helpers = _weighted(dice, {None: 6, "pool": 1, "executor": 1})
+    return {"kind": "faults", **_job(dice, "faults", job["launch"]), **job, **own, "helpers": helpers}
+
+
+def _with_turns(dice, trial, turns):
+    if combined.CHILDREN in trial["features"]:
+        combined.add_children(dice, turns)
+    attempts = _strikes(dice, trial, [turn["fault"] for turn in turns])
+    return _equipped(
+        trial | {"attempts": [[each | turn] for (each,), turn in zip(attempts, turns, strict=True)]}
+    )
+
+
 def _equipped(trial):
     hits = {hit["name"] for strikes in trial["attempts"] for strike in strikes for hit in strike["hits"]}
     return trial | {"disk": not hits.isdisjoint(DISK_HITS), "pauses": "pause" in hits}
@@ -53,7 +87,7 @@ def _weighted(dice, shares):
 
 
 def _job(dice, kind, launch):
-    # Below `preempt run` no process can be warm, and a cold one costs seconds of CPU for each rank.
+    # A warm process is unfit for testing how `preempt run` passes on signals, and a cold one costs seconds.
     cold = launch in RUN or (launch == "srun python" and dice.random() < 0.1)
     if cold:
         flavour = "lightning" if launch in SLURM and dice.random() < 0.06 else "light"
@@ -63,6 +97,7 @@ def _job(dice, kind, launch):
         size = dice.choice([2, 2, 2, 3, 4] if kind == "bursts" and launch not in SLURM else [1, 1, 2, 2])
     helpers = {None: 4, "pool": 2, "executor": 2, "wandb": 0.3 if cold else 1.5}
     return {
+        "features": [],
         "cold": cold,
         "flavour": flavour,
         "size": size,
@@ -99,10 +134,12 @@ def _strikes(dice, trial, faults):
 
 def _single_strike(dice, trial, name, by):
     fault, everyone = FAULTS[name], list(range(trial["size"]))
-    phase = dice.choice([each for each in fault.phases if each != "imports" or trial["launch"] in SUPERVISED])
+    # A warm rank is not below its supervisor, which therefore cannot shield its imports.
+    is_shielded = trial["launch"] in SUPERVISED and trial["cold"]
+    phase = dice.choice([each for each in fault.phases if each != "imports" or is_shielded])
     nth, ranks, to = 1, everyone, dice.choice(["task", "tree"])
     if fault.hits[0] in DEATHS:
-        to = "rank"
+        ranks, to = [dice.choice(everyone)] if fault.one_rank else everyone, "rank"
     elif phase in IN_A_STEP:
         ranks = dice.choice([everyone, everyone, [dice.choice(everyone)]])
     if phase in IN_A_STEP:

@@ -14,10 +14,10 @@ import psutil
 
 from benchmarks.chaos import oracle
 from benchmarks.chaos.faults import SLURM
-from benchmarks.chaos.injector import PAUSE_S, TIME_LIMIT, Injector
+from benchmarks.chaos.injector import PAUSE_S, TIME_LIMIT, Injector, saved_step
 from benchmarks.chaos.plan import SUPERVISED
-from preempt._context import RunContext
 from preempt._run import record
+from tests.support import internals
 from tests.support.faulty_disk import FaultyDisk
 from tests.support.processes import Ranks, Sandbox, clean_env, free_port, shared_folder, warm_tasks
 from tests.support.slurm import Cluster
@@ -34,13 +34,13 @@ _ENDINGS = {
 }
 
 
-def results(folder):
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("result-*.json"))]
+def results(folder, fold=0):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"result-{fold}-*.json"))]
 
 
-def undisturbed(plan):
+def undisturbed(plan, fold=0):
     """What the same training ends with when it is left alone. All workers share one run of each."""
-    job = {key: plan[key] for key in ("flavour", "size", "workers")}
+    job = {key: plan[key] for key in ("flavour", "size", "workers")} | {"fold": fold}
     with (shared_folder() / "-".join(map(str, ["undisturbed", *job.values()]))).open("a+") as known:
         fcntl.flock(known, fcntl.LOCK_EX)
         known.seek(0)
@@ -48,8 +48,8 @@ def undisturbed(plan):
             return json.loads(text)
         calm = {"kind": "faults", "launch": "ranks", "helpers": None, "disk": False, "options": {}}
         with tempfile.TemporaryDirectory() as folder:
-            Trial(job | calm | {"attempts": []}, folder).complete()
-            json.dump(found := results(Path(folder)), known)
+            Trial(job | calm | {"features": [], "attempts": []}, folder).complete()
+            json.dump(found := results(Path(folder), fold), known)
         return found
 
 
@@ -61,10 +61,13 @@ class Trial:
         self.folder = self.sandbox.folder
         self.disk = FaultyDisk(self.folder / "disk") if plan["disk"] else None
         self.run_dir = (self.disk.backing if self.disk else self.folder) / "run"
-        self.injector = Injector(plan["launch"], self.run_dir, self.disk)
+        self.injector = self._make_injector()
         self.attempts = self.injector.attempts
         self._supervised = plan["launch"] in SUPERVISED
         (self.folder / "trial.json").write_text(json.dumps(plan))
+
+    def _make_injector(self):
+        return Injector(self.plan, self.run_dir, self.disk)
 
     def run(self):
         self.complete()
@@ -79,10 +82,14 @@ class Trial:
                 stack.enter_context(self.disk)
                 self._furnish_the_disk()
             stack.callback(self.injector.heal)
-            while not (self.attempts and self.attempts[-1].ended == "completed"):
-                first = len(self.attempts)
-                assert first <= len(self.plan["attempts"]), f"undisturbed, it ended {self.attempts[-1].ended}"
-                self._run_a_job(cluster, first) if cluster else self._run_locally(first)
+            self._run_to_the_end(cluster)
+
+    def _run_to_the_end(self, cluster):
+        while not (self.attempts and self.attempts[-1].ended == "completed"):
+            first = len(self.attempts)
+            assert first <= len(self.plan["attempts"]), f"undisturbed, it ended {self.attempts[-1].ended}"
+            self.injector.begin_a_submission()
+            self._run_a_job(cluster, first) if cluster else self._run_locally(first)
 
     def _kill_survivors(self):
         for process in self.sandbox.survivors():
@@ -100,10 +107,11 @@ class Trial:
         for name in ("preempt-runs", "bin"):
             (self.disk.backing / name).mkdir()
         (self.folder / "preempt-runs").symlink_to(self.disk.path / "preempt-runs")
+        (self.folder / "off-the-disk").mkdir()
 
-    def _environment(self, first):
+    def _environment(self):
         return {
-            "CHAOS_FIRST_ATTEMPT": first,
+            "CHAOS_FOLD": self.plan.get("fold", 0),
             "CHAOS_INJECTOR": self.injector.address,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": free_port(),
@@ -122,13 +130,11 @@ class Trial:
     def _start(self, first):
         launch, size = self.plan["launch"], self.plan["size"]
         if launch == "preempt run --restart":
-            env = self._environment(first) | {
-                "PATH": f"{self.folder}/disk/bin{os.pathsep}{clean_env()['PATH']}"
-            }
+            env = self._environment() | {"PATH": f"{self.folder}/disk/bin{os.pathsep}{clean_env()['PATH']}"}
             ranks = Ranks([self.sandbox.start(*launch.split(), "--", sys.executable, JOB, env=env)])
         else:
             # The trial restarts these itself, and tells them so as `preempt run --restart` would.
-            env = self._environment(0) | RunContext(str(self.folder), first).to_env()
+            env = self._environment() | internals.restart_env(self.folder, first)
             if launch == "ranks":
                 return self.sandbox.ranks(JOB, size=size, env=env, preload=self._preload())
             ranks = Ranks([self.sandbox.python(JOB, env=env | {"WORLD_SIZE": size}, preload=self._preload())])
@@ -136,7 +142,6 @@ class Trial:
         return ranks
 
     def _run_locally(self, first):
-        self.injector.attempt(first)
         known_events, ranks = len(record.read(self.run_dir)), self._start(first)
 
         def frozen(process):
@@ -156,17 +161,19 @@ class Trial:
                 events = record.read(self.run_dir)[known_events:]
                 oracle.check_local_burst(self.run_dir, self.attempts, self._supervised, codes, events)
 
+    def _sbatch_options(self):
+        return [
+            *(f"--nodes={self.plan['size']}", "--ntasks-per-node=1", "--open-mode=append"),
+            *(f"--partition={self.plan['partition']}", f"--time={TIME_LIMIT}"),
+        ]
+
     def _run_a_job(self, cluster, first):
         plan, asked = self.plan, len(cluster.requeues())
-        self.injector.attempt(first)
         job = self.injector.job = cluster.sbatch(
             f'PATH="$PWD/disk/bin:$PATH"\nsrun {"preempt run -- " * self._supervised}python "$@"\n',
             JOB,
-            options=[
-                *(f"--nodes={plan['size']}", "--ntasks-per-node=1", "--open-mode=append"),
-                *(f"--partition={plan['partition']}", f"--time={TIME_LIMIT}"),
-            ],
-            env=self._environment(first) | ({} if plan["cold"] else warm_tasks(self._preload())),
+            options=self._sbatch_options(),
+            env=self._environment() | ({} if plan["cold"] else warm_tasks(self._preload())),
         )
 
         def has_ended():
@@ -187,13 +194,16 @@ class Trial:
                     self.run_dir, self.attempts[first:], self._supervised, plan["size"], state
                 )
 
+    def _most_attempts(self):
+        return len(self.plan["attempts"]) + 2
+
     def _serve_until(self, condition, every_s):
         attempts, waited_s, cores = None, 0, len(os.sched_getaffinity(0))
         while not (value := condition()):
             if attempts != len(self.attempts):
                 attempts, waited_s = len(self.attempts), 0
             assert waited_s < PATIENCE_S, "a hang"
-            assert attempts <= len(self.plan["attempts"]) + 2, "it comes back for no reason"
+            assert attempts <= self._most_attempts(), "it comes back for no reason"
             began = time.monotonic()
             self.injector.serve(every_s)
             waited_s += (time.monotonic() - began) / max(1, os.getloadavg()[0] / cores / 4)
@@ -203,14 +213,17 @@ class Trial:
         """Note how a submission has ended, and check what holds for every launch."""
         for attempt in self.attempts[first:]:
             attempt.ended = "again"
-        self.attempts[-1].ended, self.attempts[-1].saved_after = ended, self.injector.saved_step()
+        self.attempts[-1].ended, self.attempts[-1].saved_after = ended, saved_step(self.run_dir)
         self.injector.heal()
         self.sandbox.close()
         oracle.check_checkpoints(self.run_dir, self.attempts)
         if self.plan["kind"] == "faults":
             for number in range(first, len(self.attempts)):
-                strikes = self.plan["attempts"][number : number + 1]
-                oracle.check_single_fault(strikes and strikes[0], self.attempts[: number + 1])
+                oracle.check_single_fault(self.attempts[: number + 1])
+
+    def _story(self, first):
+        for number, each in enumerate(self.attempts[first:], first):
+            yield f"attempt {number}: from step {each.saved_before}, {each.hits}, ended: {each.ended}"
 
     @contextlib.contextmanager
     def _telling(self, first, output):
@@ -218,9 +231,6 @@ class Trial:
         try:
             yield
         except AssertionError as breach:
-            story = [
-                f"attempt {number}: from step {each.saved_before}, {each.hits}, ended: {each.ended}"
-                for number, each in enumerate(self.attempts[first:], first)
-            ]
+            story = list(self._story(first))
             self.injector.heal()
             raise AssertionError("\n".join([str(breach), *story, output()])) from None

@@ -160,7 +160,8 @@ def become(request, streams):
     sys.modules["torch"].seed()
     sys.modules["numpy"].random.seed()
     argv, cwd = request["argv"], request["cwd"]
-    del request, streams  # A guard would take them for arguments of the script, by which it tells runs apart.
+    # A guard tells runs apart by the variables of the frames above it, and would take these for the script's.
+    del request, streams, descriptor
     if argv[0] == "-m":
         sys.argv, sys.path[0] = argv[1:], cwd
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -68,7 +68,7 @@ class Injector:
         self._first = 0
         self.launcher_pid = self.job = None
         """The trial sets one of them for each submission."""
-        self.address = shared_folder() / f"injector-{os.getpid()}.sock"
+        self.address = shared_folder() / f"injector-{os.getpid()}-{id(self):x}.sock"
         self._timers = {}
         self._limit_was_cut = False
 

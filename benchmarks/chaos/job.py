@@ -101,6 +101,7 @@ def begin_a_step(use_helpers):
     use_helpers(lambda: reach("helpers"))
     if pauses_s:
         time.sleep(pauses_s.popleft())
+    time.sleep(orders().get("step_s", 0))
 
 
 def tripwire(owner, name, action, when=lambda *_: True):

@@ -7,6 +7,7 @@ from benchmarks.chaos.injector import Attempt, Injector, saved_step
 from tests.support.processes import free_port
 
 RUNS = "preempt-runs"
+_SLOW_STEP_S = 3
 
 
 @dataclasses.dataclass
@@ -83,7 +84,9 @@ class CombinedInjector(Injector):
             case "trained":
                 self.attempts[request["attempt"]].trained = request["steps"]
             case None:
-                return self._obey(request)
+                # A command that begins in grace time must not get away by finishing in it.
+                step_s = _SLOW_STEP_S if self._start_of(request).is_preempted else 0
+                return self._obey(request) | {"step_s": step_s}
         return None
 
     def _off_the_faulty_disk(self, path):

@@ -16,7 +16,7 @@ def name_the_endings(plan, starts, state):
         for run, following in itertools.zip_longest(start.runs, start.runs[1:]):
             code = start.codes.get(run.fold)
             # A requeue shows that a job wanted to come back, but the next link of a chain comes in any case.
-            ended_by_slurm = start.is_preempted or "time limit" in run.names
+            ended_by_slurm = start.is_preempted or run.names & {"time limit", "near the limit"}
             if following and following.fold == run.fold:
                 run.ended = "retried"
             elif code == 0:

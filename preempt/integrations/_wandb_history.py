@@ -23,7 +23,7 @@ _BLOCK, _HEADER = 32768, struct.Struct("<IHB")
 _WHOLE, _LAST = 1, 4
 
 
-class Journal:
+class RowLog:
     """A row has the guard's `steps`, W&B's `step`, whether the script `chose` that, `keys` and `numbers`."""
 
     def __init__(self, folder: Path, *, is_new: bool) -> None:

@@ -74,7 +74,7 @@ class Identity:
                 self._refuse_anothers_run(run, job_waits=bool(waiting))
                 job = self._job
                 if job and chain.is_link(job) and run.finished_at is not None and not waiting:
-                    chain.refuse_if_fresh(job, finished_marker.written_at(self._folder.path()))
+                    chain.refuse_if_fresh(job, finished_marker.finished_at(self._folder.path()) or 0)
             except PreemptError as error:
                 return {"error": str(error)}
             origins = [self._origin, *map(RunOrigin.read, waiting)]

@@ -18,7 +18,7 @@ from preempt._lifecycle.save_schedule import SaveSchedule
 from preempt._log import log, size_text
 from preempt._outcome import AttemptProgress
 from preempt._peers import Peers
-from preempt._run import chain, finished_marker, lock, run_dir
+from preempt._run import finished_marker, lock, run_dir
 from preempt._run.folder import RunFolder
 from preempt._run.start import Start
 from preempt._script.script import Script
@@ -203,8 +203,7 @@ class Saver:
         self._folder.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
         if self._lifecycle.rank == 0 and finished:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
-            if not (chain.is_link(self._lifecycle.job) and run.finished_at is not None):
-                self._folder.mark_finished(step)  # In a chain, the marker's time tells a fresh one.
+            self._folder.mark_finished(step)  # So that a later training of this start does not take the run.
         elif self._lifecycle.rank == 0:
             finished_marker.remove(Path(run.dir))
             if restored is not None:

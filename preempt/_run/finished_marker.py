@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 from preempt._run.own_files import OwnJson
@@ -11,7 +12,8 @@ _FILE = OwnJson("finished.json", ("key", "number", "step"))
 
 
 def write(run_dir: Path, start: Start, step: int) -> None:
-    _FILE.write(run_dir, {**vars(start), "step": step})
+    """Each start that passes over the finished run writes the marker anew, with the first one's time."""
+    _FILE.write(run_dir, {**vars(start), "step": step, "at": finished_at(run_dir) or time.time()})
 
 
 def read(run_dir: Path) -> tuple[Start, int] | None:
@@ -20,8 +22,9 @@ def read(run_dir: Path) -> tuple[Start, int] | None:
     return (Start(data["key"], data["number"]), data["step"]) if data else None
 
 
-def written_at(run_dir: Path) -> float:
-    return _FILE.path(run_dir).stat().st_mtime
+def finished_at(run_dir: Path) -> float | None:
+    data = _FILE.read(run_dir)
+    return None if data is None else float(data.get("at") or _FILE.path(run_dir).stat().st_mtime)
 
 
 def remove(run_dir: Path) -> None:

@@ -1,5 +1,7 @@
 """Jobs that follow one another as one run, on a site that forbids requeues."""
 
+import os
+
 import pytest
 
 from tests.slurm.batch import HEAD, resumes
@@ -51,6 +53,17 @@ def test_a_retry_in_one_link_is_no_link(slurm):
     output = ended(slurm)
     assert (resumes(slurm), output.count("the chain has finished")) == ([0, 2, 5], 1), output
     assert results(slurm.folder) == undisturbed(1)
+
+
+def test_a_links_second_command_does_not_take_the_run_that_its_first_has_passed_over(slurm):
+    def choose_the_fold(me):
+        me.spec.update(result=f"fold{os.environ['FOLD']}", stop_early=int(os.environ["FOLD"]))
+
+    line = f"for FOLD in 0 1; do export FOLD; {LINK}; [ $SLURM_ARRAY_TASK_ID != 1 ] || exit 1; done"
+    submit(slurm, line=line, sbatch=["--array=1-2%1"], before=choose_the_fold)
+    output = ended(slurm)
+    for fold in range(2):
+        assert results(slurm.folder, f"fold{fold}") == undisturbed(1, stop_early=fold), output
 
 
 def test_names_that_look_alike_in_a_path_are_different_chains(slurm):

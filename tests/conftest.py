@@ -102,7 +102,12 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if (cases := item.get_closest_marker("soak_cases")) and item.callspec.id in cases.args:
             item.add_marker("soak")
-    for marker, is_wanted in {"soak": config.option.soak, "gpu": "gpu" in config.option.markexpr}.items():
+    wanted = {
+        "soak": config.option.soak,
+        "gpu": "gpu" in config.option.markexpr,
+        "nodes": "nodes" in config.option.markexpr,
+    }
+    for marker, is_wanted in wanted.items():
         if not is_wanted:
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]

@@ -78,7 +78,7 @@ PartitionName=high Nodes=ALL PriorityTier=10 PreemptMode=OFF
 """
 
 
-def _which(program):
+def which(program):
     return shutil.which(program, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
 
 
@@ -87,10 +87,17 @@ def _address():
     return socket.gethostbyname(socket.gethostname())
 
 
+def not_installed():
+    """Which of Slurm's programs are missing, with the fix; None if all are there."""
+    if missing := [program for program in _PROGRAMS if not which(program)]:
+        return f"no {', '.join(missing)}: apt-get install slurmctld slurmd slurm-client munge"
+    return None
+
+
 def unavailable():
     """Why no cluster can start here, with the fix; None if one can."""
-    if missing := [program for program in _PROGRAMS if not _which(program)]:
-        return f"no {', '.join(missing)}: apt-get install slurmctld slurmd slurm-client munge"
+    if reason := not_installed():
+        return reason
     with contextlib.suppress(OSError):
         if ipaddress.ip_address(_address()).is_loopback:
             return None
@@ -113,7 +120,7 @@ class Cluster:
         self._scripts = itertools.count()
 
     def __enter__(self):
-        if reason := unavailable():
+        if reason := self.unavailable():
             raise RuntimeError(reason)
         # Not under `folder` or TMPDIR: a socket's path holds 107 bytes at most.
         self.home = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
@@ -122,13 +129,8 @@ class Cluster:
         self.env = clean_env(SLURM_CONF=self.home / "slurm.conf")
         self._path = self.env["PATH"]
         self.env["PATH"] = f"{self.home / 'submit-bin'}{os.pathsep}{self._path}"
-        command = [sys.executable, "-m", "tests.support.slurm", str(self.home), str(os.getpid())]
-        with (self.home / "daemons.log").open("w") as log:
-            self._keeper = subprocess.Popen(
-                command, cwd=ROOT, env=self.env, stdout=log, stderr=log, start_new_session=True
-            )
         try:
-            wait_for((self.home / "started").exists, lambda: f"the daemons:\n{self.logs}", 60)
+            self._start()
             idle = ("sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%N %T")
             self.poll(lambda: "n[1-4] idle\n" in self.run(*idle), lambda: self.logs, 60)
         except BaseException:
@@ -140,14 +142,27 @@ class Cluster:
         self._keeper.terminate()
         self._keeper.wait(60)
 
-    def _write_conf(self):
+    unavailable = staticmethod(unavailable)
+
+    def _start(self):
+        command = [sys.executable, "-m", "tests.support.slurm", str(self.home), str(os.getpid())]
+        with (self.home / "daemons.log").open("w") as log:
+            self._keeper = subprocess.Popen(
+                command, cwd=ROOT, env=self.env, stdout=log, stderr=log, start_new_session=True
+            )
+        wait_for((self.home / "started").exists, lambda: f"the daemons:\n{self.logs}", 60)
+
+    def _addresses(self):
+        """Where the controller and the nodes listen, as values for the configuration."""
         host, address = socket.gethostname().split(".")[0], _address()
         nodes = "\n".join(
             f"NodeName={node} NodeHostname={host} NodeAddr={address} Port={free_port()}" for node in NODES
         )
-        values = {"host": host, "address": address, "port": free_port(), "user": getpass.getuser()}
-        text = _CONF.format(home=self.home, nodes=nodes, extra=self._extra, **values, **self._settings)
-        (self.home / "slurm.conf").write_text(text)
+        return {"host": host, "address": address, "port": free_port(), "nodes": nodes}
+
+    def _write_conf(self):
+        values = {"home": self.home, "user": getpass.getuser(), "extra": self._extra}
+        (self.home / "slurm.conf").write_text(_CONF.format(**values, **self._addresses(), **self._settings))
 
     def _write_wrappers(self):
         """Jobs find a logging `squeue` and `scontrol` first, also when submitit or `salloc` starts them."""
@@ -160,7 +175,7 @@ class Cluster:
         for name, body in (wrappers | {"submit-bin/sbatch": prefix, "submit-bin/salloc": prefix}).items():
             path = self.home / name
             path.parent.mkdir(exist_ok=True)
-            path.write_text(f'#!/bin/sh\n{body}\nexec {shlex.quote(_which(path.name))} "$@"\n')
+            path.write_text(f'#!/bin/sh\n{body}\nexec {shlex.quote(which(path.name))} "$@"\n')
             path.chmod(0o755)
         (self.home / "calls").touch()
 
@@ -197,7 +212,7 @@ class Cluster:
             text, script = script, self.folder / f"job-{next(self._scripts)}.sbatch"
             script.write_text(text if text.startswith("#!") else f"#!/bin/bash\n{text}")
         env = {"PATH": f"{self.home / 'job-bin'}{os.pathsep}{self._path}", **(env or {})}
-        return self.job(self.run(_which("sbatch"), "--parsable", *options, script, *script_args, env=env))
+        return self.job(self.run(which("sbatch"), "--parsable", *options, script, *script_args, env=env))
 
     def job(self, job_id):
         """A job by its id: `12`, the array task `"12_3"`, or the component `"12+1"`."""
@@ -374,7 +389,7 @@ def _keep(home, parent):
     try:
         _start_daemons(home)
         while not stop and os.getppid() == parent:
-            _reap()
+            reap()
             time.sleep(0.05)
     finally:
         while family := psutil.Process().children(recursive=True):
@@ -382,31 +397,34 @@ def _keep(home, parent):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             time.sleep(0.01)
-            _reap()
+            reap()
     shutil.rmtree(home)
 
 
-def _reap():
+def reap():
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
 
 
+def prepare_munge(home):
+    """Write a new key, and return the arguments with which munged keeps all its files in `home`."""
+    (home / "munge.key").touch(mode=0o600)
+    (home / "munge.key").write_bytes(os.urandom(128))
+    files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+    return ["--foreground", "--force", *(f"--{name}={home}/munge.{end}" for name, end in files.items())]
+
+
 def _start_daemons(home):
     def start(program, *args):
-        subprocess.Popen([_which(program), *args], stdin=subprocess.DEVNULL, cwd=home)
+        subprocess.Popen([which(program), *args], stdin=subprocess.DEVNULL, cwd=home)
 
     def listening():
         with socket.socket() as probe:
             return probe.connect_ex((_address(), port)) == 0
 
     port = int(re.search(r"SlurmctldPort=(\d+)", (home / "slurm.conf").read_text())[1])
-    (home / "munge.key").touch(mode=0o600)
-    (home / "munge.key").write_bytes(os.urandom(128))
-    files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
-    start(
-        "munged", "--foreground", "--force", *(f"--{name}={home}/munge.{end}" for name, end in files.items())
-    )
+    start("munged", *prepare_munge(home))
     wait_for((home / "munge.sock").exists, "munged", 30)
     start("slurmctld", "-D", "-c")
     # A node or client that finds no controller sleeps for a second or more before it tries again.

@@ -47,7 +47,9 @@ _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 
 def _python_folders():
     """The folders that a job needs to run this Python, with its packages and this project."""
-    return sorted({Path(sys.base_prefix), Path(sys.prefix), ROOT} - {Path("/usr")})
+    folders = {Path(sys.base_prefix), Path(sys.prefix), ROOT}
+    targets = {folder.resolve() for folder in folders}  # The virtual environment may be a symbolic link.
+    return sorted((folders | targets) - {Path("/usr")})
 
 
 class NodeCluster(Cluster):

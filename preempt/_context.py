@@ -33,6 +33,8 @@ class RunContext:
     """When it started the command."""
     mounts: str = ""
     """Which mounts it sees. A process that sees others is in a container, or on another node."""
+    step: str = ""
+    """The step of the Slurm job in which it runs. Slurm's signals for another step do not reach it."""
     link: str = ""
     """The job for which `root` is the folder of a chain."""
     place: int = 0

@@ -1,9 +1,8 @@
 """What a batch job's process does with Slurm's signals while no guard is open, once it has made one.
 
-It keeps the warning for the next guard. Below a supervisor that is all, because the supervisor ends the job.
-
-With plain `srun python`, nobody else would. So on SIGTERM a thread asks Slurm. If Slurm is ending the job,
-the thread requeues it at once, and otherwise it lets the signal end the process. The thread is no daemon, so
+A supervisor would end the job. With plain `srun python` there is none, so the process listens itself. It
+keeps the warning for the next guard, and on SIGTERM a thread asks Slurm. If Slurm is ending the job, the
+thread requeues it at once, and otherwise it lets the signal end the process. The thread is no daemon, so
 Python waits for it even if the script is already on its way out.
 
 We only listen here, so the script's own handlers still run. A claimed signal is left to its owner.
@@ -20,6 +19,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from preempt._context import RunContext
 from preempt._lifecycle.deadline import Deadline, Stops
 from preempt._lifecycle.finalize import context_outside_guard, state_after
 from preempt._lifecycle.forced_exit import force_exit
@@ -40,7 +40,7 @@ _listener: _Listener | None = None
 def start(config: Config, *, for_lightning: bool = False) -> None:
     """Listen with these options, if this process is a batch job's and the mode is `managed`.
 
-    `for_lightning` asks for it in the modes that give Lightning the signals too, if there is no supervisor.
+    `for_lightning` asks for it in the modes that give Lightning the signals too.
     """
     global _listener
     if channel := Channel.inherited():
@@ -49,13 +49,14 @@ def start(config: Config, *, for_lightning: bool = False) -> None:
     if not _registry.on_main_thread() or multiprocessing.current_process().daemon:
         return
     was_for_lightning = _listener is not None and _listener.config.mode != "managed"
-    for_lightning = (for_lightning or was_for_lightning) and channel is None and config.mode != "submitit"
+    for_lightning = (for_lightning or was_for_lightning) and config.mode != "submitit"
     if config.mode != "managed" and not for_lightning:
         stop()
     elif _listener is not None:
         _listener.configure(config)
     elif (job := current_job()) is not None and job.is_batch():
-        _listener = _Listener(job, config, is_supervised=channel is not None)
+        is_supervised = channel is not None and RunContext.current().step == job.step
+        _listener = None if is_supervised else _Listener(job, config)
 
 
 def stop() -> None:
@@ -74,8 +75,8 @@ def take_over(outcome: Outcome | None) -> None:
 
 
 class _Listener:
-    def __init__(self, job: Job, config: Config, *, is_supervised: bool) -> None:
-        self._job, self._is_supervised = job, is_supervised
+    def __init__(self, job: Job, config: Config) -> None:
+        self._job = job
         self._progress, self._has_progressed = AttemptProgress(), False
         self._listening: set[int] = set()
         self._undo = contextlib.ExitStack()
@@ -86,8 +87,7 @@ class _Listener:
 
     def configure(self, config: Config) -> None:
         self.config = config
-        wanted = {signal_number(config.signal), *([] if self._is_supervised else [signal.SIGTERM])}
-        for signum in wanted - self._listening:
+        for signum in {signal_number(config.signal), signal.SIGTERM} - self._listening:
             if registry.unclaimed_handler(signum) is not signal.SIG_IGN:
                 self._undo.enter_context(registry.subscribe(signum, self._on_signal, urgent=True))
                 self._listening.add(signum)
@@ -114,8 +114,7 @@ class _Listener:
             self._in_a_thread(self._requeue_if_unfinished, has_a_handler=True)
 
     def _in_a_thread(self, work: Callable[..., None], **arguments: bool) -> None:
-        if not self._is_supervised:
-            threading.Thread(target=work, kwargs=arguments, name="preempt-listener", daemon=False).start()
+        threading.Thread(target=work, kwargs=arguments, name="preempt-listener", daemon=False).start()
 
     def _stops(self) -> Stops:
         """Empty once a guard has taken the signals, and will answer them."""
@@ -154,9 +153,11 @@ class _Listener:
         # In the other modes, the script saves in ways that we do not see.
         stalled = self.config.mode == "managed" and not self._has_progressed
         context = context_outside_guard(self._job, self.config, merge(stops.values()), None, stalled=stalled)
-        return end_from_inside(
-            self._job, self.config, context, self._progress, "the script was outside its guard"
-        )
+        detail = "the script was outside its guard"
+        outcome = end_from_inside(self._job, self.config, context, self._progress, detail)
+        if channel := Channel.inherited():  # A supervisor in the batch script, outside this step.
+            channel.report(outcome)
+        return outcome
 
 
 def _forget_in_child() -> None:

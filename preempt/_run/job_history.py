@@ -70,9 +70,7 @@ class JobHistory:
         """How many starts in a row, up to the one before `now`, have saved no new step."""
         count, later = 0, now.number
         for number in reversed(self.stalled):
-            is_later = start.slurm_count(number) > start.slurm_count(
-                now.number
-            )  # A chain's links may overlap.
+            is_later = start.slurm_count(number) > start.slurm_count(now.number)  # Links may overlap.
             if is_later or not start.repeats(now.number, number):
                 continue
             # A start that Slurm has killed leaves no entry, and may well have saved.

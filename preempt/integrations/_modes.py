@@ -119,10 +119,6 @@ def _patch_connector(module: ModuleType) -> None:
             f"SIGTERM, and {_warning.name} only if that has no handler"
         )
         _probes.warn_of_fallback("Lightning", missing, loss, f"Lightning {private.TESTED}")
-        if _mode in _TO_LIGHTNING and on_main_thread() and signal.getsignal(_warning) is signal.SIG_IGN:
-            signal.signal(
-                _warning, signal.SIG_DFL
-            )  # Lightning would take a launcher's SIG_IGN for a handler.
 
 
 def _patch_trainer(module: ModuleType) -> None:
@@ -159,7 +155,7 @@ def _give_warning_to_lightning(connector: Any, register: Callable[[Any], None]) 
     made_earlier = not hasattr(environment, "_preempt_seen")
     if made_earlier and getattr(environment, "requeue_signal", None) == signal.SIGUSR1:
         environment.requeue_signal = _warning
-    # Lightning backs off from any handler, even from the SIG_IGN with which a launcher protects imports.
+    # Lightning backs off from any handler, even from the SIG_IGN with which `spawn` protects imports.
     before = signal.getsignal(_warning)
     displaced = registry.unclaimed_handler(_warning)  # Our listener does not count.
     if _mode == "hands_off" and is_custom(displaced):

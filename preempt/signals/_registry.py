@@ -67,6 +67,8 @@ class _Slot:
     previous: Any
     native: bytes | None = None
     """A handler that native code had set behind `previous`, which is all that Python knows of."""
+    was_ignored: bool = False
+    """That handler is SIG_IGN, so a forked child gets it too."""
     claims: list[_Claim] = dataclasses.field(default_factory=list)
     """The last one owns the signal; any before it are weak."""
     subscriptions: list[_Subscription] = dataclasses.field(default_factory=list)
@@ -223,6 +225,8 @@ class Registry:
                 # Nor may one that a claim displaced: submitit's would save a worker's stale state.
                 kept_out = slot.claims and is_custom(slot.previous)
                 signal.signal(signum, signal.SIG_DFL if kept_out else slot.previous)
+                if slot.was_ignored:
+                    _native.set_handler(signum, signal.SIG_IGN)
         if self._wakeup is not None:
             self._wakeup.forget()
         self._slots, self._wakeup, self._caller, self._releasing = {}, None, None, threading.RLock()
@@ -266,8 +270,11 @@ class Registry:
     def _slot(self, signum: int) -> _Slot:
         if signum not in self._slots:
             self._wakeup = self._wakeup or Wakeup(self._deliver, self._check_for_overwrites)
-            native = _native.save(signum) if _has_native_handler(signum) else None
-            slot = self._slots[signum] = _Slot(signal.getsignal(signum) or signal.SIG_DFL, native)
+            was_ignored = _is_ignored_natively(signum)
+            native = _native.save(signum) if was_ignored or _has_native_handler(signum) else None
+            slot = self._slots[signum] = _Slot(
+                signal.getsignal(signum) or signal.SIG_DFL, native, was_ignored
+            )
             signal.signal(signum, self._handle)
             self._address = _native.get_handler(signum)
             return slot
@@ -305,6 +312,11 @@ class Registry:
 
 def _has_native_handler(signum: int) -> bool:
     return not callable(signal.getsignal(signum)) and _native.is_function(_native.get_handler(signum))
+
+
+def _is_ignored_natively(signum: int) -> bool:
+    """The start-up hook of `preempt run` does that, so that other libraries take the signal for free."""
+    return signal.getsignal(signum) is signal.SIG_DFL and _native.get_handler(signum) == signal.SIG_IGN
 
 
 def _warn_once(signum: int, slot: _Slot, culprit: str) -> None:

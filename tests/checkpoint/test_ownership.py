@@ -81,7 +81,7 @@ def test_of_jobs_that_start_at_once_one_holds_the_folder(tmp_path, no_flock, use
     if used_before:
         lock.Lock(tmp_path, "0", "0.0.0").release()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        starts = [pool.submit(lock.Lock, tmp_path, job, 0) for job in "1234"]
+        starts = [pool.submit(lock.Lock, tmp_path, job, "0.0.0") for job in "1234"]
     locks = [start.result() for start in starts if not isinstance(start.exception(), PreemptError)]
     for each in locks:
         each.beat()

@@ -9,6 +9,9 @@ import torch
 
 from preempt import Config, Guard, Preempted, PreemptError
 from preempt._run import history
+from preempt._run.job import current_job
+from preempt._run.job_history import fold
+from preempt._run.journal import Journal
 from preempt.config import given
 from tests.run.starts import train
 

@@ -31,6 +31,8 @@ class RunContext:
     """How often it may yet do so after a crash or a hang, in place of a requeue."""
     launched_at: float = 0.0
     """When it started the command."""
+    command: str = ""
+    """Tells the supervised command from the others in its step. It is the same in all tasks."""
     mounts: str = ""
     """Which mounts it sees. A process that sees others is in a container, or on another node."""
     step: str = ""

@@ -38,7 +38,6 @@ USUAL_KILL_WAIT_S = 30.0
 class JobInfo:
     state: JobState
     end_time: float | None = None
-    batch: bool | None = None
     refusal: str = ""
     """Why the scheduler would not requeue the job, if that is known beforehand."""
     silent: bool = False

@@ -67,10 +67,6 @@ from preempt.sync.peers import OutOfStep
 _guarded_pids: set[int] = set()  # Not a flag: a forked child may have a guard of its own.
 
 
-def is_guarded() -> bool:
-    return os.getpid() in _guarded_pids
-
-
 def _any_of_each(rows: list[list[bool]]) -> list[bool]:
     return [any(column) for column in zip(*rows, strict=True)]
 

@@ -58,6 +58,15 @@ def start(config: Config, *, for_lightning: bool = False) -> None:
     elif (job := current_job()) is not None and job.is_batch():
         is_supervised = channel is not None and RunContext.current().step == job.step
         _listener = None if is_supervised else _Listener(job, config)
+    if channel is not None:
+        atexit.unregister(_tell_of_the_exit)
+        atexit.register(_tell_of_the_exit)
+
+
+def _tell_of_the_exit() -> None:
+    """A native library may crash as Python unloads it. That is no reason to run the script again."""
+    if channel := Channel.inherited():
+        channel.tell_exiting()
 
 
 def stop() -> None:
@@ -104,17 +113,19 @@ class _Listener:
         if outcome is not None:
             self._progress = outcome.progress
             self._has_progressed |= outcome.progress.progressed
-        if signal.SIGTERM in _stops.deferred():  # The guard has finished its training in spite of it.
+        if self._stops():  # The guard has finished its training in spite of them.
             self._in_a_thread(self._requeue_if_unfinished, has_a_handler=False)
 
     def _on_signal(self, signum: int) -> None:
         if registry.is_claimed(signum):
             return
         _stops.defer(signum)
-        if signum == signal.SIGTERM and registry.unclaimed_handler(signum) is signal.SIG_DFL:
+        handler = registry.unclaimed_handler(signum)
+        if signum == signal.SIGTERM and handler is signal.SIG_DFL:
             self._in_a_thread(self._answer_sigterm)
-        elif signum == signal.SIGTERM:
-            self._in_a_thread(self._requeue_if_unfinished, has_a_handler=True)
+        else:  # Some sites announce a preemption with the warning, and send SIGTERM only when it is too late.
+            is_the_scripts = callable(handler) and not _registry.describe(handler).startswith("preempt.")
+            self._in_a_thread(self._requeue_if_unfinished, has_a_handler=is_the_scripts)
 
     def _in_a_thread(self, work: Callable[..., None], **arguments: bool) -> None:
         thread = threading.Thread(target=work, kwargs=arguments, name="preempt-listener", daemon=False)
@@ -150,10 +161,12 @@ class _Listener:
 
     def _requeue_if_unfinished(self, *, has_a_handler: bool) -> None:
         """The script may be saving by itself, or writing its results. It gets the time that is left."""
-        if group.likely_rank() != 0:
-            return
-        script = threading.main_thread()
-        is_up = Deadline(self._job, self.config.lead_s).wait_for_the_kill(self._stops, script.is_alive)
+        script, is_up = threading.main_thread(), False
+        if group.likely_rank() == 0:
+            is_up = Deadline(self._job, self.config.lead_s).wait_for_the_kill(self._stops, script.is_alive)
+        else:
+            while script.is_alive() and self._stops():  # Task 0 may have left, so we have a turn at the end.
+                script.join(0.1)
         has_raised = getattr(sys, "last_value", None) is not None
         was_cut_short = not script.is_alive() and (has_a_handler or has_raised)
         with self._answering:

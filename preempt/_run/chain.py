@@ -13,6 +13,7 @@ from typing import Any
 
 from preempt._context import RunContext
 from preempt._run import run_dir
+from preempt._run.files import read_json
 from preempt._run.job import current_job
 from preempt._run.job_history import JobHistory, Link, fold
 from preempt._run.journal import Journal
@@ -22,7 +23,8 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 _LINKS_OF_0_2 = ".links"
-"""Version 0.2 kept one file here for each link."""
+_STOP_OF_0_2 = ".stopped-for-good"
+"""Version 0.2 kept a file for each link and one for a stop. They are read while the journal is empty."""
 _SCRIPT_TAIL_S = 60.0
 """How long a link's script may go on after its command, if the scheduler no longer knows."""
 
@@ -48,10 +50,12 @@ def join() -> None:
     else:
         place = len(list(folder.glob(f"{_LINKS_OF_0_2}/[0-9]*")))
     os.environ.update(RunContext.current().to_env(place=place, link=name))
+    if old_stop := not links and read_json(folder / _STOP_OF_0_2):
+        _journal(job).add("stopped for good", id=old_stop["job"], at=(folder / _STOP_OF_0_2).stat().st_mtime)
     if name not in links and group.likely_rank() == 0:
-        if not Journal(job).add("link", id=job.id, name=job.name):
+        if not _journal(job).add("link", id=job.id, name=job.name):
             raise _unwritable(folder)
-        if not links:
+        if place == 0:
             _note_submitter(job)
 
 
@@ -78,8 +82,12 @@ def _unwritable(folder: Path) -> PreemptError:
     )
 
 
+def _journal(job: Job) -> Journal:
+    return Journal(job, is_patient=True)  # A link that missed an entry would take the wrong place.
+
+
 def _history(job: Job) -> JobHistory:
-    return fold(Journal(job).read())
+    return fold(_journal(job).read())
 
 
 def _earlier_links(job: Job, history: JobHistory) -> list[Link]:
@@ -87,7 +95,8 @@ def _earlier_links(job: Job, history: JobHistory) -> list[Link]:
 
 
 def _last_at_work(job: Job, history: JobHistory) -> Link | None:
-    return next((link for link in reversed(_earlier_links(job, history)) if link.has_worked), None)
+    at_work = [link for link in _earlier_links(job, history) if link.has_worked and not link.was_refused]
+    return at_work[-1] if at_work else None
 
 
 @functools.cache
@@ -98,7 +107,7 @@ def _submission(job: Job, other: str = "") -> JobSubmission | None:
 
 def _note_submitter(job: Job) -> None:
     submission = _submission(job)
-    Journal(job).add("submitted", by=submission and submission.by)
+    _journal(job).add("submitted", by=submission and submission.by)
 
 
 def _is_a_new_submission(job: Job, history: JobHistory, ended_at: float) -> bool:
@@ -126,32 +135,33 @@ def stays_stopped(job: Job) -> str | None:
             _note_submitter(job)
         return is_new
 
-    if answer_once(Journal(job), "whether the stopped chain goes on", goes_on):
+    if answer_once(_journal(job), "whether the stopped chain goes on", goes_on):
         return None
     return f"job {stop['id']} has stopped the chain for good, so this link ends. To go on, submit anew"
 
 
-def has_finished(job: Job) -> bool:
-    """Whether it is certain that this link has nothing to do. Raises if a person has submitted it since.
+def has_finished(job: Job, words: str) -> bool:
+    """Whether it is certain that a command has nothing to do. Raises if a person has submitted the job since.
 
-    An earlier link must have trained to the end, and Slurm must confirm that its script has completed.
-    The rest of a script that was cut short may need what the commands leave on the node's own disk.
+    `words` is the command's digest. The link before must have run it, and have trained to the end. Slurm must
+    confirm that this link has completed, since the rest of a script that was cut short may need what
+    the commands leave on the node's own disk.
     """
     history = _history(job)
     last = _last_at_work(job, history)
-    if last is None or last.trained_at is None or not last.is_whole:
+    if last is None or last.trained_at is None or not last.is_whole or words not in last.succeeded:
         return False
     trained_at = last.trained_at
 
     def judge() -> dict[str, Any]:
         is_new = _is_a_new_submission(job, history, trained_at)
-        if history.chain_finished_at is None:
+        if not last.has_completed:
             if not ((of_last := _submission(job, last.job_id)) and of_last.has_completed):
                 return {"finished": False}
-            Journal(job).add("chain finished", trained_at=trained_at)
+            _journal(job).add("link completed", link=last.name)
         return {"finished": True, "new": is_new}
 
-    answer = answer_once(Journal(job), "whether the chain has finished", judge)
+    answer = answer_once(_journal(job), "whether the chain has finished", judge)
     if answer.get("new"):
         raise _finished_before(job)
     return bool(answer["finished"])
@@ -162,6 +172,7 @@ def refuse_if_fresh(job: Job, finished_at: float) -> None:
     history = _history(job)
     last = _last_at_work(job, history)
     if (last is None or last.is_whole) and _is_a_new_submission(job, history, finished_at):
+        _journal(job).add("link refused")
         raise _finished_before(job)
 
 

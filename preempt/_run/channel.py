@@ -35,7 +35,8 @@ ENV = "_PREEMPT_CHANNEL"
 SIGNALS, END_TIME = "signals", "end-time.json"
 """The files in which the supervisor speaks."""
 OUTCOME, OPTIONS = "ending.json", "options"
-UP, STOP, OPEN, ENDED, COMPLETE, ERROR = "up-", "stop-", "open-", "ended-", "complete-", "error-"
+UP, STOP, OPEN, ENDED = "up-", "stop-", "open-", "ended-"
+COMPLETE, EXITING, ERROR = "complete-", "exiting-", "error-"
 """The names of the entries, or how they begin. Errors come from `site/supervisor_link.py`."""
 _TOLD = ("mode", "requeue", "max_requeues", "avoid_failed_nodes")
 
@@ -165,6 +166,9 @@ class Channel:
     def tell_complete(self) -> None:
         """This process has run to its own end, so the job needs no further start, even after a signal."""
         self._route.put(f"{COMPLETE}{os.getpid()}", {"pid": os.getpid()})
+
+    def tell_exiting(self) -> None:
+        self._route.put(f"{EXITING}{os.getpid()}", {"pid": os.getpid()})
 
     def report(self, outcome: Outcome, *, binding: bool = False) -> None:
         """Tell the supervisor how an attempt has ended.

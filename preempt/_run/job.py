@@ -47,7 +47,8 @@ def _confirm(claimed: Allocation) -> dict[str, Any]:
 
 def question_of_step(job: Job, topic: str) -> str:
     """Names a question that the tasks of one step share, for `answer_once`."""
-    return f"{topic}, in step {job.step} of start {run_dir.this_start(job).number}"
+    command, start = RunContext.current().command, run_dir.this_start(job).number
+    return f"{topic}, for command {command} in step {job.step} of start {start}"
 
 
 def shared_query(job: Job, topic: str, since: float = 0.0, patience_s: float = 0.0) -> JobInfo:

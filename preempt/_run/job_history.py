@@ -27,12 +27,19 @@ class UnfinishedRun:
 class Link:
     """One start of one job of a chain."""
 
+    name: str
     job_id: str
     place: int
     began_at: float
     has_worked: bool = False
     """A link that ends at once says nothing about how far the chain has come."""
+    was_refused: bool = False
+    """Nor does a new submission of a finished chain."""
     was_cut_short: bool = False
+    has_completed: bool = False
+    """Slurm has confirmed that its whole script ended well."""
+    succeeded: set[str] = dataclasses.field(default_factory=set)
+    """Digests of the commands that have ended with 0."""
     open_commands: set[str] = dataclasses.field(default_factory=set)
     """The supervised commands that have begun, and have not ended with 0."""
     trained_at: float | None = None
@@ -64,7 +71,6 @@ class JobHistory:
     submitter: str | None = None
     """The host and the session from which a person has last submitted the chain."""
     stop_for_good: Entry | None = None
-    chain_finished_at: float | None = None
 
     def stalls_before(self, now: start.Start) -> int:
         """How many starts in a row, up to the one before `now`, have saved no new step."""
@@ -133,14 +139,14 @@ def _add_to_chain(history: JobHistory, entry: Entry) -> None:
     match entry:
         case {"event": "link", "id": job_id, "name": name}:
             place = start.slurm_count(entry["start"])
-            history.links.setdefault(entry["job"], Link(job_id, place, entry["at"]))
+            history.links.setdefault(entry["job"], Link(entry["job"], job_id, place, entry["at"]))
             history.chain_name = name
         case {"event": "submitted", "by": submitter}:
             history.submitter, history.stop_for_good = submitter, None
         case {"event": "stopped for good", "id": _}:
             history.stop_for_good = entry
-        case {"event": "chain finished", "trained_at": trained_at}:
-            history.chain_finished_at = trained_at
+        case {"event": "link completed", "link": name} if name in history.links:
+            history.links[name].has_completed = True
     if link := history.links.get(entry["job"]):
         _add_to_link(link, entry)
 
@@ -151,9 +157,12 @@ def _add_to_link(link: Link, entry: Entry) -> None:
             link.has_worked = True
         case {"event": "cut short" | "stopped for good"}:
             link.has_worked = link.was_cut_short = True
+        case {"event": "link refused"}:
+            link.was_refused = True
         case {"event": "command", "token": token}:
             link.has_worked = True
             link.open_commands.add(token)
-        case {"event": "command succeeded", "token": token, "trained": trained}:
+        case {"event": "command succeeded", "token": token, "words": words, "trained": trained}:
+            link.succeeded.add(words)
             link.open_commands.discard(token)
             link.trained_at = entry["at"] if trained else link.trained_at

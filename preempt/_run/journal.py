@@ -24,6 +24,7 @@ from preempt._context import RunContext
 from preempt._run import run_dir
 from preempt._scheduler import Job
 from preempt._threads import Timebox
+from preempt._waits import waits
 
 Entry = dict[str, Any]
 
@@ -37,9 +38,9 @@ _disks: dict[Path, Timebox] = {}
 class Journal:
     """Any thread may use it. Inside each place, every start of the Slurm job has a folder of its own."""
 
-    def __init__(self, job: Job | None, run_folder: str | None = None) -> None:
+    def __init__(self, job: Job | None, run_folder: str | None = None, *, is_patient: bool = False) -> None:
         """With no Slurm and no launcher there is no job's folder, and the ranks use their `run_folder`."""
-        self._job, self._home = job, _place_in_home(job)
+        self._job, self._home, self._is_patient = job, _place_in_home(job), is_patient
         self._start_folder = run_dir.start_name(job)
         self._places = [*_shared_places(job, run_folder), *([self._home] if self._home else [])]
 
@@ -97,6 +98,8 @@ class Journal:
         return [entry for entries in found for entry in entries or ()]
 
     def _disk(self, place: Path) -> Timebox:
+        if self._is_patient and place == self._places[0]:
+            return Timebox(waits.shared_folder_s)
         return _disks.setdefault(place, Timebox(None if place == self._places[0] else _SPARE_PLACE_S))
 
 
@@ -136,7 +139,7 @@ def _shared_places(job: Job | None, run_folder: str | None) -> list[Path]:
 
 def _place_in_home(job: Job | None) -> Path | None:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    if job is None or RunContext.current().root or not os.path.isabs(state):
+    if job is None or RunContext.current().link or not os.path.isabs(state):
         return None
     # The id alone would do, except that clusters share home folders.
     return Path(state, "preempt", f"job-{run_dir.tidy(job.id)}-{run_dir.tag(job.submit_dir)}.journal")

@@ -28,7 +28,7 @@ from preempt._script import fingerprints, frames, loops, objects
 from preempt._script.baseline import ObjectNode, spell
 from preempt._script.changes import Changes, ObjectChange, is_shuffled
 from preempt._script.objects import ATOMS, Category, is_a
-from preempt._script.scopes import Scope
+from preempt._script.scopes import GIVEN, Scope
 from preempt.checkpoint import codec
 from preempt.checkpoint.digests import is_dense
 from preempt.errors import CheckpointError
@@ -166,6 +166,8 @@ class Encoding:
 
     def _name(self, path: tuple[Any, ...], value: Any = None) -> None:
         variable = self._baseline.node_at(path[:2])
+        if path[0] == GIVEN and variable and not issubclass(variable.cls, torch.nn.Module):
+            return  # The user has listed it. In a model, a counter or a buffer is news all the same.
         depth = 3 if path[1] == "self" and path[2:] else 2
         if depth == 3:
             variable = self._baseline.node_at(path[:3])

@@ -163,7 +163,8 @@ class JobEnd:
                     self._is_a_nodes_fault = True
                     Journal(self._job).add("faulty node", node=_process.host())
                 return fault.explain(text.splitlines()[0][:300])
-        if killed and not (failed or errors or self._hub.entries(channel.COMPLETE)):
+        has_left = self._hub.entries(channel.COMPLETE) or self._hub.entries(channel.EXITING)
+        if killed and not (failed or errors or has_left):
             return f"the command was killed by {name(seen.code - 128)}"
         return None
 

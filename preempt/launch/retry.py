@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 from preempt import _process
+from preempt._context import RunContext
 from preempt._lifecycle.decision import is_retried
 from preempt._log import log
 from preempt._outcome import Outcome
@@ -32,7 +33,7 @@ class RetryRound:
     def __init__(self, job: Job | None) -> None:
         self._job, self._journal, self._start = job, Journal(job), run_dir.this_start(job)
         self._tasks = job.tasks if job and job.step else 1
-        self._meeting = f"retry-{run_dir.tag(self._start.number)}"
+        self._meeting = f"retry-{run_dir.tag(RunContext.current().command, self._start.number)}"
         self._looked_at, self._due_since = time.monotonic(), math.inf
 
     def overdue_s(self, reported: Callable[[], Outcome | None]) -> float:

@@ -61,14 +61,16 @@ def supervise(
             else run_dir.new_folder("restart")
         )
         _change_context(root=str(root))
-    is_a_links_command = job is not None and is_outermost and chain.is_link(job)
-    if job is not None and is_a_links_command and (why := _why_this_link_ends(job)):
+    is_a_links_command, words = job is not None and is_outermost and chain.is_link(job), run_dir.tag(*command)
+    if job is not None and is_a_links_command and (why := _why_this_link_ends(job, words)):
         log.log(logging.DEBUG if group.task() else logging.INFO, "%s", why)
         return 0
+    name = _name_of_command(job, may_run_again=restart or retry > 0)
+    _change_context(command=name)
     # From these entries, the chain's later links learn whether it has finished.
-    journal, token = Journal(job) if is_a_links_command and group.task() == 0 else None, os.urandom(6).hex()
+    journal = Journal(job) if is_a_links_command and group.task() == 0 else None
     if journal is not None:
-        journal.add("command", token=token)
+        journal.add("command", token=name)
     if auto:
         os.environ[preempt_auto.ENV] = "1"
     launched = supervise_tasks(command)
@@ -77,7 +79,6 @@ def supervise(
         flags = [f"--retry={retry}"] * bool(retry) + ["--auto"] * auto
         launched, retry, auto = supervise_tasks(command, *flags), 0, False
     if restart or retry:
-        name = run_dir.tag(job.step) if job and job.step else token  # The same in all tasks of a step.
         _change_context(retries_left=retry, launcher=RunContext.current().launcher or name)
     while True:
         hub = Hub()
@@ -88,7 +89,7 @@ def supervise(
             subreaper, config, hub, awaited, may_retry=retry > 0, auto=auto
         )
         if journal is not None and code == 0:
-            journal.add("command succeeded", token=token, trained=trained)
+            journal.add("command succeeded", token=name, words=words, trained=trained)
         if not (retries_now or (restart and outcome is not None and _may_run_again(outcome))):
             return code
         restarts = RunContext.current().restarts + 1
@@ -99,10 +100,26 @@ def supervise(
             log.info("running the command again (restart %d)", restarts)
 
 
-def _why_this_link_ends(job: Job) -> str | None:
+def _name_of_command(job: Job | None, *, may_run_again: bool) -> str:
+    """The same in all tasks of a step, and another for each of the job's commands."""
+    if job is None or not job.step or job.tasks == 1:
+        return os.urandom(4).hex()
+    if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return run_dir.tag(job.step)
+    # The task is a script, which may run several commands. Their words may differ from task to task.
+    journal, counter = (
+        Journal(job),
+        f"commands-{run_dir.tag(job.step, str(group.task()), str(may_run_again))}",
+    )
+    earlier = len(journal.read_this_start(counter))
+    journal.add("command", meeting=counter)
+    return run_dir.tag(job.step, str(may_run_again), str(earlier))
+
+
+def _why_this_link_ends(job: Job, words: str) -> str | None:
     if why := chain.stays_stopped(job):
         return why
-    if chain.has_finished(job):
+    if chain.has_finished(job, words):
         folder = run_dir.job_folder(job)
         return f"the chain has finished, so this link skips its command. Its runs are in {folder}"
     return None

@@ -155,7 +155,6 @@ def parse_squeue(text: str, restarts: int, since: float = 0.0) -> JobInfo:
     return JobInfo(
         state=next(state for state in JobState if state in states),
         end_time=min((float(row[2]) for row in rows if row[2].isdigit()), default=None),
-        batch=batch,
         refusal=NOT_BATCH if not batch else "" if requeueable else NO_REQUEUE,
         was_preempted=any(row[1] == "PREEMPTED" or row[3].isdigit() for row in rows),
     )

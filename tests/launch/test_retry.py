@@ -125,6 +125,24 @@ def test_a_retry_belongs_to_its_command(slurm):
     assert len(list(slurm.folder.glob("preempt-runs/*/*/finished.json"))) == 3
 
 
+def test_two_commands_in_the_script_of_each_task_have_their_own_retries(slurm):
+    """The second one's retry has a higher count than the start in which the first one has finished."""
+
+    def choose_the_fold(me):
+        fold = int(os.environ["FOLD"])
+        me.spec.update(result=f"fold{fold}", stop_early=fold)
+        if fold and not internals.restarts():
+            os.kill(os.getpid(), 9)
+
+    command = RETRYING.removeprefix("srun ")
+    (slurm.folder / "folds.sh").write_text(f"set -e; for FOLD in 0 1; do export FOLD; {command}; done")
+    line = 'srun bash folds.sh "$@"'
+    job = submit(slurm, line=line, env=warm_tasks(), before=choose_the_fold, options=EVERY_2)
+    assert (job.wait(), job.restarts) == ("COMPLETED", 0), job.output
+    for fold in range(2):
+        assert results(slurm.folder, f"fold{fold}") == undisturbed(2, stop_early=fold)
+
+
 def test_a_lost_node_is_requeued(slurm):
     def loses_its_node(_me):
         supervisor = psutil.Process(int(os.environ["SUPERVISOR"]))

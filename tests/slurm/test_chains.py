@@ -1,6 +1,7 @@
 """Jobs that follow one another as one run, on a site that forbids requeues."""
 
 import os
+import time
 
 import pytest
 
@@ -64,6 +65,32 @@ def test_a_links_second_command_does_not_take_the_run_that_its_first_has_passed_
     output = ended(slurm)
     for fold in range(2):
         assert results(slurm.folder, f"fold{fold}") == undisturbed(1, stop_early=fold), output
+
+
+def test_a_link_does_not_skip_a_command_that_has_never_run(slurm):
+    submit(slurm, line=f"{LINK} --stage=$SLURM_ARRAY_TASK_ID", sbatch=["--array=1-2%1"])
+    assert "the chain has finished" not in ended(slurm) and resumes(slurm) == [0, 0]
+
+
+def test_every_new_submission_of_a_finished_chain_is_refused_though_slurm_cannot_confirm_its_end(slurm):
+    assert submit(slurm, line=f"{LINK}; exit 1").wait() == "FAILED"
+    for count in (1, 2):
+        time.sleep(1)  # Slurm gives the time of a submission in whole seconds.
+        assert submit(slurm).wait() == "FAILED"
+        assert ended(slurm).count("had finished before this job was submitted, so") == count
+
+
+def test_a_chain_that_release_0_2_has_stopped_stays_stopped_and_then_goes_on(slurm):
+    waiting = submit(slurm, sbatch=["--hold"])
+    (links := slurm.folder / "preempt-runs/long-chain/.links").mkdir(parents=True)
+    (links / "90.0").touch()
+    time.sleep(1)  # Slurm gives the time of a submission in whole seconds.
+    links.with_name(".stopped-for-good").write_text('{"job": "90"}')
+    slurm.run("scontrol", "release", waiting.id)
+    assert "job 90 has stopped the chain for good" in ended(slurm)
+    time.sleep(1)
+    assert submit(slurm).wait() == "COMPLETED"
+    assert recorded(slurm.folder, "start", "restart") == [2]
 
 
 def test_names_that_look_alike_in_a_path_are_different_chains(slurm):

@@ -1,5 +1,6 @@
 """Deaths with no Python exception, and errors that are the cluster's. A GPU's are acted out on the CPU."""
 
+import atexit
 import errno
 import os
 import resource
@@ -61,6 +62,11 @@ def test_before_any_guard_the_supervisor_tells_such_an_error_from_a_bug(slurm):
     line = f'{HEAD}srun preempt run -- python -c "$@"\n'
     faulty, buggy = (slurm.sbatch(line, script, text) for text in (ECC, "CUDA out of memory"))
     assert (faulty.wait(), faulty.restarts, buggy.wait(), buggy.restarts) == ("COMPLETED", 1, "FAILED", 0)
+
+
+def test_a_script_that_crashes_only_as_python_exits_is_not_run_again(slurm):
+    job = submit(slurm, line=SUPERVISED, nodes=1, before=lambda me: atexit.register(aborts, me))
+    assert (job.wait(), job.restarts, job.exit_code) == ("FAILED", 0, 134), job.output
 
 
 def test_a_bug_is_not_requeued_though_the_other_ranks_abort(slurm):

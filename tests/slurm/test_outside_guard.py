@@ -1,12 +1,15 @@
 """Slurm's signals before, between and after guards, and jobs whose signals are not ours."""
 
 import json
+import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import preempt
@@ -91,6 +94,31 @@ def test_an_evaluation_that_the_signal_cuts_short_is_done_again(slurm, way):
 
     job = submit(slurm, nodes=1, after=evaluate, sbatch=CANCELS)
     job.wait_for_output("working")
+    job.preempt()
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+
+
+@pytest.mark.slurm(grace_s=8, extra_conf=["SlurmctldParameters=preempt_send_user_signal"])
+def test_a_preemption_that_is_announced_by_the_warning_is_requeued_in_time(slurm):
+    job = submit(slurm, nodes=1, after=stays_in_the_first_start, sbatch=[*CANCELS, "--signal=USR2@60"])
+    job.wait_for_output("working")
+    job.preempt()
+    finishes_exactly(slurm, job, size=1)
+
+
+def test_another_task_requeues_the_job_if_task_0_has_left(slurm):
+    def task():
+        preempt.Guard()
+        if os.environ["SLURM_PROCID"] == "1":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            stays_in_the_first_start(None)
+        else:
+            say(f"task 0 is process {os.getpid()}")
+
+    job = slurm.sbatch(f"{HEAD}{PLAIN}\n", *calling(task), options=[*CANCELS, "--nodes=2"])
+    for text in ("working", "task 0 is"):
+        job.wait_for_output(text)
+    wait_for(lambda: not psutil.pid_exists(int(re.search(r"is process (\d+)", job.output)[1])))
     job.preempt()
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
 

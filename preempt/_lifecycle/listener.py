@@ -94,7 +94,6 @@ class _Listener:
         self._is_closed = False
         self._threads: list[threading.Thread] = []
         job.prepare()
-        atexit.register(self._wait_for_the_answer)
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -104,6 +103,7 @@ class _Listener:
                 self._undo.enter_context(registry.subscribe(signum, self._on_signal, urgent=True))
                 self._listening.add(signum)
                 _stops.ignore_at_exit(signum)
+                atexit.register(self._wait_for_the_answer)  # It runs first, and still sees the handlers.
 
     def close(self) -> None:
         self._is_closed = True

@@ -10,6 +10,8 @@ import pytest
 
 from preempt._run import channel
 from preempt.launch.hub import Hub
+from tests.support.events import awaits_file, say
+from tests.support.jobs import TRAIN
 from tests.support.processes import ROOT, wait_for
 
 RUN = (sys.executable, "-m", "preempt", "run", "--")
@@ -142,3 +144,23 @@ def test_the_supervisor_hears_of_all_that_led_to_an_error(sandbox, script, count
     lines = entry["text"].splitlines()
     assert len(lines) == count and len(json.dumps(entry)) < channel.MAX_MESSAGE
     assert all(f": begin {n} " in line and f" end {n}" in line for n, line in enumerate(lines))
+
+
+def test_a_wrapper_with_only_a_trap_on_exit_is_not_sent_the_warning_of_its_ranks(job):
+    """Bash then catches every signal, and would die of this one."""
+    spec = job.spec(before=lambda me: (say("importing"), awaits_file("go")(me)))
+    wrapper = ["bash", "-c", 'trap "echo cleaned up" EXIT; "$@"; echo "the wrapper goes on"', "bash"]
+    process = job.sandbox.start("preempt", "run", "--", *wrapper, sys.executable, TRAIN, spec)
+    process.wait_for_output("importing")
+    process.signal(signal.SIGUSR2)
+    (job.sandbox.folder / "go").touch()
+    assert process.wait() == 75 and "the wrapper goes on" in process.output, process.output
+
+
+def test_a_python_still_survives_the_warning_after_its_guard(job):
+    def is_warned(_me):
+        os.kill(os.getpid(), signal.SIGUSR2)
+        say(f"the signal is {signal.getsignal(signal.SIGUSR2).name}")
+
+    process = job.sandbox.start("preempt", "run", "--", sys.executable, TRAIN, job.spec(after=is_warned))
+    assert process.wait() == 0 and "the signal is SIG_DFL" in process.output, process.output

@@ -210,12 +210,13 @@ def test_signals_that_find_no_guard(cluster):
     own = executor(mode="hands_off", tasks=2).submit(work.requeue_and_return)
     holding(cluster, stock).set_time_left(110)  # This warning is Slurm's own.
     holding(cluster, plain, count=2).signal("USR1")
+    wait_for(lambda: "Job has timed out" in plain.task(0).stdout())
+    for outside_a_guard in (holding(cluster, plain, count=2), holding(cluster, after)):
+        outside_a_guard.expire()
 
     states = ended(cluster, stock, plain, late, after, unpickling, own)
-    assert states == [("COMPLETED", 1), ("FAILED", 0), *[("COMPLETED", 1)] * 4]
+    assert states == [("COMPLETED", 1), ("TIMEOUT", 0), *[("COMPLETED", 1)] * 4]
     assert stock.result() == 1
-    with pytest.raises(FailedJobError, match="timed-out too many times"):
-        plain.results()
     assert late.result()["seen"] == [0, 1, 1, 1, 1, 1]
     assert after.result()["seen"] == [0] * 6
     assert unpickling.result() == 1

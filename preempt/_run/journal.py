@@ -39,7 +39,10 @@ class Journal:
     """Any thread may use it. Inside each place, every start of the Slurm job has a folder of its own."""
 
     def __init__(self, job: Job | None, run_folder: str | None = None, *, is_patient: bool = False) -> None:
-        """With no Slurm and no launcher there is no job's folder, and the ranks use their `run_folder`."""
+        """With no Slurm and no launcher there is no job's folder, and the ranks use their `run_folder`.
+
+        A journal that `is_patient` waits for a slow disk, so it must not be used on the way to a requeue.
+        """
         self._job, self._home, self._is_patient = job, _place_in_home(job), is_patient
         self._start_folder = run_dir.start_name(job)
         self._places = [*_shared_places(job, run_folder), *([self._home] if self._home else [])]

@@ -61,7 +61,7 @@ def supervise(
             else run_dir.new_folder("restart")
         )
         _change_context(root=str(root))
-    is_a_links_command, words = job is not None and is_outermost and chain.is_link(job), run_dir.tag(*command)
+    is_a_links_command, words = is_outermost and chain.is_link(job), run_dir.tag(*command)
     if job is not None and is_a_links_command and (why := _why_this_link_ends(job, words)):
         log.log(logging.DEBUG if group.task() else logging.INFO, "%s", why)
         return 0
@@ -107,10 +107,8 @@ def _name_of_command(job: Job | None, *, may_run_again: bool) -> str:
     if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return run_dir.tag(job.step)
     # The task is a script, which may run several commands. Their words may differ from task to task.
-    journal, counter = (
-        Journal(job),
-        f"commands-{run_dir.tag(job.step, str(group.task()), str(may_run_again))}",
-    )
+    journal = Journal(job)
+    counter = f"commands-{run_dir.tag(job.step, str(group.task()), str(may_run_again))}"
     earlier = len(journal.read_this_start(counter))
     journal.add("command", meeting=counter)
     return run_dir.tag(job.step, str(may_run_again), str(earlier))
@@ -177,9 +175,7 @@ def _run_to_end(
                 exited_at = guarded_at = now
             elif hub.has_listener(trust_remote=now - exited_at < config.lead_s):
                 guarded_at = now  # Slurm's SIGTERM has killed a shell, and the ranks below it are saving.
-            elif subreaper.code - 128 in forwarder.notices and _may_yet_save(
-                forwarder, now - exited_at, config
-            ):
+            elif now - exited_at < config.lead_s and _may_yet_save(forwarder, subreaper.code):
                 guarded_at = now
             elif now - guarded_at > (
                 waits.linger_s if subreaper.code == 0 or forwarder.end.reported() else 2
@@ -205,12 +201,13 @@ def _run_to_end(
         forwarder.close()
 
 
-def _may_yet_save(forwarder: SignalForwarder, waited_s: float, config: Config) -> bool:
-    """A signal to all processes has killed a shell. Its ranks may still be on their way to a guard."""
+def _may_yet_save(forwarder: SignalForwarder, code: int) -> bool:
+    """Whether a signal to all processes has killed a shell whose ranks are still on their way to a guard."""
     from preempt.launch import process_tree
 
-    has_ranks = process_tree.where(forwarder.below(), process_tree.may_enter_a_guard)
-    return bool(has_ranks) and waited_s < config.lead_s and forwarder.end.reported() is None
+    if code - 128 not in forwarder.notices or forwarder.end.reported() is not None:
+        return False
+    return bool(process_tree.where(forwarder.below(), process_tree.may_enter_a_guard))
 
 
 def _take_a_signal(

@@ -98,11 +98,27 @@ def stand_in(address):
         signal.signal(signum, relay)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, relayed)
     code = child.wait()
+    if code < 0 and "_PREEMPT_CHANNEL" in os.environ:
+        end_orphans(child.pid)
     if -code in relayed:
         signal.signal(-code, signal.SIG_DFL)
     if code < 0:
         os.kill(os.getpid(), -code)
     os._exit(code)
+
+
+def end_orphans(group):
+    """A supervisor ends the workers of a killed rank, which hold its port. These are out of its reach."""
+    import psutil
+
+    orphans = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) == group:
+                process.kill()
+                orphans.append(pidfd_open(process.pid))
+    for ended in orphans:
+        select.select([ended], [], [], 10)
 
 
 def serve(listener, owner):

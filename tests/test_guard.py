@@ -253,11 +253,10 @@ def test_sys_exit_0_finishes_the_run_unless_a_handler_calls_it(from_handler):
 
 def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
     answers = iter([JobInfo(JobState.UNKNOWN)])
-    monkeypatch.setattr(
-        Allocation, "query", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0, batch=False))
-    )
+    monkeypatch.setattr(Allocation, "query", lambda *_, **__: next(answers, JobInfo(JobState.RUNNING, 1.0)))
     monkeypatch.setattr(waits, "query_retries_s", (0.2,))
     monkeypatch.setenv("SLURM_JOB_ID", "2")
+    monkeypatch.setenv("SLURM_JOB_NAME", "interactive")
     with pytest.raises(Preempted) as stop, Guard(dir="run") as guard:
         wait_for(guard.step, "the deadline", 20)
     assert stop.value.cause == "deadline"
@@ -265,10 +264,9 @@ def test_a_first_query_that_fails_does_not_cost_the_timer(monkeypatch):
 
 def test_the_timer_is_told_how_long_steps_and_saves_take(monkeypatch):
     seen = internals.spy_on_the_timer(monkeypatch)
-    monkeypatch.setattr(
-        Allocation, "query", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999, batch=False)
-    )
+    monkeypatch.setattr(Allocation, "query", lambda *_, **__: JobInfo(JobState.RUNNING, time.time() + 999))
     monkeypatch.setenv("SLURM_JOB_ID", "3")
+    monkeypatch.setenv("SLURM_JOB_NAME", "interactive")
     with Guard(dir="run") as guard:
         guard.on_checkpoint(lambda _: time.sleep(0.3))
         guard.save()

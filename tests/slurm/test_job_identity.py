@@ -77,7 +77,8 @@ def test_a_guard_finds_its_job_behind_a_cleared_environment(slurm):
 
 def test_a_container_that_hides_the_submit_folder_is_refused_in_its_first_start(slurm):
     hidden = f"mount -t tmpfs none {slurm.folder} && cd {slurm.folder} && exec {CLEARED}"
-    container = f"""unshare --map-root-user --mount sh -c '{hidden}' sh "$@" """
+    as_root = "--map-root-user" if os.geteuid() else ""  # The root folder of another Slurm forbids that.
+    container = f"""unshare {as_root} --mount sh -c '{hidden}' sh "$@" """
     job = submit(slurm, line=f"srun preempt run -- {container}", nodes=1)
     assert (job.wait(), job.restarts) == ("FAILED", 0), job.output
     assert "does not see the submit folder" in job.output

@@ -125,9 +125,12 @@ class Lock:
         self._hold(-1)
 
     def _acquire(self) -> bool:
-        if _read(self._dir / FILE) == b"" and _read(self._dir / _SPARE) is None:
-            time.sleep(0.5)  # The user's file, unless a job that has just made it writes to it now.
         file, content = _find(self._dir)
+        if file.name == _SPARE and content is None:
+            # `lock` looks like the user's file, but a job that has just made it may be about to write to it.
+            if _read(self._dir / FILE) == b"":
+                time.sleep(0.5)
+            file, content = _find(self._dir)
         if content is None:
             return self._create(file)
         if self._token.encode() in content:  # An earlier try has worked, though it reported an error.

@@ -91,6 +91,22 @@ def test_of_jobs_that_start_at_once_one_holds_the_folder(tmp_path, no_flock, use
     assert os.listdir(tmp_path) == ["lock"]
 
 
+def test_a_lock_that_another_job_is_just_making_is_not_taken_for_the_users_file(tmp_path, monkeypatch):
+    """The other job creates the file just as we look at it, and writes to it a moment later."""
+    find, file = lock._find, tmp_path / "lock"
+
+    def find_in_between(folder):
+        monkeypatch.setattr(lock, "_find", find)
+        file.touch()
+        found = find(folder)
+        file.write_text('{"host": "far", "job": "1", "restart": 0, "released": true}')
+        return found
+
+    monkeypatch.setattr(lock, "_find", find_in_between)
+    lock.Lock(tmp_path, "2", "0.0.0").release()
+    assert os.listdir(tmp_path) == ["lock"]
+
+
 def test_a_guard_that_has_lost_its_folder_fails_without_waiting_for_a_save(tmp_path, no_flock, monkeypatch):
     with pytest.raises(CheckpointError, match="has taken"), Guard(dir=tmp_path) as guard:
         guard.resume(state={})

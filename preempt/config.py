@@ -55,6 +55,7 @@ class Config:
     chain: bool = False
     track: str = "all"
     ignore: str = ""
+    on_change: str = "refuse"
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         overrides = RunContext.current().overrides  # First, as it drops the variables of another job.
@@ -293,4 +294,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "chain": _flag,
     "track": _choice("all", "named"),
     "ignore": _variable_names,
+    "on_change": _choice("refuse", "continue"),
 }

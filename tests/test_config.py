@@ -28,6 +28,7 @@ def test_the_defaults():
         "hang_timeout_s": None,
         "exact": True,
         "abandon_unfinished": False,
+        "on_change": "refuse",
         "save_overhead": 0.01,
         "keep_every_steps": None,
         "avoid_failed_nodes": True,

@@ -157,15 +157,19 @@ class Guard:
         gate.steps += 1
         return gate.steps >= gate.limit and self._open("should_stop()").should_stop()
 
-    def save(self) -> Path:
-        """Collective: save now, go on, and return the checkpoint's folder.
+    def save(self, *, keep: bool = True) -> Path:
+        """Collective: save now, go on, and return the checkpoint's folder, which stays until you delete it.
 
-        Call it straight after `step()` or the batches loop. A long validation after it is free to drop.
+        With `keep=False` it is pruned like a periodic checkpoint. Use that before a long validation, so that
+        a stop during the validation loses no training. Call it after `step()` or the batches loop.
         """
-        return self._open("save()").save()
+        return self._open("save()").save(keep=bool(keep))
 
     def finish(self) -> None:
-        """Collective: the final save and the finished marker. Leaving the block normally calls it."""
+        """Collective: the final save and the finished marker. Leaving the block normally calls it.
+
+        If the save fails, that is logged and the script goes on, so that it can write its own outputs.
+        """
         self._open("finish()").finish()
 
     def on_checkpoint(self, fn: _Hook) -> _Hook:

@@ -67,8 +67,9 @@ from preempt.sync.peers import OutOfStep
 _guarded_pids: set[int] = set()  # Not a flag: a forked child may have a guard of its own.
 
 
-def _any_of_each(rows: list[list[bool]]) -> list[bool]:
-    return [any(column) for column in zip(*rows, strict=True)]
+def _first_of_each(rows: list[list[Any]]) -> list[Any]:
+    """The first true value of each column, or None."""
+    return [next(filter(None, column), None) for column in zip(*rows, strict=True)]
 
 
 class Attempt:
@@ -106,6 +107,10 @@ class Attempt:
         """Agreed at a step, and waiting for the lines below that step."""
         self._error: PreemptError | None = None
         """Raised at a safe point. Training that it cut short has not finished, even if it was caught."""
+        self._heard_finished = False
+        """Whether `finished` was asked and true before the checkpoints were looked at."""
+        self._lost_step = 0
+        """Where this job had finished, if the checkpoint of that step is lost."""
 
     @property
     def phase(self) -> Phase:
@@ -143,7 +148,9 @@ class Attempt:
     @property
     def finished(self) -> bool:
         if self._lifecycle.event(Resumed) is None:
-            return self.run.finished_at is not None
+            is_marked = self.run.finished_at is not None
+            self._heard_finished |= is_marked
+            return is_marked
         return self._lifecycle.event(Finished) is not None
 
     @property
@@ -233,6 +240,7 @@ class Attempt:
                     f"{restored.path} holds this run's earlier work, which nothing has loaded. "
                     "Call guard.resume() first, and load your files from the folder that it returns."
                 )
+            self._check_the_finish(restored)
             self.identity.on_restore(restored=restored is not None)
             self.fix_buckets(unwrapped := list(tracked.objects().values()))
             self.loops.begin(unwrapped)
@@ -252,6 +260,19 @@ class Attempt:
         for observer in self._lifecycle.observers:
             observer.on_resumed()
         return restored
+
+    def _check_the_finish(self, restored: Restored | None) -> None:
+        """Collective: a run that is marked finished counts as that only if its result could be loaded."""
+        finished_at = self.run.finished_at
+        if finished_at is None:
+            return
+        # A script that has asked `guard.finished` already, and gives us nothing to load, has its own files.
+        needs_no_checkpoint = self._heard_finished and not self._saver.tracked.items
+        mine = [not self._saver.holds_result(restored), needs_no_checkpoint]
+        is_lost, is_needless = self._coordinator.exchange("the final checkpoint", mine, _first_of_each)
+        if is_lost and not is_needless:
+            self._saver.take_back_the_finish()
+            self._lost_step = 0 if self._lifecycle.independent else finished_at  # That is rank 0's step.
 
     # For adapters, whose frameworks run the loops.
 
@@ -347,7 +368,7 @@ class Attempt:
     def is_own_save_due(self) -> bool:
         return self._saver.tell_the_script()
 
-    def save(self) -> Path:
+    def save(self, *, keep: bool) -> Path:
         if self.loops.in_a_step and self.rank == 0 and not self._warned_of_save:
             self._warned_of_save = True
             log.warning(
@@ -356,10 +377,18 @@ class Attempt:
             )
         with self._collectively():
             self._meet_to_save()
-            if self.script.is_on_the_way and self._saver.checkpoint is not None:
-                return self._saver.checkpoint  # It is from a later line than this one.
+            saver, line = self._saver, self.script.position.saving_line()
+            label = f"guard.save() {line}"
+            if self.script.is_on_the_way and saver.checkpoint is not None:
+                # The checkpoint is from a later line, so an earlier attempt has made this save.
+                if not keep:
+                    return saver.checkpoint
+                return saver.find_kept(label) or saver.keep(saver.checkpoint, label)
+            is_repeated = line is not None and line == self.script.loaded_notes.saving_line
             with self.script.asked_to_save():
-                path = self._saver.save("asked").path
+                path = saver.checkpoint if is_repeated and saver.checkpoint else saver.save("asked").path
+            if keep:
+                saver.keep(path, label)
         if self.script.skips_rest_of_body and not self.loops.in_a_step:
             self.script.wait_for_end_of_body(self._save_again)
         return path
@@ -404,6 +433,8 @@ class Attempt:
     def _on_first_step(self) -> None:
         try:
             self._saver.refuse_dropped_optimizers()
+            if not self.saves_itself:
+                self._saver.check_room()
             self.script.on_first_step(saves_in_hooks=bool(self.hooks.before_commit))
             if self.size > 1 and not self._lifecycle.independent and is_in_a_join(self.script.modules()):
                 with self._collectively():
@@ -506,39 +537,50 @@ class Attempt:
             self.script.before_finish()
             if life.event(Finished):
                 return
+            self._refuse_skipped_training()
             coordinator.check_children()
             self._advance(FinishBegun())
-            unsaved, cut_short = self._finish_alone() if life.independent else self._finish_together()
+            why_unsaved, cut_short = self._finish_alone() if life.independent else self._finish_together()
             self._advance(Finished())
         if not cut_short:
-            self._folder.mark_finished(self.steps)
+            self._saver.mark_finished(self.steps)
         if self.rank == 0 and life.notice:
             log.info("training has finished, so %s stops nothing here", life.notice.what)
-        if self.rank == 0 and unsaved:
-            log.warning(
-                "the process group was destroyed before the guard ended, so step %d is marked finished "
-                "but not saved. To save it, call guard.finish() first.",
-                self.steps,
+        if why_unsaved and (self.rank == 0 or life.independent):
+            log.error(
+                "the last step, %d, has no final checkpoint: %s. The script goes on, so that it can write "
+                "its own outputs. If the job is started again, it trains on from its newest checkpoint.",
+                *(self.steps, why_unsaved.rstrip(".")),
             )
 
-    def _finish_together(self) -> tuple[bool, bool]:
-        """The final save. Returns whether there is none, and whether a signal may have ended the loop."""
-        topic = f"the end of training, after step {self.steps}"
-        mine = [self._coordinator.group_destroyed, self._handlers.others_had_a_stop()]
-        unsaved, cut_short = self._coordinator.exchange(topic, mine, _any_of_each)
-        if unsaved or (cut_short and self._saver.saved_step == self.steps):
-            self._saver.wait()
-        else:
-            self._saver.save("stop" if cut_short else "final")
-        return unsaved, cut_short
+    def _refuse_skipped_training(self) -> None:
+        """`guard.finished` can only go by the marker until `resume()` has looked at the checkpoints."""
+        if self._heard_finished and self.steps == self.first_step < self._lost_step:
+            self._error = CheckpointError(
+                "guard.finished was true before guard.resume(), and the script has not trained. But the "
+                f"checkpoint of step {self._lost_step} is lost, so its weights are those of step "
+                f"{self.steps}. To train the missing steps, {self._folder.how_to_resume()}."
+            )
+            raise self._error
 
-    def _finish_alone(self) -> tuple[bool, bool]:
+    def _finish_together(self) -> tuple[str | None, bool]:
+        """The final save. Returns why there is none, and whether a signal may have ended the loop."""
+        topic, saver = f"the end of training, after step {self.steps}", self._saver
+        obstacle = saver.obstacle(group_destroyed=self._coordinator.group_destroyed)
+        mine = [obstacle, self._handlers.others_had_a_stop()]
+        obstacle, cut_short = self._coordinator.exchange(topic, mine, _first_of_each)
+        if obstacle or (cut_short and saver.saved_step == self.steps):
+            saver.wait()
+            return obstacle, bool(cut_short)
+        return saver.save_at_the_end("stop" if cut_short else "final"), bool(cut_short)
+
+    def _finish_alone(self) -> tuple[str | None, bool]:
         """The same for an independent rank. If another has stopped, this one has too, at its end."""
-        self._saver.save("asked")
+        why_unsaved = self._saver.save_at_the_end("final")
         if notice := self._orderly.meet(None):
             self._begin_stop(notice)
             self._raise_stop()
-        return False, self._handlers.others_had_a_stop()
+        return why_unsaved, self._handlers.others_had_a_stop()
 
     def close(self, error: BaseException | None) -> BaseException | None:
         """Collective: leave the guard's block, over `error` if there is one. Returns what to raise."""

@@ -18,14 +18,14 @@ from preempt._lifecycle.save_schedule import SaveSchedule
 from preempt._log import log, size_text
 from preempt._outcome import AttemptProgress
 from preempt._peers import Peers
-from preempt._run import finished_marker, lock, run_dir
+from preempt._run import finished_marker, lock, record, run_dir
 from preempt._run.folder import RunFolder
 from preempt._run.start import Start
 from preempt._script.script import Script
 from preempt._waits import waits
 from preempt.checkpoint.kinds import listed
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
-from preempt.checkpoint.manifest import MILESTONE
+from preempt.checkpoint.manifest import FINAL, MILESTONE
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 from preempt.notice import Failure, Notice
@@ -80,6 +80,8 @@ class Saver:
         self._pending: Future[None] | None = None
         self._worked_at = time.monotonic()
         self._saved_point: int | None = None
+        self._has_final = False
+        """Whether the checkpoint with which this job's training ends has been saved or loaded."""
 
     def leave_saving_to_the_script(self) -> None:
         """At each safe point of such a script. If it has heard of a due save at the last, it has saved."""
@@ -131,7 +133,7 @@ class Saver:
 
     def restore(self, tracked: Tracked, peers: Peers, loop_state: Callable[..., Any]) -> Restored | None:
         run, self._restoring_since = self._folder.info(), time.monotonic()
-        self.tracked, self._loop_state, self.save_s = tracked, loop_state, run.save_s
+        self.tracked, self._peers, self._loop_state, self.save_s = tracked, peers, loop_state, run.save_s
         life, home = self._lifecycle, Path(run.dir)
         if life.independent:
             (home := home / f"rank-{life.rank}").mkdir(parents=True, exist_ok=True)
@@ -146,14 +148,17 @@ class Saver:
             in_use=self._commit_hooks.in_use,
         )
         with self._busy():
-            restored = self._manager.restore(tracked)
+            restored = self._manager.restore(
+                tracked, pickled=self._script.given.pickled, may_start_over=run.finished_at is not None
+            )
         if restored is not None and (then := restored.info.get(_RANKS, life.size)) != life.size:
             raise CheckpointError(
                 f"{run.dir} holds the places of {then} independent ranks, and this job has {life.size}, so "
                 f"its shards would be others. Run it with {then}, or start a new run in another dir."
             )
         knows_saves = not (life.independent and life.rank)  # The record is rank 0's.
-        if restored is None and run.last_save is not None and run.finished_at is None and knows_saves:
+        expects_one = run.last_save is not None and run.finished_at is None and knows_saves
+        if restored is None and expects_one and not _is_training_again(Path(run.dir)):
             gone = f"step {run.last_save} was saved in {run.dir}, but no checkpoint is there now"
             if run.last_save_is_ours:
                 raise CheckpointError(
@@ -164,6 +169,29 @@ class Saver:
                 log.warning("%s, so training starts from zero", gone)
         self._unsaved_optimizers = restored.private.get(_UNTRACKED, []) if restored else []
         return restored
+
+    def holds_result(self, restored: Restored | None) -> bool:
+        """For a run that this job has marked finished: whether `restored` is what it finished with."""
+        if restored is None or FINAL not in restored.info:
+            return False
+        if self._lifecycle.independent:  # The marker has only rank 0's step.
+            return self._start.follows(Start(**restored.info[FINAL]["start"]))
+        return restored.step == self._folder.info().finished_at
+
+    def take_back_the_finish(self) -> None:
+        """The run then goes on like any other that has been interrupted."""
+        run = self._folder.info()
+        self._folder.adopt(dataclasses.replace(run, finished_at=None))
+        self._folder.record("final_lost", step=run.finished_at)
+        if self._lifecycle.rank == 0:
+            log.warning(
+                "this job finished at step %d, but its final checkpoint is missing or damaged, so it trains "
+                "the steps since its newest checkpoint again",
+                run.finished_at,
+            )
+
+    def check_room(self) -> None:
+        self._manager.check_room(self.tracked)
 
     def load_again(self, names: Collection[str]) -> None:
         """Before the first save of a resumed attempt."""
@@ -185,12 +213,12 @@ class Saver:
         """Set the step count, and return whether this job had finished already. Not collective."""
         run, gate = self._folder.info(), self._lifecycle.gate
         # A final checkpoint stands in for the marker if the last attempt was killed between the two.
-        final = restored.info.get("final", {}) if restored else {}
+        final = restored.info.get(FINAL, {}) if restored else {}
         finished = run.finished_at is not None or (
             final.get("attempt") == run.attempt - 1 and self._start.follows(Start(**final["start"]))
         )
         if restored is not None:
-            self.checkpoint, self.saved_step = restored.path, restored.step
+            self.checkpoint, self.saved_step, self._has_final = restored.path, restored.step, finished
         self_saved_step = 0 if self.tracked.items else run.self_saved_step
         shared_step = 0 if self._lifecycle.independent else max(run.finished_at or 0, self_saved_step)
         step = self.first_step = max(self.saved_step, shared_step)
@@ -203,7 +231,7 @@ class Saver:
         self._folder.record("resume", step=step, checkpoint=restored and restored.path.name, seconds=seconds)
         if self._lifecycle.rank == 0 and finished:
             log.info("this job finished at step %d and was started again; nothing is left to do", step)
-            self._folder.mark_finished(step)  # So that a later training of this start does not take the run.
+            self.mark_finished(step)  # So that a later training of this start does not take the run.
         elif self._lifecycle.rank == 0:
             finished_marker.remove(Path(run.dir))
             if restored is not None:
@@ -228,10 +256,52 @@ class Saver:
         self._committed(saved, kind, notice)
         return saved
 
+    def save_at_the_end(self, kind: str) -> str | None:
+        """Return why the save has failed, if it has. An error would cost the script its own outputs too."""
+        try:
+            self.save(kind)
+        except CheckpointError as error:
+            return str(error)
+        self._has_final = kind == "final"
+        return None
+
+    def obstacle(self, *, group_destroyed: bool) -> str | None:
+        """Why this rank cannot take part in a save, if it knows that beforehand."""
+        if self._unsavable:
+            return str(self.error)
+        needing = [name for name, item in self.tracked.items.items() if item.needs_process_group]
+        meets_in_the_store = self._peers.any_thread
+        if group_destroyed and (needing or not meets_in_the_store):
+            return (
+                f"the process group has been destroyed, and saving {listed(needing) or 'on several ranks'} "
+                "needs it. Call guard.finish() before destroy_process_group()"
+            )
+        return None
+
+    def mark_finished(self, step: int) -> None:
+        """Without the marker, a job that is started again goes by its checkpoints."""
+        try:
+            self._check_owner()
+            self._folder.mark_finished(step)
+        except (OSError, CheckpointError) as error:
+            log.warning("the run could not be marked finished, and the script goes on: %s", error)
+
+    def keep(self, path: Path, label: str) -> Path:
+        with self._busy():
+            self._manager.keep(path, label)
+        return path
+
+    def find_kept(self, label: str) -> Path | None:
+        with self._busy():
+            return self._manager.find_kept(label)
+
     def save_on_request(self, notice: Notice) -> bool:
         """Save for a signal or a command, and return whether it worked. Training goes on either way."""
         try:
-            answer = {"checkpoint": str(self.save("asked").path)}
+            path = self.save("asked").path
+            if notice.requests:  # The command prints the path. Nobody learns it from a signal.
+                self.keep(path, "preempt save")
+            answer = {"checkpoint": str(path)}
         except CheckpointError as error:
             answer = {"error": str(error)}
             if self._lifecycle.rank == 0:
@@ -331,7 +401,8 @@ class Saver:
 
     @contextlib.contextmanager
     def _contents(self, kind: str) -> Iterator[dict[str, Any]]:
-        final = kind == "final"
+        # An independent rank has come to the end of its own part only. Another may yet stop the job.
+        final = kind == "final" and not self._lifecycle.independent
         if self.error is not None and self._unsavable:
             raise self.error
         gate, attempt = self._lifecycle.gate, self._folder.info().attempt
@@ -340,9 +411,11 @@ class Saver:
         if self._lifecycle.independent:
             info[_RANKS] = self._lifecycle.size
         if final:
-            info["final"] = {"attempt": attempt, "start": vars(self._start)}
+            info[FINAL] = {"attempt": attempt, "start": vars(self._start)}
+        elif kind == "final" or self._has_final:  # Without `attempt`, it does not stand in for the marker.
+            info[FINAL] = {"start": vars(self._start)}
         private, known = self._loop_state(final=final), len(self._script.found)
-        with self._script.capturing(final=final, must_save=final or kind == "stop"):
+        with self._script.capturing(final=final, must_save=kind in ("final", "stop")):
             if len(self._script.found) > known and self._lifecycle.rank == 0:
                 self._tell_what_was_found()
             yield {"step": gate.steps, "info": info, "private": private, "hooks": list(self._hooks)}
@@ -394,3 +467,9 @@ class Saver:
             self.is_busy = False
             if self._pending is None:
                 self._schedule.restart()
+
+
+def _is_training_again(folder: Path) -> bool:
+    """Whether an earlier attempt has found the final checkpoint lost, and nothing has been saved since."""
+    events = [event["event"] for event in record.read(folder) if event["event"] in ("save", "final_lost")]
+    return events[-1:] == ["final_lost"]

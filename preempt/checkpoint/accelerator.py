@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.metadata
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,9 +23,18 @@ from preempt.checkpoint.kinds import Stateful
 from preempt.errors import CheckpointError, ConfigError
 
 
+def shards_are_pickled(accelerator: Any) -> bool:
+    """DeepSpeed and Megatron unpickle their files without restrictions, and sharded FSDP its metadata."""
+    kind = str(accelerator.distributed_type.value)
+    if kind == "FSDP":
+        return "FULL_STATE_DICT" not in str(accelerator.state.fsdp_plugin.state_dict_type)
+    return kind in ("DEEPSPEED", "MEGATRON_LM")
+
+
 class Prepared(Stateful):
     kind = "accelerator"
     shows_what_it_loaded = False
+    needs_process_group = True
 
     def __init__(self, name: str, obj: Any) -> None:
         super().__init__(name, obj)
@@ -36,6 +46,10 @@ class Prepared(Stateful):
             raise ConfigError(
                 f"resume({name}=...) comes after accelerator.prepare(), which has not been called."
             )
+        # Accelerate loads registered objects with `weights_only=False`, and before 1.1 all of its files.
+        is_old = importlib.metadata.version("accelerate").startswith("1.0.")
+        may_have_objects = not self._can_see or bool(self._all("registered objects"))
+        self.loads_pickles = is_old or may_have_objects or shards_are_pickled(obj)
 
     def _all(self, what: str) -> list[Any]:
         return private.prepared(self.obj, what) if self._can_see else []
@@ -114,8 +128,13 @@ class Prepared(Stateful):
         return folder / self.name / f"registered-rank-{self.obj.process_index}.pkl"
 
     def write_files(self, folder: Path) -> None:
-        with self._in_our_folder():
-            self.obj.save_state(str(folder / self.name))
+        try:
+            with self._in_our_folder():
+                self.obj.save_state(str(folder / self.name))
+        finally:  # Even if this rank has met a full disk, since the others wait for it in a broadcast.
+            self._write_registered_objects(folder)
+
+    def _write_registered_objects(self, folder: Path) -> None:
         if self.obj.num_processes > 1 and (registered := self._all("registered objects")):
             torch.save([each.state_dict() for each in registered], data := io.BytesIO())
             first = [mine := xxhash.xxh3_128_hexdigest(data.getbuffer())]
@@ -126,9 +145,10 @@ class Prepared(Stateful):
     def read_files(self, folder: Path) -> None:
         with self._in_our_folder():
             self.obj.load_state(str(storage.require_name(folder / self.name)))
-        if storage.exists(path := self._own_file(folder)):
+        registered, path = self._all("registered objects"), self._own_file(folder)
+        if registered and storage.exists(path):
             states = torch.load(path, "cpu", weights_only=False)  # As Accelerate loads rank 0's.
-            for each, state in zip(self._all("registered objects"), states, strict=False):
+            for each, state in zip(registered, states, strict=False):
                 each.load_state_dict(state)
         own, self._own = self._own, {}
         for key, buffer in self._tensors("named_buffers").items():

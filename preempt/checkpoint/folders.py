@@ -18,18 +18,22 @@ from pathlib import Path
 from preempt._log import log
 from preempt.checkpoint import storage
 from preempt.checkpoint.files import sync
-from preempt.checkpoint.manifest import MANIFEST, MILESTONE, NON_FINITE, OURS, Manifest
+from preempt.checkpoint.manifest import FINAL, KEEP, MANIFEST, MILESTONE, NON_FINITE, OURS, Damaged, Manifest
 from preempt.errors import CheckpointError, PreemptError
 
 # `.preempt` is for a step whose plain name a folder of the user's has taken.
-_CHECKPOINT = re.compile(r"step-(\d+)(?:\.preempt(?:-\d+)?|\.previous-(\d+))?", re.ASCII)
+_CHECKPOINT = re.compile(r"step-(\d+)(?:\.preempt(?:-\d+)?|\.(previous|later)-(\d+))?", re.ASCII)
+_PREVIOUS, _PLAIN, _LATER = range(3)
+_ORDER = {"previous": _PREVIOUS, None: _PLAIN, "later": _LATER}
 _SCRATCH = re.compile(r"\.preempt-(staging|trash|probe)-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True, order=True)
 class Entry:
     step: int
-    age: float  # Among saves of one step, the higher is the newer.
+    # Among saves of one step, the one with the higher order and number is the newer.
+    order: int
+    number: int
     path: Path
 
 
@@ -61,7 +65,7 @@ def _is_ours(path: Path) -> bool:
 def entries(folder: Path) -> list[Entry]:
     """Our checkpoints, whole or not, newest first."""
     found = [
-        Entry(int(match[1]), int(match[2]) if match[2] else float("inf"), path)
+        Entry(int(match[1]), _ORDER[match[2]], int(match[3] or 0), path)
         for path in folder.iterdir()
         if (match := _CHECKPOINT.fullmatch(path.name)) and _is_ours(path)
     ]
@@ -73,25 +77,63 @@ def _unused(folder: Path, stem: str, first: int = 1) -> Path:
     return next(path for path in names if not os.path.lexists(path))
 
 
-def commit(staging: Path, step: int) -> Path:
+def is_kept(path: Path) -> bool:
+    return storage.is_visible(path / KEEP)
+
+
+def keep(path: Path, label: str) -> None:
+    """From now on this checkpoint stays where it is. `label` says who has asked for it first."""
+    if not is_kept(path):
+        (path / KEEP).write_text(label)
+        sync(path / KEEP)
+        sync((path / KEEP).parent)
+
+
+def kept(folder: Path) -> dict[Path, str]:
+    """The label of each kept checkpoint, newest first."""
+    return {entry.path: (entry.path / KEEP).read_text() for entry in entries(folder) if is_kept(entry.path)}
+
+
+def _is_final(path: Path) -> bool:
+    try:
+        return FINAL in Manifest.read(path).info
+    except Damaged:
+        return False
+
+
+def commit(staging: Path, step: int, info: Collection[str]) -> Path:
     """Make a complete staging folder the newest checkpoint of `step`, durably."""
     folder = staging.parent
     for inner, _, _ in os.walk(staging, topdown=False):
         sync(Path(inner))
-    # A folder cannot be renamed over another, and NFS and Lustre cannot exchange two. So an earlier save
-    # of this step moves to a name under which it still counts.
-    for entry in (same := [entry for entry in entries(folder) if entry.step == step]):
-        if entry.age == float("inf"):
-            last = max((int(other.age) for other in same if other.age != float("inf")), default=0)
-            entry.path.rename(_unused(folder, f"step-{step}.previous", last + 1))
-    target = folder / f"step-{step}"
-    with contextlib.suppress(OSError):
-        target.rmdir()  # Only if it is empty.
-    if os.path.lexists(target):
-        target = _unused(folder, f"step-{step}.preempt")
+    target = _free_newest_name(folder, step, is_final=FINAL in info)
     staging.rename(target)
     sync(folder)
     return target
+
+
+def _free_newest_name(folder: Path, step: int, *, is_final: bool) -> Path:
+    """A name that counts as newer than all other saves of `step`. It is the plain one where that can be."""
+    same = [entry for entry in entries(folder) if entry.step == step]
+
+    def next_name(word: str) -> Path:
+        last = max((entry.number for entry in same if entry.order == _ORDER[word]), default=0)
+        return _unused(folder, f"step-{step}.{word}", last + 1)
+
+    def must_stay(entry: Entry) -> bool:
+        return entry.order == _LATER or is_kept(entry.path) or (not is_final and _is_final(entry.path))
+
+    in_the_way = [entry for entry in same if entry.order != _PREVIOUS]
+    if any(map(must_stay, in_the_way)):
+        return next_name("later")
+    # A folder cannot be renamed over another, and NFS and Lustre cannot exchange two. So an earlier save
+    # of this step moves to a name under which it still counts.
+    for entry in in_the_way:
+        entry.path.rename(next_name("previous"))
+    target = folder / f"step-{step}"
+    with contextlib.suppress(OSError):
+        target.rmdir()  # Only if it is empty.
+    return _unused(folder, f"step-{step}.preempt") if os.path.lexists(target) else target
 
 
 def mark_damaged(path: Path) -> None:
@@ -104,12 +146,13 @@ def prune(
 ) -> None:
     """Remove all but `keep` checkpoints up to `step`, and earlier saves of one step. Never raises.
 
-    Milestones, those `in_use` and the newest one with finite weights stay in any case.
+    Some stay in any case: those that are kept or `in_use`, the newest one with finite weights, and of each
+    step the newest milestone and the newest final one.
     """
-    kept = {step}
+    steps = {step}
     try:
         info = Manifest.read(newest).info
-        has_finite, milestones = NON_FINITE not in info, {step} if MILESTONE in info else set()
+        has_finite, roles = NON_FINITE not in info, _roles(step, info)
         for entry in entries(newest.parent):
             if entry.path == newest or entry.step > step or entry.path.is_symlink():
                 continue
@@ -118,16 +161,21 @@ def prune(
             except CheckpointError:
                 continue  # It stays, since we cannot tell which of its files are ours.
             finite = NON_FINITE not in manifest.info
-            is_milestone = MILESTONE in manifest.info and entry.step not in milestones
-            if (len(kept) < keep and entry.step not in kept) or (finite and not has_finite) or is_milestone:
-                kept.add(entry.step)
-                milestones.update([entry.step] if is_milestone else [])
+            is_recent = len(steps) < keep and entry.step not in steps
+            new_roles = _roles(entry.step, manifest.info) - roles
+            if is_recent or (finite and not has_finite) or new_roles or is_kept(entry.path):
+                steps.add(entry.step)
+                roles |= new_roles
                 has_finite |= finite
             elif entry.path not in in_use:
                 check_owner()
                 _remove(entry.path, manifest)
     except (OSError, PreemptError) as error:
         log.warning("could not remove an old checkpoint from %s: %s", newest.parent, error)
+
+
+def _roles(step: int, info: Collection[str]) -> set[tuple[int, str]]:
+    return {(step, role) for role in (MILESTONE, FINAL) if role in info}
 
 
 def contents(folder: Path) -> list[str]:

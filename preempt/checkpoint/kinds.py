@@ -36,6 +36,8 @@ class Stateful:
     partitioned = False  # Whether the ranks hold disjoint parts, which `merge` can join.
     keeps_what_it_loads = False  # Whether the tensors that `load` is given become its own.
     fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
+    needs_process_group = False  # Whether saving it is a collective.
+    loads_pickles = False  # Whether `read_files`, or its framework, unpickles without restrictions.
 
     def __init__(self, name: str, obj: Any) -> None:
         self.name, self.obj = name, obj

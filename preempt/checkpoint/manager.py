@@ -21,7 +21,7 @@ from typing import Any
 
 from preempt._log import log
 from preempt._peers import Peers
-from preempt.checkpoint import folders, memory, preflight, storage
+from preempt.checkpoint import folders, memory, preflight, room, storage, trust
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.kinds import listed
@@ -32,6 +32,7 @@ from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 
 _TRIES_IN_ANY_CASE = 3
+_MANY_KEPT = 5
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,23 @@ class CheckpointManager:
         self._newest: tuple[Path, int] | None = None
         self._folder, self._peers, self._keep, self._check_owner = folder, peers, keep, check_owner
         self._arena = Arena()
-        self._logged_no_room = False
+        self._logged_no_room = self._logged_many_kept = False
         self._non_finite: tuple[int, str] | None = None  # The newest checkpoint's step, and such a weight.
 
-    def restore(self, tracked: Tracked) -> Restored | None:
-        """Check that saving will work, then load the newest good checkpoint. `None` if there is none."""
+    def restore(
+        self, tracked: Tracked, *, pickled: Collection[str] = (), may_start_over: bool = False
+    ) -> Restored | None:
+        """Check that saving will work, then load the newest good checkpoint. `None` if there is none.
+
+        `pickled` names what the caller is going to unpickle. It is an error if all checkpoints are damaged,
+        unless the run `may_start_over`.
+        """
         folder, peers = self._folder, self._peers
+        unrestricted = listed(
+            [*pickled, *(name for name, item in tracked.items.items() if item.loads_pickles)]
+        )
         preflight.check_state(folder, peers, tracked)
-        preflight.check_folder(folder, peers)
+        preflight.check_folder(folder, peers, unrestricted)
 
         def find() -> list[str]:
             self._check_owner()
@@ -92,12 +102,12 @@ class CheckpointManager:
         restored, damaged = None, {}
         for path in (folder / name for name in names):
             if (damage := self._verify(path)) is None:
-                restored = self._load(path, tracked)
+                restored = self._load(path, tracked, unrestricted)
                 break
             damaged[path] = damage
             if peers.rank == 0:
                 log.warning("skipping the damaged checkpoint %s: %s", path, damage)
-        if damaged and restored is None:
+        if damaged and restored is None and not may_start_over:
             raise CheckpointError(
                 f"no checkpoint in {folder} is readable: {'; '.join(damaged.values())}. "
                 "To start again from step 0, remove them or choose another dir."
@@ -143,11 +153,13 @@ class CheckpointManager:
         )
         return found
 
-    def _load(self, path: Path, tracked: Tracked) -> Restored:
+    def _load(self, path: Path, tracked: Tracked, unrestricted: str) -> Restored:
         peers, context = self._peers, f"could not resume from {path}, which is left as it is"
         read: list[tuple[Manifest, Load]] = []
 
         def work() -> memory.Room:
+            if unrestricted and peers.rank == 0:
+                trust.require(path, unrestricted)
             manifest = Manifest.read(path)
             check_names(manifest.objects, list(tracked.items))
             read.append((manifest, Load(path, manifest, tracked, peers.rank, peers.size)))
@@ -251,6 +263,43 @@ class CheckpointManager:
         path, size, seconds = save.commit(info, self._prune_up_to)
         self._note_non_finite(save.non_finite, step, path)
         return Saved(path, step, size, seconds)
+
+    def keep(self, path: Path, label: str) -> None:
+        """Never move or prune this checkpoint. `find_kept` finds it by its `label`."""
+
+        def on_rank_0(_: object) -> None:
+            self._check_owner()
+            storage.retry(lambda: folders.keep(path, label))
+            if (
+                not self._logged_many_kept
+                and len(storage.retry(lambda: folders.kept(self._folder))) >= _MANY_KEPT
+            ):
+                self._logged_many_kept = True
+                log.warning(
+                    "%s holds %d or more checkpoints that guard.save() or `preempt save` has asked for, and "
+                    "those are never pruned. If you save only so that a stop loses no work, call "
+                    "guard.save(keep=False).",
+                    *(self._folder, _MANY_KEPT),
+                )
+
+        run_together(self._peers, "keep", f"could not keep {path}", on_rank_0=on_rank_0)
+
+    def find_kept(self, label: str) -> Path | None:
+        """The newest checkpoint that was kept with this `label`."""
+
+        def on_rank_0(_: object) -> str | None:
+            kept = storage.retry(lambda: folders.kept(self._folder))
+            return next((path.name for path, each in kept.items() if each == label), None)
+
+        name = run_together(self._peers, "kept", f"could not read {self._folder}", on_rank_0=on_rank_0)
+        return self._folder / name if name else None
+
+    def check_room(self, tracked: Tracked) -> None:
+        """After a step: raise if no checkpoint would fit on the disk. Only rank 0 raises, and none waits."""
+        total, largest_file = room.sizes(tracked)
+        if self._peers.rank == 0:
+            present = len(storage.retry(lambda: folders.entries(self._folder)))
+            room.check(self._folder, total, largest_file, wanted=self._keep + 1 - present)
 
     def _prune_up_to(self, path: Path, step: int) -> None:
         self._newest = path, step

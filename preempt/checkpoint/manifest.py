@@ -20,12 +20,16 @@ MANIFEST = "preempt-manifest.json"
 OURS = "preempt"
 STATE = f"{OURS}/state.pt"
 SHARDED = f"{OURS}/sharded"
+KEEP = f"{OURS}/keep"
+"""A checkpoint with this file is never moved or pruned, because the user has been given its path."""
 
 
 NON_FINITE = "non_finite"
 """In a manifest's `info`: the name of a weight that was NaN or infinite."""
 MILESTONE = "milestone"
 """In a manifest's `info`: the checkpoint is never pruned."""
+FINAL = "final"
+"""In a manifest's `info`: a job's training has ended with this checkpoint. It is never pruned either."""
 
 
 def rank_file(rank: int) -> str:

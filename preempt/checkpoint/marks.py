@@ -44,7 +44,7 @@ def pickled(obj: object) -> Pickled:
     """Save an object with pickle, since we cannot read its state: `guard.resume(env=pickled(env))`.
 
     This holds for the object, and for every variable and attribute that has the keyword's name. Loading a
-    pickle can run code, so resume only from a folder that nobody else can write to.
+    pickle can run code, so a checkpoint that other users can write to is refused.
     """
     return Pickled(obj)
 
@@ -62,6 +62,8 @@ class Deferred:
         """Gives the modules and optimizers that the framework saves in its own files."""
         self.model = model
         """Gives the module that the framework saves in its own files, if that has the weights that train."""
+        self.loads_pickles = False
+        """Whether the framework unpickles its files without restrictions."""
         self._provided: dict[Any, Any] = {}
         self.saved: dict[Any, Any] = {}
 

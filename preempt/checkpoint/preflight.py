@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from preempt._peers import Peers
-from preempt.checkpoint import folders, storage
+from preempt.checkpoint import folders, storage, trust
 from preempt.checkpoint.codec import decode, expose
 from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.files import naming
@@ -40,8 +40,11 @@ def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
     run_together(peers, "trial", f"no checkpoint could be saved in {folder}", work, check_same_objects)
 
 
-def check_folder(folder: Path, peers: Peers) -> None:
-    """Collective: every rank sees what rank 0 writes in `folder`, and can write there too."""
+def check_folder(folder: Path, peers: Peers, pickled: str) -> None:
+    """Collective: every rank sees what rank 0 writes in `folder`, and can write there too.
+
+    If anything is `pickled`, we must also be able to keep other users from writing to our files.
+    """
     context = f"{folder} cannot hold checkpoints"
 
     def create(_: object) -> tuple[str, str]:
@@ -51,6 +54,13 @@ def check_folder(folder: Path, peers: Peers) -> None:
         except OSError:
             folders.sweep(folder)  # A save that was killed may be what fills the disk.
             _write_in(probe, "first")
+        if pickled:
+            trust.protect(probe)
+            if trust.objection(probe) is not None:
+                raise CheckpointError(
+                    f"loading {pickled} can run code, and this file system cannot make a file writable for "
+                    "you alone, so no checkpoint would be loaded. Set dir to a folder on another one."
+                )
         return probe.name, socket.gethostname()
 
     name, host = run_together(peers, "probe", context, on_rank_0=create, undo=lambda: folders.sweep(folder))

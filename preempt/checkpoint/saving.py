@@ -13,8 +13,10 @@ Until that rename the checkpoint does not exist, so a kill at any stage leaves t
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
+import stat
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,7 +28,7 @@ import torch
 
 from preempt import _threads
 from preempt._peers import Peers
-from preempt.checkpoint import folders, memory, tree
+from preempt.checkpoint import folders, memory, tree, trust
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import describe, run_together
 from preempt.checkpoint.digests import Digests
@@ -87,8 +89,13 @@ class Save:
         captured: list[Capture] = []  # Not an attribute: it must not keep tensors alive in the background.
 
         def prepare() -> dict[str, Any]:
-            self._run([*(item.write_files for item in tracked.items.values()), *hooks])
-            captured.append(Capture(tracked, private))
+            errors = self._run([*(item.write_files for item in tracked.items.values()), *hooks])
+            try:
+                captured.append(Capture(tracked, private))  # This may be a collective too.
+            except CheckpointError as error:
+                errors.append(error)
+            if errors:
+                raise errors[0]
             return self._report(captured[0], sorted(tracked.items))
 
         self._plan = self._run_together("plan", prepare, self._make_plan)
@@ -105,11 +112,21 @@ class Save:
         self._rooms, self._hosts = rooms, [room["host"] for room in rooms]
         self._check_owner()
         self._staging = folders.scratch(self._folder, "staging")
-        self._staging.mkdir()
+        self._staging.mkdir(0o755)
+        # Hooks and frameworks write with the user's umask, so no other user may get in before the commit.
+        self._mode = stat.S_IMODE(self._staging.stat().st_mode)
+        self._set_mode(self._mode & ~(stat.S_IRWXG | stat.S_IRWXO))
         return {"staging": self._staging.name, "share": memory.slack(rooms)}
 
-    def _run(self, hooks: Sequence[Hook]) -> None:
+    def _set_mode(self, mode: int) -> None:
         assert self._staging is not None
+        with contextlib.suppress(OSError):  # Some file systems have no permissions.
+            self._staging.chmod(mode)
+
+    def _run(self, hooks: Sequence[Hook]) -> list[CheckpointError]:
+        """Run every hook, and return the errors. The other ranks may wait for this one in a later hook."""
+        assert self._staging is not None
+        errors = []
         self._touched = self._arena.touched if self._arena is not None else 0
         with self._writer.current():
             for hook in hooks:
@@ -117,7 +134,9 @@ class Save:
                     hook(self._staging)
                 except Exception as error:
                     name = getattr(hook, "__qualname__", hook)
-                    raise CheckpointError(f"the hook {name} raised {describe(error)}") from error
+                    errors.append(CheckpointError(f"the hook {name} raised {describe(error)}"))
+                    errors[-1].__cause__ = error
+        return errors
 
     def _report(self, capture: Capture, names: list[str]) -> dict[str, Any]:
         first = self._peers.rank == 0
@@ -226,9 +245,11 @@ class Save:
             facts = {**info, NON_FINITE: non_finite} if non_finite else info
             manifest = Manifest(self._step, self._peers.size, self._objects, facts, files, self._links)
             manifest.write(self._staging)
+            trust.protect(self._staging)
+            self._set_mode(self._mode)
             # If this job is paused right here, the one that takes the folder removes our staging folder.
             self._check_owner()
-            path = folders.commit(self._staging, self._step)
+            path = folders.commit(self._staging, self._step, info)
             prune(path, self._step)
             return path.name, sum(file["bytes"] for file in files.values()), non_finite
 

@@ -19,7 +19,7 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, WriteItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
@@ -91,6 +91,8 @@ class _Reader(FileSystemReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
         """Straight into the tensors. DCP's own reader makes two copies of each shard on the way."""
+        if any(item.type is not LoadItemType.TENSOR for item in plan.items):  # DCP would unpickle that item.
+            raise CheckpointError("the metadata of its shards names something that is no tensor")
         if not private.SHARD_PLACES.available():
             return super().read_data(plan, planner)
         find = functools.cache(lambda name: storage.require_name(Path(self.path, name)))

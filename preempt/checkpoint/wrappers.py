@@ -23,6 +23,7 @@ from preempt.errors import CheckpointError
 class FullyShardedModule(Module):
     """One with FSDP1 in it. Its state is whole or in this rank's shards, as its `state_dict_type` says."""
 
+    needs_process_group = True
     _ranks: int | None = None
     """Among which `get` last found it split. None if it is whole or of DTensors, which fit any number."""
 
@@ -95,6 +96,7 @@ class DeepSpeedEngine(Module):
     """
 
     shows_what_it_loaded = False
+    needs_process_group = loads_pickles = True
 
     def __init__(self, name: str, obj: Any, given: Collection[Any]) -> None:
         super().__init__(name, obj)
@@ -153,6 +155,11 @@ class Framework(Stateful):
     """Stands for a trainer, which saves its model and optimizers in its own files."""
 
     shows_what_it_loaded = False
+    needs_process_group = True
+
+    def __init__(self, name: str, obj: Any) -> None:
+        super().__init__(name, obj)
+        self.loads_pickles = obj.loads_pickles
 
     def saved_parts(self) -> Iterable[Any]:
         return self.obj.saved_parts()  # type: ignore[no-any-return]

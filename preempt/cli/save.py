@@ -1,5 +1,5 @@
 """Ask a running job for a checkpoint, and wait until it is committed. Training
-goes on.
+goes on. The checkpoint is never pruned: delete it when you no longer need it.
 
 The request goes through the run's folder, so this works from a login node.
 

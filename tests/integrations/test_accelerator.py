@@ -88,6 +88,7 @@ def with_engine(folder, stop_at, stage):
 
 
 def twice(train, stage, first):
+    os.umask(0o002)  # Their files are pickles, and must resume where the group may write to new files.
     if first:
         train("whole", None, stage)
     train("run", 3 if first else None, stage)
@@ -114,6 +115,27 @@ def test_one_object_is_all_that_is_needed(sandbox, train, stage, native):
     for rank in range(2):
         ours, theirs = ((sandbox.folder / f"{name}-{rank}.json").read_text() for name in ("run", "whole"))
         assert ours == theirs
+
+
+def test_registered_objects_are_not_loaded_from_a_file_that_others_can_write_to(sandbox):
+    def resume(folder, objects):
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.prepare(*make_parts())
+        accelerator.register_for_checkpointing(*objects)
+        with preempt.Guard(dir=folder) as guard:
+            restored = guard.resume(accelerator=accelerator)
+        for path in guard.dir.glob("step-0/accelerator/*"):
+            path.chmod(0o664)
+        return restored
+
+    def resume_each_twice():
+        assert not resume("tensors", []) and resume("tensors", [])
+        resume("objects", [Counter()])
+        resume("objects", [Counter()])
+
+    process = sandbox.call(resume_each_twice, preload=HUGGING_FACE)
+    assert process.wait() == 1
+    assert f"chmod -R go-w {sandbox.folder}/objects/step-0" in process.output
 
 
 def test_an_accelerator_that_has_prepared_too_little_is_refused(sandbox):

@@ -1,6 +1,7 @@
 """`sync=independent`: uneven shards, each rank at its own pace."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,17 @@ def test_each_rank_goes_on_from_its_own_place(sandbox, barrier):
     run(sandbox, None, barrier, codes=[0, 0])
     assert done(sandbox) == [list(range(size)) for size in SHARDS]
     assert (sandbox.folder / "run/finished.json").exists()
+
+
+def test_a_finished_job_goes_on_if_one_ranks_last_checkpoint_is_lost(sandbox):
+    def start(restarts):
+        ranks = sandbox.ranks(*calling(infer, None), env=internals.restart_env("job", restarts))
+        assert ranks.wait() == [0, 0], ranks.output
+        return [len(items) for items in done(sandbox)]
+
+    assert start(0) == start(1) == [3, 40]
+    shutil.rmtree(sandbox.folder / "run/rank-1")
+    assert start(2) == [3, 80]
 
 
 def test_another_number_of_ranks_is_refused(sandbox):

@@ -139,11 +139,21 @@ def test_workers_outlive_a_signal_to_the_whole_tree(job):
     job.finishes_exactly(loader=loader)
 
 
-def test_a_destroyed_group_leaves_only_the_mark(job):
-    output = job.run(at("end", destroy_the_group), codes=[0, 0], options={"save_every_steps": 5})
-    assert output.count("marked finished but not saved") == 1
-    assert job.checkpoints() == ["step-10", "step-5"]
-    assert (job.dir / "finished.json").exists()
+def test_the_final_save_needs_no_process_group(job):
+    job.run(at("end", destroy_the_group), codes=[0, 0], env=internals.restart_env("job"))
+    assert job.checkpoints() == ["step-12"]
+    assert (
+        job.finishes_exactly(env=internals.restart_env("job", 1), resumes_at=12).count("finished=True") == 2
+    )
+
+
+def test_a_final_save_that_fails_on_one_rank_lets_all_go_on_and_the_next_start_trains_again(job):
+    full_disk = at("saving", events.raises(OSError(28, "full")), rank=1, when=lambda me: me.guard.steps == 12)
+    options = {"save_every_steps": 5}
+    output = job.run(full_disk, codes=[0, 0], options=options, env=internals.restart_env("job"))
+    assert output.count("has no final checkpoint") == 1
+    assert results(job.sandbox.folder) == undisturbed(2)
+    job.finishes_exactly(env=internals.restart_env("job", 1), resumes_at=10)
 
 
 def test_a_teardown_that_destroys_the_group_does_not_spoil_a_stop(job):

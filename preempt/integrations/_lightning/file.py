@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import os
 import pickle
-import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,9 +14,11 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from preempt._log import log
+from preempt.checkpoint import trust
 from preempt.checkpoint.files import write_file
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
+from preempt.integrations._patches import wrapped
 
 NAME = "lightning.ckpt"
 
@@ -39,10 +39,23 @@ def write(trainer: Any, folder: Path) -> None:
 
 def write_through_trainer(trainer: Any, folder: Path) -> None:
     """Collective."""
+    strategy, errors = trainer.strategy, []
+
+    def put_off_errors(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            save(*args, **kwargs)
+        except Exception as error:  # The other ranks would wait for this one in the barrier that follows.
+            errors.append(error)
+
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, trainer.strategy, "checkpoint_io", trainer.strategy.checkpoint_io)
-        trainer.strategy.checkpoint_io = _synchronous_io(trainer)
+        undo.callback(setattr, strategy, "checkpoint_io", strategy.checkpoint_io)
+        strategy.checkpoint_io = _synchronous_io(trainer)
+        undo.enter_context(wrapped(strategy, "save_checkpoint", put_off_errors))
         trainer.save_checkpoint(folder / NAME, weights_only=False)
+    if errors:
+        raise errors[0]
+    if trainer.is_global_zero:
+        trust.protect(folder / NAME)  # It may become an HPC checkpoint, which is in no folder of ours.
 
 
 def _synchronous_io(trainer: Any) -> Any:
@@ -52,20 +65,43 @@ def _synchronous_io(trainer: Any) -> Any:
 
 
 def is_trusted(path: Path) -> bool:
-    """Whether the file is this user's, and not open to everyone's writes."""
-    status = path.stat()
-    return status.st_uid == os.getuid() and not status.st_mode & stat.S_IWOTH
+    return trust.objection(path) is None
+
+
+def options_for_loading(trainer: Any, stock: Callable[..., Any], folder: Path) -> dict[str, Any]:
+    """Arguments that keep `stock` from running code out of a checkpoint that other users can write to.
+
+    There are none if the checkpoint is trusted. This raises if Lightning cannot restrict its load.
+    """
+    if is_trusted(folder):
+        return {}
+    root = private.package(trainer)
+    # FSDP, DeepSpeed and ModelParallel unpickle some of their files whatever `weights_only` says.
+    can_restrict = (
+        "weights_only" in inspect.signature(stock).parameters
+        and type(_synchronous_io(trainer)) is root.plugins.TorchCheckpointIO
+        and type(trainer.strategy).load_checkpoint is root.strategies.Strategy.load_checkpoint
+    )
+    if not can_restrict:
+        trust.require(folder, NAME)
+    return {"weights_only": True}
+
+
+def refuse_objects(folder: Path) -> None:
+    """A restricted load has failed. Raise, unless the checkpoint may be loaded without restrictions."""
+    trust.require(folder, f"the Python objects in {NAME}")
 
 
 def read(trainer: Any, stock: Callable[..., None], folder: Path, **options: Any) -> dict[str, Any]:
     """Have Lightning read the file, and return a copy that its hooks cannot change. Tensors are shared."""
     path = folder / NAME
     try:
-        stock(str(path), **options)
+        stock(str(path), **options | options_for_loading(trainer, stock, folder))
     except pickle.UnpicklingError as error:
         # Hydra's configs in `hparams` are enough to end up here, and a requeued job has nobody to ask.
+        refuse_objects(folder)
         may_retry = "weights_only" in inspect.signature(stock).parameters
-        if not may_retry or options.get("weights_only") or not is_trusted(path):
+        if not may_retry or options.get("weights_only"):
             raise CheckpointError(
                 f"{path} holds Python objects besides tensors, and loading those can run code. If you "
                 "trust it, call trainer.fit(..., weights_only=False)."

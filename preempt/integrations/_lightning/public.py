@@ -10,6 +10,7 @@ import functools
 import glob
 import inspect
 import os
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,9 +61,7 @@ def _in_rank(
     _modes.apply_for_callback(config)
     stock = private.package(trainer).Trainer.fit.preempt_stock
     with callback._guarding(config) as guard, PublicFit(trainer, guard) as adapter:
-        chosen = adapter.begin(
-            model, arguments, may_trust="weights_only" in inspect.signature(stock).parameters
-        )
+        chosen = adapter.begin(model, arguments, stock)
         if children is not None:
             adapter.attempt.observe(children)
             children.on_joined()
@@ -71,7 +70,7 @@ def _in_rank(
 
 
 class PublicFit(LightningAdapter):
-    def begin(self, model: Any, arguments: dict[str, Any], *, may_trust: bool) -> dict[str, Any]:
+    def begin(self, model: Any, arguments: dict[str, Any], stock: Callable[..., Any]) -> dict[str, Any]:
         """Collective: join the ranks, and return the arguments for `fit`."""
         trainer, managed = self.trainer, self.attempt.config.mode == "managed"
         self.enter_context(subclassed(trainer.strategy, launcher=None))  # This process is a rank already.
@@ -96,8 +95,11 @@ class PublicFit(LightningAdapter):
         own_files = glob.glob(os.path.join(glob.escape(trainer.default_root_dir), "hpc_ckpt_*.ckpt"))
         if not managed and any(os.path.getmtime(each) > path.stat().st_mtime for each in own_files):
             return arguments
-        trust = may_trust and arguments.get("weights_only") is None and file.is_trusted(path)
-        return {**arguments, "ckpt_path": str(path), **({"weights_only": False} if trust else {})}
+        chosen = {**arguments, "ckpt_path": str(path)}
+        if "weights_only" in inspect.signature(stock).parameters and arguments.get("weights_only") is None:
+            chosen["weights_only"] = False
+        self.enter_context(wrapped(trainer.strategy, "load_checkpoint", _explaining(restored.path)))
+        return chosen | file.options_for_loading(trainer, stock, restored.path)
 
     def write(self, folder: Path) -> None:
         file.write_through_trainer(self.trainer, folder)
@@ -116,6 +118,19 @@ class PublicFit(LightningAdapter):
             self._global_step = trainer.global_step
             self.note_step()
             self.safe_point()
+
+
+def _explaining(folder: Path) -> Callable[..., Any]:
+    """Lightning's own error would advise `weights_only=False`, which does not apply to such a folder."""
+
+    def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except pickle.UnpicklingError:
+            file.refuse_objects(folder)
+            raise
+
+    return load
 
 
 def _after_taking_signals_back(barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:

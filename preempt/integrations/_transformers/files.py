@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.trainer_callback import ExportableState
 
+from preempt.checkpoint.accelerator import shards_are_pickled
 from preempt.checkpoint.manager import Restored
 from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import TrainerAdapter, by_class
@@ -47,6 +48,8 @@ class NativeFiles(TrainerAdapter):
         self.attempt.script.watch(roots, opened=[trainer])
 
     def resume(self) -> Restored | None:
+        trainer = self.trainer
+        self.own.loads_pickles = trainer.is_deepspeed_enabled or shards_are_pickled(trainer.accelerator)
         restored = super().resume()
         if self.trainer.is_world_process_zero():
             trackers.follow(self.trainer, self.guard, self)

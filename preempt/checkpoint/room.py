@@ -1,0 +1,97 @@
+"""Whether a checkpoint can fit on the disk, judged without writing one.
+
+The sizes here are lower bounds, so that a run whose checkpoints would fit is never refused. The free space is
+what the file system reports. That follows a quota on a folder or project, but not one on a user.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preempt._log import log, size_text
+from preempt.checkpoint import tree
+from preempt.checkpoint.codec import is_dtensor
+from preempt.checkpoint.digests import is_dense
+from preempt.checkpoint.kinds import Stateful
+from preempt.checkpoint.state import Tracked
+from preempt.errors import CheckpointError
+
+
+def check(folder: Path, total: int, largest_file: int, wanted: int) -> None:
+    """Raise if one checkpoint of these `sizes` cannot be written, and warn if `wanted` of them cannot."""
+    file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if file_limit != resource.RLIM_INFINITY and largest_file > file_limit:
+        raise CheckpointError(
+            f"a checkpoint has a file of at least {size_text(largest_file)}, but this process may write only "
+            f"{size_text(file_limit)} to a file, so every save would fail. Raise that limit with `ulimit -f`."
+        )
+    free = _free_bytes(folder)
+    if free is None or total * max(wanted, 1) <= free:
+        return
+    facts = f"a checkpoint takes at least {size_text(total)}, and {folder} has {size_text(free)} free"
+    if total > free:
+        raise CheckpointError(
+            f"{facts}, so every save would fail. Make room there, or set dir to a folder on another disk."
+        )
+    log.warning("%s, which is too little for %d more. Make room there, or lower keep.", facts, wanted)
+
+
+def _free_bytes(folder: Path) -> int | None:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return None
+    if disk.f_blocks == 0:  # Mounted object stores report no size.
+        return None
+    return disk.f_frsize * (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail)
+
+
+def sizes(tracked: Tracked) -> tuple[int, int]:
+    """The bytes of a whole checkpoint, and of its largest file. Collective if a `state_dict` is.
+
+    Call this after a step, since an optimizer such as Adam has no state before its first one.
+    """
+    seen: set[object] = set()
+    total, files = 0, Counter[str]()
+    for name, item in tracked.items.items():
+        is_in_our_files = item.kind in ("module", "optimizer", "dict") and not item.needs_process_group
+        own_file = "this rank's" if name in tracked.per_rank or item.partitioned else "shared"
+        for tensor in _saved_tensors(item, is_in_our_files=is_in_our_files):
+            size = _new_bytes(tensor, seen)
+            total += size
+            if is_in_our_files and not is_dtensor(tensor):
+                files[own_file] += size
+            elif not is_dtensor(tensor):  # A framework may split its files, but it does not split a tensor.
+                files["a framework's"] = max(files["a framework's"], size)
+    return total, max(files.values(), default=0)
+
+
+def _saved_tensors(item: Stateful, *, is_in_our_files: bool) -> Iterable[Any]:
+    if is_in_our_files:
+        return tree.find(item.get(), torch.is_tensor).values()
+    # A framework may leave out frozen weights, and any other object may be slow to give its state.
+    trained = [weight for _, weight in item.weights() if weight.requires_grad]
+    parts = item.saved_parts() if trained else ()
+    states = [list(part.state.values()) for part in parts if isinstance(part, torch.optim.Optimizer)]
+    return [*trained, *tree.find(states, torch.is_tensor).values()]
+
+
+def _new_bytes(tensor: Any, seen: set[object]) -> int:
+    """Tensors that share their memory, such as tied weights, count once."""
+    local = tensor.to_local() if is_dtensor(tensor) else tensor
+    if not is_dense(local):
+        return 0
+    memory = local.untyped_storage()
+    if (local.device, memory.data_ptr()) in seen or local.is_meta:
+        return 0
+    seen.add((local.device, memory.data_ptr()))
+    return int(
+        tensor.numel() * tensor.element_size() if is_dtensor(tensor) else min(local.nbytes, len(memory))
+    )

@@ -1,0 +1,75 @@
+"""Lightning's file: when its Python objects are loaded, and what a failed final save costs."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from preempt import PreemptError
+from preempt.integrations._lightning import file
+from tests.integrations.lightning.conftest import needs_newest, undisturbed
+from tests.integrations.lightning.test_callback import fit, in_tmp_path, stopped  # noqa: F401
+from tests.integrations.lightning.test_public_hooks import one_name_is_gone  # noqa: F401
+from tests.integrations.lightning.train import Model, pl
+from tests.support import internals
+from tests.support.jobs import results, send
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PLAIN = {"objects": lambda: {"logger": False}, "monitor": None}
+
+
+@pytest.fixture
+def group_may_write():
+    before = os.umask(0o002)
+    yield
+    os.umask(before)
+
+
+@needs_newest
+@pytest.mark.parametrize("on_public_hooks", [False, True])
+def test_python_objects_are_loaded_only_from_a_private_file(
+    monkeypatch, request, group_may_write, on_public_hooks
+):
+    if on_public_hooks:
+        request.getfixturevalue("one_name_is_gone")
+    monkeypatch.setattr(Model, "hparams", {"cfg": OmegaConf.create({"width": 16})})
+    path = stopped(send("USR2", 3), **PLAIN).checkpoint / file.NAME
+    mode = path.stat().st_mode
+    path.chmod(0o664)
+    with pytest.raises(PreemptError, match="chmod -R go-w"):
+        fit(**PLAIN)
+    path.chmod(mode)
+    assert fit(**PLAIN).global_step >= 8
+
+
+@needs_newest
+def test_a_file_of_tensors_resumes_whoever_can_write_to_it():
+    (stopped(send("USR2", 3), **PLAIN).checkpoint / file.NAME).chmod(0o666)
+    assert fit(**PLAIN).global_step == 8
+
+
+def test_an_hpc_checkpoint_is_trusted_whatever_the_umask(group_may_write):
+    file.write_through_trainer(fit(stock=True, epochs=1, **PLAIN), Path("staging"))
+    assert file.is_trusted(Path("staging", file.NAME))
+
+
+def fill_the_disk_for_the_last_step(_me):
+    class FullDisk(pl.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if checkpoint["global_step"] == 8:
+                raise OSError(errno.ENOSPC, "full")
+            super().save_checkpoint(checkpoint, path, storage_options)
+
+    pl.strategies.Strategy.checkpoint_io = property(lambda _: FullDisk(), lambda *_: None)
+
+
+@pytest.mark.soak
+def test_both_ranks_go_on_if_rank_0_cannot_write_the_final_checkpoint(job):
+    spec = {"epochs": 2, "monitor": None}
+    env = internals.restart_env("job")
+    output = job.run(codes=[0, 0], before=fill_the_disk_for_the_last_step, env=env, **spec)
+    assert "has no final checkpoint" in output
+    assert results(job.sandbox.folder) == undisturbed(2, **spec)
+    job.finishes_exactly(env=internals.restart_env("job", 1), resumes_at=4, **spec)

@@ -270,6 +270,8 @@ class Saver:
         if self._unsavable:
             return str(self.error)
         needing = [name for name, item in self.tracked.items.items() if item.needs_process_group]
+        if self._hooks and self._peers.size > 1:  # Without the group, each rank may take itself for rank 0.
+            needing.append("the files of on_checkpoint")
         meets_in_the_store = self._peers.any_thread
         if group_destroyed and (needing or not meets_in_the_store):
             return (

@@ -85,9 +85,8 @@ class CheckpointManager:
         unless the run `may_start_over`.
         """
         folder, peers = self._folder, self._peers
-        unrestricted = listed(
-            [*pickled, *(name for name, item in tracked.items.items() if item.loads_pickles)]
-        )
+        of_frameworks = [name for name, item in tracked.items.items() if item.loads_pickles]
+        unrestricted = listed([*pickled, *of_frameworks])
         preflight.check_state(folder, peers, tracked)
         preflight.check_folder(folder, peers, unrestricted)
 
@@ -270,10 +269,9 @@ class CheckpointManager:
         def on_rank_0(_: object) -> None:
             self._check_owner()
             storage.retry(lambda: folders.keep(path, label))
-            if (
-                not self._logged_many_kept
-                and len(storage.retry(lambda: folders.kept(self._folder))) >= _MANY_KEPT
-            ):
+            if self._logged_many_kept:
+                return
+            if len(storage.retry(lambda: folders.kept(self._folder))) >= _MANY_KEPT:
                 self._logged_many_kept = True
                 log.warning(
                     "%s holds %d or more checkpoints that guard.save() or `preempt save` has asked for, and "

@@ -140,11 +140,19 @@ def test_workers_outlive_a_signal_to_the_whole_tree(job):
 
 
 def test_the_final_save_needs_no_process_group(job):
-    job.run(at("end", destroy_the_group), codes=[0, 0], env=internals.restart_env("job"))
+    def drop_the_hook(me):
+        me.guard._hooks.before_commit.clear()
+
+    job.run(at("end", drop_the_hook, destroy_the_group), codes=[0, 0], env=internals.restart_env("job"))
     assert job.checkpoints() == ["step-12"]
-    assert (
-        job.finishes_exactly(env=internals.restart_env("job", 1), resumes_at=12).count("finished=True") == 2
-    )
+    output = job.finishes_exactly(env=internals.restart_env("job", 1), resumes_at=12)
+    assert output.count("finished=True") == 2
+
+
+def test_hooks_are_not_run_without_the_process_group_and_the_next_start_trains_again(job):
+    output = job.run(at("end", destroy_the_group), codes=[0, 0], env=internals.restart_env("job"))
+    assert output.count("Call guard.finish() before destroy_process_group()") == 1
+    job.finishes_exactly(env=internals.restart_env("job", 1), resumes_at=0)
 
 
 def test_a_final_save_that_fails_on_one_rank_lets_all_go_on_and_the_next_start_trains_again(job):

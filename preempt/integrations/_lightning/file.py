@@ -83,13 +83,13 @@ def options_for_loading(trainer: Any, stock: Callable[..., Any], folder: Path) -
         and type(trainer.strategy).load_checkpoint is root.strategies.Strategy.load_checkpoint
     )
     if not can_restrict:
-        trust.require(folder, NAME)
+        trust.require(folder, "Lightning's checkpoint")
     return {"weights_only": True}
 
 
 def refuse_objects(folder: Path) -> None:
     """A restricted load has failed. Raise, unless the checkpoint may be loaded without restrictions."""
-    trust.require(folder, f"the Python objects in {NAME}")
+    trust.require(folder, "the Python objects in Lightning's checkpoint")
 
 
 def read(trainer: Any, stock: Callable[..., None], folder: Path, **options: Any) -> dict[str, Any]:

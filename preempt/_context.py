@@ -6,17 +6,20 @@ drops them.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from preempt import _waits
 
 ENV = "_PREEMPT_CONTEXT"
 JOB_ENV = "_PREEMPT_JOB"
+SEEDS_ENV = "_PREEMPT_SEEDS"
+"""Set for the Pythons that are to ask their supervisor for a seed. See `launch/seeds.py`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,10 @@ class RunContext:
     """The variables that `preempt run` has set for its flags."""
     scope: str = ""
     """A prefix for the guards' numbers, which begin at 0 in each process that one parent starts."""
+    method: str = ""
+    """The trainer's method that is guarded. Later trainings in one folder get a name from it."""
+    first_guard_at: float = 0.0
+    """When the process that has started a trainer's ranks came to its first training."""
     label: str = ""
     """Stands in for the script's name where `sys.argv` is a framework's."""
     subfolder: str = ""
@@ -81,6 +88,25 @@ class RunContext:
         """The environment in which this context, with `changes`, is the current one."""
         context = json.dumps(vars(dataclasses.replace(self, **changes)))
         return {ENV: context, JOB_ENV: os.environ.get("SLURM_JOB_ID", "")}
+
+
+@contextlib.contextmanager
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """None stands for a variable that is not set."""
+    before = {name: os.environ.get(name) for name in values}
+    _set_variables(values)
+    try:
+        yield
+    finally:
+        _set_variables(before)
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def slurm_variables() -> Mapping[str, str]:

@@ -118,7 +118,7 @@ class Guard:
         """
         attempt = self._open("epochs()")
         epochs = attempt.loops.epochs(n, start)
-        attempt.identity.on_loop("the number of epochs", int(n), start=start)
+        attempt.claim.on_loop("the number of epochs", int(n), start=start)
         return epochs
 
     def batches(
@@ -132,8 +132,9 @@ class Guard:
         """
         attempt = self._open("batches()")
         batches = attempt.loops.batches(loader, name=name, until_step=until_step)
+        attempt.claim.on_loader(loader)
         if batches.until_step is not None:
-            attempt.identity.on_loop("until_step", batches.until_step)
+            attempt.claim.on_loop("until_step", batches.until_step)
         return batches
 
     def step(self) -> None:

@@ -24,9 +24,9 @@ from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.failures import FailureHandler
 from preempt._lifecycle.finalizer import Finalizer
+from preempt._lifecycle.fingerprinting import TrainerSetup as TrainerSetup
+from preempt._lifecycle.fingerprinting import at_entry
 from preempt._lifecycle.handlers import SignalHandlers
-from preempt._lifecycle.identity import Identity
-from preempt._lifecycle.identity import TrainerSetup as TrainerSetup
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.monitor import Monitor
 from preempt._lifecycle.observers import Observer
@@ -41,6 +41,7 @@ from preempt._lifecycle.phases import (
     Resumed,
     StopAgreed,
 )
+from preempt._lifecycle.run_claim import RunClaim
 from preempt._lifecycle.saver import SaveHooks as SaveHooks
 from preempt._lifecycle.saver import Saver
 from preempt._lifecycle.timers import Timers
@@ -81,7 +82,7 @@ class Attempt:
         self.config, self.hooks, self._gate = config, hooks, gate
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
-        self._folder = RunFolder(config, life.job)
+        self._folder = RunFolder(config, life.job, at_entry(config))
         self.script = Script(enabled=config.track == "all", ignored=config.ignore.split(","))
         self._saver = Saver(life, self._folder, hooks, self.script, lambda: self._coordinator.independent)
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
@@ -96,7 +97,7 @@ class Attempt:
             life, self._coordinator, self._folder, self._saver, self._handlers, self._finalizer
         )
         life.observe(self._finalizer)
-        self.identity = Identity(self._folder, self._coordinator, life.job)
+        self.claim = RunClaim(life, self._folder, self._coordinator, self.script)
         self.loops = Progress(self, self.script, exact=config.exact, on_epoch_start=self.on_epoch_start)
         self.framework_state: Callable[[], dict[str, Any]] | None = None
         """The model and optimizers that an adapter saves in its framework's own files."""
@@ -223,7 +224,7 @@ class Attempt:
             self._raise_if_failed()
             self._join()
             was_a_guess = self._folder.agreed is None
-            self.identity.claim(objects and tracked.objects(), setup)
+            self.claim.settle(objects and tracked.objects(), setup)
             if was_a_guess:
                 self._finalizer.tell_progress()
                 self._announce()
@@ -233,7 +234,7 @@ class Attempt:
                     f"{restored.path} holds this run's earlier work, which nothing has loaded. "
                     "Call guard.resume() first, and load your files from the folder that it returns."
                 )
-            self.identity.on_restore(restored=restored is not None)
+            self.claim.on_restore(restored=restored is not None)
             self.fix_buckets(unwrapped := list(tracked.objects().values()))
             self.loops.begin(unwrapped)
             if restored is not None:
@@ -256,6 +257,7 @@ class Attempt:
     # For adapters, whose frameworks run the loops.
 
     def cursor(self, loader: Any, name: str, *, prefetched: bool = False) -> Cursor:
+        self.claim.on_trainers_loader(loader, name)
         return Cursor(loader, name=name, prefetched=prefetched, exact=self.config.exact)
 
     def fix_buckets(self, objects: Iterable[object]) -> None:
@@ -267,6 +269,7 @@ class Attempt:
         self._gate.set_steps(max(self.steps, steps))
 
     def on_epoch_start(self) -> None:
+        self.claim.on_epoch_start()
         for observer in self._lifecycle.observers:
             observer.on_epoch_start()
 
@@ -393,7 +396,7 @@ class Attempt:
                 "the process group was made after guard.resume(), so each rank would act by itself. "
                 "Call init_process_group first."
             )
-        self.identity.on_step(saves_itself=self.saves_itself)
+        self.claim.on_step(saves_itself=self.saves_itself)
         self._saver.repeat_commit_hooks()
         if is_step and self.script.awaits_first_step:
             self._on_first_step()
@@ -504,6 +507,7 @@ class Attempt:
             if life.event(Finished) is None:
                 self.ready()
             self.script.before_finish()
+            self.claim.before_finish(has_trained=self.steps > self.first_step)
             if life.event(Finished):
                 return
             coordinator.check_children()

@@ -38,6 +38,8 @@ OUTCOME, OPTIONS = "ending.json", "options"
 UP, STOP, OPEN, ENDED = "up-", "stop-", "open-", "ended-"
 COMPLETE, EXITING, ERROR = "complete-", "exiting-", "error-"
 """The names of the entries, or how they begin. Errors come from `site/supervisor_link.py`."""
+SEED = "seed"
+"""This one is a question, to which `launch/seeds.py` has the answer."""
 _TOLD = ("mode", "requeue", "max_requeues", "avoid_failed_nodes")
 
 

@@ -13,7 +13,8 @@ _FILE = OwnJson("finished.json", ("key", "number", "step"))
 
 def write(run_dir: Path, start: Start, step: int) -> None:
     """Each start that passes over the finished run writes the marker anew, with the first one's time."""
-    _FILE.write(run_dir, {**vars(start), "step": step, "at": finished_at(run_dir) or time.time()})
+    now = time.time()
+    _FILE.write(run_dir, {**vars(start), "step": step, "at": finished_at(run_dir) or now, "written_at": now})
 
 
 def read(run_dir: Path) -> tuple[Start, int] | None:
@@ -25,6 +26,10 @@ def read(run_dir: Path) -> tuple[Start, int] | None:
 def finished_at(run_dir: Path) -> float | None:
     data = _FILE.read(run_dir)
     return None if data is None else float(data.get("at") or _FILE.path(run_dir).stat().st_mtime)
+
+
+def was_written_since(run_dir: Path, moment: float) -> bool:
+    return bool((_FILE.read(run_dir) or {}).get("written_at", 0.0) >= moment)
 
 
 def remove(run_dir: Path) -> None:

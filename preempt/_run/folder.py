@@ -1,7 +1,7 @@
 """The run's folder as one rank sees it. Rank 0 alone holds it and writes to it.
 
-A derived name counts the job's trainings, so after a restart it may lead to another training's run. Where it
-could, the folder is taken only at `claim`, when it is known what this training starts from.
+A folder that holds a run may be another training's. It is then taken only at `claim`, when this training's
+fingerprint is known, so that a refusal leaves the run as it was.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from typing import Any
 from preempt import _process
 from preempt._context import RunContext
 from preempt._log import log
-from preempt._run import origin, record, run_dir, run_dir_checks
-from preempt._run.earlier_runs import Series
+from preempt._run import containers, record, run_dir, series
+from preempt._run.fingerprint import Fingerprint
 from preempt._run.run import Run, RunInfo
 from preempt._scheduler import Job
 from preempt.config import VARIABLE, Config
@@ -30,8 +30,11 @@ from preempt.sync import group, store
 class RunFolder:
     """A script may ask for the folder and the run's id before its ranks have met."""
 
-    def __init__(self, config: Config, job: Job | None) -> None:
+    def __init__(self, config: Config, job: Job | None, at_entry: Fingerprint) -> None:
+        """`at_entry` has what is known of the training as its guard is entered."""
         self._config, self._job, self._ordinal = config, job, run_dir.next_ordinal()
+        self.at_entry = at_entry
+        run_dir.first_guard_at()  # The first call notes the time.
         self._name = run_dir.derived_name(self._ordinal)
         # A relative `dir` is resolved now, before the script can change its working folder.
         self._located = self._locate() if config.dir else None
@@ -39,6 +42,8 @@ class RunFolder:
         self._size = 1
         self.agreed: RunInfo | None = None
         """What rank 0 found in the folder, once the ranks have met and it has taken that."""
+        self._series: series.Series | None = None
+        """On rank 0: the runs among which this one was picked."""
         self.held: Run | None = None
         """On rank 0, from then until the guard closes."""
 
@@ -79,53 +84,54 @@ class RunFolder:
         self._size = size
         if not group.is_up() and group.task():  # The tasks of one srun each train a model of their own.
             self._name += f"-task{group.task()}"
-        where, series = self._choose(), Series(self._choose(), self._job)
+        where = self._choose()
         self._warn_of_a_variable()
-        run_dir_checks.refuse_a_containers_own_disk(where, self._job)
-        if series.is_in_doubt or (series.runs and (self._config.abandon_unfinished or origin.of_trial())):
-            where = self._first_guess(where)
-            run_id = self._preview.run_id if self._preview else None
-            guess = RunInfo.read(where, self._job, record.read(where.dir), run_id)
-            return dataclasses.replace(guess, is_a_guess=True)
-        return self._take(where)
+        containers.refuse_a_temporary_disk(where, self._job)
+        self._series = series.Series(where, self._config, self._job)
+        where = self._series.guess(self.at_entry)
+        if self._series.is_certain(where, is_a_trial=bool(self.at_entry.trial)):
+            return self._take(where)
+        run_id = self._preview.run_id if self._preview else None
+        guess = RunInfo.read(where, self._job, record.read(where.dir), run_id)
+        return dataclasses.replace(guess, is_a_guess=True)
 
-    def claim(self, facts: origin.Facts) -> RunInfo:
-        """On rank 0, after `open`: settle which run is that of the training with these facts."""
+    def claim(self, training: Fingerprint) -> RunInfo:
+        """On rank 0, after `open`: take the run of the training with this fingerprint, or refuse."""
+        if self.held is None:  # The job's other processes may have taken runs since `open`.
+            self._series = series.Series(self._choose(), self._config, self._job)
+        assert self._series is not None
+        where = self._series.choose(training)
         if self.held is not None:
             return self.held.info
-        where, doubt = Series(self._choose(), self._job).choose(
-            facts, abandon=self._config.abandon_unfinished
-        )
-        if doubt:
-            log.warning("%s. To leave no doubt, give each training a name of its own.", doubt)
-        if str(where.dir) != self.info().dir:
+        if self._series.remark:
+            log.info("%s, so this one begins in %s", self._series.remark, where.dir)
+        elif str(where.dir) != self.info().dir:
             log.info("this training's run folder is %s; guard.dir and guard.run_id change with it", where.dir)
         return self._take(where)
 
-    def waiting_runs(self) -> list[Path]:
-        """On rank 0: the job's other runs that an earlier start has left unfinished."""
-        here = self.held.dir if self.held else None
-        return [each for each in run_dir_checks.waiting_beside(self._choose(), self._job) if each != here]
+    def others_wait(self) -> bool:
+        """On rank 0: whether an earlier start of the job has left another run unfinished."""
+        assert self._series is not None
+        return self._series.job_waits(self.path())
+
+    def twin_of(self, training: Fingerprint) -> Path | None:
+        assert self._series is not None
+        return self._series.twin_of(training)
 
     @property
-    def is_derived(self) -> bool:
-        return bool(self._choose().series)
-
-    @property
-    def position(self) -> str:
-        """On rank 0: the folder's name, if the order of the trainings alone had decided."""
-        return self._choose().dir.name
+    def is_numbered(self) -> bool:
+        """Whether the training has a numbered folder, because the one that the user gave was in use."""
+        position, folder = self._choose(), self.path()
+        is_in_the_series = position.stem is not None and str(folder).startswith(str(position.stem))
+        return is_in_the_series and not position.is_derived
 
     def _first_guess(self, position: run_dir.RunDir) -> run_dir.RunDir:
-        """Before `claim`. The script may yet set its seed, so only what its callers tell counts."""
-        series = Series(position, self._job)
-        try:
-            return series.choose(origin.of_callers() if series.runs else {}, abandon=False)[0]
-        except PreemptError:  # More evidence may settle it.
-            return position
+        return series.Series(position, self._config, self._job).guess(self.at_entry)
 
     def _take(self, where: run_dir.RunDir) -> RunInfo:
-        run_dir_checks.refuse_to_start_over(where, self._job, abandon=self._config.abandon_unfinished)
+        assert self._series is not None
+        self._series.refuse_to_start_over(where)
+        series.forget(where.dir, self._job)
         run_id = self._preview.run_id if self._preview and self._preview.dir == str(where.dir) else None
         self.held = Run(where, self._job, self._size, _process.host(), run_id)
         return self.held.info
@@ -171,7 +177,7 @@ class RunFolder:
         return f"give this training dir={folder!r}"  # The variable would give it to the earlier ones too.
 
     def _locate(self) -> run_dir.RunDir | None:
-        return run_dir.locate(self._config, self._job, self._name)
+        return run_dir.locate(self._config, self._job, self._name, is_a_trial=bool(self.at_entry.trial))
 
     def _choose(self) -> run_dir.RunDir:
         self._located = self._located or self._locate() or run_dir.invent(self._config)

@@ -53,6 +53,7 @@ class Link:
 @dataclasses.dataclass
 class JobHistory:
     unfinished_runs: dict[str, UnfinishedRun] = dataclasses.field(default_factory=dict)
+    all_runs: set[str] = dataclasses.field(default_factory=set)
     has_had_a_guard: bool = False
     live_trainings: dict[str, Entry] = dataclasses.field(default_factory=dict)
     """The attempts that a requeue must wait for, by their tokens."""
@@ -114,6 +115,7 @@ def _add_to_runs(history: JobHistory, entry: Entry) -> None:
             history.live_trainings[token], history.has_had_a_guard = entry, True
         case {"event": "run", "dir": folder, "script": script, "holds_work": holds_work}:
             runs[folder], history.has_had_a_guard = UnfinishedRun(Path(folder), script, holds_work), True
+            history.all_runs.add(folder)
         case {"event": "run failed", "dir": folder} if folder in runs:
             runs[folder].failed = True
         case {"event": "run finished", "dir": folder}:

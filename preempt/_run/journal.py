@@ -64,9 +64,13 @@ class Journal:
         if self._home is not None:
             self._append(self._home, "", event, fields)
 
-    def read(self) -> list[Entry]:
+    def read(self, meeting: str = "") -> list[Entry]:
         """The entries of all starts."""
-        return self._read("*/*.jsonl")
+        return self._read(os.path.join("*", meeting, "*.jsonl"))
+
+    def read_copy(self) -> list[Entry]:
+        """The entries that `add_with_copy` has added since the last `remove_copy`."""
+        return self._read("*/*.jsonl", [self._home] if self._home else [])
 
     def read_this_start(self, meeting: str = "") -> list[Entry]:
         return self._read(os.path.join(self._start_folder, meeting, "*.jsonl"))
@@ -96,8 +100,9 @@ class Journal:
 
         return bool(self._disk(place).run(append))
 
-    def _read(self, pattern: str) -> list[Entry]:
-        found = (self._disk(place).run(functools.partial(_entries, place, pattern)) for place in self._places)
+    def _read(self, pattern: str, places: list[Path] | None = None) -> list[Entry]:
+        places = self._places if places is None else places
+        found = (self._disk(place).run(functools.partial(_entries, place, pattern)) for place in places)
         return [entry for entries in found for entry in entries or ()]
 
     def _disk(self, place: Path) -> Timebox:

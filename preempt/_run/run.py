@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from preempt._context import RunContext
-from preempt._run import chain, finished_marker, record, run_dir, run_dir_checks
+from preempt._run import chain, finished_marker, record, run_dir
 from preempt._run.files import read_json, write_json
 from preempt._run.job_history import fold
 from preempt._run.journal import Journal
@@ -110,7 +110,6 @@ class Run:
             self._lock = Lock(self.dir, job.id if job and chain.is_link(job) else start.key, start.number)
             try:
                 events = record.read(self.dir)
-                run_dir_checks.check_for_siblings(self.dir, events, job)
                 self.info = RunInfo.read(where, job, events, run_id)
                 if IDENTITY.read(self.dir) is None:
                     IDENTITY.write(self.dir, {"run_id": self.info.run_id, "script": run_dir.script()})
@@ -148,7 +147,7 @@ class Run:
         self._is_finished = True
         if journal := self._journal():
             journal.add_with_copy("run finished", dir=str(self.dir))
-            if not fold(journal.read()).unfinished_runs:
+            if not fold(journal.read_copy()).unfinished_runs:
                 journal.remove_copy()
 
     def note_unfinished(self, *, holds_work: bool) -> None:

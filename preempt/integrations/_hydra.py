@@ -21,19 +21,18 @@ from hydra.core.override_parser.types import ChoiceSweep, Override
 from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import InterpolationResolutionError
 
-from preempt._context import RunContext
+from preempt._context import RunContext, environment
 from preempt._hydra_schema import ONE_SIGNAL, Options
-from preempt._log import log
-from preempt._run import run_dir
+from preempt._run import run_dir, series
 from preempt._run.job import current_job
 from preempt._run.run import reserve_id
 from preempt.config import ATTACHED_ENV, Config, given, suggest
 from preempt.errors import ConfigError
 from preempt.integrations._modes import apply_mode
-from preempt.integrations._submitit.order import as_attached, environment, resolved, waiting
+from preempt.integrations._submitit.order import as_attached, resolved, waiting
 from preempt.sync.group import likely_rank
 
 __all__: list[str] = []
@@ -56,6 +55,7 @@ class Hooks(Callback):
         with _fatal():
             resolved(_options(config))
             _survey_sweep(config)
+            _seed_sampler(config)
         OmegaConf.select(config, "hydra.sweep.dir")  # Resolved once, here, for all of the jobs.
         launcher = config.hydra.launcher and pkgutil.resolve_name(config.hydra.launcher["_target_"])
         if launcher and any("submitit" in kind.__module__ for kind in launcher.__mro__):
@@ -77,7 +77,6 @@ class Hooks(Callback):
             if waiting:
                 waiting.pop()(options, error_in=_error_in)
             else:
-                _warn_of_a_dated_dir(config)
                 apply_mode(options, always_listen=True)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
@@ -156,6 +155,20 @@ def _survey_sweep(config: DictConfig) -> None:
     )
 
 
+def _seed_sampler(config: DictConfig) -> None:
+    """A study that is kept in memory begins again after a requeue, so its sampler must pick the same trials.
+
+    The finished ones are then passed over, and the interrupted one goes on.
+    """
+    sweeper, job = config.hydra.sweeper, current_job()
+    sampler = sweeper.get("sampler")
+    is_unseeded = isinstance(sampler, DictConfig) and "seed" in sampler and sampler.seed is None
+    job_folder = run_dir.job_folder(job)
+    if is_unseeded and sweeper.get("storage") is None and job_folder is not None:
+        with read_write(sampler):
+            sampler.seed = int(run_dir.tag(str(run_dir.job_key(job))), 16)
+
+
 def _parse(lines: Sequence[str]) -> list[Override]:
     parser, overrides = OverridesParser.create(), []
     for line in lines:
@@ -216,18 +229,6 @@ def _sources(config: DictConfig, *keys: str) -> set[str]:
     return set(found)
 
 
-def _warn_of_a_dated_dir(config: DictConfig) -> None:
-    sources = _sources(config, f"{_group(config)[0]}.dir")
-    if "hydra.runtime.output_dir" in sources:
-        sources |= _sources(config, "hydra.sweep.dir" if RunContext.current().sweep else "hydra.run.dir")
-    if "now" in sources and likely_rank() == 0 and run_dir.job_folder(current_job()):
-        log.warning(
-            "dir=%s has the time in it, so a requeued job would not find its checkpoints. Leave dir unset, "
-            "and set hydra.run.dir=${preempt:run_dir} to keep them beside Hydra's output.",
-            Config().dir,
-        )
-
-
 def resolve(what: str, key: str, root: DictConfig) -> str:
     if what not in ("run_dir", "run_id"):
         known = ("${preempt:run_dir}", "${preempt:run_id}")
@@ -252,12 +253,10 @@ def _run_dir(config: DictConfig) -> str:
     if key not in notes:
         with environment(_job_environment(config) if "hydra" in config else {}):
             options, job = Config(_options(config)), current_job()
-            name = run_dir.derived_name(f"{RunContext.current().scope}0")
-            where = run_dir.locate(options, job, name)
-            if where is None:
+            folder = series.foresee(options, job)
+            if folder is None:
                 root = notes[f"root {number}"] = str(run_dir.new_folder(run_dir.script()))
                 with environment(RunContext.current().to_env(root=root)):
-                    where = run_dir.locate(options, job, name)
-        assert where is not None
-        notes[key] = str(where.dir)
+                    folder = series.foresee(options, job)
+        notes[key] = str(folder)
     return str(notes[key])

@@ -6,9 +6,13 @@ from typing import Any
 
 from preempt._lifecycle.attempt import TrainerSetup
 
-_TRAINING_ARGUMENTS = (
+_OF_THE_IDENTITY = (
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("lr_scheduler_type", "warmup_steps", "seed", "data_seed"),
+    *("lr_scheduler_type", "seed", "data_seed"),
+)
+_OF_THE_CONTEXT = (
+    *("num_train_epochs", "max_steps", "warmup_steps", "max_grad_norm", "label_smoothing_factor"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
 
 
@@ -18,24 +22,24 @@ def describe(trainer: Any) -> TrainerSetup:
 
 def _of_lightning(trainer: Any) -> TrainerSetup:
     module = trainer.lightning_module
-    hparams = {**getattr(trainer.datamodule, "hparams", {}), **module.hparams}
     length = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
-    return TrainerSetup("fit", module, length, hparams, lambda: _defaults(trainer.optimizers))
+    return TrainerSetup(
+        model=module,
+        identity={},
+        arguments={**getattr(trainer.datamodule, "hparams", {}), **module.hparams, **length},
+        data=None,
+        keeps_its_loader=not trainer.reload_dataloaders_every_n_epochs,
+        optimizers=lambda: trainer.optimizers,
+    )
 
 
 def _of_transformers(trainer: Any) -> TrainerSetup:
     args = trainer.args
-    given = {name: getattr(args, name, None) for name in _TRAINING_ARGUMENTS}
-    given["lr_scheduler_type"] = getattr(given["lr_scheduler_type"], "value", None)
-    length = {"num_train_epochs": args.num_train_epochs, "max_steps": args.max_steps}
-    return TrainerSetup("train", trainer.model, length, given, lambda: _defaults([trainer.optimizer]))
-
-
-def _defaults(optimizers: list[Any]) -> dict[str, Any]:
-    """What the optimizers were made with. Loading a checkpoint changes only their groups."""
-    return {
-        f"optimizer {index}'s {name}": value
-        for index, optimizer in enumerate(optimizers)
-        for name, value in getattr(optimizer, "defaults", {}).items()
-        if isinstance(value, float)
-    }
+    return TrainerSetup(
+        model=trainer.model,
+        identity={name: getattr(args, name, None) for name in _OF_THE_IDENTITY},
+        arguments={name: getattr(args, name, None) for name in _OF_THE_CONTEXT},
+        data=trainer.train_dataset,
+        keeps_its_loader=False,
+        optimizers=lambda: [trainer.optimizer],
+    )

@@ -7,15 +7,15 @@ which needs private names, and one on public hooks, for a version that lacks any
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from preempt._context import RunContext, environment
 from preempt._exact import rng
-from preempt._run import chain
+from preempt._run import chain, run_dir
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.marks import Deferred, per_rank
 from preempt.config import Config
@@ -24,7 +24,6 @@ from preempt.guard import Guard, attempt_of
 from preempt.integrations import _modes, _trainer_setup
 
 _C = TypeVar("_C", bound="GuardedCallback")
-_finished: collections.Counter[tuple[Path | None, str | None]] = collections.Counter()
 
 
 class GuardedCallback:
@@ -85,18 +84,16 @@ class GuardedCallback:
 
     @contextlib.contextmanager
     def _next_training(self) -> Iterator[Config]:
-        """Yields its options. A second training in one folder gets a new name, or it would not train."""
+        """Yields its options. The ranks that a trainer spawns are told which runs this process has had."""
         config = Config(self._config)  # Anew: the callback may have been made outside the job.
         if config.sync == "independent":
             raise ConfigError(
                 "sync=independent is for a plain guard, since a trainer's ranks share a pace. Unset it."
             )
-        folder = config.dir and config.dir.absolute(), config.name
-        if earlier := _finished[folder] if any(folder) else 0:
-            config = Config(config, name=f"{config.name or self._METHOD}-{earlier + 1}")
         _modes.apply_for_callback(config)
-        yield config
-        _finished[folder] += 1
+        context = RunContext.current().to_env(method=self._METHOD, first_guard_at=run_dir.first_guard_at())
+        with environment(context):
+            yield config
 
     @contextlib.contextmanager
     def _guarding(self, config: Config) -> Iterator[Guard]:

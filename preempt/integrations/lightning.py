@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from preempt._run import run_dir
+from preempt._run import run_dir, series
 from preempt._run.job import current_job
 from preempt.config import Config
 from preempt.errors import ConfigError
@@ -66,8 +66,10 @@ class PreemptCallback(GuardedCallback, _Callback):
 def _init(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     stock(trainer, *args, **kwargs)
     ours = [each for each in trainer.callbacks if isinstance(each, PreemptCallback)]
-    if ours and (folder := run_dir.of_first_training(Config(ours[0]._config), current_job())):
-        trackers.before_fit(trainer, folder)
+    if ours and not run_dir.has_had_a_guard():
+        folder = series.foresee(Config(ours[0]._config), current_job())
+        if folder is not None:
+            trackers.before_fit(trainer, folder)
 
 
 def _fit(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from preempt._run import channel, run_dir
 from preempt._run.files import read_json, write_json
 from preempt._run.job import current_job
 from preempt._supervisor_search import MAX_MESSAGE, peer_of
+from preempt.launch.seeds import Seeds
 
 _FOLDER_S = 0.5
 _KEPT_SIGNALS = 1000
@@ -185,11 +186,18 @@ class Hub:
         peer.close()
 
     def _put(self, peer: socket.socket, name: str, data: Any) -> None:
-        if data is None:
+        if name == channel.SEED:
+            self._give_seed(peer, data)
+        elif data is None:
             self._local.pop(name, None)
         else:
             self._local[name] = data
             self._peers[peer].update([name] if name.startswith(channel.UP) else [])
+
+    def _give_seed(self, peer: socket.socket, process: dict[str, Any]) -> None:
+        seed = Seeds(current_job()).for_process(process)
+        with contextlib.suppress(OSError):
+            peer.send(json.dumps({"seed": seed}).encode(), socket.MSG_NOSIGNAL)
 
     def _tell(self, *peers: socket.socket, offer: dict[str, Any] | None = None) -> None:
         outcome = self._local.get(channel.OUTCOME)  # For `site/launchers.py`.

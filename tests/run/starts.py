@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from preempt import Guard, Preempted
-from preempt._run import run_dir, run_dir_checks
+from preempt._run import run_dir, series
 from tests.support import internals
 
 
@@ -21,7 +21,8 @@ class Starts:
 
     def new_process(self):
         self._monkeypatch.setattr(run_dir, "_ordinals", collections.defaultdict(itertools.count))
-        self._monkeypatch.setattr(run_dir_checks, "_abandoned", set())
+        self._monkeypatch.setattr(series, "_finished_runs", {})
+        run_dir._first_call_at.cache_clear()
 
     @contextlib.contextmanager
     def __call__(self):
@@ -31,7 +32,7 @@ class Starts:
             yield
 
 
-def forget_origins():
+def forget_fingerprints():
     """Make the job's runs look as version 0.1 has left them."""
     for path in Path("job").glob("*/run.json"):
         identity = json.loads(path.read_text())

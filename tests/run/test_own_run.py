@@ -14,7 +14,7 @@ import torch.distributed as dist
 from preempt import Guard, PreemptError
 from preempt._run import origin
 from preempt._script import frames
-from tests.run.starts import forget_origins, stop_once, train
+from tests.run.starts import forget_fingerprints, stop_once, train
 from tests.support import internals
 from tests.support.jobs import recorded
 from tests.support.processes import calling
@@ -249,7 +249,7 @@ def test_runs_with_no_evidence_go_by_order(starts, warnings):
     for _ in range(2):
         with starts():
             began = [train(seed, stop_at=stop_at)[1] for seed, stop_at in ((1, None), (2, 3))]
-        forget_origins()
+        forget_fingerprints()
     assert began == [6, 3] and "has noted only its order" in warnings()
 
 

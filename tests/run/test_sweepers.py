@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from optuna.trial import TrialState
 
 from preempt import Guard, PreemptError
-from tests.run.starts import forget_origins
+from tests.run.starts import forget_fingerprints
 from tests.support.docs import python_blocks
 from tests.support.jobs import recorded
 from tests.support.processes import warm_tasks
@@ -107,7 +107,7 @@ def test_a_study_that_an_earlier_version_began_goes_on_with_new_runs(starts, war
     study = optuna.create_study()
     with starts():
         optimize(study)
-    forget_origins()
+    forget_fingerprints()
     with starts():
         optimize(study)
     assert right_scores(study) == 6 and "does not say which trial" in warnings()

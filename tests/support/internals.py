@@ -5,6 +5,7 @@ Prefer the public API or the run's record. The functions that load torch import 
 
 import json
 import os
+import time
 
 from preempt import _waits
 from preempt._context import RunContext
@@ -181,6 +182,7 @@ def pretend_restart(monkeypatch, root, restarts=0):
 
 def pretend_each_guard_has_a_new_process(monkeypatch):
     monkeypatch.setattr("preempt._run.run_dir.next_ordinal", lambda: "0")
+    monkeypatch.setattr("preempt._run.run_dir.first_guard_at", time.time)
 
 
 def spy_on_the_timer(monkeypatch):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from preempt._context import RunContext
+from preempt._context import RunContext, environment
 from preempt._run import channel
 from preempt.config import ATTACHED_ENV, Config
 
@@ -69,22 +68,3 @@ def resolved(options: Mapping[str, Any]) -> Config:
     """The options of a job that is yet to be submitted. Those of the job that submits it do not count."""
     with environment(as_attached({})):
         return Config(options)
-
-
-@contextlib.contextmanager
-def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """None stands for a variable that is not set."""
-    before = {name: os.environ.get(name) for name in values}
-    _set_variables(values)
-    try:
-        yield
-    finally:
-        _set_variables(before)
-
-
-def _set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from preempt import _context
+from preempt._context import environment
 from preempt._run import channel
 from preempt.errors import ConfigError
 from preempt.integrations import _probes
-from preempt.integrations._submitit.order import as_attached, environment, resolved
+from preempt.integrations._submitit.order import as_attached, resolved
 
 
 def warn(package: str, missing: list[str], tested: str) -> None:

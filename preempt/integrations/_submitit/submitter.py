@@ -16,10 +16,11 @@ from typing import Any
 import submitit
 from submitit.helpers import DelayedSubmission
 
+from preempt._context import environment
 from preempt._log import log
 from preempt.errors import ConfigError
 from preempt.integrations._submitit import private, sbatch
-from preempt.integrations._submitit.order import Order, as_attached, environment, resolved, send_source
+from preempt.integrations._submitit.order import Order, as_attached, resolved, send_source
 from preempt.integrations._submitit.watcher import SlurmJob
 
 _LOCAL_TIMEOUT_MIN = 2.0

@@ -7,6 +7,11 @@ import os
 import sys
 from types import ModuleType  # noqa: F401 (The type comments use it.)
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable  # noqa: F401
+    from typing import Any  # noqa: F401
+
 
 def _load(name):
     # type: (str) -> ModuleType
@@ -72,6 +77,30 @@ def _add_callback(module):
         preempt_auto.patch_transformers(module)
 
 
+def _seed_when_imported(channel):
+    # type: (str) -> None
+    """Each generator is seeded as soon as it exists, so that any seed of the script's own comes later."""
+    seeds = []  # type: list[Any]
+
+    def with_seed(set_seed):
+        # type: (Callable[[Any, int], object]) -> Callable[[Any], None]
+        def on_import(module):
+            # type: (Any) -> None
+            if not seeds:
+                seeds.append(None)  # Asking may import `random`.
+                seeds[0] = _load("supervisor_link").seed(channel)
+            if seeds[0] is not None:
+                set_seed(module, seeds[0])
+
+        return on_import
+
+    when_imported = _load("../../_imports").when_imported
+    when_imported("random", with_seed(lambda random, seed: random.seed(seed)))
+    # With the same number, NumPy would draw the same values as one of the other two.
+    when_imported("numpy.random", with_seed(lambda random, seed: random.seed(seed >> 31 & 0xFFFFFFFF)))
+    when_imported("torch", with_seed(lambda torch, seed: torch.manual_seed(seed)))
+
+
 def _link(channel):
     # type: (str) -> None
     import atexit
@@ -104,6 +133,8 @@ def _prepare():
         return
     if channel:
         _link(channel)
+    if channel and os.environ.get("_PREEMPT_SEEDS"):
+        _seed_when_imported(channel)
     if os.environ.get("_PREEMPT_AUTO"):
         _load("../../_imports").when_imported("transformers.trainer", _add_callback)
 

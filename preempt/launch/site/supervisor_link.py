@@ -6,10 +6,12 @@ import contextlib
 import json
 import os
 import socket
+import sys
 from typing import Any
 
 _MAX_MESSAGE = 1 << 16
 _MAX_ERRORS = 20
+_SEED_S = 20  # The supervisor may wait for a stalled disk.
 
 
 def _connect(folder: str) -> tuple[socket.socket, dict[str, Any]]:
@@ -32,6 +34,34 @@ def outcome(folder: str) -> dict[str, Any] | None:
     with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, "ending.json")) as file:
         return dict(json.load(file))
     return None
+
+
+def seed(folder: str) -> int | None:
+    """This process's seed from `launch/seeds.py`. None if the supervisor cannot be reached."""
+    # A process that multiprocessing has spawned has a name, and has been given its parent's arguments.
+    module = sys.modules.get("multiprocessing.process")
+    name = module.current_process().name if module else "MainProcess"
+    words = getattr(sys, "orig_argv", [""])[1:] if name == "MainProcess" else sys.argv
+    named = {"RANK", "LOCAL_RANK", "GROUP_WORLD_SIZE", *_quoted_names(words)}
+    environ = {key: text[:500] for key, text in os.environ.items() if key in named or "TORCHELASTIC" in key}
+    process = {"name": name, "words": [word[:200] for word in words[:200]], "environ": environ}
+    message = json.dumps(["seed", process]).encode()
+    with contextlib.suppress(OSError, ValueError), _connect(folder)[0] as link:
+        link.settimeout(_SEED_S)
+        link.send(message)
+        while True:  # News of a signal may come first.
+            answer = json.loads(link.recv(_MAX_MESSAGE))
+            if "seed" in answer:
+                return int(answer["seed"])
+    return None
+
+
+def _quoted_names(words: list[str]) -> list[str]:
+    """A loop in a batch script may pass its fold in a variable, which the script's text then names."""
+    script = next((word for word in words if word.endswith(".py")), "")
+    with contextlib.suppress(OSError), open(script, errors="replace") as file:
+        return file.read().replace("'", '"').split('"')
+    return []
 
 
 def report_error(folder: str, error: BaseException) -> None:

@@ -1,28 +1,17 @@
-"""What the code above a guard tells of its training: which lines led here, and for which trial of a sweep."""
+"""Tells whether a sweeper has picked the training that is about to begin, and with which parameters."""
 
 from __future__ import annotations
 
-import inspect
 import itertools
-import linecache
 import os
 import sys
-from types import FrameType
 from typing import Any
 
 from preempt._script.frames import package_name, stack, variables
+from preempt._script.settings import argument_names
 
 WANDB_RUN = "WANDB_RUN_ID"
 _SWEEPERS = ("hyperopt", "ax", "nevergrad", "skopt", "bayes_opt", "flaml", "smac", "keras_tuner")
-
-
-def source_line(frame: FrameType) -> str:
-    return f"{frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()}"
-
-
-def argument_names(frame: FrameType) -> list[str]:
-    found = inspect.getargs(frame.f_code)
-    return [name for name in (*found.args, found.varargs, found.varkw) if name and name != "self"]
 
 
 def trial_parameters() -> dict[str, Any] | None:
@@ -44,7 +33,8 @@ def _of_hydra() -> dict[str, Any] | None:
     sweeper = (hydra.get("sweeper") or {}).get("_target_", "")
     if hydra.job.get("num", None) is None or sweeper.endswith(".BasicSweeper"):
         return None
-    return dict(line.partition("=")[::2] for line in hydra.overrides.task)
+    picked = [line for line in hydra.overrides.task if line not in sys.argv]
+    return dict(line.partition("=")[::2] for line in picked)
 
 
 def _of_optuna() -> dict[str, Any] | None:
@@ -61,7 +51,7 @@ def _of_optuna() -> dict[str, Any] | None:
 
 
 def _of_wandb() -> dict[str, Any] | None:
-    """An agent that starts a command puts the parameters in its arguments, which are in the run's name."""
+    """An agent that starts a command puts the parameters in its arguments, which are context."""
     is_function = os.environ.get("WANDB_SWEEP_ID") and any(
         package_name(each.f_globals) == "wandb" for each in stack()
     )

@@ -1,0 +1,304 @@
+"""Short summaries of a script's data, which differ for another dataset, fold or random split.
+
+We never ask a dataset for a sample. That would run its random augmentation, move its generators, and open
+files before the loader's workers are forked. Instead we look at what it holds: its tensors, arrays and lists,
+the indices of a `Subset`, and the files that it names. Of each we read a few thousand values at most.
+
+A summary is a list: the length, and a digest of all that is exact. If there are floats, their scale and some
+sums of them follow. These are compared with a tolerance, since a GPU may have computed the data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils import data
+
+from preempt._script import frames, objects, settings, source
+from preempt._script.objects import is_a
+
+_BLOCKS, _BLOCK_LENGTH, _SAMPLES = 16, 256, 8
+_MOST_DEPTH, _MOST_PARTS, _MOST_VARIABLES, _MOST_LEAVES = 5, 24, 48, 400
+_FILE_BLOCK = 4096
+_IN_LIBRARIES = {
+    "dataset",
+    "datasets",
+    "indices",
+    "tensors",
+    "data",
+    "targets",
+    "labels",
+    "samples",
+    "sampler",
+}
+"""The attributes that hold data in the classes of torch and its like. Others may hold caches."""
+_SIGNS = np.random.RandomState(0).choice([-1.0, 1.0], (2, _BLOCKS * _BLOCK_LENGTH))
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One tensor, list or dataset in a variable."""
+
+    address: tuple[int, str]
+    """Tells which object it is, without keeping that object alive."""
+    summary: list[Any]
+    is_in_a_dataset: bool
+
+
+class TrainingData:
+    """All that may be the training data. Only what a loader turns out to read is part of the identity.
+
+    A script may change its data as it trains. So we look only at places that every attempt passes before it
+    trains: at `resume()`, and above the first loop.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Part] = {}
+        self._trained_on: set[str] = set()
+        self._datasets_at_resume: set[str] = set()
+        self._first_loader: Any = None
+        self._has_seen_a_loader = self._has_looked_again = False
+
+    def look_at_variables(self) -> None:
+        """At `resume()`."""
+        self._add(_of_variables())
+        self._datasets_at_resume = {name for name, part in self._parts.items() if part.is_in_a_dataset}
+
+    def look_again(self) -> None:
+        """Above the first loop, for data that the script has loaded below `resume()`."""
+        self._add(_of_variables())
+        loader, self._first_loader, self._has_looked_again = self._first_loader, None, True
+        if loader is not None:
+            self.look_at("the loader", loader)
+
+    def look_at(self, name: str, value: Any) -> None:
+        """Add data that is certain to be trained on."""
+        self._add(_of_value(name, value, {}))
+        self._note_parts_of(value)
+
+    def note_loader(self, loader: Any) -> None:
+        if not (self._has_seen_a_loader or self._has_looked_again):
+            self._first_loader = loader
+        self._has_seen_a_loader = True
+        self._note_parts_of(loader)
+
+    def summaries(self, *, only_trained_on: bool = False) -> dict[str, list[Any]]:
+        """If we see none of the script's loaders, any of its datasets may be the one that it trains on."""
+        trained_on = (
+            self._trained_on if self._trained_on or self._has_seen_a_loader else self._datasets_at_resume
+        )
+        names = [name for name in self._parts if name in trained_on or not only_trained_on]
+        return {name: self._parts[name].summary for name in names}
+
+    def _add(self, parts: dict[str, Part]) -> None:
+        """A part that we know may have been loaded from the checkpoint since."""
+        known = {part.address for part in self._parts.values()}
+        self._parts = {name: part for name, part in parts.items() if part.address not in known} | self._parts
+
+    def _note_parts_of(self, loader: Any) -> None:
+        addresses = _addresses_in(loader)
+        self._trained_on |= {name for name, part in self._parts.items() if part.address in addresses}
+
+
+def _of_variables() -> dict[str, Part]:
+    found: dict[str, Part] = {}
+    summaries: dict[int, list[Any] | None] = {}
+    for frame in frames.user_frames():
+        values = [(name, value) for name, value in frames.variables(frame).items() if _may_be_data(value)]
+        values.sort(key=lambda pair: not _is_a_dataset(pair[1]))
+        for name, value in values[:_MOST_VARIABLES]:
+            for path, part in _of_value(name, value, summaries).items():
+                found.setdefault(settings.label(path, frame), part)
+    return found
+
+
+def _of_value(name: str, value: Any, summaries: dict[int, list[Any] | None]) -> dict[str, Part]:
+    """`summaries` has those that were made already, by the objects' ids."""
+    found = {}
+    for path, part in _parts(name, value):
+        if id(part) not in summaries:
+            summaries[id(part)] = None
+            with contextlib.suppress(Exception):  # It may be a stream with no length, or a closed file.
+                summaries[id(part)] = _summary(part)
+        if summary := summaries[id(part)]:
+            found[path] = Part(_address(part), summary, _is_a_dataset(value))
+    return found
+
+
+def _addresses_in(loader: Any) -> set[tuple[int, str]]:
+    """Those of the loader's parts, and of the tensors from which its batches were cut."""
+    parts = [part for _, part in _parts("", loader)]
+    firsts = [leaf for part in parts if type(part) in (list, tuple) for leaf in _leaves(part[:1])]
+    views = [each for each in (*parts, *firsts) if is_a(each, (torch.Tensor, np.ndarray))]
+    bases = [each._base if is_a(each, torch.Tensor) else each.base for each in views]
+    return {_address(each) for each in (*parts, *views, *bases)}
+
+
+def _address(part: Any) -> tuple[int, str]:
+    return id(part), type(part).__name__
+
+
+def _is_a_dataset(value: Any) -> bool:
+    cls = type(value)
+    if is_a(value, (data.DataLoader, data.Dataset, data.SubsetRandomSampler)) or _is_arrow(value):
+        return True
+    is_indexed = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not is_a(value, torch.nn.Module)
+    is_users = frames.is_users(objects.namespace_of(cls))
+    return is_users and (is_indexed or hasattr(cls, "train_dataloader")) and not is_a(value, (dict, tuple))
+
+
+def _is_arrow(value: Any) -> bool:
+    """Whether it is a dataset of Hugging Face."""
+    return any(cls.__module__ == "datasets.arrow_dataset" for cls in type(value).__mro__)
+
+
+def _is_a_table(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and is_a(value, (pandas.DataFrame, pandas.Series))
+
+
+def _is_a_collection(value: Any) -> bool:
+    return type(value) in (torch.Tensor, list, tuple, range) or is_a(value, np.ndarray) or _is_a_table(value)
+
+
+def _may_be_data(value: Any) -> bool:
+    return (
+        _is_a_collection(value)
+        or _is_a_dataset(value)
+        or (is_a(value, dict) and dict.__len__(value) <= _SAMPLES)
+    )
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def walk(path: str, node: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        inner: dict[Any, Any] = {}
+        if _is_a_dataset(node):
+            if not is_a(node, (data.DataLoader, data.IterableDataset)):  # Theirs may count batches.
+                yield path, node
+            inner = {} if _is_arrow(node) else _data_attributes(node)
+        elif type(node) in (list, tuple) and len(node) <= _SAMPLES and any(map(_is_large, node)):
+            inner = dict(enumerate(node))
+        elif is_a(node, dict):
+            inner = {
+                key: each for key, each in itertools.islice(dict.items(node), _SAMPLES) if _is_large(each)
+            }
+        elif _is_a_collection(node) or (depth and is_a(node, (str, PurePath))):
+            yield path, node
+        for key, each in inner.items() if depth < _MOST_DEPTH else ():
+            yield from walk(f"{path}.{key}", each, depth + 1)
+
+    return itertools.islice(walk(name, value, 0), _MOST_PARTS)
+
+
+def _is_large(value: Any) -> bool:
+    is_short_list = type(value) in (list, tuple) and len(value) <= _SAMPLES
+    return (_is_a_dataset(value) or _is_a_collection(value)) and not is_short_list
+
+
+def _data_attributes(dataset: Any) -> dict[str, Any]:
+    """Leaves out those that the user's class changes as it gives samples, such as a cache."""
+    wanted, changing = set(_IN_LIBRARIES), set()
+    for namespace in filter(frames.is_users, map(objects.namespace_of, type(dataset).__mro__)):
+        file = source.read(namespace.get("__file__", ""))
+        wanted |= file.origins.keys()
+        changing |= file.written_by_loading
+    attributes = objects.attributes(dataset)
+    return {name: attributes[name] for name in attributes if name in wanted and name not in changing}
+
+
+def _summary(part: Any) -> list[Any] | None:
+    if is_a(part, (str, PurePath)):
+        return _of_file(part)
+    length = len(part)
+    if length == 0:
+        return None
+    rows = sorted({(length - 1) * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
+    if _is_arrow(part):
+        leaves = _leaves(part.with_format("arrow")[rows].to_pylist())
+    elif _is_a_dataset(part):
+        leaves = []
+    elif _is_a_table(part):
+        leaves = _leaves(part.iloc[rows].to_numpy().tolist())
+    elif is_a(part, (torch.Tensor, np.ndarray)):
+        leaves = [part]
+    elif type(part[0]) is int and type(part[-1]) is int:  # Two folds share most of their indices.
+        leaves = [np.array([part[index] for index in _positions(length).tolist()])]
+    else:
+        leaves = _leaves([part[row] for row in rows])
+    return [length, *_of_leaves(leaves)]
+
+
+def _of_file(path: Any) -> list[Any] | None:
+    """Its path may differ from node to node, and its first bytes may say when it was written."""
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        file.seek(_FILE_BLOCK)
+        block = file.read(_FILE_BLOCK)
+    return [1, xxhash.xxh32_hexdigest(block)] if len(block) == _FILE_BLOCK else None
+
+
+def _leaves(samples: Any) -> list[Any]:
+    def walk(node: Any, depth: int) -> Iterator[Any]:
+        if is_a(node, dict):
+            node = list(itertools.islice(dict.values(node), _SAMPLES))
+        if is_a(node, (list, tuple)) and depth < _MOST_DEPTH:
+            for item in node[: 2 * _SAMPLES]:
+                yield from walk(item, depth + 1)
+        else:
+            yield node
+
+    return list(itertools.islice(walk(samples, 0), _MOST_LEAVES))
+
+
+def _positions(length: int) -> np.ndarray[Any, Any]:
+    """They lie in a few blocks, so that an array on the disk costs few reads."""
+    if length <= _BLOCKS * _BLOCK_LENGTH:
+        return np.arange(length)
+    firsts = np.linspace(0, length - _BLOCK_LENGTH, _BLOCKS).astype(np.int64)
+    return np.ravel(firsts[:, None] + np.arange(_BLOCK_LENGTH))
+
+
+def _values_of(array: Any) -> np.ndarray[Any, Any]:
+    if not is_a(array, torch.Tensor):
+        return np.asarray(array.flat[_positions(array.size)])
+    values = array.detach().take(torch.from_numpy(_positions(array.numel())).to(array.device)).cpu()
+    return np.asarray((values.double() if values.is_floating_point() else values).numpy())
+
+
+def _of_leaves(leaves: list[Any]) -> list[Any]:
+    exact, floats = xxhash.xxh32(), []
+    for leaf in leaves:
+        if is_a(leaf, (str, PurePath)):  # A node may have its own copy of the files, in another folder.
+            exact.update(os.fsencode(os.path.basename(leaf)))
+        elif type(leaf) is bytes:
+            exact.update(leaf[:_FILE_BLOCK])
+        elif type(leaf) in (torch.Tensor, bool, int, float) or is_a(leaf, (np.ndarray, np.generic)):
+            values = _values_of(leaf if type(leaf) is torch.Tensor else np.asarray(leaf))
+            if values.dtype.kind == "f":
+                floats.append(values)
+            elif values.dtype.kind in "biu":
+                exact.update(values.astype(np.int64).tobytes())
+            elif values.dtype.kind in "OSU":
+                exact.update(
+                    _of_leaves([each for each in values[:_SAMPLES].tolist() if type(each) is str])[0].encode()
+                )
+    return [exact.hexdigest(), *(_sums(np.concatenate(floats)) if floats else ())]
+
+
+def _sums(values: np.ndarray[Any, Any]) -> list[float]:
+    """The scale, the mean, and two sums with fixed random signs, which differ for values in another order."""
+    values = np.nan_to_num(values[_positions(len(values))].astype(np.float64), nan=0, posinf=0, neginf=0)
+    mean = values.mean()
+    sums = (_SIGNS[:, : len(values)] * (values - mean)).sum(axis=1) / np.sqrt(len(values))
+    return [float(f"{each:.6g}") for each in (values.std() + abs(mean) / 10, mean, *sums)]

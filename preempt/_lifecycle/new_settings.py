@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from preempt._log import log
+from preempt._run import texts
 from preempt._run.fingerprint import as_stored
 from preempt._script import settings
 from preempt.checkpoint.kinds import listed
@@ -43,5 +44,5 @@ class NewSettings:
     def _leaves(self) -> Iterator[tuple[str, Any, Any, Any]]:
         for name, tracked in self._objects.items():
             for path, value, holder, key in settings.leaves(name, tracked):
-                if type(value) in _PLAIN and holder is not None:
+                if type(value) in _PLAIN and holder is not None and not texts.is_secret(path):
                     yield path, value, holder, key

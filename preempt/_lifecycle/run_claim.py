@@ -107,7 +107,7 @@ class RunClaim:
         self._folder.adopt(run)
         stored = IDENTITY.read(self._folder.path()) or {}
         self._then, self._trained_in = Fingerprint.read(stored), Start(*stored.get("trained_in", (None, "0")))
-        has_nothing_to_do = run.finished_at is not None and not self._folder.others_wait()
+        has_nothing_to_do = run.finished_at is not None and not self._folder.job_waits()
         if self._job and chain.is_link(self._job) and has_nothing_to_do:
             chain.refuse_if_fresh(self._job, finished_marker.finished_at(self._folder.path()) or 0)
 
@@ -211,7 +211,7 @@ class RunClaim:
             return
         self._now.arguments |= self._length
         changes = list(Fingerprint(arguments=self._length).argument_changes(self._then))
-        if changes and self._folder.info().finished_at is not None and not self._folder.others_wait():
+        if changes and self._folder.info().finished_at is not None and not self._folder.job_waits():
             ((name, length),) = self._length.items()
             raise PreemptError(
                 f"this job has finished the run in {self._folder.path()}, and trains no more in it, but "

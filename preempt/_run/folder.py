@@ -109,10 +109,10 @@ class RunFolder:
             log.info("this training's run folder is %s; guard.dir and guard.run_id change with it", where.dir)
         return self._take(where)
 
-    def others_wait(self) -> bool:
-        """On rank 0: whether an earlier start of the job has left another run unfinished."""
+    def job_waits(self) -> bool:
+        """On rank 0: whether an earlier start of the job has left a run unfinished."""
         assert self._series is not None
-        return self._series.job_waits(self.path())
+        return self._series.job_waits()
 
     def twin_of(self, training: Fingerprint) -> Path | None:
         assert self._series is not None

@@ -12,6 +12,7 @@ folder, unless it would then leave an interrupted run of its job behind.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -59,7 +60,7 @@ class EarlierRun:
         has_checkpoints = any(folder.glob("step-*")) or any(folder.glob("rank-0/step-*"))
         if stored is None and not events:
             return None
-        last, stored = events[-1] if events else {}, stored or {}
+        stored = stored or {}
         saves_itself = any(event["event"] == "own_save" or event.get("self_saved") for event in events)
         return cls(
             dir=folder,
@@ -69,9 +70,18 @@ class EarlierRun:
             latest=starts[-1],
             start=Start(starts[-1].get("key"), starts[-1].get("start", "0")),
             is_finished=finished_marker.read(folder) is not None,
-            was_given_up=last.get("outcome") == "failed" and not last["comes_back"],
+            was_given_up=_was_given_up(events),
             holds_work=has_checkpoints or saves_itself,
         )
+
+
+def _was_given_up(events: list[dict[str, Any]]) -> bool:
+    last = events[-1] if events else {}
+    if last.get("outcome") != "failed" or last["comes_back"]:
+        return False
+    # An attempt that was refused, or has failed at once, leaves an interrupted run as it was.
+    was_stopped = any(event["event"] == "stop" for event in events)
+    return bool(last.get("progressed")) or not was_stopped
 
 
 _finished_runs: dict[tuple[Start, str], EarlierRun] = {}
@@ -102,7 +112,7 @@ class Series:
         self._start = run_dir.this_start(job)
         self._all = sorted(filter(None, map(self._read, self._folders())), key=lambda run: run.began_at)
         self._runs = [run for run in self._all if self._is_on_offer(run)]
-        self.waiting = [run for run in self._runs if self._is_waiting(run)]
+        self._waiting = [run for run in self._runs if self._is_waiting(run)]
         """The runs that an earlier start of this job has left unfinished."""
         self.remark = ""
         """Why `choose` has passed over the run at the position, if it has."""
@@ -112,7 +122,9 @@ class Series:
         if not self._runs:
             return True
         may_leave = is_a_trial or self._config.abandon_unfinished
-        return self._runs == self.waiting and [run.dir for run in self._runs] == [guess.dir] and not may_leave
+        return (
+            self._runs == self._waiting and [run.dir for run in self._runs] == [guess.dir] and not may_leave
+        )
 
     def choose(self, training: Fingerprint) -> RunDir:
         """The folder for the training with this fingerprint. Raises if no folder would be right."""
@@ -135,12 +147,14 @@ class Series:
         except PreemptError:  # Its identity may settle it.
             return self._position
 
-    def job_waits(self, own: Path) -> bool:
-        """Whether the job has an interrupted run other than `own`, in this series or elsewhere."""
-        if any(run.dir != own for run in self.waiting):
-            return True
-        elsewhere = (note for note in self._history().unfinished_runs.values() if note.dir != own)
-        return any(not note.failed for note in elsewhere)
+    def job_waits(self) -> bool:
+        """Whether the job has an interrupted run, in this series or elsewhere."""
+        return bool(self._waiting) or self._waits_elsewhere
+
+    @functools.cached_property
+    def _waits_elsewhere(self) -> bool:
+        runs = (EarlierRun.read(note.dir) for note in self._history().unfinished_runs.values())
+        return any(run is not None and self._is_waiting(run) for run in runs)
 
     def twin_of(self, training: Fingerprint) -> Path | None:
         """A run of this start that a later start could not tell from this training."""
@@ -216,10 +230,10 @@ class Series:
         then = run.fingerprint
         if self._position.stem is not None and bool(then.trial) != bool(training.trial):
             # Release 0.1 did not note for which trial a run was.
-            return not (then.ranks or then.trial) and self._runs == self.waiting == [run]
+            return not (then.ranks or then.trial) and self._all == self._waiting == [run]
         if any(then.identity_changes(training)):
             return False
-        return not (self._needs_equal_arguments(run) and any(then.argument_changes(training)))
+        return not (any(then.argument_changes(training)) and self._needs_equal_arguments(run))
 
     def _needs_equal_arguments(self, run: EarlierRun) -> bool:
         """Whether the training could be one that the job has never begun.
@@ -229,7 +243,7 @@ class Series:
         if self._position.stem is None:
             return False
         if self._start.follows(run.start):
-            return self._config.abandon_unfinished or not self.waiting
+            return self._config.abandon_unfinished or not self.job_waits()
         return self._position.is_derived
 
     def _nearest(self, training: Fingerprint, runs: list[EarlierRun]) -> EarlierRun | None:
@@ -257,7 +271,7 @@ class Series:
 
     def _without_a_match(self, training: Fingerprint) -> Path:
         here = next((run for run in self._runs if run.dir == self._position.dir), None)
-        for run in self.waiting:
+        for run in self._waiting:
             if run.holds_work and self._must_go_on(run, training):
                 return self._take_or_refuse(run, training)
         if here is not None and not (here.holds_work or self._position.is_derived):
@@ -293,7 +307,7 @@ class Series:
         is_left_to_loading = bool(found) and all(each.startswith(SIZE) for each in found)
         if is_left_to_loading or self._config.on_change == "continue":
             return run.dir
-        if run not in self.waiting:
+        if run not in self._waiting:
             raise another_training(run.dir, then, training)
         raise PreemptError(
             f"this job has left a run unfinished in {run.dir}, but has come back with another training: "
@@ -345,7 +359,8 @@ class Series:
                     "Put it back, or set dir to a folder that all nodes share. To start over, submit a new "
                     "job."
                 )
-            if self._is_waiting(run) and run not in self.waiting and not run.fingerprint.trial:
+            is_elsewhere = all(each.dir != run.dir for each in self._all)
+            if is_elsewhere and self._is_waiting(run) and not run.fingerprint.trial:
                 self._refuse_a_new_name(run, where)
 
     def _refuse_a_new_name(self, run: EarlierRun, where: RunDir) -> None:

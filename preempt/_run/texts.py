@@ -63,7 +63,12 @@ def digest(text: str) -> str:
 def is_telling(name: str) -> bool:
     """Whether the value of this name may tell two trainings apart, and may be noted."""
     name = name.partition(" ")[0]  # What follows says where the value was found.
-    return not (_OF_THE_START.search(name) or _SECRET.search(name))
+    return not (_OF_THE_START.search(name) or is_secret(name))
+
+
+def is_secret(name: str) -> bool:
+    """Such a value gets not even a digest, since it may be short enough to be guessed."""
+    return _SECRET.search(name) is not None
 
 
 def of_variables(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:

@@ -15,8 +15,9 @@ running script, and gives the `route` of loops around a safe point. `refusals` r
 with `counts` for `range` and its like, and `passes` counts the empty loops that it will meet. `tracing` lets
 us act between two of the script's lines, and `earlier_files` keeps them from writing their files again.
 
-The other modules serve other parts of the library. `settings`, `data_summary` and `trials` supply the parts of
-a fingerprint, `data` looks into the generators around a loader, and `inspection` lists the state for tools.
+The other modules serve other parts of the library. `settings`, `data_summary` and `trials` supply the parts
+of a fingerprint, `data` looks into the generators around a loader, and `inspection` lists the state for
+tools.
 """
 
 __all__: list[str] = []

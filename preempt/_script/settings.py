@@ -186,6 +186,7 @@ def _names_in(file: source.SourceFile) -> set[str]:
 @functools.lru_cache(maxsize=256)
 def _draws_its_seed(file: source.SourceFile) -> bool:
     values = [each for call in file.calls if "seed" in source.last_name(call) for each in call.args]
+    values += [each for name, origins in file.origins.items() if "seed" in name.lower() for each in origins]
     followed: set[str] = set()
     for value in values:
         if not _DRAWING.isdisjoint(map(source.last_name, source.calls([value]))):

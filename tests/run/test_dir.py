@@ -170,3 +170,21 @@ def test_a_job_that_was_renamed_finds_its_run(slurm_start):
     Path("preempt-runs/lr-0.1-7").mkdir()
     Path("preempt-runs/lr-0.1-7/.marker").touch()
     assert train()[1] == 3
+
+
+def test_a_second_training_in_one_dir_gets_a_subfolder():
+    found = [train(data=data, dir="run") for data in (1.0, 0.5)]
+    assert found == [train(data=data) for data in (1.0, 0.5)]
+    assert Path("run/step-6").is_dir() and Path("run/train-2/step-6").is_dir()
+
+
+@pytest.mark.parametrize("name", [None, "model"])
+def test_a_second_guard_that_only_loads_needs_the_name_of_the_first(name):
+    weights, model = train(dir="run", name=name)[0], torch.nn.Linear(2, 1)
+    try:
+        with Guard(dir="run", name=name) as guard:
+            guard.resume(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    except PreemptError as error:
+        assert name is None and "give both guards the same name" in str(error)
+    else:
+        assert model.weight.tolist() == weights

@@ -1,6 +1,8 @@
-"""What a checkpoint overrides, and scripts that load a checkpoint of their own."""
+"""A new job in a folder that holds a run, and scripts that load a checkpoint of their own."""
 
 import argparse
+import contextlib
+import sys
 import time
 from pathlib import Path
 
@@ -8,55 +10,128 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from preempt import Guard, PreemptError
+from preempt import Guard, Preempted, PreemptError
+from preempt._script import settings
 from tests.run.starts import train
+from tests.support import internals
 
-pytestmark = pytest.mark.usefixtures("starts")
+CHANGES = {
+    "the seed was 0 and is 1 now": {"seed": 1},
+    "the optimizer's lr was 0.1 and is 0.3 now": {"lr": 0.3},
+}
 
 
-def scheduled(steps, lr=0.1, gamma=0.5, config=dict, drop=0.1, new_lr=None):
-    optimizer = torch.optim.AdamW(torch.nn.Linear(2, 1).parameters(), lr)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma)
-    state = {"config": config(drop=drop), "began": time.time(), "count": 0}
-    with Guard(dir="run") as guard:
-        guard.resume(optimizer=optimizer, scheduler=scheduler, state=state)
-        if new_lr:
-            optimizer.param_groups[0]["initial_lr"] = new_lr
-        while guard.steps < steps:
-            optimizer.step()
-            scheduler.step()
-            state["count"] += 1
-            guard.step()
+@pytest.fixture(autouse=True)
+def each_guard_is_a_new_job(starts, monkeypatch):
+    internals.pretend_each_guard_has_a_new_process(monkeypatch)
+
+
+@pytest.mark.parametrize("stop_at", [None, 3])
+@pytest.mark.parametrize("told", CHANGES)
+def test_another_identity_is_refused_and_leaves_the_run_as_it_was(warnings, told, stop_at):
+    with contextlib.suppress(Preempted):
+        train(dir="run", stop_at=stop_at)
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    with pytest.raises(PreemptError, match=rf"{told}.*another dir.*on_change='continue'"):
+        train(dir="run", epochs=4, **CHANGES[told])
+    assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
+
+    assert train(dir="run", epochs=4, on_change="continue", **CHANGES[told])[1] == (stop_at or 6)
+    assert told in warnings()
+    assert train(dir="run", epochs=5, **CHANGES[told])[1] == 8  # It is this training's run now.
+
+
+def test_a_run_with_no_checkpoint_holds_nobody_up():
+    with pytest.raises(KeyError), Guard(dir="run") as guard:
+        torch.manual_seed(1)
+        guard.resume(state={})
+        guard.step()
+        raise KeyError
+    assert train(2, dir="run")[1] == 0 and Path("run/step-6").is_dir()
 
 
 @pytest.mark.parametrize(
-    ("change", "told"),
+    ("words", "evaluates", "is_refused"),
     [
-        ({"lr": 0.3}, "optimizer['lr'] is 0.1, not 0.3."),
-        ({"gamma": 0.9}, "scheduler['gamma'] is 0.5, not 0.9."),
-        ({"drop": 0.2}, "state['config']['drop'] is 0.1, not 0.2."),
+        ([], False, False),
+        (["--drop", "0.5"], False, True),
+        (["--port", "1"], False, False),
+        (["-e"], True, False),
     ],
 )
+def test_a_finished_run_is_not_handed_to_other_arguments(monkeypatch, words, evaluates, is_refused):
+    def script():
+        state = {"total": 0}
+        with Guard(dir="run") as guard:
+            guard.resume(state=state)
+            if "-e" in sys.argv:
+                return state["total"]
+            while guard.steps < 3:
+                state["total"] += 1
+                guard.step()
+        return state["total"]
+
+    totals = []
+    while len(totals) < 2:
+        monkeypatch.setattr("sys.argv", ["train.py", *(words if totals else [])])
+        try:
+            totals.append(script())
+        except PreemptError as error:
+            totals.append(str(error))
+    assert totals[0] == 3
+    assert ("--drop on the command line is different" in totals[1]) if is_refused else totals[1] == 3
+
+
+@pytest.mark.parametrize("words", [[], ["--drop", "0.5"]])
+def test_an_array_task_goes_on_with_anothers_run_only_if_their_arguments_are_equal(monkeypatch, words):
+    outcomes = []
+    while len(outcomes) < 2:
+        task, arguments = len(outcomes), words if outcomes else []
+        variables = {
+            "SLURM_JOB_ID": 8 + task,
+            "SLURM_ARRAY_JOB_ID": 8,
+            "SLURM_ARRAY_TASK_ID": task,
+            "PATH": "",
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(settings, "_texts_in", lambda _file: frozenset())  # This file names the variable.
+        monkeypatch.setattr("sys.argv", ["train.py", *arguments])
+        try:
+            outcomes.append(train(dir="run", stop_at=3, requeue=False)[1])
+        except (Preempted, PreemptError) as error:
+            outcomes.append(str(error))
+    assert "the run of array task 8_0" in outcomes[1] if words else outcomes[1] == 3
+
+
 @pytest.mark.parametrize("config", [dict, argparse.Namespace, lambda **values: OmegaConf.create(values)])
-def test_a_change_that_the_checkpoint_overrides_is_named(warnings, config, change, told):
-    scheduled(2, config=config)
-    scheduled(4, config=config)
-    assert not warnings()
-    scheduled(6, config=config, **change)
-    assert f"since the run began: {told}" in warnings()
+def test_a_new_value_in_a_tracked_config_applies_and_a_counter_is_restored(config):
+    found = []
+    for steps in (2, 4, 6):
+        state = {"config": config(steps=steps), "began": time.time(), "count": steps // 6}
+        with Guard(dir="run") as guard:
+            guard.resume(state=state)
+            values = state["config"]
+            while guard.steps < (values["steps"] if isinstance(values, dict) else values.steps):
+                state["count"] += 1
+                guard.step()
+        found.append(state["count"])
+    assert found == [2, 4, 6]
 
 
-def test_a_change_that_has_been_applied_is_named_no_more(warnings):
-    scheduled(2)
-    scheduled(4, lr=0.3, new_lr=0.3)
-    scheduled(6, lr=0.3)
-    assert warnings().count("overrides") == 1
-
-
-def test_another_seed_in_the_same_folder_is_named(warnings):
-    train(1, dir="run")
-    train(2, dir="run")
-    assert "torch's seed is 2, but the run in" in warnings()
+def test_a_learning_rate_that_the_script_has_loaded_is_no_change():
+    began = []
+    while len(began) < 2:
+        has_loaded = bool(began)
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        model.weight.data += has_loaded
+        optimizer = torch.optim.SGD(model.parameters(), 0.01 if has_loaded else 0.1)
+        with contextlib.suppress(Preempted), Guard(dir="run") as guard:
+            began.append(guard.resume(model=model, optimizer=optimizer) and guard.steps)
+            guard.request_stop()
+            guard.step()
+    assert began == [None, 1]
 
 
 def with_own_checkpoint(*, passes_start, dies_in=None, saves_in=None):
@@ -89,12 +164,18 @@ def test_a_script_with_its_own_checkpoint_trains_each_epoch_once(warnings, saves
     assert with_own_checkpoint(passes_start=True) == 10 and not warnings()
 
 
-@pytest.mark.parametrize(("dies_in", "warned"), [(0, 0), (2, 1)])
-def test_one_that_does_not_pass_its_epoch_is_told_to(warnings, dies_in, warned):
-    with pytest.raises(KeyError):
-        with_own_checkpoint(passes_start=False, dies_in=dies_in)
-    with_own_checkpoint(passes_start=False)
-    assert warnings().count("guard.epochs(n, start=epoch)") == warned
+@pytest.mark.parametrize("dies_in", [0, 2])
+def test_one_that_does_not_pass_its_epoch_is_refused_before_it_repeats_any(monkeypatch, dies_in):
+    monkeypatch.setattr(
+        settings, "_variables", lambda _frame: {}
+    )  # `dies_in` is no argument of a real script.
+    outcomes = []
+    for each in (dies_in, None, None):
+        try:
+            outcomes.append(with_own_checkpoint(passes_start=False, dies_in=each))
+        except (KeyError, PreemptError) as error:
+            outcomes.append("guard.epochs(n, start=epoch)" in str(error))
+    assert outcomes == ([False, True, True] if dies_in else [False, 10, 10])
 
 
 def test_the_sampler_is_told_the_first_epoch():

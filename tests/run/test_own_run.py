@@ -1,8 +1,12 @@
-"""After a restart, each of a job's trainings gets its own checkpoint, or says that it cannot tell."""
+"""After a restart, each of a job's trainings gets its own checkpoint, or is refused."""
 
 import argparse
+import contextlib
+import datetime
+import json
 import os
-import random
+import re
+import runpy
 import sys
 import weakref
 from pathlib import Path
@@ -11,9 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from preempt import Guard, PreemptError
-from preempt._run import origin
-from preempt._script import frames
+from preempt import Config, Guard, PreemptError
+from preempt._lifecycle import fingerprinting
+from preempt._run import series
+from preempt._run.fingerprint import Fingerprint
+from preempt._script import settings
 from tests.run.starts import forget_fingerprints, stop_once, train
 from tests.support import internals
 from tests.support.jobs import recorded
@@ -25,6 +31,14 @@ TRAININGS = {
     "length": [{"epochs": n} for n in (2, 3, 4, 5)],
     "data": [{"data": data} for data in (1.0, 0.5, 0.25, 0.125)],
 }
+DRAWS_ITS_SEED = """
+import random
+
+def stage(stop_at):
+    seed = random.SystemRandom().randrange(10**8)
+    return train(seed=seed, stop_at=stop_at)
+"""
+NO_ERROR = contextlib.nullcontext()
 
 
 def undisturbed(trainings):
@@ -55,8 +69,7 @@ def test_a_loop_of_trainings_that_is_stopped_twice(starts, warnings, what, skips
 
 def hide_variables(monkeypatch):
     """So that the test's own variables do not tell its trainings apart."""
-    blind = argparse.Namespace(**{**vars(frames), "variables": lambda _frame: {}})
-    monkeypatch.setattr("preempt._run.origin.frames", blind)
+    monkeypatch.setattr(settings, "_variables", lambda _frame: {})
 
 
 def test_trainings_that_differ_only_in_the_environment(starts, monkeypatch):
@@ -71,42 +84,43 @@ def test_trainings_that_differ_only_in_the_environment(starts, monkeypatch):
     assert list(done.values()) == expected
 
 
-def test_trainings_that_nothing_tells_apart_go_by_order_with_a_warning(starts, warnings):
-    def replicate(stop):
-        with Guard() as guard:
+@pytest.mark.parametrize("names", [[None, None], ["a", "b"]])
+def test_trainings_that_nothing_tells_apart_are_refused_in_the_first_attempt(starts, names):
+    def replicate():
+        with Guard(name=names[len(recorded("job", "end", "outcome"))]) as guard:
             guard.resume(state={})
             while guard.steps < 3:
-                stop_once(guard, *stop)
                 guard.step()
 
-    for _ in range(2):
-        with starts():
-            list(map(replicate, ([None], [2])))
-    assert "nothing but the order tells it from" in warnings()
+    with starts(), contextlib.suppress(PreemptError):
+        while len(recorded("job", "end", "outcome")) < 2:
+            replicate()
+    assert recorded("job", "end", "outcome") == ["finished", "finished" if names[0] else "failed"]
 
 
 @pytest.mark.parametrize("what", TRAININGS)
-def test_a_restart_between_two_trainings_starts_the_second_afresh(starts, warnings, what):
+def test_a_restart_between_two_trainings_starts_the_second_afresh(starts, what):
     first, second = TRAININGS[what][:2]
     with starts():
         train(**first)
     with starts():
         found = train(**second)
     assert found == (undisturbed([second])[0], 0)
-    assert "this training is not the one in" in warnings()
 
 
 @pytest.mark.parametrize("options", [{}, {"dir": "run"}])
 def test_a_finished_run_is_not_passed_off_as_a_longer_one(starts, options, monkeypatch):
     hide_variables(monkeypatch)
-    with starts():
-        train(epochs=2, **options)
-    with starts(), pytest.raises(PreemptError, match="the number of epochs was 2 and is 5 now"):
-        train(epochs=5, **options)
+    for epochs in (2, 5):
+        with (
+            starts(),
+            pytest.raises(PreemptError, match="epochs was 2 and is 5 now") if epochs == 5 else NO_ERROR,
+        ):
+            train(epochs=epochs, **options)
 
 
 @pytest.mark.parametrize("named", [False, True])
-def test_a_script_that_is_edited_to_more_epochs_in_the_queue_goes_on(starts, warnings, named):
+def test_a_script_that_is_edited_to_more_epochs_in_the_queue_goes_on(starts, named):
     began = []
     for epochs in (2, 4):
         with starts():
@@ -114,7 +128,6 @@ def test_a_script_that_is_edited_to_more_epochs_in_the_queue_goes_on(starts, war
                 weights, at = train(seed, epochs=epochs, stop_at=stop_at, dir=str(seed) if named else None)
                 began.append(at)
     assert began == [0, 4, 3] and [weights] == undisturbed([{"seed": 2, "epochs": 4}])
-    assert warnings().count("the number of epochs was 2 and is 4 now") == 1
 
 
 def test_a_new_job_extends_a_finished_run(starts, warnings):
@@ -125,7 +138,8 @@ def test_a_new_job_extends_a_finished_run(starts, warnings):
 
 @pytest.mark.parametrize("options", [{}, {"dir": "run"}])
 def test_an_unseeded_script_that_reloads_its_own_optimizer_stays_finished(starts, warnings, options):
-    for lr in (0.1, 0.001):
+    for restart in range(2):
+        lr = 0.001 if restart else 0.1
         with starts(), Guard(**options) as guard:
             torch.seed()
             model = torch.nn.Linear(2, 1)
@@ -135,12 +149,13 @@ def test_an_unseeded_script_that_reloads_its_own_optimizer_stays_finished(starts
             assert guard.finished == (lr != 0.1)
 
 
-def test_a_finished_run_that_differs_in_the_environment_alone_is_named(starts, warnings, monkeypatch):
-    for pair in (("FOLD", "a"), ("FOLD", "b")):
-        monkeypatch.setenv(*pair)
+def test_a_finished_run_is_not_handed_to_a_command_with_another_variable(starts, monkeypatch):
+    began = []
+    for value in ("a", "b", "b"):
+        monkeypatch.setenv("FOLD", value)
         with starts():
-            train()
-    assert "it differs from that run in FOLD" in warnings()
+            began.append(train()[1])
+    assert began == [0, 0, 6]
 
 
 def test_a_loop_over_the_configs_that_are_left(starts, warnings):
@@ -156,16 +171,19 @@ def test_a_loop_over_the_configs_that_are_left(starts, warnings):
 
 
 def test_evidence_for_two_runs_is_refused_and_neither_is_touched(starts):
-    def fit(index, fold):
-        train(stop_at=3 if fold else None)
-
     def script(folds):
-        for pair in enumerate(folds):
-            fit(*pair)
+        for index, fold in enumerate(folds):
+            with Guard() as guard:
+                guard.resume(state={})
+                stop_once(guard, index * fold)
+                guard.step()
 
     with starts():
         script([0, 1])
-    with starts(), pytest.raises(PreemptError, match=r"index .* the finished run .* but fold .* unfinished"):
+    with (
+        starts(),
+        pytest.raises(PreemptError, match=r"has index .* in common with .*-0, but fold .* with .*-1"),
+    ):
         script([1])
     assert recorded("job", "end", "outcome") == ["finished", "stopped"]
 
@@ -234,27 +252,30 @@ def test_a_seed_that_failed_does_not_hand_its_checkpoint_to_the_next(starts):
         assert train(2)[1] == 0
 
 
-@pytest.mark.parametrize("seed", [lambda: None, lambda: random.SystemRandom().randrange(10**8)])
-def test_stages_that_draw_a_new_seed_on_each_start_keep_their_checkpoints(starts, warnings, seed):
-    began = []
+@pytest.mark.parametrize("draws", [False, True])
+def test_stages_that_have_a_new_seed_on_each_start_keep_their_checkpoints(starts, tmp_path, draws):
+    script = tmp_path / "draws.py"  # A file of its own, since we read the source to see a drawn seed.
+    script.write_text(
+        DRAWS_ITS_SEED if draws else "def stage(stop_at):\n    return train(None, stop_at=stop_at)\n"
+    )
+    stage, began = runpy.run_path(str(script), {"train": train})["stage"], []
     for _ in range(3):
         with starts():
             for stop_at in (None, 2, 3):
-                began.append(train(seed(), stop_at=stop_at)[1])
+                began.append(stage(stop_at)[1])
     assert began == [0, 6, 2, 6, 6, 3]
-    assert ("began with" in warnings()) if seed() is not None else not warnings()
 
 
-def test_runs_with_no_evidence_go_by_order(starts, warnings):
+def test_runs_with_no_evidence_go_by_order(starts):
     for _ in range(2):
         with starts():
             began = [train(seed, stop_at=stop_at)[1] for seed, stop_at in ((1, None), (2, 3))]
         forget_fingerprints()
-    assert began == [6, 3] and "has noted only its order" in warnings()
+    assert began == [6, 3]
 
 
 @pytest.mark.parametrize("abandon", [False, True])
-def test_a_home_made_search_is_refused_unless_it_may_abandon_a_run(starts, warnings, abandon):
+def test_a_home_made_search_is_refused_unless_it_may_abandon_a_run(starts, abandon):
     with starts():
         train(lr=0.1)
         train(lr=0.2, stop_at=3)
@@ -262,29 +283,51 @@ def test_a_home_made_search_is_refused_unless_it_may_abandon_a_run(starts, warni
         if abandon:
             found = [train(lr=lr, abandon_unfinished=True) for lr in (0.03, 0.04)]
             assert found == [(each, 0) for each in undisturbed([{"lr": 0.03}, {"lr": 0.04}])]
-            assert warnings().count("abandon_unfinished is set") == 1
         else:
             with pytest.raises(PreemptError, match="abandon_unfinished=true"):
                 train(lr=0.03)
             assert recorded("job", "end", "outcome") == ["finished", "stopped"]
 
 
-def test_an_agent_that_comes_back_with_other_arguments(starts, monkeypatch):
-    with starts():
-        train(stop_at=3)
-    monkeypatch.setattr("sys.argv", [*sys.argv, "--lr=0.3"])
-    with starts():
-        with pytest.raises(PreemptError, match="abandon_unfinished=true"):
-            train()
-        monkeypatch.setenv("PREEMPT_ABANDON_UNFINISHED", "true")
-        assert train()[1] == 0
+@pytest.mark.parametrize(("abandon", "began_at"), [(False, 3), (True, 0)])
+def test_a_jobs_only_training_goes_on_whatever_its_arguments(starts, monkeypatch, abandon, began_at):
+    began = []
+    for tag in ("17", "4711"):
+        monkeypatch.setattr("sys.argv", [sys.argv[0], "--tag", tag])
+        with starts():
+            began.append(train(stop_at=3 if tag == "17" else None, abandon_unfinished=abandon)[1])
+    assert began == [began_at]
+
+
+def test_a_dir_with_the_time_in_it_finds_its_run(starts):
+    began = []
+    for time_of_day in ("10-00-00", "10-45-07", "11-30-59"):
+        with starts():
+            for seed in (1, 2):
+                folder = f"out/{datetime.date.today()}/{time_of_day}/{seed}"
+                began.append(train(seed, dir=folder, stop_at=3 if seed == 2 else None)[1])
+    assert began == [0, 6, 3, 6, 6]
 
 
 def test_a_named_folder_that_another_training_has_finished_is_refused(starts):
     with starts():
-        train(dir="run")
-    with starts(), pytest.raises(PreemptError, match=r"optimizer\['lr'\] was 0.1 and is 0.5 now"):
-        train(dir="run", lr=0.5)
+        train(name="run")
+    with starts(), pytest.raises(PreemptError, match=r"the optimizer's lr was 0\.1 and is 0\.5 now"):
+        train(name="run", lr=0.5)
+
+
+def test_passing_over_a_finished_training_reads_few_other_runs(starts, monkeypatch):
+    def script():
+        for seed in range(12):
+            train(seed, epochs=1, stop_at=1 if seed == 11 else None)
+
+    with starts():
+        script()
+    reads, read = [], series.EarlierRun.read
+    monkeypatch.setattr(series.EarlierRun, "read", lambda folder: reads.append(folder) or read(folder))
+    with starts():
+        script()
+    assert 12 < len(reads) <= 12 * 9
 
 
 def seeds_on_ranks(skips):
@@ -317,25 +360,32 @@ def test_all_ranks_go_to_the_run_that_rank_0_has_recognized(sandbox):
 def test_looking_at_the_script_keeps_none_of_its_objects_alive():
     loaded = torch.zeros(1)
     alive = weakref.ref(loaded)
-    origin.of_callers()
+    settings.around_the_guard()
     del loaded
     assert alive() is None
 
 
-def test_no_secret_is_written_down(starts, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hunter2")
+def test_no_text_and_no_unread_variable_is_written_down(starts, monkeypatch):
     monkeypatch.setenv("DATABASE", "hunter2")
+    monkeypatch.setenv("NEVER" + "_NAMED".lower().upper(), "1")
+    monkeypatch.setattr("sys.argv", ["train.py", "hunter2==", "--db=me:hunter2@db", "--pin", "987654"])
+    config = {"webhook": "https://hooks.invalid/hunter2", "urls": ["hunter2"], "api_key": 987654}
     with starts(), Guard(dir="run") as guard:
-        guard.resume(config={"api_key": "hunter2"})
+        guard.resume(config=config, model=torch.nn.Linear(1, 1))
+        guard.step()
     text = Path("run/run.json").read_text()
-    assert "DATABASE" in text and "hunter2" not in text and "HF_TOKEN" not in text
+    assert "config.webhook" in text and not re.search("hunter2|987654|NEVER_NAMED", text)
 
 
-def test_odd_objects_give_what_evidence_they_can():
+def test_odd_objects_give_what_they_can(starts):
     with torch.device("meta"):
         huge = torch.nn.Linear(10**5, 10**5)
-    looped = {"sparse": torch.eye(2).to_sparse(), "history": list(range(99)), "began": 1.7e9, "depth": 3}
-    looped["self"] = looped
-    facts = origin.of_objects({"lazy": torch.nn.LazyLinear(2), "huge": huge, "looped": looped}, 1)
-    assert facts["size"]["the size of huge"] == 10**10 + 10**5
-    assert {name[-9:] for name in facts["value"]} == {"['depth']"}
+    config = {"sparse": torch.eye(2).to_sparse(), "history": list(range(99)), "depth": 3}
+    config["self"] = config
+    with Guard() as guard:
+        objects = {"lazy": torch.nn.LazyLinear(2), "huge": huge}
+        found = fingerprinting.at_resume(Fingerprint(), Config(), objects, None)
+        guard.resume()
+    assert found.identity["the size of huge"] == 10**10 + 10**5
+    assert json.loads((guard.dir / "run.json").read_text())["fingerprint"]["arguments"]
+    assert 3 in found.arguments.values()

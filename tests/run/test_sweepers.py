@@ -8,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from optuna.trial import TrialState
 
-from preempt import Guard, PreemptError
+from preempt import Guard
 from tests.run.starts import forget_fingerprints
 from tests.support.docs import python_blocks
 from tests.support.jobs import recorded
@@ -59,14 +59,12 @@ def right_scores(study):
 
 
 @pytest.mark.parametrize("search", [optimize, ask_and_tell, suggest_inside_the_guard])
-def test_new_trials_are_refused_until_the_interrupted_one_is_abandoned(starts, search):
+@pytest.mark.parametrize("options", [{}, {"dir": "run"}, {"name": "trial"}])
+def test_a_study_goes_on_with_new_trials(starts, search, options):
     study = optuna.create_study()
-    with starts():
-        search(study)
-    with starts(), pytest.raises(PreemptError, match=r"picked another trial.*abandon_unfinished"):
-        search(study)
-    with starts():
-        search(study, abandon_unfinished=True)
+    for _ in range(2):
+        with starts():
+            search(study, **options)
     assert right_scores(study) == 6
 
 
@@ -103,19 +101,14 @@ def test_the_best_trials_final_training_is_not_taken_for_that_trial(starts):
     assert recorded("job", "resume", "step") == [0, 0, 0, 5]
 
 
-def test_a_study_that_an_earlier_version_began_goes_on_with_new_runs(starts, warnings):
+def test_a_study_that_an_earlier_version_began_goes_on_with_new_runs(starts):
     study = optuna.create_study()
     with starts():
         optimize(study)
     forget_fingerprints()
     with starts():
         optimize(study)
-    assert right_scores(study) == 6 and "does not say which trial" in warnings()
-
-
-def test_trials_that_share_a_dir_are_refused(starts):
-    with pytest.raises(PreemptError, match=r"another training's run: rate was 0\.\d+ and is 0\.\d+ now"):
-        optimize(optuna.create_study(), dir="run")
+    assert right_scores(study) == 6
 
 
 def as_hyperopt(rate, monkeypatch):
@@ -135,10 +128,8 @@ def test_other_sweepers(starts, monkeypatch, run_trial):
     with starts():
         [run_trial(rate, monkeypatch) for rate in (1, 2)]
     with starts():
-        with pytest.raises(PreemptError, match="picked another trial"):
-            run_trial(3, monkeypatch)
-        assert [run_trial(rate, monkeypatch) for rate in (2, 3)] == [20, 30]
-    assert recorded("job", "resume", "step") == [0, 0, 5, 0]
+        assert [run_trial(rate, monkeypatch) for rate in (3, 2)] == [30, 20]
+    assert sorted(recorded("job", "resume", "step")) == [0, 0, 0, 5]
 
 
 def test_the_manuals_optuna_recipe_resumes_the_interrupted_trial(slurm):

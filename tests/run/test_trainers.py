@@ -1,20 +1,21 @@
-"""Both callbacks tell their trainings apart, and name the settings that a checkpoint overrides."""
+"""Both callbacks tell their trainings apart, and refuse the run of another."""
 
+import contextlib
 import itertools
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 
-from preempt import PreemptError
-from preempt.integrations import _trainers
+from preempt import Preempted, PreemptError
 from preempt.integrations.lightning import PreemptCallback
 from tests.run.starts import stop_once
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
-def fit(seed, lr=0.1, stop_at=None, **options):
+def fit(seed, lr=0.1, stop_at=None, x=1.0, **options):
     callback = PreemptCallback(**options)
 
     class Model(lightning.LightningModule):
@@ -35,11 +36,11 @@ def fit(seed, lr=0.1, stop_at=None, **options):
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
     trainer = lightning.Trainer(max_epochs=2, callbacks=[callback], **quiet)
-    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(2, 2)))
+    trainer.fit(model, torch.utils.data.DataLoader(torch.full((2, 2), x)))
     return model.layer.weight.tolist()
 
 
-def train(seed, lr=0.1, stop_at=None, **options):
+def train(seed, lr=0.1, stop_at=None, x=1.0, **options):
     transformers = pytest.importorskip("transformers", reason="needs transformers, and so Python 3.11")
     from preempt.integrations.transformers import PreemptCallback
 
@@ -61,41 +62,34 @@ def train(seed, lr=0.1, stop_at=None, **options):
         report_to=[],
         disable_tqdm=True,
     )
-    data = [{"x": torch.ones(2)}] * 16
+    data = [{"x": torch.full((2,), x)}] * 16
     transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
     return model.weight.tolist()
 
 
 @pytest.fixture(params=[fit, train])
-def run(request, starts, monkeypatch):
-    """Runs a training, and forgets at each start which ones this process has run."""
-    forget = starts.new_process
-    monkeypatch.setattr(starts, "new_process", lambda: (forget(), _trainers._finished.clear()))
+def run(request):
     return request.param
 
 
-def test_a_loop_that_skips_the_seeds_that_it_has_done(starts, run):
+@pytest.mark.parametrize("options", [{}, {"dir": "run"}, {"dir": "run", "name": "model"}])
+def test_a_loop_that_skips_the_seeds_that_it_has_done(starts, run, options):
     expected, done = [run(seed) for seed in (1, 2, 3)], []
     for _ in range(2):
         with starts():
             for seed in itertools.islice((1, 2, 3), len(done), None):
-                done.append(run(seed, stop_at=2 if seed == 2 else None))
+                done.append(run(seed, stop_at=2 if seed == 2 else None, **options))
     assert done == expected
 
 
-def test_in_one_dir_the_same_loop_is_refused_and_one_that_skips_nothing_goes_on(starts, run):
-    with starts():
-        run(1, dir="run")
-        run(2, stop_at=2, dir="run")
-    with starts(), pytest.raises(PreemptError, match=r"looks like the one in .*run/(fit|train)-2"):
-        run(2, stop_at=2, dir="run")
-    with starts():
-        assert [run(1, dir="run"), run(2, stop_at=2, dir="run")] == [run(1), run(2)]
-
-
-@pytest.mark.parametrize("lr", [0.1, 0.3])
-def test_a_changed_learning_rate_is_named(starts, run, warnings, lr):
-    for each in (0.1, lr):
-        with starts():
-            run(1, each, stop_at=2)
-    assert warnings().count("was 0.1 and is 0.3 now") == warnings().count("overrides") == (lr == 0.3)
+@pytest.mark.parametrize("stop_at", [None, 2])
+@pytest.mark.parametrize(
+    ("change", "told"), [({"lr": 0.3}, "was 0.1 and is 0.3 now"), ({"x": 2.0}, "the data in")]
+)
+def test_a_new_job_with_another_identity_is_refused(starts, run, change, told, stop_at):
+    with contextlib.suppress(Preempted):
+        run(1, stop_at=stop_at, dir="run")
+    starts.new_process()
+    with pytest.raises(PreemptError, match=told):
+        run(1, dir="run", **change)
+    assert not Path("run/step-4").exists() or stop_at is None

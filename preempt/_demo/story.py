@@ -44,7 +44,10 @@ def play(seed: int, watch: Callable[[str, Event], None]) -> DrillReport:
         # TMPDIR, because torch leaves a cache folder there.
         env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", TMPDIR=folder)
         command = [sys.executable, "-m", "preempt._demo.train", folder, str(STEPS)]
-        options = Options(steps=STEPS + 1, seed=seed, scratch=Path(folder), place=_one_warning)
+        # Our own script writes only to `folder`, so the demo also runs where files cannot be protected.
+        options = Options(
+            STEPS + 1, seed=seed, scratch=Path(folder), protects_files=False, place=_one_warning
+        )
         return drill(command, options, watch, env)
 
 

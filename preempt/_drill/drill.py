@@ -9,10 +9,12 @@ end the drill early by raising `_Verdict`.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -33,6 +35,12 @@ UNDISTURBED, DISTURBED, REPEATED = "undisturbed", "disturbed", "repeated"
 MIN_STEPS = 3
 # Samples and untracked objects are reported first, since the tracked state only follows from them.
 _ORDER_OF_KEYS = {"batches": 0, "variable": 2, "state": 3}
+# How the C library, torch and SQLite say that a write was refused.
+_FAILED_WRITE = re.compile(
+    "permission denied|read-?only|cross-device|value too large|not permitted|resource busy|cannot be opened|"
+    "unable to open|input/output error",
+    re.IGNORECASE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Options:
     ignore: Sequence[str] = ()
     scratch: Path | None = None
     keep: bool = False
+    protects_files: bool = True
     place: Callable[[Mapping[str, Reach], int, int], tuple[PlannedStop, ...]] = reach.place_stops
 
 
@@ -72,11 +81,15 @@ def drill(
     Config()  # A bad PREEMPT_ variable fails here, and not as the job's error.
     with scratch_folder(options.scratch, keep=options.keep) as scratch:
         report = DrillReport(seed=options.seed, scratch=scratch if options.keep else None)
+        stage = Stage(command, scratch, options.timeout_s, watch, env, protects_files=options.protects_files)
         try:
-            _Drill(Stage(command, scratch, options.timeout_s, watch, env), options, report).run()
+            with contextlib.closing(stage):
+                _Drill(stage, options, report).run()
         except _Verdict as end:
             report.verdict, report.message = end.verdict, end.message
             report.output = end.launch.tail() if end.launch else None
+            if stage.protection.advice and _FAILED_WRITE.search(report.output or ""):
+                report.notes.append(stage.protection.advice)
     return report
 
 
@@ -207,8 +220,6 @@ class _Drill:
             raise _Verdict(
                 "not_drilled", "there is no state to compare. Give the model and optimizer to guard.resume()."
             )
-        for path in dict.fromkeys(event["path"] for event in only("spared", launch.events)):
-            report.notes.append(f"torch.save would have replaced {path}, so that call was skipped.")
         for mode in {first["mode"] for first in reference.first_steps.values()} - {"managed"}:
             report.notes.append(
                 f"With mode={mode} the signals are not the guard's, so request_stop() stood in for them, "
@@ -304,12 +315,6 @@ class _Drill:
                 raise _Verdict("resumes_badly", f"the job {lost}.")
 
     def _check_probe_events(self, launch: Execution) -> None:
-        for event in only("refused", launch.events):
-            raise _Verdict(
-                "not_drilled",
-                f"the script would have replaced or removed {event['path']}, which is not the drill's. "
-                "Have it write under guard.dir, or point it at an empty folder.",
-            )
         for event in only("blind", launch.events):
             raise _Verdict("not_drilled", f"the tracked state could not be read: {event['error']}", launch)
 

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 from preempt._context import RunContext
 from preempt._drill import digests, orders, reach, trace
+from preempt._drill.protection import entry
 from preempt._drill.trace import Part, make_part
-from preempt._drill.write_protection import WriteProtection
 from preempt._exact import rng
 from preempt._lifecycle.attempt import Attempt
 from preempt._lifecycle.observers import Observer
@@ -31,33 +31,25 @@ from preempt.errors import ChildFailed, PreemptError
 from preempt.launch import process_tree
 from preempt.notice import Cause, Notice
 
-_protection: WriteProtection | None = None
 _steps_taken, _guards_made = itertools.count(1), itertools.count()
 _dir_of_name: dict[str, object] = {}
 
 
 def make_attempt(config: Config, *rest: Any) -> Attempt:
     """Each guard of a drilled script calls this in place of `Attempt`."""
-    global _protection
     folder, context = Path(os.environ[orders.ENV]), RunContext.current()
+    if entry.has_escaped(folder):
+        raise PreemptError(
+            "a service outside the drill has started this process, so the drill cannot protect your files "
+            "from it. Drill a command that starts the training itself, such as python or torchrun."
+        )
     chosen, number = given(config).get("dir") or os.environ.get("PREEMPT_DIR"), next(_guards_made)
     real_dir = os.path.abspath(Path(context.cwd, chosen)) if chosen else None
     if config.name and _dir_of_name.setdefault(config.name, real_dir) != real_dir:
         # Only the `dir` that the drill has overridden kept this training from an earlier one.
         config = Config(config, name=f"{config.name}-{context.scope}{number}")
     attempt = Attempt(config, *rest)
-    probe = Probe(attempt, folder, real_dir)
-    attempt.observe(probe)
-    if _protection is None:
-        _protection = WriteProtection(folder.parent, attempt, real_dir, probe.tell)
-    _protection.follow(attempt, real_dir, probe.tell)
-    return attempt
-
-
-def make_plain_attempt(config: Config, *rest: Any) -> Attempt:
-    """The same for a script of our own, from which no file needs protecting."""
-    attempt = Attempt(config, *rest)
-    attempt.observe(Probe(attempt, Path(os.environ[orders.ENV]), None))
+    attempt.observe(Probe(attempt, folder, real_dir))
     return attempt
 
 

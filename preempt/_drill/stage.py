@@ -17,7 +17,9 @@ from pathlib import Path
 import psutil
 
 from preempt._context import RunContext
-from preempt._drill import orders, trace, write_protection
+from preempt._drill import orders, trace
+from preempt._drill.protection import srun
+from preempt._drill.protection.setup import Protection, protect
 from preempt._drill.trace import Event
 from preempt._outcome import TERMINATED
 from preempt._run import channel
@@ -62,7 +64,6 @@ def scratch_folder(parent: Path | None, *, keep: bool, prefix: str = ".preempt-d
     try:
         yield folder
     finally:
-        write_protection.clear(folder)
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -75,32 +76,46 @@ class Stage:
         timeout_s: float,
         watch: Callable[[str, Event], None],
         env: Mapping[str, str],
+        *,
+        protects_files: bool,
     ) -> None:
+        self.protection = Protection()
+        """That of the latest run."""
+        self._protects_files = protects_files
+        self._run_cleanup = contextlib.ExitStack()
         self._command = command
         self._scratch = scratch
         self._timeout_s = timeout_s
         self._watch = watch
+        commands = _replace_commands(scratch, protects_files=protects_files)
         self._env = {
             "PYTHONUNBUFFERED": "1",
             **{name: value for name, value in env.items() if name != channel.ENV},
-            "PATH": os.pathsep.join([str(_block_slurm_commands(scratch)), env.get("PATH", os.defpath)]),
+            "PATH": os.pathsep.join([str(commands), env.get("PATH", os.defpath)]),
         }
         self._context = RunContext(
             overrides=_OVERRIDE, dry_run=True, attempt_factory="preempt._drill.probe:make_attempt"
         )
+
+    def close(self) -> None:
+        """Throw away what the latest run has written outside its folder."""
+        self._run_cleanup.close()
 
     def run_dir(self, run: str, training: str) -> Path:
         return self._scratch / run / orders.JOB / training
 
     def launches(self, run: str, given: orders.Orders, *words: str) -> Iterator[Execution]:
         """One run from the beginning: each item starts the command and `words` again, as a requeue would."""
-        write_protection.clear(self._scratch)
+        self.close()
         folder = self._scratch / run
         folder.mkdir()
         given.write(folder)
+        if self._protects_files:
+            self.protection = self._run_cleanup.enter_context(protect(folder, self._command, self._env))
         reader = trace.TraceReader(folder)
         for restart in range(len(given.stops) + 1):
             env = {
+                **self.protection.env,
                 orders.ENV: str(folder),
                 **self._context.to_env(root=str(folder / orders.JOB), restarts=restart),
             }
@@ -114,11 +129,21 @@ class Stage:
     ) -> Execution:
         with log.open("wb") as out:
             child = subprocess.Popen(
-                [sys.executable, "-m", "preempt", "run", "--", *self._command, *words],
+                [
+                    *self.protection.prefix,
+                    sys.executable,
+                    "-m",
+                    "preempt",
+                    "run",
+                    "--",
+                    *self._command,
+                    *words,
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,
                 env=env,
+                cwd=self.protection.cwd,
                 start_new_session=True,  # Ctrl-C is for us, and there is nothing worth saving.
             )
         supervisor, heard_at, events = psutil.Process(child.pid), time.monotonic(), []
@@ -151,19 +176,28 @@ def _is_looping(events: list[Event]) -> bool:
     return bool(ended & again)
 
 
-def _block_slurm_commands(scratch: Path) -> Path:
-    """Commands that come first on PATH, so that a script's own `scontrol requeue` reaches no real job."""
+def _replace_commands(scratch: Path, *, protects_files: bool) -> Path:
+    """Commands that come first on PATH, so that a script's own `scontrol requeue` reaches no real job.
+
+    Others would start processes to which the protection of the user's files does not pass on.
+    """
+    scripts = dict.fromkeys(("scontrol", "scancel", "sbatch"), _REFUSE)
+    if real := shutil.which("scontrol"):
+        scripts["scontrol"] = _ONLY_SHOW.format(shlex.quote(real)) + _REFUSE
+    if protects_files:
+        scripts.update(dict.fromkeys(("ssh", "pdsh", "docker"), _REFUSE))
+        if real := shutil.which("srun"):
+            stand_in = shlex.join([sys.executable, "-m", srun.__name__, real])
+            scripts["srun"] = f'exec {stand_in} "${orders.ENV}" "$@"\n'
     folder = scratch / "bin"
     folder.mkdir()
-    for name in ("scontrol", "scancel", "sbatch"):
-        if real := shutil.which(name):
-            allowed = _ONLY_SHOW.format(shlex.quote(real)) if name == "scontrol" else ""
-            (folder / name).write_text(f"#!/bin/sh\n{allowed}{_REFUSE}")
-            (folder / name).chmod(0o755)
-            usable = os.access(folder / name, os.X_OK) and os.pathsep not in str(folder)
-            if not usable and "SLURM_JOB_ID" in os.environ:
-                raise PreemptError(
-                    f"programs in {scratch} cannot be put on PATH, which the drill needs in order to keep "
-                    "the script away from this Slurm job. Set --scratch to another folder."
-                )
+    for name in filter(shutil.which, scripts):
+        (folder / name).write_text(f"#!/bin/sh\n{scripts[name]}")
+        (folder / name).chmod(0o755)
+        is_usable = os.access(folder / name, os.X_OK) and os.pathsep not in str(folder)
+        if not is_usable and ("SLURM_JOB_ID" in os.environ or name == "srun"):
+            raise PreemptError(
+                f"programs in {scratch} cannot be put on PATH, which the drill needs in order to keep "
+                "the script away from Slurm. Set --scratch to another folder."
+            )
     return folder

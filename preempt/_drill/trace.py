@@ -7,8 +7,6 @@
     fired    index, step, signal
     limit    the probe is ending the run
     beyond   the run has been started again after that
-    spared   path: torch.save was kept from replacing a file
-    refused  path: a script that saves by itself was about to destroy a file
     error    message: the guard has ended the script with this error
     blind    error: the probe could not read the state
 

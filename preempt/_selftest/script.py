@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--mib", type=int, default=0)
     parser.add_argument("--hold-s", type=float, default=0.0)
     args = parser.parse_args()
-    factory = "" if args.mib else "preempt._drill.probe:make_plain_attempt"
+    factory = "" if args.mib else "preempt._drill.probe:make_attempt"
     os.environ.update({orders.ENV: str(args.folder), **RunContext.current().to_env(attempt_factory=factory)})
     if args.meeting:
         local_rank, rank, size = (

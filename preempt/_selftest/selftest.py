@@ -113,7 +113,7 @@ def locally(scratch: Path, mib: int, show: Show) -> SelftestReport:
             words = {"launch": "starting", "step": f"at step {event.get('step')} of {STEPS}", "exit": "ended"}
             show(run, words[event["event"]])
 
-    stage = Stage(plan.COMMAND, scratch, _LOCAL_SILENCE_S, watch, env)
+    stage = Stage(plan.COMMAND, scratch, _LOCAL_SILENCE_S, watch, env, protects_files=False)
     for name, stop in {"undisturbed": None, **STOPS, "save": None}.items():
         words = ("--mib", str(mib)) if name == "save" else ()
         launches = stage.launches(name, plan.orders_for(stop), *words)

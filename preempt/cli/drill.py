@@ -5,7 +5,8 @@
 
 Runs COMMAND undisturbed, then again with the warning signal, SIGTERM and
 SIGKILL at random steps and ranks, and compares the state and the samples of
-every step. Checkpoints go to a scratch folder, never to your run's.
+every step. Checkpoints go to a scratch folder, never to your run's. Whatever
+else COMMAND writes is thrown away, and your files stay as they are.
 
 Without --steps, a run takes at least 40 steps. It goes on until weights have
 changed and an epoch has ended, for up to 2000 steps or 120 seconds.
@@ -60,13 +61,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ignore", action="append", default=[], metavar="KEY", help="a key to leave out; * matches any text")
     add("--scratch", type=Path, metavar="DIR", help="where to make the scratch folder (default: here)")
     add("--keep", action="store_true", help="keep the scratch folder, with each run's output")
+    add("--unprotected", action="store_true", help="let COMMAND change and delete your real files")
     add_json_option(parser)
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    options = Options(args.steps, args.stops, args.seed, args.timeout, args.ignore, args.scratch, args.keep)
+    options = Options(
+        args.steps,
+        args.stops,
+        args.seed,
+        args.timeout,
+        args.ignore,
+        args.scratch,
+        args.keep,
+        protects_files=not args.unprotected,
+    )
     with exiting_on_signals(), progress() as display:
         task = display.add_task("starting", total=args.steps)
 

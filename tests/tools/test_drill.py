@@ -1,16 +1,13 @@
 """The drill, on scripts that are right and scripts that are wrong in the usual ways."""
 
-import os
-import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
+from preempt._drill import orders
 from tests.integrations.lightning.conftest import PRELOAD
-from tests.support.processes import ROOT, pack, wait_for
+from tests.support.processes import ROOT, wait_for
 from tests.tools.conftest import HERE
 
 ONE_STOP = ("--stops", 1)
@@ -38,7 +35,7 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
     for stop in (warning, term):
         assert stop["resumed_at"] == stop["saved_step"] and stop["saved_step"] - stop["step"] in (0, 1)
     assert term["saved_step"] <= kill["resumed_at"] < kill["step"]
-    assert len(report["notes"]) == 1 and "best.pt" in report["notes"][0]
+    assert report["notes"] == []
     assert 0 < report["signal_to_saved_s"] < report["lead_s"]
     assert files(sandbox.folder) == before
 
@@ -124,22 +121,6 @@ def test_a_folder_that_is_new_on_each_start_resumes_badly(cli):
     assert cli.drill("moving-dir", code=1, options=ONE_STOP)["cause"]["kind"] == "folder-changes"
 
 
-@pytest.mark.parametrize(
-    ("name", "deed"),
-    [
-        ("best.pt", lambda: (torch.save(1, "new"), os.replace("new", "best.pt"))),
-        ("real/notes.txt", lambda: Path("real/notes.txt").write_text("new")),
-        ("real/old/notes.txt", lambda: shutil.rmtree("real")),
-    ],
-)
-def test_it_gives_up_rather_than_destroy_an_older_file(cli, sandbox, name, deed):
-    path = sandbox.folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("a week of compute")
-    assert "would have replaced or removed" in cli.drill(code=4, env={"DEED": pack(deed)})["message"]
-    assert path.read_text() == "a week of compute"
-
-
 def test_a_script_that_crashes_or_starts_over_resumes_badly(cli):
     output = cli.run("drill", "--steps", 6, "--", *cli.warm("subject.py", "crashes"), code=1)
     assert "Resumes badly: the command failed with exit code 1 when it was started again" in output
@@ -162,19 +143,6 @@ def test_a_script_that_saves_by_itself(cli, sandbox):
     assert files(sandbox.folder) == {}
     cause = cli.drill("saves-itself", "no-scheduler", code=1, options=ONE_STOP)["cause"]
     assert cause["text"].startswith("The scheduler `scheduler` is not restored")
-
-    (sandbox.folder / "mine").mkdir()
-    (sandbox.folder / "mine/new").write_text("somebody's")
-    before = files(sandbox.folder)
-    assert "mine/new" in cli.drill("saves-itself", code=4)["message"]
-    assert files(sandbox.folder) == before
-
-
-def test_a_script_that_saves_by_itself_may_not_remove_an_older_empty_file(cli, sandbox):
-    (mark := sandbox.folder / "DONE").touch()
-    deed = pack(lambda: Path("DONE").unlink(missing_ok=True))
-    assert "DONE" in cli.drill("saves-itself", code=4, env={"DEED": deed})["message"]
-    assert mark.exists()
 
 
 def test_the_lightning_example_is_exact(cli):
@@ -203,8 +171,8 @@ def test_what_cannot_be_drilled_is_said_and_leaves_nothing(cli, sandbox, script,
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_drill_leaves_nothing(cli, sandbox, signum):
-    drill = cli.start("drill", "--", "sh", "-c", "touch logs/up; sleep 600")
-    wait_for((sandbox.folder / "logs/up").exists, "the command")
+    drill = cli.start("drill", "--", "sh", "-c", f"touch ${orders.ENV}/up; sleep 600")
+    wait_for(lambda: list(sandbox.folder.glob(".preempt-drill-*/undisturbed/up")), "the command")
     drill.signal(signum)
     assert drill.wait() == 128 + signum
     assert files(sandbox.folder) == {} and not sandbox.survivors()
@@ -226,13 +194,14 @@ def test_bad_input(cli, words, message):
 
 def test_a_drill_around_srun_leaves_the_real_job_alone(cli, slurm, sandbox):
     (sandbox.folder / "wrapper.sh").write_text(
-        'scontrol show hostnames >logs/nodes\nsrun -n1 "$@"\ncode=$?\n'
+        '[ "$(scontrol show hostnames)" ] || exit 1\nsrun -n 1 rm model.pt\nsrun -n1 "$@"\ncode=$?\n'
         "scontrol requeue $SLURM_JOB_ID; scancel $SLURM_JOB_ID\nexit $code\n"
     )
+    (sandbox.folder / "model.pt").touch()
     drill = [sys.executable, "-m", "preempt", "drill", "--steps", 6, *ONE_STOP, "--", "sh", "wrapper.sh"]
     job = slurm.sbatch('#!/bin/sh\nexec "$@"\n', *drill, *cli.warm(HERE / "subject.py"))
     assert (job.wait(), job.restarts) == ("COMPLETED", 0), job.output
     assert "Exact: all 6 steps" in job.output
-    assert (sandbox.folder / "logs/nodes").read_text().strip()
+    assert (sandbox.folder / "model.pt").exists()
     assert [call for call in slurm.calls() if "show hostnames" not in call] == []
     assert not (sandbox.folder / "preempt-runs").exists()

@@ -1,6 +1,7 @@
 """A launcher for drills: `warm.py SERVER SIZE SCRIPT ...` has one of the tests' fork servers start the ranks.
 
-A drill starts its command five times, and each cold start would cost seconds a rank.
+A drill starts its command five times, and each cold start would cost seconds a rank. The server is outside
+the drill's protection of files, so each rank enters that first, as a task of srun does.
 """
 
 import os
@@ -12,7 +13,13 @@ from tests.support.zygote import Child
 server, size, *argv = sys.argv[1:]
 shared = {"WORLD_SIZE": size, "MEETING": Path("logs", f"warm-{os.getpid()}.store").absolute().as_uri()}
 ranks = [
-    Child(server, argv, cwd=os.getcwd(), env={**os.environ, **shared, "RANK": str(rank)}, tied=True)
+    Child(
+        server,
+        [str(Path(__file__).with_name("protected.py")), *argv],
+        cwd=os.getcwd(),
+        env={**os.environ, **shared, "RANK": str(rank)},
+        tied=True,
+    )
     for rank in range(int(size))
 ]
 codes = [rank.wait(120) for rank in ranks]

@@ -1,0 +1,17 @@
+"""`protected.py SCRIPT ...` enters the protection of the drill that is under way, and runs the script."""
+
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+from preempt._drill import orders
+from preempt._drill.protection import entry
+
+if entry.has_escaped(Path(os.environ[orders.ENV])):
+    entry.enter(Path(os.environ[orders.ENV]))
+    tempfile.tempdir = None  # The fork server has chosen one before.
+del sys.argv[0]
+sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
+runpy.run_path(sys.argv[0], run_name="__main__")

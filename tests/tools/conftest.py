@@ -32,9 +32,10 @@ class Commands:
         """A command line that starts `script` with its imports done."""
         return [sys.executable, "-S", HERE / "warm.py", fork_server(preload), size, HERE / script, *args]
 
-    def drill(self, *flaws, code, size=1, steps=12, options=(), env=None):
-        """The report on subject.py."""
+    def drill(self, *flaws, code, size=1, steps=12, options=(), env=None, protected=False):
+        """The report on subject.py. Most of its variations write no file, and protection takes time."""
         command = self.warm("subject.py", *flaws, size=size)
+        options = options if protected else (*options, "--unprotected")
         limit = ("--steps", steps) if steps else ()
         return self.json("drill", *limit, *options, "--", *command, code=code, env=env)
 

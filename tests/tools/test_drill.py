@@ -25,7 +25,8 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
     (sandbox.folder / "best.pt").write_text("a week of compute")
     before = files(sandbox.folder)
     forgotten = ("no-scheduler", "no-ema", "no-noise", "own-count")
-    report = cli.drill("best", "scratch-copy", *forgotten, size=2, code=0, env={"PREEMPT_DIR": "real"})
+    env = {"PREEMPT_DIR": "real"}
+    report = cli.drill("best", "scratch-copy", *forgotten, size=2, code=0, env=env, protected=True)
     assert (report["version"], report["verdict"], report["steps"], report["ranks"]) == (1, "exact", 12, 2)
     assert {"model", "optimizer", "sample order", "scheduler", "ema", "count"} <= set(report["compared"])
     assert [gap["what"] for gap in report["not_reached"]] == ["training_end"]
@@ -138,10 +139,10 @@ def test_two_trainings_in_a_wrapper_that_restarts_them(cli):
 
 
 def test_a_script_that_saves_by_itself(cli, sandbox):
-    report = cli.drill("saves-itself", code=0)
+    report = cli.drill("saves-itself", code=0, protected=True)
     assert report["compared"] == ["model", "optimizer", "scheduler", "step"] and len(report["stops"]) == 3
     assert files(sandbox.folder) == {}
-    cause = cli.drill("saves-itself", "no-scheduler", code=1, options=ONE_STOP)["cause"]
+    cause = cli.drill("saves-itself", "no-scheduler", code=1, options=ONE_STOP, protected=True)["cause"]
     assert cause["text"].startswith("The scheduler `scheduler` is not restored")
 
 

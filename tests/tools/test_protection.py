@@ -111,6 +111,15 @@ def test_the_view_holds_mounts_below_the_working_folder(sandbox):
     assert (sandbox.folder / "model.pt").read_text() == OLD and not (sandbox.folder / "new.pt").exists()
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder to another group")
+def test_the_view_takes_writes_below_another_groups_folder(sandbox, tmp_path_factory):
+    path = tmp_path_factory.mktemp("project")
+    os.chown(path, -1, 4321)
+    (sandbox.folder / "train.sh").write_text(f"cd {path} && echo new >model.pt && cat model.pt")
+    assert drill(sandbox, on("unprivileged"), "--", "sh", "train.sh", code=4)["output"] == "new"
+    assert snapshot(path) == {}
+
+
 def test_landlock_refuses_what_the_copy_cannot_take(sandbox, elsewhere):
     (sandbox.folder / "large.bin").write_bytes(bytes(2 << 20))
     (sandbox.folder / "link").symlink_to(elsewhere)

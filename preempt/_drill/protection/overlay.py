@@ -12,7 +12,6 @@ ordinary user make one of such a folder. So each folder that has a mount below i
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import os
@@ -24,7 +23,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preempt._drill.protection import kernel
-from preempt._drill.protection.working_copy import SMALL_FILE_BYTES, first_entries, path_below
+from preempt._drill.protection.likely_paths import likely_paths, nearest_entries
+from preempt._drill.protection.working_copy import SMALL_FILE_BYTES, path_below
 
 READY = "ready"
 _NEW_MOUNT_NAMESPACE, _NEW_USER_NAMESPACE = 0x20000, 0x10000000
@@ -33,13 +33,11 @@ _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 """A user namespace must keep these when it mounts something again."""
 _KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
 _SHARED_MEMORY = Path("/dev/shm")
-_ENTRIES_TO_SEARCH = 300
-"""How far to look for what belongs to other users, from each place where the command is likely to write."""
 
 
 class _View:
-    def __init__(self, store: Path, likely_outputs: list[Path], *, is_privileged: bool) -> None:
-        self._likely_outputs, self._is_privileged = likely_outputs, is_privileged
+    def __init__(self, store: Path, likely: list[Path], *, is_privileged: bool) -> None:
+        self._likely, self._is_privileged = likely, is_privileged
         self._above_mounts = {parent for point in _mount_points() for parent in point.parents}
         self._numbers = itertools.count()
         self._memory = store / "memory"
@@ -98,7 +96,7 @@ class _View:
         """Where a folder may be entered but not listed, as /home often is, we still know some of them."""
         with contextlib.suppress(PermissionError):
             return set(folder.iterdir())
-        known = [*self._likely_outputs, *_mount_points()]
+        known = [*self._likely, *_mount_points()]
         return {each for path in known for each in (path, *path.parents) if each.parent == folder}
 
     def _overlay(self, folder: Path, target: Path, store: Path) -> None:
@@ -133,10 +131,10 @@ class _View:
         A user namespace knows only one user and one group. The kernel cannot copy a file or a folder that has
         another owner or group, such as /scratch/users above the user's own folder.
         """
-        starts = [folder, *(path for path in self._likely_outputs if path.is_relative_to(folder))]
+        starts = [folder, *(path for path in self._likely if path.is_relative_to(folder))]
         # A folder such as /scratch/users has too many entries for the search to come upon the user's own.
-        starts += filter(os.path.isdir, [path / Path.home().name for path in _nearest_entries(folder)])
-        for path in {path for start in starts for path in _nearest_entries(start)}:
+        starts += filter(os.path.isdir, [path / Path.home().name for path in nearest_entries(folder)])
+        for path in {path for start in starts for path in nearest_entries(start)}:
             with contextlib.suppress(OSError):
                 status, copy = path.lstat(), upper / path.relative_to(folder)
                 is_ours = (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
@@ -178,31 +176,6 @@ def _is_small_writable_file(path: Path, status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_size <= SMALL_FILE_BYTES and os.access(path, os.W_OK)
 
 
-def _nearest_entries(start: Path) -> list[Path]:
-    """`start` and what is below it, level by level."""
-    found, waiting = [start], collections.deque([start])
-    while waiting and len(found) < _ENTRIES_TO_SEARCH:
-        folder = waiting.popleft()
-        with contextlib.suppress(OSError):
-            entries = first_entries(folder, _ENTRIES_TO_SEARCH)
-            found += entries
-            waiting += [path for path in entries if not path.is_symlink()]
-    return found
-
-
-def _likely_outputs(command: list[str]) -> list[Path]:
-    """The working folder, and the existing paths that the command and the environment lead to.
-
-    Looking at a path also makes an automounter mount it, which cannot happen later, inside the view.
-    """
-    words: list[str | Path] = [word.rpartition("=")[2] for word in command]
-    words += [value for value in os.environ.values() if value.startswith("/") and os.pathsep not in value]
-    with contextlib.suppress(OSError):
-        words += [path for path in first_entries(Path.cwd(), _ENTRIES_TO_SEARCH) if path.is_symlink()]
-    paths = {Path(os.path.realpath(word)) for word in (".", *words)}
-    return list({next(filter(os.path.exists, (path, *path.parents))) for path in paths})
-
-
 def _leave_the_mount_namespace() -> bool:
     """Returns whether this process was allowed to do so without a user namespace, as root is."""
     with contextlib.suppress(PermissionError):
@@ -218,18 +191,18 @@ def _leave_the_mount_namespace() -> bool:
 
 
 def main(run_folder: str, store: str, *command: str) -> None:
-    likely_outputs, working_folder = _likely_outputs(list(command)), Path.cwd()
+    likely, working_folder = likely_paths(command), Path.cwd()
     try:
         is_privileged = _leave_the_mount_namespace()
         _mount(None, "/", _RECURSIVE | _PRIVATE)  # From here on, no other process sees what we mount.
-        view = _View(Path(store), likely_outputs, is_privileged=is_privileged)
+        view = _View(Path(store), likely, is_privileged=is_privileged)
         view.build(Path(run_folder))
         path_below(view.root, working_folder).stat()  # Without it, the view is of no use.
         os.chdir(view.root)
         # A process that joins the namespace gets the topmost mount on / as its root.
         _mount(".", "/", _MOVE)
     except OSError as error:
-        sys.exit(str(error))
+        sys.exit(error.strerror or str(error))
     print(READY, flush=True)
     sys.stdin.read()
 

@@ -83,11 +83,12 @@ class Stage:
         """That of the latest run."""
         self._protects_files = protects_files
         self._run_cleanup = contextlib.ExitStack()
-        self._command = command
         self._scratch = scratch
         self._timeout_s = timeout_s
         self._watch = watch
         commands = _replace_commands(scratch, protects_files=protects_files)
+        stand_in = commands / os.path.basename(command[0])  # Also for a full path, such as /usr/bin/srun.
+        self._command = [str(stand_in), *command[1:]] if stand_in.is_file() else command
         self._env = {
             "PYTHONUNBUFFERED": "1",
             **{name: value for name, value in env.items() if name != channel.ENV},

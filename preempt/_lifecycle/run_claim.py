@@ -19,7 +19,7 @@ from preempt._lifecycle.fingerprinting import TrainerSetup
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.new_settings import NewSettings
 from preempt._log import log
-from preempt._run import chain, finished_marker, run_dir, series
+from preempt._run import chain, finished_marker, refusals, run_dir
 from preempt._run.fingerprint import Fingerprint, as_stored
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
@@ -203,7 +203,7 @@ class RunClaim:
             now.identity |= fingerprinting.of_optimizers(self._setup.optimizers())
         changes = [each for each in self._then.identity_changes(now) if each not in known]
         if changes and self._is_restored and self._config.on_change != "continue":
-            raise series.another_training(self._folder.path(), self._then, now)
+            raise refusals.another_training(self._folder.path(), self._then, now)
 
     def _refuse_another_length(self) -> None:
         """A run that this job has finished has no loops, so it would pass for a longer one."""
@@ -226,7 +226,7 @@ class RunClaim:
         if any(self._then.argument_changes(self._now)):
             raise PreemptError(
                 f"this job has trained no step, and would report the weights that another has left in "
-                f"{self._folder.path()}: {series.changes(self._then, self._now)}. {series.WAYS_OUT}"
+                f"{self._folder.path()}: {refusals.changes(self._then, self._now)}. {refusals.WAYS_OUT}"
             )
 
     def _refuse_to_repeat_epochs(self) -> None:

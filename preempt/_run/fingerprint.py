@@ -89,6 +89,11 @@ class Fingerprint:
             if then != value and _VARIES not in (then, value):
                 yield _change(name, then, value)
 
+    def has_other_hyperparameters(self, now: Fingerprint) -> bool:
+        """Whether a fraction on the command line differs. No such number changes by itself with a requeue."""
+        fractions = {name: value for name, value in self.arguments.items() if type(value) is float}
+        return any(name.endswith(texts.COMMAND_LINE) for name in _differing(fractions, now.arguments))
+
     def has_other_variables(self, now: Fingerprint) -> bool:
         return any(_differing(self.variables, now.variables))
 

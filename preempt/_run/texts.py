@@ -42,6 +42,7 @@ _OF_THE_START = re.compile(
     re.IGNORECASE,
 )
 _SECRET = re.compile(r"(?<![a-z])(key|token|secret|passw\w*|pin|credentials?|auth)(?![a-z])", re.IGNORECASE)
+_FRACTION = re.compile(r"-?(\d?\.\d+|\d(\.\d*)?e-\d+)")  # Larger ones may count the hours that are left.
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?|([+~]*[A-Za-z][\w./@-]*)=([^=].*)", re.DOTALL)
 
 
@@ -77,8 +78,8 @@ def of_variables(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, 
     return {f"${name}": digest(steady_part(environ[name])) for name in chosen if is_telling(name)}
 
 
-def of_command_line(arguments: Sequence[str]) -> dict[str, str]:
-    """A digest for each option, by its name. It knows `--lr 0.1`, `--lr=0.1` and Hydra's `lr=0.1`."""
+def of_command_line(arguments: Sequence[str]) -> dict[str, str | float]:
+    """The value of each option, by its name. It knows `--lr 0.1`, `--lr=0.1` and Hydra's `lr=0.1`."""
     values: dict[str, list[str]] = {}
     option = ""
     for position, word in enumerate(arguments):
@@ -90,4 +91,9 @@ def of_command_line(arguments: Sequence[str]) -> dict[str, str]:
         values.setdefault(name, []).extend([value] if value else [])
         option = "" if value else name
     joined = {name: "\0".join(words) for name, words in values.items() if is_telling(name)}
-    return {name + COMMAND_LINE: digest(steady_part(text)) for name, text in joined.items()}
+    return {name + COMMAND_LINE: _fraction_or_digest(text) for name, text in joined.items()}
+
+
+def _fraction_or_digest(text: str) -> str | float:
+    is_a_fraction = _FRACTION.fullmatch(text) and not float(text).is_integer()
+    return float(text) if is_a_fraction else digest(steady_part(text))

@@ -51,12 +51,14 @@ def _of_optuna() -> dict[str, Any] | None:
 
 
 def _of_wandb() -> dict[str, Any] | None:
-    """An agent that starts a command puts the parameters in its arguments, which are context."""
-    is_function = os.environ.get("WANDB_SWEEP_ID") and any(
-        package_name(each.f_globals) == "wandb" for each in stack()
-    )
+    """An agent calls a function, or starts a command with the parameters in its arguments."""
+    if not os.environ.get("WANDB_SWEEP_ID"):
+        return None
+    is_function = any(package_name(each.f_globals) == "wandb" for each in stack())
+    if sys.argv[1:] and not is_function:
+        return {"arguments": sys.argv[1:]}
     run = os.environ.get(WANDB_RUN)
-    return ({WANDB_RUN: run} if run else {}) if is_function else None
+    return {WANDB_RUN: run} if run else {}
 
 
 def _of_any_objective() -> dict[str, Any] | None:

@@ -44,7 +44,7 @@ class Seeds:
         )
         return seed
 
-    def _earlier_seed(self, role: str, arguments: Mapping[str, str], start: str) -> int | None:
+    def _earlier_seed(self, role: str, arguments: Mapping[str, object], start: str) -> int | None:
         if Start(None, start).is_first:
             return None
         entries = [entry for entry in self._journal.read(self._meeting) if entry.get("role") == role]

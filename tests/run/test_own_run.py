@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from preempt import Config, Guard, PreemptError
 from preempt._lifecycle import fingerprinting
-from preempt._run import series
+from preempt._run.earlier_run import EarlierRun
 from preempt._run.fingerprint import Fingerprint
 from preempt._script import settings
 from tests.run.starts import forget_fingerprints, stop_once, train
@@ -299,6 +299,14 @@ def test_a_jobs_only_training_goes_on_whatever_its_arguments(starts, monkeypatch
     assert began == [began_at]
 
 
+def test_an_agent_that_comes_back_with_another_hyperparameter_is_refused(starts, monkeypatch):
+    for fraction in ("0.1", "0.25"):
+        monkeypatch.setattr("sys.argv", [sys.argv[0], f"--dropout={fraction}"])
+        refusal = pytest.raises(PreemptError, match=r"--dropout on the command line was 0\.1 and is 0\.25")
+        with starts(), NO_ERROR if fraction == "0.1" else refusal:
+            train(stop_at=3)
+
+
 def test_a_dir_with_the_time_in_it_finds_its_run(starts):
     began = []
     for time_of_day in ("10-00-00", "10-45-07", "11-30-59"):
@@ -323,8 +331,8 @@ def test_passing_over_a_finished_training_reads_few_other_runs(starts, monkeypat
 
     with starts():
         script()
-    reads, read = [], series.EarlierRun.read
-    monkeypatch.setattr(series.EarlierRun, "read", lambda folder: reads.append(folder) or read(folder))
+    reads, read = [], EarlierRun.read
+    monkeypatch.setattr(EarlierRun, "read", lambda folder: reads.append(folder) or read(folder))
     with starts():
         script()
     assert 12 < len(reads) <= 12 * 9

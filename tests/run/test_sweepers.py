@@ -123,7 +123,13 @@ def as_hydra_plugin(rate, monkeypatch):
     return add_up(rate, rate == 2)
 
 
-@pytest.mark.parametrize("run_trial", [as_hyperopt, as_hydra_plugin])
+def as_wandb_command(rate, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setattr("sys.argv", ["train.py", f"--rate={rate}"])
+    return add_up(rate, rate == 2)
+
+
+@pytest.mark.parametrize("run_trial", [as_hyperopt, as_hydra_plugin, as_wandb_command])
 def test_other_sweepers(starts, monkeypatch, run_trial):
     with starts():
         [run_trial(rate, monkeypatch) for rate in (1, 2)]

@@ -27,6 +27,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def as_new_jobs(monkeypatch):
+    """Each guard of the test stands for a job of its own."""
+    internals.pretend_each_guard_has_a_new_process(monkeypatch)
+
+
 def count_to(limit, stop_at=None, **options):
     state = {"total": 0}
     with Guard(**{"dir": "run", **options}) as guard:
@@ -39,7 +45,7 @@ def count_to(limit, stop_at=None, **options):
     return guard, state["total"]
 
 
-def test_what_a_stop_raises_and_what_survives_it():
+def test_what_a_stop_raises_and_what_survives_it(as_new_jobs):
     with pytest.raises(Preempted) as caught:
         count_to(10, stop_at=4)
     stop = pickle.loads(pickle.dumps(caught.value))
@@ -50,8 +56,7 @@ def test_what_a_stop_raises_and_what_survives_it():
         Path("run/step-4").absolute(),
     )
     assert not isinstance(stop, Exception)
-    second, total = count_to(10)
-    third, _ = count_to(10)
+    (second, total), (third, _) = (count_to(10) for _ in "aa")
     assert (total, second.steps, second.restarts, second.finished) == (45, 10, 1, True)
     assert (third.run_id, third.restarts) == (second.run_id, 2)
 
@@ -77,7 +82,7 @@ def test_should_stop_leaves_the_saving_to_the_user():
         assert not guard.should_stop() and guard.steps == 3
 
 
-def test_the_users_own_files_come_back():
+def test_the_users_own_files_come_back(as_new_jobs):
     with Guard(dir="run") as guard:
         assert guard.resume() is None
 
@@ -93,7 +98,7 @@ def test_the_users_own_files_come_back():
         guard.step()
 
 
-def test_state_that_was_never_restored_is_never_saved():
+def test_state_that_was_never_restored_is_never_saved(as_new_jobs):
     count_to(3)
     before = sorted(Path("run").glob("step-*/*"))
     with pytest.raises(PreemptError, match="state"), Guard(dir="run"):
@@ -118,12 +123,12 @@ def test_the_folder_and_id_are_known_before_resume():
 @pytest.mark.parametrize("marked", [True, False])
 def test_a_finished_job_that_is_started_again_does_not_train(monkeypatch, marked):
     internals.pretend_restart(monkeypatch, "job")
-    count_to(3)
+    count_to(3, name="model")
     internals.pretend_restart(monkeypatch, "job", 1)
     if not marked:  # Killed between the final save and the mark.
-        Path("run/finished.json").unlink()
+        Path("run/model/finished.json").unlink()
     with pytest.raises(PreemptError, match="has finished"):
-        count_to(5)
+        count_to(5, name="model")
 
 
 def test_the_signals_that_it_owns():
@@ -212,10 +217,14 @@ def test_a_cleared_folder_keeps_no_memory_of_how_it_ended():
 def test_one_job_that_runs_one_command_twice_has_two_runs(monkeypatch):
     internals.pretend_restart(monkeypatch, "job")
     internals.pretend_each_guard_has_a_new_process(monkeypatch)
-    first, second = count_to(3, dir=None)[0], count_to(3, dir=None)[0]
+
+    def script():
+        return [count_to(limit, dir=None)[0] for limit in (3, 4)]
+
+    first, second = script()
     assert (second.dir.name, second.restarts) == (f"{first.dir.name}-run2", 0)
     internals.pretend_restart(monkeypatch, "job", 1)
-    assert [count_to(3, dir=None)[0].dir for _ in range(2)] == [first.dir, second.dir]
+    assert [guard.dir for guard in script()] == [first.dir, second.dir]
 
 
 def test_a_second_stage_in_one_folder_is_not_taken_for_finished(monkeypatch):
@@ -298,7 +307,7 @@ def test_a_save_before_its_step_warns_once(caplog):
     assert caplog.text.count("Call save() after step()") == 1
 
 
-def test_an_open_guard_pickles_as_a_new_one_with_its_options():
+def test_an_open_guard_pickles_as_a_new_one_with_its_options(as_new_jobs):
     with Guard(dir="run") as guard:
         guard.step()
         copy = pickle.loads(pickle.dumps(guard))

@@ -507,7 +507,8 @@ class Attempt:
             if life.event(Finished) is None:
                 self.ready()
             self.script.before_finish()
-            self.claim.before_finish(has_trained=self.steps > self.first_step)
+            others_may_train = life.independent and self.size > 1
+            self.claim.before_finish(has_trained=self.steps > self.first_step or others_may_train)
             if life.event(Finished):
                 return
             coordinator.check_children()

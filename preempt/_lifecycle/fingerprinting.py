@@ -7,7 +7,6 @@ the data, and no generator is moved.
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import os
 import sys
@@ -43,39 +42,42 @@ class TrainerSetup:
 
 def at_entry(config: Config) -> Fingerprint:
     """What is known as the guard is entered. The script may yet set its seed and build its model."""
-    training = Fingerprint(identity=of_trial(config), ranks=1)
-    training.arguments |= texts.of_command_line(sys.argv[1:])
-    training.add_context({"the code that leads to the guard": settings.lines_that_lead_here()}, {})
-    _add_surroundings(training)
-    return training
-
-
-def _add_surroundings(training: Fingerprint) -> None:
-    found = settings.around_the_guard()
-    training.add_context(found.arguments, found.variables)
-    training.arguments |= texts.of_variables(found.texts, os.environ)
+    lines = as_stored({"the code that leads to the guard": settings.lines_that_lead_here()})
+    arguments = {**texts.of_command_line(sys.argv[1:]), **lines}
+    return _with_surroundings(Fingerprint(identity=of_trial(config), arguments=arguments, ranks=1))
 
 
 def at_resume(
     entry: Fingerprint, config: Config, objects: Mapping[str, Any], setup: TrainerSetup | None
 ) -> Fingerprint:
     """Before a checkpoint is loaded into the `objects`."""
-    training = copy.deepcopy(entry)
-    training.identity = of_trial(config)
-    _add_surroundings(training)
+    training = _with_surroundings(dataclasses.replace(entry, identity=of_trial(config)))
     if setup is not None:
         objects = {"the model": setup.model}
-        training.identity |= as_stored(setup.identity)
-        training.add_context(settings.plain_values("", dict(setup.arguments)), {})
-    seed = training.initial_seed = torch.initial_seed()
+        arguments = _as_context(settings.plain_values("", dict(setup.arguments)))
+        training = training.extended(identity=as_stored(setup.identity), arguments=arguments)
+    modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
+    identity = {SIZE + name: _size(module) for name, module in modules.items()}
+    # A script that sets its rates by hand may have done so already.
+    identity |= of_optimizers(objects.values(), with_groups=not settings.source_has("param_groups"))
+    seed = torch.initial_seed()
     was_given = any(word.rpartition("=")[2] == str(seed) for word in sys.argv)
     if was_given or (seed < _LARGEST_CHOSEN_SEED and not settings.draws_its_seed()):
-        training.identity[SEED] = seed
-    modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
-    training.identity |= {SIZE + name: _size(module) for name, module in modules.items()}
-    training.identity |= of_optimizers(objects.values(), with_groups=not settings.source_has("param_groups"))
-    training.initial_weights = _digest_of_weights(modules.values())
-    return training
+        identity[SEED] = seed
+    weights = _digest_of_weights(modules.values())
+    return dataclasses.replace(
+        training.extended(identity=identity), initial_seed=seed, initial_weights=weights
+    )
+
+
+def _with_surroundings(training: Fingerprint) -> Fingerprint:
+    found = settings.around_the_guard()
+    arguments = _as_context(found.arguments) | texts.of_variables(found.texts, os.environ)
+    return training.extended(arguments=arguments, variables=_as_context(found.variables))
+
+
+def _as_context(values: Mapping[str, Any]) -> dict[str, Any]:
+    return as_stored({name: value for name, value in values.items() if texts.is_telling(name)})
 
 
 def of_trial(config: Config) -> dict[str, Any]:

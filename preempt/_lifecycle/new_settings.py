@@ -24,17 +24,16 @@ class NewSettings:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = {name: each for name, each in objects.items() if isinstance(each, dict)}
         self._wanted = {path: value for path, value, _holder, _key in self._leaves()}
-        self.earlier: Mapping[str, Any] = {}
-        """What `stored` has returned in the job that wrote the checkpoint."""
 
     def stored(self) -> dict[str, Any]:
         return as_stored(self._wanted)
 
-    def apply(self) -> None:
+    def apply(self, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is what `stored` has returned in the job that wrote the checkpoint."""
         wanted, applied = self.stored(), []
-        for path, loaded, holder, key in self._leaves() if self.earlier else ():
-            is_known = path in self.earlier and path in wanted
-            if is_known and wanted[path] != self.earlier[path] == as_stored({path: loaded})[path]:
+        for path, loaded, holder, key in self._leaves() if earlier else ():
+            is_known = path in earlier and path in wanted
+            if is_known and wanted[path] != earlier[path] == as_stored({path: loaded})[path]:
                 holder[key] = self._wanted[path]
                 applied.append(path)
         if applied:

@@ -45,12 +45,13 @@ class RunClaim:
         self._trained_in = self._start
         """The start of a job in which that was."""
         self._data, self._new_settings = TrainingData(), NewSettings({})
+        self._earlier_settings: Mapping[str, Any] = {}
         self._length: dict[str, int] = {}
         self._epochs_begun = 0
         self._is_restored = self._has_stepped = self._passes_its_epoch = False
         self._has_a_loop = not (script.is_enabled and settings.source_has("resume"))
         """Whether the script has come to a loop that may train. If we cannot see its loops, we assume so."""
-        script.on_loops_start = self._on_loops_start
+        script.call_when_loops_start(self._on_loops_start)
 
     @property
     def _is_deciding(self) -> bool:
@@ -88,7 +89,7 @@ class RunClaim:
         if "error" in reply:
             raise PreemptError(reply["error"])
         self._folder.adopt(RunInfo(**reply["run"]))
-        self._new_settings.earlier = reply["settings"]
+        self._earlier_settings = reply["settings"]
 
     def _take_fingerprint(self, ranks: int, objects: Mapping[str, Any] | None) -> None:
         self._now = dataclasses.replace(self._folder.at_entry, ranks=ranks)
@@ -98,9 +99,10 @@ class RunClaim:
         self._data.look_at_variables()
         if self._setup is not None:
             self._data.look_at("the training data", self._setup.data)
-        self._now.data, self._now.settings = self._data.summaries(), self._new_settings.stored()
+        data = self._data.summaries()
         # Data that no loader of ours reads is no part of the identity, but it still tells trainings apart.
-        self._now.variables |= as_stored({name: summary[:2] for name, summary in self._now.data.items()})
+        variables = as_stored({name: summary[:2] for name, summary in data.items()})
+        self._now = self._now.extended(data=data, variables=variables, settings=self._new_settings.stored())
 
     def _take_run(self) -> None:
         run = self._folder.claim(self._now)
@@ -115,7 +117,7 @@ class RunClaim:
         """The objects have been loaded, if there was a checkpoint."""
         self._is_restored = restored
         if restored:
-            self._new_settings.apply()
+            self._new_settings.apply(self._earlier_settings)
         if self._folder.held is None:
             return
         changes = list(self._then.identity_changes(self._now))
@@ -195,12 +197,12 @@ class RunClaim:
 
     def _refuse_late_changes(self) -> None:
         known = set(self._then.identity_changes(self._now))
-        now = self._now
-        now.data = self._data.summaries()
-        if now.trial:  # It may have suggested more parameters on the way.
-            now.identity |= fingerprinting.of_trial(self._config)
+        identity: dict[str, Any] = {}
+        if self._now.trial:  # It may have suggested more parameters on the way.
+            identity |= fingerprinting.of_trial(self._config)
         if self._setup is not None:
-            now.identity |= fingerprinting.of_optimizers(self._setup.optimizers())
+            identity |= fingerprinting.of_optimizers(self._setup.optimizers())
+        now = self._now = self._now.extended(identity=identity, data=self._data.summaries())
         changes = [each for each in self._then.identity_changes(now) if each not in known]
         if changes and self._is_restored and self._config.on_change != "continue":
             raise refusals.another_training(self._folder.path(), self._then, now)
@@ -209,7 +211,7 @@ class RunClaim:
         """A run that this job has finished has no loops, so it would pass for a longer one."""
         if not self._is_deciding:
             return
-        self._now.arguments |= self._length
+        self._now = self._now.extended(arguments=self._length)
         changes = list(Fingerprint(arguments=self._length).argument_changes(self._then))
         if changes and self._folder.info().finished_at is not None and not self._folder.job_waits():
             ((name, length),) = self._length.items()
@@ -266,10 +268,12 @@ class RunClaim:
         if self._is_a_repeat:
             new = new.without_what_varies(then)
         if self._is_restored and self._config.on_change != "continue":
-            new.identity, new.data = new.identity | then.identity, new.data | then.data
+            new = new.extended(identity=then.identity, data=then.data)
         # Until its first step, a script that has loaded its own weights may still be refused for that.
         if then.ranks and (self._is_restored or (then.has_loaded_weights(new) and not self._has_stepped)):
-            new.initial_seed, new.initial_weights = then.initial_seed, then.initial_weights
+            new = dataclasses.replace(
+                new, initial_seed=then.initial_seed, initial_weights=then.initial_weights
+            )
         is_passing_over = self._is_restored and not self._has_stepped
         if new != then or not is_passing_over:
             start = [self._start.key, self._start.number]

@@ -29,7 +29,7 @@ _TOLERANCE = 0.02
 """Data that a GPU has computed is not the same to the last bit on each start."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Fingerprint:
     """The names of the fields are stored keys."""
 
@@ -134,10 +134,10 @@ class Fingerprint:
         )
         return dataclasses.replace(self, arguments=arguments, variables=variables)
 
-    def add_context(self, arguments: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
-        """Both hold the script's own values."""
-        self.variables |= as_stored({name: v for name, v in variables.items() if texts.is_telling(name)})
-        self.arguments |= as_stored({name: v for name, v in arguments.items() if texts.is_telling(name)})
+    def extended(self, **parts: Mapping[str, Any]) -> Fingerprint:
+        """With more entries in the fields of these names."""
+        merged = {name: {**getattr(self, name), **entries} for name, entries in parts.items()}
+        return dataclasses.replace(self, **merged)  # type: ignore[arg-type]
 
 
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ _SIGNS = np.random.RandomState(0).choice([-1.0, 1.0], (2, _BLOCKS * _BLOCK_LENGT
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class DataPart:
     """One tensor, list or dataset in a variable."""
 
     address: tuple[int, str]
@@ -63,7 +63,7 @@ class TrainingData:
     """
 
     def __init__(self) -> None:
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, DataPart] = {}
         self._trained_on: set[str] = set()
         self._datasets_at_resume: set[str] = set()
         self._first_loader: Any = None
@@ -100,7 +100,7 @@ class TrainingData:
         names = [name for name in self._parts if name in trained_on or not only_trained_on]
         return {name: self._parts[name].summary for name in names}
 
-    def _add(self, parts: dict[str, Part]) -> None:
+    def _add(self, parts: dict[str, DataPart]) -> None:
         """A part that we know may have been loaded from the checkpoint since."""
         known = {part.address for part in self._parts.values()}
         self._parts = {name: part for name, part in parts.items() if part.address not in known} | self._parts
@@ -110,8 +110,8 @@ class TrainingData:
         self._trained_on |= {name for name, part in self._parts.items() if part.address in addresses}
 
 
-def _of_variables() -> dict[str, Part]:
-    found: dict[str, Part] = {}
+def _of_variables() -> dict[str, DataPart]:
+    found: dict[str, DataPart] = {}
     summaries: dict[int, list[Any] | None] = {}
     for frame in frames.user_frames():
         values = [(name, value) for name, value in frames.variables(frame).items() if _may_be_data(value)]
@@ -122,7 +122,7 @@ def _of_variables() -> dict[str, Part]:
     return found
 
 
-def _of_value(name: str, value: Any, summaries: dict[int, list[Any] | None]) -> dict[str, Part]:
+def _of_value(name: str, value: Any, summaries: dict[int, list[Any] | None]) -> dict[str, DataPart]:
     """`summaries` has those that were made already, by the objects' ids."""
     found = {}
     for path, part in _parts(name, value):
@@ -131,7 +131,7 @@ def _of_value(name: str, value: Any, summaries: dict[int, list[Any] | None]) -> 
             with contextlib.suppress(Exception):  # It may be a stream with no length, or a closed file.
                 summaries[id(part)] = _summary(part)
         if summary := summaries[id(part)]:
-            found[path] = Part(_address(part), summary, _is_a_dataset(value))
+            found[path] = DataPart(_address(part), summary, _is_a_dataset(value))
     return found
 
 

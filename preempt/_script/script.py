@@ -53,8 +53,7 @@ class Script:
         self._loops_have_started = self._has_called_resume = self._is_first_attempt = self._is_asked = False
         self._on_arrival: Callable[[bool], None] = lambda _: None
         self._tracer: Tracer | None = None
-        self.on_loops_start: Callable[[], None] = lambda: None
-        """Called above the script's first loop that may train, which every attempt passes."""
+        self._on_loops_start: Callable[[], None] = lambda: None
 
     def close(self) -> None:
         """Lets go of all that is the script's. Also for one that turns out to save by itself."""
@@ -120,6 +119,10 @@ class Script:
 
     # The loops.
 
+    def call_when_loops_start(self, callback: Callable[[], None]) -> None:
+        """For the place above the script's first loop that may train, which every attempt passes."""
+        self._on_loops_start = callback
+
     def on_guards_loop(self) -> None:
         """The script begins one of the guard's loops."""
         if self._follows_loops and not self._loops_have_started:
@@ -133,7 +136,7 @@ class Script:
         self._loops_have_started = True
         self.stop_waiting()
         if is_in_time:
-            self.on_loops_start()
+            self._on_loops_start()
             search.start_anew()
         if self._is_first_attempt:
             loaded.note_settings(self._tracked, self._notes.settings)

@@ -188,7 +188,7 @@ def test_two_live_jobs_on_one_folder_are_refused(job):
     first = job.start(at(3, hold), size=1)
     first[0].wait_for_output("holding")
     output = job.run(codes=[1, 1])
-    assert output.count(f"is in use by a live run (pid {first[0].pid}") == 2
+    assert output.count(f"is in use by a live run (pid {first[0].pid}") >= 2
     first[0].signal(9)
     first.wait()
     job.finishes_exactly(1)

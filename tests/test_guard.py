@@ -215,16 +215,14 @@ def test_a_cleared_folder_keeps_no_memory_of_how_it_ended():
 
 
 def test_one_job_that_runs_one_command_twice_has_two_runs(monkeypatch):
-    internals.pretend_restart(monkeypatch, "job")
     internals.pretend_each_guard_has_a_new_process(monkeypatch)
-
-    def script():
-        return [count_to(limit, dir=None)[0] for limit in (3, 4)]
-
-    first, second = script()
+    starts = []
+    while len(starts) < 2:
+        internals.pretend_restart(monkeypatch, "job", len(starts))
+        starts.append([count_to(limit, dir=None)[0] for limit in (3, 4)])
+    (first, second), again = starts
     assert (second.dir.name, second.restarts) == (f"{first.dir.name}-run2", 0)
-    internals.pretend_restart(monkeypatch, "job", 1)
-    assert [guard.dir for guard in script()] == [first.dir, second.dir]
+    assert [guard.dir for guard in again] == [first.dir, second.dir]
 
 
 def test_a_second_stage_in_one_folder_is_not_taken_for_finished(monkeypatch):

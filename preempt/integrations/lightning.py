@@ -24,7 +24,8 @@ else:
     _Callback = type("_Callback", tuple(package.Callback for package in private.installed()), {})
 
 # Only now: without Lightning, `installed` says what to install, and these would miss one of its dependencies.
-from preempt.integrations._lightning import launch, public, trackers
+from preempt.integrations._lightning import checkpoint_files, launch, public, trackers
+from preempt.integrations._lightning.predictions import Predictions
 
 
 class PreemptCallback(GuardedCallback, _Callback):
@@ -32,10 +33,11 @@ class PreemptCallback(GuardedCallback, _Callback):
 
     `config` is a `Config`, a mapping or a `DictConfig`, and `options` override it. Each `fit` runs inside
     a guard of its own, and a stop leaves it as `Preempted`. `validate`, `test` and `predict` have none:
-    a stop ends them at their next batch, and they run again in the job's next start.
+    they run again in the job's next start, where what `predict` had written is taken back first.
     """
 
     _METHOD = "fit"
+    _predictions: Predictions | None = None
 
     # `config` is not positional-only here: LightningCLI and Hydra's `instantiate` pass it by name.
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, **options: Any) -> None:
@@ -47,6 +49,35 @@ class PreemptCallback(GuardedCallback, _Callback):
                 "this PreemptCallback was added after trainer.fit() had begun, by configure_callbacks() "
                 "perhaps, which is too late to guard it. Pass it in Trainer(callbacks=[...])."
             )
+        if stage == "predict":
+            self._predictions = Predictions.of(trainer)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint_files.follow_moved_file(trainer, checkpoint)
+
+    def on_predict_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, *_indices: Any, **_: Any
+    ) -> None:
+        if self._predictions is not None:
+            self._predictions.begin(batch)
+
+    def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._predictions is not None:  # This rank may have had no batch.
+            self._predictions.begin(None)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end_predictions(completed=True)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_predictions(completed=False)
+
+    def _end_predictions(self, *, completed: bool) -> None:
+        if self._predictions is not None:
+            self._predictions.end(completed=completed)
+            self._predictions = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_predictions": None}
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._in_charge:

@@ -6,6 +6,7 @@ from typing import Any
 
 from preempt.checkpoint.manager import Restored
 from preempt.integrations._lightning import loggers, state
+from preempt.integrations._lightning.checkpoint_files import CheckpointFiles
 from preempt.integrations._trainers import TrainerAdapter, by_class
 
 
@@ -16,6 +17,10 @@ class LightningAdapter(TrainerAdapter):
         restored = super().resume()
         if restored is not None or self.attempt.run.requeues:
             self.enter_context(loggers.saving_config_again(self.trainer))
+        saved = self.own.saved.get("checkpoint_files", {})
+        self.checkpoint_files = self.enter_context(CheckpointFiles(self.trainer, self.attempt, saved))
+        if restored is not None:
+            self.checkpoint_files.follow_dirpaths()
         return restored
 
     def learned(self) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers
 from preempt.integrations._lightning.adapter import LightningAdapter
-from preempt.integrations._lightning.checkpoint_names import reusing_lost_names
 from preempt.integrations._lightning.loaders import Loaders
 from preempt.integrations._patches import nothing
 
@@ -79,13 +78,15 @@ class Fit(LightningAdapter):
         self.enter_context(self._loaders)  # Already: `estimated_stepping_batches` loads the data early.
         if restored is not None:
             self._path, self._resized = restored.path, restored.world_size != self.trainer.world_size
-            loggers.reopen(self.trainer, self.own.saved.get("loggers", {}))
+        logs = loggers.Logs(self.trainer, self.attempt, self.own.saved, is_resumed=restored is not None)
+        self._logs = self.enter_context(logs)
         if self.trainer.is_global_zero:
             trackers.follow(self.trainer, self.guard)
 
     def _read(self, read: Callable[..., None], path: Any = None, **options: Any) -> None:
         self._reading.close()  # The learning-rate finder reads files of its own.
         if self._path is None or self._lightning_saved_later(path):
+            self.checkpoint_files.ignore_save()
             read(path, **options)
             return
         checkpoint = file.read(self.trainer, read, self._path, **options)
@@ -110,7 +111,7 @@ class Fit(LightningAdapter):
         if self._checkpoint is not None or private.get(trainer, "restarting"):
             self._loaders.unload()
         step = self._checkpoint["global_step"] if self._checkpoint else trainer.global_step
-        self.enter_context(reusing_lost_names(trainer, self.attempt.dir, step))
+        self.checkpoint_files.begin(step)
         self._wrap("run epochs", self._run_epochs)
         self._wrap("begin epoch", self._begin_epoch)
         self._wrap("run batch", self._run_batch)
@@ -119,6 +120,7 @@ class Fit(LightningAdapter):
         if self._checkpoint is None:
             self.attempt.advance_to(trainer.global_step)
             self.attempt.script.arrive()
+            self._logs.begin(is_restored=False)
         else:
             self._begin_restore()
         return run()
@@ -142,6 +144,8 @@ class Fit(LightningAdapter):
         pruning.load(trainer, self.shared.saved.get("masks", {}))
         state.load(trainer, saved["state"], self.shared.saved)
         self.attempt.script.arrive()
+        self.checkpoint_files.translate_attributes()
+        self._logs.begin(is_restored=True, final=self._resume_before is Before.END)
         if self._resume_before is Before.END and not self.attempt.finished:
             trainer.should_stop = False  # This is a new job, which may train for longer.
         self._loaders.finish_restore(inside=self._resume_before in _INSIDE_AN_EPOCH, resized=self._resized)
@@ -235,7 +239,8 @@ class Fit(LightningAdapter):
                 "place": self._before.value,
                 "began_at": self._began_at,
                 "validation_s": self.validation_s,
-                "loggers": loggers.versions(self.trainer),
+                **self._logs.capture(),
+                "checkpoint_files": self.checkpoint_files.capture(final=self._before is Before.END),
                 "loaders": self._loaders.state_dict(inside=self._before in _INSIDE_AN_EPOCH),
                 "state": state.capture(self.trainer),
                 "rng": rng.capture(),

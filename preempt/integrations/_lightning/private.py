@@ -96,6 +96,8 @@ _IN_MODULES = {
         "_MaxSizeCycle:_consumed",
     ),
     "callbacks": (
+        "ModelCheckpoint._save_checkpoint",
+        "ModelCheckpoint._remove_checkpoint",
         "LearningRateFinder:_early_exit",
         "BatchSizeFinder:_early_exit",
         "ModelPruning:_original_layers _parameters_to_prune",
@@ -362,6 +364,13 @@ def load_unsaved_state(trainer: Any, state: dict[str, Any]) -> None:
 
 def callback_state(callback: Any) -> dict[str, Any]:
     return _some(callback, _OF_CALLBACKS)
+
+
+@contextlib.contextmanager
+def wrap_checkpoint_files(callback: Any, write: Any, delete: Any) -> Iterator[None]:
+    """Wrap how a `ModelCheckpoint` writes a file and deletes one. Both get `(stock, trainer, filepath)`."""
+    with wrapped(callback, "_save_checkpoint", write), wrapped(callback, "_remove_checkpoint", delete):
+        yield
 
 
 def clocks(trainer: Any) -> dict[str, tuple[Any, str]]:

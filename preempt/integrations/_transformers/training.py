@@ -28,6 +28,7 @@ from preempt.guard import Guard
 from preempt.integrations._patches import nothing, replaced, wrapped
 from preempt.integrations._transformers import private, trl
 from preempt.integrations._transformers.files import NativeFiles
+from preempt.integrations._transformers.outputs import Outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Training(NativeFiles):
                 private.replace(trainer, "output dir", lambda trial: str(self.attempt.dir / "output"))
             )
         self.callback(self._close_loaders)
+        self._outputs = self.enter_context(Outputs(trainer, self.attempt, self.own.saved.get("outputs", {})))
         if restored is None:
             return train(asked_for)
         later = re.search(r"checkpoint-(\d+)/?$", str(asked_for))
@@ -313,6 +315,7 @@ class Training(NativeFiles):
                 "boards": [board.logging_dir for board in self.callbacks(TensorBoardCallback)],
                 "loaders": loaders,
                 "rng": now,
+                "outputs": self._outputs.capture(final=at.final),
                 "trl": trl.capture(trainer),
                 "gradients": gradients.capture([self._outside_model()]),
             }

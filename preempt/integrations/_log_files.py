@@ -20,14 +20,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from preempt._lifecycle.attempt import Attempt
 from preempt.integrations._notes import read_note, write_note
 
 NOTE = "log-files.json"
-_EVENT_FILES = "events.out.tfevents.*"
+_EVENT_FILES = "events.out.tfevents.[0-9]*"
+_CLOCK_MARGIN_S = 5
 Snapshot = dict[str, Any]
-Writer = list[str]
-"""A folder, and the part of an event file's name that tells which process wrote it."""
+Writer = list[Any]
+"""A folder, the part of an event file's name that tells which process wrote it, and when that one began."""
 
 
 class LogFiles:
@@ -88,7 +91,7 @@ class LogFiles:
         if has_checkpoint or self._attempt.run.requeues:
             return note
         # A new job starts over. Where it logs to another folder, the logs of the earlier job stay.
-        folders = [folder for folder, _mark in self._writers]
+        folders = [each[0] for each in self._writers]
         return {
             **note,
             "writers": [each for each in note.get("writers", []) if each[0] in folders],
@@ -111,16 +114,17 @@ class LogFiles:
 
 def _own_writers(folders: Iterable[str]) -> list[Writer]:
     mark = f".{socket.gethostname()}.{os.getpid()}."
-    return [[os.path.realpath(folder), mark] for folder in folders if "://" not in folder]
+    began_at = int(psutil.Process().create_time()) - _CLOCK_MARGIN_S  # An older process may have had our id.
+    return [[os.path.realpath(folder), mark, began_at] for folder in folders if "://" not in folder]
 
 
 def _sizes(writers: Iterable[Writer]) -> dict[str, int]:
     return {
         str(path): path.stat().st_size
-        for folder, mark in writers
+        for folder, mark, began_at in writers
         for pattern in (_EVENT_FILES, f"*/{_EVENT_FILES}")  # `add_scalars` makes subfolders.
         for path in Path(folder).glob(pattern)
-        if mark in path.name
+        if mark in path.name and int(path.name.split(".")[3]) >= began_at
     }
 
 

@@ -11,7 +11,7 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from preempt._context import RunContext
@@ -75,13 +75,13 @@ def _first_call_at(_pid: int) -> float:
     return time.time()
 
 
-def derived_name(ordinal: str) -> str:
+def derived_name(ordinal: str, words: Iterable[str] | None = None) -> str:
     """The digest of the arguments lets each rank name a new run alone, while other commands start theirs.
 
     It has no say in which run a training goes on with. `series.py` decides that.
     """
     # torch.distributed.launch gives each rank an argument of its own.
-    arguments = [word for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
+    arguments = [word for word in words or sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
     return f"{script()}-{tag(*arguments)}-{ordinal}"
 
 

@@ -12,6 +12,16 @@ from types import FrameType
 from typing import Any
 
 _LIBRARY_FOLDERS = ("<frozen", *(f"{sysconfig.get_path(kind)}{os.sep}" for kind in ("stdlib", "purelib")))
+_FRAMEWORKS = {
+    "torch",
+    "lightning",
+    "lightning_fabric",
+    "pytorch_lightning",
+    "transformers",
+    "accelerate",
+    "trl",
+}
+"""These are libraries wherever they lie, since people often install them from a checkout."""
 _LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
 
 _installed_projects: set[str] = set()
@@ -35,7 +45,8 @@ def adopt(namespace: Mapping[str, Any]) -> None:
 def is_users(namespace: Mapping[str, Any]) -> bool:
     """Whether the module with these globals is the user's own, and no library."""
     package = package_name(namespace)
-    if package == "preempt":
+    is_a_package = bool(namespace.get("__package__"))  # The user's own script may be called lightning.py.
+    if package == "preempt" or (package in _FRAMEWORKS and is_a_package):
         return False
     if package in _installed_projects:
         return True

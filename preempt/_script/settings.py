@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -86,6 +87,17 @@ def lines_that_lead_here() -> str:
 def argument_names(frame: FrameType) -> list[str]:
     found = inspect.getargs(frame.f_code)
     return [name for name in (*found.args, found.varargs, found.varkw) if name and name != "self"]
+
+
+def read_by_methods(owner: object) -> dict[str, Any]:
+    """The global and enclosing variables that the user's methods of an object read."""
+    found: dict[str, Any] = {}
+    for cls in type(owner).__mro__:
+        for method in vars(cls).values() if frames.is_users(namespace_of(cls)) else ():
+            with contextlib.suppress(TypeError, ValueError):  # It is no function, or a variable has no value.
+                variables = inspect.getclosurevars(method)
+                found |= {**variables.globals, **variables.nonlocals}
+    return found
 
 
 def source_has(*names: str) -> bool:

@@ -79,7 +79,9 @@ def test_a_finished_run_is_not_handed_to_other_arguments(monkeypatch, words, eva
         except PreemptError as error:
             totals.append(str(error))
     assert totals[0] == 3
-    assert ("--drop on the command line was None and is 0.5 now" in totals[1]) if is_refused else totals[1] == 3
+    assert (
+        ("--drop on the command line was None and is 0.5 now" in totals[1]) if is_refused else totals[1] == 3
+    )
 
 
 @pytest.mark.parametrize("words", [[], ["--drop", "0.5"]])

@@ -12,11 +12,12 @@ import dataclasses
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from preempt._run import run_dir
+from preempt._run import run_dir, texts
 from preempt._run.files import read_json, write_json
 from preempt.integrations._lightning import file, private
 
@@ -33,11 +34,12 @@ class Owner:
     fit: int
     """Numbers the calls of `fit` that share a `default_root_dir`."""
     command: str
-    """Stands for the script and its arguments."""
+    """Stands for the script and its arguments, without the dates and node names in those."""
 
     @classmethod
     def of_next_fit(cls, job: str, trainer: Any) -> Owner:
-        return cls(job, next(_fits[trainer.default_root_dir]), run_dir.derived_name(""))
+        command = run_dir.derived_name("", map(texts.steady_part, sys.argv[1:]))
+        return cls(job, next(_fits[trainer.default_root_dir]), command)
 
     @classmethod
     def of_file(cls, path: object) -> Owner | None:

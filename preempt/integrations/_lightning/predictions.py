@@ -16,7 +16,7 @@ import collections
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from preempt._exact import plain
 from preempt._run import run_dir
 from preempt._run.job import current_job
 from preempt._run.start import Start
-from preempt._script import fingerprints
+from preempt._script import fingerprints, settings
 from preempt.integrations import _output_notes
 from preempt.integrations._lightning import private
 from preempt.integrations._patches import wrapped
@@ -97,8 +97,11 @@ class Predictions:
         apply_to_collection(
             trainer.predict_dataloaders, DataLoader, lambda each: lengths.append(_length(each))
         )
-        done = [_counts(writer, (int, list, set, dict)) for writer in self._writers]
-        done.append(_counts(trainer.lightning_module, (set,)))
+        done = [_counts(vars(writer), (int, list, set, dict)) for writer in self._writers]
+        done += [
+            _counts(settings.read_by_methods(writer), (int, list, set, dict)) for writer in self._writers
+        ]
+        done.append(_counts(vars(trainer.lightning_module), (set,)))
         task = os.environ.get("SLURM_PROCID"), run_dir.number_in_sweep(RunContext.current().sweep)
         return plain.digest([run_dir.script(), task, lengths, done])
 
@@ -119,7 +122,7 @@ def _length(loader: DataLoader[Any]) -> int | None:
     return None
 
 
-def _counts(owner: object, kinds: tuple[type, ...]) -> dict[str, int]:
-    """The values of the attributes that are numbers, and the lengths of the others."""
-    found: dict[str, Any] = {name: value for name, value in vars(owner).items() if isinstance(value, kinds)}
+def _counts(variables: Mapping[str, Any], kinds: tuple[type, ...]) -> dict[str, int]:
+    """The values of the variables that are numbers, and the lengths of the others."""
+    found: dict[str, Any] = {name: value for name, value in variables.items() if isinstance(value, kinds)}
     return {name: len(value) if isinstance(value, Sized) else int(value) for name, value in found.items()}

@@ -203,3 +203,23 @@ def test_ranks_that_share_a_file_are_killed(sandbox):
         ranks = sandbox.ranks(*calling(rank_of_two, dies_at), size=2, env=env, preload=PRELOAD)
         assert (ranks.wait() == [0, 0]) == (dies_at is None), ranks.output
     assert sorted(row for row in rows(sandbox.folder) if row != "header") == list("01234567")
+
+
+def test_a_writer_that_skips_what_a_variable_lists_as_done_keeps_its_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = Path("rows")
+    rows.touch()
+
+    class Skips(Appends):
+        def write(self, prediction):
+            if prediction not in done:
+                with rows.open("a") as file:
+                    print(prediction, file=file)
+
+    for restart, dies_at in enumerate((3, None)):
+        internals.pretend_restart(monkeypatch, "job", restart)
+        done = set(map(int, rows.read_text().split()))
+        with contextlib.suppress(ZeroDivisionError):
+            trainer = pl.Trainer(callbacks=[Skips(), PreemptCallback()], **QUIET)
+            trainer.predict(Model(dies_at), DataLoader(range(5)))
+    assert rows.read_text().split() == list("01234")

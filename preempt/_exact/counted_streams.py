@@ -53,6 +53,7 @@ class CountedStream:
     def __init__(self, loader: Any, *, loader_counts: bool) -> None:
         self._loader, self._dataset = loader, loader.dataset
         self.loader_counts = loader_counts
+        self._ranks = rank_and_size()[1]  # The final save may come after the process group is destroyed.
 
     @property
     def is_single(self) -> bool:
@@ -78,7 +79,7 @@ class CountedStream:
             state = dataset.state_dict(samples, self._loader.num_workers, getattr(dataset, "batch_size", 1))
         else:
             ranks_with_same_samples = getattr(dataset, "replication", None) or 1
-            state = dataset.state_dict(samples * rank_and_size()[1] // ranks_with_same_samples, True)
+            state = dataset.state_dict(samples * self._ranks // ranks_with_same_samples, True)
         return plain.encode(state)
 
     def load(self, state: Any) -> None:

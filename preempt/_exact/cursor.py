@@ -92,6 +92,7 @@ class Cursor:
 
     def _bind(self, loader: Any) -> None:
         self.loader = loader
+        self._ranks = rank_and_size()[1]  # The final save may come after the process group is destroyed.
         self._adapter = adapter = LoaderAdapter(loader, exact=self._exact, looks_inside=self._looks_inside)
         self._owned = owned = adapter.find_owned_state()
         is_lasting = functools.partial(_is_lasting, self._lasting)
@@ -346,7 +347,7 @@ class Cursor:
         return {
             "batches": adapter.length(),
             "samples": samples,
-            "ranks": rank_and_size()[1],
+            "ranks": self._ranks,
             "workers": adapter.workers,
         }
 

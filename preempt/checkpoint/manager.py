@@ -239,7 +239,8 @@ class CheckpointManager:
             try:
                 future.set_result(self._commit(save, step, info))
             except BaseException as error:
-                future.set_exception(error)
+                if not future.done():  # Else a failure of the job has interrupted one of its callbacks.
+                    future.set_exception(error)
 
         try:
             save.take(tracked, private, hooks)

@@ -15,6 +15,7 @@ import contextlib
 import inspect
 import math
 import os
+import pickle
 import queue
 import signal
 import time
@@ -83,8 +84,17 @@ def run(
     call = inspect.signature(stock).bind(trainer, *args, **kwargs)
     if "weights_only" in call.signature.parameters and _may_hold_objects(job, call.arguments):
         call.arguments["weights_only"] = False
+    path = call.arguments.get("ckpt_path")
+    is_local_hpc_file = hpc_files.is_hpc_file(path) and os.path.exists(str(path))
+    if is_local_hpc_file:
+        call.arguments.update(file.options_for_loading(trainer, stock, Path(str(path))))
     with AutoRequeue(job, config, trainer):
-        return stock(*call.args, **call.kwargs)
+        try:
+            return stock(*call.args, **call.kwargs)
+        except pickle.UnpicklingError:
+            if is_local_hpc_file:
+                file.refuse_objects(Path(str(path)))
+            raise
 
 
 def _may_hold_objects(job: Job, arguments: dict[str, Any]) -> bool:

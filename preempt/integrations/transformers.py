@@ -1,7 +1,8 @@
 """`PreemptCallback`: all that a Hugging Face `Trainer` needs.
 
 A callback is given neither the trainer nor an exception, so `Trainer.train` is wrapped, and runs inside a
-guard if the trainer has this callback. All other changes are to that one trainer, for that one call.
+guard if the trainer has this callback. Its uploads are wrapped too (see `hub`). All other changes are to
+that one trainer, for that one call.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from preempt.errors import ConfigError
 from preempt.guard import attempt_of
 from preempt.integrations._patches import wrap_for_good
 from preempt.integrations._trainers import GuardedCallback
-from preempt.integrations._transformers import private, public
+from preempt.integrations._transformers import hub, private, public
 from preempt.integrations._transformers.training import Training
 
 __all__ = ["PreemptCallback"]
@@ -47,6 +48,7 @@ class PreemptCallback(GuardedCallback, TrainerCallback):
 
     def _patch_trainer(self) -> None:
         wrap_for_good(Trainer, "train", _train)
+        hub.patch_trainer()
 
 
 def _train(

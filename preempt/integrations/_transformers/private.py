@@ -111,6 +111,11 @@ def saving_methods(trainer: Any) -> list[Any]:
     return [getattr(trainer, name, None) for name in ("_save", _name("save optimizer"), _name("save scaler"))]
 
 
+def pushing_methods() -> list[str]:
+    """Those that upload `output_dir`."""
+    return [name for name in ("push_to_hub", "_push_from_checkpoint") if hasattr(Trainer, name)]
+
+
 def save_model(trainer: Any, folder: str) -> None:
     """Without the flag, `save_model` would push to the Hub. Subclasses go by it too."""
     flagged = "_internal_call" in inspect.signature(Trainer.save_model).parameters

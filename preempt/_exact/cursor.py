@@ -12,7 +12,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from preempt._exact import parts, plain, set_epoch, stored, webdataset_stages
 from preempt._exact.counted_pass import CountedPass
@@ -34,6 +34,23 @@ Lasting = Callable[[], Iterable[object]]
 def check_loader(loader: object) -> None:
     if isinstance(loader, str | bytes) or not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
         raise ConfigError(f"cannot take batches from {loader!r:.80}. Pass a DataLoader or another iterable.")
+
+
+class SavedPass(NamedTuple):
+    """What a cursor's state says of its newest pass. The order of the fields is stored."""
+
+    batches: int | None
+    samples: int | None
+    ranks: int
+    passes: int
+    position: int | None
+    """None if the pass is over."""
+
+    @classmethod
+    def of(cls, state: State) -> SavedPass:
+        saved = stored.decode(stored.CURSOR, state)
+        size, position = saved["size"], None if saved["open_pass"] is None else saved["position"]
+        return cls(size["batches"], size["samples"], size["ranks"], saved["passes"], position)
 
 
 class Cursor:
@@ -176,6 +193,17 @@ class Cursor:
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    def was_resized_since(self, saved: SavedPass) -> bool:
+        """Whether it has another length, and not only because the script gives each epoch its own."""
+        size = self._size()
+        if not saved.batches or not size["batches"] or saved.batches == size["batches"]:
+            return False
+        if saved.ranks != size["ranks"] or saved.position is not None:
+            return True
+        # A sampler that sorts by length makes a few batches more or less in each epoch.
+        differs_much = abs(size["batches"] - saved.batches) > 0.2 * saved.batches
+        return differs_much and saved.samples == size["samples"] and _is_lasting(self._lasting, self.loader)
 
     @property
     def can_skip(self) -> bool:

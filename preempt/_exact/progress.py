@@ -12,21 +12,26 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
+import torch
+
 from preempt._exact import gradients, plain, rng, stored
-from preempt._exact.cursor import Cursors, check_loader
+from preempt._exact.cursor import Cursor, Cursors, SavedPass, check_loader
 from preempt._exact.ddp import fix_buckets
+from preempt._exact.early_end import stays_ended_early
 from preempt._exact.loops import OWN_LOOP, BatchLoop, EpochLoop, LoopAction, LoopPosition, ResumePoint
 from preempt._exact.other_loaders import check_steady_persistent_loaders, steady_persistent_loaders
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
+from preempt._exact.schedules import PassSize, Schedules
 from preempt._exact.source import END
 from preempt._log import log
+from preempt._script import exits
 from preempt._script.notes import EPOCH_TOP, LOOPS_END
 from preempt._script.places import GuardsLoops
-from preempt._script.route import Role
+from preempt._script.route import Role, RunningLoop
 from preempt._script.script import Script
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
@@ -66,16 +71,18 @@ class Progress:
         script: Script,
         *,
         exact: bool = True,
+        on_change: str = "refuse",
         on_epoch_start: Callable[[], None] = lambda: None,
     ) -> None:
         self._host, self._script, self._exact = host, script, exact
-        self._on_epoch_start = on_epoch_start
+        self._on_epoch_start, self._on_change = on_epoch_start, on_change
         script.call_on_arrival(self._arrive_in_own_loop)
         self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
         self._cursors = Cursors(exact=exact, lasting=script.lasting_objects if script.is_enabled else None)
         self._saved: rng.State = {}  # The loaded checkpoint, until its resume point is reached.
         self._point: ResumePoint | None = None
+        self._loaded_final: rng.State | None = None  # A finished run's last state, until an epoch begins.
         self._first_rng: rng.State = {}  # As it was at the first attempt's `resume()`.
 
         self._epochs = EpochLoop()
@@ -95,12 +102,18 @@ class Progress:
         self._has_its_rng = False  # The script has come back to such a loop, and has its random state.
         self._epochs_have_loops = True  # Else no checkpoint is from the middle of an epoch.
 
+        self._schedules = Schedules(may_refuse=on_change == "refuse")
+        self._tracked_as_built: list[Any] = []
+        self._saved_passes: dict[str, SavedPass] = {}  # The checkpoint's, until the schedules have followed.
+        self._early_exit: exits.Exit | None = None  # How the script has left its newest outermost loop.
+
         # The step count at the newest time that:
         self._counted_at = 0  # steps were added to the epoch's record;
         self._handed_at = -1  # a batch was handed out;
         self._accumulating_at = -1  # a loop ended with batches that had no step yet.
 
         self._undo = contextlib.ExitStack()
+        self._undo.callback(self._schedules.close)
         if exact:
             self._undo.enter_context(steady_persistent_loaders(lambda: host.steps))
 
@@ -112,6 +125,18 @@ class Progress:
         if not isinstance(name, str):
             raise ConfigError(f"name={name!r} must be a string, such as 'train'")
         return Batches(self, loader, name, None if until_step is None else _count("until_step", until_step))
+
+    def before_load(self, objects: Iterable[Any]) -> None:
+        """Called at `resume()`, while what it tracks is still as the script has built it."""
+        self._tracked_as_built = list(objects)
+        self._note_schedulers()
+
+    def _note_schedulers(self) -> None:
+        """The script's variables may hold more of them, which are restored only when it is back."""
+        search = self._script.search
+        nodes = search.nodes_of(torch.optim.lr_scheduler.LRScheduler) if search else []
+        found = [node.reference() for node in nodes]
+        self._schedules.note([*self._tracked_as_built, *found])
 
     def begin(self, objects: list[Any]) -> None:
         """Called at `resume()`, with what it tracks, before any `load_state_dict`."""
@@ -130,7 +155,7 @@ class Progress:
 
     def close(self) -> None:
         self.freeze()
-        self._running, self._outermost = {}, None
+        self._running, self._outermost, self._tracked_as_built = {}, None, []
         with self._undo:
             self._cursors.close()
 
@@ -145,6 +170,10 @@ class Progress:
         """This rank's state. `final` marks the last save of a run, from which a longer one may go on."""
         if self._resume_point():
             return stored.encode(stored.PROGRESS, self._saved)
+        loaded = self._untouched_final()
+        if final and loaded:
+            # This job had nothing to train, so a longer one must go on from the same place.
+            return stored.encode(stored.PROGRESS, loaded)
         self._count_steps()
         steps, epochs, now = self._host.steps, self._epochs, rng.capture()
         outside_epochs = {loop.name for loop in self._running.values() if loop.epoch is None}
@@ -191,8 +220,16 @@ class Progress:
             "loaders": loaders,
             "resume_point": point and point.state_dict(),
             "untracked_steps": untracked,
+            "schedules": self._schedules.state_dict(),
+            "pass_sizes": {name: list(each) for name, each in self._saved_passes.items()},
+            "early_exit": self._describe_final_exit() if final else None,
         }
         return stored.encode(stored.PROGRESS, state)
+
+    def _untouched_final(self) -> rng.State:
+        """The loaded checkpoint, if it is a finished run's and this job has not trained since. Else empty."""
+        loaded = self._loaded_final
+        return loaded if loaded and loaded["steps"] == self._host.steps and self._handed_at < 0 else {}
 
     def _steps_inside_an_accumulation(self) -> bool:
         return self._script.may_accumulate() and gradients.are_waiting(self._objects)
@@ -224,6 +261,9 @@ class Progress:
         if resized:
             saved |= {"gradients": {}, "loaders": Cursors.resized(saved["loaders"])}
         self._cursors.load_state_dict(saved["loaders"])
+        self._schedules.load_state_dict(saved.get("schedules", {}))
+        self._saved_passes = {name: SavedPass.of(each) for name, each in saved["loaders"].items()}
+        self._saved_passes |= {name: SavedPass(*each) for name, each in saved.get("pass_sizes", {}).items()}
         self._saved, self._first_rng = saved, saved["first_rng"]
         self._ended_loops, self._rng_after = Counter(saved["ended_loops"]), dict(saved.get("rng_after", {}))
         self._epochs = EpochLoop(**{**epochs, "ended_loops": dict(epochs["ended_loops"])})
@@ -244,6 +284,9 @@ class Progress:
 
     def end_of_resume(self) -> None:
         """Called once the script's own part of the checkpoint is known too."""
+        self._note_schedulers()
+        if self._script.loaded_notes.final:
+            self._loaded_final = self._saved or None
         if self._script.awaits_own_loop:
             self._at_own_loop = self._saved
             rng.restore(self._first_rng)
@@ -266,6 +309,11 @@ class Progress:
         if point is not None and point.position.name == OWN_LOOP:
             self._advance(LoopEvent.FINISH_RESTORE)
         self._has_its_rng = not is_final
+        running = next(iter(self._script.position.route().loops), None)
+        if is_final and running is not None and self._stays_ended(running):
+            self._script.position.leave_out(running)
+        elif not self._saved_passes:
+            self._schedules.follow()
 
     def _resume_point(self) -> ResumePoint | None:
         """The point that the script has yet to reach. A script that takes a step first has passed it by."""
@@ -288,6 +336,42 @@ class Progress:
             gradients.restore(self._objects, saved)
             self._accumulating_at = self._host.steps
 
+    def _follow_schedules(self, loop: BatchLoop, cursor: Cursor) -> None:
+        """At the first batch after a resume. A job that trains nothing must leave the schedulers alone."""
+        passes, self._saved_passes = self._saved_passes, {}
+        saved, batches = passes.get(loop.name), cursor.length()
+        if saved is None or not saved.batches or not batches or loop.until_step is not None:
+            self._schedules.follow()
+            return
+        size = PassSize(
+            old_batches=saved.batches if cursor.was_resized_since(saved) else batches,
+            new_batches=batches,
+            old_ranks=saved.ranks,
+            passes=sum(each.passes for each in passes.values()),
+            ends_by_steps=exits.ends_by_steps(self._script.position.route()),
+            position=lambda: cursor.position,
+        )
+        self._schedules.follow_loop(size)
+
+    def _note_exit(self) -> None:
+        """The script is leaving one of the guard's loops with `break` or `return`."""
+        running = self._script.position.outermost
+        if running is not None and running.role is not Role.OWN:
+            self._early_exit = exits.describe(running)
+
+    def _describe_final_exit(self) -> exits.Exit | None:
+        running = self._script.position.last_own_loop()
+        if running is None:
+            return self._early_exit
+        return exits.describe_own(running, has_cut_a_pass=self._describe_loops(final=True).cut_short)
+
+    def _stays_ended(self, running: RunningLoop | None) -> bool:
+        """For a new job that is back at the loop which the script had left: whether it would leave again."""
+        saved, self._early_exit = self._untouched_final().get("early_exit"), None
+        if running is None or saved is None or not exits.would_recur(running, saved):
+            return False
+        return stays_ended_early(self._host.steps, self._on_change)
+
     # The loops.
 
     def _start_loop(self) -> bool:
@@ -295,10 +379,13 @@ class Progress:
         self._host.ready()
         if self._exact and self._phase in BEFORE_ANY_LOOP:
             fix_buckets(())  # For a model that was wrapped after `resume()`.
-        if self._phase in BEFORE_ANY_LOOP:
+        is_first_loop = self._phase in BEFORE_ANY_LOOP
+        if is_first_loop:
             self._cursors.begin_loops()
         self._advance(LoopEvent.START)
         self._script.on_guards_loop()
+        if is_first_loop:
+            self._note_schedulers()
         return not self._host.finished
 
     def _count_steps(self) -> None:
@@ -314,10 +401,12 @@ class Progress:
         if not has_work or ordinal < self._epochs.ordinal:  # This loop was over before the stop.
             return self._pass_by(end, mark=end)
         if ordinal > self._epochs.ordinal:
-            self._epochs = EpochLoop(ordinal, start)
+            self._epochs, self._early_exit = EpochLoop(ordinal, start), None
         elif (point := self._resume_point()) and point.position.name is None:
             self._finish_restore()
             self._cursors.resume_between_epochs()
+            if self._stays_ended(self._script.position.outermost):
+                self._epochs = replace(self._epochs, left_by_break=True)
         with self._marking_the_end(end):
             yield from self._count_epochs(ordinal, n)
 
@@ -341,11 +430,14 @@ class Progress:
             if not epochs.in_progress:
                 self._cross_epoch_boundary(last_exit=None)
                 epochs.begin(self._host.steps)
+                self._loaded_final = None
                 self._on_epoch_start()
                 self._script.begin_epoch(is_worth_a_mark=self._epochs_have_loops)
             elif self._resume_point():
                 self._script.pass_by(EPOCH_TOP)
                 rng.restore(self._saved["epoch_rng"])
+            if self._schedules.has_to_follow and not (self._saved_passes or self._script.is_on_the_way):
+                self._schedules.follow()  # The script has no loader, so no first batch will come.
             self._current_epoch, self._epoch_rng, left_by_break = epochs, rng.capture(), True
             try:
                 yield epochs.epoch
@@ -357,6 +449,8 @@ class Progress:
                     )
                     self._cross_epoch_boundary(LoopPosition(self._host.steps, rng.capture()))
                     self._epochs = epochs.following(self._host.steps, left_by_break=left_by_break)
+                    if left_by_break:
+                        self._note_exit()
             if self._phase is LoopPhase.FROZEN:
                 return
             if self._epochs.epoch < n:
@@ -458,12 +552,16 @@ class Progress:
 
     def _run_batches(self, loop: BatchLoop, numbered: bool) -> Iterator[Any]:
         host, running, name, until = self._host, self._running, loop.name, loop.until_step
+        schedules = self._schedules
         cursor, consumed, handed_at, earlier_at = self._cursors[name], None, -1, -1
         try:
             yield None
             self._enter(loop)
             self._script.on_first_round(Role.BATCHES, name, is_one_pass=until is None)
-            while until is None or host.steps < until:
+            is_alone = loop is self._outermost and self._current_epoch is None
+            if is_alone and self._stays_ended(self._script.position.outermost):
+                consumed = cursor.position
+            while consumed is None and (until is None or host.steps < until):
                 if running.get(name) is not loop:
                     raise PreemptError(
                         f"the loader {name!r} was started again while this loop still ran. Give each loader "
@@ -482,6 +580,10 @@ class Progress:
                     continue
                 if cursor.position == 1 and loop.epoch is None and loop is self._outermost:
                     self._on_epoch_start()
+                if loop is self._outermost:
+                    schedules.on_batch(host.steps)
+                    if schedules.has_to_follow and not self._script.is_on_the_way:
+                        self._follow_schedules(loop, cursor)
                 host.on_batch(name, batch)
                 earlier_at, handed_at = handed_at, host.steps
                 self._handed_at = handed_at
@@ -494,6 +596,8 @@ class Progress:
             accumulates = loop.began_at < 0 or host.steps - loop.began_at < max(consumed, 1)
             if not (handed_at == host.steps and accumulates and gradients.are_waiting(self._objects)):
                 handed_at = earlier_at
+            if loop is self._outermost and self._current_epoch is None and handed_at >= 0:
+                self._note_exit()
             raise
         finally:
             if handed_at == host.steps:

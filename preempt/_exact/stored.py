@@ -49,6 +49,9 @@ PROGRESS: Layout = {
     "loaders": "loaders",  # By name, each as `CURSOR` says.
     "resume_point": ("route", _RESUME_POINT),
     "untracked_steps": "astray",
+    "schedules": "schedules",
+    "pass_sizes": "pass_sizes",  # By name, each as `SavedPass` has it.
+    "early_exit": "early_exit",
 }
 
 _SNAPSHOT: Layout = {"rng": "rng", "owned": "owned", "set_epoch_calls": "set_epoch"}

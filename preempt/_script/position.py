@@ -57,6 +57,8 @@ class Position:
         self._wrappers: dict[str, list[tuple[str, ast.Call]]] = {}
         """By loader: the counts on the lines that have begun to iterate it."""
         self._first_loaders: dict[tuple[Loop, str], list[Any]] = {}
+        self.left_out: Loop | None = None
+        """The loop of the script's own that a new job makes empty, since the script had ended it."""
 
     def close(self) -> None:
         self._above, self._outermost = {}, None
@@ -217,6 +219,17 @@ class Position:
         if site is None or len(site.loops) <= depth or not site.is_above(here):
             return None
         return site.identities[depth] if site.loops[:depth] == [each.loop for each in here.loops] else None
+
+    @property
+    def outermost(self) -> RunningLoop | None:
+        """The latest loop that had none around it. It may have ended."""
+        return self._outermost
+
+    def leave_out(self, running: RunningLoop) -> None:
+        """The script is at the head of this loop. Its flags may end it. If not, `WayBack` does."""
+        self.left_out, values = running.loop, frames.variables(running.frame)
+        flags = running.loop.flags & source.names(running.loop.head) & values.keys()
+        frames.assign(running.frame, {name: not values[name] for name in flags})
 
     def last_own_loop(self) -> RunningLoop | None:
         """The last outermost loop, if it is the script's own. We may not have seen it run."""

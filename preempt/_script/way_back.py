@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from preempt._script import counts, frames, loops, route, scopes, source
+from preempt._script import counts, exits, frames, loops, route, scopes, source
 from preempt._script.counts import StandIn
 from preempt._script.loops import Loop
 from preempt._script.notes import Place
@@ -79,6 +79,8 @@ class WayBack:
         due = self._changes_on(line, frame, heads)
         for loop in heads:
             self._enter(loop, frame)
+        if self._position.left_out in heads:
+            due = self._changes_on(line, frame, heads)
         # Only now: restoring the variables would take a stand-in for one of them.
         for call, change in due:
             if not any(each.call is call and each.is_in_place for each in self._stand_ins):
@@ -117,21 +119,28 @@ class WayBack:
                 self._at_head(None)
             return
         self._at_head(place)
-        if loop.is_while and place["round"] == Round.SAME and not isinstance(loop.head, ast.Constant):
-            self._skip_test(loop, frame)
+        if loop.is_while and loop is self._position.left_out:
+            for line in exits.lines_that_leave(loop)[:1]:
+                self._jump(line, frame)
+        elif loop.is_while and place["round"] == Round.SAME and not isinstance(loop.head, ast.Constant):
+            # The script had passed the test of this `while`. By the save it may have become false.
+            self._jump(loop.node.body[0].lineno, frame)
 
-    def _skip_test(self, loop: Loop, frame: FrameType) -> None:
-        """The script had passed the test of this `while`. By the save it may have become false."""
-        first_line = loop.node.body[0].lineno
+    def _jump(self, line: int, frame: FrameType) -> None:
+        # Python lets only a traced frame jump, and the tracer has stopped if the script has arrived.
+        trace, frame.f_trace = frame.f_trace, lambda *_: None
         with contextlib.suppress(ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of variables that have no value yet.
-            frame.f_lineno = first_line  # type: ignore[misc]
-        if frame.f_lineno == first_line and not self._has_stopped:
+            frame.f_lineno = line  # type: ignore[misc]
+        frame.f_trace = trace
+        if frame.f_lineno == line and not self._has_stopped:
             self._on_line(frame)  # Python does not tell us of the line that we have jumped to.
 
     def _place_of(self, loop: Loop, frame: FrameType) -> Place | None:
         if self._position.is_around_the_guard(loop, frame):
             return None
+        if loop is self._position.left_out:
+            return route.OVER
         stack = self._position.stack()
         above = stack[: stack.index(frame)] if frame in stack else []
         callers = route.caller_texts(above)

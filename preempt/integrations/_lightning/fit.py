@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from preempt._exact import rng
+from preempt._exact.early_end import Patience, stays_ended_early
 from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers
 from preempt.integrations._lightning.adapter import LightningAdapter
 from preempt.integrations._lightning.checkpoint_names import reusing_lost_names
 from preempt.integrations._lightning.loaders import Loaders
+from preempt.integrations._lightning.schedules import FitSchedules
 from preempt.integrations._patches import nothing
 
 
@@ -44,6 +46,9 @@ class Fit(LightningAdapter):
         self._on_joined = on_joined
         self._managed = self.attempt.config.mode == "managed"
         self._loaders = Loaders(trainer, self.attempt.cursor)
+        self._schedules = FitSchedules(trainer, may_refuse=self.attempt.config.on_change == "refuse")
+        self._stays_ended = False
+        """The run is over for good, since a callback has ended it in an earlier job."""
         self._began_at = time.time()
         self._path: Path | None = None
         self._resized = False
@@ -61,7 +66,9 @@ class Fit(LightningAdapter):
         if self._managed:
             self.enter_context(private.without_own_preemption(self.trainer))
         self._wrap("connect", self._connect)
+        self._wrap("restore optimizers", self._schedules.note_and_restore)
         self._wrap("run stage", self._run_stage)
+        self.callback(self._schedules.close)
         self._reading = self.enter_context(contextlib.ExitStack())
         self._reading.enter_context(private.wrap(self.trainer, "read", self._read))
         return self
@@ -76,6 +83,7 @@ class Fit(LightningAdapter):
         connect()
         restored = self.resume()
         self._on_joined()
+        self._patience = Patience(self.trainer.callbacks)
         self.enter_context(self._loaders)  # Already: `estimated_stepping_batches` loads the data early.
         if restored is not None:
             self._path, self._resized = restored.path, restored.world_size != self.trainer.world_size
@@ -128,11 +136,20 @@ class Fit(LightningAdapter):
         self._resume_before, self.validation_s = Before(saved["place"]), saved["validation_s"]
         self._loaders.begin_restore(saved["loaders"])
         private.forget_restart(trainer)
+        if self._resume_before is Before.END and not self.attempt.finished:
+            # A `Timer` is a limit like `max_epochs`, and looks by itself whether it has time left now.
+            has_ended_early = saved["state"]["loops"]["should_stop"] and not saved.get("out_of_time")
+            self._stays_ended = (
+                has_ended_early
+                and not self._patience.apply_if_raised()
+                and stays_ended_early(self.attempt.steps, self.attempt.config.on_change)
+            )
+            trainer.should_stop |= self._stays_ended
         patches.enter_context(private.replace(trainer, "sanity check", nothing))
         if self._resume_before in _INSIDE_AN_EPOCH:  # Even at `max_steps`, the epoch has yet to be ended.
             patches.enter_context(private.never_done(trainer))
 
-    def _finish_restore(self) -> None:
+    def _finish_restore(self, *, trains_on: bool = True) -> None:
         trainer, saved, checkpoint = self.trainer, self.own.saved, self._checkpoint
         assert checkpoint is not None
         self._checkpoint, self._stepped = None, True
@@ -143,8 +160,13 @@ class Fit(LightningAdapter):
         state.load(trainer, saved["state"], self.shared.saved)
         self.attempt.script.arrive()
         if self._resume_before is Before.END and not self.attempt.finished:
-            trainer.should_stop = False  # This is a new job, which may train for longer.
-        self._loaders.finish_restore(inside=self._resume_before in _INSIDE_AN_EPOCH, resized=self._resized)
+            trainer.should_stop = self._stays_ended  # This is a new job, which may train for longer.
+            self._patience.apply_if_raised()
+        inside = self._resume_before in _INSIDE_AN_EPOCH
+        self._loaders.finish_restore(inside=inside, resized=self._resized)
+        self._schedules.load_state_dict(saved.get("schedules", {}))
+        if trains_on:
+            self._schedules.follow(inside=inside, resized=self._resized)
         rng.restore(saved["rng"])
         if self._resized and trainer.global_rank:
             rng.branch(saved["rng"], trainer.global_rank)
@@ -157,7 +179,7 @@ class Fit(LightningAdapter):
         if not self.attempt.finished:
             run()
         if self._checkpoint is not None:  # Nothing was left to do.
-            self._finish_restore()
+            self._finish_restore(trains_on=False)
         self._loaders.end_epoch()
         self._stand(Before.END, self.finish)
 
@@ -182,6 +204,7 @@ class Fit(LightningAdapter):
             self._save_before_validation(Before.BATCH)
         step, self._stepped = trainer.global_step, False
         self._loaders.begin_batch()
+        self._schedules.on_batch()
         run(fetcher)
         self._stepped = self._safe_point_is_due = trainer.global_step != step
         if self._stepped:
@@ -238,10 +261,20 @@ class Fit(LightningAdapter):
                 "loggers": loggers.versions(self.trainer),
                 "loaders": self._loaders.state_dict(inside=self._before in _INSIDE_AN_EPOCH),
                 "state": state.capture(self.trainer),
+                "schedules": self._schedules.state_dict(inside=self._before in _INSIDE_AN_EPOCH),
+                "out_of_time": _is_out_of_time(self.trainer),
                 "rng": rng.capture(),
             }
         )
         self.shared.provide({**state.waiting_gradients(self.trainer), "masks": pruning.capture(self.trainer)})
+
+
+def _is_out_of_time(trainer: Any) -> bool:
+    timers = (
+        each for each in trainer.callbacks if isinstance(each, private.package(trainer).callbacks.Timer)
+    )
+    seconds_left = [timer.time_remaining() for timer in timers]
+    return any(left is not None and left <= 0 for left in seconds_left)
 
 
 def _validates_while_accumulating(trainer: Any) -> bool:

@@ -33,6 +33,7 @@ _PATHS = {
     "read": "_checkpoint_connector.resume_start",
     "what was read": "_checkpoint_connector._loaded_checkpoint",
     "dump": "_checkpoint_connector.dump_checkpoint",
+    "restore optimizers": "_checkpoint_connector.restore_training_state",
     "run stage": "_run_stage",
     "sanity check": "_run_sanity_check",
     "run epochs": "fit_loop.run",

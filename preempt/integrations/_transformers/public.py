@@ -11,10 +11,12 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from preempt._context import RunContext
+from preempt._exact.early_end import stays_ended_early
+from preempt._exact.schedules import refusal
 from preempt.errors import PreemptError
 from preempt.integrations import _probes
 from preempt.integrations._patches import replaced
-from preempt.integrations._transformers import private
+from preempt.integrations._transformers import private, saved_state
 from preempt.integrations._transformers.files import NativeFiles
 
 
@@ -40,6 +42,7 @@ class PublicTraining(NativeFiles, TrainerCallback):
     def run(self, train: Callable[[Any], Any], asked_for: Any) -> Any:
         """Collective: train, from the run's newest checkpoint if it has one."""
         trainer, restored = self.trainer, self.resume()
+        self._restored = restored
         if RunContext.current().dry_run:
             self.enter_context(replaced(trainer.args, "output_dir", str(self.attempt.dir / "output")))
         trainer.add_callback(self)
@@ -54,7 +57,22 @@ class PublicTraining(NativeFiles, TrainerCallback):
         self.attempt.advance_to(state.global_step)
         self.watch_variables()
         self.attempt.script.arrive()
-        if self.attempt.finished or state.global_step >= state.max_steps:
+        restored, on_change = self._restored, self.attempt.config.on_change
+        if self.attempt.finished:
+            raise _NothingLeft
+        if restored and saved_state.has_ended_early(restored) and stays_ended_early(restored.step, on_change):
+            raise _NothingLeft
+        if restored and args.max_steps <= 0 and state.max_steps != saved_state.max_steps(restored):
+            per_epoch = math.ceil(len(kwargs["train_dataloader"]) / args.gradient_accumulation_steps)
+            is_elsewhere = abs(state.epoch * per_epoch - state.global_step) > 1
+            if is_elsewhere and state.epoch >= args.num_train_epochs:
+                raise _NothingLeft
+            if is_elsewhere and on_change == "refuse":
+                raise refusal(
+                    f"an epoch had {round(state.global_step / state.epoch)} steps and now has {per_epoch}",
+                    f"only transformers {private.TESTED} can then go on at the same place in its epochs",
+                )
+        if state.global_step >= state.max_steps:
             raise _NothingLeft
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

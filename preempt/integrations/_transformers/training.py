@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import re
 import time
 import types
@@ -22,11 +23,13 @@ from transformers.trainer_utils import has_length
 
 from preempt._context import RunContext
 from preempt._exact import gradients, rng
-from preempt._exact.cursor import Cursor
+from preempt._exact.cursor import Cursor, SavedPass
+from preempt._exact.early_end import Patience, stays_ended_early
+from preempt._exact.schedules import EpochPlace, Schedules
 from preempt._log import log
 from preempt.guard import Guard
 from preempt.integrations._patches import nothing, replaced, wrapped
-from preempt.integrations._transformers import private, trl
+from preempt.integrations._transformers import private, saved_state, trl
 from preempt.integrations._transformers.files import NativeFiles
 
 
@@ -42,6 +45,9 @@ class TrainerPosition:
     final: bool = False
     grad_norm: Any = None  # The last step's, for the log.
     learning_rate: float | None = None
+    # `global_step` goes on counting when an epoch gets another number of steps, since checkpoints and logs
+    # go by it. This is how far it is then ahead of a run that had the new number from its start.
+    extra_steps: int = 0
 
 
 _REFERENCE = "the reference model"  # A stored key, beside the names of the buffers.
@@ -54,6 +60,7 @@ _STORED_KEYS = {
     "final": "final",
     "grad_norm": "grad_norm",
     "learning_rate": "learning_rate",
+    "extra_steps": "extra_steps",
 }
 
 
@@ -80,8 +87,12 @@ class Training(NativeFiles):
         self._at = TrainerPosition()
         self._cursors: dict[str, Cursor] = {}
         self._saved_loaders: dict[str, Any] = {}  # Those that this attempt has not come to yet.
-        self._skip = 0  # Batches of the first epoch, where the trainer's own count decides.
-        self._sized = self._resized = self._restoring = False
+        self._skip = 0  # Batches of the first epoch, where the loader's saved state cannot be used.
+        self._resized = self._restoring = self._has_ended_early = False
+        self._was = TrainerPosition()  # As it was saved.
+        self._moved_to: int | None = None  # The steps of the saved epoch that are done, if it has changed.
+        self._schedules = Schedules(may_refuse=self.attempt.config.on_change == "refuse")
+        self._patience = Patience(trainer.callback_handler.callbacks)
         self._step = self._batches = 0
         self._began_at = time.time()
         self._stock_report = private.get(trainer, "report")
@@ -100,6 +111,8 @@ class Training(NativeFiles):
         ):
             self.enter_context(private.wrap(trainer, key, wrapper))
         self.enter_context(wrapped(trainer.callback_handler, "on_epoch_begin", self._begin_epoch))
+        self.enter_context(wrapped(trainer, "create_scheduler", self._create_scheduler))
+        self.callback(self._schedules.close)
         self.enter_context(private.replace(trainer, "skip batches", lambda batches, _count: batches))
         if RunContext.current().dry_run:  # Its saves would replace the real run's, and rotate them away.
             self.enter_context(
@@ -119,6 +132,11 @@ class Training(NativeFiles):
         # A checkpoint that was written through public hooks has no position, so the trainer's rules apply.
         if saved := self.own.saved:
             self._resized = restored.world_size != self.attempt.size
+            place = {name: saved["place"][key] for name, key in _STORED_KEYS.items() if key in saved["place"]}
+            self._was = TrainerPosition(**place)
+            self._has_ended_early = saved["control"]["should_training_stop"] and saved_state.has_ended_early(
+                restored
+            )
             self._began_at -= saved["seconds"]
             for board, folder in zip(self.callbacks(TensorBoardCallback), saved["boards"], strict=False):
                 board.logging_dir = board.logging_dir or folder
@@ -133,8 +151,36 @@ class Training(NativeFiles):
     # Restoring.
 
     def _measure(self, measure: Callable[..., Any], args: Any, dataloader: Any) -> Any:
-        self._sized = has_length(dataloader)
-        return measure(args, dataloader)
+        """Also works out where a resumed run stands, since the number of epochs may depend on that."""
+        epochs, per_epoch, *sizes, batches, max_steps = measure(args, dataloader)
+        self._at = dataclasses.replace(
+            self._was, steps_per_epoch=per_epoch if has_length(dataloader) else None
+        )
+        self._moved_to = None
+        if self._was.steps_per_epoch and self._at.steps_per_epoch:
+            self._move_in_epoch(per_epoch, len(dataloader))
+            if args.max_steps > 0 and self._at.extra_steps:
+                epochs = max(math.ceil((max_steps - self._at.extra_steps) / per_epoch), self._at.epoch + 1)
+        return epochs, per_epoch, *sizes, batches, max_steps
+
+    def _move_in_epoch(self, per_epoch: int, batches: int) -> None:
+        """If an epoch has other steps or batches now, go to the same fraction of it."""
+        was, loader = self._was, self.own.saved["loaders"].get("train")
+        old = loader and SavedPass.of(loader)
+        if not old or not old.batches or (was.steps_per_epoch, old.batches) == (per_epoch, batches):
+            return
+        if old.position is None or old.position >= old.batches:
+            self._moved_to = per_epoch
+        else:
+            done = old.position * batches / (old.batches * self.trainer.args.gradient_accumulation_steps)
+            # A few samples are repeated rather than left out, but not by a run that had come to its end.
+            self._moved_to = math.ceil(done) if was.final else math.floor(done)
+        self._move(extra_steps=self.attempt.first_step - (was.epoch * per_epoch + self._moved_to))
+
+    def _create_scheduler(self, create: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        scheduler = create(*args, **kw)
+        self._schedules.note([self.trainer.optimizer, self.trainer.lr_scheduler])
+        return scheduler
 
     def _begin_restore(self, init: Callable[..., Any], max_steps: int, per_epoch: int, *more: Any) -> Any:
         """Returns the epoch to begin with. With `auto_find_batch_size`, each retry comes here again."""
@@ -143,45 +189,74 @@ class Training(NativeFiles):
         self._close_loaders()
         self._step, self._restoring = trainer.state.global_step, bool(saved)
         self.attempt.advance_to(self._step)
-        self._at = TrainerPosition(steps_per_epoch=per_epoch if self._sized else None)
         self.watch_variables()
         if not saved:
             self.attempt.script.arrive()
             return epoch, self._skip
-        was = TrainerPosition(**{name: saved["place"][key] for name, key in _STORED_KEYS.items()})
-        self._at = dataclasses.replace(was, steps_per_epoch=self._at.steps_per_epoch)
+        was, args = self._was, trainer.args
+        if args.max_steps <= 0:
+            trainer.state.max_steps += self._at.extra_steps
+        if self._moved_to is not None:
+            trainer.state.compute_steps(args, max_steps)  # `eval_steps` and its like may be fractions.
         self._saved_loaders, self.validation_s = dict(saved["loaders"]), saved["place"]["evaluation_s"]
-        control, same_length = saved["control"], was.steps_per_epoch == self._at.steps_per_epoch
+        control = saved["control"]
         if was.final and not finished:  # This is a new job, which may train for longer.
-            control["should_training_stop"] = False
-        control["should_training_stop"] |= self._step >= max_steps or finished
+            self._load_callbacks()
+            is_more_patient = self._patience.apply_if_raised()
+            control["should_training_stop"] = (
+                self._has_ended_early
+                and not is_more_patient
+                and stays_ended_early(self._step, self.attempt.config.on_change)
+            )
+        control["should_training_stop"] |= self._step >= trainer.state.max_steps or finished
         if was.epoch_ended and control["should_training_stop"]:
             epoch, self._skip = was.epoch, 0
-        elif same_length and not trainer.args.ignore_data_skip:
+        elif not args.ignore_data_skip:
             epoch, self._skip = was.epoch, 0
             self._move(epoch_ended=was.epoch_ended and not was.cut_short)
+            if self._moved_to is not None and not self._at.epoch_ended:
+                self._saved_loaders.pop("train")
+                self._skip = self._moved_to * args.gradient_accumulation_steps
         else:
             # The trainer runs as many epochs as reach `max_steps` from its own position, and not from ours.
+            epoch = (self._step - self._at.extra_steps) // per_epoch
             self._move(epoch_ended=False)
             control["should_epoch_stop"] = False
             self._saved_loaders.pop("train", None)
             if trainer.is_world_process_zero():
-                changed = f"an epoch had {was.steps_per_epoch} steps and now has {self._at.steps_per_epoch}"
                 log.warning(
-                    "%s, so the Trainer picks the place in the data, and the run is no longer bit-exact",
-                    "ignore_data_skip is set" if same_length else changed,
+                    "ignore_data_skip is set, so the epoch begins again, and the run is not bit-exact"
                 )
+        if was.steps_per_epoch != self._at.steps_per_epoch and trainer.is_world_process_zero():
+            log.info(
+                "an epoch had %s steps and now has %s, so the run ends at step %d",
+                *(was.steps_per_epoch, self._at.steps_per_epoch, trainer.state.max_steps),
+            )
         return epoch, self._skip
+
+    def _load_callbacks(self) -> None:
+        states = {name: list(each) for name, each in self.own.saved["callbacks"].items()}
+        for callback in self.callbacks(ExportableState):
+            if left := states.get(type(callback).__name__):
+                _load_callback(callback, left.pop(0))
+
+    def _follow_schedules(self) -> None:
+        args, was, at = self.trainer.args, self._was, self._at
+        if args.max_steps > 0 or was.steps_per_epoch == at.steps_per_epoch:
+            self._schedules.follow()
+            return
+        old = EpochPlace(self._step - was.extra_steps, was.steps_per_epoch or 1)
+        new = EpochPlace(self._step - at.extra_steps, at.steps_per_epoch or 1)
+        self._schedules.follow_trainer(old, new, args.num_train_epochs, is_per_step=lambda *_: True)
 
     def _finish_restore(self) -> None:
         trainer, saved, self._restoring = self.trainer, self.own.saved, False
         self._move(final=False)
         private.load_sums(trainer, saved["sums"])
         vars(trainer.control).update(saved["control"])
-        states = {name: list(each) for name, each in saved["callbacks"].items()}
-        for callback in self.callbacks(ExportableState):
-            if left := states.get(type(callback).__name__):
-                _load_callback(callback, left.pop(0))
+        self._load_callbacks()
+        if self._was.final:
+            self._patience.apply_if_raised()
         for name, buffer in trainer.model.named_buffers():
             if (own := self.shared.saved.get(name)) is not None and own.shape == buffer.shape:
                 buffer.detach().copy_(own)
@@ -189,6 +264,12 @@ class Training(NativeFiles):
         if _REFERENCE in self.shared.saved and (reference := trl.moving_reference(trainer)) is not None:
             reference.load_state_dict(self.shared.saved[_REFERENCE])
         self.attempt.script.arrive()
+        self._schedules.load_state_dict(saved.get("schedules", {}))
+        if trainer.control.should_training_stop:
+            # Nothing is trained, so the schedulers stay in the old steps, and a later job moves them.
+            self._move(steps_per_epoch=self._was.steps_per_epoch, extra_steps=self._was.extra_steps)
+        else:
+            self._follow_schedules()
         gradients.restore([self._outside_model()], saved.get("gradients", {}))
         rng.restore(saved["rng"])
         if self._at.report_pending:
@@ -206,7 +287,7 @@ class Training(NativeFiles):
         cursor, self._batches = self._cursor("train", train_dataloader), kw["steps_in_epoch"]
         self._move(epoch=epoch)
         if self._skip:
-            cursor.seek(epoch, self._skip)
+            cursor.seek(epoch, min(self._skip, self._batches))
             self._skip = 0
         if restoring:
             self._finish_restore()
@@ -224,6 +305,7 @@ class Training(NativeFiles):
         run(epoch=epoch, train_dataloader=map(self._on_batch, batches), **kw)
 
     def _on_batch(self, batch: Any) -> Any:
+        self._schedules.on_batch(self._step)
         self.attempt.on_batch("train", batch)
         return batch
 
@@ -312,6 +394,7 @@ class Training(NativeFiles):
                 "callbacks": dict(callbacks),
                 "boards": [board.logging_dir for board in self.callbacks(TensorBoardCallback)],
                 "loaders": loaders,
+                "schedules": self._schedules.state_dict(),
                 "rng": now,
                 "trl": trl.capture(trainer),
                 "gradients": gradients.capture([self._outside_model()]),

@@ -97,7 +97,13 @@ class Attempt:
         )
         life.observe(self._finalizer)
         self.identity = Identity(self._folder, self._coordinator, life.job)
-        self.loops = Progress(self, self.script, exact=config.exact, on_epoch_start=self.on_epoch_start)
+        self.loops = Progress(
+            self,
+            self.script,
+            exact=config.exact,
+            on_change=config.on_change,
+            on_epoch_start=self.on_epoch_start,
+        )
         self.framework_state: Callable[[], dict[str, Any]] | None = None
         """The model and optimizers that an adapter saves in its framework's own files."""
         self.saves_itself = self._warned_of_save = self._compares_epochs = False
@@ -227,6 +233,7 @@ class Attempt:
             if was_a_guess:
                 self._finalizer.tell_progress()
                 self._announce()
+            self.loops.before_load(tracked.objects().values())
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
             if objects is None and restored is not None and self.hooks.before_commit:
                 raise PreemptError(

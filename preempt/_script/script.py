@@ -103,7 +103,7 @@ class Script:
 
     def _begin_restoration(self, restoration: Restoration, reload: Callable[[Collection[str]], None]) -> None:
         self._restoration, notes = restoration, restoration.notes
-        self._notes = Notes(marks=dict(notes.marks), settings=notes.settings)
+        self._notes = dataclasses.replace(notes, marks=dict(notes.marks), refusal=None, unsavable={})
         self.position.passed, self.position.passed_batches = list(notes.passed), list(notes.passed_batches)
         if self.has_frames:
             watched = LoadedObjects(self._tracked, reload)

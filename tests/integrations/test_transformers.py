@@ -378,7 +378,7 @@ def test_the_drill_finds_it_exact_and_keeps_out_of_the_output_folder(jobs):
     report = cli.json("drill", "--steps", 8, "--stops", 1, "--", *command)
     assert report["verdict"] == "exact"
     assert {"model", "optimizer", "lr_scheduler", "sample order"} <= set(report["compared"])
-    assert listing(jobs.folder / "run/output") == []
+    assert not (jobs.folder / "run/output").exists()
 
 
 def test_the_manual(jobs):

@@ -132,11 +132,11 @@ class Series:
 
     def _under_an_earlier_name(self) -> list[Path]:
         """The job's runs whose path differs from this one only in a date, a node's name or the like."""
-        steady = texts.steady_part(str(self._position.dir))
+        steady = texts.steady_part_of_folder(str(self._position.dir))
         if steady == str(self._position.dir):
             return []
         folders = self._history().all_runs - {str(self._position.dir)}
-        return [Path(folder) for folder in folders if texts.steady_part(folder) == steady]
+        return [Path(folder) for folder in folders if texts.steady_part_of_folder(folder) == steady]
 
     def _history(self) -> JobHistory:
         return fold(Journal(self._job).read())

@@ -56,6 +56,11 @@ def steady_part(text: str) -> str:
     return _OF_ONE_START.sub("*", text)
 
 
+def steady_part_of_folder(path: str) -> str:
+    """It also leaves out what only may be a time, such as 10-20-30. In an argument, that may be a setting."""
+    return re.sub(r"(\d\d[-:_]\d\d[-:_]\d\d|\d{8})[\d_:.-]*", "*", steady_part(path))
+
+
 def digest(text: str) -> str:
     """It is short on purpose: enough to tell two trainings apart, and too little to confirm a guess."""
     return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]

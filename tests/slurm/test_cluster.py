@@ -119,12 +119,11 @@ def test_one_array_task_is_requeued_and_its_siblings_are_not(slurm):
     assert results(slurm.folder, "task0") == results(slurm.folder, "task1") == undisturbed(1)
 
 
-def test_an_array_task_says_that_it_goes_on_from_a_sibling(slurm):
+def test_an_equal_task_of_an_array_goes_on_with_its_siblings_run(slurm):
     array = submit(slurm, nodes=1, sbatch=["--array=0-1%1"], options={"dir": str(slurm.folder / "run")})
     first, second = (slurm.job(f"{array.id}_{task}") for task in (0, 1))
     assert array.wait() == "COMPLETED"
-    assert f"goes on with the run of task {array.id}_0" in second.output
-    assert "goes on with" not in first.output
+    assert "resumed at step" in second.output and "resumed at step" not in first.output
 
 
 def test_a_heterogeneous_job_is_requeued_whole(slurm):
@@ -162,10 +161,10 @@ def test_two_trainings_in_one_script(slurm):
     ]
 
 
-def test_a_job_whose_arguments_change_does_not_start_from_zero(slurm):
+def test_a_job_whose_arguments_change_goes_on(slurm):
     job = submit(slurm, send("USR2", 3), nodes=1, line='srun python "$@" "$(date +%N)"')
-    assert (job.wait(), job.restarts) == ("FAILED", 1)
-    assert "would train from zero" in job.output
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1)
+    assert "resumed at step 3" in job.output
 
 
 def test_no_requeue_and_salloc_exit_75_and_say_why(slurm):

@@ -9,8 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from preempt import Config
+from preempt.integrations import _hydra
+from tests.support import internals
 from tests.support.docs import blocks, python_blocks
 from tests.support.internals import restart_env
 from tests.support.processes import ROOT, clean_env
@@ -126,8 +129,12 @@ def test_each_job_of_a_sweep_has_its_own_folder(app, sandbox, overrides, folders
 
 @pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
 @pytest.mark.soak_cases("submitit_local")
-def test_jobs_of_a_sweep_may_not_share_a_dir_from_code(app, launcher):
+def test_jobs_of_a_sweep_never_share_a_run_in_a_dir_from_code(app, launcher):
     sweep = app.start("-m", f"hydra/launcher={launcher}", "guarded=true", "x=1,2", "+in_code.dir=runs")
+    if launcher == "basic":  # These jobs are one script's trainings, so the second gets a subfolder.
+        assert sweep.wait() == 0, sweep.output
+        assert [report["seen"] for report in app.reports()] == [[[1, 0]] * 4, [[2, 0]] * 4]
+        return
     assert sweep.wait() == 1
     assert "of this sweep" in sweep.output or "in use by a live run" in sweep.output, sweep.output
     assert len(app.reports()) <= 1
@@ -207,3 +214,15 @@ def test_an_app_that_does_not_use_the_group_hears_nothing_of_it(sandbox):
     script = Path(__file__).with_name("other_app.py")
     process = sandbox.start(sys.executable, "-W", "always::UserWarning", script)
     assert (process.wait(), process.output) == (0, "the plug-in is loaded\n")
+
+
+@pytest.mark.parametrize(("storage", "is_seeded"), [(None, True), ("sqlite:///study.db", False)])
+def test_a_sampler_gets_the_jobs_seed_if_its_study_begins_again(monkeypatch, storage, is_seeded):
+    seeds = []
+    for job, restarts in (("one", 0), ("one", 1), ("another", 0)):
+        internals.pretend_restart(monkeypatch, job, restarts)
+        config = OmegaConf.create({"hydra": {"sweeper": {"storage": storage, "sampler": {"seed": None}}}})
+        OmegaConf.set_readonly(config, True)
+        _hydra._seed_sampler(config)
+        seeds.append(config.hydra.sweeper.sampler.seed)
+    assert (seeds[0] == seeds[1] != seeds[2]) if is_seeded else seeds == [None] * 3

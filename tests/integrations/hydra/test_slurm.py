@@ -75,13 +75,13 @@ def test_under_plain_srun_the_group_brings_back_a_job_that_has_no_guard_yet(slur
     assert len(slurm.requeues()) == 3
 
 
-def test_a_dir_in_hydras_dated_folder_does_not_start_from_zero(app, slurm):
+def test_a_dir_in_hydras_dated_folder_finds_its_run(app, slurm):
     words = "guarded=true preempt.signal=USR1 warn_at=2 'preempt.dir=${hydra:runtime.output_dir}/run'"
     dated = "'hydra.run.dir=out/${now:%H-%M-%S-%f}'"
     job = slurm.sbatch(f"#SBATCH --open-mode=append\nsrun python {APP} {words} {dated}\n", env=warm_tasks())
-    assert (job.wait(), job.restarts, app.reports()) == ("FAILED", 1, []), job.output
-    assert job.output.index("has the time in it") < job.output.index("saved step 2")
-    assert "Its dir has the time in it" in job.output
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
+    (report,) = app.reports()
+    assert [restarts for _, restarts in report["seen"]] == [0, 0, 1, 1]
 
 
 @pytest.mark.soak

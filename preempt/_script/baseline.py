@@ -104,6 +104,8 @@ class Baseline:
         self.by_address: dict[int, ObjectNode] = {}
         self.by_storage: dict[object, ObjectNode] = {}
         self.generators: list[tuple[ObjectNode, Any]] = []
+        self.derived: set[Keys] = set()
+        """The paths that always count as changed, since a resumed script works out other values for them."""
         self._files: set[str] = set()
         self._arrays_left = sampled_arrays
         self._pending: deque[tuple[ObjectNode, Any, int]] = deque()

@@ -139,6 +139,8 @@ class Changes:
         is_tensor = is_a(array, torch.Tensor)
         if node.is_held or (is_tensor and self.baseline.rules.holds(array)):
             has_new_data = False
+        elif node.path in self.baseline.derived:
+            has_new_data = True
         elif isinstance(node.fingerprint, int):
             has_new_data = node.fingerprint != fingerprints.count_of_writes(array)
         else:
@@ -157,7 +159,7 @@ class Changes:
         ):
             return self._whole(node, container)
         items = objects.telling_items(container)
-        is_same = len(items) == node.length
+        is_same = len(items) == node.length and node.path not in self.baseline.derived
         if is_same and node.items is not None:
             is_same = _are_equal(node.items, items if node.stride == 1 else items[:: node.stride])
             self._containers[node] = container
@@ -184,6 +186,8 @@ class Changes:
             old = node.entries.get(key, _MISSING)
             is_node = type(old) is ObjectNode
             is_same = old.stands_for(value) if is_node else objects.same_value(old, value)
+            if is_same and isinstance(value, float):
+                is_same = (*node.path, key) not in self.baseline.derived
             if key in left_out and not is_scope:
                 continue
             if is_same and is_node:

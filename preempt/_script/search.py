@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from preempt._script import objects
+from preempt._script import derived, objects
 from preempt._script.baseline import ObjectNode
 from preempt._script.encoding import Encoding, Snapshot
 from preempt._script.position import Position
@@ -25,13 +25,18 @@ class Search:
     def __init__(self, rules: Rules, given: Mapping[str, Any], position: Position | None) -> None:
         self.rules, self._given, self._position = rules, dict(given), position
         self.variables = Variables(rules, self.scopes())
+        self._first_lines = {name: scope.lines[0] for name, scope in self.scopes().items() if scope.lines}
 
     def scopes(self) -> dict[str, Scope]:
         running = self._position.scopes() if self._position else {}
         return {GIVEN: Scope(GIVEN, dict(self._given)), **running}
 
     def start_anew(self) -> None:
-        self.variables = Variables(self.rules, self.scopes())
+        before, scopes = self.variables.baseline, self.scopes()
+        self.variables = Variables(self.rules, scopes)
+        if self._position is not None:
+            now = self.variables.baseline
+            now.derived = derived.find(before, now, scopes, self._first_lines)
 
     def start_from(self, roots: Mapping[str, Any], opened: Collection[Any]) -> None:
         """For an adapter. Of the framework's `opened` objects, only the user's part is searched."""

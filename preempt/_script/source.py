@@ -53,6 +53,12 @@ def assigned_names(node: ast.AST) -> set[str]:
     return set(map(last_name, stores)) - {""}
 
 
+def filled_names(node: ast.AST) -> set[str]:
+    """The names that the code assigns, and those of the containers and arrays that it writes into."""
+    writers = (each for each in ast.walk(node) if not isinstance(each, ast.Attribute))
+    return assigned_names(node) | {name for each in writers for name, depth in _writes(each) if depth == 1}
+
+
 def value_of(node: ast.AST | None, frame: FrameType) -> Any:
     """What a variable, an attribute or a dict's item holds, or None. It runs none of the user's code."""
     if isinstance(node, ast.Name):

@@ -206,6 +206,38 @@ def test_what_the_loops_change_comes_back(kind, tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+FROM_THE_FIRST_WEIGHTS = """
+    reference = copy.deepcopy(model).eval().requires_grad_(False)
+    first = {name: weight.clone() for name, weight in model.state_dict().items()}
+    flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    keeper.fill()
+    first_loss, norms = evaluate(), {"bias": model[2].bias.norm().item()}
+    keeper.loss, targets = evaluate(), []
+    for x in X.split(4):
+        targets.append(reference(x).mean().item())
+    label = float(os.environ.get("LABEL", 0)) * model.width
+    for epoch in guard.epochs(2):
+        for x in guard.batches(loader):
+            learn(x, guard, (reference(x).mean() + first["0.bias"][0] + flat[0]).item() + first_loss)
+            guard.step()
+    result = keeper.copy, keeper.loss, norms, targets, label
+"""
+KEEPER = """
+    class Keeper:
+        def fill(self): self.copy = copy.deepcopy(model)
+    def evaluate(): return model(X).square().mean().item()
+    keeper, model.width = Keeper(), 2
+"""
+
+
+def test_what_is_worked_out_from_the_weights_below_resume_comes_back(tmp_path):
+    text = guarded(FROM_THE_FIRST_WEIGHTS, KEEPER)
+    assert_exact(tmp_path, text, stops=[1, 3, 5])
+    job = Job(tmp_path, text)
+    job.run(2)
+    assert job.run(LABEL=1)["result"][-1] == 2.0
+
+
 IN_FUNCTIONS = (
     METER
     + """

@@ -575,6 +575,34 @@ def test_a_longer_job_goes_on_in_a_loop_that_a_flag_has_ended(tmp_path):
     assert job.run(LENGTH=8) == Job(tmp_path, guarded(loops)).run(LENGTH=8)
 
 
+def test_lines_that_delete_or_rename_a_file_do_not_act_again(tmp_path):
+    loops = """
+        for fold in [0, 1, 2]:
+            if fold:
+                shutil.rmtree("scratch")
+            os.makedirs("scratch/inner", exist_ok=not fold)
+            for epoch in guard.epochs(1):
+                for x in guard.batches(loader):
+                    for name in ("latest.txt", "notes.txt", "scratch/inner/losses.txt"):
+                        with open(name, "a") as file:
+                            print(learn(x, guard), file=file)
+                    guard.step()
+            os.rename("latest.txt", f"fold{fold}.txt")
+            if fold < 2:
+                pathlib.Path("notes.txt").unlink()
+            if fold == 0:
+                os.remove("first.txt")
+        shutil.move("scratch/inner/losses.txt", "losses.txt")
+        shutil.rmtree("scratch")
+        """
+    above = """
+        import pathlib, shutil
+        if not os.path.exists("notes.txt") and not os.path.exists("fold0.txt"):
+            pathlib.Path("first.txt").touch()
+        """
+    assert_exact(tmp_path, guarded(loops, above), stops=[2, 5, 8])
+
+
 REFUSED = {
     "for epoch in guard.epochs(2):\n  for x in loader:": "for x in guard.batches(loader):",
     "if True:\n  for x in X.split(4):": "for x in guard.batches(X.split(4)):",

@@ -8,6 +8,8 @@ what they lead to when the loops start, and `objects`, `fingerprints` and `rules
 thing. At a save, `changes` compares the script with that baseline, and `encoding` turns the differences into
 plain data. A resumed script builds the same baseline, and `decoding` applies the differences to it.
 `variables` joins these steps. `given` and `loaded` use them for the objects that were given to `resume()`.
+`derived` adds what the script has worked out from its first weights. `renames` and `structure` refuse the
+changes that a checkpoint could not follow.
 
 *Where in its loops does the script stand?* `loops` and `liveness` read the `source`. `position` follows the
 running script, and gives the `route` of loops around a safe point. `refusals` rejects some routes, and

@@ -88,6 +88,27 @@ def matches(entry: Any, obj: Any) -> bool:
     return entry.stands_for(obj) if type(entry) is ObjectNode else objects.same_value(entry, obj)
 
 
+def is_alike(entry: Any, obj: Any, depth: int = 8) -> bool:
+    """Whether `obj` is what an entry was, or has been built in the same way. If in doubt, it has not."""
+    if matches(entry, obj):
+        return True
+    if type(entry) is not ObjectNode or entry.cls is not type(obj) or is_a(obj, objects.CODE) or not depth:
+        return False
+    if entry.category is Category.ARRAY:
+        return bool(entry.fingerprint == fingerprints.of_array(obj, whole=entry.read_whole))
+    if entry.length is not None:
+        items = objects.telling_items(obj)
+        old = entry.entries if entry.items is None or entry.entries else dict(enumerate(entry.items))
+        stride = 1 if entry.entries else entry.stride
+        return len(items) == entry.length and all(
+            is_alike(each, items[index * stride], depth - 1) for index, each in old.items()
+        )
+    if entry.category not in (Category.OBJECT, Category.MAPPING):
+        return False
+    parts = objects.entries(obj).items()
+    return all(is_alike(entry.entries.get(key), part, depth - 1) for key, part in parts)
+
+
 def has_plain_keys(mapping: Any) -> bool:
     return len(mapping) <= _WIDEST and objects.all_atoms(dict.keys(mapping))
 

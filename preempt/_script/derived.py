@@ -27,7 +27,7 @@ _COMPARED_ELEMENTS = 32
 
 
 def find(before: Baseline, now: Baseline, scopes: Mapping[str, Scope], lines: Mapping[str, int]) -> set[Keys]:
-    """The paths of such values. `before` is the baseline of `resume()`, where the scopes had these `lines`."""
+    """The paths of such values. `before` and `lines` are the baseline and the lines of `resume()`."""
     arrays = [node for node in now.objects if node.category is Category.ARRAY]
     new = {node for node in arrays if not (node.is_held or _is_as_before(node, now, before))}
     weights = {_beginning(now.objects[node]) for node in arrays if node.is_held} if new else set()

@@ -25,7 +25,7 @@ import torch
 
 from preempt import _device
 from preempt._script import fingerprints, frames, loops, objects
-from preempt._script.baseline import ObjectNode, spell
+from preempt._script.baseline import ObjectNode, is_alike, spell
 from preempt._script.changes import Changes, ObjectChange, is_shuffled
 from preempt._script.objects import ATOMS, Category, is_a
 from preempt._script.scopes import GIVEN, Scope
@@ -63,6 +63,8 @@ class Tag:
 
 
 SKIPPED, HANDLE = (Tag.SKIPPED,), (Tag.HANDLE,)
+OTHER_DATA = (Tag.HANDLE, "data")
+"""The loops have made a loader or a dataset, and have put it in the place of a different one."""
 _INLINE_BYTES = 1024  # A smaller array is stored among the plain values. A tensor's own record would be slow.
 _LARGE_BYTES = 1 << 20
 _MOST_QUICK_ROWS = 2048
@@ -76,6 +78,11 @@ class Snapshot:
     tensors: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
     """They share their memory with the script. A quick snapshot has none."""
 
+    def replaced_data(self) -> list[tuple[Any, ...]]:
+        """The paths of the entries that are `OTHER_DATA`."""
+        holders = (record for record in self.records if record[1] == Tag.ENTRIES)
+        return [(*each[0], key) for each in holders for key, value in each[2].items() if value == OTHER_DATA]
+
 
 class Encoding:
     """Making one does the work."""
@@ -84,6 +91,8 @@ class Encoding:
         self.snapshot = Snapshot()
         self.names: dict[str, str] = {}
         """What the snapshot holds, for people: the variables, each with the name of its class."""
+        self.keys: set[Any] = set()
+        """The functions, variables and attributes on the paths of what it holds, but for temporaries."""
         self.unsavable: dict[str, str] = {}
         """For each variable or attribute that has changed and cannot be stored: why, and the fix."""
         self.weights: dict[str, torch.Tensor] = {}
@@ -150,6 +159,8 @@ class Encoding:
                 continue
             is_activation = key not in node.entries and type(holder) is not Scope and _is_activation(value)
             encoded[key] = SKIPPED if is_activation else self._entry(key, value, holder)
+            if encoded[key] is HANDLE and self._replaces_data(node.entries.get(key), key, value):
+                encoded[key] = OTHER_DATA
             is_saved = type(encoded[key]) is not tuple or encoded[key][0] in (Tag.NEW, Tag.VALUE, Tag.TUPLE)
             if is_saved and key not in unlisted:
                 self._name(self._path, value)
@@ -158,6 +169,13 @@ class Encoding:
             return {key: SKIPPED if value is True else value for key, value in encoded.items()}
         return encoded
 
+    def _replaces_data(self, old: Any, key: Any, value: Any) -> bool:
+        rules = self._baseline.rules
+        is_data = is_a(value, objects.DATA) or rules.is_loader(value)
+        if self._quick or not is_data or rules.ignored.has(key, value):
+            return False
+        return type(old) is ObjectNode and not is_alike(old, value)
+
     def _is_trifle(self, value: Any) -> bool:
         """A temporary that costs nothing to keep, in case something that we cannot see reads it."""
         kind = objects.category_of(value)
@@ -165,6 +183,7 @@ class Encoding:
         return not self._quick and (kind is Category.VALUE or is_tiny)
 
     def _name(self, path: tuple[Any, ...], value: Any = None) -> None:
+        self.keys.update(path[1:], [str(path[0]).rpartition(":")[2]])
         variable = self._baseline.node_at(path[:2])
         if path[0] == GIVEN and variable and not issubclass(variable.cls, torch.nn.Module):
             return  # The user has listed it. In a model, a counter or a buffer is news all the same.

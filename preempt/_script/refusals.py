@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import dis
+from collections.abc import Iterator, Mapping
 from types import FrameType
 
 import numpy as np
@@ -27,6 +29,43 @@ def of_route(here: Route) -> str | None:
     if here.loops and not here.resumable:
         return _of_unknown_loop(here.loops[0].loop)
     return None
+
+
+def of_unreadable_loops(first_lines: Mapping[FrameType, int], *, has_guards_loop: bool) -> str | None:
+    """For a script with no source. Its bytecode still shows the plainest loops that would count anew.
+
+    A loop above its frame's first line is around the guard, and does not count.
+    """
+    for frame, first_line in first_lines.items():
+        code = frame.f_code
+        if source.read(source.filename_of(frame)).lines or "steps" in code.co_names:
+            continue
+        for head in _heads_of_running_loops(frame, first_line):
+            names = {each.argval for each in head if each.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
+            begins_at_0 = all(each.arg == 1 for each in head if each.opname in ("CALL", "CALL_FUNCTION"))
+            is_range = bool(names & {"range", "trange"}) and begins_at_0 and not has_guards_loop
+            counts_batches = "enumerate" in names and any(each.argval == "batches" for each in head)
+            if is_range or counts_batches:
+                return (
+                    f"we cannot read the source of {code.co_name} in {code.co_filename}, so its "
+                    f"`{'range' if is_range else 'enumerate'}` would count from 0 again after a stop. Run "
+                    "the script from a file that stays as it is, or write `range(guard.steps, n)` and "
+                    "`guard.batches(loader).enumerate()`. If the count does not matter, set "
+                    "on_change='continue'."
+                )
+    return None
+
+
+def _heads_of_running_loops(frame: FrameType, first_line: int) -> Iterator[list[dis.Instruction]]:
+    """For each `for` loop that the frame is in: the instructions that make its iterator."""
+    lines = {
+        offset: line or 0 for start, end, line in frame.f_code.co_lines() for offset in range(start, end)
+    }
+    code = list(dis.get_instructions(frame.f_code))
+    for index, loop in enumerate(code):
+        is_running = loop.opname == "FOR_ITER" and loop.offset < frame.f_lasti < loop.argval
+        if is_running and lines[loop.offset] > first_line:
+            yield [each for each in code[:index] if lines[each.offset] == lines[loop.offset]]
 
 
 def of_lost_count(counts: list[Count], location: str) -> str | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from preempt._script import given, loaded, objects, places, refusals, variables
+from preempt._script import given, loaded, objects, places, refusals, renames, variables
 from preempt._script.encoding import Snapshot
 from preempt._script.given import Extra, Given
 from preempt._script.loaded import LoadedObjects
@@ -26,16 +26,24 @@ from preempt._script.position import Position
 from preempt._script.restoration import Restoration
 from preempt._script.route import Role, Round
 from preempt._script.search import Search
+from preempt._script.structure import Structure
 from preempt._script.tracing import Tracer, at_first_own_loop, at_next_head
 from preempt.checkpoint.state import Tracked
+from preempt.checkpoint.tree import Keys
 from preempt.errors import PreemptError
 
 
 class Script:
     """For the training thread. If it is not `enabled`, it sees only what `resume()` is given."""
 
-    def __init__(self, *, enabled: bool, ignored: Collection[str] = ()) -> None:
-        self.is_enabled, self._ignored = enabled, ignored
+    def __init__(
+        self, *, enabled: bool, ignored: Collection[str] = (), accepts_changes: bool = False
+    ) -> None:
+        self.is_enabled, self._ignored, self._accepts_changes = enabled, ignored, accepts_changes
+        self._structure = Structure(Tracked({}))
+        self._replaced_data: list[Keys] = []
+        """The places in which the loops had put another loader or dataset before the checkpoint."""
+        self._has_guards_loop = False
         self.position = Position()
         self.awaits_first_step = True
         self.found: dict[str, str] = {}
@@ -62,6 +70,7 @@ class Script:
         self.position.close()
         self.is_enabled = False
         self.search, self._tracked, self.given = None, Tracked({}), Given()
+        self._structure, self._replaced_data = Structure(self._tracked), []
 
     @property
     def _follows_loops(self) -> bool:
@@ -92,6 +101,9 @@ class Script:
             roots = {**self._tracked.objects(), **self.given.ordinary} if self.has_frames else {}
             position = self.position if self.has_frames else None
             self.search = Search(self.given.rules_for_the_rest(self._tracked), roots, position)
+        if self._follows_loops and not self._accepts_changes:
+            self._structure = Structure(self._tracked)
+            self._replaced_data = saved[0].replaced_data() if saved else []
         if saved is None or self.search is None:
             self._is_first_attempt = True
             self.given.let_go()
@@ -125,6 +137,7 @@ class Script:
 
     def on_guards_loop(self) -> None:
         """The script begins one of the guard's loops."""
+        self._has_guards_loop = True
         if self._follows_loops and not self._loops_have_started:
             self._start_loops(is_in_time=not self.position.route().is_in_a_body())
 
@@ -172,6 +185,7 @@ class Script:
         restoration = self._restoration
         if restoration and restoration.has_arrived and restoration.notes.mark_on_arrival != EPOCH_TOP:
             self._end_restoration()
+        self._structure.refuse_if_changed(only_optimizers=True)
         self._notes.marks.pop(EPOCH_TOP, None)
         if is_worth_a_mark:
             self.mark(EPOCH_TOP)
@@ -215,7 +229,11 @@ class Script:
             self._start_loops(is_in_time=False)
             here = self.position.route()
             self.position.on_step(here)
-            refusal = refusals.of_route(here)
+            self._structure.refuse_if_changed()
+            refusal = refusals.of_route(here) or self.search.lost_data(self._replaced_data)
+            if not (refusal or self._accepts_changes):
+                lines = self.position.first_lines()
+                refusal = refusals.of_unreadable_loops(lines, has_guards_loop=self._has_guards_loop)
         refusal = refusal or variables.refusal(self.search.capture().unsavable)
         if refusal:
             raise PreemptError(refusal)
@@ -295,7 +313,12 @@ class Script:
             self._arrive(restoration.notes.mark_on_arrival)
 
     def _arrive(self, mark: str) -> None:
-        assert self._restoration is not None
+        assert self._restoration is not None and self.search is not None
+        if not (self._accepts_changes or self._restoration.is_finished):
+            baseline = self.search.variables.baseline
+            refusal = renames.refusal(self._restoration.notes.names, baseline, self.search.scopes())
+            if refusal:
+                raise PreemptError(refusal)
         self._restoration.arrive(mark)
         if self._restoration.notes.saving_line is None:
             self._end_restoration()
@@ -370,6 +393,9 @@ class Script:
     def _capture(self, search: Search, *, final: bool, must_save: bool) -> None:
         encoding = search.capture()
         notes = dataclasses.replace(self._notes, final=final, saved_at=time.time())
+        notes.names = renames.names_in_source(search.variables.baseline, encoding.keys)
+        if not (final or must_save) and self.position.route().loops:
+            self._structure.refuse_if_changed()
         if not final:
             notes.refusal = refusals.of_route(self.position.route()) if self.has_frames else None
             notes.unsavable = encoding.unsavable

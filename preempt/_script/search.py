@@ -11,12 +11,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from preempt._script import derived, objects
-from preempt._script.baseline import ObjectNode
+from preempt._script.baseline import ObjectNode, spell
 from preempt._script.encoding import Encoding, Snapshot
 from preempt._script.position import Position
 from preempt._script.rules import Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.variables import Variables
+from preempt.checkpoint.tree import Keys
 
 
 class Search:
@@ -56,6 +57,24 @@ class Search:
 
     def mark(self) -> bytes:
         return self.variables.mark(self.scopes())
+
+    def lost_data(self, replaced: list[Keys]) -> str | None:
+        """Why a resumed script must not go on: it trains on data that the loops had `replaced`."""
+        baseline, loaders = self.variables.baseline, list(self.rules.loaders.values())
+        for path in replaced:
+            old, holder = baseline.node_at(path), baseline.node_at(path[:-1])
+            in_use = [*loaders, *(objects.attributes(loader).get("dataset") for loader in loaders)]
+            if old is None or holder is None or not any(map(old.is_sure_of, in_use)):
+                continue
+            change = self.variables.compare(self.scopes()).changed.get(holder)
+            if change is None or path[-1] not in (change.entries or {}):
+                return (
+                    f"the loops had replaced {spell(path)}, and the resumed script would train on the first "
+                    "one again, since earlier epochs do not run again. Make it at the top of each epoch that "
+                    "needs it: write `if epoch >= 5:` and not `== 5`. The checkpoint is still good. To go on "
+                    "with the first one, set on_change='continue'."
+                )
+        return None
 
     def restore(self, snapshot: Snapshot, mark: bytes | None, *, last: bool) -> None:
         self.variables.restore(snapshot, self.scopes(), mark=mark, last=last)

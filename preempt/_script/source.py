@@ -10,14 +10,16 @@ import ast
 import functools
 import inspect
 import linecache
+import sys
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from preempt._script import frames
 
+_COMMAND = "<python -c>"
 _CLOCKS = {"time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"}
 _CLOCKS |= {"time_ns", "monotonic_ns", "perf_counter_ns"}
 _WRITE_THEIR_ARGUMENT = {"copyto", "put", "putmask", "place", "at", "shuffle"}
@@ -74,6 +76,8 @@ def value_of(node: ast.AST | None, frame: FrameType) -> Any:
 def filename_of(frame: FrameType) -> str:
     """submitit sends the script's functions through cloudpickle, which takes the file's name out of them."""
     code, name = frame.f_code, frame.f_globals.get("__file__")
+    if code.co_filename == "<string>" and _outline(code) in _outlines_in(_COMMAND):
+        return _COMMAND
     is_sent = code.co_filename == "<dynamic-code>" and isinstance(name, str)
     return str(name) if is_sent and _outline(code) in _outlines_in(name) else code.co_filename
 
@@ -93,9 +97,16 @@ def _outlines_in(filename: str) -> set[tuple[Any, ...]]:
     return set(map(_outline, found))
 
 
+def _lines_of(filename: str) -> list[str]:
+    if filename != _COMMAND:
+        return linecache.getlines(filename)
+    # `sys.argv` lacks the text, which comes just before the script's own arguments.
+    return "".join(sys.orig_argv[-len(sys.argv) :][:1]).splitlines(keepends=True)
+
+
 @functools.lru_cache(maxsize=256)
 def read(filename: str) -> SourceFile:
-    lines = linecache.getlines(filename)
+    lines = _lines_of(filename)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The compiler has given them already.
@@ -107,7 +118,7 @@ def read(filename: str) -> SourceFile:
 @functools.lru_cache(maxsize=1024)
 def set_by_handlers(filename: str) -> frozenset[str]:
     """The flags that the file's signal handlers set. They are about one process, and must not come back."""
-    if not any("signal(" in line for line in linecache.getlines(filename)):
+    if not any("signal(" in line for line in _lines_of(filename)):
         return frozenset()
     file = read(filename)
     given = [call.args[1] for call in file.calls if last_name(call) == "signal" and call.args[1:]]
@@ -151,6 +162,13 @@ class SourceFile:
                     found[parameter].append(argument)
         found.pop("", None)
         return dict(found)
+
+    @functools.cached_property
+    def definitions(self) -> Counter[str]:
+        """For each name: in how many places it is assigned, or is defined as a function or a parameter."""
+        stores = (node for node in self.nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+        parameters = (node.arg for node in self.nodes if isinstance(node, ast.arg))
+        return Counter([*map(last_name, stores), *parameters, *(each.name for each in self.functions)])
 
     @functools.cached_property
     def clocks(self) -> set[str]:

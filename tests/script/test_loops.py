@@ -603,6 +603,37 @@ def test_lines_that_delete_or_rename_a_file_do_not_act_again(tmp_path):
     assert_exact(tmp_path, guarded(loops, above), stops=[2, 5, 8])
 
 
+@pytest.mark.soak
+def test_the_loops_of_a_script_on_the_command_line_go_on(sandbox):
+    text = (
+        "import preempt\nseen = []\nwith preempt.Guard(dir='run') as guard:\n  guard.resume()\n"
+        "  for step in range(4):\n    if step == 1: guard.request_stop()\n    guard.step()\n"
+        "    seen.append(step)\nprint('seen', seen)"
+    )
+    assert sandbox.start("python", "-c", text, "--flag").wait() == 75
+    resumed = sandbox.start("python", "-c", text, "--flag")
+    assert resumed.wait() == 0 and "seen [0, 1, 2, 3]" in resumed.output, resumed.output
+
+
+@pytest.mark.parametrize(
+    ("head", "is_refused"),
+    [
+        ("for t in range(3):", True),
+        ("for t, x in enumerate(guard.batches(loader)):", True),
+        ("for t in range(guard.steps, 3):", False),
+        ("for t, x in guard.batches(loader).enumerate():", False),
+        ("for epoch in range(2):\n for x in guard.batches(loader):", False),
+    ],
+)
+def test_without_a_source_a_count_that_would_begin_again_is_refused(head, is_refused, tmp_path):
+    text = guarded(f"{head}\n  learn(X, guard)\n  guard.step()")
+    if is_refused:
+        with pytest.raises(PreemptError, match="cannot read the source"):
+            Job(tmp_path, f"exec({text!r})").run()
+    else:
+        assert_exact(tmp_path, f"exec({text!r})", stops=[1, 2])
+
+
 REFUSED = {
     "for epoch in guard.epochs(2):\n  for x in loader:": "for x in guard.batches(loader):",
     "if True:\n  for x in X.split(4):": "for x in guard.batches(X.split(4)):",

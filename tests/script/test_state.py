@@ -413,9 +413,53 @@ def test_it_can_be_turned_off_for_all_or_for_one(tmp_path):
 def test_an_edited_script_goes_on(tmp_path, caplog):
     job = Job(tmp_path, in_epochs("seen, notes = 0, []", step="seen += 1; notes.append(1)"))
     job.run(4)
-    job.edit(in_epochs("\n\nextra = [5]\nseen = 0", top="extra.append(1)", step="seen += 1", result="seen"))
+    job.edit(in_epochs("\n\nextra = [5]\nseen = 0", step="seen += 1; size = extra[0]", result="seen"))
     assert job.run()["result"] == 9
     assert "the checkpoint holds notes, which the script no longer has" in caplog.text
+
+
+@pytest.mark.parametrize(("old", "new"), [("global_step", "updates"), ("means", "losses"), ("main", "train")])
+def test_a_renamed_variable_is_refused(old, new, tmp_path):
+    text = IN_FUNCTIONS.replace("SAVE", "")
+    job = Job(tmp_path, text)
+    job.run(4)
+    job.edit(text.replace(old, new))
+    with pytest.raises(PreemptError, match=f"holds {old}, which the script no longer has.* the new {new}"):
+        job.run()
+    assert job.steps() == 4 and job.run(PREEMPT_ON_CHANGE="continue")
+
+
+def test_a_loader_that_an_earlier_epoch_has_replaced_is_not_lost(tmp_path):
+    text = in_epochs(top="if epoch == 1: loader = torch.utils.data.DataLoader(X * 2, 4, shuffle=True)")
+    job = Job(tmp_path, text)
+    job.run(7)
+    with pytest.raises(PreemptError, match="the loops had replaced loader"):
+        job.run()
+    job.edit(text.replace("== 1", ">= 1"))
+    assert job.run() == Job(tmp_path, text).run()
+    assert_exact(tmp_path, text.replace("X * 2", "X.clone()"), stops=[6, 7])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "if epoch == 0: optimizer.add_param_group({'params': torch.nn.Linear(1, 1).parameters()})",
+        "if epoch == 0: model.append(torch.nn.Linear(1, 1)); guard.save()",
+    ],
+)
+def test_a_changed_structure_is_refused_before_the_work_is_spent(change, tmp_path):
+    job = Job(tmp_path, in_epochs(step="print(guard.steps, file=open('seen', 'a'))", end=change))
+    with pytest.raises(PreemptError, match="has changed the structure of"):
+        job.run()
+    assert (job.folder / "out/seen").read_text() == "0\n1\n2\n"
+
+
+def test_the_structure_may_change_below_the_loops(tmp_path):
+    text = guarded(
+        EPOCHS.format(top="pass", step="pass", end="pass")
+        + "model.append(torch.nn.Linear(1, 1))\nguard.save()"
+    )
+    assert len(Job(tmp_path, text).run()["weights"]) == 6
 
 
 SIMULATOR = """

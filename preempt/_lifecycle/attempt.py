@@ -83,7 +83,11 @@ class Attempt:
         self._lifecycle: Lifecycle = Lifecycle(config, gate, lambda failure: self._failures.start(failure))
         life = self._lifecycle
         self._folder = RunFolder(config, life.job, at_entry(config))
-        self.script = Script(enabled=config.track == "all", ignored=config.ignore.split(","))
+        self.script = Script(
+            enabled=config.track == "all",
+            ignored=config.ignore.split(","),
+            accepts_changes=config.on_change == "continue",
+        )
         self._saver = Saver(life, self._folder, hooks, self.script, lambda: self._coordinator.independent)
         self._handlers = SignalHandlers(life, lambda: self._failures.abort())
         self._children = Children(self._handlers.meanings, self._handlers.last_seen)

@@ -38,6 +38,8 @@ class Notes:
     """Why the loops around the save cannot be resumed."""
     unsavable: dict[str, str] = dataclasses.field(default_factory=dict)
     """See `Encoding.unsavable`."""
+    names: dict[str, bool] = dataclasses.field(default_factory=dict)
+    """See `renames.names_in_source`."""
 
     @property
     def goal(self) -> Place | None:

@@ -71,6 +71,10 @@ class Position:
                 break
         return found[::-1]
 
+    def first_lines(self) -> dict[FrameType, int]:
+        """For each frame of the `stack`: its line when the guard was entered, or 0 if it began later."""
+        return {frame: self._above.get(frame, 0) for frame in self.stack()}
+
     def has_source(self) -> bool:
         return any(loops.function_of(frame).body for frame in self.stack())
 

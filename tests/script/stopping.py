@@ -12,11 +12,13 @@ import runpy
 import textwrap
 from collections import deque
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 from preempt import Preempted
+from preempt._script import frames
 
 HEAD = """\
 import collections, copy, itertools, os, random, time
@@ -92,7 +94,7 @@ class Job:
         os.environ.update({name: str(value) for name, value in env.items()})
         os.chdir(self.folder / "out")
         try:
-            with contextlib.suppress(Preempted):
+            with contextlib.suppress(Preempted), mock.patch.object(frames, "user_frames", _scripts_frames):
                 found = runpy.run_path(str(self.script), run_name="training")
                 files = {path.name: _read(path) for path in Path().iterdir()}
                 return {"result": plain(found["result"]), "weights": plain(found["model"]), "files": files}
@@ -103,6 +105,11 @@ class Job:
 
     def steps(self):
         return max(int(path.name.split("-")[1].split(".")[0]) for path in self.folder.glob("run/step-*"))
+
+
+def _scripts_frames(user_frames=frames.user_frames):
+    """As in a process of its own. The test's lines and arguments would make each start another training."""
+    return list(itertools.takewhile(lambda frame: frame.f_code is not Job.run.__code__, user_frames()[1:]))
 
 
 def _read(path):

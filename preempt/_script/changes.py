@@ -186,7 +186,7 @@ class Changes:
             old = node.entries.get(key, _MISSING)
             is_node = type(old) is ObjectNode
             is_same = old.stands_for(value) if is_node else objects.same_value(old, value)
-            if is_same and isinstance(value, float):
+            if is_same and is_a(value, float):
                 is_same = (*node.path, key) not in self.baseline.derived
             if key in left_out and not is_scope:
                 continue

@@ -61,7 +61,7 @@ def _new_floats(node: ObjectNode, old: ObjectNode | None, names: set[str]) -> It
     """Those that have one of the names, or are in a container that has."""
     is_named = node.category in _CONTAINERS and node.path[-1] in names
     for key, value in enumerate(node.items) if node.items and is_named else node.entries.items():
-        is_new = isinstance(value, float) and (old is None or old.entries.get(key) is not value)
+        is_new = is_a(value, float) and (old is None or old.entries.get(key) is not value)
         if is_new and (is_named or key in names):
             yield (*node.path, key) if node.length is None else node.path
 

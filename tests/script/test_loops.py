@@ -425,8 +425,7 @@ EXACT = {
             for x in guard.batches(own):
                 learn(x, guard)
                 guard.step()
-            if guard.steps + 1 == int(os.environ["STOP_AT"]):
-                guard.request_stop()
+            stop_if_due(guard)
         """,
     "a table that each epoch makes anew": """
         import array

@@ -253,7 +253,7 @@ class Attempt:
                     "Call guard.resume() first, and load your files from the folder that it returns."
                 )
             self._check_the_finish(restored)
-            self.claim.on_restore(restored=restored is not None)
+            self.claim.on_restore(restored)
             self.fix_buckets(unwrapped := list(tracked.objects().values()))
             self.loops.begin(unwrapped)
             if restored is not None:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import xxhash
 
+from preempt._exact.scheduler import innermost
 from preempt._run import fingerprint, texts
 from preempt._run.fingerprint import OPTIMIZER, SEED, SIZE, Fingerprint, as_stored
 from preempt._script import fingerprints, settings, trials
@@ -99,7 +100,7 @@ def of_optimizers(objects: Iterable[Any], *, with_groups: bool = False) -> dict[
     for number, optimizer in enumerate(optimizers):
         which = f" (optimizer {number + 1})" if number else ""
         defaults = dict(getattr(optimizer, "defaults", {}))
-        values = {"kind": type(getattr(optimizer, "optimizer", optimizer)).__name__, **defaults}
+        values = {"kind": type(innermost(optimizer)).__name__, **defaults}
         if with_groups and not optimizer.state:  # Else the script has loaded its own checkpoint.
             for index, group in enumerate(optimizer.param_groups[:_MOST_TENSORS]):
                 own = {name: group.get(f"initial_{name}", group.get(name)) for name in ("lr", "weight_decay")}

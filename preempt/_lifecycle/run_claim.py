@@ -29,6 +29,8 @@ from preempt._script import settings
 from preempt._script.data_summary import TrainingData
 from preempt._script.script import Script
 from preempt.checkpoint.kinds import listed
+from preempt.checkpoint.manager import Restored
+from preempt.checkpoint.manifest import FINAL
 from preempt.errors import PreemptError
 
 
@@ -48,7 +50,7 @@ class RunClaim:
         self._earlier_settings: Mapping[str, Any] = {}
         self._length: dict[str, int] = {}
         self._epochs_begun = 0
-        self._is_restored = self._has_stepped = self._passes_its_epoch = False
+        self._is_restored = self._was_finished = self._has_stepped = self._passes_its_epoch = False
         self._has_a_loop = not (script.is_enabled and settings.source_has("resume"))
         """Whether the script has come to a loop that may train. If we cannot see its loops, we assume so."""
         script.call_when_loops_start(self._on_loops_start)
@@ -62,6 +64,10 @@ class RunClaim:
     def _is_a_repeat(self) -> bool:
         """Whether this very job has trained in the run before."""
         return self._start.follows(self._trained_in) or self._folder.info().finished_at is not None
+
+    @property
+    def _has_another_length(self) -> bool:
+        return any(Fingerprint(arguments=self._length).argument_changes(self._then))
 
     # `resume()`.
 
@@ -113,9 +119,10 @@ class RunClaim:
         if self._job and chain.is_link(self._job) and has_nothing_to_do:
             chain.refuse_if_fresh(self._job, finished_marker.finished_at(self._folder.path()) or 0)
 
-    def on_restore(self, *, restored: bool) -> None:
+    def on_restore(self, restored: Restored | None) -> None:
         """The objects have been loaded, if there was a checkpoint."""
-        self._is_restored = restored
+        self._is_restored = restored is not None
+        self._was_finished = restored is not None and FINAL in restored.info
         if restored:
             self._new_settings.apply(self._earlier_settings)
         if self._folder.held is None:
@@ -212,8 +219,11 @@ class RunClaim:
         if not self._is_deciding:
             return
         self._now = self._now.extended(arguments=self._length)
-        changes = list(Fingerprint(arguments=self._length).argument_changes(self._then))
-        if changes and self._folder.info().finished_at is not None and not self._folder.job_waits():
+        if (
+            self._has_another_length
+            and self._folder.info().finished_at is not None
+            and not self._folder.job_waits()
+        ):
             ((name, length),) = self._length.items()
             raise PreemptError(
                 f"this job has finished the run in {self._folder.path()}, and trains no more in it, but "
@@ -225,7 +235,8 @@ class RunClaim:
         is_meant_to_train = self._has_a_loop or self._setup is not None
         if self._is_a_repeat or not is_meant_to_train or self._config.on_change == "continue":
             return
-        if any(self._then.argument_changes(self._now)):
+        # A run that was stopped after its last step has only to finish, unless this job wants a shorter one.
+        if self._has_another_length or (self._was_finished and any(self._then.argument_changes(self._now))):
             raise PreemptError(
                 f"this job has trained no step, and would report the weights that another has left in "
                 f"{self._folder.path()}: {refusals.changes(self._then, self._now)}. {refusals.WAYS_OUT}"

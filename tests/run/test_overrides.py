@@ -188,3 +188,11 @@ def test_the_sampler_is_told_the_first_epoch():
         assert not list(guard.epochs(2, start=7))
         with pytest.raises(PreemptError, match=r"epochs\(start=\) takes a whole number, 0 or more, not -1"):
             guard.epochs(5, start=-1)
+
+
+def test_a_run_that_was_stopped_after_its_last_step_finishes_whatever_its_arguments():
+    with pytest.raises(Preempted):
+        train(dir="run", stop_at=6)
+    with pytest.raises(PreemptError, match="has trained no step"):
+        train(dir="run", epochs=1)
+    assert train(dir="run")[1] == 6

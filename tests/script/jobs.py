@@ -127,16 +127,13 @@ def choose(seed):
     # Several commands in one dir continue one run, so they are no separate trainings.
     folders = [name for name in FOLDERS if name != "one dir" or driver in IN_ONE_PROCESS]
     folder = chance.choice(["default", *folders, *folders[2:3]])
-    places = [f"{where} {number}" for where in ("before", "in") for number in range(TRAININGS)]
-    return JobPlan(
-        difference=list(DIFFERENCES)[seed % len(DIFFERENCES)],
-        driver=driver,
-        folder=folder,
-        skips=chance.random() < 0.6,
-        noise=chance.choice(NOISES),
-        interruptions=tuple(chance.sample(places, 2)),
-        resubmits="dir" in folder and chance.random() < 0.5,
-    )
+    skips, noise = chance.random() < 0.6, chance.choice(NOISES)
+    resubmits = "dir" in folder and chance.random() < 0.5
+    # A new job that begins with a training that has no run yet is refused in a dir that holds another's.
+    wheres = ("in",) if skips and resubmits and folder == "one dir" else ("before", "in")
+    places = [f"{where} {number}" for where in wheres for number in range(TRAININGS)]
+    difference = list(DIFFERENCES)[seed % len(DIFFERENCES)]
+    return JobPlan(difference, driver, folder, skips, noise, tuple(chance.sample(places, 2)), resubmits)
 
 
 def _noise(kind, start):

@@ -35,8 +35,8 @@ class TrainerSetup:
     arguments: Mapping[str, Any]
     data: Any
     """The training data, if the trainer has it before it starts."""
-    keeps_its_loader: bool
-    """False if the trainer makes a new loader every few epochs, which may have other data."""
+    data_behind: Callable[[Any], Any]
+    """Given the first training loader, it returns the data that is the same in every epoch, if any."""
     optimizers: Callable[[], Iterable[Any]]
     """They exist only once training is under way."""
 
@@ -65,9 +65,12 @@ def at_resume(
     was_given = any(word.rpartition("=")[2] == str(seed) for word in sys.argv)
     if was_given or (seed < _LARGEST_CHOSEN_SEED and not settings.draws_its_seed()):
         identity[SEED] = seed
-    weights = _digest_of_weights(modules.values())
+    weights, rng = (
+        _digest_of_weights(modules.values()),
+        xxhash.xxh32_hexdigest(torch.get_rng_state().numpy().tobytes()),
+    )
     return dataclasses.replace(
-        training.extended(identity=identity), initial_seed=seed, initial_weights=weights
+        training.extended(identity=identity), initial_seed=seed, initial_weights=weights, initial_rng=rng
     )
 
 

@@ -33,6 +33,8 @@ from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.manifest import FINAL
 from preempt.errors import PreemptError
 
+_OF_THE_BEGINNING = ("initial_seed", "initial_weights", "initial_rng")
+
 
 class RunClaim:
     """For the training thread. Every rank calls all of its methods, and `settle` is collective."""
@@ -157,8 +159,8 @@ class RunClaim:
 
     def on_trainers_loader(self, loader: Any, name: str) -> None:
         if self._is_deciding and name.startswith("train"):
-            if self._setup is not None and self._setup.keeps_its_loader:
-                self._data.look_at(f"the loader {name}", loader)
+            if self._setup is not None:
+                self._data.look_at(f"the loader {name}", self._setup.data_behind(loader))
             self._data.note_loader(loader)
             self._refuse_late_changes()
 
@@ -245,18 +247,21 @@ class RunClaim:
     def _refuse_to_repeat_epochs(self) -> None:
         """For a script that loads its own checkpoint, and was killed before the guard's first save."""
         starts_over = bool(self._length) and not self._passes_its_epoch and self._epochs_begun <= 1
-        has_other_weights = self._then.ranks > 0 and self._then.initial_weights != self._now.initial_weights
-        if not (starts_over and has_other_weights and settings.source_has("load_state_dict", "load")):
+        then, now = self._then, self._now
+        has_other_weights = bool(then.initial_rng) and then.initial_weights != now.initial_weights
+        may_load = settings.source_has("load_state_dict", "load")
+        is_the_same_script = not (any(then.identity_changes(now)) or any(then.argument_changes(now)))
+        if not (starts_over and has_other_weights and is_the_same_script and may_load):
             return
         text = (
             f"{self._folder.path()} has no checkpoint yet, so training counts from 0 again, but from other "
             "weights than the attempt before. If the script has loaded a checkpoint of its own, it would "
             "repeat epochs: pass the first one that is left, as in guard.epochs(n, start=epoch)."
         )
-        if self._then.has_loaded_weights(self._now) and self._config.on_change != "continue":
+        is_certain = then.initial_rng == now.initial_rng and settings.source_has("load_state_dict")
+        if is_certain and self._config.on_change != "continue":
             raise PreemptError(f"{text} If it has not, set on_change='continue'.")
-        if self._then.initial_seed != self._now.initial_seed:  # Without a seed, new weights prove nothing.
-            log.warning("%s", text)
+        log.warning("%s", text)  # Other random numbers give other weights too.
 
     def _refuse_a_twin(self) -> None:
         """It is refused in the first attempt, when no work of its own is lost."""
@@ -278,14 +283,17 @@ class RunClaim:
         new = dataclasses.replace(self._now, data=self._data.summaries(only_trained_on=True))
         if self._is_a_repeat:
             new = new.without_what_varies(then)
+        is_passing_over = self._is_restored and not self._has_stepped
+        if is_passing_over and then.ranks:  # No loader has shown yet which data is trained on.
+            new = dataclasses.replace(new, data=then.data)
         if self._is_restored and self._config.on_change != "continue":
             new = new.extended(identity=then.identity, data=then.data)
         # Until its first step, a script that has loaded its own weights may still be refused for that.
-        if then.ranks and (self._is_restored or (then.has_loaded_weights(new) and not self._has_stepped)):
-            new = dataclasses.replace(
-                new, initial_seed=then.initial_seed, initial_weights=then.initial_weights
-            )
-        is_passing_over = self._is_restored and not self._has_stepped
+        if (then.ranks and self._is_restored) or (then.initial_rng and not self._has_stepped):
+            beginning = {name: getattr(then, name) for name in _OF_THE_BEGINNING}
+            new = dataclasses.replace(new, **beginning)
+        elif not self._has_stepped:
+            new = dataclasses.replace(new, initial_rng="")
         if new != then or not is_passing_over:
             start = [self._start.key, self._start.number]
             new.write(self._folder.path(), trained_in=start, numbered=self._folder.is_numbered)

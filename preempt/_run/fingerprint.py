@@ -46,6 +46,8 @@ class Fingerprint:
     initial_seed: int | None = None
     """Torch's, also if the script has set none."""
     initial_weights: str = ""
+    initial_rng: str = ""
+    """A digest of torch's generator at `resume()`. A run has it only once it has taken a step."""
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The plain values that the tracked dicts had before training. See `_lifecycle/new_settings.py`."""
 
@@ -143,7 +145,7 @@ class Fingerprint:
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
     """Numbers stay readable. All else may hold a text, and becomes a digest."""
     return {
-        name: value if _is_readable(value) else texts.digest(texts.steady_part(str(value)))
+        name: value if _is_readable(value) else texts.steady_digest(str(value))
         for name, value in values.items()
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from preempt.config import Config
 from preempt.errors import PreemptError
 
 WAYS_OUT = "Give this training another dir or name. To go on from that run anyway, set on_change='continue'."
+_MAY_BE_A_TIME = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 
 
 def changes(then: Fingerprint, now: Fingerprint) -> str:
@@ -111,5 +113,10 @@ def _of_a_new_name(where: RunDir, interrupted: Path) -> None:
                 f"fixed name, such as PREEMPT_NAME={interrupted.name} to go on with that run. If the job is "
                 "meant to begin other trainings, set abandon_unfinished=true."
             )
+    elif any(map(_MAY_BE_A_TIME.search, set(where.dir.parts) - set(interrupted.parts))):
+        raise PreemptError(
+            f"{finding} Its dir seems to have the time in it, and it would train from zero. "
+            "Leave dir unset, or give it a fixed one, such as that run's to go on with it."
+        )
     else:  # The job may only be taking its trainings in another order.
         log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)

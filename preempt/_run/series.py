@@ -21,9 +21,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preempt._context import RunContext
-from preempt._run import refusals, run_dir, texts
+from preempt._run import refusals, run_dir, steady, texts
 from preempt._run.earlier_run import EarlierRun
-from preempt._run.fingerprint import SIZE, Fingerprint
+from preempt._run.fingerprint import SEED, SIZE, Fingerprint
 from preempt._run.job_history import JobHistory, fold
 from preempt._run.journal import Journal
 from preempt._run.run_dir import RunDir
@@ -132,11 +132,11 @@ class Series:
 
     def _under_an_earlier_name(self) -> list[Path]:
         """The job's runs whose path differs from this one only in a date, a node's name or the like."""
-        steady = texts.steady_part_of_folder(str(self._position.dir))
-        if steady == str(self._position.dir):
+        names = steady.earlier_names_of(str(self._position.dir))
+        if names is None:
             return []
         folders = self._history().all_runs - {str(self._position.dir)}
-        return [Path(folder) for folder in folders if texts.steady_part_of_folder(folder) == steady]
+        return [Path(folder) for folder in folders if names.fullmatch(steady.part_of(folder))]
 
     def _history(self) -> JobHistory:
         return fold(Journal(self._job).read())
@@ -155,11 +155,13 @@ class Series:
             return not position.is_derived or self._start.follows(run.start) or not run.is_finished
         if not run.fingerprint.ranks:
             return self._goes_by_order(run)
-        if position.is_derived:
+        is_in_the_users_dir = position.stem is not None and run.dir.parent == position.stem.parent
+        if position.is_derived or not (is_in_the_users_dir or run.dir == position.first):
             return self._start.follows(run.start)
-        is_in_a_pattern = run.dir != position.first and re.fullmatch(position.pattern, run.dir.name)
-        has_the_users_name = is_in_a_pattern and not run.is_numbered
-        return not (has_the_users_name or self._is_of_this_process(run))
+        has_the_users_name = run.dir != position.first and not run.is_numbered
+        if has_the_users_name:  # It may be this folder under an earlier name.
+            return self._start.follows(run.start) and not re.fullmatch(position.pattern, run.dir.name)
+        return not self._is_of_this_process(run)
 
     def _goes_by_order(self, run: EarlierRun) -> bool:
         """The same for a run that has no fingerprint, and is not at the position."""
@@ -187,7 +189,7 @@ class Series:
 
         While an interrupted run waits, the script has yet to come back to it, and begins nothing new.
         """
-        if self._position.stem is None:
+        if self._position.stem is None and run.dir == self._position.dir:  # The user has named this very run.
             return False
         if self._start.follows(run.start):
             return self._config.abandon_unfinished or not self.job_waits()
@@ -244,7 +246,7 @@ class Series:
         """Whether the training may begin beside the run at its position."""
         if self._position.is_derived or training.trial:
             return self._position.stem is not None
-        is_ours = self._start.follows(run.start) or self._is_of_this_process(run)
+        is_ours = self._start.follows(run.start) or any(map(self._is_of_this_process, self._all))
         return is_ours and self._position.stem is not None and self._config.on_change != "continue"
 
     def _take_or_refuse(self, run: EarlierRun, training: Fingerprint) -> Path:
@@ -252,7 +254,14 @@ class Series:
         found = list(then.identity_changes(training))
         # A model that does not fit is refused when it is loaded, with the names of its tensors.
         is_left_to_loading = bool(found) and all(each.startswith(SIZE) for each in found)
-        if is_left_to_loading or self._config.on_change == "continue":
+        # A helper that we cannot see may draw a new seed on each start.
+        has_drawn_its_seed = (
+            self._all == self._waiting == [run]
+            and bool(found)
+            and all(each.startswith(SEED) for each in found)
+            and not any(then.argument_changes(training))
+        )
+        if is_left_to_loading or has_drawn_its_seed or self._config.on_change == "continue":
             return run.dir
         raise refusals.another_training(run.dir, then, training, is_interrupted=run in self._waiting)
 

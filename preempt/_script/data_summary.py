@@ -10,6 +10,7 @@ sums of them follow. These are compared with a tolerance, since a GPU may have c
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import itertools
@@ -17,6 +18,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import PurePath
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -27,8 +29,9 @@ from torch.utils import data
 from preempt._script import frames, objects, settings, source
 from preempt._script.objects import is_a
 
-_BLOCKS, _BLOCK_LENGTH, _SAMPLES = 16, 256, 8
-_MOST_DEPTH, _MOST_PARTS, _MOST_VARIABLES, _MOST_LEAVES = 5, 24, 48, 400
+_BLOCKS, _BLOCK_LENGTH = 16, 256
+_ROWS, _SHORT = 32, 8  # With fewer rows, two neighbouring folds of a list could look alike.
+_MOST_DEPTH, _MOST_PARTS, _MOST_VARIABLES, _MOST_LEAVES = 5, 24, 48, 512
 _FILE_BLOCK = 4096
 _IN_LIBRARIES = {
     "dataset",
@@ -52,7 +55,8 @@ class DataPart:
     address: tuple[int, str]
     """Tells which object it is, without keeping that object alive."""
     summary: list[Any]
-    is_in_a_dataset: bool
+    is_likely_data: bool
+    """It is in a dataset, or the script cuts batches from it by hand."""
 
 
 class TrainingData:
@@ -65,14 +69,14 @@ class TrainingData:
     def __init__(self) -> None:
         self._parts: dict[str, DataPart] = {}
         self._trained_on: set[str] = set()
-        self._datasets_at_resume: set[str] = set()
+        self._likely_data: set[str] = set()
         self._first_loader: Any = None
-        self._has_seen_a_loader = self._has_looked_again = False
+        self._has_seen_a_loader = self._has_seen_data = self._has_looked_again = False
 
     def look_at_variables(self) -> None:
         """At `resume()`."""
         self._add(_of_variables())
-        self._datasets_at_resume = {name for name, part in self._parts.items() if part.is_in_a_dataset}
+        self._likely_data = {name for name, part in self._parts.items() if part.is_likely_data}
 
     def look_again(self) -> None:
         """Above the first loop, for data that the script has loaded below `resume()`."""
@@ -93,10 +97,8 @@ class TrainingData:
         self._note_parts_of(loader)
 
     def summaries(self, *, only_trained_on: bool = False) -> dict[str, list[Any]]:
-        """If we see none of the script's loaders, any of its datasets may be the one that it trains on."""
-        trained_on = (
-            self._trained_on if self._trained_on or self._has_seen_a_loader else self._datasets_at_resume
-        )
+        """If no loader shows us its data, any likely data may be what the script trains on."""
+        trained_on = self._trained_on if self._has_seen_data else self._trained_on | self._likely_data
         names = [name for name in self._parts if name in trained_on or not only_trained_on]
         return {name: self._parts[name].summary for name in names}
 
@@ -107,6 +109,8 @@ class TrainingData:
 
     def _note_parts_of(self, loader: Any) -> None:
         addresses = _addresses_in(loader)
+        samples = loader.dataset if is_a(loader, data.DataLoader) else loader
+        self._has_seen_data |= samples is not None and type(samples) is not range  # A range has only indices.
         self._trained_on |= {name for name, part in self._parts.items() if part.address in addresses}
 
 
@@ -117,12 +121,24 @@ def _of_variables() -> dict[str, DataPart]:
         values = [(name, value) for name, value in frames.variables(frame).items() if _may_be_data(value)]
         values.sort(key=lambda pair: not _is_a_dataset(pair[1]))
         for name, value in values[:_MOST_VARIABLES]:
-            for path, part in _of_value(name, value, summaries).items():
+            is_likely_data = _is_a_dataset(value) or _is_cut_by_hand(name, value, frame)
+            for path, part in _of_value(name, value, summaries, is_likely_data=is_likely_data).items():
                 found.setdefault(settings.label(path, frame), part)
     return found
 
 
-def _of_value(name: str, value: Any, summaries: dict[int, list[Any] | None]) -> dict[str, DataPart]:
+def _is_cut_by_hand(name: str, value: Any, frame: FrameType) -> bool:
+    """An array that is assigned again further down may be left over from an earlier training."""
+    file = source.read(source.filename_of(frame))
+    if not is_a(value, (torch.Tensor, np.ndarray)) or name not in file.only_indexed:
+        return False
+    stores = (node for node in file.nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return not any(node.id == name and node.lineno > (frame.f_lineno or 0) for node in stores)
+
+
+def _of_value(
+    name: str, value: Any, summaries: dict[int, list[Any] | None], *, is_likely_data: bool = True
+) -> dict[str, DataPart]:
     """`summaries` has those that were made already, by the objects' ids."""
     found = {}
     for path, part in _parts(name, value):
@@ -131,7 +147,7 @@ def _of_value(name: str, value: Any, summaries: dict[int, list[Any] | None]) -> 
             with contextlib.suppress(Exception):  # It may be a stream with no length, or a closed file.
                 summaries[id(part)] = _summary(part)
         if summary := summaries[id(part)]:
-            found[path] = DataPart(_address(part), summary, _is_a_dataset(value))
+            found[path] = DataPart(_address(part), summary, is_likely_data)
     return found
 
 
@@ -175,7 +191,7 @@ def _may_be_data(value: Any) -> bool:
     return (
         _is_a_collection(value)
         or _is_a_dataset(value)
-        or (is_a(value, dict) and dict.__len__(value) <= _SAMPLES)
+        or (is_a(value, dict) and dict.__len__(value) <= _SHORT)
     )
 
 
@@ -186,12 +202,10 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             if not is_a(node, (data.DataLoader, data.IterableDataset)):  # Theirs may count batches.
                 yield path, node
             inner = {} if _is_arrow(node) else _data_attributes(node)
-        elif type(node) in (list, tuple) and len(node) <= _SAMPLES and any(map(_is_large, node)):
+        elif type(node) in (list, tuple) and len(node) <= _SHORT and any(map(_is_large, node)):
             inner = dict(enumerate(node))
         elif is_a(node, dict):
-            inner = {
-                key: each for key, each in itertools.islice(dict.items(node), _SAMPLES) if _is_large(each)
-            }
+            inner = {key: each for key, each in itertools.islice(dict.items(node), _SHORT) if _is_large(each)}
         elif _is_a_collection(node) or (depth and is_a(node, (str, PurePath))):
             yield path, node
         for key, each in inner.items() if depth < _MOST_DEPTH else ():
@@ -201,7 +215,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_large(value: Any) -> bool:
-    is_short_list = type(value) in (list, tuple) and len(value) <= _SAMPLES
+    is_short_list = type(value) in (list, tuple) and len(value) <= _SHORT
     return (_is_a_dataset(value) or _is_a_collection(value)) and not is_short_list
 
 
@@ -210,8 +224,8 @@ def _data_attributes(dataset: Any) -> dict[str, Any]:
     wanted, changing = set(_IN_LIBRARIES), set()
     for namespace in filter(frames.is_users, map(objects.namespace_of, type(dataset).__mro__)):
         file = source.read(namespace.get("__file__", ""))
-        wanted |= file.origins.keys()
-        changing |= file.written_by_loading
+        wanted |= file.all_names
+        changing |= file.attributes_written_by_loading
     attributes = objects.attributes(dataset)
     return {name: attributes[name] for name in attributes if name in wanted and name not in changing}
 
@@ -222,7 +236,7 @@ def _summary(part: Any) -> list[Any] | None:
     length = len(part)
     if length == 0:
         return None
-    rows = sorted({(length - 1) * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
+    rows = sorted({(length - 1) * number // (_ROWS - 1) for number in range(_ROWS)})
     if _is_arrow(part):
         leaves = _leaves(part.with_format("arrow")[rows].to_pylist())
     elif _is_a_dataset(part):
@@ -251,14 +265,20 @@ def _of_file(path: Any) -> list[Any] | None:
 def _leaves(samples: Any) -> list[Any]:
     def walk(node: Any, depth: int) -> Iterator[Any]:
         if is_a(node, dict):
-            node = list(itertools.islice(dict.values(node), _SAMPLES))
-        if is_a(node, (list, tuple)) and depth < _MOST_DEPTH:
-            for item in node[: 2 * _SAMPLES]:
-                yield from walk(item, depth + 1)
-        else:
+            node = list(itertools.islice(dict.values(node), 2 * _SHORT))
+        elif not is_a(node, (list, tuple)) and frames.is_users(objects.namespace_of(type(node))):
+            node = list(objects.attributes(node).values())
+        if not is_a(node, (list, tuple)) or depth >= _MOST_DEPTH:
             yield node
+        elif len(node) > _SHORT and type(node[0]) is type(node[-1]) in (int, float):
+            # The tokens of all rows may begin with the same prompt.
+            yield np.array([node[index] for index in _positions(len(node)).tolist()])
+        else:
+            for item in node[:_ROWS]:
+                yield from walk(item, depth + 1)
 
-    return list(itertools.islice(walk(samples, 0), _MOST_LEAVES))
+    per_sample = _MOST_LEAVES // _ROWS
+    return [leaf for sample in samples for leaf in itertools.islice(walk(sample, 1), per_sample)]
 
 
 def _positions(length: int) -> np.ndarray[Any, Any]:
@@ -277,10 +297,10 @@ def _values_of(array: Any) -> np.ndarray[Any, Any]:
 
 
 def _of_leaves(leaves: list[Any]) -> list[Any]:
-    exact, floats = xxhash.xxh32(), []
+    exact, floats, texts = xxhash.xxh32(), [], []
     for leaf in leaves:
-        if is_a(leaf, (str, PurePath)):  # A node may have its own copy of the files, in another folder.
-            exact.update(os.fsencode(os.path.basename(leaf)))
+        if is_a(leaf, (str, PurePath)):
+            texts.append(str(leaf)[:_FILE_BLOCK])
         elif type(leaf) is bytes:
             exact.update(leaf[:_FILE_BLOCK])
         elif type(leaf) in (torch.Tensor, bool, int, float) or is_a(leaf, (np.ndarray, np.generic)):
@@ -289,10 +309,14 @@ def _of_leaves(leaves: list[Any]) -> list[Any]:
                 floats.append(values)
             elif values.dtype.kind in "biu":
                 exact.update(values.astype(np.int64).tobytes())
-            elif values.dtype.kind in "OSU":
-                exact.update(
-                    _of_leaves([each for each in values[:_SAMPLES].tolist() if type(each) is str])[0].encode()
-                )
+            elif values.dtype.kind in "OU":
+                texts += [
+                    each[:_FILE_BLOCK] for each in values[:: 1 + len(values) // _ROWS] if is_a(each, str)
+                ]
+    # A node may have its own copy of the files, so the folder that all paths have in common does not count.
+    beginning = os.path.commonprefix([text for text in texts if "/" in text])  # noqa: RUF071
+    folder = beginning.rpartition("/")[0]
+    exact.update(ascii([str(text).removeprefix(folder) for text in texts]).encode())
     return [exact.hexdigest(), *(_sums(np.concatenate(floats)) if floats else ())]
 
 

@@ -1,7 +1,7 @@
 """The plain values around a guard, which tell one training of a script from another.
 
 They come in two kinds. *Arguments* are what a person has chosen: the arguments of the functions that lead to
-the guard, the variables of the loops around it, and configs.
+the guard, the variables of the loops around it, configs, and constants.
 All other numbers and texts are *variables*, which may also hold a result or a counter.
 """
 
@@ -19,7 +19,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import PurePath
-from types import FrameType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,18 +47,35 @@ def around_the_guard() -> Surroundings:
     found = Surroundings()
     for frame in reversed(frames.user_frames()):
         file = source.read(source.filename_of(frame))
-        chosen = {*argument_names(frame), *_loop_variables(file, frame.f_lineno or 0)}
+        chosen = {*argument_names(frame), *_loop_variables(file, frame.f_lineno or 0), *file.constants}
         for name, value in _variables(frame).items():
-            if name.startswith("__") or name in file.clocks:
+            if name.startswith("__"):
                 continue
-            is_chosen = name in chosen or _CONFIG.fullmatch(name)
-            if is_chosen or _is_plain(value) or _is_a_config(value):
-                values = {label(path, frame): leaf for path, leaf in plain_values(name, value).items()}
-                (found.arguments if is_chosen else found.variables).update(values)
+            if _CONFIG.fullmatch(name):
+                chosen.add(name)
+                value = _settings_of(value)
+            if name in chosen or _is_plain(value) or _is_a_config(value):
+                values = plain_values(name, value)
+                steady = (path for path in values if path.rpartition(".")[2] not in file.clocks)
+                kind = found.arguments if name in chosen else found.variables
+                kind.update({label(path, frame): values[path] for path in steady})
                 if is_a(value, dict):
                     found.variables[label(f"{name}.keys()", frame)] = sorted(values)
         found.texts |= _texts_in(file)
+    for value in found.arguments.values():
+        found.texts.update(
+            re.findall(r"\$\{oc\.env:(\w+)", value) if type(value) is str else ()
+        )  # OmegaConf.
     return found
+
+
+def _settings_of(config: Any) -> Any:
+    """A config may also be a class, a module or another object of the user's."""
+    is_a_namespace = is_a(config, (type, ModuleType))
+    if is_a(config, dict) or not frames.is_users(namespace_of(config if is_a_namespace else type(config))):
+        return config
+    entries = vars(config) if is_a_namespace else attributes(config)
+    return {name: value for name, value in entries.items() if not name.startswith("__")}
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:
@@ -102,7 +119,7 @@ def read_by_methods(owner: object) -> dict[str, Any]:
 
 def source_has(*names: str) -> bool:
     """Whether a file of the frames that lead here uses one of these names."""
-    return any(not _names_in(file).isdisjoint(names) for file in _files())
+    return any(not file.all_names.isdisjoint(names) for file in _files())
 
 
 def draws_its_seed() -> bool:
@@ -188,11 +205,6 @@ def _texts_in(file: source.SourceFile) -> frozenset[str]:
     return frozenset(
         node.value for node in file.nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
     )
-
-
-@functools.lru_cache(maxsize=256)
-def _names_in(file: source.SourceFile) -> set[str]:
-    return source.names(file.tree)
 
 
 @functools.lru_cache(maxsize=256)

@@ -252,14 +252,46 @@ class SourceFile:
     def written_by_loading(self) -> set[str]:
         """The names that the file's datasets, samplers and loaders change as they give samples."""
         found: set[str] = set()
-        methods = list(_LOADING_METHODS)
+        for function in self._called_from(_LOADING_METHODS):
+            found |= assigned_names(function)
+            found |= {name for node in ast.walk(function) for name, _ in _writes(node)}
+        return found
+
+    @functools.cached_property
+    def attributes_written_by_loading(self) -> set[str]:
+        """The same for the attributes of `self` alone, and also for the methods of a data module."""
+        found: set[str] = set()
+        for function in self._called_from((*_LOADING_METHODS, "train_dataloader", "val_dataloader")):
+            for node in ast.walk(function):
+                written = {name for name, _ in _writes(node)}
+                if "self" in written:
+                    found |= written | {last_name(node)}
+        return found
+
+    def _called_from(self, first_methods: Iterable[str]) -> Iterator[ast.FunctionDef]:
+        """The methods of these names, and those that they call on `self`."""
+        methods = list(first_methods)
         for method in methods:
             for function in (each for each in self.functions if each.name == method):
-                found |= assigned_names(function)
-                found |= {name for node in ast.walk(function) for name, _ in _writes(node)}
+                yield function
                 own_calls = (call for call in calls([function]) if ast.unparse(call.func).startswith("self."))
                 methods += set(map(last_name, own_calls)).difference(methods)
-        return found
+
+    @functools.cached_property
+    def all_names(self) -> set[str]:
+        return names(self.tree)
+
+    @functools.cached_property
+    def constants(self) -> set[str]:
+        """The names that are assigned only once, and then a number or a text that stands in the source."""
+        once = (name for name in self.origins if self.definitions[name] == 1)
+        return {name for name in once if all(isinstance(each, ast.Constant) for each in self.origins[name])}
+
+    @functools.cached_property
+    def only_indexed(self) -> set[str]:
+        """The names that the code takes parts from, as in `x[i : i + 64]`, and never writes into."""
+        reads = (node for node in self.nodes if isinstance(node, ast.Subscript))
+        return {last_name(node.value) for node in reads} - {name for name, _ in self.writes}
 
 
 def _own_variables(node: ast.AST) -> set[str]:

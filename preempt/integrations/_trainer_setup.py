@@ -28,7 +28,9 @@ def _of_lightning(trainer: Any) -> TrainerSetup:
         identity={},
         arguments={**getattr(trainer.datamodule, "hparams", {}), **module.hparams, **length},
         data=None,
-        keeps_its_loader=not trainer.reload_dataloaders_every_n_epochs,
+        data_behind=lambda loader: (
+            trainer.datamodule if trainer.reload_dataloaders_every_n_epochs else loader
+        ),
         optimizers=lambda: trainer.optimizers,
     )
 
@@ -40,6 +42,6 @@ def _of_transformers(trainer: Any) -> TrainerSetup:
         identity={name: getattr(args, name, None) for name in _OF_THE_IDENTITY},
         arguments={name: getattr(args, name, None) for name in _OF_THE_CONTEXT},
         data=trainer.train_dataset,
-        keeps_its_loader=False,
+        data_behind=lambda _loader: None,
         optimizers=lambda: [trainer.optimizer],
     )

@@ -27,6 +27,18 @@ class Augmented(Dataset):
         return self.cache.setdefault(index, self.rows[index]) + self.generator.random() + random.random()
 
 
+class Usual(Dataset):
+    def __init__(self, rows):
+        self.x, self.y = rows.unbind(1)[:2]
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x, y = self.x[index], self.y[index]
+        return x, y
+
+
 class OnDisk(Dataset):
     def __init__(self, path, rows):
         np.save(path, np.repeat(rows.numpy(), 100, axis=1))
@@ -58,6 +70,9 @@ DATA = {
     "list of batches": lambda n: list((X * (1 + n)).split(4)),
     "list of dicts": lambda n: DataLoader([{"text": f"sample {i + n}"} for i in range(40)], 4),
     "the user's class": lambda n: DataLoader(Augmented(X.numpy() * (1 - 2 * n)), 4),
+    "attributes with the names of locals": lambda n: DataLoader(Usual(X.roll(n, 0)), 4),
+    "one prompt": lambda n: DataLoader([[7] * 30 + [index + n] for index in range(40)], 4),
+    "equal file names": lambda n: DataLoader([f"/data/case-{index + n}/image.nii" for index in range(40)], 4),
     "a file": lambda n: DataLoader(OnDisk("data.npy", X + n), 4),
     "datasets": lambda n: DataLoader(of_hugging_face(X).select(fold(n)), 4),
 }
@@ -101,6 +116,20 @@ def test_batches_that_are_cut_from_a_tensor_in_the_loop(starts):
     starts.new_process()
     with pytest.raises(PreemptError, match="the data in features in script"):
         script(-X)
+
+
+def test_batches_that_the_script_cuts_by_hand(starts):
+    def script(features):
+        with Guard(dir="run") as guard:
+            guard.resume(state={})
+            for first in guard.batches(range(0, len(features), 4)):
+                features[first : first + 4].sum()
+                guard.step()
+
+    script(X.clone())
+    starts.new_process()
+    with pytest.raises(PreemptError, match="the data in features in script"):
+        script(X.flip(0))
 
 
 def test_a_loop_that_shows_us_no_loader(starts):

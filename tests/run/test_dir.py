@@ -1,5 +1,6 @@
 """The user's `dir`: variables in it, the user's files in it, and a requeued job that finds it gone."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -188,3 +189,13 @@ def test_a_second_guard_that_only_loads_needs_the_name_of_the_first(name):
         assert name is None and "give both guards the same name" in str(error)
     else:
         assert model.weight.tolist() == weights
+
+
+def test_a_new_job_that_skips_its_finished_folds_goes_on_with_the_others(starts):
+    done = []
+    for _ in range(2):
+        starts.new_process()
+        with contextlib.suppress(Preempted):
+            for seed in range(len(done), 3):
+                done.append(train(seed, dir="run", stop_at=3 if seed == 1 else None)[1])
+    assert done == [0, 3, 0]

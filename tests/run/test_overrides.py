@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -196,3 +197,39 @@ def test_a_run_that_was_stopped_after_its_last_step_finishes_whatever_its_argume
     with pytest.raises(PreemptError, match="has trained no step"):
         train(dir="run", epochs=1)
     assert train(dir="run")[1] == 6
+
+
+EDITED = """
+import json, torch, preempt
+class CFG:
+    std = {std}
+DROPOUT = {dropout}
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, {width}), torch.nn.Dropout(DROPOUT), torch.nn.Linear(4, 1))
+with preempt.Guard(dir="run") as guard:
+    guard.resume(model=model)
+    for _ in guard.epochs(2):
+        model(torch.ones(2) * CFG.std), json.load
+        guard.step()
+"""
+
+
+def run_edited(**edits):
+    script = Path(f"train-{len(list(Path().glob('*.py')))}.py")
+    script.write_text(EDITED.format(**{"std": 1, "dropout": 0.1, "width": 4, **edits}))
+    return runpy.run_path(str(script))["guard"].steps
+
+
+@pytest.mark.parametrize(
+    ("edit", "told"), [({"dropout": 0.5}, "DROPOUT was 0.1"), ({"std": 2}, "CFG.std was 1")]
+)
+def test_a_script_with_an_edited_constant_does_not_get_the_finished_run(edit, told):
+    run_edited()
+    with pytest.raises(PreemptError, match=told):
+        run_edited(**edit)
+
+
+def test_a_script_whose_bug_is_fixed_trains_in_the_same_dir():
+    with pytest.raises(RuntimeError, match="shapes"):
+        run_edited(width=3)
+    assert run_edited() == 2

@@ -317,6 +317,26 @@ def test_a_dir_with_the_time_in_it_finds_its_run(starts):
     assert began == [0, 6, 3, 6, 6]
 
 
+def test_names_that_only_look_like_times_are_not_mixed_up(starts):
+    names, done = ["split-70-15-15", "split-80-10-10"], {}
+    for _ in range(2):
+        with starts():
+            for name in names[len(done) : len(done) + 1]:
+                done[name] = train(name=name)[1]
+    assert list(done.values()) == [0, 0]
+
+
+def test_a_jobs_only_training_goes_on_if_a_helper_draws_its_seed(starts):
+    began = []
+    for _ in range(2):
+        with starts(), Guard() as guard:
+            torch.manual_seed(34623595 + len(began))
+            began.append(guard.resume(state={}) and guard.steps)
+            stop_once(guard, 1)
+            guard.step()
+    assert began == [None, 1]
+
+
 def test_a_named_folder_that_another_training_has_finished_is_refused(starts):
     with starts():
         train(name="run")

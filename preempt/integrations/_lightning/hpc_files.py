@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from preempt._run import run_dir, texts
+from preempt._run import run_dir, steady
 from preempt._run.files import read_json, write_json
 from preempt.integrations._lightning import file, private
 
@@ -38,7 +38,7 @@ class Owner:
 
     @classmethod
     def of_next_fit(cls, job: str, trainer: Any) -> Owner:
-        command = run_dir.derived_name("", map(texts.steady_part, sys.argv[1:]))
+        command = run_dir.derived_name("", map(steady.part_of, sys.argv[1:]))
         return cls(job, next(_fits[trainer.default_root_dir]), command)
 
     @classmethod

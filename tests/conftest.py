@@ -67,6 +67,12 @@ def sandbox(tmp_path):
 
 
 @pytest.fixture
+def as_new_jobs(monkeypatch):
+    """Each guard in the test's own process stands for a job, so the second in a dir gets no subfolder."""
+    internals.pretend_each_guard_has_a_new_process(monkeypatch)
+
+
+@pytest.fixture
 def job(sandbox):
     """A small real training job, with no scheduler."""
     return Job(sandbox)

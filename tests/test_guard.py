@@ -27,12 +27,6 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def as_new_jobs(monkeypatch):
-    """Each guard of the test stands for a job of its own."""
-    internals.pretend_each_guard_has_a_new_process(monkeypatch)
-
-
 def count_to(limit, stop_at=None, **options):
     state = {"total": 0}
     with Guard(**{"dir": "run", **options}) as guard:

@@ -18,7 +18,7 @@ import xxhash
 
 from preempt._exact.scheduler import innermost
 from preempt._run import fingerprint, texts
-from preempt._run.fingerprint import OPTIMIZER, SEED, SIZE, Fingerprint, as_stored
+from preempt._run.fingerprint import CALLS, OPTIMIZER, SEED, SIZE, Fingerprint, as_stored
 from preempt._script import fingerprints, settings, trials
 from preempt.config import Config
 
@@ -43,9 +43,12 @@ class TrainerSetup:
 
 def at_entry(config: Config) -> Fingerprint:
     """What is known as the guard is entered. The script may yet set its seed and build its model."""
-    lines = as_stored({"the code that leads to the guard": settings.lines_that_lead_here()})
-    arguments = {**texts.of_command_line(sys.argv[1:]), **lines}
-    return _with_surroundings(Fingerprint(identity=of_trial(config), arguments=arguments, ranks=1))
+    lines = settings.lines_that_lead_here()
+    arguments = {**texts.of_command_line(sys.argv[1:]), **as_stored({"the guard's line": lines[:1]})}
+    training = Fingerprint(
+        of_trial(config), arguments=arguments, variables=as_stored({CALLS: lines}), ranks=1
+    )
+    return _with_surroundings(training)
 
 
 def at_resume(

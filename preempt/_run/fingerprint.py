@@ -20,7 +20,7 @@ from typing import Any
 from preempt._run import texts
 from preempt._run.run_dir import IDENTITY
 
-SEED = "the seed"
+SEED, CALLS = "the seed", "the calls that lead to the guard"
 SIZE, OPTIMIZER, TRIAL = "the size of ", "the optimizer's ", "the trial's "
 """How the names in an identity begin."""
 _VARIES = "*"
@@ -85,11 +85,19 @@ class Fingerprint:
             elif not _is_same_data(then, summary):
                 yield f"the data in {name} is different"
 
-    def argument_changes(self, now: Fingerprint) -> Iterator[str]:
+    def argument_changes(self, now: Fingerprint, *, only_the_scripts: bool = False) -> Iterator[str]:
+        """With `only_the_scripts`, what the script was started with does not count."""
         for name in dict.fromkeys([*self.arguments, *now.arguments]):
+            if only_the_scripts and (name.endswith(texts.COMMAND_LINE) or name.startswith(("$", "args."))):
+                continue
             then, value = self.context_value(name), now.context_value(name)
             if then != value and _VARIES not in (then, value):
                 yield _change(name, then, value)
+        # The stages of a script may share one function, and differ only in the model that they give it.
+        calls = {self.context_value(CALLS), now.context_value(CALLS)} - {_VARIES}
+        weights = {self.initial_weights, now.initial_weights} - {""}
+        if len(calls) == len(weights) == 2:
+            yield "other code leads to the guard, with other weights"
 
     def has_other_hyperparameters(self, now: Fingerprint) -> bool:
         """Whether a fraction on the command line differs. No such number changes by itself with a requeue."""

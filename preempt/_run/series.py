@@ -182,7 +182,10 @@ class Series:
             return False
         if self._start.follows(run.start) and then.has_other_hyperparameters(training):
             return False
-        return not (any(then.argument_changes(training)) and self._needs_equal_arguments(run))
+        # Several commands with one `dir` go on with one run, so there only the script can begin another.
+        is_in_a_dir = not self._position.is_derived and run.dir == self._position.dir
+        changes = then.argument_changes(training, only_the_scripts=is_in_a_dir)
+        return not (any(changes) and self._needs_equal_arguments(run))
 
     def _needs_equal_arguments(self, run: EarlierRun) -> bool:
         """Whether the training could be one that the job has never begun.

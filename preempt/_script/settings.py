@@ -92,13 +92,13 @@ def label(name: str, frame: FrameType) -> str:
     return f"{name} in {frame.f_code.co_name}()" if frames.is_function(frame) else name
 
 
-def lines_that_lead_here() -> str:
-    """Their text, and not their numbers, which change when the script is edited above them."""
+def lines_that_lead_here() -> list[str]:
+    """Innermost first. We take their text, since their numbers change when the script is edited."""
     found = []
     for frame in frames.user_frames():
         above = source.read(source.filename_of(frame)).lines[: frame.f_lineno]
         found += [f"{line} ({above.count(line)})" for line in above[-1:]]
-    return "\n".join(found)
+    return found
 
 
 def argument_names(frame: FrameType) -> list[str]:

@@ -126,7 +126,7 @@ USERS_LOCKS = {
 
 
 @pytest.mark.parametrize("kind", USERS_LOCKS)
-def test_a_lock_of_the_users_is_left_alone(tmp_path, kind):
+def test_a_lock_of_the_users_is_left_alone(tmp_path, kind, as_new_jobs):
     USERS_LOCKS[kind](tmp_path / "lock")
     before = (tmp_path / "lock").lstat()
     for steps in (1, 2):

@@ -110,13 +110,13 @@ def test_one_ranks_write_error_in_a_stop_has_all_ranks_try_again(job, disk):
     job.finishes_exactly()
 
 
-@pytest.mark.parametrize("name", ["record", "run.json", "finished", "origin", "lock"])
-def test_a_passing_fault_in_a_runs_own_files_changes_nothing(disk, name, monkeypatch):
+@pytest.mark.parametrize("name", ["record", "run.json", "finished", "lock"])
+def test_a_passing_fault_in_a_runs_own_files_changes_nothing(disk, name, monkeypatch, as_new_jobs):
     def start(restarts):
         context = RunContext.current().to_env(root=str(disk.path), restarts=restarts)
         for variable, value in context.items():
             monkeypatch.setenv(variable, value)
-        with Guard(dir=disk.path / "run") as guard:
+        with Guard(dir=disk.path, name="run") as guard:
             guard.resume(state={})
             return guard.run_id, guard.restarts, guard.finished
 

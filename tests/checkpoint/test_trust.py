@@ -16,7 +16,7 @@ class Simulator:
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_cluster_with_shared_groups(tmp_path, monkeypatch):
+def as_on_a_cluster_with_shared_groups(tmp_path, monkeypatch, as_new_jobs):
     monkeypatch.chdir(tmp_path)
     before = os.umask(0o002)
     yield

@@ -19,7 +19,7 @@ from tests.support.processes import wait_for
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(tmp_path, monkeypatch, as_new_jobs):
     monkeypatch.chdir(tmp_path)
 
 
@@ -33,7 +33,7 @@ def total_in(checkpoint):
 
 def count(steps, *, stop_at=None, hook=None, **options):
     state = {"total": 0}
-    with Guard(dir="run", **options) as guard:
+    with Guard(dir=".", name="run", **options) as guard:
         guard.resume(state=state)
         if hook is not None:
             guard.on_checkpoint(lambda _: hook(guard))
@@ -173,7 +173,7 @@ def test_a_disk_that_takes_no_byte_at_the_end_does_not_stop_the_script():
 
 def test_a_script_that_has_heard_too_early_that_it_is_finished(monkeypatch):
     def skip_training(**objects):
-        with Guard(dir="run") as guard:
+        with Guard(dir=".", name="run") as guard:
             assert guard.finished
             guard.resume(**objects)
             return guard.finished

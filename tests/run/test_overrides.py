@@ -14,7 +14,6 @@ from omegaconf import OmegaConf
 from preempt import Guard, Preempted, PreemptError
 from preempt._script import settings
 from tests.run.starts import train
-from tests.support import internals
 
 CHANGES = {
     "the seed was 0 and is 1 now": {"seed": 1},
@@ -22,9 +21,7 @@ CHANGES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def each_guard_is_a_new_job(starts, monkeypatch):
-    internals.pretend_each_guard_has_a_new_process(monkeypatch)
+pytestmark = pytest.mark.usefixtures("starts", "as_new_jobs")
 
 
 @pytest.mark.parametrize("stop_at", [None, 3])

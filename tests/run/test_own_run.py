@@ -222,22 +222,27 @@ def test_a_failure_before_resume_goes_into_no_other_trainings_record(starts):
     assert recorded("job", "end", "outcome") == ["finished", "stopped"]
 
 
-def test_a_skipped_stage(starts, warnings):
-    def stages(stop_at):
+@pytest.mark.parametrize("stop", ["in the second", "between them"])
+def test_a_skipped_stage(starts, warnings, stop):
+    def stages():
         torch.manual_seed(0)
         model = torch.nn.Linear(2, 1)
         if not Path("stage-1.pt").exists():
             train(model=model)
             torch.save(model.state_dict(), "stage-1.pt")
+            if is_disturbed and stop == "between them":
+                return None
         model.load_state_dict(torch.load("stage-1.pt"))
-        return train(model=model, stop_at=stop_at)
+        return train(model=model, stop_at=3 if is_disturbed and stop == "in the second" else None)
 
-    expected = stages(None)[0]
+    is_disturbed, found = False, []
+    expected = stages()[0]
     Path("stage-1.pt").unlink()
-    for _ in range(2):
+    is_disturbed = True
+    while not any(found):
         with starts():
-            found = stages(3)
-    assert found == (expected, 3) and not warnings()
+            found.append(stages())
+    assert found[-1] == (expected, 3 if stop == "in the second" else 0) and not warnings()
 
 
 def test_a_seed_that_failed_does_not_hand_its_checkpoint_to_the_next(starts):
@@ -328,7 +333,7 @@ def test_names_that_only_look_like_times_are_not_mixed_up(starts):
 
 def test_a_jobs_only_training_goes_on_if_a_helper_draws_its_seed(starts):
     began = []
-    for _ in range(2):
+    while len(began) < 2:
         with starts(), Guard() as guard:
             torch.manual_seed(34623595 + len(began))
             began.append(guard.resume(state={}) and guard.steps)

@@ -9,6 +9,7 @@ import time
 
 from preempt import _waits
 from preempt._context import RunContext
+from preempt._run import run_dir
 from preempt.notice import Failure
 
 # The environment.
@@ -176,6 +177,7 @@ def forget_the_job():
 
 
 def pretend_restart(monkeypatch, root, restarts=0):
+    run_dir._first_call_at.cache_clear()
     for name, value in restart_env(root, restarts).items():
         monkeypatch.setenv(name, value)
 

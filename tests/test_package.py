@@ -19,7 +19,7 @@ SIGNATURES = {
     "Guard.on_commit": "(self, fn)",
     "Guard.request_stop": "(self, reason='', *, requeue=True)",
     "Guard.resume": "(self, /, **objects)",
-    "Guard.save": "(self)",
+    "Guard.save": "(self, *, keep=True)",
     "Guard.should_stop": "(self)",
     "Guard.step": "(self)",
     "Guard.watch": "(self, *processes)",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from preempt import PreemptError
 from tests.script.stopping import Job, guarded
 
 ABOVE = """
@@ -59,7 +60,9 @@ def test_a_stopper_is_not_asked_again_and_only_on_change_overrules_it(epochs, tm
     job = job_with(f"for epoch in {epochs}(limit):" + PASS + "\n    if stopper():\n        break", tmp_path)
     first = job.run(LIMIT=5)
     assert first["result"] == [6, 0, 6]
-    assert job.run(LIMIT=5) == job.run(LIMIT=9) == first
+    assert job.run(LIMIT=5) == first
+    with pytest.raises(PreemptError, match="has trained no step"):
+        job.run(LIMIT=9)
     assert job.run(LIMIT=9, PREEMPT_ON_CHANGE="continue")["result"] == [9, 0, 9]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import preempt
+from tests.support import internals
 from tests.support.processes import unpack
 
 SAMPLES = 24
@@ -133,9 +134,7 @@ def with_lightning(trace, options, *, size, every, epochs, steps, patience, sche
 
 def train(framework, name="run", *, stop_at=None, end_at=None, on_change="refuse", **how):
     """One job. Its results have no "step" if it was stopped."""
-    from preempt.integrations import _trainers
-
-    _trainers._finished.clear()  # As in a new process.
+    internals.pretend_new_process()
     trace, run = Trace(stop_at, end_at), with_lightning if framework == "lightning" else with_transformers
     how = {"size": 4, "every": 1, "epochs": 3, "steps": -1, "patience": 0, **how}
     try:

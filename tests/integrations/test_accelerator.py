@@ -122,7 +122,7 @@ def test_registered_objects_are_not_loaded_from_a_file_that_others_can_write_to(
         accelerator = accelerate.Accelerator(cpu=True)
         accelerator.prepare(*make_parts())
         accelerator.register_for_checkpointing(*objects)
-        with preempt.Guard(dir=folder) as guard:
+        with preempt.Guard(dir=".", name=folder) as guard:
             restored = guard.resume(accelerator=accelerator)
         for path in guard.dir.glob("step-0/accelerator/*"):
             path.chmod(0o664)

@@ -57,7 +57,7 @@ def test_other_batches_again_and_again_train_all_epochs_at_the_new_sizes_rates(f
                 {"size": 4, "every": 2, "stop_at": 12},
                 {"size": 8, "stop_at": 14},
                 {"size": 8},
-                {"size": 2},
+                {"size": 2, "on_change": "continue"},  # The run has finished, so it would be refused.
             )
         ]
         assert_three_epochs(*jobs)
@@ -86,8 +86,10 @@ def test_a_run_that_has_ended_early_stays_ended(framework, play):
     def story(framework):
         first = train(framework, epochs=9, patience=1)
         assert first["step"] == 12 and first["best"]
-        for how in ({"epochs": 9}, {"epochs": 20, "size": 2}, {"epochs": 9}):
-            assert train(framework, patience=1, **how) == first | {"rates": [], "samples": []}
+        assert train(framework, epochs=9, patience=1) == first | {"rates": [], "samples": []}
+        with pytest.raises(PreemptError, match="has trained no step"):
+            train(framework, epochs=20, size=2, patience=1)
+        assert train(framework, epochs=9, patience=1) == first | {"rates": [], "samples": []}
         assert train(framework, epochs=9, patience=3)["step"] == 24
 
         assert train(framework, "own", end_at=4)["step"] == 4

@@ -301,6 +301,7 @@ def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_
         import peft
 
         from tests.integrations.transformers_job import make_model, make_trainer
+        from tests.support import internals
 
         def train(folder, steps):
             trainer = make_trainer(folder, [], model="get_peft_model", args={"max_steps": steps})
@@ -315,7 +316,7 @@ def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_
         )
         sys.modules["preempt.integrations._transformers.adapters"].save = lambda *_: None
         train("old", 2)
-        sys.modules["preempt.integrations._trainers"]._finished.clear()
+        internals.pretend_new_process()
         with pytest.raises(preempt.PreemptError, match=r"has the adapter alone, and lacks .*LayerNorm"):
             train("old", 4)
 

@@ -19,6 +19,7 @@ import torch
 
 from preempt import Preempted
 from preempt._script import frames
+from tests.support import internals
 
 HEAD = """\
 import collections, copy, itertools, os, random, time
@@ -93,6 +94,7 @@ class Job:
         before, cwd = dict(os.environ), os.getcwd()
         os.environ.update({name: str(value) for name, value in env.items()})
         os.chdir(self.folder / "out")
+        internals.pretend_new_process()
         try:
             with contextlib.suppress(Preempted), mock.patch.object(frames, "user_frames", _scripts_frames):
                 found = runpy.run_path(str(self.script), run_name="training")

@@ -176,8 +176,13 @@ def forget_the_job():
         prepared.process.wait()
 
 
-def pretend_restart(monkeypatch, root, restarts=0):
+def pretend_new_process():
+    """The runs that this process has opened so far then count as those of an earlier job."""
     run_dir._first_call_at.cache_clear()
+
+
+def pretend_restart(monkeypatch, root, restarts=0):
+    pretend_new_process()
     for name, value in restart_env(root, restarts).items():
         monkeypatch.setenv(name, value)
 

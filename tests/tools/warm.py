@@ -11,7 +11,9 @@ from pathlib import Path
 from tests.support.zygote import Child
 
 server, size, *argv = sys.argv[1:]
-shared = {"WORLD_SIZE": size, "MEETING": Path("logs", f"warm-{os.getpid()}.store").absolute().as_uri()}
+shared = {"WORLD_SIZE": size}
+if size != "1":
+    shared["MEETING"] = Path("logs", f"warm-{os.getpid()}.store").absolute().as_uri()
 ranks = [
     Child(
         server,

@@ -15,7 +15,7 @@ def history(rank):
 
 def a_long_history_comes_back():
     for state in (history(RANK), {}):
-        with preempt.Guard(dir="run") as guard:
+        with preempt.Guard(dir="run", name="history") as guard:
             guard.resume(state=state)
     assert state == history(RANK)
 

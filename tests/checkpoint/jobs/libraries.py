@@ -72,7 +72,7 @@ def resumes_exactly(build, how):
     for seed in (0, 1):
         torch.manual_seed(seed)
         objects, step = build(how)
-        with preempt.Guard(dir=f"run-{how}") as guard:
+        with preempt.Guard(dir=f"run-{how}", name="run", on_change="continue") as guard:
             guard.resume(**objects)
             while guard.steps < 3:
                 step(guard.steps)

@@ -138,6 +138,7 @@ def test_another_jobs_hpc_checkpoint_is_not_picked_up(monkeypatch):
 
 def test_a_dirpath_built_from_the_loggers_folder_follows_it():
     def attempt(*events):
+        torch.manual_seed(0)
         logger = pl.loggers.CSVLogger("logs")
         keep = pl.callbacks.ModelCheckpoint(f"{logger.log_dir}/kept", monitor="val", save_top_k=2)
         callbacks = [keep, PreemptCallback(dir="run")]
@@ -160,6 +161,7 @@ def test_lightning_cli_resumes(monkeypatch):
             def setup(self, stage):
                 self.spec = {"events": events}
 
+        torch.manual_seed(0)
         return LightningCLI(Eventful, Data, seed_everything_default=False).trainer
 
     monkeypatch.setattr("sys.argv", ["train.py", "fit", "--config=job.yaml"])

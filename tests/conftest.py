@@ -103,10 +103,15 @@ def disk(tmp_path):
         yield mounted
 
 
+def _is_for_the_soak(item, cases):
+    place_in_the_grid = max(item.callspec.indices.values())
+    return item.callspec.id in cases.args or place_in_the_grid % cases.kwargs.get("keep_one_in", 1) != 0
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if (cases := item.get_closest_marker("soak_cases")) and item.callspec.id in cases.args:
+        if (cases := item.get_closest_marker("soak_cases")) and _is_for_the_soak(item, cases):
             item.add_marker("soak")
     wanted = {
         "soak": config.option.soak,

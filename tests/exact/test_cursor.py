@@ -196,6 +196,7 @@ def warnings_in(caplog):
 
 
 @pytest.mark.parametrize("kind", IN_PROCESS)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_loader_resumes_exactly(kind, caplog):
     assert_exact(epochs_of(IN_PROCESS[kind]))
     assert not warnings_in(caplog)
@@ -203,6 +204,7 @@ def test_a_loader_resumes_exactly(kind, caplog):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", WITH_WORKERS)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_loader_with_workers_resumes_exactly(kind, persistent, caplog):
     # Forked: torch cannot send a dataset's `torch.Generator` to a fork server's workers.
     how = {"num_workers": 2, "persistent_workers": persistent, "multiprocessing_context": "fork"}

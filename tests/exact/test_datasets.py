@@ -182,6 +182,7 @@ IN_PROCESS = {
 
 
 @pytest.mark.parametrize("kind", IN_PROCESS)
+@pytest.mark.soak_cases(keep_one_in=2)
 def test_a_stream_resumes_exactly(kind, caplog):
     assert_exact(epochs_of(IN_PROCESS[kind]), points=[8, 4, 5])
     assert not warnings_in(caplog)

@@ -62,6 +62,7 @@ def script_of(make):
 
 
 @pytest.mark.parametrize("kind", IN_PROCESS | WITH_WORKERS)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_no_sample_is_repeated_or_lost(kind, caplog):
     script = script_of((IN_PROCESS | WITH_WORKERS)[kind])
     whole = Attempt(stop_at="all", exact=False).run(script)
@@ -86,6 +87,7 @@ def test_no_sample_is_repeated_or_lost(kind, caplog):
         *("workers", "persistent workers", "workers, with replacement"),
     ],
 )
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_checkpoint_opens_with_the_other_setting_and_its_epoch_goes_on(kind, written_exact):
     script = script_of((IN_PROCESS | WITH_WORKERS)[kind])
     whole = Attempt(stop_at="all", exact=written_exact).run(script)

@@ -157,14 +157,16 @@ ENDLESS = {
 
 
 @pytest.mark.parametrize("kind", PER_EPOCH)
-@pytest.mark.soak_cases("limit", "custom sampler")
+@pytest.mark.soak_cases("limit", "custom sampler", keep_one_in=2)
 def test_a_wrapper_resumes_exactly(kind, caplog):
     assert_exact(epochs_of(PER_EPOCH[kind]))
     assert not warnings_in(caplog)
 
 
 @pytest.mark.parametrize("kind", ENDLESS)
-@pytest.mark.soak_cases("fabric", "accelerate", "class", "stream", "two passes at once", "count of steps")
+@pytest.mark.soak_cases(
+    "fabric", "accelerate", "class", "stream", "two passes at once", "count of steps", keep_one_in=2
+)
 def test_an_endless_wrapper_resumes_exactly(kind, caplog):
     ENDLESS[kind]()  # Imports draw random numbers.
     assert_exact(until(ENDLESS[kind]))

@@ -93,7 +93,7 @@ def test_a_run_that_has_ended_early_stays_ended(framework, play):
         assert train(framework, epochs=9, patience=3)["step"] == 24
 
         assert train(framework, "own", end_at=4)["step"] == 4
-        assert train(framework, "own")["rates"] == []
+        assert train(framework, "own", end_at=4)["rates"] == []
         assert train(framework, "own", on_change="continue")["step"] > 12
 
     play(story, framework)
@@ -111,9 +111,10 @@ def test_lightning_refuses_what_cannot_follow_and_treats_max_time_as_a_limit(fra
         last = train(framework, "endless", schedule="endless", stop_at=9)["rates"][-1]
         assert train(framework, "endless", schedule="endless", size=2)["rates"][0] == last * 0.9
 
-        timed = train(framework, "timed", epochs=10_000, max_time={"seconds": 0.5}, schedule="endless")
-        assert not train(framework, "timed", max_time={"seconds": 0.5}, epochs=10_000)["rates"]
-        later = train(framework, "timed", steps=timed["step"] + 1, epochs=10_000, max_time={"hours": 1})
+        how = {"epochs": 10_000, "schedule": "endless"}
+        timed = train(framework, "timed", max_time={"seconds": 0.5}, **how)
+        assert not train(framework, "timed", max_time={"seconds": 0.5}, **how)["rates"]
+        later = train(framework, "timed", steps=timed["step"] + 1, max_time={"hours": 1}, **how)
         assert len(later["rates"]) == 1
 
     play(story, framework)

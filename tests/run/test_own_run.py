@@ -48,6 +48,7 @@ def undisturbed(trainings):
 @pytest.mark.parametrize("processes", ["one", "one each"])
 @pytest.mark.parametrize("skips", [True, False])
 @pytest.mark.parametrize("what", TRAININGS)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_loop_of_trainings_that_is_stopped_twice(starts, warnings, what, skips, processes):
     expected, done, began = undisturbed(TRAININGS[what]), {}, {}
 

@@ -441,6 +441,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("shape", EXACT)
+@pytest.mark.soak_cases(keep_one_in=2)
 def test_a_loop_is_exact_from_every_step(shape, tmp_path):
     trace = sys.gettrace()
     assert_exact(tmp_path, guarded(EXACT[shape], below="assert 'range' not in globals()"))
@@ -448,6 +449,7 @@ def test_a_loop_is_exact_from_every_step(shape, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [shape for shape in EXACT if "stages" not in shape])
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_it_is_exact_in_a_function_too(shape, tmp_path):
     lines = guarded(EXACT[shape], "result = None", "return result").splitlines()
     text = "\n".join(["def main():", *(f"    {line}" for line in lines), "result = main()"])

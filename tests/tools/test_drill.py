@@ -53,6 +53,7 @@ def test_a_right_script_is_exact_and_its_own_files_are_untouched(cli, sandbox):
         ("late-init", "changed-after-resume", "model['2.bias']", "model is tracked"),
     ],
 )
+@pytest.mark.soak_cases(keep_one_in=2)
 def test_what_is_lost_with_track_named_is_named(cli, flaws, kind, key, culprit):
     report = cli.drill(*flaws.split(), code=1, options=ONE_STOP, env=NAMED)
     difference, cause = report["difference"], report["cause"]

@@ -82,7 +82,10 @@ def outcome(folder, spec, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.soak_cases(
-    "persistent workers", "estimated_stepping_batches with workers", "pruning that keeps its masks"
+    "persistent workers",
+    "estimated_stepping_batches with workers",
+    "pruning that keeps its masks",
+    keep_one_in=2,
 )
 def test_a_stop_at_every_safe_point_changes_nothing(case, tmp_path, monkeypatch):
     spec = CASES[case]

@@ -135,9 +135,8 @@ class LoaderAdapter:
         before, self._fields = self._fields, {}
         for path, own, name in parts.fields({"dataset": self.dataset}):
             if not (gets_epoch and ("epoch" in name or "seed" in name)):
-                self._fields[path.replace(":", ".")] = repr(
-                    own[name]
-                )  # As text, since NaN differs from itself.
+                # The value is kept as text, since NaN differs from itself.
+                self._fields[path.replace(":", ".")] = repr(own[name])
         if before is None:
             return None
         paths = sorted(before.keys() | self._fields.keys())

@@ -77,9 +77,8 @@ class RunClaim:
         """Pick the run's folder, before anything is loaded. `objects` is None if nobody called `resume`."""
         self._has_objects, self._setup = bool(objects), setup
         self._new_settings = NewSettings(objects or {})
-        os.environ.pop(
-            SEEDS_ENV, None
-        )  # A process that training starts must not draw the same numbers again.
+        # A process that training starts must not draw the same numbers again.
+        os.environ.pop(SEEDS_ENV, None)
 
         def on_rank_0(ranks: list[Any]) -> dict[str, Any]:
             self._take_fingerprint(len(ranks), objects)

@@ -48,9 +48,8 @@ def _settings(tracked: Tracked) -> Iterator[tuple[Keys, Any]]:
             values = holder if is_a(holder, dict) else objects.attributes(holder)
             for key, value in itertools.islice(values.items(), _MOST_SETTINGS):
                 is_number = type(value) in (bool, int, float)
-                is_pair = (
-                    type(value) is tuple and len(value) == 2 and objects.all_atoms(value)
-                )  # Adam's betas.
+                # Adam's betas are such a pair.
+                is_pair = type(value) is tuple and len(value) == 2 and objects.all_atoms(value)
                 if (is_number or is_pair) and type(key) in (int, str):
                     yield (*path, key), value
 

@@ -31,6 +31,7 @@ _MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH = 300, 8, 6
 _CONFIG = re.compile(
     r"(.*[._])?(args|cfg|conf|config|flags|hparams|opts?|options|params|settings)", re.IGNORECASE
 )
+_OMEGACONF_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)")
 _DRAWING = {"randint", "randrange", "getrandbits", "integers", "urandom", "randbits", "getpid", "time", "now"}
 
 
@@ -63,9 +64,8 @@ def around_the_guard() -> Surroundings:
                     found.variables[label(f"{name}.keys()", frame)] = sorted(values)
         found.texts |= _texts_in(file)
     for value in found.arguments.values():
-        found.texts.update(
-            re.findall(r"\$\{oc\.env:(\w+)", value) if type(value) is str else ()
-        )  # OmegaConf.
+        if type(value) is str:
+            found.texts.update(_OMEGACONF_VARIABLE.findall(value))
     return found
 
 

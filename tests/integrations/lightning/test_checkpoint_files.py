@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -126,14 +127,14 @@ def whole_job(folder, epochs):
 
 
 def test_a_finished_run_keeps_its_files_when_it_is_started_again(sandbox):
-    starts = [("first", "job", 0, 3, 1), ("again", "job", 1, 3, 1), ("longer", "new job", 0, 6, 4)]
+    first, again, longer = (time.strftime(f"outputs/%Y-%m-%d/00-00-0{second}") for second in range(3))
+    starts = [(first, "job", 0, 3, 1), (again, "job", 1, 3, 1), (longer, "new job", 0, 6, 4)]
     for folder, job, restarts, epochs, best in starts:
         env = {"PREEMPT_DIR": sandbox.folder / "run", **internals.restart_env(sandbox.folder / job, restarts)}
-        if job == "new job":  # It has more epochs and another folder, so it may be another training.
-            env["PREEMPT_ON_CHANGE"] = "continue"
         process = sandbox.python(*calling(whole_job, folder, epochs), env=env, preload=PRELOAD)
         assert process.wait() == 0 and f"tested {best}" in process.output, process.output
     assert [epochs_in(sandbox.folder / each[0])["best.ckpt"] for each in starts] == [1, 1, 4]
+    assert not (sandbox.folder / "run/fit-2").exists()
 
 
 def test_another_runs_file_in_the_new_folder_is_neither_taken_nor_replaced():

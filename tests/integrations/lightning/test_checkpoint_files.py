@@ -113,7 +113,8 @@ def test_a_folder_that_lightning_derives_may_change_too(given, tmp_path, monkeyp
 
 @pytest.mark.parametrize("filename", ["best", "{epoch}"])
 @pytest.mark.parametrize("folders", ["aaa", "abc"])
-def test_the_best_file_outlasts_a_lost_attempt_that_found_a_better_one(filename, folders):
+def test_the_best_file_outlasts_a_lost_attempt_that_found_a_better_one(filename, folders, monkeypatch):
+    monkeypatch.setenv("PREEMPT_ON_CHANGE", "continue")  # The list of scores counts as the training's data.
     keep = {"monitor": "score", "filename": filename}
     attempt(f"out/{folders[0]}", keep, stop_at=5)
     attempt(f"out/{folders[1]}", keep, scores=[5.0, 1.0, 0.5, 0.2, 9.0], die_at=9)

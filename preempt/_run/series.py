@@ -196,7 +196,9 @@ class Series:
             return False
         if self._start.follows(run.start):
             return self._config.abandon_unfinished or not self.job_waits()
-        return self._position.is_derived
+        # A new job may change the arguments of its trainings, but it comes to them in the same order.
+        later_runs = (other for other in self._all if other.began_at > run.began_at)
+        return self._position.is_derived or any(map(self._is_of_this_process, later_runs))
 
     def _nearest(self, training: Fingerprint, runs: list[EarlierRun]) -> EarlierRun | None:
         if len(runs) < 2:

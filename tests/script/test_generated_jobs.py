@@ -7,7 +7,11 @@ from tests.script import jobs
 from tests.script.runs import differences, leaves
 
 CI_SEEDS = range(10)
-SEEDS = [*CI_SEEDS, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(10, 150))]
+ONCE_WRONG = (46, 62)
+SEEDS = [
+    *CI_SEEDS,
+    *(pytest.param(seed, marks=() if seed in ONCE_WRONG else pytest.mark.soak) for seed in range(10, 150)),
+]
 
 
 def results(folder):

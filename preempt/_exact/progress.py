@@ -33,6 +33,7 @@ from preempt._script.notes import EPOCH_TOP, LOOPS_END
 from preempt._script.places import GuardsLoops
 from preempt._script.route import Role, RunningLoop
 from preempt._script.script import Script
+from preempt._script.settings import source_has
 from preempt.errors import ConfigError, PreemptError
 from preempt.sync.group import rank_and_size
 
@@ -84,6 +85,7 @@ class Progress:
         self._point: ResumePoint | None = None
         self._loaded_final: rng.State | None = None  # A finished run's last state, until an epoch begins.
         self._first_rng: rng.State = {}  # As it was at the first attempt's `resume()`.
+        self._final_rng: rng.State = {}  # That of a run which this job has finished, until its first loop.
 
         self._epochs = EpochLoop()
         self._epoch_loops_met = 0
@@ -96,6 +98,9 @@ class Progress:
         self._outermost: BatchLoop | None = None
         self._last_exit: LoopPosition | None = None  # Where the newest outermost loop or epoch was left.
         self._ended_loops: Counter[str] = Counter()  # `batches` loops outside any epoch that are over.
+        # The last steps were in a whole pass with no loop around it. A new job must not take that pass for
+        # the next round of a longer run.
+        self._ends_with_a_lone_pass = False
         self._per_epoch: set[str] = set()  # Loaders that the script iterates anew in each epoch.
         self._empty_loops: Counter[tuple[str, int | None]] = Counter()  # Those given to a finished run.
         self._at_own_loop: rng.State | None = None  # The loaded checkpoint, if it is from such a loop.
@@ -155,6 +160,7 @@ class Progress:
 
     def close(self) -> None:
         self.freeze()
+        self._restore_final_rng()
         self._running, self._outermost, self._tracked_as_built = {}, None, []
         with self._undo:
             self._cursors.close()
@@ -204,7 +210,7 @@ class Progress:
             epochs,
             self._ended_loops,
             final=final,
-            replays=self._script.replays_rounds,
+            replays=self._script.replays_rounds or (final and self._ends_with_a_lone_pass),
             passes=self._script.position.passes.of(position.name or ""),
         )
         has_gradients = self._accumulating_at == steps or self._steps_inside_an_accumulation()
@@ -268,7 +274,11 @@ class Progress:
         self._ended_loops, self._rng_after = Counter(saved["ended_loops"]), dict(saved.get("rng_after", {}))
         self._epochs = EpochLoop(**{**epochs, "ended_loops": dict(epochs["ended_loops"])})
         # Above its loops the script must draw what the first attempt drew there, for a random split, say.
-        rng.restore(self._first_rng if point and not self._host.finished else saved["rng"])
+        # A script that asks whether it has finished may never come to them.
+        comes_to_its_loops = point and not (self._host.finished and source_has("finished", "finish"))
+        rng.restore(self._first_rng if comes_to_its_loops else saved["rng"])
+        if comes_to_its_loops and self._host.finished:
+            self._final_rng = saved["rng"]
         if point:
             self._point = ResumePoint.from_state(point)
             self._advance(LoopEvent.LOAD)
@@ -330,6 +340,10 @@ class Progress:
             self._last_exit = point.position
             self._advance(LoopEvent.FINISH_RESTORE)
 
+    def _restore_final_rng(self) -> None:
+        saved, self._final_rng = self._final_rng, {}
+        rng.restore(saved)
+
     def _restore_gradients(self) -> None:
         """Called as late as possible, since many scripts call `zero_grad()` above their loops."""
         if saved := self._saved["gradients"]:
@@ -384,6 +398,7 @@ class Progress:
             self._cursors.begin_loops()
         self._advance(LoopEvent.START)
         self._script.on_guards_loop()
+        self._restore_final_rng()
         if is_first_loop:
             self._note_schedulers()
         return not self._host.finished
@@ -539,6 +554,8 @@ class Progress:
     def _run_empty(self, action: LoopAction, name: str) -> Iterator[Any]:
         self._advance(LoopEvent.END_SKIP)
         self._script.on_first_round(Role.BATCHES, name)
+        if self._ended_loops[name]:
+            self._ends_with_a_lone_pass = self._script.position.passes.latest_is_alone
         if action is LoopAction.SKIP_AND_FINISH:
             self._finish_restore()
         else:
@@ -624,6 +641,10 @@ class Progress:
                 steps, rng.capture(), loop.name, loop.until_step, consumed=consumed
             )
             self._rng_after[self._end_of(loop.name)] = self._last_exit.rng
+            if steps > loop.began_at:
+                self._ends_with_a_lone_pass = (
+                    consumed is None and self._script.position.passes.latest_is_alone
+                )
             if loop.until_step is None and self._current_epoch is not None:
                 self._epochs.count_ended(loop.name)
             elif loop.until_step is None and steps > loop.began_at:

@@ -19,9 +19,12 @@ class PassCount:
         """By the rounds of the skipping loops around a pass. Rounds that are over are dropped."""
         self._seen: set[tuple[Any, ...]] = set()
         self._uncounted: set[str] = set()
+        self.latest_is_alone = False
+        """Whether the latest pass has no loop around it, so that no further round can follow it."""
 
     def begin_pass(self, name: str, here: Route) -> None:
         roles = [each.role for each in here.loops]
+        self.latest_is_alone = roles == [Role.BATCHES]
         if Role.EPOCHS in roles or roles[-1:] != [Role.BATCHES] or roles[0] is not Role.OWN:
             self._uncounted.add(name)
             return

@@ -4,6 +4,7 @@ import pytest
 
 from preempt import PreemptError
 from tests.script.stopping import Job, guarded
+from tests.support import internals
 
 ABOVE = """
 class Stopper:
@@ -29,6 +30,9 @@ PATIENCE = """
     bad += 1
     if bad >= limit:
         break"""
+VALIDATION = """
+for x in guard.batches(X, name="validation"):
+    x.sum()"""
 LOOPS = {
     "patience in guard.epochs": "for epoch in guard.epochs(9):" + PASS + PATIENCE,
     "patience in a range": "for epoch in range(9):" + PASS + PATIENCE,
@@ -37,6 +41,7 @@ LOOPS = {
     "batches alone": "if True:" + PASS.replace("loader", "loader, until_step=99") + AT_THE_LIMIT,
     "steps in a range": "for t in range(99):\n    learn(X, guard)\n    guard.step()" + PATIENCE,
     "patience in a while": "while True:" + PASS + PATIENCE,
+    "a while and a validation": "while step < 3 * limit:" + PASS + "\n    bad += 1" + VALIDATION,
     "no break in a range": "for epoch in range(limit):" + PASS,
 }
 
@@ -75,6 +80,23 @@ def test_a_break_in_one_loop_does_not_end_the_next(tmp_path):
 def test_a_break_that_ends_each_pass_adds_no_step_in_a_new_job(tmp_path):
     job = job_with("for epoch in range(2):" + PASS + "\n        if step:\n            break", tmp_path)
     assert job.run(LIMIT=0) == job.run(LIMIT=0)
+
+
+@pytest.mark.parametrize("validation", ["", VALIDATION])
+@pytest.mark.parametrize("passes", [1, 2])
+def test_passes_with_no_loop_around_them_are_not_repeated_in_a_new_job(passes, validation, tmp_path):
+    job = job_with("if True:" + PASS * passes + validation, tmp_path)
+    first = job.run(LIMIT=0)
+    assert first["result"] == [3 * passes, 0, 3 * passes]
+    assert job.run(LIMIT=0) == job.run(LIMIT=0) == first
+
+
+@pytest.mark.parametrize("steps", ["for epoch in guard.epochs(2):" + PASS, "if True:" + PASS])
+def test_a_finished_job_that_is_started_again_draws_the_same_data_and_goes_on_alike(steps, tmp_path):
+    loops = "loader = torch.randn(3, 4, 4)\n" + steps
+    job = Job(tmp_path, guarded(loops, ABOVE, "result = loader, torch.rand(())"))
+    first = job.run(LIMIT=0, **internals.restart_env(tmp_path / "job"))
+    assert job.run(LIMIT=0, **internals.restart_env(tmp_path / "job", 1)) == first
 
 
 def test_a_run_that_a_clock_has_ended_goes_on(tmp_path):

@@ -14,7 +14,7 @@ FORMATS = ("%Y%m%d_%H%M%S", "%Y-%m-%d/%H-%M-%S", "%b%d_%H-%M-%S", "%m%d-%H%M%S",
     ("one", "other"),
     [
         *(
-            (f"--out=a/{time.strftime(each, NOW)}", f"--out=a/{time.strftime(each, LATER)}")
+            pytest.param(*(f"--out=a/{time.strftime(each, moment)}" for moment in (NOW, LATER)), id=each)
             for each in FORMATS
         ),
         ("--url=tcp://10.0.0.1:4000", "--url=tcp://10.0.0.2:4017"),

@@ -58,14 +58,11 @@ class Hooks(Callback):
             _seed_sampler(config)
         OmegaConf.select(config, "hydra.sweep.dir")  # Resolved once, here, for all of the jobs.
         launcher = config.hydra.launcher and pkgutil.resolve_name(config.hydra.launcher["_target_"])
-        if launcher and any("submitit" in kind.__module__ for kind in launcher.__mro__):
-            from preempt.integrations import _hydra_launcher  # It imports submitit.
-
+        if launcher and any(kind.__name__ == "BaseSubmititLauncher" for kind in launcher.__mro__):
             with _fatal():
-                Hooks._undo.enter_context(_hydra_launcher.attach(launcher, config, _options))
+                from preempt.integrations import _hydra_launcher  # It imports submitit.
 
-    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        Hooks._undo.close()
+                _hydra_launcher.attach(launcher, _options)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         Hooks._undo.close()

@@ -12,16 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import submitit
-from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig
 
 from preempt._hydra_schema import ONE_SIGNAL
 from preempt.config import Config
 from preempt.errors import ConfigError
-from preempt.integrations import _probes
 from preempt.integrations._patches import replaced, wrap_for_good
-from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.order import resolved
+from preempt.integrations._submitit.submitter import Submitter
 
 _LAUNCHERS_DELAY_S = 120
 _SUBMITITS_TIMEOUTS = 3
@@ -29,21 +27,9 @@ _SUBMITITS_TIMEOUTS = 3
 OptionsOf = Callable[[DictConfig], dict[str, Any]]
 
 
-def attach(
-    launcher: type, config: DictConfig, options_of: OptionsOf
-) -> contextlib.AbstractContextManager[None]:
-    """Before a sweep. Returns what the sweep must run in."""
-    missing = [
-        *_probes.unmentioned(launcher, ["AutoExecutor", "params", "hydra_context", "config"]),
-        *_probes.absent(ConfigLoader, ["load_sweep_config"], "ConfigLoader."),
-        *private.missing(),
-    ]
-    if not missing:
-        wrap_for_good(launcher, "launch", functools.partial(_launch, options_of))
-        return contextlib.nullcontext()
-    tested = f"hydra-submitit-launcher 1.2 and submitit {private.TESTED}"
-    public.warn("Hydra's submitit launcher", missing, tested)
-    return public.submitting(_shared_options([options_of(config)]))
+def attach(launcher: type, options_of: OptionsOf) -> None:
+    """Call this before a sweep."""
+    wrap_for_good(launcher, "launch", functools.partial(_launch, options_of))
 
 
 def _launch(
@@ -56,8 +42,6 @@ def _launch(
 ) -> Any:
     if "preempt" not in launcher.config.hydra.callbacks:  # Another app of this process.
         return launch(launcher, job_overrides, initial_job_idx)
-    from preempt.integrations._submitit.submitter import Submitter
-
     stock, load = submitit.AutoExecutor, launcher.hydra_context.config_loader.load_sweep_config
 
     def make(**arguments: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import submitit
 
 from preempt.config import Config, given
-from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.submitter import Submitter
 
 __all__ = ["attach"]
@@ -27,9 +26,5 @@ def attach(
     chosen = given(config, **options)
     if chosen.get("dir") is not None:
         chosen["dir"] = chosen["dir"].absolute()
-    if missing := private.missing():
-        public.warn(f"submitit {submitit.__version__}", missing, f"submitit {private.TESTED}")
-        public.attach(executor, chosen)
-    else:
-        Submitter(executor, chosen).install()
+    Submitter(executor, chosen).install()
     return executor

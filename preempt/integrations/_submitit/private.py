@@ -1,8 +1,12 @@
-"""Every name that we use and submitit does not document. `missing` looks for them before any is used."""
+"""Every name that we use and submitit does not document.
+
+There is no way to attach an executor without them, so we accept only the versions that we have tested.
+"""
 
 from __future__ import annotations
 
 import functools
+import re
 import signal
 import threading
 import traceback
@@ -11,33 +15,24 @@ from typing import Any
 
 import submitit
 from submitit.helpers import DelayedSubmission
-from submitit.slurm.slurm import SlurmInfoWatcher
 
-from preempt.integrations import _probes
+from preempt.errors import ConfigError
 
-TESTED = "1.5"
+_OLDEST, _TOO_NEW = (1, 5, 1), (1, 6)
+REQUIREMENT = "submitit>=1.5.1,<1.6"
+"""The same as in pyproject.toml."""
 SUBMIT = "_internal_process_submissions"
 """`submit`, `map_array`, `submit_array` and `batch()` all end in this method."""
 
-_PATHS = (
-    f"SlurmExecutor.{SUBMIT}",
-    "JobEnvironment._handle_signals",
-    "helpers.DelayedSubmission._checkpoint_function",
-    "core.job_environment.SignalHandler.checkpoint_and_try_requeue",
-    "core.job_environment.SignalHandler.has_timed_out",
-    "slurm.slurm.SlurmInfoWatcher._make_command",
-)
-_OF_WATCHERS = ("_registered", "_finished", "_num_calls", "_info_dict", "_last_status_check")
 
-
-def missing() -> list[str]:
-    return [
-        *_probes.absent(submitit, _PATHS),
-        *_probes.unmentioned(submitit.AutoExecutor, ["_executor"]),
-        *_probes.unmentioned(submitit.SlurmExecutor, ["_last_job_submitted"]),
-        *_probes.unmentioned(DelayedSubmission, ["_timeout_min", "_timeout_countdown"]),
-        *_probes.unmentioned(SlurmInfoWatcher, _OF_WATCHERS),
-    ]
+def check_version() -> None:
+    """pip only warns when another package brings a submitit that we do not accept."""
+    version = tuple(int(number) for number in re.findall(r"\d+", submitit.__version__))
+    if not _OLDEST <= version < _TOO_NEW:
+        raise ConfigError(
+            f"submitit {submitit.__version__} is not supported, so its jobs might not come back after a "
+            f"preemption. Run: pip install '{REQUIREMENT}'"
+        )
 
 
 def inner_executor(executor: Any) -> Any:

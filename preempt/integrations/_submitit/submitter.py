@@ -30,6 +30,7 @@ class Submitter:
     """Stands in for one executor's last step, so that it sees the parameters as they are in the end."""
 
     def __init__(self, executor: Any, options: dict[str, Any], *, hydra_job: str | None = None) -> None:
+        private.check_version()
         self._executor = private.inner_executor(executor)
         known = submitit.SlurmExecutor | submitit.LocalExecutor | submitit.DebugExecutor
         if not isinstance(self._executor, known):

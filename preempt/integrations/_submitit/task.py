@@ -33,7 +33,7 @@ from preempt._scheduler import BEING_ENDED, Job, JobState
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, Preempted
 from preempt.integrations._modes import apply_mode
-from preempt.integrations._submitit import private, public, supervision
+from preempt.integrations._submitit import private, supervision
 from preempt.integrations._submitit.order import Order, receive_source, set_environment, waiting
 from preempt.notice import Cause
 from preempt.signals import _registry, _stops
@@ -62,15 +62,11 @@ class Task(observers.Observer):
         self._error_in: ErrorIn | None = None
 
     def run(self, folder: str) -> None:
-        if missing := private.missing():  # submitit was upgraded while the job waited.
-            public.warn("submitit", missing, f"submitit {private.TESTED}")
-            for signum in self._early:
-                _stops.defer(signum)
-        else:
-            waiting.extend([self.begin] if self._order.deferred else [])
-            observers.of_every_attempt.append(self)
-            # submitit sets its handlers between unpickling the job and running it.
-            self._set_submitits_handlers = private.replace_handler_setup(self._loaded)
+        if self._order.deferred:
+            waiting.append(self.begin)
+        observers.of_every_attempt.append(self)
+        # submitit sets its handlers between unpickling the job and running it.
+        self._set_submitits_handlers = private.replace_handler_setup(self._loaded)
         submission.process_job(folder)
 
     def _loaded(self, env: JobEnvironment, paths: utils.JobPaths, delayed: utils.DelayedSubmission) -> None:

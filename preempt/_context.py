@@ -76,8 +76,7 @@ class RunContext:
         if ENV not in os.environ and "SLURM_JOB_ID" not in os.environ:
             _recover_cleared_variables()
         if ENV not in os.environ:
-            # A `preempt run --restart` of version 0.1 sets these, and may outlive an upgrade.
-            return cls(os.environ.get("_PREEMPT_ROOT", ""), int(os.environ.get("_PREEMPT_RESTARTS", 0)))
+            return cls()
         context = cls(**json.loads(os.environ[ENV]))
         if _are_another_jobs_variables() and not context.dry_run:
             _drop_variables(context.exported)

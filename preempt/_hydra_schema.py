@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-# A launcher that outlasts an upgrade imports this beside its old `config`, so use only released names.
-from preempt.config import UNSET, Config
+from preempt.config import ON_BY_DEFAULT, UNSET, Config
 
 HOOKS = "hydra/callbacks/preempt"
 ONE_SIGNAL = "one job array has one --signal line. Launch once for each signal."
@@ -17,7 +16,7 @@ Options = dataclasses.make_dataclass(
     [
         ("defaults", list[Any], dataclasses.field(default_factory=lambda: [f"/{HOOKS}@_global_", "_self_"])),
         *(
-            (field.name, Any, UNSET if field.name in ("save_every_s", "save_overhead") else None)
+            (field.name, Any, UNSET if field.name in ON_BY_DEFAULT else None)
             for field in dataclasses.fields(Config)
         ),
     ],

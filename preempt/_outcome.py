@@ -1,7 +1,4 @@
-"""How an attempt ends, as plain values that ranks, supervisors and commands share.
-
-Their JSON is in run folders, and is read by supervisors of other versions, so its keys never change.
-"""
+"""How an attempt ends, as plain values that ranks, supervisors and commands share."""
 
 from __future__ import annotations
 
@@ -43,7 +40,7 @@ class ExitContext:
 
 @dataclasses.dataclass(frozen=True)
 class AttemptProgress:
-    """How far an attempt got. The fields' names are stored keys."""
+    """How far an attempt got."""
 
     step: int = 0
     checkpoint: str | None = None
@@ -84,23 +81,13 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         notice = self.context.notice and self.context.notice.to_json()
-        context = _rename({**vars(self.context), "notice": notice}, _STORED)
-        return _rename({**vars(self), "context": context, "progress": vars(self.progress)}, _STORED)
+        context = {**vars(self.context), "notice": notice}
+        return {**vars(self), "context": context, "progress": dict(vars(self.progress))}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Outcome:
-        names = {stored: name for name, stored in _STORED.items()}
-        fields = _rename(data, names)
-        context = _rename(fields["context"], names)
+        context = dict(data["context"])
         context["notice"] = context["notice"] and Notice.from_json(context["notice"])
         context["failure"] = context["failure"] and FailureKind(context["failure"])
-        parts = {"context": ExitContext(**context), "progress": AttemptProgress(**fields["progress"])}
-        return cls(**{**fields, **parts, "state": JobState(fields["state"])})
-
-
-_STORED = {"context": "case", "failure": "trouble", "state": "standing", "unreachable": "unsettled"}
-"""The stored keys that differ from their fields' names."""
-
-
-def _rename(data: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    return {keys.get(key, key): value for key, value in data.items()}
+        parts = {"context": ExitContext(**context), "progress": AttemptProgress(**data["progress"])}
+        return cls(**{**data, **parts, "state": JobState(data["state"])})

@@ -81,7 +81,7 @@ class Config:
     @property
     def adapts_interval(self) -> bool:
         """Whether `save_overhead` decides when to save, as it does unless an interval is set."""
-        return self.save_overhead is not None and not vars(self).get("_has_interval")
+        return self.save_overhead is not None and not vars(self)["_has_interval"]
 
 
 def given(config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""What queued jobs' pickles name. Hydra runs the other modules anew at each scan, which breaks pickling."""
+"""What Hydra pickles when it submits a job: the resolver, and the type of the group's node.
+
+Hydra runs the plug-in's other modules anew at each scan, which would break the pickling of their names. A
+checkpoint of release 0.1 that holds a Hydra config looks for `Options` here too.
+"""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def finalize(
             outcome = dataclasses.replace(outcome, to_requeue=False, problem="")
         if job is not None and outcome.to_requeue and not at_once:
             outcome = _after_other_trainings(job, journal, outcome, config.lead_s)
-        outcome = _requeue_if_decided(job, outcome)
+        outcome = requeue_if_decided(job, outcome)
         if job is not None and outcome.comes_back:
             _prepare_next_start(job, journal, outcome, config)
         _write_down(job, outcome)
@@ -114,11 +114,6 @@ def finalize(
 def question_of_attempt(progress: AttemptProgress) -> str:
     """An attempt's ranks share it with their supervisors, which end it if the ranks have died."""
     return f"how attempt {progress.token} ends"
-
-
-def requeue_early(job: Job | None, outcome: Outcome) -> Outcome:
-    """Only the requeue, with no use of the disk. `finalize` does the rest, if the job lives long enough."""
-    return _requeue_if_decided(job, outcome)
 
 
 def _after_other_trainings(job: Job, journal: Journal, outcome: Outcome, lead_s: float) -> Outcome:
@@ -158,7 +153,8 @@ def _was_preempted(outcome: Outcome) -> bool:
     return outcome.state in (JobState.PREEMPTED, JobState.REQUEUED)
 
 
-def _requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
+def requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
+    """It does not use the disk, so a guard also calls it ahead of `finalize` when the kill is near."""
     if job is None or not outcome.to_requeue:
         return outcome
     result = job.requeue(outcome.state, waits.controller_s)

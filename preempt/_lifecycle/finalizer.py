@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from preempt import _process
-from preempt._lifecycle.finalize import finalize, query_and_decide, question_of_attempt, requeue_early
+from preempt._lifecycle.finalize import finalize, query_and_decide, question_of_attempt, requeue_if_decided
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.observers import Observer
 from preempt._lifecycle.phases import Finished, Resumed
@@ -99,7 +99,7 @@ class Finalizer(Observer):
         outcome = self.decide(self._lifecycle.notice)
         with self._requeueing:
             if self.requeued_early is None and not self.has_begun:
-                outcome = requeue_early(self._lifecycle.job, outcome)
+                outcome = requeue_if_decided(self._lifecycle.job, outcome)
                 self.requeued_early = outcome if outcome.comes_back else None
 
     def finalize(self, decided: Callable[[], Outcome], *, for_all_ranks: bool = False) -> Outcome:
@@ -140,7 +140,7 @@ class Finalizer(Observer):
             life.channel.leave()
         if (held := self._folder.held) is not None:
             held.mailbox.answer_all(
-                step=progress.step, checkpoint=progress.checkpoint, ending=outcome.to_json()
+                step=progress.step, checkpoint=progress.checkpoint, outcome=outcome.to_json()
             )
         failure = life.event(Failure)
         for observer in life.observers:

@@ -13,7 +13,6 @@ from typing import Any
 
 from preempt._context import RunContext
 from preempt._run import run_dir
-from preempt._run.files import read_json
 from preempt._run.job import current_job
 from preempt._run.job_history import JobHistory, Link, fold
 from preempt._run.journal import Journal
@@ -23,8 +22,7 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 _LINKS_OF_0_2 = ".links"
-_STOP_OF_0_2 = ".stopped-for-good"
-"""Version 0.2 kept a file for each link and one for a stop. They are read while the journal is empty."""
+"""Release 0.2 kept a file for each link there. Its runs name those links, so new ones must come after them."""
 _SCRIPT_TAIL_S = 60.0
 """How long a link's script may go on after its command, if the scheduler no longer knows."""
 
@@ -50,8 +48,6 @@ def join() -> None:
     else:
         place = len(list(folder.glob(f"{_LINKS_OF_0_2}/[0-9]*")))
     os.environ.update(RunContext.current().to_env(place=place, link=name))
-    if old_stop := not links and read_json(folder / _STOP_OF_0_2):
-        _journal(job).add("stopped for good", id=old_stop["job"], at=(folder / _STOP_OF_0_2).stat().st_mtime)
     if name not in links and group.likely_rank() == 0:
         if not _journal(job).add("link", id=job.id, name=job.name):
             raise _unwritable(folder)

@@ -6,7 +6,7 @@ entries, such as the outcome of an attempt. `launch/hub.py` is its side.
 
 Both travel over a local socket, which no full or stalled disk can hold up. A process that cannot reach the
 socket, on another node or in a container with its own network, uses a folder instead: each entry is a file.
-Version 0.1 knows only the folder, and may be at either end.
+Both ends must have the same release of this library.
 """
 
 from __future__ import annotations
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from preempt.config import Config
 
 ENV = "_PREEMPT_CHANNEL"
-SIGNALS, END_TIME = "signals", "end-time.json"
+SIGNALS, END_TIME = "signals", "end-time"
 """The files in which the supervisor speaks."""
-OUTCOME, OPTIONS = "ending.json", "options"
+OUTCOME, OPTIONS = "outcome", "options"
 UP, STOP, OPEN, ENDED = "up-", "stop-", "open-", "ended-"
 COMPLETE, EXITING, ERROR = "complete-", "exiting-", "error-"
 """The names of the entries, or how they begin. Errors come from `site/supervisor_link.py`."""

@@ -92,13 +92,13 @@ def _not_running(run: history.History) -> Answer:
 
 
 def _read(run_dir: Path, job: str, reply: dict[str, Any], *, stop: bool, requeue: bool) -> Answer:
-    step, checkpoint, ending = reply.get("step"), reply.get("checkpoint"), reply.get("ending")
+    step, checkpoint = reply.get("step"), reply.get("checkpoint")
     if "error" in reply:
         return Answer(run_dir, "failed", f"{job} did not save: {reply['error']}", step)
     saved = f"saved step {step} to {checkpoint}"
-    if ending is None:
+    if "outcome" not in reply:
         return Answer(run_dir, "done", f"{job} {saved}, and goes on", step, checkpoint)
-    outcome = Outcome.from_json(ending)
+    outcome = Outcome.from_json(reply["outcome"])
     failed, back = outcome.context.failure is not None, outcome.comes_back
     ok = outcome.progress.saved_step == step and not failed
     if not ok:

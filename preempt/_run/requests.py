@@ -28,7 +28,7 @@ def send(run_dir: Path, attempt: int, action: str, *, requeue: bool = False) -> 
 
 
 def reply(run_dir: Path, request: str) -> dict[str, Any] | None:
-    """The answer, once there is one: `step` and `checkpoint`, or `error`. For a stop also `ending`."""
+    """The answer, once there is one: `step` and `checkpoint`, or `error`. For a stop also `outcome`."""
     return read_json(_path(run_dir, request, "answer"))
 
 

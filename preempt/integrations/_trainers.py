@@ -27,7 +27,7 @@ _C = TypeVar("_C", bound="GuardedCallback")
 
 
 class GuardedCallback:
-    """Queued jobs hold pickles of these, so `_config` keeps its name."""
+    """What the callbacks for Lightning and for Hugging Face share: the options, and each training's guard."""
 
     _METHOD: ClassVar[str]
     """The trainer's method that is guarded."""

@@ -76,7 +76,7 @@ class JobEnd:
 
     def has_a_lone_rank(self) -> bool:
         """Whether this supervisor's guards are known to share no process group with other tasks."""
-        return {entry.get("ranks") for entry in self._hub.entries(channel.OPEN).values()} == {1}
+        return {entry["ranks"] for entry in self._hub.entries(channel.OPEN).values()} == {1}
 
     def reported(self, *, local_only: bool = False) -> Outcome | None:
         """The latest outcome of a guard, unless that is a success which leaves another run stopped."""
@@ -138,7 +138,7 @@ class JobEnd:
         if unended is None:
             return outcome
         # A rank that is still alive knows more than we do, so our turn comes after its own.
-        is_lone = unended.get("ranks") == 1
+        is_lone = unended["ranks"] == 1
         head_start = waits.head_start_s / waits.turn_s if failure else 0
         turn = 0 if is_lone else my_turn() + head_start
         shared = self._finalize(outcome, question_of_attempt(outcome.progress), turn=turn)
@@ -150,7 +150,7 @@ class JobEnd:
         # A wrapper or a launcher hides the signal. With neither between us, the script has called os._exit.
         if unended and (killed or unended["parent"] != seen.reaper) and run_dir.job_folder(self._job):
             # NCCL's watchdog aborts the ranks that wait, and not the one that they wait for.
-            if self._job and unended.get("ranks") != 1 and seen.code - 128 != signal.SIGABRT:
+            if self._job and unended["ranks"] != 1 and seen.code - 128 != signal.SIGABRT:
                 Journal(self._job).add("death", node=_process.host())
             how = f"was killed by {name(seen.code - 128)}" if killed else "died with no exception"
             return f"a rank {how} after step {unended['outcome']['progress']['step']}"

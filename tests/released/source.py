@@ -4,14 +4,6 @@ import subprocess
 
 from tests.support.processes import ROOT
 
-RELEASE = "ba2a9ef"
-"""Version 0.1.0."""
-
-
-def in_history(commit):
-    """False in a shallow clone, and in a copy of the files."""
-    return subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT, capture_output=True).returncode == 0
-
 
 def extract(commit, folder):
     """Put the packages of `commit` in `folder`, which can then go on PYTHONPATH."""

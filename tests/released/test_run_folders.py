@@ -35,7 +35,7 @@ def train(sandbox, folder, epochs, **env):
     attempt = sandbox.python(queued.__file__, "train", epochs, env={"PREEMPT_DIR": folder, **env})
     assert attempt.wait() == 0, attempt.output
     start = json.loads((sandbox.folder / "attempts.jsonl").read_text())
-    assert start["sources"] == [str(ROOT)]
+    assert start["source"] == str(ROOT / "preempt")
     return start, json.loads((sandbox.folder / "notes.json").read_text())
 
 

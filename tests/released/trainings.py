@@ -12,7 +12,6 @@ import dataclasses
 import json
 import logging.handlers
 import os
-import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -118,14 +117,13 @@ class Curriculum(Sampler):
             yield 100 * self.level + (self.generator.randrange(100) + sum(draws())) % 100
 
 
-def over_epochs(notes, loader, *, epochs=3, guard=None):
-    with guard or preempt.Guard(dir="run") as guard:
+def over_epochs(notes, loader, *, epochs=3):
+    with preempt.Guard(dir="run") as guard:
         guard.resume()
         for epoch in guard.epochs(epochs):
             for index, batch in guard.batches(loader).enumerate():
                 notes.take(guard, guard.steps, epoch, index, batch)
                 guard.step()
-    return guard
 
 
 @training(stop_after=8)
@@ -296,21 +294,7 @@ def two_ranks(notes):
     dist.destroy_process_group()
 
 
-def unpickled(name):
-    """An object as the release pickled it, which is how a job that waits in the queue holds it."""
-    return pickle.loads(Path(f"{name}.pickle").read_bytes())
-
-
-@training(stop_after=8)
-def pickled_guard(notes):
-    guard = over_epochs(notes, DataLoader(Augmented(), 2, shuffle=True), guard=unpickled("guard"))
-    if notes.stop_after is None:
-        config = unpickled("config")
-        options = [(each.signal, each.keep, each.save_every_s) for each in (config, preempt.Config(config))]
-        notes.append([options, guard.dir.name])
-
-
-def with_lightning(notes, loader, *, callback=None, **options):
+def with_lightning(notes, loader, **options):
     """Lightning's private paths: the metrics so far, `should_stop`, and the validation loop's counters."""
     import lightning
     import torchmetrics
@@ -360,7 +344,7 @@ def with_lightning(notes, loader, *, callback=None, **options):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1, momentum=1)
 
-    callback = callback or PreemptCallback(dir="run", sync="broadcast")
+    callback = PreemptCallback(dir="run", sync="broadcast")
     patience = lightning.pytorch.callbacks.EarlyStopping("score", patience=100)
     lightning.Trainer(
         accelerator="cpu",
@@ -380,7 +364,7 @@ def with_lightning(notes, loader, *, callback=None, **options):
 
 @training(stop_after=8, imports=LIGHTNING)
 def lightning_before_validation(notes):
-    with_lightning(notes, DataLoader(Augmented(), 4, shuffle=True), callback=unpickled("lightning"))
+    with_lightning(notes, DataLoader(Augmented(), 4, shuffle=True))
 
 
 @training(stop_after=15, imports=LIGHTNING)
@@ -411,7 +395,7 @@ def lightning_two_ranks(notes):
     with_lightning(notes, DataLoader(Augmented(), 2, shuffle=True), strategy="ddp")
 
 
-def with_transformers(notes, *, callback=None, **options):
+def with_transformers(notes, **options):
     """`place`, `control`, `sums`, `callbacks`: the logged loss, and what is due at the safe point."""
     import transformers
 
@@ -437,7 +421,7 @@ def with_transformers(notes, *, callback=None, **options):
         def on_epoch_end(self, args, state, control, **_):
             notes.take(callback.guard, "epoch", state.global_step)
 
-    model, callback = Model(), callback or PreemptCallback(dir="run")
+    model, callback = Model(), PreemptCallback(dir="run")
     patience = transformers.EarlyStoppingCallback(100, early_stopping_threshold=1e9)
     arguments = transformers.TrainingArguments(
         "output",
@@ -470,7 +454,7 @@ def with_transformers(notes, *, callback=None, **options):
 
 @training(stop_after=18, imports=TRANSFORMERS)
 def transformers_before_evaluation(notes):
-    with_transformers(notes, callback=unpickled("transformers"), eval_strategy="steps", eval_steps=3)
+    with_transformers(notes, eval_strategy="steps", eval_steps=3)
 
 
 @training(stop_after=18, imports=TRANSFORMERS)

@@ -25,11 +25,6 @@ HERE = Path(__file__).parent
 AS_RELEASE = HERE / "as_release.py"
 SCRATCH = Path("/tmp/preempt-fixture")
 """Fixed, because a run's folder holds its own absolute path."""
-PICKLES = {
-    "pickled_guard": "guard",
-    "lightning_before_validation": "lightning",
-    "transformers_before_evaluation": "transformers",
-}
 INEXACT = ("changed_stream", "steps_outside_batches")
 ON_HOST_N1 = "import socket\n\nsocket.gethostname = lambda: 'n1'\n"
 """Keeps this machine's name out of a fixture, where `as_release.py` would change the script's stack."""
@@ -65,15 +60,11 @@ def write_training(commit, name, target):
             found = [json.loads(path.read_text()) for path in sorted(folder.glob("notes-*.json"))]
             return [{"warnings": each["warnings"], "notes": each["notes"]} for each in found]
 
-        if name in PICKLES:
-            run("pickles.py", PICKLES[name])
         undisturbed = train()
         shutil.rmtree(folder / "run")
         before = train("--stop")
         newest = max(folder.glob("run/step-*"), key=lambda path: int(path.name.removeprefix("step-")))
         shutil.copytree(newest, staged / "run" / newest.name)
-        for path in folder.glob("*.pickle"):
-            shutil.copy(path, staged)
         shutil.rmtree(folder / "run")
         shutil.copytree(staged / "run", folder / "run")
         after = train()

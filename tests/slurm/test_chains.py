@@ -80,15 +80,10 @@ def test_every_new_submission_of_a_finished_chain_is_refused_though_slurm_cannot
         assert ended(slurm).count("had finished before this job was submitted, so") == count
 
 
-def test_a_chain_that_release_0_2_has_stopped_stays_stopped_and_then_goes_on(slurm):
-    waiting = submit(slurm, sbatch=["--hold"])
+def test_a_new_link_comes_after_those_in_a_folder_of_release_0_2(slurm):
     (links := slurm.folder / "preempt-runs/long-chain/.links").mkdir(parents=True)
-    (links / "90.0").touch()
-    time.sleep(1)  # Slurm gives the time of a submission in whole seconds.
-    links.with_name(".stopped-for-good").write_text('{"job": "90"}')
-    slurm.run("scontrol", "release", waiting.id)
-    assert "job 90 has stopped the chain for good" in ended(slurm)
-    time.sleep(1)
+    for name in ("90.0", "91.0"):
+        (links / name).touch()
     assert submit(slurm).wait() == "COMPLETED"
     assert recorded(slurm.folder, "start", "restart") == [2]
 

@@ -28,7 +28,7 @@ def is_launcher(argv: Sequence[str]) -> bool:
 def stay_stopped(read_outcome: Callable[[], dict[str, Any] | None]) -> None:
     """In a worker that `--max-restarts` has started again: leave at once if the job was stopped for good."""
     outcome = read_outcome()
-    if outcome and outcome["code"] and (notice := outcome["case"]["notice"]) and not notice["requeue"]:
+    if outcome and outcome["code"] and (notice := outcome["context"]["notice"]) and not notice["requeue"]:
         os._exit(outcome["code"])
 
 

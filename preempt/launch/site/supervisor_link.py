@@ -31,7 +31,7 @@ def outcome(folder: str) -> dict[str, Any] | None:
         link, news = _connect(folder)
         link.close()
         return news["outcome"] and dict(news["outcome"])
-    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, "ending.json")) as file:
+    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, "outcome")) as file:
         return dict(json.load(file))
     return None
 

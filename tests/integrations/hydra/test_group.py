@@ -1,6 +1,7 @@
 """The group, its checks and its folders, with no cluster."""
 
 import dataclasses
+import importlib
 import json
 import re
 import shutil
@@ -208,6 +209,12 @@ def test_the_run_id_is_known_before_the_guard_and_stays(sandbox):
         assert process.wait() == 0, process.output
         ids += re.search(r"ids (\w+) (\w+)", process.output).groups()
     assert ids == [ids[0]] * 4 + [ids[4]] * 2 and ids[0] != ids[4]
+
+
+@pytest.mark.parametrize("module", ["hydra_plugins.preempt_plugin._schema", "preempt._hydra_schema"])
+def test_a_config_in_a_checkpoint_of_an_earlier_release_finds_its_type(module):
+    """Lightning pickles a config that is among the hyperparameters. Releases 0.1 and 0.2 named these."""
+    assert importlib.import_module(module).Options is _hydra.Options
 
 
 def test_an_app_that_does_not_use_the_group_hears_nothing_of_it(sandbox):

@@ -15,9 +15,11 @@ ENV = "_PREEMPT_AUTO"
 
 def lightning_callbacks() -> list[Any]:
     """The entry point `callbacks_factory`."""
-    this_job = os.environ.get("SLURM_JOB_ID")
-    is_inherited = this_job is not None and (os.environ.get("_PREEMPT_JOB") or this_job) != this_job
-    if not os.environ.get(ENV) or is_inherited:  # The flag of the job that has submitted this one.
+    if not os.environ.get(ENV):
+        return []
+    from preempt import _job_variables
+
+    if _job_variables.are_another_jobs():  # The flag is that of the job that has submitted this one.
         return []
     from preempt.integrations.lightning import PreemptCallback
 

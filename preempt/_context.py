@@ -1,7 +1,6 @@
 """What a launcher tells the guards below it about the run: one value, in one environment variable.
 
-All our variables belong to the Slurm job that `JOB_ENV` names. A job that it submits inherits them, and
-drops them.
+All our variables belong to one Slurm job. A job that it submits inherits them, and drops them.
 """
 
 from __future__ import annotations
@@ -14,10 +13,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from preempt import _waits
+from preempt import _job_variables, _waits
 
 ENV = "_PREEMPT_CONTEXT"
-JOB_ENV = "_PREEMPT_JOB"
 SEEDS_ENV = "_PREEMPT_SEEDS"
 """Set for the Pythons that are to ask their supervisor for a seed. See `launch/seeds.py`."""
 
@@ -78,7 +76,7 @@ class RunContext:
         if ENV not in os.environ:
             return cls()
         context = cls(**json.loads(os.environ[ENV]))
-        if _are_another_jobs_variables() and not context.dry_run:
+        if _job_variables.are_another_jobs() and not context.dry_run:
             _drop_variables(context.exported)
             return cls()
         return context
@@ -86,7 +84,7 @@ class RunContext:
     def to_env(self, **changes: Any) -> dict[str, str]:
         """The environment in which this context, with `changes`, is the current one."""
         context = json.dumps(vars(dataclasses.replace(self, **changes)))
-        return {ENV: context, JOB_ENV: os.environ.get("SLURM_JOB_ID", "")}
+        return {ENV: context, _job_variables.OWNER_ENV: os.environ.get("SLURM_JOB_ID", "")}
 
 
 @contextlib.contextmanager
@@ -111,16 +109,6 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
 def slurm_variables() -> Mapping[str, str]:
     """The environment, or what stands in for it if a container has cleared Slurm's variables."""
     return os.environ if "SLURM_JOB_ID" in os.environ else RunContext.current().slurm or os.environ
-
-
-def _are_another_jobs_variables() -> bool:
-    owner, this_job = os.environ.get(JOB_ENV), os.environ.get("SLURM_JOB_ID")
-    if owner is None or this_job in (None, owner):
-        return False
-    if not owner:  # On a login node, `preempt run -- srun` makes a job that is still its command.
-        return os.environ.get("ENVIRONMENT") == "BATCH"
-    components = {value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID_HET_GROUP_")}
-    return not {owner, this_job} <= components
 
 
 def _drop_variables(exported: Mapping[str, str]) -> None:

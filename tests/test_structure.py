@@ -11,7 +11,7 @@ from tests.support.processes import ROOT
 
 # A package may import only from those in earlier rows.
 LAYERS = [
-    {"_faults", "_supervisor_search", "_waits"},
+    {"_faults", "_job_variables", "_supervisor_search", "_waits"},
     {
         "notice",
         "_imports",

@@ -22,7 +22,7 @@ from preempt.errors import PreemptError
 from preempt.sync import group
 
 _LINKS_OF_0_2 = ".links"
-"""Release 0.2 kept a file for each link there. Its runs name those links, so new ones must come after them."""
+"""Release 0.2 kept a file for each link there. Its runs name those links, so ours must come after them."""
 _SCRIPT_TAIL_S = 60.0
 """How long a link's script may go on after its command, if the scheduler no longer knows."""
 

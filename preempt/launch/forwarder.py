@@ -17,7 +17,7 @@ from collections.abc import Callable
 import psutil
 
 from preempt import _threads
-from preempt._lifecycle.deadline import Deadline, Reserve
+from preempt._lifecycle.deadline import Deadline, Reserve, Stops
 from preempt._lifecycle.decision import is_retried
 from preempt._outcome import Outcome
 from preempt._run.channel import Channel
@@ -68,7 +68,7 @@ class SignalForwarder:
         ours = {self._helper, *(each.pid for each in process_tree.descendants(*filter(None, [self._helper])))}
         return [process for process in self._below() if process.pid not in ours]
 
-    def stops(self) -> dict[Cause, Notice]:
+    def stops(self) -> Stops:
         return {notice.cause: notice for notice in list(self.notices.values()) if notice.cause}
 
     def _watch_the_deadline(self) -> None:
@@ -152,7 +152,7 @@ class SignalForwarder:
     def finalize(self, code: int, reaper: int) -> Outcome | None:
         """Once all processes are gone: the stop that ends the job, or None if their `code` says it all."""
         self._watch_is_over.set()
-        outcome = self.end.finalize(Exit(code, self.notices, bool(self._unread), reaper))
+        outcome = self.end.finalize(Exit(code, set(self.notices), self.stops(), bool(self._unread), reaper))
         is_a_stop = outcome is not None and outcome.is_a_stop
         if outcome is not None:
             self.report(outcome)

@@ -8,12 +8,13 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from preempt import _faults, _process
 from preempt._context import RunContext
 from preempt._faults import Fault
+from preempt._lifecycle.deadline import Stops
 from preempt._lifecycle.decision import is_retried
 from preempt._lifecycle.finalize import (
     context_outside_guard,
@@ -47,7 +48,8 @@ class Exit:
     """What a supervisor has seen of its processes, once all are gone."""
 
     code: int
-    signals: Mapping[int, Notice]
+    signals: set[int]
+    stops: Stops
     has_unread_stop: bool
     """A stop signal has come that no guard has read."""
     reaper: int
@@ -120,7 +122,7 @@ class JobEnd:
 
     def _without_a_guard(self, seen: Exit, reported: Outcome | None) -> Outcome | None:
         unended = self._unended()
-        notice = merge(each for each in seen.signals.values() if each.cause)
+        notice = merge(seen.stops.values())
         if seen.code == AGAIN:
             notice = merge([notice, Notice(Cause.REQUESTED, "exit code 75", time.time())])
         failed = reported is not None and reported.code != 0 and not unended
@@ -173,10 +175,7 @@ class JobEnd:
         job, is_complete = self._job, bool(self._hub.entries(channel.COMPLETE))
         if job is None or not job.is_batch() or is_complete or not seen.has_unread_stop:
             return False
-        return (
-            state_after(job, {each.cause: each for each in seen.signals.values() if each.cause})
-            in BEING_ENDED
-        )
+        return state_after(job, seen.stops) in BEING_ENDED
 
     def _unended(self, *, local_only: bool = False) -> dict[str, Any] | None:
         """The last word of a guard whose attempt has no outcome."""

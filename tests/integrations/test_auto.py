@@ -2,6 +2,7 @@
 
 import pytest
 
+import preempt_auto
 from tests.support.jobs import recorded
 
 LIGHTNING = """
@@ -79,3 +80,9 @@ def test_on_slurm_the_job_is_requeued_and_resumes(slurm, line):
 def test_it_says_if_no_trainer_turns_up(sandbox):
     job = sandbox.start("preempt", "run", "--auto", "--", "true")
     assert job.wait() == 0 and "--auto has seen no Lightning or Hugging Face Trainer" in job.output
+
+
+def test_a_job_does_not_take_the_flag_of_the_job_that_submitted_it(monkeypatch):
+    for name, value in {preempt_auto.ENV: "1", "_PREEMPT_JOB": "7", "SLURM_JOB_ID": "8"}.items():
+        monkeypatch.setenv(name, value)
+    assert preempt_auto.lightning_callbacks() == []

@@ -105,6 +105,8 @@ def test_the_hook_is_silent_where_the_site_has_no_file(sandbox):
         ("_PREEMPT_JOB=7 SLURM_JOB_ID=8", 128 + signal.SIGUSR2),
         ("_PREEMPT_JOB=7 SLURM_JOB_ID=7", 0),
         ("_PREEMPT_JOB= SLURM_JOB_ID=8", 0),
+        ("_PREEMPT_JOB= SLURM_JOB_ID=8 ENVIRONMENT=BATCH", 128 + signal.SIGUSR2),
+        ("_PREEMPT_JOB=7 SLURM_JOB_ID=8 SLURM_JOB_ID_HET_GROUP_0=7 SLURM_JOB_ID_HET_GROUP_1=8", 0),
         ("_PREEMPT_JOB=7", 0),
     ],
 )

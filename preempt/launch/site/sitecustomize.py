@@ -123,13 +123,13 @@ def _link(channel):
 
 def _prepare():
     # type: () -> None
-    owner = os.environ.get("_PREEMPT_JOB")
-    if owner and os.environ.get("SLURM_JOB_ID", owner) != owner:
+    can_load = sys.version_info >= (3, 8)  # An older Python cannot read the files that `_load` loads.
+    if can_load and _load("../../_job_variables").are_another_jobs():
         return  # A supervised job has submitted this one, which has only inherited its variables.
     channel = os.environ.get("_PREEMPT_CHANNEL")
     if channel:
         _survive_signals()
-    if sys.version_info < (3, 8):  # noqa: UP036 (An older Python cannot read the files that `_load` loads.)
+    if not can_load:
         return
     if channel:
         _link(channel)

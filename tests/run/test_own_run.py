@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import re
@@ -39,10 +40,11 @@ def stage(stop_at):
     return train(seed=seed, stop_at=stop_at)
 """
 NO_ERROR = contextlib.nullcontext()
+FOLDER_NUMBERS = itertools.count()
 
 
 def undisturbed(trainings):
-    return [train(**each, dir=f"alone/{os.urandom(4).hex()}")[0] for each in trainings]
+    return [train(**each, dir=f"alone/{next(FOLDER_NUMBERS)}")[0] for each in trainings]
 
 
 @pytest.mark.parametrize("processes", ["one", "one each"])

@@ -6,7 +6,6 @@ import changes `multiprocessing`, and does nothing without the flag.
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any
 
@@ -26,13 +25,12 @@ def lightning_callbacks() -> list[Any]:
 
 def patch_transformers(module: Any) -> None:
     """`sitecustomize` calls this with `transformers.trainer`, which has no such entry point."""
-    stock = module.Trainer.__init__
+    from preempt._patches import wrapped
 
-    @functools.wraps(stock)
-    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def init(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         from preempt.integrations.transformers import PreemptCallback
 
         stock(trainer, *args, **kwargs)
         trainer.callback_handler.callbacks.append(PreemptCallback.automatic())
 
-    module.Trainer.__init__ = init
+    wrapped(module.Trainer, "__init__", init)

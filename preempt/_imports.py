@@ -1,6 +1,6 @@
 """Acting on a module once the script has imported it, without importing it ourselves.
 
-`import preempt` runs this file, so it imports nothing that Python has not loaded at its start.
+The start-up hook of `preempt run` loads this file in every Python, so it imports next to nothing.
 """
 
 from __future__ import annotations
@@ -17,14 +17,34 @@ if TYPE_CHECKING:
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
 
 
-def when_imported(name: str, action: Callable[[Any], object]) -> None:
-    """Call `action(module)` now if the module is there, and else right after its import."""
+def when_imported(name: str, action: Callable[[Any], object]) -> Callable[[], None]:
+    """Call `action(module)` now if the module is there, and else right after its import.
+
+    Returns a function that ends the waiting.
+    """
     if sys.modules.get(name) is not None:
         action(sys.modules[name])
-        return
+        return lambda: None
+
+    def cancel() -> None:
+        if action in _waiting.get(name, ()):
+            _waiting[name].remove(action)
+            _update_finder()
+
     _waiting.setdefault(name, []).append(action)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    _update_finder()
+    return cancel
+
+
+def _update_finder() -> None:
+    """Our finder is in place only while something waits.
+
+    Each change makes a new list, since an import on another thread may be going through the old one.
+    """
+    if not any(list(_waiting.values())):
+        sys.meta_path = [each for each in sys.meta_path if each is not _finder]
+    elif _finder not in sys.meta_path:
+        sys.meta_path = [_finder, *sys.meta_path]
 
 
 class _ImportFinder:
@@ -34,7 +54,7 @@ class _ImportFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _waiting or name in self._finding:
+        if not _waiting.get(name) or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -58,7 +78,9 @@ class _NotifyingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for action in _waiting.pop(self._name, ()):
+        actions = _waiting.pop(self._name, ())
+        _update_finder()
+        for action in actions:
             action(module)
 
 

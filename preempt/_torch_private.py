@@ -4,7 +4,6 @@ Such names buy exactness and speed. Stopping, saving and resuming need none of t
 `TorchFeature`, which lists its names and says what is lost without them, and then the functions that use
 those names. A caller asks `FEATURE.available()` first, and takes a public way if the answer is no.
 
-We look for the names rather than compare versions, since nightly and vendor builds have any version number.
 Nothing here imports torch until it is called.
 """
 
@@ -13,16 +12,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from preempt._log import log
+from preempt import _probe
+from preempt._patches import Undo, replaced, wrapped
 
 _ABSENT = object()
-_reported: set[str] = set()
+_TESTED = "a newer preempt-slurm, or a torch from 2.6 to 2.13"
 
 
 @dataclass(frozen=True)
@@ -43,32 +42,14 @@ class TorchFeature:
     def available(self, *, warn: bool = True, **objects: Any) -> bool:
         """Whether all names exist. Rank 0 warns once of the first that does not."""
         objects |= self.examples()
-        missing = next((name for name in self.names if _find(name, objects) is _ABSENT), None)
-        if missing and warn and self.lost and missing not in _reported:
-            _reported.add(missing)
-            dist = sys.modules.get("torch.distributed")
-            if not (dist and dist.is_available() and dist.is_initialized() and dist.get_rank()):
-                log.warning(
-                    "the installed packages lack the private name %s, so %s. A newer preempt-slurm may help.",
-                    missing.replace(":", "."),
-                    self.lost,
-                    extra={"missing_name": missing},
-                )
-        return missing is None
-
-
-def _find(name: str, objects: dict[str, Any]) -> Any:
-    root, _, path = name.partition(":" if ":" in name else ".")
-    try:
-        found = importlib.import_module(root) if ":" in name else objects[root]
-    except ImportError:
-        return _ABSENT
-    for part in path.split("."):
-        if type(found) is dict:
-            found = found.get(part, _ABSENT)
-        else:
-            found = next((getattr(found, each) for each in part.split("|") if hasattr(found, each)), _ABSENT)
-    return found
+        for name in self.names:
+            module, _, path = name.rpartition(":")
+            missing = _probe.missing(module or objects, [path])
+            if missing and warn and self.lost:
+                _probe.warn_of_missing(module or "this environment", missing, self.lost, _TESTED)
+            if missing:
+                return False
+        return True
 
 
 # A DataLoader's iterator.
@@ -192,16 +173,14 @@ def wrap_fetch(iterator: Any, wrap: Callable[[Fetch], Fetch]) -> None:
 
 def wrap_fetch_in_worker(dataset: Any, wrap: Callable[[Fetch, Callable[[], bool]], Fetch]) -> None:
     """Have this worker load each pass over `dataset` through `wrap(fetch, has_ended)`."""
-    kinds = importlib.import_module("torch.utils.data")._DatasetKind
-    create = kinds.create_fetcher
 
-    def create_wrapped(*args: Any) -> Any:
+    def create_wrapped(create: Any, *args: Any) -> Any:
         fetcher = create(*args)
         if any(arg is dataset for arg in args):  # The dataset may run loaders of its own.
             fetcher.fetch = wrap(fetcher.fetch, lambda: fetcher.ended)
         return fetcher
 
-    kinds.create_fetcher = create_wrapped
+    wrapped(importlib.import_module("torch.utils.data")._DatasetKind, "create_fetcher", create_wrapped)
 
 
 def stream_has_ended(iterator: Any) -> bool | None:
@@ -339,17 +318,12 @@ def _fork_server(key: object) -> Any:
     return importlib.import_module("multiprocessing.forkserver").ForkServer()
 
 
-@contextlib.contextmanager
-def own_fork_server(key: object) -> Iterator[None]:
+def own_fork_server(key: object) -> Undo:
     """Processes that start in the block come from a separate fork server, of which each `key` has one."""
     module: Any = importlib.import_module("multiprocessing.forkserver")
-    server, shared = _fork_server(key), module.connect_to_new_process
+    server = _fork_server(key)
     server.set_forkserver_preload(module._forkserver._preload_modules)
-    module.connect_to_new_process = server.connect_to_new_process
-    try:
-        yield
-    finally:
-        module.connect_to_new_process = shared
+    return replaced(module, "connect_to_new_process", server.connect_to_new_process)
 
 
 # The gradient buckets of DDP.

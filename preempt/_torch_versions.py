@@ -1,19 +1,19 @@
 """Where the supported releases of torch, 2.6 and later, differ. Each function names those that need it.
 
 Where we can, we look at what torch offers, since nightly and vendor builds have any version number.
-torchrun's own process loads this file by its path, so it imports nothing of ours, and torch only when called.
+Nothing here imports torch until it is called.
 """
 
 from __future__ import annotations
 
-import functools
 import gc
 import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from preempt._patches import wrapped
 
 _DTENSOR_RANDOM = "torch.distributed.tensor._random"
 
@@ -90,30 +90,14 @@ def dtensor_rng_states() -> dict[str, Any]:
 def set_dtensor_rng_states(states: dict[str, Any]) -> None:
     """torch makes their holder at the first draw, and would then take the state from the device."""
     module = importlib.import_module(_DTENSOR_RANDOM)
-    kind, make = module.OffsetBasedRNGTracker, module.OffsetBasedRNGTracker.__init__
+    kind = module.OffsetBasedRNGTracker
 
-    def make_once(tracker: Any, *args: Any, **options: Any) -> None:
-        kind.__init__ = make
+    def make_once(make: Any, tracker: Any, /, *args: Any, **options: Any) -> None:
+        patch.close()
         make(tracker, *args, **options)
         tracker.rng_states.update(states)
 
     if hasattr(kind, "rng_states") and module._rng_tracker is None:
-        kind.__init__ = make_once
+        patch = wrapped(kind, "__init__", make_once)
     elif hasattr(kind, "rng_states"):
         module._rng_tracker.rng_states.update(states)
-
-
-TORCHRUN_PROCESSES = "torch.distributed.elastic.multiprocessing.api"
-
-
-def obey_shutdown_timeout(processes: Any) -> None:
-    """Older torchruns know no `TORCH_ELASTIC_SHUTDOWN_TIMEOUT`, and kill a save 30 s after their SIGTERM."""
-    close = processes.PContext.close
-
-    @functools.wraps(close)
-    def close_in_time(context: Any, death_sig: Any = None, *args: Any, **options: Any) -> Any:
-        if death_sig is not None and not (args or options):  # With no signal, a worker has ended first.
-            options = {"timeout": int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))}
-        return close(context, death_sig, *args, **options)
-
-    processes.PContext.close = close_in_time

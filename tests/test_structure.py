@@ -11,7 +11,7 @@ from tests.support.processes import ROOT
 
 # A package may import only from those in earlier rows.
 LAYERS = [
-    {"_faults", "_supervisor_search", "_waits"},
+    {"_faults", "_patches", "_supervisor_search", "_waits"},
     {
         "notice",
         "_imports",
@@ -22,6 +22,8 @@ LAYERS = [
         "_scheduler",
         "_torch_versions",
     },
+    {"_rank"},
+    {"_probe"},
     {"errors", "_outcome", "_threads", "_torch_private", "_device"},
     {"config"},
     {"_hydra_schema"},
@@ -129,7 +131,7 @@ def test_three_parties_end_a_job():
 def test_adapters_and_the_drill_use_only_the_interface():
     used = {to for name, targets in imports().items() if name.startswith(ABOVE_THE_GUARD) for to in targets}
     core = {name.rpartition(".")[2] for name in used if package(name) in ("_lifecycle", "sync")}
-    in_a_guard = {"attempt", "observers", "phases", "group"}
+    in_a_guard = {"attempt", "observers", "phases"}
     assert core == {*in_a_guard, "finalize", "requeue", "listener", "decision"}
     private = {
         (name, node.attr)

@@ -6,8 +6,9 @@ import types
 import pytest
 import torch
 
-from preempt import _torch_versions
 from preempt._exact import rng
+from preempt._patches import wrapped
+from preempt.launch.site import launchers
 
 
 @pytest.mark.parametrize("has_drawn", [False, True])
@@ -36,5 +37,5 @@ def test_an_older_torchrun_waits_as_long_as_it_is_told_to(monkeypatch):
             return timeout
 
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "999")
-    _torch_versions.obey_shutdown_timeout(types.SimpleNamespace(PContext=PContext))
+    wrapped(PContext, "close", launchers.close_in_time)
     assert [PContext().close(*args) for args in ((15,), (15, 5), ())] == [999, 5, 30]

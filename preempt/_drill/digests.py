@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from preempt._exact import plain
 from preempt.checkpoint import tree
+from preempt.checkpoint.digests import ATOMS, digest
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DEPTH = 12  # This limit also ends the walk through a structure that contains itself.
@@ -33,7 +33,7 @@ def values(name: str, state: Any) -> dict[str, str]:
 def leaves(node: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]]:
     if len(keys) < _DEPTH and isinstance(node, Mapping):
         for key, child in node.items():
-            yield from leaves(child, (*keys, key if type(key) in plain.ATOMS else brief(key)))
+            yield from leaves(child, (*keys, key if type(key) in ATOMS else brief(key)))
     elif (
         len(keys) < _DEPTH
         and isinstance(node, list | tuple)
@@ -50,12 +50,12 @@ def brief(value: Any, depth: int = 0) -> str:
     simple = _simple(value, depth)
     if isinstance(simple, torch.Tensor) and simple.dim() == 0:
         simple = _simple(simple.item())
-    flat = type(simple) in plain.ATOMS or (
-        type(simple) is list and len(simple) <= 8 and set(map(type, simple)) <= plain.ATOMS
+    flat = type(simple) in ATOMS or (
+        type(simple) is list and len(simple) <= 8 and set(map(type, simple)) <= ATOMS
     )
     if flat and len(text := repr(simple)) <= 48:
         return text
-    return f"#{plain.digest(simple):016x}"
+    return f"#{digest(simple)}"
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,13 +72,13 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _simple(value: Any, depth: int = 0, within: frozenset[int] = frozenset()) -> Any:
-    """`value` in the types that `plain.digest` reads."""
-    if type(value) in plain.ATOMS:
+    """`value` in types whose digest is the same in every process."""
+    if type(value) in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
         return local(value)
     if isinstance(value, np.generic):
-        return value.item() if type(value.item()) in plain.ATOMS else str(value)
+        return value.item() if type(value.item()) in ATOMS else str(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value
     if isinstance(value, enum.Enum | os.PathLike | torch.dtype | complex | range | str | int | float):
@@ -91,7 +91,7 @@ def _simple(value: Any, depth: int = 0, within: frozenset[int] = frozenset()) ->
     if isinstance(value, np.ndarray):
         return _simple(value.tolist(), depth + 1, within)
     if isinstance(value, list | tuple | deque):
-        if set(map(type, value)) <= plain.ATOMS:
+        if set(map(type, value)) <= ATOMS:
             return list(value)
         return [_simple(item, depth + 1, within) for item in value]
     if isinstance(value, Mapping):

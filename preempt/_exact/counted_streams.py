@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 
 from preempt._exact import parts, plain
 from preempt._exact.rng import State
-from preempt.sync.group import rank_and_size
+from preempt._rank import rank_and_size
 
 _SAMPLES_OF_THIS_RANK = ("num_samples_yielded", "num_workers", "batch_size")  # As in litdata.
 _SAMPLES_OF_ALL_RANKS = ("num_samples", "from_beginning")  # As in MosaicML's streaming.

@@ -14,7 +14,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from preempt._exact import parts, plain, set_epoch, stored, webdataset_stages
+from preempt._exact import parts, set_epoch, stored, webdataset_stages
 from preempt._exact.counted_pass import CountedPass
 from preempt._exact.loader_adapter import LoaderAdapter
 from preempt._exact.lookahead_pass import LookaheadPass
@@ -24,8 +24,9 @@ from preempt._exact.source import END
 from preempt._exact.stream_pass import StreamPass, find_state_holder
 from preempt._exact.wrapped_pass import WrappedPass
 from preempt._log import log
+from preempt._rank import rank_and_size
+from preempt.checkpoint.digests import stable_digest
 from preempt.errors import ConfigError, PreemptError
-from preempt.sync.group import rank_and_size
 
 Lasting = Callable[[], Iterable[object]]
 """Returns the objects that the script's variables held when its loops began, and still hold."""
@@ -439,11 +440,11 @@ class Cursor:
         if open_pass is not None and "set_epoch_calls" not in saved:
             epochs.forget_presets()  # The release that began this pass set every part's epoch itself.
         epochs.load(saved.get("set_epoch_calls", {}), None if force else back_since)
-        before = plain.digest(owned.capture())
+        before = stable_digest(owned.capture())
         owned.load(taken)
-        if plain.digest(owned.capture()) != before:
+        if stable_digest(owned.capture()) != before:
             epochs.repeat_new_calls()
-        changed = (path for path, value in taken.items() if plain.digest(value) != first.get(path))
+        changed = (path for path, value in taken.items() if stable_digest(value) != first.get(path))
         self._carried = {} if force else {path: first[path] for path in changed}
         self._adapter.load_worker_start_state(saved["worker_start_state"])
         self._next_stream_state = saved["next_stream_state"]

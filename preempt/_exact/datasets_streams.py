@@ -19,6 +19,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from preempt import _probe
 from preempt._exact import parts
 
 _STAGES, _START, _PREPARE = "_ex_iterable", "_starting_state_dict", "_prepare_ex_iterable_for_iteration"
@@ -73,7 +74,7 @@ def keeps_an_iterator(holder: object) -> bool:
 
 
 def _has_private_names(stream: Any) -> bool:
-    return all(hasattr(stream, name) for name in (_STAGES, _START, _PREPARE))
+    return not _probe.missing(stream, (_STAGES, _START, _PREPARE))
 
 
 def _stages(stage: Any) -> Iterator[Any]:

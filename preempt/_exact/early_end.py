@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from preempt._log import log
-from preempt.sync.group import rank_and_size
+from preempt._rank import rank_and_size
 
 _PATIENCE = ("patience", "early_stopping_patience")  # Lightning's name, and that of transformers.
 

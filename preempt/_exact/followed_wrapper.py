@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preempt import _torch_private as private
-from preempt._exact import plain, stored
+from preempt._exact import stored
 from preempt._exact.owned import OwnedState
 from preempt._exact.rng import State
 from preempt._exact.source import END
+from preempt.checkpoint.digests import stable_digest
 
 Place = tuple[int, int, int]
 """The inner pass, the requests made in it, and the batches that the wrapper has given since the last one."""
@@ -117,7 +118,7 @@ class FollowedWrapper:
             history.is_regular = False
         # A digest is too slow for every batch.
         if history.requests <= history.margin and history.is_regular and history.since_request == 1:
-            history.witness = history.place, plain.digest(batch)
+            history.witness = history.place, stable_digest(batch)
         self.newest, self.newest_as_given = batch, dict(batch) if type(batch) is dict else batch
         return batch
 

@@ -9,7 +9,7 @@ import torch
 
 from preempt import _torch_private as private
 from preempt._log import log
-from preempt.sync.group import rank_and_size
+from preempt._rank import rank_and_size
 
 _HAZARD = -1  # The stored key for the reason why these gradients are not enough to go on from.
 

@@ -18,7 +18,7 @@ from preempt._exact.parts import is_from
 from preempt._exact.rng import State
 from preempt._exact.source import END
 from preempt._exact.stream_pass import TORCHDATA, StreamPass
-from preempt.sync.group import rank_and_size
+from preempt._rank import rank_and_size
 
 _REQUESTS_TO_RESUME = 2
 

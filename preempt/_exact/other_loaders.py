@@ -20,8 +20,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from preempt import _torch_private as private
 from preempt._exact import parts, seeds, webdataset_stages
-from preempt._exact.patches import wrapped
-from preempt.sync.group import rank_and_size
+from preempt._patches import wrapped
+from preempt._rank import rank_and_size
 
 followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """By id: the loaders whose workers' seed a `Cursor` looks after."""

@@ -18,6 +18,7 @@ from torch.utils import data
 
 from preempt._exact import parts, plain, rng
 from preempt._exact.set_epoch import EpochSetter
+from preempt.checkpoint.digests import ATOMS, stable_digest
 
 _STOCK = (
     data.SequentialSampler,
@@ -48,7 +49,7 @@ def inner_samplers(sampler: Any, path: str = "sampler", depth: int = 6) -> Itera
 
 
 def digest_generator(generator: Any) -> int:
-    return plain.digest(_read(generator))
+    return stable_digest(_read(generator))
 
 
 def seed_generator(generator: Any, seed: int) -> None:
@@ -94,14 +95,14 @@ class OwnedState:
         self._roots, self._dataset, self._counts = roots, dataset, counts
         samplers = inner_samplers(sampler) if sampler is not None else ()
         self._custom = {path: part for path, part in samplers if not is_stock(part)}
-        self.initial_digests = {path: plain.digest(value) for path, value in self.capture().items()}
+        self.initial_digests = {path: stable_digest(value) for path, value in self.capture().items()}
 
     def _fields(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         shared = {id(value) for value in (self._dataset, *parts.attributes(self._dataset).values())}
         for path, sampler in self._custom.items():
             fields = parts.attributes(sampler)
             for name, value in list(fields.items()):
-                if type(value) in plain.ATOMS or id(value) not in shared:  # The data itself may be huge.
+                if type(value) in ATOMS or id(value) not in shared:  # The data itself may be huge.
                     yield f"{path}:{name}", fields, name
         yield from self._counters()
 
@@ -158,7 +159,7 @@ class OwnedState:
                 _write(generator, state[path])
         for path, fields, name in self._fields():
             # Keep the object if its value is equal: the sampler's running `__iter__` may hold it too.
-            if path in state and plain.digest(value := plain.decode(state[path])) != plain.digest(
+            if path in state and stable_digest(value := plain.decode(state[path])) != stable_digest(
                 fields[name]
             ):
                 if isinstance(fields[name], dict) and isinstance(value, dict):
@@ -192,7 +193,7 @@ class OwnedState:
             path
             for path, _, _ in self._fields()
             if all(
-                plain.digest(state[path]) == self.initial_digests.get(path)
+                stable_digest(state[path]) == self.initial_digests.get(path)
                 for state in snapshots
                 if path in state
             )

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from preempt._exact import plain
+from preempt.checkpoint.digests import ATOMS
 
 Children = Iterable[tuple[object, Any]]
 
@@ -60,7 +60,7 @@ def _held(value: Any) -> Children:
     if type(value) in (list, tuple):
         return enumerate(value) if len(value) <= WIDTH else ()
     if type(value) is dict:
-        return [item for item in value.items() if type(item[0]) in plain.ATOMS] if len(value) <= WIDTH else ()
+        return [item for item in value.items() if type(item[0]) in ATOMS] if len(value) <= WIDTH else ()
     if isinstance(value, functools.partial):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if isinstance(value, types.MethodType):
@@ -149,7 +149,7 @@ def walk(roots: dict[str, Any], children: Callable[[Any], Children] = _data) -> 
             queue.extend(
                 (f"{path}.{key}", item, depth + 1)
                 for key, item in children(value)
-                if type(item) not in plain.ATOMS and not isinstance(item, _OPAQUE)
+                if type(item) not in ATOMS and not isinstance(item, _OPAQUE)
             )
 
 
@@ -196,7 +196,7 @@ def fields(roots: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
     for path, part in walk(roots):
         own = attributes(part)
         for name in sorted(read & own.keys()):
-            if type(own[name]) in plain.ATOMS and own[name] is not None:
+            if type(own[name]) in ATOMS and own[name] is not None:
                 yield f"{path}:{name}", own, name
 
 

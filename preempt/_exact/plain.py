@@ -1,20 +1,19 @@
-"""Copies of values in the types that `torch.load(weights_only=True)` accepts, and digests of values.
+"""Copies of values in the types that `torch.load(weights_only=True)` accepts.
 
-The tags and keys that `encode` writes are part of checkpoint format 1, and so are the results of `digest`.
+The tags and keys that `encode` writes are part of checkpoint format 1.
 """
 
 from __future__ import annotations
 
-import marshal
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
-ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+from preempt.checkpoint.digests import ATOMS
+
 _TAG = "preempt.type"
 
 
@@ -60,31 +59,3 @@ def decode(value: Any) -> Any:
         return set(decode(value["items"]))
     array = np.frombuffer(value["raw"].numpy().tobytes(), value["dtype"]).reshape(value["shape"]).copy()
     return array if kind == "array" else array[()]
-
-
-def digest(value: Any) -> int:
-    """63 bits that are the same in every process. An object of an unknown type counts as its type's name."""
-    hasher = xxhash.xxh64()
-    _feed(hasher, value)
-    return hasher.intdigest() >> 1
-
-
-def _feed(hasher: xxhash.xxh64, value: Any) -> None:
-    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
-        if not (value.is_meta or value.is_quantized):
-            flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(
-                value.detach().reshape(-1)
-            )
-            hasher.update(flat.view(torch.uint8).numpy().data)
-    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        hasher.update(value.tobytes())
-    elif isinstance(value, Mapping):
-        _feed(hasher, list(value.items()))
-    elif isinstance(value, list | tuple) and not set(map(type, value)) <= ATOMS:
-        for item in value:
-            _feed(hasher, item)
-    elif type(value) in ATOMS or isinstance(value, list | tuple):
-        # Later versions of the format record which objects are shared, and that differs between processes.
-        hasher.update(marshal.dumps(tuple(value) if isinstance(value, list | tuple) else value, 2))
-    else:
-        hasher.update(type(value).__name__.encode())

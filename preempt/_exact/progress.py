@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import torch
 
-from preempt._exact import gradients, plain, rng, stored
+from preempt._exact import gradients, rng, stored
 from preempt._exact.cursor import Cursor, Cursors, SavedPass, check_loader
 from preempt._exact.ddp import fix_buckets
 from preempt._exact.early_end import stays_ended_early
@@ -28,14 +28,15 @@ from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopP
 from preempt._exact.schedules import PassSize, Schedules
 from preempt._exact.source import END
 from preempt._log import log
+from preempt._rank import rank_and_size
 from preempt._script import exits
 from preempt._script.notes import EPOCH_TOP, LOOPS_END
 from preempt._script.places import GuardsLoops
 from preempt._script.route import Role, RunningLoop
 from preempt._script.script import Script
 from preempt._script.settings import source_has
+from preempt.checkpoint.digests import stable_digest
 from preempt.errors import ConfigError, PreemptError
-from preempt.sync.group import rank_and_size
 
 _EMPTY_LIMIT = 3  # A script may ask a finished run for the same batches a few times; only a loop goes on.
 
@@ -549,7 +550,7 @@ class Progress:
 
     def _has_drawn(self) -> bool:
         """Whether the first attempt has drawn random numbers since `resume()`."""
-        return self._host.steps == 0 and plain.digest(rng.capture()) != plain.digest(self._first_rng)
+        return self._host.steps == 0 and stable_digest(rng.capture()) != stable_digest(self._first_rng)
 
     def _run_empty(self, action: LoopAction, name: str) -> Iterator[Any]:
         self._advance(LoopEvent.END_SKIP)

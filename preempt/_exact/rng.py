@@ -19,6 +19,7 @@ import torch
 
 from preempt import _device, _torch_versions
 from preempt._exact import plain
+from preempt.checkpoint.digests import stable_digest
 
 T = TypeVar("T")
 State = dict[str, Any]
@@ -70,7 +71,7 @@ def seed_host(seed: int) -> None:
 
 def branch(state: State, rank: int) -> None:
     """Seed this rank's generators with a value of its own, derived from another rank's `state`."""
-    seed = plain.digest([state, rank])
+    seed = stable_digest([state, rank])
     torch.manual_seed(seed)
     seed_host(seed)
 
@@ -103,7 +104,7 @@ def _digests() -> dict[str, int]:
         "numpy": _numpy.get_bit_generator().state,  # Without the cached normal value, which a swap drops.
         "torch": torch.get_rng_state().numpy(),
     }
-    return {name: plain.digest(value) for name, value in state.items()}
+    return {name: stable_digest(value) for name, value in state.items()}
 
 
 class IsolatedRng:

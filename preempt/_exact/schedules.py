@@ -20,8 +20,8 @@ from typing import Any
 
 from preempt._exact.rng import State
 from preempt._exact.scheduler import BuiltScheduler, innermost, unwrap
+from preempt._rank import rank_and_size
 from preempt.errors import PreemptError
-from preempt.sync.group import rank_and_size
 
 _MOST_STEPS_AHEAD = 100_000
 _EPOCHS_AHEAD = 300  # A plain loop need not tell us how many epochs it has.

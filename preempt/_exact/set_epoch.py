@@ -24,7 +24,8 @@ from typing import Any
 from torch.utils import data
 
 from preempt._exact import parts, plain
-from preempt._exact.patches import wrapped
+from preempt._patches import wrapped
+from preempt.checkpoint.digests import stable_digest
 
 Calls = dict[str, Any]
 """By the path of a part: the encoded `(args, kwargs)` of the script's newest call, or None if not plain."""
@@ -194,7 +195,7 @@ class EpochSetter:
 
     def restore(self, calls: Calls, epoch: int | None = None) -> None:
         """Go to a time at which the script's newest calls were `calls`, and our epoch was `epoch`."""
-        has_same_calls = plain.digest(calls) == plain.digest(self.capture())
+        has_same_calls = stable_digest(calls) == stable_digest(self.capture())
         if has_same_calls and epoch in (None, self.epoch):
             return
         self._replace_records(calls)
@@ -205,9 +206,9 @@ class EpochSetter:
         """Take over a checkpoint's calls, unless the script has made a new one from `new_since` on."""
         if new_since is not None and self.capture(new_since):
             return
-        made = {path: plain.digest(arguments) for path, arguments in self.capture().items()}
+        made = {path: stable_digest(arguments) for path, arguments in self.capture().items()}
         self._replace_records(saved)
-        if any(made.get(path) != plain.digest(arguments) for path, arguments in saved.items()):
+        if any(made.get(path) != stable_digest(arguments) for path, arguments in saved.items()):
             self._make(saved)
 
     def forget_presets(self) -> None:

@@ -21,9 +21,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from preempt._exact import plain, rng
+from preempt._exact import rng
 from preempt._exact.owned import OwnedState
 from preempt._log import log
+from preempt.checkpoint.digests import stable_digest
 
 END: Any = object()
 Skip = Callable[[Iterator[Any], int], None]
@@ -85,7 +86,7 @@ class Source:
     def _draw_first(self) -> Any:
         self._at_first_item = self._owned.snapshot()
         item = next(self._items, END)
-        self._first_digest = plain.digest(item)
+        self._first_digest = stable_digest(item)
         self.isolated_rng = rng.IsolatedRng() if self._isolate else None
         return item
 
@@ -130,7 +131,7 @@ class Source:
         self._draw_ahead(state)
         same = state.get("first_batch_digest") == self._first_digest
         if self.isolated_rng and (saved := state.get("isolated_rng")):
-            same &= plain.digest(self.isolated_rng.state_dict()["rng"]) == plain.digest(saved["rng"])
+            same &= stable_digest(self.isolated_rng.state_dict()["rng"]) == stable_digest(saved["rng"])
             self.isolated_rng.load_state_dict(saved)
         return same or state.get("first_batch_digest") is None  # With no digest there is nothing to compare.
 

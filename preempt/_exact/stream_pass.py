@@ -15,7 +15,7 @@ from preempt._exact.loader_adapter import LoaderAdapter, is_stateful, is_torchda
 from preempt._exact.passes import Pass, PassContext
 from preempt._exact.rng import State
 from preempt._exact.source import END, jump
-from preempt.sync.group import rank_and_size
+from preempt._rank import rank_and_size
 
 TORCHDATA = object()
 _LOSSY = "the state of a `datasets` stream leaves out its shuffle buffer"

@@ -22,13 +22,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from preempt._exact import plain, rng, stored, wrappers
+from preempt._exact import rng, stored, wrappers
 from preempt._exact.followed_wrapper import FollowedWrapper, Place, WrapperHistory
 from preempt._exact.loader_adapter import is_stateful
 from preempt._exact.passes import Pass, PassContext
 from preempt._exact.rng import State
 from preempt._exact.source import END, read_past
 from preempt._log import log
+from preempt.checkpoint.digests import stable_digest
 
 _MAX_LOOKAHEAD = 64  # A wrapper that holds back more is taken to drop or to merge batches.
 
@@ -145,7 +146,7 @@ class WrappedPass(Pass):
                 # If the wrapper draws random numbers, these will have moved by the end, and the try fails.
                 "snapshot": {**start["snapshot"], "rng": isolated.state_dict()["rng"]},
                 "given": history.given - history.margin,
-                "witness": (history.place, plain.digest(followed.newest_as_given)),
+                "witness": (history.place, stable_digest(followed.newest_as_given)),
             }
         if start["held_back"] and inner.position < history.margin:
             start = starts[0]
@@ -215,14 +216,14 @@ class WrappedPass(Pass):
                     return
                 unused.append(isolated.call(next, followed, END))
                 if followed.history.place == witness_place:
-                    digests.append(plain.digest(followed.newest_as_given))
+                    digests.append(stable_digest(followed.newest_as_given))
                 yield
 
         deque(run_to((restart["inner_pass"], 0, 0)), maxlen=0)
         count = saved["drawn"] - restart["given"] + goal.margin
         read_past(self._context.name, run_to(goal.place), count, show=not self._context.rank)
         found = followed.history.place, digests, self._digest(followed, goal)
-        has_same_draws = plain.digest(isolated.state_dict()["rng"]) == plain.digest(
+        has_same_draws = stable_digest(isolated.state_dict()["rng"]) == stable_digest(
             saved["isolated_rng"]["rng"]
         )
         if found != (goal.place, [witness], saved["wrapper_digest"]) or not has_same_draws:

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from preempt._exact import owned, parts, plain
+from preempt._exact import owned, parts
 from preempt._script import data
+from preempt.checkpoint.digests import ATOMS, stable_digest
 
 _DEPTH, _OBJECTS = 6, 500
 _NO_LAYERS = (type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module, Dataset)
@@ -64,7 +65,7 @@ def _chains(*roots: Any) -> Iterator[tuple[Any, ...]]:
         seen[id(value)] = value
         yield chain
         if len(chain) < _DEPTH and not _is_loader(value):
-            held = (each for each in _held_by(value) if type(each) not in plain.ATOMS)
+            held = (each for each in _held_by(value) if type(each) not in ATOMS)
             queue.extend((*chain, each) for each in held if not issubclass(type(each), _NO_LAYERS))
 
 
@@ -102,7 +103,7 @@ def digest_state(layers: list[Any], *, with_batches: bool, handed_out: object) -
                 state.append(owned.digest_generator(value))
             elif with_batches and type(value) in (list, deque) and value is not handed_out:
                 state.append(list(itertools.islice(value, parts.WIDTH)))
-    return plain.digest(state)
+    return stable_digest(state)
 
 
 def limited_iterators(layers: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from preempt import _device
+from preempt import _device, _rank
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import check_even_inputs, fix_buckets, is_in_a_join
 from preempt._exact.progress import Progress
@@ -60,7 +60,6 @@ from preempt.notice import Failure, FailureKind, Notice, merge
 from preempt.signals._registry import registry
 from preempt.signals._stops import describe_owners
 from preempt.signals._workers import shielding
-from preempt.sync import group
 from preempt.sync.event_log import WaitAborted
 from preempt.sync.gate import Gate
 from preempt.sync.peers import OutOfStep
@@ -199,7 +198,7 @@ class Attempt:
             for observer in self._lifecycle.observers:
                 observer.on_open()
             undo.enter_context(self._monitor.running())
-            if group.is_up():
+            if _rank.is_up():
                 self._join()
         except BaseException:
             self._release()
@@ -431,7 +430,7 @@ class Attempt:
                 "this run has finished, so it takes no more steps. Slurm may start a finished job again: "
                 "skip training if guard.finished is true."
             )
-        if group.rank_and_size()[1] > self.size:
+        if _rank.rank_and_size()[1] > self.size:
             raise PreemptError(
                 "the process group was made after guard.resume(), so each rank would act by itself. "
                 "Call init_process_group first."

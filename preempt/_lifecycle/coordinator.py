@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from preempt import _rank
 from preempt._lifecycle import stacks
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.lifecycle import Lifecycle
@@ -47,8 +48,8 @@ class Coordinator:
 
     def join(self, folder: RunFolder, clock: Callable[[], float]) -> None:
         """Collective: rank 0 takes the run's folder, and the ranks begin to watch each other."""
-        life, (rank, size) = self._lifecycle, group.rank_and_size()
-        self._had_group = group.is_up()
+        life, (rank, size) = self._lifecycle, _rank.rank_and_size()
+        self._had_group = _rank.is_up()
         self.peers = self.save_peers = GroupPeers() if size > 1 else Alone()
         # Held to the end: the store's server may live in this object, and the user may destroy the group.
         self._store = store.of_group() if size > 1 else None
@@ -131,7 +132,7 @@ class Coordinator:
 
     @property
     def group_destroyed(self) -> bool:
-        return self._had_group and not group.is_up()
+        return self._had_group and not _rank.is_up()
 
     def exchange(self, topic: str, value: Any, combine: Combine) -> Any:
         """As `Peers.gather_and_broadcast`. With neither a store nor a group left, each rank acts alone."""

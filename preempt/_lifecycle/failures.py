@@ -15,7 +15,7 @@ import threading
 import time
 from pathlib import Path
 
-from preempt import _faults, _threads
+from preempt import _faults, _rank, _threads
 from preempt._faults import Fault
 from preempt._lifecycle import hung_exit, stacks, wandb_service
 from preempt._lifecycle.children import Children
@@ -121,7 +121,7 @@ class FailureHandler:
     def watch_exit(self, error: BaseException) -> BaseException:
         """Bound the rest of this process's exit over `error`, if a process group could hold it up."""
         life = self._lifecycle
-        if life.managed and (life.size > 1 or (group.is_up() and group.device_kind() != "cpu")):
+        if life.managed and (life.size > 1 or (_rank.is_up() and group.device_kind() != "cpu")):
             hung_exit.bound(error, life.config.peer_timeout_s)
         return error
 

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import xxhash
 
 from preempt._exact.scheduler import innermost
 from preempt._run import fingerprint, texts
 from preempt._run.fingerprint import CALLS, OPTIMIZER, SEED, SIZE, Fingerprint, as_stored
 from preempt._script import fingerprints, settings, trials
+from preempt.checkpoint.digests import stable_digest
 from preempt.config import Config
 
 _LARGEST_CHOSEN_SEED = 10**9  # Larger ones are times, or were drawn at random.
@@ -68,10 +68,8 @@ def at_resume(
     was_given = any(word.rpartition("=")[2] == str(seed) for word in sys.argv)
     if was_given or (seed < _LARGEST_CHOSEN_SEED and not settings.draws_its_seed()):
         identity[SEED] = seed
-    weights, rng = (
-        _digest_of_weights(modules.values()),
-        xxhash.xxh32_hexdigest(torch.get_rng_state().numpy().tobytes()),
-    )
+    weights = f"{stable_digest(_samples_of_weights(modules.values())):x}"
+    rng = f"{stable_digest(torch.get_rng_state()):x}"
     return dataclasses.replace(
         training.extended(identity=identity), initial_seed=seed, initial_weights=weights, initial_rng=rng
     )
@@ -123,8 +121,8 @@ def _size(module: torch.nn.Module) -> int:
     return sum(each.numel() for each in module.parameters() if not torch.nn.parameter.is_lazy(each))
 
 
-def _digest_of_weights(modules: Iterable[torch.nn.Module]) -> str:
-    digest = xxhash.xxh3_64()
+def _samples_of_weights(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    samples = []
     for module in modules:
         weights = list(module.parameters())
         trained = [each for each in weights if each.requires_grad]
@@ -132,5 +130,5 @@ def _digest_of_weights(modules: Iterable[torch.nn.Module]) -> str:
             for tensor in tensors[:: -(1 + len(tensors) // _MOST_TENSORS)]:  # From the end, where a head is.
                 with contextlib.suppress(Exception):  # It may be lazy, sparse or on the meta device.
                     values = fingerprints.local_part(tensor).detach().view(-1)
-                    digest.update(repr(values[:: 1 + len(values) // _MOST_ELEMENTS].tolist()).encode())
-    return digest.hexdigest()
+                    samples.append(repr(values[:: 1 + len(values) // _MOST_ELEMENTS].tolist()))
+    return samples

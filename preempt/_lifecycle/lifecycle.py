@@ -8,7 +8,7 @@ import time
 import typing
 from collections.abc import Callable
 
-from preempt import _process
+from preempt import _process, _rank
 from preempt._lifecycle.observers import Observer, of_every_attempt
 from preempt._lifecycle.pace import Pace
 from preempt._lifecycle.phases import Event, Joined, Phase, next_phase
@@ -16,7 +16,6 @@ from preempt._run.channel import Channel
 from preempt._run.job import current_job
 from preempt.config import Config
 from preempt.notice import Cause, Failure, Notice, merge
-from preempt.sync import group
 from preempt.sync.agreement import Inbox
 from preempt.sync.gate import Gate
 
@@ -32,7 +31,7 @@ class Lifecycle:
         self.independent = config.sync == "independent"
         self.job, self.channel, self.host = current_job(), Channel.inherited(), _process.host()
         self.phase = Phase.ENTERED
-        self.rank, self.size = group.likely_rank(), 1
+        self.rank, self.size = _rank.likely_rank(), 1
         """A guess until the ranks have joined."""
         self.stops: dict[Cause, Notice] = {}
         """The stops that this rank has heard of, agreed or not: the first of each cause."""

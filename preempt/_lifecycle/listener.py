@@ -20,6 +20,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from preempt import _rank
 from preempt._context import RunContext
 from preempt._lifecycle.deadline import Deadline, Stops
 from preempt._lifecycle.finalize import context_outside_guard, state_after
@@ -33,7 +34,6 @@ from preempt.config import Config, signal_number
 from preempt.notice import merge
 from preempt.signals import _registry, _stops
 from preempt.signals._registry import registry
-from preempt.sync import group
 
 _listener: _Listener | None = None
 
@@ -162,7 +162,7 @@ class _Listener:
     def _requeue_if_unfinished(self, *, has_a_handler: bool) -> None:
         """The script may be saving by itself, or writing its results. It gets the time that is left."""
         script, is_up = threading.main_thread(), False
-        if group.likely_rank() == 0:
+        if _rank.likely_rank() == 0:
             is_up = Deadline(self._job, self.config.lead_s).wait_for_the_kill(self._stops, script.is_alive)
         else:
             while script.is_alive() and self._stops():  # Task 0 may have left, so we have a turn at the end.

@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from preempt import _rank
 from preempt._context import RunContext
 from preempt._run import run_dir
 from preempt._run.files import read_json
@@ -20,7 +21,6 @@ from preempt._run.journal import Journal
 from preempt._run.turns import answer_once
 from preempt._scheduler import Job, JobSubmission
 from preempt.errors import PreemptError
-from preempt.sync import group
 
 _LINKS_OF_0_2 = ".links"
 _STOP_OF_0_2 = ".stopped-for-good"
@@ -52,7 +52,7 @@ def join() -> None:
     os.environ.update(RunContext.current().to_env(place=place, link=name))
     if old_stop := not links and read_json(folder / _STOP_OF_0_2):
         _journal(job).add("stopped for good", id=old_stop["job"], at=(folder / _STOP_OF_0_2).stat().st_mtime)
-    if name not in links and group.likely_rank() == 0:
+    if name not in links and _rank.likely_rank() == 0:
         if not _journal(job).add("link", id=job.id, name=job.name):
             raise _unwritable(folder)
         if place == 0:

@@ -14,7 +14,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from preempt import _process
+from preempt import _process, _rank
 from preempt._context import RunContext
 from preempt._log import log
 from preempt._run import containers, record, run_dir, series
@@ -24,7 +24,7 @@ from preempt._scheduler import Job
 from preempt.config import VARIABLE, Config
 from preempt.errors import PreemptError
 from preempt.notice import Notice
-from preempt.sync import group, store
+from preempt.sync import store
 
 
 class RunFolder:
@@ -58,9 +58,9 @@ class RunFolder:
     def info(self) -> RunInfo:
         if self.agreed is not None:
             return self.agreed
-        shared = store.of_group() if group.is_up() else None
+        shared = store.of_group() if _rank.is_up() else None
         key = f"preempt/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._ordinal}"
-        if group.likely_rank() == 0:
+        if _rank.likely_rank() == 0:
             if self._preview is None:
                 where = self._first_guess(self._choose())
                 self._preview = RunInfo.read(where, self._job, record.read(where.dir), None)
@@ -82,8 +82,8 @@ class RunFolder:
     def open(self, size: int) -> RunInfo:
         """On rank 0: lock the folder and begin an attempt in its record, unless that waits for `claim`."""
         self._size = size
-        if not group.is_up() and group.task():  # The tasks of one srun each train a model of their own.
-            self._name += f"-task{group.task()}"
+        if not _rank.is_up() and _rank.task():  # The tasks of one srun each train a model of their own.
+            self._name += f"-task{_rank.task()}"
         where = self._choose()
         self._warn_of_a_variable()
         containers.refuse_a_temporary_disk(where, self._job)

@@ -12,11 +12,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from preempt import _threads
+from preempt import _rank, _threads
 from preempt._context import slurm_variables
 from preempt._run.journal import Journal
 from preempt._waits import waits
-from preempt.sync import group
 
 _STAND_INS = (1, 2)
 _LONG_AGO_S = 3600.0  # Slurm's job ids come round again.
@@ -24,7 +23,7 @@ _LONG_AGO_S = 3600.0  # Slurm's job ids come round again.
 
 def my_turn() -> float:
     """0 for rank 0, then 1 and 2 for the first ranks of two other nodes, and later turns for all others."""
-    rank, slurm = group.likely_rank(), slurm_variables()
+    rank, slurm = _rank.likely_rank(), slurm_variables()
     if rank == 0:
         return 0
     if slurm.get("SLURM_STEP_NUM_NODES", "1") == "1":

@@ -23,11 +23,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch.utils import data
 
 from preempt._script import frames, objects, settings, source
 from preempt._script.objects import is_a
+from preempt.checkpoint.digests import stable_digest
 
 _BLOCKS, _BLOCK_LENGTH = 16, 256
 _ROWS, _SHORT = 32, 8  # With fewer rows, two neighbouring folds of a list could look alike.
@@ -259,7 +259,7 @@ def _of_file(path: Any) -> list[Any] | None:
     with open(path, "rb") as file:
         file.seek(_FILE_BLOCK)
         block = file.read(_FILE_BLOCK)
-    return [1, xxhash.xxh32_hexdigest(block)] if len(block) == _FILE_BLOCK else None
+    return [1, f"{stable_digest(block):x}"] if len(block) == _FILE_BLOCK else None
 
 
 def _leaves(samples: Any) -> list[Any]:
@@ -297,18 +297,19 @@ def _values_of(array: Any) -> np.ndarray[Any, Any]:
 
 
 def _of_leaves(leaves: list[Any]) -> list[Any]:
-    exact, floats, texts = xxhash.xxh32(), [], []
+    exact: list[Any] = []
+    floats, texts = [], []
     for leaf in leaves:
         if is_a(leaf, (str, PurePath)):
             texts.append(str(leaf)[:_FILE_BLOCK])
         elif type(leaf) is bytes:
-            exact.update(leaf[:_FILE_BLOCK])
+            exact.append(leaf[:_FILE_BLOCK])
         elif type(leaf) in (torch.Tensor, bool, int, float) or is_a(leaf, (np.ndarray, np.generic)):
             values = _values_of(leaf if type(leaf) is torch.Tensor else np.asarray(leaf))
             if values.dtype.kind == "f":
                 floats.append(values)
             elif values.dtype.kind in "biu":
-                exact.update(values.astype(np.int64).tobytes())
+                exact.append(values.astype(np.int64).tobytes())
             elif values.dtype.kind in "OU":
                 texts += [
                     each[:_FILE_BLOCK] for each in values[:: 1 + len(values) // _ROWS] if is_a(each, str)
@@ -316,8 +317,8 @@ def _of_leaves(leaves: list[Any]) -> list[Any]:
     # A node may have its own copy of the files, so the folder that all paths have in common does not count.
     beginning = os.path.commonprefix([text for text in texts if "/" in text])  # noqa: RUF071
     folder = beginning.rpartition("/")[0]
-    exact.update(ascii([str(text).removeprefix(folder) for text in texts]).encode())
-    return [exact.hexdigest(), *(_sums(np.concatenate(floats)) if floats else ())]
+    exact.append([str(text).removeprefix(folder) for text in texts])
+    return [f"{stable_digest(exact):x}", *(_sums(np.concatenate(floats)) if floats else ())]
 
 
 def _sums(values: np.ndarray[Any, Any]) -> list[float]:

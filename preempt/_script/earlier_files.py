@@ -31,6 +31,7 @@ import numpy as np
 import torch
 
 from preempt._log import log
+from preempt._patches import wrapped
 from preempt._script import frames
 from preempt.checkpoint.kinds import listed
 from preempt.errors import PreemptError
@@ -79,9 +80,7 @@ class EarlierFiles:
             log.info("written before the stop, and left as they were: %s", listed(self._spared))
 
     def _patch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
-        setattr(owner, name, lambda *args, **options: wrapper(stock, *args, **options))
-        self._patches.callback(setattr, owner, name, stock)
+        self._patches.enter_context(wrapped(owner, name, wrapper))
 
     def _is_earlier(self, path: Any) -> bool:
         with contextlib.suppress(OSError):
@@ -173,7 +172,8 @@ def _script_calls() -> bool:
     """False if the guard is the one that writes, as for its record."""
     frame = inspect.currentframe()
     while frame is not None and not frames.is_users(frame.f_globals):
-        if frames.package_name(frame.f_globals) == "preempt" and frame.f_globals is not globals():
+        is_our_wrapper = frame.f_globals.get("__name__") in (__name__, wrapped.__module__)
+        if frames.package_name(frame.f_globals) == "preempt" and not is_our_wrapper:
             return False
         frame = frame.f_back
     return True

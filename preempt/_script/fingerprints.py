@@ -7,8 +7,6 @@ misses only those that go through `.data` or through NumPy.
 
 from __future__ import annotations
 
-import contextlib
-import io
 import pickle
 import random
 from collections.abc import Sized
@@ -16,11 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from preempt._script.objects import is_a
 from preempt.checkpoint.codec import is_dtensor
-from preempt.checkpoint.digests import digest, is_dense
+from preempt.checkpoint.digests import digest, digest_of_beginning, is_dense
 
 SMALL_BYTES = 1 << 16
 """An array up to this size is read whole."""
@@ -69,20 +66,20 @@ def of_array(array: Any, *, whole: bool) -> Any:
     return count_of_writes(array), array.shape, _of_tensor(local)
 
 
-def _of_tensor(tensor: torch.Tensor) -> Any:
+def _of_tensor(tensor: torch.Tensor) -> str:
     if tensor.is_cpu and tensor.dtype in (torch.float32, torch.int64) and not tensor.is_neg():
         return _of_numpy(tensor.numpy(), whole=True)  # Several times quicker for small ones.
     return digest(tensor)
 
 
-def _of_numpy(array: Any, *, whole: bool) -> int:
-    if not (whole or array.nbytes <= SMALL_BYTES):
-        flat = array.reshape(-1) if array.flags.c_contiguous else array
-        # A buffer that the script fills bit by bit has changed at its beginning, if anywhere.
-        return hash((_of_numpy(_sample(flat), whole=True), _of_numpy(array.flat[:_SAMPLES], whole=True)))
-    if array.flags.c_contiguous and array.size and not array.dtype.hasobject:
-        return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
-    return xxhash.xxh3_64_intdigest(array.tobytes())
+def _of_numpy(array: Any, *, whole: bool) -> str:
+    if array.nbytes <= SMALL_BYTES:
+        return digest(array.tobytes())
+    if whole:  # An array of objects counts by their addresses, since they may be large or have no pickle.
+        return digest(array.tobytes() if array.dtype.hasobject else np.asarray(array))
+    flat = array.reshape(-1) if array.flags.c_contiguous else array
+    # A buffer that the script fills bit by bit has changed at its beginning, if anywhere.
+    return digest(_sample(flat).tobytes() + array.flat[:_SAMPLES].tobytes())
 
 
 def _sample(array: Any) -> Any:
@@ -117,33 +114,15 @@ def rewind_generator(generator: Any, fingerprint: bytes) -> None:
     set_generator_state(generator, pickle.loads(fingerprint))
 
 
-class _LimitedHash(io.RawIOBase):
-    def __init__(self) -> None:
-        super().__init__()
-        self.hash, self._left = xxhash.xxh3_64(), _MOST_PICKLED_BYTES
-
-    def write(self, data: Any) -> int:
-        view = pickle.PickleBuffer(data).raw()
-        self.hash.update(view[: self._left])
-        self._left -= len(view)
-        if self._left <= 0:
-            raise EOFError
-        return len(view)
-
-
 def of_opaque(obj: Any) -> Any:
     """Of the beginning of its pickle, which is never stored. None if it cannot be pickled."""
-    file = _LimitedHash()
     try:
         length = len(obj) if is_a(obj, Sized) else 0
-        with contextlib.suppress(EOFError):
-            if length <= _MOST_PICKLED_ROWS:
-                pickler = pickle.Pickler(file, protocol=5)
-                pickler.fast = True  # Else the bytes depend on which equal values are also one object.
-                pickler.dump(obj)
+        if length > _MOST_PICKLED_ROWS:
+            return length, ""
+        return length, digest_of_beginning(obj, _MOST_PICKLED_BYTES)
     except Exception:
         return None
-    return length, file.hash.intdigest()
 
 
 def of_state_dict(obj: Any) -> str:

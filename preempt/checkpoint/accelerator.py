@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from preempt import _torch_private as private
 from preempt._log import log
 from preempt.checkpoint import storage, tree
+from preempt.checkpoint.digests import digest
 from preempt.checkpoint.kinds import Stateful
 from preempt.errors import CheckpointError, ConfigError
 
@@ -137,7 +137,7 @@ class Prepared(Stateful):
     def _write_registered_objects(self, folder: Path) -> None:
         if self.obj.num_processes > 1 and (registered := self._all("registered objects")):
             torch.save([each.state_dict() for each in registered], data := io.BytesIO())
-            first = [mine := xxhash.xxh3_128_hexdigest(data.getbuffer())]
+            first = [mine := digest(data.getvalue())]
             importlib.import_module("accelerate.utils").broadcast_object_list(first)
             if first != [mine]:
                 self._own_file(folder).write_bytes(data.getbuffer())

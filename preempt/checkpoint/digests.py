@@ -1,51 +1,94 @@
-"""Tells in which values two ranks' states differ, from a short message that stands for all of one state.
+"""The hashes of state.
 
-A state is cut into parts: each tensor is one, and so is each largest branch that has no tensor in it. Every
-byte of every part is hashed. Where there are very many parts, neighbours share a digest.
+`digest` tells whether two values are equal, within one job. It reads every byte, and also the types and
+shapes. It goes through pickle, whose bytes may change with Python or torch, so its results are never stored.
+What a checkpoint or a run's folder keeps comes from `stable_digest`, which therefore can never change.
 """
 
 from __future__ import annotations
 
+import contextlib
 import io
+import marshal
+import math
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
 from preempt import _torch_private as private
-from preempt.checkpoint import tree
 
-_MOST_DIGESTS = 8192  # For one object.
-_WIDTH = 16  # Of a digest, in hex digits.
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CHUNK = 16 << 20  # The most bytes that are copied at once, from a device or to put them in order.
 
 
-class _Hasher(io.RawIOBase):
-    def __init__(self) -> None:
+def digest(value: Any) -> str:
+    """16 hex digits, which are equal only for equal values. What cannot be hashed does not equal itself."""
+    if type(value) is bytes:  # The pickler would take several times as long for a few bytes.
+        return xxhash.xxh3_64_hexdigest(value)
+    try:
+        return digest_of_beginning(value, math.inf)
+    except Exception:
+        return os.urandom(8).hex()
+
+
+def digest_of_beginning(value: Any, most_bytes: float) -> str:
+    """Like `digest`, but it stops reading after `most_bytes`, and raises if the value cannot be pickled."""
+    file = _HashingFile(most_bytes)
+    with contextlib.suppress(_ReadEnough):
+        _HashingPickler(file).dump(value)
+    return file.hasher.hexdigest()
+
+
+class _ReadEnough(Exception):
+    pass
+
+
+class _HashingFile(io.RawIOBase):
+    def __init__(self, most_bytes: float) -> None:
         super().__init__()
-        self.digest = xxhash.xxh3_64()
+        self.hasher = xxhash.xxh3_64()
+        self._bytes_left = most_bytes
 
     def write(self, data: Any) -> int:
-        self.digest.update(data)
-        return memoryview(data).nbytes
+        view = pickle.PickleBuffer(data).raw()
+        if len(view) >= self._bytes_left:
+            self.hasher.update(view[: int(self._bytes_left)])
+            raise _ReadEnough
+        self.hasher.update(view)
+        self._bytes_left -= len(view)
+        return len(view)
 
-    def add(self, value: Any) -> None:
-        if not isinstance(value, torch.Tensor):
-            pickler = pickle.Pickler(self)
-            pickler.fast = True  # Else the bytes depend on which equal strings are also one object.
-            pickler.dump(value)
-        elif is_dense(value):
-            self.add((value.dtype, value.shape))
+
+class _HashingPickler(pickle.Pickler):
+    """A tensor's own pickle would hold its address, and all of the storage that it is a view of."""
+
+    def __init__(self, file: _HashingFile) -> None:
+        super().__init__(file, protocol=5)
+        self.fast = True  # Else the bytes depend on which equal values are also one object.
+        self._file = file
+
+    def reducer_override(self, value: Any) -> Any:
+        """Hashes the data of a tensor or an array, and returns what is pickled in its place."""
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            self._file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            return tuple, ((value.dtype.str, value.shape),)
+        if not issubclass(type(value), torch.Tensor):
+            return NotImplemented
+        if is_dense(value):
             for chunk in _chunks(value.detach()):
-                self.write(chunk.view(torch.uint8).numpy().data)
-        elif (wrapped := private.wrapped_tensors(value)) is not None:
-            for each in (type(value).__qualname__, value.shape, wrapped[1], *wrapped[0]):
-                self.add(each)
-        else:  # Sparse, quantized, or of a class that does not show its data: as it would be written.
-            torch.save(value, self)  # type: ignore[arg-type]
+                self._file.write(chunk.view(torch.uint8).numpy())
+            return tuple, ((str(value.dtype), *value.shape),)
+        wrapped = private.wrapped_tensors(value)
+        if wrapped is not None:
+            return tuple, ((type(value).__qualname__, value.shape, *wrapped),)
+        # It is sparse, quantized, or of a class that does not show its data. We hash what a save would write.
+        torch.save(value, self._file)  # type: ignore[arg-type]
+        return tuple, ()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -66,43 +109,32 @@ def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             yield from _chunks(piece)
 
 
-def digest(*values: Any) -> str:
-    """Equal only for equal values. What cannot be hashed equals nothing, not even itself."""
-    hasher = _Hasher()
-    try:
-        for value in values:
-            hasher.add(value)
-    except Exception:
-        return os.urandom(_WIDTH // 2).hex()
-    return hasher.digest.hexdigest()
+def stable_digest(value: Any) -> int:
+    """63 bits that are the same in every process and release. Its results are part of checkpoint format 1.
+
+    An object of an unknown type counts as its type's name.
+    """
+    hasher = xxhash.xxh64()
+    _feed(hasher, value)
+    return hasher.intdigest() >> 1
 
 
-class Digests:
-    """Of one object's encoded state."""
-
-    def __init__(self, state: Any) -> None:
-        self._state = state
-        above_tensors = {keys[:n] for keys in tree.find(state, torch.is_tensor) for n in range(len(keys))}
-        parts = list(_parts(state, (), above_tensors))
-        size = -(-len(parts) // _MOST_DIGESTS)
-        self._groups = [dict(parts[start : start + size]) for start in range(0, len(parts), size)]
-        self.text = digest([keys for keys, _ in parts]) + "".join(digest(*g.values()) for g in self._groups)
-
-    def differences(self, other: str) -> dict[tree.Keys, Any]:
-        """The values that turn the state whose digests are `other` into this one."""
-        if other[:_WIDTH] != self.text[:_WIDTH]:
-            return {(): self._state}
-        found: dict[tree.Keys, Any] = {}
-        for number, group in enumerate(self._groups, 1):
-            place = slice(number * _WIDTH, (number + 1) * _WIDTH)
-            if other[place] != self.text[place]:
-                found |= group
-        return found
-
-
-def _parts(node: Any, keys: tree.Keys, to_open: set[tree.Keys]) -> Iterator[tuple[tree.Keys, Any]]:
-    if keys in to_open:
-        for key, child in tree.children(node):
-            yield from _parts(child, (*keys, key), to_open)
+def _feed(hasher: xxhash.xxh64, value: Any) -> None:
+    if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+        if not (value.is_meta or value.is_quantized):
+            flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(
+                value.detach().reshape(-1)
+            )
+            hasher.update(flat.view(torch.uint8).numpy().data)
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        hasher.update(value.tobytes())
+    elif isinstance(value, Mapping):
+        _feed(hasher, list(value.items()))
+    elif isinstance(value, list | tuple) and not set(map(type, value)) <= ATOMS:
+        for item in value:
+            _feed(hasher, item)
+    elif type(value) in ATOMS or isinstance(value, list | tuple):
+        # Later versions of the format record which objects are shared, and that differs between processes.
+        hasher.update(marshal.dumps(tuple(value) if isinstance(value, list | tuple) else value, 2))
     else:
-        yield keys, node
+        hasher.update(type(value).__name__.encode())

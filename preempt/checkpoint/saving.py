@@ -31,7 +31,7 @@ from preempt._peers import Peers
 from preempt.checkpoint import folders, memory, tree, trust
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import describe, run_together
-from preempt.checkpoint.digests import Digests
+from preempt.checkpoint.differences import Digests
 from preempt.checkpoint.files import Writer, checksum, sync
 from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, OURS, STATE, Manifest, rank_file
 from preempt.checkpoint.state import Capture, Tracked

@@ -26,6 +26,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from preempt._context import RunContext, environment
 from preempt._hydra_schema import ONE_SIGNAL, Options
+from preempt._rank import likely_rank
 from preempt._run import run_dir, series
 from preempt._run.job import current_job
 from preempt._run.run import reserve_id
@@ -33,7 +34,6 @@ from preempt.config import ATTACHED_ENV, Config, given, suggest
 from preempt.errors import ConfigError
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit.order import as_attached, resolved, waiting
-from preempt.sync.group import likely_rank
 
 __all__: list[str] = []
 

@@ -15,11 +15,11 @@ import submitit
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig
 
+from preempt import _probe
 from preempt._hydra_schema import ONE_SIGNAL
+from preempt._patches import replaced, wrapped
 from preempt.config import Config
 from preempt.errors import ConfigError
-from preempt.integrations import _probes
-from preempt.integrations._patches import replaced, wrap_for_good
 from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.order import resolved
 
@@ -34,13 +34,12 @@ def attach(
 ) -> contextlib.AbstractContextManager[None]:
     """Before a sweep. Returns what the sweep must run in."""
     missing = [
-        *_probes.unmentioned(launcher, ["AutoExecutor", "params", "hydra_context", "config"]),
-        *_probes.absent(ConfigLoader, ["load_sweep_config"], "ConfigLoader."),
+        *_probe.missing({"Launcher": launcher}, ["Launcher:AutoExecutor params hydra_context config"]),
+        *_probe.missing({"ConfigLoader": ConfigLoader}, ["ConfigLoader.load_sweep_config"]),
         *private.missing(),
     ]
     if not missing:
-        wrap_for_good(launcher, "launch", functools.partial(_launch, options_of))
-        return contextlib.nullcontext()
+        return wrapped(launcher, "launch", functools.partial(_launch, options_of))
     tested = f"hydra-submitit-launcher 1.2 and submitit {private.TESTED}"
     public.warn("Hydra's submitit launcher", missing, tested)
     return public.submitting(_shared_options([options_of(config)]))

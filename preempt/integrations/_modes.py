@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import signal
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from preempt import _probe
 from preempt._imports import when_imported
 from preempt._lifecycle import listener
 from preempt._log import log
+from preempt._patches import wrapped
+from preempt._rank import likely_rank
 from preempt._run.job import current_job
 from preempt.config import Config, signal_number
-from preempt.integrations import _probes
 from preempt.signals import _stops
 from preempt.signals._registry import describe, is_custom, on_main_thread, registry
-from preempt.sync.group import likely_rank
 
 __all__: list[str] = []
 
@@ -25,6 +26,8 @@ _mode = "managed"
 _warning = signal.SIGUSR2
 _applied: Config | None = None
 _always_listen = False
+_lightning_patches = contextlib.ExitStack()
+"""They are in force while the mode is not `managed`."""
 
 
 def apply_mode(config: Config, *, always_listen: bool = False) -> None:
@@ -44,10 +47,15 @@ def apply_mode(config: Config, *, always_listen: bool = False) -> None:
     if on_main_thread():
         _set_handlers()
     listener.start(config, for_lightning=_always_listen)
+    if not changed:
+        return
+    _lightning_patches.close()
     if _mode == "managed":
         return
-    _await_lightning()
-    if changed and likely_rank() == 0:
+    # Lightning's modules are patched as they are imported. Importing them ourselves would cost seconds.
+    for name, patch in _PATCHES.items():
+        _lightning_patches.callback(when_imported(name, patch))
+    if likely_rank() == 0:
         log.info("signals: %s; mode=%s", _owners(), _mode)
         if _mode == "submitit" and not _is_submitits(signal.getsignal(_warning)):
             log.warning(
@@ -99,35 +107,37 @@ def _owners() -> str:
 
 def _patch_environment(module: ModuleType) -> None:
     """Make the chosen signal the default of `SLURMEnvironment(requeue_signal=...)`."""
-    original = module.SLURMEnvironment.__init__
 
-    @functools.wraps(original)
-    def init(self: Any, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
-        original(self, auto_requeue, requeue_signal or (_warning if _mode in _TO_LIGHTNING else None))
-        self._preempt_seen = True
+    def init(
+        original: Any, environment: Any, /, auto_requeue: bool = True, requeue_signal: Any = None
+    ) -> None:
+        if requeue_signal is None and _mode in _TO_LIGHTNING:
+            requeue_signal = _warning
+        original(environment, auto_requeue, requeue_signal)
+        environment._preempt_seen = True
 
-    module.SLURMEnvironment.__init__ = init
+    _lightning_patches.enter_context(wrapped(module.SLURMEnvironment, "__init__", init))
 
 
 def _patch_connector(module: ModuleType) -> None:
     """Step in where a Trainer sets its handlers."""
     from preempt.integrations._lightning import private
 
-    if missing := private.wrap_signal_setup(module, _register_handlers):
+    if missing := private.wrap_signal_setup(_lightning_patches, module, _register_handlers):
         loss = (
             f"a Trainer sets its signal handlers by its own rules, whatever mode={_mode} says: it takes "
             f"SIGTERM, and {_warning.name} only if that has no handler"
         )
-        _probes.warn_of_fallback("Lightning", missing, loss, f"Lightning {private.TESTED}")
+        _probe.warn_of_missing("Lightning", missing, loss, f"Lightning {private.TESTED}")
 
 
 def _patch_trainer(module: ModuleType) -> None:
     from preempt.integrations._lightning import auto_requeue, private
 
     choose, run = _in_a_job(auto_requeue.choose_checkpoint), _in_a_job(auto_requeue.run)
-    if missing := private.wrap_runs(module, choose, run):
+    if missing := private.wrap_runs(_lightning_patches, module, choose, run):
         loss = "a Trainer saves and requeues by its own rules: inside its handler, and not on SIGTERM"
-        _probes.warn_of_fallback("Lightning", missing, loss, f"Lightning {private.TESTED}")
+        _probe.warn_of_missing("Lightning", missing, loss, f"Lightning {private.TESTED}")
 
 
 def _in_a_job(wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,10 +199,3 @@ _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "lightning.pytorch.trainer.trainer": _patch_trainer,
     "pytorch_lightning.trainer.trainer": _patch_trainer,
 }
-
-
-@functools.cache
-def _await_lightning() -> None:
-    """Its modules are patched as they are imported. Importing them ourselves would cost seconds."""
-    for name, patch in _PATCHES.items():
-        when_imported(name, patch)

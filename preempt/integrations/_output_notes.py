@@ -33,9 +33,9 @@ from typing import Any
 import torch
 
 from preempt._log import log
+from preempt._patches import replaced, wrapped
 from preempt._run.start import Start
 from preempt.checkpoint.kinds import listed
-from preempt.integrations._patches import replaced, wrapped
 
 _CHECKED_BYTES = 256
 _MISSING = -1

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, TypeVar
 
 from preempt._context import RunContext, environment
 from preempt._exact import rng
+from preempt._patches import SharedPatches
 from preempt._run import chain, run_dir
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.marks import Deferred, per_rank
@@ -27,10 +28,12 @@ _C = TypeVar("_C", bound="GuardedCallback")
 
 
 class GuardedCallback:
-    """Queued jobs hold pickles of these, so `_config` keeps its name."""
+    """Opens a guard around each training of the trainer that it is given to."""
 
     _METHOD: ClassVar[str]
     """The trainer's method that is guarded."""
+    _TRAINER_PATCHES: ClassVar[SharedPatches]
+    """They have the trainer's class call us, since no hook of a callback runs around a whole training."""
     _guard: Guard | None = None
     _in_charge = _is_automatic = False
 
@@ -46,14 +49,10 @@ class GuardedCallback:
         self._prepare()
 
     def _prepare(self) -> None:
-        self._patch_trainer()
+        self._TRAINER_PATCHES.hold(self)
         if self._config.chain:
             chain.join()
         _modes.apply_for_callback(self._config)
-
-    def _patch_trainer(self) -> None:
-        """Have the trainer's class call us, since no hook of a callback runs around a whole training."""
-        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_guard": None, "_in_charge": False}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from preempt._patches import SharedPatches, wrapped
 from preempt._run import run_dir, series
 from preempt._run.job import current_job
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.guard import attempt_of
 from preempt.integrations._lightning import private
-from preempt.integrations._patches import wrap_for_good
 from preempt.integrations._trainers import GuardedCallback
 
 __all__ = ["PreemptCallback"]
@@ -28,6 +29,13 @@ from preempt.integrations._lightning import checkpoint_files, launch, public, tr
 from preempt.integrations._lightning.predictions import Predictions
 
 
+def _patch_trainer(undo: contextlib.ExitStack) -> None:
+    for package in private.installed():
+        undo.enter_context(wrapped(package.Trainer, "fit", _fit))
+        undo.enter_context(wrapped(package.Trainer, "__init__", _init))
+        undo.enter_context(private.intercept_calls(package, _call))
+
+
 class PreemptCallback(GuardedCallback, _Callback):
     """Makes `trainer.fit()` stop on all ranks at one step, save, requeue, and resume to the same bits.
 
@@ -37,6 +45,7 @@ class PreemptCallback(GuardedCallback, _Callback):
     """
 
     _METHOD = "fit"
+    _TRAINER_PATCHES = SharedPatches(_patch_trainer)
     _predictions: Predictions | None = None
 
     # `config` is not positional-only here: LightningCLI and Hydra's `instantiate` pass it by name.
@@ -86,12 +95,6 @@ class PreemptCallback(GuardedCallback, _Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._in_charge:
             attempt_of(self.guard).on_batch("train", batch)
-
-    def _patch_trainer(self) -> None:
-        for package in private.installed():
-            wrap_for_good(package.Trainer, "fit", _fit)
-            wrap_for_good(package.Trainer, "__init__", _init)
-            private.intercept_calls(package, _call)
 
 
 def _init(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -19,11 +19,11 @@ from mlflow.utils.async_logging.run_operations import RunOperations
 from preempt import _threads
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, Outcome
+from preempt._patches import nothing, wrapped
+from preempt._rank import likely_rank
 from preempt._waits import waits
 from preempt.guard import Guard, attempt_of
-from preempt.integrations._patches import nothing, wrap_for_good
 from preempt.integrations._trackers import TrackerRun, stored_id
-from preempt.sync.group import likely_rank
 
 __all__ = ["start_run"]
 
@@ -85,7 +85,8 @@ def follow(guard: Guard, client: Any, run_id: str) -> None:
     """Look after a run that has been started."""
     if run_id not in _followed or _followed[run_id].attempt is not attempt_of(guard):
         for name in _CALLS:
-            wrap_for_good(mlflow.MlflowClient, name, _call)
+            if not _followed:
+                wrapped(mlflow.MlflowClient, name, _call)
         _followed[run_id] = _MlflowRun(guard, client, run_id)
 
 

@@ -7,20 +7,26 @@ that one trainer, for that one call.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from preempt._patches import SharedPatches, wrapped
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.guard import attempt_of
-from preempt.integrations._patches import wrap_for_good
 from preempt.integrations._trainers import GuardedCallback
 from preempt.integrations._transformers import hub, private, public
 from preempt.integrations._transformers.training import Training
 
 __all__ = ["PreemptCallback"]
+
+
+def _patch_trainer(undo: contextlib.ExitStack) -> None:
+    undo.enter_context(wrapped(Trainer, "train", _train))
+    hub.patch_trainer()
 
 
 class PreemptCallback(GuardedCallback, TrainerCallback):
@@ -31,6 +37,7 @@ class PreemptCallback(GuardedCallback, TrainerCallback):
     """
 
     _METHOD = "train"
+    _TRAINER_PATCHES = SharedPatches(_patch_trainer)
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         self._configure(config, options)
@@ -45,10 +52,6 @@ class PreemptCallback(GuardedCallback, TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._in_charge:
             attempt_of(self.guard).on_epoch_start()
-
-    def _patch_trainer(self) -> None:
-        wrap_for_good(Trainer, "train", _train)
-        hub.patch_trainer()
 
 
 def _train(

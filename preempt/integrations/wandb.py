@@ -12,12 +12,12 @@ import wandb
 
 from preempt._log import log
 from preempt._outcome import AGAIN, Outcome
+from preempt._patches import original_of, wrapped
+from preempt._rank import likely_rank
 from preempt._waits import waits
 from preempt.guard import Guard, attempt_of
-from preempt.integrations._patches import wrap_for_good
 from preempt.integrations._trackers import TrackerRun, stored_id
 from preempt.integrations._wandb_history import RowLog, last_step_offline
-from preempt.sync.group import likely_rank
 
 __all__ = ["init"]
 
@@ -55,7 +55,8 @@ def follow(guard: Guard, run: Any) -> None:
     if run.disabled or (run.id in _followed and _followed[run.id].attempt is attempt_of(guard)):
         return
     for name, wrapper in (("log", _log), ("finish", _finish), ("__exit__", _exit)):
-        wrap_for_good(type(run), name, wrapper)
+        if not hasattr(getattr(type(run), name), "preempt_wrapping"):
+            wrapped(type(run), name, wrapper)
     if wandb.run is run:
         vars(wandb)["log"] = vars(wandb)["run"].log  # It was bound to the stock method.
     _followed[run.id] = _WandbRun(guard, run)
@@ -100,7 +101,7 @@ class _WandbRun(TrackerRun):
             self.run.finish()
         elif self._journal is None and self.continues and self.attempt.tracked is not None:
             with contextlib.suppress(Exception):  # It has logged nothing, and the run may yet lack rows.
-                self._rewind(functools.partial(type(self.run).log.preempt_stock, self.run))
+                self._rewind(functools.partial(original_of(type(self.run).log), self.run))
 
     def _mark(self) -> None:
         # A sweep would give a run with this mark to another agent, and Slurm starts it again as well.

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 import psutil
 
-from preempt import _threads
+from preempt import _rank, _threads
 from preempt._lifecycle.deadline import Deadline, Reserve
 from preempt._lifecycle.decision import is_retried
 from preempt._outcome import Outcome
@@ -30,7 +30,6 @@ from preempt.launch.hub import Hub
 from preempt.launch.job_end import Exit, JobEnd
 from preempt.notice import Cause, Notice, merge
 from preempt.signals._stops import CtrlCCounter, meanings, notice_for
-from preempt.sync import group
 
 
 class SignalForwarder:
@@ -103,7 +102,7 @@ class SignalForwarder:
                 self._kill_at = time.monotonic() + 1  # The guards exit by themselves sooner.
         notice = notice_for(signum, cause, at)
         self.notices.setdefault(signum, notice)
-        if self._job is not None and group.task() == 0 and cause in (Cause.WARNING, Cause.TERMINATED):
+        if self._job is not None and _rank.task() == 0 and cause in (Cause.WARNING, Cause.TERMINATED):
             self._watch_the_deadline()
         self.hub.send(signum, notice.at)
         if self.hub.has_listener():
@@ -124,13 +123,13 @@ class SignalForwarder:
     def _kill_wait_s(self) -> float:
         if self._job is None:
             return math.inf
-        return USUAL_KILL_WAIT_S if group.task() else self._job.kill_wait_s()  # Only task 0 calls Slurm.
+        return USUAL_KILL_WAIT_S if _rank.task() else self._job.kill_wait_s()  # Only task 0 calls Slurm.
 
     def tick(self) -> None:
         if self._above is not None and self._may_ask(self._above):
             for signum, at in self._above.receive():
                 self.on_signal(signum, at, forwarded=True)
-            wanted = self._job and not self._end_time_passed_on and group.task() == 0
+            wanted = self._job and not self._end_time_passed_on and _rank.task() == 0
             if wanted and (end_time := self._above.end_time()):
                 self.hub.set_end_time(end_time)
                 self._end_time_passed_on = True
@@ -143,7 +142,7 @@ class SignalForwarder:
 
     def _may_ask(self, above: Channel) -> bool:
         """Through the shared disk, the first task asks often, and all the others together as often again."""
-        tasks = int(os.environ.get("SLURM_NTASKS", 1)) if group.task() else 1
+        tasks = int(os.environ.get("SLURM_NTASKS", 1)) if _rank.task() else 1
         if not above.is_local and time.monotonic() - self._asked_above_at < 0.5 * tasks:
             return False
         self._asked_above_at = time.monotonic()

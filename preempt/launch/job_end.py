@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from preempt import _faults, _process
+from preempt import _faults, _process, _rank
 from preempt._context import RunContext
 from preempt._faults import Fault
 from preempt._lifecycle.decision import is_retried
@@ -36,7 +36,6 @@ from preempt.config import Config
 from preempt.launch.hub import Hub
 from preempt.notice import Cause, FailureKind, Notice, merge
 from preempt.signals._registry import name
-from preempt.sync import group
 
 # NCCL's watchdog aborts, the kernel kills for memory, and a mapped file that has gone stale is a bus error.
 _CRASHES = (signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
@@ -105,7 +104,7 @@ class JobEnd:
         outcome = ours or outcome
         if outcome is not None and outcome.unreachable and (self._job or self._is_outermost):
             outcome = self._finalize(outcome, self._question("how the supervisors end"))
-        if ours is not None and ours.detail and group.task() == 0:  # No guard has said it.
+        if ours is not None and ours.detail and _rank.task() == 0:  # No guard has said it.
             level = logging.ERROR if ours.context.failure else logging.INFO
             Timebox().run(functools.partial(log.log, level, "%s", ours.detail))
         return outcome

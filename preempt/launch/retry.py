@@ -11,7 +11,7 @@ import math
 import time
 from collections.abc import Callable
 
-from preempt import _process
+from preempt import _process, _rank
 from preempt._context import RunContext
 from preempt._lifecycle.decision import is_retried
 from preempt._log import log
@@ -24,7 +24,6 @@ from preempt._run.turns import answer_once
 from preempt._scheduler import Job
 from preempt._waits import waits
 from preempt.launch.forwarder import SignalForwarder
-from preempt.sync import group
 
 
 class RetryRound:
@@ -52,9 +51,9 @@ class RetryRound:
         job = self._job
         if job is None or self._tasks == 1 or (is_ready and forwarder.end.has_a_lone_rank()):
             return is_ready
-        task = {"task": group.task(), "node": _process.host(), "is_ready": is_ready}
+        task = {"task": _rank.task(), "node": _process.host(), "is_ready": is_ready}
         has_come = self._journal.add("task", meeting=self._meeting, **task)
-        if is_ready and not has_come and group.task() == 0:
+        if is_ready and not has_come and _rank.task() == 0:
             log.error(
                 "the tasks cannot meet for a retry, since %s cannot be written", run_dir.job_folder(job)
             )

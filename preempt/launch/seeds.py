@@ -15,12 +15,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from preempt import _rank
 from preempt._run import run_dir, texts
 from preempt._run.job_history import fold
 from preempt._run.journal import Entry, Journal
 from preempt._run.start import Start, repeats
 from preempt._scheduler import Job
-from preempt.sync import group
 
 _LEAST_SEED = 2**62  # Nobody takes such a number for a seed that the script has set.
 
@@ -29,7 +29,7 @@ class Seeds:
     """Those of one task's processes."""
 
     def __init__(self, job: Job | None) -> None:
-        self._job, self._journal, self._meeting = job, Journal(job), f"seeds-{group.task()}"
+        self._job, self._journal, self._meeting = job, Journal(job), f"seeds-{_rank.task()}"
 
     def for_process(self, process: Mapping[str, Any]) -> int:
         """`process` is what `site/supervisor_link.py` has sent."""

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import preempt_auto
-from preempt import _process, _threads
+from preempt import _process, _rank, _threads
 from preempt._context import RunContext
 from preempt._log import log
 from preempt._run import chain, channel, run_dir
@@ -29,7 +29,6 @@ from preempt.launch.hub import Hub
 from preempt.launch.srun import supervise_tasks
 from preempt.launch.subreaper import Subreaper
 from preempt.notice import Cause
-from preempt.sync import group
 
 if TYPE_CHECKING:
     from preempt._outcome import Outcome
@@ -63,12 +62,12 @@ def supervise(
         _change_context(root=str(root))
     is_a_links_command, words = is_outermost and chain.is_link(job), run_dir.tag(*command)
     if job is not None and is_a_links_command and (why := _why_this_link_ends(job, words)):
-        log.log(logging.DEBUG if group.task() else logging.INFO, "%s", why)
+        log.log(logging.DEBUG if _rank.task() else logging.INFO, "%s", why)
         return 0
     name = _name_of_command(job, may_run_again=restart or retry > 0)
     _change_context(command=name)
     # From these entries, the chain's later links learn whether it has finished.
-    journal = Journal(job) if is_a_links_command and group.task() == 0 else None
+    journal = Journal(job) if is_a_links_command and _rank.task() == 0 else None
     if journal is not None:
         journal.add("command", token=name)
     if auto:
@@ -96,7 +95,7 @@ def supervise(
         _change_context(restarts=restarts)
         if retries_now:
             _change_context(retries_left=(retry := retry - 1))
-        if not (retries_now and group.task()):
+        if not (retries_now and _rank.task()):
             log.info("running the command again (restart %d)", restarts)
 
 
@@ -108,7 +107,7 @@ def _name_of_command(job: Job | None, *, may_run_again: bool) -> str:
         return run_dir.tag(job.step)
     # The task is a script, which may run several commands. Their words may differ from task to task.
     journal = Journal(job)
-    counter = f"commands-{run_dir.tag(job.step, str(group.task()), str(may_run_again))}"
+    counter = f"commands-{run_dir.tag(job.step, str(_rank.task()), str(may_run_again))}"
     earlier = len(journal.read_this_start(counter))
     journal.add("command", meeting=counter)
     return run_dir.tag(job.step, str(may_run_again), str(earlier))
@@ -229,7 +228,7 @@ def _take_a_signal(
 
 
 def _warn_if_no_trainer(forwarder: SignalForwarder, when: str) -> None:
-    if not group.task() and not (forwarder.hub.entries(channel.OPEN) or forwarder.end.reported()):
+    if not _rank.task() and not (forwarder.hub.entries(channel.OPEN) or forwarder.end.reported()):
         text = "--auto has seen no Lightning or Hugging Face Trainer train %s, so nothing is saved at a stop"
         _threads.Timebox().run(functools.partial(log.warning, text, when))
 
@@ -247,7 +246,7 @@ def _kill_frozen_ranks(forwarder: SignalForwarder) -> None:
 def _tell_end_time(forwarder: SignalForwarder) -> None:
     """For guards that cannot ask Slurm. One supervisor does this, on a thread, as Slurm may be slow."""
     job = current_job()
-    if job is not None and forwarder.is_outermost and group.task() == 0:
+    if job is not None and forwarder.is_outermost and _rank.task() == 0:
 
         def ask() -> None:
             if (end_time := job.query().end_time) is not None:

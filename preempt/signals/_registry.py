@@ -7,7 +7,6 @@ Python's C handler writes each signal's number to a pipe, and the thread of `Wak
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import faulthandler
 import functools
@@ -21,6 +20,7 @@ from typing import Any
 
 from preempt import _threads
 from preempt._log import log
+from preempt._patches import Undo
 from preempt.errors import PreemptError
 from preempt.signals import _native
 from preempt.signals._wakeup import Wakeup
@@ -29,21 +29,6 @@ Handler = Callable[[int, "FrameType | None"], object]
 Listener = Callable[[int], object]
 
 _USUAL = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-
-
-class Undo(contextlib.AbstractContextManager[None]):
-    """Undoes, on exit, something that is in force already."""
-
-    def __init__(self, undo: Callable[[], None]) -> None:
-        self._undo: Callable[[], None] | None = undo
-
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(self, *_exc: object) -> None:
-        undo, self._undo = self._undo, None
-        if undo is not None:
-            undo()
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from preempt import _rank
 from preempt._peers import Peers
 from preempt.notice import Notice, merge
 from preempt.sync import group
@@ -121,7 +122,7 @@ class Notify:
         verdict = merge([*due, scheduled])
         self._peers.gather_and_broadcast(topic, None, lambda _: None)
         assert verdict is not None
-        return Notice.from_json(group.broadcast(verdict.to_json())) if group.is_up() else verdict
+        return Notice.from_json(group.broadcast(verdict.to_json())) if _rank.is_up() else verdict
 
     def try_pass(self) -> list[Notice] | None:
         """The notices that are due at this safe point, or None while that is still being agreed."""

@@ -12,7 +12,7 @@ import os
 import time
 from typing import Any
 
-from preempt.sync import group
+from preempt import _rank
 from preempt.sync.peers import Combine, reply_to, unwrap
 from preempt.sync.store import Store
 
@@ -23,7 +23,7 @@ class FirstMeeting:
     any_thread = False
 
     def __init__(self, store: Store) -> None:
-        self.rank, self.size = group.rank_and_size()
+        self.rank, self.size = _rank.rank_and_size()
         self._store, self._meetings = store, 0
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:

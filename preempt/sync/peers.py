@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from preempt import _rank
 from preempt.errors import PreemptError
 from preempt.sync import group
 
@@ -43,7 +44,7 @@ class GroupPeers:
     any_thread = False
 
     def __init__(self) -> None:
-        self.rank, self.size = group.rank_and_size()
+        self.rank, self.size = _rank.rank_and_size()
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:
         entries = group.gather([topic, value])

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
+from preempt import _rank
 from preempt import _torch_private as private
 from preempt._torch_versions import group_key, records_gloo_collectives
 from preempt.sync import group
@@ -27,7 +28,7 @@ Unfinished = dict[str, list[Any]]
 def collectives_issued() -> dict[str, int]:
     """How many collectives this rank has begun in each of its groups."""
     counts: dict[str, int] = {}
-    if group.is_up() and private.COLLECTIVE_COUNTS.available():
+    if _rank.is_up() and private.COLLECTIVE_COUNTS.available():
         for each, name in private.named_groups():
             # Some backends do not count, and a group may be destroyed as we look.
             with contextlib.suppress(KeyError, RuntimeError, ValueError):
@@ -47,7 +48,7 @@ def waits_beyond(issued: dict[str, int]) -> bool:
 def timeout_s(groups: Collection[str] | None = None) -> float:
     """The shortest timeout among these groups of `collectives_issued`, or the default group's."""
     found = []
-    if group.is_up() and private.COLLECTIVE_COUNTS.available() and private.GROUP_TIMEOUT.available():
+    if _rank.is_up() and private.COLLECTIVE_COUNTS.available() and private.GROUP_TIMEOUT.available():
         world = sys.modules["torch.distributed"].group.WORLD
         for each, name in private.named_groups():
             with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):

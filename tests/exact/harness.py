@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import Dataset
 
 from preempt import ignore
-from preempt._exact import plain
 from preempt._exact.progress import Progress
 from preempt._script.script import Script
+from preempt.checkpoint.digests import stable_digest
 
 JOBS = Path(__file__).with_name("jobs")
 
@@ -93,7 +93,7 @@ class Attempt:
 
     def note(self, *values):
         """Record what training saw, and draw from every generator as dropout would."""
-        self.trace.append((self.steps, plain.digest(values), noise()))
+        self.trace.append((self.steps, stable_digest(values), noise()))
 
     def step(self):
         self.steps += 1

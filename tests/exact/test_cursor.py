@@ -11,8 +11,9 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 
-from preempt._exact import plain, rng, source
+from preempt._exact import rng, source
 from preempt._exact.cursor import Cursor
+from preempt.checkpoint.digests import stable_digest
 from tests.exact.harness import Attempt, Noisy, assert_exact, noise, seed, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
@@ -275,10 +276,10 @@ def test_a_framework_may_have_fetched_one_batch_more(kind):
         consumed, batch = cursor.position, next(batches, None)
         while batch is not None:
             following = next(batches, None)
-            trace.append((plain.digest(batch), noise()))
+            trace.append((stable_digest(batch), noise()))
             batch, consumed = following, consumed + 1
             saves.append(through_a_file((cursor.state_dict(consumed), rng.capture())))
-        return [*trace, plain.digest(list(cursor.open()))], saves
+        return [*trace, stable_digest(list(cursor.open()))], saves
 
     whole, saves = fit()
     assert len(saves) == 3
@@ -313,7 +314,7 @@ def test_the_number_of_workers_may_change_for_a_map_style_dataset():
     def make(workers):
         return lambda: DataLoader(Noisy(8), 2, shuffle=True, num_workers=workers)
 
-    rest = [plain.digest(list(resumed(make(2), 1, into=make(n))[1].open())) for n in (1, 2)]
+    rest = [stable_digest(list(resumed(make(2), 1, into=make(n))[1].open())) for n in (1, 2)]
     assert rest[0] == rest[1]
 
 

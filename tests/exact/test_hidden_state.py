@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from preempt._exact import gradients, plain
+from preempt._exact import gradients
 from preempt._exact.cursor import Cursor
+from preempt.checkpoint.digests import stable_digest
 from tests.exact.harness import Attempt, Noisy, assert_exact, seed
 from tests.exact.test_cursor import (
     Resumable,
@@ -205,7 +206,7 @@ def test_a_run_from_release_0_2_keeps_its_workers_seeds(kind, init, digest):
     saved = cursor.state_dict(between=True)
     saved["birth"].pop("alike", None)
     cursor.load_state_dict(saved)
-    found = plain.digest([list(cursor.open()) for _ in range(2)])
+    found = stable_digest([list(cursor.open()) for _ in range(2)])
     cursor.close()
     assert found == digest
 

@@ -52,7 +52,9 @@ def test_a_job_resumes_without_each_name_and_rank_0_names_it_once(sandbox, featu
             assert first["seen"] + second["seen"] == whole["seen"] != first["seen"], name
             assert second["weights"] == pytest.approx(whole["weights"], rel=1e-4), name
             named = [each.rpartition(".")[2] for each in results[name]["warned"]]
-            assert named == ([name.rpartition(".")[2]] if rank == 0 and FEATURES[feature].lost else []), name
+            assert named == ([re.split("[.:]", name)[-1]] if rank == 0 and FEATURES[feature].lost else []), (
+                name
+            )
 
 
 def test_every_private_name_that_the_file_uses_is_probed():

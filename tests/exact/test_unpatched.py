@@ -8,7 +8,6 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from preempt import _torch_private
 from preempt._exact import progress
 from tests.exact.harness import Attempt, Noisy
 from tests.exact.renaming import renamed
@@ -98,13 +97,13 @@ def test_a_checkpoint_opens_with_the_other_setting_and_its_epoch_goes_on(kind, w
         assert [row for row in trace if row[0] <= epoch] == [row for row in whole.trace if row[0] <= epoch]
 
 
-def test_an_epoch_goes_on_after_an_upgrade_that_takes_a_private_name(monkeypatch):
-    monkeypatch.setattr(_torch_private, "_reported", set())
+def test_an_epoch_goes_on_after_an_upgrade_that_takes_a_private_name(monkeypatch, caplog):
+    monkeypatch.setattr("preempt._probe._said", set())
     script = script_of(WITH_WORKERS["persistent workers"])
     whole = Attempt(stop_at="all").run(script)
     with renamed("_get_iterator", ("torch.utils.data",)):
         assert Attempt(whole.checkpoints[1]).run(script).trace[:6] == whole.trace[:6]
-    assert _torch_private._reported == {"DataLoader._get_iterator"}
+    assert caplog.text.count("lacks DataLoader._get_iterator") == 1
 
 
 def test_the_loader_torch_and_ddp_are_left_alone(monkeypatch):

@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from preempt._exact import plain, rng
+from preempt._exact import rng
 from preempt._exact.cursor import Cursor
+from preempt.checkpoint.digests import stable_digest
 from tests.exact.harness import Attempt, Noisy, assert_exact, noise, seed, through_a_file
 from tests.exact.test_cursor import (
     Resumable,
@@ -275,10 +276,10 @@ def test_a_framework_may_have_fetched_one_batch_more():
         first, batch = cursor.position, next(batches, None)
         while batch is not None:
             following = next(batches, None)
-            trace.append((plain.digest(batch), noise()))
+            trace.append((stable_digest(batch), noise()))
             saves.append(through_a_file((cursor.state_dict(first + len(trace)), rng.capture())))
             batch = following
-        return [*trace, plain.digest(list(cursor.open()))], saves
+        return [*trace, stable_digest(list(cursor.open()))], saves
 
     whole, saves = fit()
     assert [fit(saved)[0] for saved in saves] == [whole[done:] for done in range(1, 8)]

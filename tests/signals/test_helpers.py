@@ -217,7 +217,7 @@ def wandb_job(sandbox, *args):
 def test_after_a_notice_the_death_of_wandbs_service_does_not_matter(sandbox, when, renamed):
     job = wandb_job(sandbox, when, True, renamed)
     assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
-    assert ("lack the private name" in job.output) == renamed
+    assert (" lacks " in job.output) == renamed
     assert renamed or "Traceback" not in job.output
 
 

@@ -23,10 +23,10 @@ from typing import Any
 
 from preempt._lifecycle.attempt import Attempt
 from preempt._log import log
+from preempt._patches import wrapped
 from preempt.errors import Preempted
 from preempt.integrations._lightning import private
 from preempt.integrations._notes import read_note, write_note
-from preempt.integrations._patches import wrapped
 from preempt.integrations._spares import Spares, duplicate, remove
 
 NOTE = "lightning-files.json"

@@ -14,11 +14,11 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from preempt._log import log
+from preempt._patches import wrapped
 from preempt.checkpoint import trust
 from preempt.checkpoint.files import write_file
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
-from preempt.integrations._patches import wrapped
 
 NAME = "lightning.ckpt"
 

@@ -18,13 +18,13 @@ from typing import Any
 
 from preempt._exact import rng
 from preempt._exact.early_end import Patience, stays_ended_early
+from preempt._patches import nothing
 from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers
 from preempt.integrations._lightning.adapter import LightningAdapter
 from preempt.integrations._lightning.loaders import Loaders
 from preempt.integrations._lightning.schedules import FitSchedules
-from preempt.integrations._patches import nothing
 
 
 class Before(enum.Enum):

@@ -17,13 +17,13 @@ import torch.multiprocessing
 
 from preempt._lifecycle.observers import Observer
 from preempt._outcome import Outcome
+from preempt._patches import nothing, replaced
 from preempt.config import Config
 from preempt.errors import Preempted
 from preempt.guard import attempt_of
 from preempt.integrations import _modes
 from preempt.integrations._lightning import private, state
 from preempt.integrations._lightning.fit import Fit
-from preempt.integrations._patches import nothing, replaced
 from preempt.integrations._trainers import GuardedCallback
 from preempt.launch.spawn import run_ranks
 from preempt.signals import _stops

@@ -13,10 +13,10 @@ from typing import Any
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
 from preempt._lifecycle.attempt import Attempt
+from preempt._patches import replaced
 from preempt.integrations._lightning import private
 from preempt.integrations._log_files import NOTE, LogFiles
 from preempt.integrations._notes import read_note
-from preempt.integrations._patches import replaced
 
 
 class Logs(contextlib.ExitStack):

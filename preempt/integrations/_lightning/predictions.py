@@ -25,14 +25,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
 from preempt._context import RunContext
-from preempt._exact import plain
+from preempt._patches import wrapped
 from preempt._run import run_dir
 from preempt._run.job import current_job
 from preempt._run.start import Start
 from preempt._script import fingerprints, settings
+from preempt.checkpoint.digests import stable_digest
 from preempt.integrations import _output_notes
 from preempt.integrations._lightning import private
-from preempt.integrations._patches import wrapped
 
 FOLDER = ".preempt-predictions"
 _WEIGHTS_READ = 16
@@ -103,7 +103,7 @@ class Predictions:
         ]
         done.append(_counts(vars(trainer.lightning_module), (set,)))
         task = os.environ.get("SLURM_PROCID"), run_dir.number_in_sweep(RunContext.current().sweep)
-        return plain.digest([run_dir.script(), task, lengths, done])
+        return stable_digest([run_dir.script(), task, lengths, done])
 
     def _digest(self, batch: Any) -> int:
         weights = list(self._trainer.lightning_module.parameters())
@@ -113,7 +113,7 @@ class Predictions:
         attributes = [each for writer in self._writers for each in vars(writer).values()]
         names = [str(each) for each in attributes if isinstance(each, str | os.PathLike)]
         fields = getattr(batch, "__dict__", None)  # The digest does not look into a class of the user's.
-        return plain.digest([sys.argv[1:], names, values, batch, fields])
+        return stable_digest([sys.argv[1:], names, values, batch, fields])
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

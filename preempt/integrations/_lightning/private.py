@@ -10,14 +10,14 @@ import operator
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from preempt.integrations._patches import nothing, replaced, subclassed, wrap_for_good, wrapped
-from preempt.integrations._probes import absent, split, unmentioned
+from preempt import _probe
+from preempt._patches import nothing, original_of, replaced, subclassed, wrapped
 
 TESTED = "2.4 to 2.6"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -141,27 +141,15 @@ def missing(trainer: Any) -> list[str]:
     root = package(trainer)
     newer = tuple(map(int, re.findall(r"\d+", root.__version__)[:3])) >= _NEWER_SINCE
     paths = (*_PATHS.values(), *_UNSAVED.values(), *_RESTORERS, *_ALSO, *(_NEWER_PATHS if newer else ()))
-    found = absent(trainer, paths) + absent(dist, ["distributed_c10d._resolve_process_group"], "torch.")
+    found = _probe.missing(trainer, paths)
     for table in (_IN_MODULES, _NEWER_IN_MODULES if newer else {}):
-        for module, entries in table.items():
-            found += _missing_in(f"{root.__name__}.{module}", entries)
+        for module, names in table.items():
+            found += _probe.missing(f"{root.__name__}.{module}", names)
     fabric = "lightning.fabric" if root.__name__ == _PACKAGES[0] else "lightning_fabric"
-    return found + _missing_in(
+    found += _probe.missing(
         f"{fabric}.strategies.launchers.subprocess_script", ["_ChildProcessObserver._run"]
     )
-
-
-def _missing_in(name: str, entries: Iterable[str]) -> list[str]:
-    try:
-        module = importlib.import_module(name)
-    except ImportError:
-        return [name]
-    found = []
-    for path, _, attributes in (entry.partition(":") for entry in entries):
-        found += absent(module, [path]) or (
-            unmentioned(getattr(module, path), attributes.split()) if attributes else []
-        )
-    return found
+    return found + _probe.missing(dist, ["distributed_c10d._resolve_process_group"])
 
 
 def get(trainer: Any, key: str) -> Any:
@@ -169,15 +157,15 @@ def get(trainer: Any, key: str) -> Any:
 
 
 def put(trainer: Any, key: str, value: Any) -> None:
-    setattr(*split(trainer, _PATHS[key]), value)
+    setattr(*_probe.split(trainer, _PATHS[key]), value)
 
 
 def replace(trainer: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
-    return replaced(*split(trainer, _PATHS[key]), value)
+    return replaced(*_probe.split(trainer, _PATHS[key]), value)
 
 
 def wrap(trainer: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return wrapped(*split(trainer, _PATHS[key]), wrapper)
+    return wrapped(*_probe.split(trainer, _PATHS[key]), wrapper)
 
 
 def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -187,15 +175,16 @@ def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 # Around a fit.
 
 
-def intercept_calls(root: Any, wrapper: Callable[..., Any]) -> None:
+def intercept_calls(root: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Send every `fit`, `validate`, `test` and `predict` to `wrapper(stock, trainer, function, ...)`."""
-    if not absent(root, ["trainer.call._call_and_handle_interrupt"]):
-        wrap_for_good(root.trainer.call, "_call_and_handle_interrupt", wrapper)
+    if _probe.missing(root, ["trainer.call._call_and_handle_interrupt"]):
+        return contextlib.nullcontext()
+    return wrapped(root.trainer.call, "_call_and_handle_interrupt", wrapper)
 
 
 def stock_call(trainer: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Lightning's own way to run a function: through the launcher, and with its handling of exceptions."""
-    stock = package(trainer, "trainer.call")._call_and_handle_interrupt.preempt_stock
+    stock = original_of(package(trainer, "trainer.call")._call_and_handle_interrupt)
     return stock(trainer, function, *args, **kwargs)
 
 
@@ -256,13 +245,12 @@ def mute_observers() -> contextlib.ExitStack:
 # For the modes in which Lightning or submitit has the signals.
 
 
-def wrap_signal_setup(module: Any, wrapper: Callable[..., Any]) -> list[str]:
+def wrap_signal_setup(undo: contextlib.ExitStack, module: Any, wrapper: Callable[..., Any]) -> list[str]:
     """Send each trainer's setting of handlers to `wrapper(stock, connector)`, or return what is missing."""
-    found = absent(module, ["_SignalConnector.register_signal_handlers"]) or unmentioned(
-        module._SignalConnector, ["_original_handlers", "_accelerator_connector", "trainer"]
-    )
+    attributes = "_SignalConnector:_original_handlers _accelerator_connector trainer"
+    found = _probe.missing(module, ["_SignalConnector.register_signal_handlers", attributes])
     if not found:
-        wrap_for_good(module._SignalConnector, "register_signal_handlers", wrapper)
+        undo.enter_context(wrapped(module._SignalConnector, "register_signal_handlers", wrapper))
     return found
 
 
@@ -277,21 +265,22 @@ def restore_at_teardown(connector: Any, signum: int, handler: Any) -> None:
 _HANDLERS = ("_slurm_sigusr_handler_fn", "_sigterm_notifier_fn", "_sigterm_handler_fn")
 
 
-def wrap_runs(module: Any, choose: Callable[..., Any], run: Callable[..., Any]) -> list[str]:
+def wrap_runs(
+    undo: contextlib.ExitStack, module: Any, choose: Callable[..., Any], run: Callable[..., Any]
+) -> list[str]:
     """Wrap how each rank picks its checkpoint and does a call's work, or return what is missing."""
     of_checkpoints = ("_select_ckpt_path", "_hpc_resume_path", "hpc_save_path")
     paths = [
         *(f"Trainer.{name}" for name in ("_run", "_run_stage")),
         *(f"_SignalConnector.{name}" for name in _HANDLERS),
         *(f"_CheckpointConnector.{name}" for name in of_checkpoints),
+        "Trainer:_signal_connector _checkpoint_connector received_sigterm",
+        "_SignalConnector:_original_handlers",
     ]
-    found = [
-        *absent(module, paths),
-        *unmentioned(module.Trainer, ["_signal_connector", "_checkpoint_connector", "received_sigterm"]),
-    ] or unmentioned(module._SignalConnector, ["_original_handlers"])
+    found = _probe.missing(module, paths)
     if not found:
-        wrap_for_good(module._CheckpointConnector, "_select_ckpt_path", choose)
-        wrap_for_good(module.Trainer, "_run", run)
+        undo.enter_context(wrapped(module._CheckpointConnector, "_select_ckpt_path", choose))
+        undo.enter_context(wrapped(module.Trainer, "_run", run))
     return found
 
 
@@ -360,7 +349,7 @@ def unsaved_state(trainer: Any) -> dict[str, Any]:
 
 def load_unsaved_state(trainer: Any, state: dict[str, Any]) -> None:
     for key, path in _UNSAVED.items():
-        setattr(*split(trainer, path), state[key])
+        setattr(*_probe.split(trainer, path), state[key])
 
 
 def callback_state(callback: Any) -> dict[str, Any]:

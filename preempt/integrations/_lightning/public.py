@@ -15,11 +15,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from preempt import _probe
+from preempt._patches import original_of, subclassed, wrapped
 from preempt.config import Config
-from preempt.integrations import _modes, _probes
+from preempt.integrations import _modes
 from preempt.integrations._lightning import file, launch, private, trackers
 from preempt.integrations._lightning.adapter import LightningAdapter
-from preempt.integrations._patches import subclassed, wrapped
 from preempt.integrations._trainers import GuardedCallback
 from preempt.signals._registry import registry
 
@@ -30,7 +31,7 @@ def warn(trainer: Any, missing: list[str]) -> None:
         "the callback uses public hooks only: the job still saves and is requeued, but it resumes by "
         "Lightning's own rules, which are not exact and may repeat or miss samples"
     )
-    _probes.warn_of_fallback(
+    _probe.warn_of_missing(
         f"{root.__name__} {root.__version__}", missing, loss, f"Lightning {private.TESTED}"
     )
 
@@ -59,7 +60,7 @@ def _in_rank(
     model: Any,
 ) -> None:
     _modes.apply_for_callback(config)
-    stock = private.package(trainer).Trainer.fit.preempt_stock
+    stock = original_of(private.package(trainer).Trainer.fit)
     with callback._guarding(config) as guard, PublicFit(trainer, guard) as adapter:
         chosen = adapter.begin(model, arguments, stock)
         if children is not None:

@@ -8,9 +8,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from preempt._patches import wrapped
 from preempt.guard import Guard
 from preempt.integrations._lightning import private
-from preempt.integrations._patches import wrapped
 from preempt.integrations._trackers import stored_id
 
 

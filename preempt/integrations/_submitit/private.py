@@ -11,9 +11,8 @@ from typing import Any
 
 import submitit
 from submitit.helpers import DelayedSubmission
-from submitit.slurm.slurm import SlurmInfoWatcher
 
-from preempt.integrations import _probes
+from preempt import _probe
 
 TESTED = "1.5"
 SUBMIT = "_internal_process_submissions"
@@ -32,11 +31,9 @@ _OF_WATCHERS = ("_registered", "_finished", "_num_calls", "_info_dict", "_last_s
 
 def missing() -> list[str]:
     return [
-        *_probes.absent(submitit, _PATHS),
-        *_probes.unmentioned(submitit.AutoExecutor, ["_executor"]),
-        *_probes.unmentioned(submitit.SlurmExecutor, ["_last_job_submitted"]),
-        *_probes.unmentioned(DelayedSubmission, ["_timeout_min", "_timeout_countdown"]),
-        *_probes.unmentioned(SlurmInfoWatcher, _OF_WATCHERS),
+        *_probe.missing(submitit, [*_PATHS, "AutoExecutor:_executor", "SlurmExecutor:_last_job_submitted"]),
+        *_probe.missing(submitit.core.utils, ["DelayedSubmission:_timeout_min _timeout_countdown"]),
+        *_probe.missing("submitit.slurm.slurm", [f"SlurmInfoWatcher:{' '.join(_OF_WATCHERS)}"]),
     ]
 
 

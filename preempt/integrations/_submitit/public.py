@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from preempt import _context
+from preempt import _context, _probe
 from preempt._context import environment
 from preempt._run import channel
 from preempt.errors import ConfigError
-from preempt.integrations import _probes
 from preempt.integrations._submitit.order import as_attached, resolved
 
 
@@ -23,7 +22,7 @@ def warn(package: str, missing: list[str], tested: str) -> None:
         "jobs get only the options and the sbatch settings: a guard still saves and requeues on Slurm, but a "
         "signal outside a guard is submitit's, checkpoint() is not called, and local jobs are not restarted"
     )
-    _probes.warn_of_fallback(package, missing, loss, tested)
+    _probe.warn_of_missing(package, missing, loss, tested)
 
 
 def submitting(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:

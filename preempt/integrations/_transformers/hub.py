@@ -16,11 +16,11 @@ from typing import Any
 import transformers.trainer
 from transformers import Trainer
 
+from preempt._patches import wrapped
 from preempt._run import record
 from preempt._run.own_files import PREFIX
 from preempt._run.run_dir import RUNS
 from preempt.checkpoint.manifest import MANIFEST
-from preempt.integrations._patches import wrap_for_good, wrapped
 from preempt.integrations._transformers import private
 
 _ANYWHERE = (f"{RUNS}/*", f"*/{RUNS}/*", ".preempt-*", "*/.preempt-*")
@@ -35,9 +35,11 @@ _IN_A_RUN = (
 _FIRST_BYTES = (b'{"format": ', b'{"host": ')  # Of our JSON files, and of the lock.
 
 
+@functools.cache
 def patch_trainer() -> None:
+    """This lasts as long as the process, since our folders stay on the disk when the callback has gone."""
     for name in private.pushing_methods():
-        wrap_for_good(Trainer, name, _push)
+        wrapped(Trainer, name, _push)
 
 
 def _push(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

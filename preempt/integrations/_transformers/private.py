@@ -9,28 +9,28 @@ from typing import Any
 
 from transformers import Trainer
 
-from preempt.integrations import _probes
-from preempt.integrations._patches import replaced, wrapped
+from preempt import _probe
+from preempt._patches import replaced, wrapped
 
 TESTED = "5.27"
 
 # The trainer's methods, with the parameters that they must begin with. The other modules know them by key.
 _METHODS = {
-    "measure": "set_initial_training_values args dataloader",
-    "init state": "_init_training_state max_steps",
-    "run epoch": "_run_epoch model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
-    "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
-    "skip batches": "get_resumed_dataloader dataloader",
-    "report": "_maybe_log_save_evaluate tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time "
-    "learning_rate",
+    "measure": "set_initial_training_values(args dataloader)",
+    "init state": "_init_training_state(max_steps)",
+    "run epoch": "_run_epoch(model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+    "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch)",
+    "skip batches": "get_resumed_dataloader(dataloader)",
+    "report": "_maybe_log_save_evaluate(tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time "
+    "learning_rate)",
     "evaluate": "_evaluate",
-    "evaluation loop": "evaluation_loop dataloader",
-    "finalize": "_finalize_training trial num_train_samples start_time",
-    "output dir": "_get_output_dir trial",
-    "save optimizer": "_save_optimizer_and_scheduler output_dir",
-    "save scaler": "_save_scaler output_dir",
-    "save rng": "_save_rng_state output_dir",
-    "report keys": "_issue_warnings_after_load load_result",
+    "evaluation loop": "evaluation_loop(dataloader)",
+    "finalize": "_finalize_training(trial num_train_samples start_time)",
+    "output dir": "_get_output_dir(trial)",
+    "save optimizer": "_save_optimizer_and_scheduler(output_dir)",
+    "save scaler": "_save_scaler(output_dir)",
+    "save rng": "_save_rng_state(output_dir)",
+    "report keys": "_issue_warnings_after_load(load_result)",
     "load rng": "_load_rng_state",
     "load callbacks": "_load_callback_state",
 }
@@ -58,7 +58,7 @@ def trl_state(trainer: Any) -> dict[str, Any]:
         return {}
     if hasattr(trainer.args, "steps_per_generation") and not hasattr(trainer, _OF_TRL["generations"]):
         loss = "a run that stops between two generations is not exact"
-        _probes.warn_of_fallback("TRL", [_OF_TRL["generations"]], loss, "TRL 1.20")
+        _probe.warn_of_missing("TRL", [_OF_TRL["generations"]], loss, "TRL 1.20")
     return {key: vars(trainer)[name] for key, name in _OF_TRL.items() if name in vars(trainer)}
 
 
@@ -67,18 +67,16 @@ def load_trl_state(trainer: Any, saved: dict[str, Any]) -> None:
 
 
 def missing() -> list[str]:
-    methods = [f"Trainer.{_name(key)}" for key in _METHODS if not has(key)]
-    return methods + _probes.unmentioned(Trainer, _SUMS.values())
+    names = [*(f"Trainer.{method}" for method in _METHODS.values()), f"Trainer:{' '.join(_SUMS.values())}"]
+    return _probe.missing("transformers", names)
 
 
 def has(key: str) -> bool:
-    name, *wanted = _METHODS[key].split()
-    method = getattr(Trainer, name, None)
-    return method is not None and list(inspect.signature(method).parameters)[1 : len(wanted) + 1] == wanted
+    return not _probe.missing(Trainer, [_METHODS[key]])
 
 
 def _name(key: str) -> str:
-    return _METHODS[key].split()[0]
+    return _METHODS[key].partition("(")[0]
 
 
 def get(trainer: Any, key: str) -> Any:

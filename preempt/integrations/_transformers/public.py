@@ -10,12 +10,12 @@ import transformers
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from preempt import _probe
 from preempt._context import RunContext
 from preempt._exact.early_end import stays_ended_early
 from preempt._exact.schedules import refusal
+from preempt._patches import replaced
 from preempt.errors import PreemptError
-from preempt.integrations import _probes
-from preempt.integrations._patches import replaced
 from preempt.integrations._transformers import private, saved_state
 from preempt.integrations._transformers.files import NativeFiles
 
@@ -31,7 +31,7 @@ def warn(trainer: Any, missing: list[str]) -> None:
         "the callback uses public hooks only: the job still saves and is requeued, but it resumes by the "
         "Trainer's own rules, which are not exact, and nothing is saved before an evaluation"
     )
-    _probes.warn_of_fallback(package, missing, loss, tested)
+    _probe.warn_of_missing(package, missing, loss, tested)
 
 
 class _NothingLeft(Exception):

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers.integrations.integration_utils import MLflowCallback, WandbCallback
 
+from preempt._patches import wrapped
 from preempt.guard import Guard
-from preempt.integrations._patches import wrapped
 
 
 def follow(trainer: Any, guard: Guard, undo: contextlib.ExitStack) -> None:

@@ -27,8 +27,8 @@ from preempt._exact.cursor import Cursor, SavedPass
 from preempt._exact.early_end import Patience, stays_ended_early
 from preempt._exact.schedules import EpochPlace, Schedules
 from preempt._log import log
+from preempt._patches import nothing, replaced, wrapped
 from preempt.guard import Guard
-from preempt.integrations._patches import nothing, replaced, wrapped
 from preempt.integrations._transformers import private, saved_state, trl
 from preempt.integrations._transformers.files import NativeFiles
 from preempt.integrations._transformers.outputs import Outputs

@@ -13,8 +13,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from preempt._patches import replaced
 from preempt.checkpoint.files import write_file, write_parts
-from preempt.integrations._patches import replaced
 
 _SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensors.torch")
 

@@ -54,6 +54,16 @@ def silence_after_a_stop(read_outcome: Callable[[], dict[str, Any] | None]) -> N
         logging.getLogger(f"torch.distributed.elastic.{name}").addFilter(should_log)
 
 
+def close_in_time(close: Any, context: Any, /, death_sig: Any = None, *args: Any, **options: Any) -> Any:
+    """Wraps torchrun's `PContext.close`.
+
+    Older torchruns know no `TORCH_ELASTIC_SHUTDOWN_TIMEOUT`, and kill a save 30 s after their SIGTERM.
+    """
+    if death_sig is not None and not (args or options):  # With no signal, a worker has ended first.
+        options = {"timeout": int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))}
+    return close(context, death_sig, *args, **options)
+
+
 def _exit_code(error: Any) -> int | None:
     """A shell's code for what the launcher has raised about its workers. None for an error of its own."""
     name = type(error).__name__

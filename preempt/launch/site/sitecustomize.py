@@ -116,9 +116,11 @@ def _link(channel):
         if launchers.is_launcher(argv):
             os.environ["_PREEMPT_LAUNCHER"] = str(os.getpid())
             launchers.silence_after_a_stop(lambda: link.outcome(channel))
-            versions = _load("../../_torch_versions")
-            when_imported = _load("../../_imports").when_imported
-            when_imported(versions.TORCHRUN_PROCESSES, versions.obey_shutdown_timeout)
+            wrapped = _load("../../_patches").wrapped
+            _load("../../_imports").when_imported(
+                "torch.distributed.elastic.multiprocessing.api",
+                lambda module: wrapped(module.PContext, "close", launchers.close_in_time),
+            )
 
 
 def _prepare():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 import preempt
-from preempt import _torch_private
+from preempt import _probe, _torch_private
 from tests.exact.renaming import renamed
 
 FEATURE = sys.argv[1]
@@ -139,7 +139,7 @@ if __name__ == "__main__":
     results = {"whole": train("whole") | {"warned": warned}}
     for number, name in enumerate(getattr(_torch_private, FEATURE).names):
         warned = []
-        _torch_private._reported.clear()
+        _probe._said.clear()
         with without(name):
             results[name] = {
                 "attempts": [train(f"run-{number}", name, 4), train(f"run-{number}", name)],

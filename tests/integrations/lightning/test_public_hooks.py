@@ -22,7 +22,7 @@ from tests.support.jobs import recorded, results, send
 
 OF_OTHER_PACKAGES = {
     "_patches",
-    "_probes",
+    "_probe",
     "_defaults",
     "_update_count",
     "_computed",

@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from preempt import _rank
 from preempt._context import RunContext
 from preempt._run import run_dir
 from preempt._run.job import current_job
@@ -19,7 +20,6 @@ from preempt._run.journal import Journal
 from preempt._run.turns import answer_once
 from preempt._scheduler import Job, JobSubmission
 from preempt.errors import PreemptError
-from preempt.sync import group
 
 _LINKS_OF_0_2 = ".links"
 """Release 0.2 kept a file for each link there. Its runs name those links, so ours must come after them."""
@@ -48,7 +48,7 @@ def join() -> None:
     else:
         place = len(list(folder.glob(f"{_LINKS_OF_0_2}/[0-9]*")))
     os.environ.update(RunContext.current().to_env(place=place, link=name))
-    if name not in links and group.likely_rank() == 0:
+    if name not in links and _rank.likely_rank() == 0:
         if not _journal(job).add("link", id=job.id, name=job.name):
             raise _unwritable(folder)
         if place == 0:

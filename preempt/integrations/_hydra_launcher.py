@@ -15,9 +15,9 @@ import submitit
 from omegaconf import DictConfig
 
 from preempt._hydra_schema import ONE_SIGNAL
+from preempt._patches import replaced, wrapped
 from preempt.config import Config
 from preempt.errors import ConfigError
-from preempt.integrations._patches import replaced, wrap_for_good
 from preempt.integrations._submitit.order import resolved
 from preempt.integrations._submitit.submitter import Submitter
 
@@ -27,9 +27,9 @@ _SUBMITITS_TIMEOUTS = 3
 OptionsOf = Callable[[DictConfig], dict[str, Any]]
 
 
-def attach(launcher: type, options_of: OptionsOf) -> None:
-    """Call this before a sweep."""
-    wrap_for_good(launcher, "launch", functools.partial(_launch, options_of))
+def attach(launcher: type, options_of: OptionsOf) -> contextlib.AbstractContextManager[None]:
+    """Before a sweep. Returns what the sweep must run in."""
+    return wrapped(launcher, "launch", functools.partial(_launch, options_of))
 
 
 def _launch(

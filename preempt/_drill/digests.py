@@ -20,7 +20,6 @@ import torch
 from preempt.checkpoint import tree
 from preempt.checkpoint.digests import ATOMS, digest
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DEPTH = 12  # This limit also ends the walk through a structure that contains itself.
 _MAX_ITEMS = 64
 """A longer sequence gets one digest, rather than one for each item."""

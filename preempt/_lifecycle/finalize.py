@@ -50,7 +50,7 @@ def context_outside_guard(
 
 
 def query_and_decide(
-    job: Job | None, context: ExitContext, progress: AttemptProgress | None = None, detail: str = ""
+    job: Job | None, context: ExitContext, progress: AttemptProgress, detail: str
 ) -> Outcome:
     """Ask Slurm what is happening to the job, unless no answer could matter, and decide."""
     info = JobInfo(JobState.NO_SLURM)
@@ -64,7 +64,7 @@ def query_and_decide(
     decided = decide(context, info.state)
     return Outcome(
         context,
-        progress or AttemptProgress(),
+        progress,
         decided.code,
         decided.reason,
         detail,

@@ -58,7 +58,7 @@ def end_from_inside(
     return finalize(
         job,
         config,
-        lambda: query_and_decide(job, context, progress, detail),
+        lambda: query_and_decide(job, context, progress or AttemptProgress(), detail),
         question=question_of_step(job, "how the ranks end") if job else None,
         supervised=Channel.inherited() is not None,
         at_once=at_once,

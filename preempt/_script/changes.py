@@ -53,7 +53,7 @@ class Changes:
     tracked objects, whether they have changed or not, since a resumed script begins with later ones.
     """
 
-    def __init__(self, baseline: Baseline, now: Mapping[str, Scope], *, quick: bool = False) -> None:
+    def __init__(self, baseline: Baseline, now: Mapping[str, Scope], *, quick: bool) -> None:
         self.baseline, self.quick = baseline, quick
         self.changed: dict[ObjectNode, ObjectChange] = {}
         self.found: dict[int, ObjectNode] = {}

@@ -66,7 +66,7 @@ class LoadedObjects:
     """`reload` reads the tracked objects with these names from the checkpoint again."""
 
     def __init__(self, tracked: Tracked, reload: Callable[[Collection[str]], None]) -> None:
-        self._tracked, self._reload = tracked, reload
+        self._reload = reload
         self._overrides: dict[Keys, Any] = {}
         # A loader or a stream uses up the state that it has loaded as soon as the script iterates it.
         self._parts = {

@@ -77,11 +77,6 @@ class Loop:
         stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
         return {ast.unparse(node) for node in stores if node not in in_comprehensions}
 
-    @property
-    def variables(self) -> set[str]:
-        """The function's variables that the loop assigns."""
-        return self._stores | self.targets
-
     @functools.cached_property
     def _guard_calls(self) -> set[str]:
         functions = (call.func for call in source.calls([self.node]))

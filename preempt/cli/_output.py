@@ -55,9 +55,9 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON, with a version")
 
 
-def print_json(command: str, report: Mapping[str, Any], *, version: int = 1) -> None:
-    """Print one object. A command increases its `version` when a key goes or changes its meaning."""
-    print(json.dumps(_plain({"command": command, "version": version, **report}), indent=2), flush=True)
+def print_json(command: str, report: Mapping[str, Any]) -> None:
+    """Print one object. Increase its `version` when a key goes or changes its meaning."""
+    print(json.dumps(_plain({"command": command, "version": 1, **report}), indent=2), flush=True)
 
 
 def _plain(value: Any) -> Any:

@@ -36,7 +36,7 @@ class Allocation(Job):
     step_node_list: str = ""
 
     @classmethod
-    def from_environment(cls, env: Mapping[str, str] = os.environ) -> Allocation | None:
+    def from_environment(cls, env: Mapping[str, str]) -> Allocation | None:
         """The job as its variables describe it. See `is_in_doubt`."""
         job_id = own_id = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
         if not job_id or not own_id:

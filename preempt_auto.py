@@ -1,7 +1,6 @@
 """`preempt run --auto`: gives the callback to the trainers of a program that knows nothing of it.
 
-Lightning imports this for every `Trainer` once we are installed. So it stands outside the package, whose
-import changes `multiprocessing`, and does nothing without the flag.
+Lightning imports this for every `Trainer` once we are installed. So it does nothing without the flag.
 """
 
 from __future__ import annotations

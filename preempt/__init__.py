@@ -1,13 +1,12 @@
 """PyTorch jobs that survive Slurm preemption and resume to the same bits.
 
 The names in `__all__`, here and in `signals` and `integrations`, are public. All else is private.
+Importing this package changes nothing in the process. Each name is loaded when it is first used.
 """
 
 from __future__ import annotations
 
 import importlib
-
-from preempt._imports import when_imported as _when_imported
 
 TYPE_CHECKING = False  # Spares `preempt run` the import of `typing`.
 if TYPE_CHECKING:
@@ -59,10 +58,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return list(__all__)
-
-
-# Now, since a pool is often made before the guard.
-for _package in ("multiprocessing", "multiprocess"):
-    _when_imported(
-        _package, lambda it: importlib.import_module("preempt.signals._workers").patch(it.__name__)
-    )

@@ -2,6 +2,8 @@
 
 Errors are told apart by their words. CUDA and NCCL give no other sign, the error of a DataLoader worker
 arrives as text, and so does an error that a supervisor is told of.
+
+The start-up hook of `preempt run` loads this file by its path, so it imports nothing of ours.
 """
 
 from __future__ import annotations

@@ -55,6 +55,13 @@ def in_mask(pid: int, field: str, signum: int) -> bool:
     return bool(int(status(pid, field) or "0", 16) >> (signum - 1) & 1)
 
 
+def catches(pid: int, signum: int) -> bool:
+    """Whether a process has a handler for `signum`. False if it is gone."""
+    with contextlib.suppress(OSError):
+        return in_mask(pid, "SigCgt", signum)
+    return False
+
+
 @functools.cache
 def _namespace() -> str | None:
     """The same for two processes exactly if a pid means the same to both."""

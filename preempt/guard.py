@@ -16,9 +16,10 @@ from preempt._log import log
 from preempt._outcome import TERMINATED
 from preempt._run import chain
 from preempt._run.job import current_job
-from preempt.config import Config
+from preempt.config import Config, signal_number
 from preempt.errors import Aborted, ConfigError, PreemptError
 from preempt.notice import Cause, Notice
+from preempt.signals._workers import shield_new_workers
 from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Guard:
         if self._config.chain:
             chain.join()
         listener.start(self._config)
+        self._shield = shield_new_workers([signal_number(self._config.signal)], holder=self)
 
     def __enter__(self) -> Guard:
         if self._attempt is not None:
@@ -63,7 +65,8 @@ class Guard:
     def __exit__(
         self, _kind: type[BaseException] | None, error: BaseException | None, _traceback: TracebackType | None
     ) -> None:
-        leaving = self._open("__exit__").close(error)
+        with self._shield:
+            leaving = self._open("__exit__").close(error)
         if leaving is not None and leaving is not error:
             raise leaving
 

@@ -14,6 +14,8 @@ from preempt._waits import waits
 from preempt.errors import ConfigError
 from preempt.signals._registry import name
 
+_PATIENCE_S = 1.0
+
 
 class Children:
     """Polls each child by pid. SIGCHLD would not do: DataLoader takes it, and deaths share one."""
@@ -64,16 +66,25 @@ class Children:
             multiprocessing.util.Finalize(None, self.end, exitpriority=0)
 
     def end(self) -> None:
-        for signum, patience_s in ((signal.SIGTERM, 1.0), (signal.SIGKILL, 0.0)):
-            for pid in self._alive():
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signum)
-            deadline = time.monotonic() + patience_s
-            while self._alive() and time.monotonic() < deadline:
-                time.sleep(0.01)
+        for pid in self._alive():
+            with contextlib.suppress(OSError):
+                _terminate(pid, self._watched.get(pid))
+        deadline = time.monotonic() + _PATIENCE_S
+        while self._alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for pid in self._alive():
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
 
     def _alive(self) -> list[int]:
         return [pid for pid, process in list(self._watched.items()) if _exit_code(pid, process) is None]
+
+
+def _terminate(pid: int, process: Any) -> None:
+    if hasattr(process, "terminate"):
+        process.terminate()  # It also reaches a child that has called `shield_worker`.
+    else:
+        os.kill(pid, signal.SIGTERM)
 
 
 def _exit_code(pid: int, process: Any) -> int | None:

@@ -34,6 +34,7 @@ from preempt.config import Config, signal_number
 from preempt.notice import merge
 from preempt.signals import _registry, _stops
 from preempt.signals._registry import registry
+from preempt.signals._workers import shield_new_workers
 
 _listener: _Listener | None = None
 
@@ -46,6 +47,8 @@ def start(config: Config, *, for_lightning: bool = False) -> None:
     global _listener
     if channel := Channel.inherited():
         channel.tell_options(config)
+    if current_job() is not None:  # Slurm may signal the job's workers until the process ends.
+        shield_new_workers([signal_number(config.signal)])
     # A daemon is a loader's or a pool's worker, whose owner ends it with SIGTERM.
     if not _registry.on_main_thread() or multiprocessing.current_process().daemon:
         return

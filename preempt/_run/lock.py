@@ -19,6 +19,7 @@ import re
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ _SPARE = ".preempt-lock"  # Where the user has a file named `lock`.
 _HEARTBEAT = re.compile(rb'\{"host": ".*"job": .*"restart": \d')
 _SIZE = 1024  # Padded, so that one write in place replaces all of it.
 _open_fds: set[int] = set()
-_held: dict[str, Lock] = {}
+_held: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
+"""Weak, since a lock leads to its guard, and so to the model of a training that may be over."""
 
 
 def _read(file: Path) -> bytes | None:

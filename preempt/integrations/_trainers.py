@@ -19,10 +19,11 @@ from preempt._patches import SharedPatches
 from preempt._run import chain, run_dir
 from preempt.checkpoint.manager import Restored
 from preempt.checkpoint.marks import Deferred, per_rank
-from preempt.config import Config
+from preempt.config import Config, signal_number
 from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard, attempt_of
 from preempt.integrations import _modes, _trainer_setup
+from preempt.signals._workers import shield_new_workers
 
 _C = TypeVar("_C", bound="GuardedCallback")
 
@@ -50,6 +51,7 @@ class GuardedCallback:
 
     def _prepare(self) -> None:
         self._TRAINER_PATCHES.hold(self)
+        shield_new_workers([signal_number(self._config.signal)], holder=self)
         if self._config.chain:
             chain.join()
         _modes.apply_for_callback(self._config)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from preempt._process import in_mask
+from preempt._process import catches, in_mask
 from preempt.launch.site.launchers import is_launcher
 
 
@@ -61,7 +61,7 @@ def may_enter_a_guard(process: psutil.Process) -> bool:
 
 def handles(process: psutil.Process, signum: int) -> bool:
     """Whether a program, rather than a launcher or a forked worker, has a handler of its own for `signum`."""
-    if not in_mask(process.pid, "SigCgt", signum) or is_launcher(process.cmdline()):
+    if not catches(process.pid, signum) or is_launcher(process.cmdline()):
         return False
     if signum == signal.SIGTERM and not _is_python(process):
         return False  # A shell or srun would pass it on to ranks that are still importing.
@@ -71,7 +71,7 @@ def handles(process: psutil.Process, signum: int) -> bool:
 
 def catches_every_signal(process: psutil.Process) -> bool:
     """Bash does if it has a trap on EXIT, and then still dies of a signal that has no trap of its own."""
-    return in_mask(process.pid, "SigCgt", signal.SIGVTALRM) and not _is_python(process)
+    return catches(process.pid, signal.SIGVTALRM) and not _is_python(process)
 
 
 def is_frozen(process: psutil.Process) -> bool:

@@ -24,21 +24,17 @@ from preempt import _process, _threads
 from preempt.signals import _native, _stops
 from preempt.signals._registry import registry
 
-TERMINATE, FORCE = (int(getattr(signal, "SIGRTMAX", 0)) - offset for offset in (3, 4))
+_LAST_SIGNAL = int(getattr(signal, "SIGRTMAX", 0))
+TERMINATE = _LAST_SIGNAL - 3
+FORCE = _LAST_SIGNAL - 4
+GUARD_IS_OPEN = _LAST_SIGNAL - 5
+"""Nobody sends this signal. An open guard has a handler for it, which Linux shows to other processes."""
+OWNER_SENDS_TERMINATE = "preempt_owner_sends_terminate"
+"""An attribute of the `Process` object, which the child gets a copy of."""
 _POLL_S = 0.5
 
-_shielded_pid: int | None = None
-_insisting_pid: int | None = None
-
-
-def is_shielded() -> bool:
-    return _shielded_pid == os.getpid()
-
-
-def insist() -> None:
-    """Outlive the signals also while the parent has no guard, as a caller of `shield_worker` expects."""
-    global _insisting_pid
-    _insisting_pid = os.getpid()
+_shields: dict[int, _Shield] = {}
+"""By pid, since a forked child inherits this dict but no shield."""
 
 
 def run_worker(
@@ -51,29 +47,58 @@ def run_worker(
     **kwargs: Any,
 ) -> None:
     """The target of a process that has started with `signums` and `TERMINATE` blocked."""
-    global _shielded_pid
-    _shielded_pid = os.getpid()
-    _Shield(signums, parent, loads).start()
+    shield = _Shield(signums, parent, loads)
+    if loads:
+        shield.handle_signals_after_torch()
+    else:
+        shield.handle_signals()
     target(*args, **kwargs)
+
+
+def shield_this_process(signums: frozenset[int], parent: int, process: object) -> None:
+    """For `shield_worker`. `process` is the `Process` object of the child that calls this."""
+    if sys.platform != "linux":
+        return
+    shield = _shields.get(os.getpid())
+    if shield is None:
+        data = sys.modules.get("torch.utils.data")
+        loads = data is not None and data.get_worker_info() is not None
+        shield = _Shield(signums, parent, loads)
+        shield.handle_signals()
+        if not hasattr(process, OWNER_SENDS_TERMINATE):
+            shield.obey_sigterm_outside_guards()
+    shield.insist()
 
 
 class _Shield:
     def __init__(self, signums: frozenset[int], parent: int, loads: bool) -> None:
-        """`loads` is true in a DataLoader's worker."""
+        """From now on the process obeys `TERMINATE`. `loads` is true in a DataLoader's worker."""
         self._signums, self._parent, self._loads = signums, parent, loads
         self._inherited: dict[int, Any] = {}
+        self._insists = False
         self._terminated = False
-
-    def start(self) -> None:
+        _shields[os.getpid()] = self
         signal.signal(FORCE, signal.SIG_DFL)
         registry.subscribe(TERMINATE, lambda _: self._terminate(), urgent=True)
         _threads.start("shield", self._watch_parent)
-        if self._loads:
-            self._handle_signals_after_torch()
-        else:
-            self._handle_signals()
         atexit.register(self._remove_handlers)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [TERMINATE])
+
+    def insist(self) -> None:
+        """Outlive Ctrl-C also while the parent has no guard, as a caller of `shield_worker` expects."""
+        self._insists = True
+
+    def obey_sigterm_outside_guards(self) -> None:
+        """For a child that started before the owner's patch, whose `terminate()` may still send SIGTERM.
+
+        A guard changes that method for all children as it opens.
+        """
+
+        def on_sigterm(_signum: int) -> None:
+            if not self._terminated and not self._parent_has_guard():
+                self._terminate()
+
+        registry.subscribe(signal.SIGTERM, on_sigterm, urgent=True)
 
     def _remove_handlers(self) -> None:
         """Python prints a traceback for a signal that it catches just as it clears its handlers, at exit.
@@ -85,7 +110,7 @@ class _Shield:
             if registry.holds(signum, self._outlive):
                 _native.set_handler(signum, signal.SIG_IGN)
 
-    def _handle_signals_after_torch(self) -> None:
+    def handle_signals_after_torch(self) -> None:
         """torch sets its own SIGTERM handler, and then the worker's info, before the user's code runs."""
         from torch.utils.data import get_worker_info
 
@@ -94,12 +119,12 @@ class _Shield:
         def on_call(_frame: FrameType, _event: str, _arg: object) -> None:
             if get_worker_info() is not inherited:
                 sys.setprofile(profiler if callable(profiler) else None)
-                self._handle_signals()
+                self.handle_signals()
 
         inherited = get_worker_info()
         sys.setprofile(on_call)
 
-    def _handle_signals(self) -> None:
+    def handle_signals(self) -> None:
         for signum in self._signums:
             inherited = self._inherited[signum] = signal.getsignal(signum)
             if signum == signal.SIGTERM and (self._loads or not callable(inherited)):
@@ -113,7 +138,7 @@ class _Shield:
 
     def _outlive(self, signum: int, frame: FrameType | None) -> None:
         inherited = self._inherited[signum]
-        is_needed = _insisting_pid == os.getpid() or self._parent_has_guard()
+        is_needed = self._insists or self._parent_has_guard()
         if callable(inherited) and (self._terminated or not is_needed):
             inherited(signum, frame)  # So Ctrl-C outside a guard is a KeyboardInterrupt, as ever.
         elif signum != signal.SIGINT:
@@ -133,17 +158,14 @@ class _Shield:
     def _watch_parent(self) -> None:
         while os.getppid() == self._parent or is_alive(self._parent):  # A fork server's child has another.
             time.sleep(_POLL_S)
-        if registry.is_claimed(TERMINATE):  # A guard of the worker's own, which must get to save.
+        if registry.is_claimed(GUARD_IS_OPEN):  # A guard of the worker's own, which must get to save.
             os.kill(os.getpid(), signal.SIGTERM)
-        while registry.is_claimed(TERMINATE):
+        while registry.is_claimed(GUARD_IS_OPEN):
             time.sleep(_POLL_S)
         os._exit(0)
 
     def _parent_has_guard(self) -> bool:
-        """A guard claims `TERMINATE`, which Linux shows to other processes."""
-        with contextlib.suppress(OSError):
-            return _process.in_mask(self._parent, "SigCgt", TERMINATE)
-        return False
+        return _process.catches(self._parent, GUARD_IS_OPEN)
 
 
 def is_alive(pid: int) -> bool:

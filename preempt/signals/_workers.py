@@ -1,12 +1,12 @@
-"""Starting the workers of loaders, pools and managers behind a shield, and terminating them through it.
+"""The owner's side of the shield: starting workers behind it, and terminating them through it.
 
-`import preempt` patches `multiprocessing`, since pools are often made before the guard. A worker is a
-`Process` whose target comes from one of a few known modules, and all other children stay as they are. A fork
-hook would need no patch, but it cannot tell a worker from any other child, and never runs for a spawned one.
+A worker is a `multiprocessing.Process` whose target comes from a DataLoader, a pool or a manager. The owner
+blocks the job's signals while it starts one, which is then safe from its first instruction until `_shield`
+takes over. A fork hook would need no patch, but it cannot tell a worker from any other child, and it never
+runs for a spawned one.
 
-The parent blocks the signals while it starts a worker, which is then safe from its first instruction until
-`_shield` takes over. From then on `os.kill`, which every kind of `terminate()` ends in, gives a worker
-`TERMINATE` in place of SIGTERM.
+A shielded process outlives SIGTERM, so its `terminate()` must send `TERMINATE` instead. We change that method
+on each child, since any of them may call `shield_worker`. For a child with no shield it does what it did.
 """
 
 from __future__ import annotations
@@ -19,19 +19,20 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from preempt import _threads
+from preempt import _patches, _process, _threads
 from preempt import _torch_private as private
+from preempt._context import slurm_variables
 from preempt._imports import when_imported
+from preempt._log import log
 from preempt.config import Config, signal_number
-from preempt.errors import ConfigError
 from preempt.signals import _shield
 from preempt.signals._registry import on_main_thread, registry
-from preempt.signals._shield import FORCE, TERMINATE
+from preempt.signals._shield import FORCE, GUARD_IS_OPEN, TERMINATE
 
 _ALWAYS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT})
 _LOADERS = ("torch.utils.data.", "torchdata.stateful_dataloader.")
@@ -45,88 +46,108 @@ _POOLS = (
     "loky.process_executor",
     "joblib.externals.loky.process_executor",
 )
-_TRACKER_STARTERS = {
-    "multiprocessing": (
-        "multiprocessing.util",
-        "loky.backend.resource_tracker",
-        "joblib.externals.loky.backend.resource_tracker",
-    ),
-    "multiprocess": ("multiprocess.util",),
-}
+_PACKAGES = ("multiprocessing", "multiprocess")  # The second is a copy of the first, which `datasets` uses.
+_TRACKER_STARTERS = (
+    "multiprocessing.util",
+    "multiprocess.util",
+    "loky.backend.resource_tracker",
+    "joblib.externals.loky.backend.resource_tracker",
+)
 _FORCE_AFTER_S = 2.0
 
-_patched: set[str] = set()
-_of_guards: set[int] = set()
-"""The signals of this process's guards so far, whose warning may be an unusual one."""
-_unstarted: WeakKeyDictionary[Any, frozenset[int]] = WeakKeyDictionary()
-_started: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_signums: set[int] = set(_ALWAYS)
+"""What new workers outlive. It grows if a guard's warning is an unusual signal."""
 _starting = threading.RLock()
 
 
 def shield_worker(worker_id: int = 0) -> None:
     """Let the `multiprocessing` child that calls this outlive the signals that Slurm sends to its job.
 
-    It still obeys its parent's `terminate()`, and ends when its parent does. Workers of loaders and pools
-    need this only if they start before `import preempt`. It can serve as a `worker_init_fn`.
+    Call it first thing in a `Process` of your own, or give it to a loader as `worker_init_fn`, or to a pool
+    as `initializer`. Loaders and pools need that only if they start before the `Guard` is made, in a job
+    without `preempt run`. The child still obeys its parent's `terminate()`, and ends when its parent does.
+    In the main process this does nothing.
     """
-    if _shield.is_shielded():
-        _shield.insist()
-    else:
-        from preempt.signals._sender import obey_only_the_parent
+    for package in _imported_packages():
+        parent = package.parent_process()
+        if parent is not None:
+            signums = frozenset({*_signums, signal_number(Config().signal)})
+            _shield.shield_this_process(signums, parent.pid, package.current_process())
+            return
 
-        obey_only_the_parent(_signals())
+
+def shield_new_workers(signums: Iterable[int], holder: object = None) -> _patches.Undo:
+    """Workers that start from now on outlive the usual signals and `signums`.
+
+    That holds until the result is closed or `holder` is garbage collected, and else until the process ends.
+    """
+    _signums.update(map(int, signums))
+    return _PATCHES.hold(holder)
 
 
 @contextlib.contextmanager
 def shielding(signums: Iterable[int]) -> Iterator[None]:
     """While a guard is open: new workers outlive its `signums`, and all workers leave Ctrl-C to it."""
-    _of_guards.update(map(int, signums))
-    patch("multiprocessing")
     with contextlib.ExitStack() as undo:
-        if TERMINATE > 0 and on_main_thread():
-            undo.enter_context(registry.claim(TERMINATE, lambda *_: None, owner="", weak=True))
+        undo.enter_context(shield_new_workers(signums))
+        if sys.platform == "linux" and on_main_thread():
+            _adopt_earlier_children()
+            undo.enter_context(registry.claim(GUARD_IS_OPEN, _patches.nothing, owner="", weak=True))
         yield
 
 
-def patch(package: str) -> None:
-    """Shield the workers that `multiprocessing`, or its copy `multiprocess`, starts from now on."""
-    base = importlib.import_module(f"{package}.process").BaseProcess
-    if package in _patched or sys.platform != "linux":
-        return
-    _patched.add(package)
-    stock_init, stock_start = base.__init__, base.start
-
-    @functools.wraps(stock_init)
-    def init(process: Any, group: None = None, target: Any = None, *args: Any, **kwargs: Any) -> None:
-        home = str(getattr(target, "__module__", None))
-        if (loads := home.startswith(_LOADERS)) or home in _POOLS:
-            _unstarted[process] = signums = _signals()
-            target = functools.partial(_shield.run_worker, signums, os.getpid(), loads, target)
-        stock_init(process, group, target, *args, **kwargs)
-
-    @functools.wraps(stock_start)
-    def start(process: Any) -> None:
-        if process not in _unstarted:
-            return stock_start(process)  # type: ignore[no-any-return]
-        _patch_kill()
-        with _inherited_block(package, process, _unstarted.pop(process) | {TERMINATE}):
-            stock_start(process)
-        _started[process.pid] = process
-
-    base.__init__, base.start = init, start
-    for name in _TRACKER_STARTERS[package]:
-        when_imported(name, _patch_tracker_start)
+def _adopt_earlier_children() -> None:
+    """Children from before the patch have no shield, unless they have called `shield_worker`."""
+    children = [child for package in _imported_packages() for child in package.active_children()]
+    earlier = [child for child in children if not hasattr(child, _shield.OWNER_SENDS_TERMINATE)]
+    for child in earlier:
+        _terminate_through_the_shield(child, is_worker=False)
+    exposed = [child.name for child in earlier if not _process.catches(child.pid, TERMINATE)]
+    if exposed and "SLURM_JOB_ID" in slurm_variables():
+        log.warning(
+            "%s started before the Guard was made, so Slurm's signals will end them. If a training step "
+            "needs them, a stop cannot save. Start the job with `preempt run`, or make the Guard first.",
+            ", ".join(exposed),
+        )
 
 
-def is_worker(pid: int) -> bool:
-    return pid in _started
+def _imported_packages() -> list[Any]:
+    return [sys.modules[name] for name in _PACKAGES if name in sys.modules]
 
 
-def _signals() -> frozenset[int]:
-    signums = _ALWAYS | _of_guards
-    with contextlib.suppress(ConfigError):  # The guard will say so.
-        signums |= {signal_number(Config().signal)}
-    return frozenset(map(int, signums))
+def _patch(undo: contextlib.ExitStack) -> None:
+    def patch_start(package: Any) -> None:
+        start = functools.partial(_start, package)
+        undo.enter_context(_patches.wrapped(package.process.BaseProcess, "start", start))
+
+    def patch_tracker_start(module: Any) -> None:
+        if hasattr(module, "spawnv_passfds"):
+            undo.enter_context(_patches.wrapped(module, "spawnv_passfds", _start_program))
+
+    if sys.platform == "linux":
+        for name in _PACKAGES:
+            undo.callback(when_imported(name, patch_start))
+        for name in _TRACKER_STARTERS:
+            undo.callback(when_imported(name, patch_tracker_start))
+
+
+_PATCHES = _patches.SharedPatches(_patch)
+
+
+def _start(package: ModuleType, start: Any, process: Any) -> None:
+    target: Any = getattr(process, "_target", None)
+    home = str(getattr(target, "__module__", None))
+    loads = home.startswith(_LOADERS)
+    is_worker = loads or home in _POOLS
+    setattr(process, _shield.OWNER_SENDS_TERMINATE, True)
+    if is_worker:
+        signums = frozenset(_signums)
+        process._target = functools.partial(_shield.run_worker, signums, os.getpid(), loads, target)
+        with _inherited_block(package, process, signums | {TERMINATE}):
+            start(process)
+    else:
+        start(process)
+    _terminate_through_the_shield(process, is_worker=is_worker)
 
 
 @contextlib.contextmanager
@@ -139,14 +160,14 @@ def _blocked(signums: Iterable[int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _inherited_block(package: str, process: Any, signums: frozenset[int]) -> Iterator[None]:
+def _inherited_block(package: ModuleType, process: Any, signums: frozenset[int]) -> Iterator[None]:
     """`process`, started in the block, has the signals blocked from the start, across `exec` too."""
-    method = _start_method(sys.modules[package], process)
+    method = _start_method(package, process)
     with contextlib.ExitStack() as undo:
         if method == "forkserver":
             # Workers count as dead once their fork server is, so it must block the signals too. They get a
             # server of their own: all other children of the shared one would inherit its blocked signals.
-            if package != "multiprocessing" or not private.FORK_SERVER.available():
+            if package.__name__ != "multiprocessing" or not private.FORK_SERVER.available():
                 yield
                 return
             undo.enter_context(_starting)
@@ -154,7 +175,7 @@ def _inherited_block(package: str, process: Any, signums: frozenset[int]) -> Ite
         undo.enter_context(_blocked(signums))
         if method != "fork":
             # Starting the tracker unblocks SIGTERM and SIGINT in this thread.
-            importlib.import_module(f"{package}.resource_tracker").ensure_running()
+            importlib.import_module(f"{package.__name__}.resource_tracker").ensure_running()
             signal.pthread_sigmask(signal.SIG_BLOCK, signums)
         yield
 
@@ -167,31 +188,33 @@ def _start_method(package: ModuleType, process: Any) -> str | None:
     return package.get_start_method() if isinstance(process, package.Process) else None
 
 
-def _patch_tracker_start(module: Any) -> None:
+def _start_program(spawn: Any, path: Any, args: Any, *rest: Any, **options: Any) -> Any:
     """A resource tracker ignores SIGTERM and SIGINT, but not the warning. It starts no programs."""
-    stock = getattr(module, "spawnv_passfds", None)
-
-    def spawn(path: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        with _blocked(_signals() if "resource_tracker import main" in str(args[-1]) else ()):
-            return stock(path, args, *rest, **options)  # type: ignore[misc]
-
-    if stock is not None:
-        module.spawnv_passfds = spawn
+    is_a_tracker = "resource_tracker import main" in str(args[-1])
+    with _blocked(_signums if is_a_tracker else ()):
+        return spawn(path, args, *rest, **options)
 
 
-@functools.cache
-def _patch_kill() -> None:
-    stock = os.kill
+def _terminate_through_the_shield(process: Any, *, is_worker: bool) -> None:
+    """We change the handle of the process, since Python calls that one directly for its daemons at exit."""
+    handle = getattr(process, "_popen", None)
+    if handle is not None and "terminate" not in vars(handle):
+        # With a strong reference, only the garbage collector would close the handle's descriptors.
+        terminate = functools.partial(_terminate, weakref.ref(handle), is_worker)
+        _patches.replaced(handle, "terminate", terminate)
 
-    @functools.wraps(stock)
-    def kill(pid: int, signum: int, /) -> None:
-        if signum != signal.SIGTERM or not is_worker(pid):
-            return stock(pid, signum)
-        stock(pid, TERMINATE)
-        _force_later(pid)
 
-    kill.__module__ = "os"  # Where pickle finds it.
-    os.kill = kill
+def _terminate(reference: weakref.ref[Any], is_worker: bool) -> None:
+    handle: Any = reference()
+    if handle.returncode is not None:
+        return
+    if not is_worker and not _process.catches(handle.pid, TERMINATE):
+        type(handle).terminate(handle)
+    # We look again, since the child may have called `shield_worker` just before that SIGTERM came.
+    if is_worker or _process.catches(handle.pid, TERMINATE):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(handle.pid, TERMINATE)
+            _force_later(handle.pid)
 
 
 def _force_later(pid: int) -> None:
@@ -213,7 +236,6 @@ def _force_later(pid: int) -> None:
 def _forget() -> None:
     global _starting
     _starting = threading.RLock()
-    _started.clear()
 
 
 os.register_at_fork(after_in_child=_forget)

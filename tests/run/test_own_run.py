@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import datetime
-import itertools
 import json
 import os
 import re
@@ -40,11 +39,10 @@ def stage(stop_at):
     return train(seed=seed, stop_at=stop_at)
 """
 NO_ERROR = contextlib.nullcontext()
-FOLDER_NUMBERS = itertools.count()
 
 
 def undisturbed(trainings):
-    return [train(**each, dir=f"alone/{next(FOLDER_NUMBERS)}")[0] for each in trainings]
+    return [train(**each, dir=f"alone/{len(list(Path().glob('alone/*')))}")[0] for each in trainings]
 
 
 @pytest.mark.parametrize("processes", ["one", "one each"])

@@ -11,7 +11,8 @@ import preempt
 torch.manual_seed(0)
 loader = torch.utils.data.DataLoader(torch.arange(100.0), num_workers=1)
 state = {"sum": 0.0}
-with multiprocessing.get_context("fork").Pool(1) as pool, preempt.Guard() as guard:
+guard = preempt.Guard()
+with multiprocessing.get_context("fork").Pool(1) as pool, guard:
     guard.resume(state=state)
     program = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
     guard.on_checkpoint(lambda _: pool.apply_async(int).get(30))

@@ -1,6 +1,7 @@
 """A loop whose step 3 is in the hands of helper processes when its whole tree is signalled.
 
-Arguments: the start method, whether the helpers are made `before` or `inside` the guard, and the signal.
+Arguments: the start method, when the helpers are made, and the signal. They are made `first` of all,
+`before` the guard's block but after `Guard()`, or `inside` the block.
 """
 
 import concurrent.futures
@@ -34,8 +35,10 @@ if __name__ == "__main__":
     method, when, name = sys.argv[1:]
     context, root = multiprocessing.get_context(method), os.getsid(0)
     with contextlib.ExitStack() as stack:
-        helpers = make_helpers(stack, context) if when == "before" else None
-        guard = stack.enter_context(preempt.Guard(dir="run"))
+        helpers = make_helpers(stack, context) if when == "first" else None
+        guard = preempt.Guard(dir="run")
+        helpers = make_helpers(stack, context) if when == "before" else helpers
+        stack.enter_context(guard)
         pool, executor, manager = helpers or make_helpers(stack, context)
         shared = manager.dict()
         guard.resume()

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,9 +25,14 @@ USUAL = [
     ("fork", "before", "SIGTERM", False),
     ("spawn", "before", "SIGUSR2", False),
     ("forkserver", "inside", "SIGTERM", False),
-    ("spawn", "inside", "SIGTERM", True),
+    ("spawn", "first", "SIGTERM", True),
+    ("fork", "first", "SIGTERM", True),
 ]
-GRID = itertools.product(("fork", "spawn", "forkserver"), ("before", "inside"), CODES, (False, True))
+GRID = [
+    (method, when, name, supervised)
+    for method, name in itertools.product(("fork", "spawn", "forkserver"), CODES)
+    for when, supervised in (("first", True), ("inside", True), ("before", False), ("inside", False))
+]
 
 
 def saved_steps(sandbox):
@@ -50,15 +56,16 @@ def test_pools_executors_and_managers_reach_the_save(sandbox, method, when, name
 
 
 def with_no_guard(sandbox, body):
-    """Runs `body` cold and without torch, in a script that has only imported preempt."""
+    """Runs `body` cold and without torch, in a script that has the shield and no open guard."""
     script = sandbox.folder / "script.py"
     lines = "".join(f"    {line}\n" for line in body.strip().splitlines())
     script.write_text(
-        "import preempt\nimport ctypes, multiprocessing as mp, os, signal, subprocess, sys, time\n"
+        "from preempt.signals._workers import shield_new_workers\n"
+        "import ctypes, multiprocessing as mp, os, signal, subprocess, sys, time\n"
         "def busy(call):\n    open('busy', 'w').close()\n    eval(call)\n"
         "def start(pool, call):\n    result = pool.apply_async(busy, (call,))\n"
         "    while not os.path.exists('busy'):\n        time.sleep(0.01)\n    return result\n"
-        f"if __name__ == '__main__':\n{lines}"
+        f"if __name__ == '__main__':\n    shield_new_workers([])\n{lines}"
     )
     return sandbox.start("env", "--default-signal=INT", sys.executable, script)
 
@@ -101,8 +108,10 @@ def test_a_worker_catches_no_signal_while_python_shuts_down(sandbox):
     script = sandbox.folder / "script.py"
     script.write_text(
         """
-import atexit, multiprocessing as mp, shutil, preempt
+import atexit, multiprocessing as mp, shutil
+from preempt.signals._workers import shield_new_workers
 if __name__ == "__main__":
+    shield_new_workers([])
     pool = mp.get_context("spawn").Pool(1)
     pool.apply(shutil.copy, ("/proc/self/status", "working"))
     pool.close()
@@ -135,12 +144,48 @@ while worker in mp.active_children():
     assert job.wait() == 0 and "KeyboardInterrupt" in job.output, job.output
 
 
-def test_importing_preempt_loads_next_to_nothing(sandbox):
-    code = (
-        "import sys, preempt; print(*sorted(n for n in sys.modules if n.startswith(('preempt', 'multip'))))"
-    )
-    job = sandbox.start(sys.executable, "-c", code)
-    assert job.wait() == 0 and job.output.split() == ["preempt", "preempt._imports"]
+def test_terminated_workers_leave_no_descriptor_to_the_garbage_collector(sandbox):
+    body = """
+import gc
+gc.disable()
+counts = []
+for _ in range(3):
+    child = mp.Process(target=time.sleep, args=(300,))
+    child.start()
+    child.terminate()
+    child.join(30)
+    assert child.exitcode == -signal.SIGTERM
+    counts.append(len(os.listdir("/proc/self/fd")))
+assert len(set(counts)) == 1, counts
+"""
+    job = with_no_guard(sandbox, body)
+    assert job.wait() == 0, job.output
+
+
+def use_loky():
+    from joblib.externals.loky import get_reusable_executor
+
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        executor = get_reusable_executor(1)
+        worker = executor.submit(os.getpid).result(60)
+        try:
+            while guard.steps < 1000:
+                if guard.steps == 2:
+                    subprocess.run(["sh", "-c", "trap '' TERM USR1; kill -USR1 0; kill 0"], check=True)
+                assert executor.submit(os.getpid).result(60) == worker
+                guard.step()
+        finally:
+            (process,) = (each for each in multiprocessing.active_children() if each.pid == worker)
+            process.terminate()
+            wait_for(lambda: not psutil.pid_exists(worker) or process.exitcode is not None)
+            print("the worker has obeyed")
+
+
+def test_lokys_workers_outlive_the_jobs_signals_and_obey_their_owner(sandbox):
+    job = sandbox.call(use_loky)
+    assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
+    assert "the worker has obeyed" in job.output and "resource_tracker" not in job.output
 
 
 def produce(requests, answers):
@@ -149,22 +194,47 @@ def produce(requests, answers):
         answers.put(requests.get())
 
 
-def need_a_process():
+def need_a_process(when):
     requests, answers = multiprocessing.Queue(), multiprocessing.Queue()
-    multiprocessing.Process(target=produce, args=(requests, answers), daemon=True).start()
-    with preempt.Guard(dir="run") as guard:
-        guard.resume()
-        while guard.steps < 1000:
-            if guard.steps == 2:
-                subprocess.run(["sh", "-c", "trap '' TERM; kill 0"], check=True)
-            requests.put(guard.steps)
-            assert answers.get(timeout=30) == guard.steps
-            guard.step()
+    child = multiprocessing.Process(target=produce, args=(requests, answers), daemon=True)
+    if when == "first":
+        child.start()
+    guard = preempt.Guard(dir="run")
+    if when == "before":
+        child.start()
+    try:
+        with guard:
+            guard.resume()
+            while guard.steps < 1000:
+                if guard.steps == 2:
+                    subprocess.run(["sh", "-c", "trap '' TERM; kill 0"], check=True)
+                requests.put(guard.steps)
+                assert answers.get(timeout=30) == guard.steps
+                guard.step()
+    finally:
+        child.terminate()
+        child.join(30)
+        print("the child has ended with", child.exitcode)
 
 
-def test_a_process_of_the_scripts_own_can_shield_itself(sandbox):
-    job = sandbox.call(need_a_process)
+@pytest.mark.parametrize("when", ["first", "before"])
+def test_a_process_of_the_scripts_own_can_shield_itself_and_still_obeys(sandbox, when):
+    job = sandbox.call(need_a_process, when)
     assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
+    assert "the child has ended with -15" in job.output
+
+
+def start_pools_first():
+    with multiprocessing.Pool(1), multiprocessing.Pool(1, preempt.shield_worker) as shielded:
+        shielded.apply(int)
+        with preempt.Guard(dir="run") as guard:
+            guard.resume()
+
+
+def test_in_a_job_the_guard_names_the_workers_that_have_no_shield(sandbox):
+    job = sandbox.call(start_pools_first, env={"SLURM_JOB_ID": "1"})
+    assert job.wait() == 0, job.output
+    assert re.search(r"preempt: \w+Worker-1 started before the Guard", job.output), job.output
 
 
 @pytest.mark.parametrize("needs_a_program", [False, True])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from preempt.signals._workers import shield_worker
-from tests.support.processes import WITHOUT_PREEMPT, wait_for
+from tests.support.processes import wait_for
 
 
 @pytest.mark.parametrize(
@@ -16,16 +16,16 @@ from tests.support.processes import WITHOUT_PREEMPT, wait_for
         ("fork", "guard", "terminated"),
         ("fork", "guard", "killed"),
         ("fork", "init", "terminated"),
-        ("fork", "init after an import", "terminated"),
-        ("spawn", "init after an import", "terminated"),
+        ("fork", "init, and no guard", "terminated"),
+        ("spawn", "init, and no guard", "terminated"),
         ("spawn", "guard", "terminated"),
         ("spawn", "init", "terminated"),
         ("forkserver", "guard", "killed"),
     ],
 )
 def test_a_worker_outlives_outside_signals_but_not_its_parent(sandbox, method, how, ending):
-    script, preload = Path(__file__).with_name("workers_job.py"), [WITHOUT_PREEMPT] * (how == "init")
-    job = sandbox.python(script, method, how, ending, env={"PREEMPT_SIGNAL": "HUP"}, preload=preload)
+    script = Path(__file__).with_name("workers_job.py")
+    job = sandbox.python(script, method, how, ending, env={"PREEMPT_SIGNAL": "HUP"})
     assert job.wait() == (-signal.SIGKILL if ending == "killed" else 0), job.output
     pid = int(job.output.split("worker ")[1].split()[0])
     wait_for(lambda: pid not in [process.pid for process in sandbox.survivors()], "the worker to end", 10)

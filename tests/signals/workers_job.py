@@ -19,7 +19,7 @@ def signal_from_outside(*pids):
 
 
 def shield_late(worker_id):
-    import preempt  # Unless the parent has too, this worker has started with no shield.
+    import preempt
 
     preempt.shield_worker(worker_id)
 
@@ -33,10 +33,11 @@ if __name__ == "__mp_main__":
 if __name__ == "__main__":
     from torch.utils.data import DataLoader
 
-    if how == "guard":
-        from preempt.signals._workers import shielding
+    from preempt.signals._workers import shielding
 
-    with shielding([signal.SIGHUP]) if how == "guard" else contextlib.nullcontext():
+    with contextlib.ExitStack() as guard:
+        if how == "guard":
+            guard.enter_context(shielding([signal.SIGHUP]))
         init = None if how == "guard" else shield_late
         loader = DataLoader(range(9), num_workers=1, multiprocessing_context=method, worker_init_fn=init)
         batches = iter(loader)
@@ -44,6 +45,10 @@ if __name__ == "__main__":
         if how == "guard":
             signal_from_outside(worker.pid)
         next(batches)
+        if how == "init, and no guard":  # The owner's terminate() is then a plain SIGTERM.
+            SIGNALS = SIGNALS[1:]
+        elif how == "init":
+            guard.enter_context(shielding([signal.SIGHUP]))
         with open(f"/proc/{worker.pid}/stat") as stat:
             server = {int(stat.read().rpartition(")")[2].split()[1])} - {os.getpid()}
         signal_from_outside(worker.pid, *server)

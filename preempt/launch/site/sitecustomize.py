@@ -64,7 +64,7 @@ def _report_error(channel):
     # type: (str) -> None
     error = getattr(sys, "last_value", None)
     if isinstance(error, Exception):
-        _load("supervisor_link").report_error(channel, error)
+        _load("supervisor_link").report_error(channel, _load("../../_faults").causes(error))
 
 
 def _add_callback(module):
@@ -75,6 +75,16 @@ def _add_callback(module):
         sys.stderr.write("preempt: --auto needs preempt-slurm to be installed for " + sys.executable + "\n")
     else:
         preempt_auto.patch_transformers(module)
+
+
+def _shield_workers(_package):
+    # type: (ModuleType) -> None
+    """A pool or a loader's workers are often started before the script has made its guard."""
+    try:
+        from preempt.signals._workers import shield_new_workers
+    except Exception:  # No guard can run in this Python, and its program must go on as without us.
+        return
+    shield_new_workers(map(int, os.environ.get("_PREEMPT_SURVIVE", "").split()))
 
 
 def _seed_when_imported(channel):
@@ -135,6 +145,10 @@ def _prepare():
         return
     if channel:
         _link(channel)
+    if channel and sys.version_info >= (3, 10):
+        when_imported = _load("../../_imports").when_imported
+        when_imported("multiprocessing", _shield_workers)
+        when_imported("multiprocess", _shield_workers)
     if channel and os.environ.get("_PREEMPT_SEEDS"):
         _seed_when_imported(channel)
     if os.environ.get("_PREEMPT_AUTO"):

@@ -64,28 +64,16 @@ def _quoted_names(words: list[str]) -> list[str]:
     return []
 
 
-def report_error(folder: str, error: BaseException) -> None:
-    """An exit code of 1 does not tell a bug from a broken GPU, which shows most often before any guard."""
+def report_error(folder: str, errors: list[BaseException]) -> None:
+    """An exit code of 1 does not tell a bug from a broken GPU, which shows most often before any guard.
+
+    `errors` are the one that has ended the process, and those that have led to it.
+    """
     with contextlib.suppress(Exception):  # Even `str` may fail, on an exception of the program's own.
-        text = "\n".join(_shorten(f"{type(each).__name__}: {each}") for each in _with_causes(error))
+        text = "\n".join(_shorten(f"{type(each).__name__}: {each}") for each in errors[:_MAX_ERRORS])
         link, _ = _connect(folder)
         with link:
             link.send(json.dumps([f"error-{os.getpid()}", {"text": text}]).encode())
-
-
-def _with_causes(error: BaseException) -> list[BaseException]:
-    """`error`, what has led to it, and the members of exception groups: the nearest first, and each once."""
-    found = [error]
-    for each in found:
-        members = getattr(each, "exceptions", None)
-        for other in (each.__cause__ or each.__context__, *(members if isinstance(members, tuple) else ())):
-            if (
-                len(found) < _MAX_ERRORS
-                and isinstance(other, BaseException)
-                and id(other) not in map(id, found)
-            ):
-                found.append(other)
-    return found
 
 
 def _shorten(text: str) -> str:

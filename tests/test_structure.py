@@ -11,7 +11,7 @@ from tests.support.processes import ROOT
 
 # A package may import only from those in earlier rows.
 LAYERS = [
-    {"_faults", "_patches", "_supervisor_search", "_waits"},
+    {"_faults", "_patches", "_stacks", "_supervisor_search", "_waits"},
     {
         "notice",
         "_imports",
@@ -117,6 +117,12 @@ def test_the_code_that_calls_slurm_is_in_one_package_that_needs_no_torch(sandbox
     names = ", ".join(name for name in modules() if package(name) == "slurm")
     process = sandbox.start("python", "-c", f"import sys, {names}; sys.exit('torch' in sys.modules)")
     assert process.wait() == 0, process.output
+
+
+def test_only_one_module_looks_for_an_errors_causes_and_only_the_checkpoints_hash():
+    assert {name for name, node in nodes(ast.Attribute) if node.attr == "__context__"} == {"preempt._faults"}
+    hashing = {name for name, node in nodes(ast.Import) if node.names[0].name == "xxhash"}
+    assert set(map(package, hashing)) == {"checkpoint"}
 
 
 def test_three_parties_end_a_job():

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dis
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,11 +17,11 @@ from typing import Any
 import torch
 
 from preempt._exact import rng
+from preempt._script.source import may_change_something
 
 _COUNTS = ("last_epoch", "last_batch_iteration")  # The second is DeepSpeed's.
 _HORIZONS = ("T_max", "total_steps", "total_iters")
 _PROBED_STEPS = sorted({int(1.25**power) for power in range(63)})  # From 1 to a million.
-_WRITES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR")
 
 
 def unwrap(candidate: Any) -> Any:
@@ -179,7 +177,7 @@ def _settings(scheduler: Any) -> Iterator[str]:
 
 def _curve(function: Any) -> str:
     """Some values of a `LambdaLR`'s function. Its number of steps may be in a closure, or anywhere else."""
-    if _may_change_something(function):
+    if may_change_something(function):
         return ""
 
     def value_at(step: int) -> str:
@@ -190,12 +188,3 @@ def _curve(function: Any) -> str:
 
     values = rng.undisturbed(lambda: [value_at(step) for step in _PROBED_STEPS])
     return " ".join(values) if len(set(values)) > 1 else ""
-
-
-def _may_change_something(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    if code is None or {"next", "pop", "append", "print"} & set(code.co_names):
-        return True
-    return any(each.opname in _WRITES for each in dis.get_instructions(code))

@@ -7,8 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from preempt import _rank
-from preempt._lifecycle import stacks
+from preempt import _rank, _stacks
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._lifecycle.phases import Finished, Joined
@@ -223,9 +222,9 @@ class Coordinator:
 
     def own_failure(self) -> str | None:
         """The error over which this rank has left its group: a `finally` does that before we see it."""
-        if not self.group_destroyed or (error := stacks.error_in_flight()) is None:
+        if not self.group_destroyed or (error := group.error_in_flight()) is None:
             return None
-        return f"{self._lifecycle.name} failed: {stacks.summary(error)}"
+        return f"{self._lifecycle.name} failed: {_stacks.summary(error)}"
 
 
 def _check_alike(configs: list[dict[str, Any]]) -> None:

@@ -15,9 +15,9 @@ import threading
 import time
 from pathlib import Path
 
-from preempt import _faults, _rank, _threads
+from preempt import _faults, _rank, _stacks, _threads
 from preempt._faults import Fault
-from preempt._lifecycle import hung_exit, stacks, wandb_service
+from preempt._lifecycle import hung_exit, wandb_service
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalizer import Finalizer
@@ -104,7 +104,7 @@ class FailureHandler:
         if error is not None and life.event(Failure) is None:
             self._await_a_signal()
             if broken:
-                coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
+                coordinator.report(None, f"a collective failed on {life.name}: {_stacks.summary(error)}")
             else:
                 self._report(error, Origin.NOTICED if ours else Origin.RAISED)
         outcome = self._outcome()
@@ -134,7 +134,7 @@ class FailureHandler:
     def _report(self, error: BaseException, origin: Origin) -> None:
         """Only the script's own errors end the job for good."""
         life, fault = self._lifecycle, _faults.of_error(error)
-        kind, text = FailureKind.FAILED, f"{life.name} failed: {stacks.summary(error)}"
+        kind, text = FailureKind.FAILED, f"{life.name} failed: {_stacks.summary(error)}"
         if isinstance(error, SystemExit) and error.code == AGAIN:
             life.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
             text = f"{life.name} exited with 75, which saves nothing: request_stop() does"
@@ -165,7 +165,7 @@ class FailureHandler:
             return self.abort()
         try:
             if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
-                self._disk.run(lambda: log.error("%s is at:\n%s", life.name, stacks.dump()))
+                self._disk.run(lambda: log.error("%s is at:\n%s", life.name, _stacks.dump()))
             # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
             notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
             trouble = None if self._is_only_a_stop() else failure
@@ -199,7 +199,7 @@ class FailureHandler:
             return
         if child_died:
             log.error("%s", outcome.detail)
-        elif error := stacks.error_in_flight():
+        elif error := group.error_in_flight():
             log.error("%s was still handling an error", life.name, exc_info=error)
         force_exit(outcome.code, lambda: self._clean_up(outcome), within_s=10.0)
 

@@ -8,17 +8,16 @@ user's that ours has displaced is remembered, and runs once the job is saved and
 from __future__ import annotations
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import signal
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from preempt import _stacks
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._log import log
 from preempt._outcome import Outcome
@@ -32,12 +31,6 @@ _NEVER_RUN = ("submitit.", "lightning.", "pytorch_lightning.", "lightning_fabric
 _INTERRUPT = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
 # Their handlers hear of each worker that ends, or of SIGCONT, and never exit with 0.
 _HARMLESS = ("torch.", "submitit.")
-
-
-def _code_of(handler: Any) -> object:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    return getattr(handler, "__code__", None)
 
 
 class SignalHandlers:
@@ -104,14 +97,9 @@ class SignalHandlers:
     def signal_behind(self, error: BaseException) -> str | None:
         """The name of a signal since the last safe point whose handler may have raised `error`."""
         signum, handler, point = self._foreign or (0, None, -1)
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-        if point != self._lifecycle.gate.point or not frames:
-            return None
-        # We may have looked only after the handler had replaced itself. Its argument then gives it away.
-        code = _code_of(handler)
-        arguments = (value for frame in frames for value in frame.f_locals.values())
-        entered = any(frame.f_code is code for frame in frames) or FrameType in map(type, arguments)
-        return _registry.name(signum) if entered or code is None else None
+        if point == self._lifecycle.gate.point and _stacks.may_come_from_handler(error, handler):
+            return _registry.name(signum)
+        return None
 
     def others_had_a_stop(self) -> bool:
         """Outside `managed`: whether the script's own handler may have ended its loop. A supervisor knows."""

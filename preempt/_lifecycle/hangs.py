@@ -7,8 +7,7 @@ timeout names no rank, and on NCCL it aborts the process.
 
 from __future__ import annotations
 
-from preempt import _threads
-from preempt._lifecycle import stacks
+from preempt import _stacks, _threads
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.lifecycle import Lifecycle
 from preempt._log import log
@@ -57,5 +56,5 @@ class HangWatch:
         who = f"The others wait for {life.name}, which" if is_behind else f"Rank {life.rank} ({life.host})"
         # On a thread, as the stacks come from source files, on a disk that may be what hangs.
         _threads.start(
-            "stacks", lambda: log.warning("%s%s. %s is at:\n%s", finding, usual, who, stacks.dump())
+            "stacks", lambda: log.warning("%s%s. %s is at:\n%s", finding, usual, who, _stacks.dump())
         )

@@ -7,6 +7,7 @@ coarse, so each answer is used only together with what the running script shows.
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
@@ -19,6 +20,7 @@ from typing import Any
 
 from preempt._script import frames
 
+_WRITES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR")
 _COMMAND = "<python -c>"
 _CLOCKS = {"time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"}
 _CLOCKS |= {"time_ns", "monotonic_ns", "perf_counter_ns"}
@@ -358,3 +360,13 @@ def _chain(node: ast.expr) -> Iterator[tuple[str, int]]:
         if last_name(node) == "data":
             suffix = ".data"
         node, depth = node.value, depth + 1
+
+
+def may_change_something(function: Any) -> bool:
+    """Whether a call of the user's function may do more than return a value."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None or {"next", "pop", "append", "print"} & set(code.co_names):
+        return True
+    return any(each.opname in _WRITES for each in dis.get_instructions(code))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 from preempt import _device as devices
@@ -18,6 +19,13 @@ _BROKEN = re.compile(
     r"|ncclRemoteError|ncclSystemError|was aborted|failed to recv",
     re.IGNORECASE,
 )
+
+
+def error_in_flight() -> Exception | None:
+    """The error whose `finally` or `except` clauses the main thread is running, if it is the user's own."""
+    held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
+    return error if isinstance(error, Exception) and not is_broken_collective(error) else None
 
 
 def is_broken_collective(error: BaseException | None) -> bool:

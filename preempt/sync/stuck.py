@@ -10,11 +10,10 @@ import contextlib
 import json
 import math
 import sys
-import threading
 from collections.abc import Collection
 from typing import Any
 
-from preempt import _rank
+from preempt import _rank, _stacks
 from preempt import _torch_private as private
 from preempt._torch_versions import group_key, records_gloo_collectives
 from preempt.sync import group
@@ -98,5 +97,4 @@ def _unfinished() -> Unfinished:
 
 
 def in_a_collective() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_CALLERS)
+    return _stacks.main_threads_module().startswith(_COLLECTIVE_CALLERS)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
 import traceback
+from types import FrameType
 from typing import Any
-
-from preempt.sync import group
 
 
 def summary(error: BaseException) -> str:
@@ -31,8 +31,21 @@ def dump() -> str:
     ).rstrip()
 
 
-def error_in_flight() -> Exception | None:
-    """The error whose `finally` or `except` clauses the main thread is running, if it is the user's own."""
-    held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-    error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
-    return error if isinstance(error, Exception) and not group.is_broken_collective(error) else None
+def main_threads_module() -> str:
+    """The name of the module whose code the main thread is running."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "" if frame is None else str(frame.f_globals.get("__name__"))
+
+
+def may_come_from_handler(error: BaseException, handler: Any) -> bool:
+    """Whether a signal's `handler` may have raised `error` below the frame that has caught it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    if not frames:
+        return False
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    code = getattr(handler, "__code__", None)
+    if code is None or any(frame.f_code is code for frame in frames):
+        return True
+    # We may have looked only after the handler had replaced itself. Its argument then gives it away.
+    return any(type(value) is FrameType for frame in frames for value in frame.f_locals.values())

@@ -1,18 +1,20 @@
-"""`preempt doctor`: reads an sbatch script and the cluster's settings, and predicts what a stop would do.
+"""`preempt doctor`: a linter for sbatch scripts.
+
+It asks one question of each line that starts training: is `preempt run` where Slurm's signal arrives? It does
+not work out what a script would do. It knows a few forms, and reports all else as not followed.
 
 `examine` is the entry point, and works in three stages.
 
-Reading. `source` reads the file, `directives` its `#SBATCH` lines, `shell` its commands, and `syntax` how
-they nest. `launch` picks the commands that start training, and `code` reads the guard's options from their
-Python. `site` asks Slurm for its settings, and `saves` finds how long earlier saves took. A `JobPlan` holds
-all of this for one launch line.
+Reading. `source` reads the files, `directives` the `#SBATCH` lines, and `shell` the commands, whose words
+come from `variables`. `reader` sorts the commands by the names in `programs`, and makes a `Launch` of each
+that starts training. `code` looks for the guard in its Python. `site` asks Slurm for its settings, and
+`saves` finds how long earlier saves took. A `JobPlan` holds all of this for one launch line.
 
-Predicting. `forecast` lists what can happen to the job. `interpreter` follows the script through each of
-these, with `conditions` for its tests, `job_model` for Slurm and the guard, and `signal_path` for the
-processes between them.
+Judging. `outcomes` has the table of what each kind of stop does. `checks`, `folders` and `exit_code` give the
+findings.
 
-Advising. `checks`, `shell_checks` and `own_handling` turn a forecast into findings, with edits from
-`remedies`. tests/doctor/truth holds the predictions and the edits against the real Slurm.
+Advising. `remedies` gives the edit of a launch line. tests/doctor/truth compares the outcomes and the edits
+with a real Slurm.
 """
 
 __all__: list[str] = []

@@ -13,8 +13,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 from preempt._doctor.report import Finding, TextChange
-from preempt._doctor.shell import Word
 from preempt._doctor.source import ScriptText
+from preempt._doctor.variables import Word
 from preempt.config import signal_number
 from preempt.errors import ConfigError
 from preempt.launch import srun
@@ -72,8 +72,8 @@ class Request:
     reservation: bool = False
 
     def __str__(self) -> str:
-        flags = "R" * self.reservation + "B" * self.batch
-        return f"--signal={flags + ':' if flags else ''}{self.signal}@{self.lead_s}"
+        flags = {(True, True): "RB:", (True, False): "R:", (False, True): "B:", (False, False): ""}
+        return f"--signal={flags[self.reservation, self.batch]}{self.signal}@{self.lead_s}"
 
 
 def parse_request(text: str) -> Request:
@@ -90,9 +90,13 @@ def parse_request(text: str) -> Request:
     return Request(name, 60 if found[4] is None else int(found[4] or 0), "B" in flags, "R" in flags)
 
 
-def exports(text: str) -> dict[str, str]:
-    """The variables that an `--export` sets."""
-    return dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", text))
+def exported(option: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The environment after an `--export`. Without ALL, we no longer know the options that it held."""
+    kept = dict(env)
+    named = option.split(",")
+    if "ALL" not in option.upper().split(","):
+        kept.update({name: f"${name}" for name in env if name.startswith("PREEMPT_") and name not in named})
+    return kept | dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", option))
 
 
 def appends(mode: str) -> bool:
@@ -171,9 +175,10 @@ class Directives:
 
     def change(self, name: str, new: str) -> tuple[TextChange, ...]:
         """The change that puts `new` in place of an option, or adds it. None if a variable sets it."""
-        if not (option := self.get(name)):
-            return (TextChange.line(self._next_line, f"#SBATCH {new}"),)
-        return () if option.variable else (TextChange.replace(option.start, option.end, new),)
+        option = self.get(name)
+        if not option:
+            return (TextChange(self._next_line, self._next_line, f"#SBATCH {new}", adds_line=True),)
+        return () if option.variable else (TextChange(option.start, option.end, new),)
 
     def _after(self, offset: int) -> int:
         return min(self._source.line_end(offset) + 1, len(self._source.text))
@@ -227,27 +232,25 @@ class Directives:
         line = None if offset is None else self._source.line(offset)
         self.findings.append(Finding("error", "bad-directive", f"sbatch refuses {what}", line))
 
-    def ignored(self, comments: list[Word]) -> Iterator[Finding]:
-        """Findings for the comments that look like directives, but that sbatch passes over in silence."""
-        for comment in comments:
-            start = self._source.line_start(comment.start)
-            written = self._source.text[start : comment.end]
+    def ignored(self, comments: list[tuple[int, int]]) -> Iterator[Finding]:
+        """Findings for the comments that look like directives, but that sbatch passes over in silence.
+
+        They come with no edit, since the job may work only because the option is ignored.
+        """
+        for start, end in comments:
+            written = self._source.text[self._source.line_start(start) : end]
             if not re.match(r"\s*#SBATCH\s+-", written, re.IGNORECASE):
                 continue
-            meant = "#SBATCH" + comment.text[len("#SBATCH") :]
-            changes: tuple[TextChange, ...] = (TextChange.replace(start, comment.end, meant),)
-            if comment.start > self.header_end:
-                why = f"it comes after the first command, on line {self._source.line(self.header_end)}"
-                changes = (
-                    TextChange.replace(start, comment.end, ""),
-                    TextChange.line(self._next_line, meant),
+            if start > self.header_end:
+                fix = (
+                    f"Move it above the first command, which is on line {self._source.line(self.header_end)}."
                 )
-            elif written != meant:
-                why = "#SBATCH must start the line, in capitals"
+            elif not written.startswith("#SBATCH"):
+                fix = "Write #SBATCH at the very start of the line, and in capitals."
             else:
                 continue
-            message = f"sbatch ignores this line: {why}."
-            yield Finding("warning", "ignored-directive", message, self._source.line(start), changes)
+            message = f"sbatch ignores this line. {fix}"
+            yield Finding("warning", "ignored-directive", message, self._source.line(start))
 
 
 def _starts_component(word: str) -> bool:

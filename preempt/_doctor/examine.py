@@ -7,25 +7,27 @@ import functools
 import math
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from preempt._doctor import checks, code, launch, saves, shell, shell_checks, site, source, syntax
-from preempt._doctor.directives import Directives, exports
-from preempt._doctor.forecast import EVENTS, Forecast
-from preempt._doctor.launch import Launch, Layer
+from preempt._doctor import checks, folders, outcomes, programs, remedies, saves, site, source
+from preempt._doctor.code import PythonFiles, TrainingCode
+from preempt._doctor.directives import Directives, exported
+from preempt._doctor.exit_code import ExitCodeCheck
+from preempt._doctor.launch import Launch
 from preempt._doctor.plan import JobPlan
-from preempt._doctor.report import Finding, Prediction, Report, TextChange
+from preempt._doctor.reader import ScriptReader
+from preempt._doctor.report import Finding, Prediction, Report
 from preempt._doctor.source import Files, ScriptText
+from preempt._doctor.variables import Scope
 from preempt.config import Config, given, suggest
 from preempt.errors import ConfigError, PreemptError
 
 _SEVERITIES = ("error", "warning", "note")
-_REACH = {
-    "task": "each task alone",
-    "group": "each task's process group",
-    "tree": "all of a task's processes",
-}
+_RECIPE = "srun preempt run -- python train.py"
+_DECISIVE_OPTIONS = {"mode", "signal", "requeue", "chain"}
+_LINES_SHOWN = 5
 
 
 def examine(
@@ -41,150 +43,181 @@ def examine(
     measured = saves.in_folder(run_dir) if run_dir else None
     text, findings = source.load(script) if script else (_recommended_script(Config(stated)), [])
     directives = Directives(text, os.environ)
+    cluster = _ask_cluster(directives, partition, findings)
 
+    work_dir = Path(directives.value("chdir") or ".")
+    files = Files(work_dir, script.parent if script else work_dir)
+    reader = _read(text, files, _job_environment(directives, work_dir))
+    findings += [*directives.findings, *directives.ignored(reader.comments), *reader.findings]
+    for path in sorted(files.guessed):
+        message = f"The doctor is not sure in which folder the job looks for its files. It has read {path}."
+        findings.append(Finding("note", "not-followed", message))
+
+    @functools.cache
+    def past_save(folder: str) -> saves.PastSave | None:
+        if run_dir or not script:
+            return measured
+        return saves.of_job(directives.value("job-name") or script.name, folder, work_dir)
+
+    launches = reader.launches if script else []
+    plans = []
+    for launch in launches or [_recommended_launch(work_dir)]:
+        line = text.line(launch.command.start) if launches else None
+        options = launch.options() | launch.code.options | stated
+        config = _config(options, line, findings)
+        folder = str(options.get("dir") or config.dir or "")
+        plans.append(JobPlan(directives, cluster, launch, line, config, folder, past_save(folder)))
+    if script and not launches and not any(finding.is_doubt for finding in findings):
+        message = f"No line seems to start training. The doctor looks for a line like `{_RECIPE}`."
+        findings.append(Finding("warning", "no-launch", message))
+
+    if launches:
+        # Each problem is reported at its first line only, since a sweep may have it a thousand times.
+        about_exit_codes = filter(None, map(ExitCodeCheck(reader).finding, reversed(plans)))
+        findings += {finding.code: finding for finding in about_exit_codes}.values()
+    findings += _check(plans, reader, is_followed=not any(finding.is_doubt for finding in findings))
+    if not script:
+        findings = [replace(finding, line=None, changes=()) for finding in findings]
+    findings = sorted(
+        dict.fromkeys(findings), key=lambda one: (_SEVERITIES.index(one.severity), one.line or 0)
+    )
+    worst = max(plans, key=_badness)
+    return Report(
+        script, _facts(worst, script, plans, text), _outcomes(worst, findings), text.with_edits(findings)
+    )
+
+
+def _check(plans: list[JobPlan], reader: ScriptReader, *, is_followed: bool) -> Iterator[Finding]:
+    """The findings of all launch lines. Edits to how the job stops come only if all is followed."""
+    for plan in plans:
+        yield from (*checks.guard(plan), *checks.log_files(plan), *checks.expedited_requeue(plan))
+        yield from folders.check(plan)
+    if reader.has_own_handling:
+        return  # Our usual advice could disarm the script's trap, or make the job come back twice.
+    in_background = any(
+        command.place.in_background and not programs.is_harmless(command.words) for command in reader.commands
+    )
+    cures = [remedies.for_line(plan, has_work_in_background=in_background) for plan in plans]
+    # A new warning would kill a launch line that we cannot mend, and all lines get the same warning.
+    all_can_be_mended = all(
+        cure.changes or plan.launch.receiver in ("supervisor", "python")
+        for plan, cure in zip(plans, cures, strict=True)
+    )
+    all_want_one_signal = len({cure.request for cure in cures}) == 1
+    may_edit = is_followed and all_can_be_mended and all_want_one_signal
+    for plan, cure in zip(plans, cures, strict=True):
+        found = [*checks.requeueing(plan), *checks.grace_time(plan)]
+        if plan.line or is_followed or not plan.request:
+            cure = cure if may_edit else replace(cure, changes=())
+            found += [*checks.launch_line(plan, cure), *checks.warning_signal(plan, cure)]
+        yield from found if may_edit else (replace(finding, changes=()) for finding in found)
+
+
+def _badness(plan: JobPlan) -> tuple[int, int, float]:
+    """Of several launch lines, the report shows the outcomes of the worst."""
+    predictions = outcomes.predict(plan).values()
+    losses = sum(outcome.saves is False for outcome in predictions)
+    doubts = sum(not outcome.saves for outcome in predictions)
+    return losses, doubts + sum(not outcome.comes_back for outcome in predictions), plan.save_s
+
+
+def _outcomes(plan: JobPlan, findings: list[Finding]) -> dict[str, Prediction]:
+    codes = {finding.code for finding in findings if finding.severity != "note"}
+    if codes & {"not-followed", "no-launch", "option-unread", "bad-option", "container"}:
+        return outcomes.alike(Prediction("Not known, since the doctor has not followed the whole script."))
+    if "no-wait" in codes:
+        return outcomes.alike(Prediction("The job has ended long before.", 0, False, False))
+    if "no-guard" in codes:
+        return outcomes.alike(Prediction("Not known, since the doctor has found no guard that would save."))
+    if plan.config.mode != "managed":
+        return outcomes.alike(
+            Prediction(f"Not known, since the guard does not act in mode={plan.config.mode}.")
+        )
+    return outcomes.predict(plan)
+
+
+def _ask_cluster(directives: Directives, partition: str | None, findings: list[Finding]) -> site.Site:
     wanted = partition or directives.value("partition")
     cluster = site.ask(wanted, directives.value("qos"))
-    for name in wanted.split(",") if wanted and cluster.partitions else ():
+    if not wanted or not cluster.partitions:
+        return cluster
+    for name in wanted.split(","):
         if name not in cluster.partitions:
             message = f"This cluster has no partition {name!r}. {suggest(name, cluster.partitions)}"
             if partition:
                 raise PreemptError(message)
             findings.append(Finding("warning", "unknown-partition", message, directives.line("partition")))
-
-    work_dir = Path(directives.value("chdir") or ".")
-    files = Files([work_dir, *([script.parent] if script else [])])
-    reader = _ScriptReader(script.name if script else "", files, cluster, stated)
-    reading = reader.read(text)
-    findings += [*directives.findings, *directives.ignored(reading.program.comments), *reading.findings]
-
-    judged = []
-    for number, plan in enumerate(reading.plans):
-        if script and not run_dir:
-            measured = saves.of_job(directives.value("job-name") or script.name, plan.folder, work_dir)
-        forecast = Forecast(plan := dataclasses.replace(plan, save=measured))
-        foresee = functools.partial(reader.foresee, plan, number)
-        if reading.has_launch:
-            found = [*shell_checks.check(forecast, foresee, reading.program.commands)]
-            found += checks.check(forecast, foresee)
-        else:
-            found = checks.check_directives(plan)
-        outcomes = forecast.outcomes()
-        if any(finding.code == "no-wait" for finding in found):
-            found = [finding for finding in found if finding.code != "signal-unverified"]
-            outcomes = dict.fromkeys(EVENTS, Prediction("the job has ended long before.", 0, False, False))
-        findings += found
-        judged.append((_badness(found, outcomes), plan, outcomes))
-    _, worst, outcomes = max(judged, key=lambda each: each[0])
-
-    facts = _facts(worst, script, [plan.launch for plan in reading.plans] if reading.has_launch else [])
-    if not script:
-        findings = [dataclasses.replace(finding, line=None, changes=()) for finding in findings]
-    changes = {change for finding in findings for change in finding.changes}
-    findings = [
-        dataclasses.replace(finding, edits=text.edits(finding.changes, changes))
-        for finding in dict.fromkeys(findings)
-    ]
-    findings.sort(key=lambda one: (_SEVERITIES.index(one.severity), one.line or 0))
-    return Report(script, facts, outcomes, findings)
+    return cluster
 
 
-def _badness(found: list[Finding], outcomes: dict[str, Prediction]) -> tuple[int, int]:
-    """Of several launch lines, the report shows the outcomes of the worst."""
-    unsafe = sum(not outcome.saves for outcome in outcomes.values())
-    return sum(finding.severity == "error" for finding in found), unsafe
+def _read(text: ScriptText, files: Files, env: dict[str, str]) -> ScriptReader:
+    return ScriptReader(text, PythonFiles(files), Scope(files.count, env, set(env))).read()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reading:
-    program: shell.Program
-    plans: list[JobPlan]
-    has_launch: bool
-    findings: list[Finding]
-
-
-@dataclasses.dataclass(frozen=True)
-class _ScriptReader:
-    name: str
-    files: Files
-    cluster: site.Site
-    stated: dict[str, object]
-    """The options on the doctor's own command line."""
-
-    def read(self, text: ScriptText) -> _Reading:
-        directives = Directives(text, os.environ)
-        program = shell.parse(text.text, exports(directives.value("export") or ""))
-        tree, findings = syntax.tree(program), []
-        launches = [one for one in launch.find(program, self.files) if tree.path_to(one.command)]
-        if not launches:
-            message = "No line starts srun, Python or a launcher, so the way of the signal cannot be checked."
-            findings.append(Finding("warning", "no-launch", message))
-        plans = []
-        for one in launches or [_assumed_launch()]:
-            python = code.read(one, self.files)
-            options = one.options() | python.options | self.stated
-            unread = {name for name, value in options.items() if "$" in str(value)} | python.computed
-            findings += _unread_options(unread - self.stated.keys(), text.line(one.start))
-            config = _config(options, findings, text.line(one.start))
-            folder = str(options.get("dir") or config.dir or "")
-            script = self.name, text, self.files, directives, tree
-            plans.append(
-                JobPlan(*script, one, len(launches) == 1, python, config, self.cluster, None, folder)
-            )
-        return _Reading(program, plans, bool(launches), findings)
-
-    def foresee(self, plan: JobPlan, number: int, changes: tuple[TextChange, ...]) -> Forecast:
-        """The forecast for a script's launch line of this `number`, once `changes` are made."""
-        plans = self.read(ScriptText(plan.source.changed(changes))).plans
-        # A line with `preempt run` looks more like training than the others, and may now be the only one.
-        return Forecast(dataclasses.replace(plans[min(number, len(plans) - 1)], save=plan.save))
-
-
-def _unread_options(names: set[str], line: int) -> Iterator[Finding]:
-    for name in sorted(names & {"mode", "signal"}):
-        message = f"The value of the option {name} cannot be read here. Give it: preempt doctor --{name} ..."
-        yield Finding("warning", "option-unread", message, line)
+def _job_environment(directives: Directives, work_dir: Path) -> dict[str, str]:
+    """sbatch passes our own environment on, except for what Slurm or the node sets anew."""
+    anew = ("SLURM", "TMPDIR", "HOSTNAME", "CUDA_VISIBLE", "ROCR_VISIBLE")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(anew)}
+    env = exported(directives.value("export") or "ALL", env)
+    return env | {"PWD": str(work_dir.absolute()), "SLURM_SUBMIT_DIR": os.getcwd()}
 
 
 def _recommended_script(config: Config) -> ScriptText:
     options = f"--signal={config.signal}@{math.ceil(config.lead_s)} --requeue --open-mode=append"
-    return ScriptText(f"#!/bin/bash\n#SBATCH {options}\nsrun preempt run -- python train.py\n")
+    return ScriptText(f"#!/bin/bash\n#SBATCH {options}\n{_RECIPE}\n")
 
 
-def _assumed_launch() -> Launch:
-    """For a script with no launch line: one that passes every signal on, so only directives are judged."""
-    return Launch(shell.parse("srun").commands[0], (Layer("srun", "srun"), Layer("run", "preempt run")))
+def _recommended_launch(work_dir: Path) -> Launch:
+    """It stands in where there is no launch line, so that directives and cluster are still checked."""
+    (launch,) = _read(ScriptText(_RECIPE), Files(work_dir, work_dir), {}).launches
+    return replace(launch, code=TrainingCode(has_guard=True))
 
 
-def _config(options: Mapping[str, object], findings: list[Finding], line: int) -> Config:
+def _config(options: Mapping[str, object], line: int | None, findings: list[Finding]) -> Config:
+    unread = {name for name, value in options.items() if "$" in str(value)}
+    for name in sorted(unread & _DECISIVE_OPTIONS):
+        message = f"The value of the option {name} cannot be read here."
+        if name in ("mode", "signal"):
+            message += f" Give it: preempt doctor --{name} ..."
+        findings.append(Finding("warning", "option-unread", message, line))
     valid = {}
-    for name, value in options.items():
+    for name in sorted(options.keys() - unread - {"dir"}):  # We look at the folder only as text.
         try:
-            # The folder may hold variables, and is looked at as text.
-            valid.update(given({name: value} if name != "dir" and "$" not in str(value) else {}))
+            valid.update(given({name: options[name]}))
         except ConfigError as error:
-            known = name in {field.name for field in dataclasses.fields(Config)}
-            message = f"The guard refuses this option: {error}" if known else str(error)
-            findings.append(Finding("error" if known else "warning", "bad-option", message, line))
+            if name in {field.name for field in dataclasses.fields(Config)}:
+                findings.append(
+                    Finding("error", "bad-option", f"The guard refuses this option: {error}", line)
+                )
+            else:
+                findings.append(Finding("warning", "bad-option", str(error), line))
     return Config(valid)
 
 
-def _facts(plan: JobPlan, script: Path | None, launches: list[Launch]) -> dict[str, str]:
+def _facts(plan: JobPlan, script: Path | None, plans: list[JobPlan], text: ScriptText) -> dict[str, str]:
     cluster = plan.site
-    facts = {"cluster": "cannot be asked, so Slurm's defaults are assumed"}
-    if cluster.name:
-        facts["cluster"] = cluster.name + (f", partition {cluster.partition}" if cluster.partition else "")
-    facts["tracker"] = f"Slurm signals {_REACH[cluster.reach]} (proctrack/{cluster.tracker})"
-    if script:
-        facts["script"] = str(script)
-    else:
-        facts["script"] = "none given; assuming " + " and ".join(plan.source.text.splitlines()[1:])
-    if script and launches:
-        chains = {plan.source.line(one.start): [layer.name for layer in one.layers] for one in launches}
-        facts["launch"] = "; ".join(f"line {line}: {' > '.join(names)}" for line, names in chains.items())
+    facts = {"cluster": cluster.name or "cannot be asked, so Slurm's defaults are assumed"}
+    if cluster.partition:
+        facts["cluster"] += f", partition {cluster.partition}"
+    facts["tracker"] = f"proctrack/{cluster.tracker}"
+    facts["script"] = str(script or "none given; assuming " + " and ".join(text.text.splitlines()[1:]))
+    if plan.line:
+        lines = [_launch_fact(one) for one in plans[:_LINES_SHOWN]]
+        if len(plans) > _LINES_SHOWN:
+            lines.append(f"and {len(plans) - _LINES_SHOWN} more")
+        facts["launch"] = "; ".join(lines)
     facts["signal"] = f"the guard waits for SIG{plan.config.signal} (mode={plan.config.mode})"
-    if plan.limit_s and plan.limit_s < 1e9:
+    if plan.limit_s < 1e9:
         facts["limit"] = str(timedelta(seconds=plan.limit_s))
     facts["save"] = "not measured; --run-dir names a run that has saved"
     if plan.save:
         facts["save"] = f"{plan.save.seconds:.1f} s, the slowest of late in {plan.save.run_dir}"
     return facts
+
+
+def _launch_fact(plan: JobPlan) -> str:
+    launch = plan.launch
+    fact = f"line {plan.line}: " + " > ".join(layer.program.text for layer in launch.layers)
+    if not launch.code.has_guard and "--auto" in launch.run_options:
+        fact += " (--auto saves only if it uses a Trainer of Lightning or Hugging Face)"
+    return fact

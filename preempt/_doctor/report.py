@@ -9,40 +9,29 @@ from typing import Literal
 Severity = Literal["error", "warning", "note"]
 """An error would lose work or logs. A warning is a risk that something else covers, or an unchecked one."""
 WHEN = {"preemption": "On preemption", "time_limit": "At the time limit", "scancel": "On scancel"}
-DOUBTS = ("signal-unverified", "no-launch", "option-unread", "container", "unknown-partition")
+DOUBTS = (
+    "not-followed", "no-launch", "no-guard", "signal-unverified", "option-unread", "container",
+    "unknown-partition",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, order=True)
 class TextChange:
-    """Text to put in place of a stretch of the script. At one offset, the lowest `rank` comes first."""
+    """Text to put in place of a stretch of one line, or else a new line to put before the one at `start`."""
 
     start: int
-    rank: int
     end: int
     new: str
     adds_line: bool = False
 
-    @classmethod
-    def replace(cls, start: int, end: int, new: str) -> TextChange:
-        return cls(start, 9, end, new)
-
-    @classmethod
-    def insert(cls, at: int, new: str, rank: int = 5) -> TextChange:
-        return cls(at, rank, at, new)
-
-    @classmethod
-    def line(cls, at: int, new: str) -> TextChange:
-        """A line of its own, before the one that starts at the offset `at`."""
-        return cls(at, -2 if new.startswith("#!") else -1, at, new, adds_line=True)
-
 
 @dataclasses.dataclass(frozen=True)
 class Edit:
-    """Whole lines to change, from line number `line`. No `old` inserts, and no `new` deletes."""
+    """A whole line to change. With no `old`, the new line goes before the line of that number."""
 
     line: int
     old: str | None
-    new: str | None
+    new: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +43,10 @@ class Finding:
     changes: tuple[TextChange, ...] = ()
     edits: tuple[Edit, ...] = ()
     """The `changes` as the user sees them, filled in once those of all findings are known."""
+
+    @property
+    def is_doubt(self) -> bool:
+        return self.code in DOUBTS and self.severity != "note"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +69,7 @@ class Report:
     @property
     def followed(self) -> bool:
         """Whether the doctor could follow the script far enough to judge it."""
-        return not any(finding.code in DOUBTS for finding in self.findings)
+        return not any(finding.is_doubt for finding in self.findings)
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)

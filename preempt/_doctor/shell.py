@@ -1,238 +1,223 @@
-"""Enough of the shell's grammar to see which commands a script would start. Nothing is run.
+"""Lists the statements of a shell script, each with the place where it stands. Nothing is run.
 
-`shlex` will not do: it knows neither `$(...)` nor here-documents, and gives no positions. The commands of
-every branch and function are listed in the order in which they stand; `syntax` finds how they nest.
+tree-sitter-bash makes the syntax tree. We flatten that tree, in the order of the text, and keep only a few
+facts about what surrounds each statement. The walk uses a stack, since a long chain of `&&` is a deep tree.
+
+The grammar is not exactly that of bash. It takes some wrong scripts, and sometimes reads two lines as one
+command. So we also look for the signs of that, and report them like syntax errors.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-import signal
+import time
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-_OPERATOR = re.compile(r"&>>?|\d*(?:<<<|<<-?|>>|>&|<&|>\||[<>](?!\())|&&|\|\||\|&|;;|[;&|\n)]|\((?!\()")
-_BLANK = re.compile(r"(?:[ \t\r]|\\\n)*")
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_VARIABLE = re.compile(
-    r"\$(?:([A-Za-z_]\w*|[1-9?!])|\{(PIPESTATUS\[0\]|[A-Za-z_]\w*|[1-9?!])(\[[@*]\])?(?::?[-=]([^{}]*))?\})"
-)
-_KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "time")
-_CLOSERS = ("fi", "done", "esac", "}")
-INERT = frozenset(
-    ": true false echo printf date cat cd pwd ls cp mv rm mkdir touch ln tar rsync sync tee mail logger "  # noqa: SIM905
-    "hostname nvidia-smi squeue sacct ps which type module export unset jobs disown grep tail head".split()
-)
-"""Commands that neither start training nor act on the job."""
-_MAX_VALUE = 10_000  # Assignments can double a value on every line.
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+_COMMANDS = ("command", "declaration_command", "unset_command")
+_STATEMENTS = (*_COMMANDS, "variable_assignment", "file_redirect", "function_definition")
+_SEQUENCES = ("program", "compound_statement", "do_group", "subshell", "command_substitution")
+_BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_statement", "case_item")
+_LOOPS = ("for_statement", "c_style_for_statement")
+_OBSTACLES = {
+    "function_definition": "in a function",
+    "while_statement": "in a loop that may start it again",
+    "subshell": "in a subshell",
+    "command_substitution": "in a command substitution",
+    "process_substitution": "in a process substitution",
+    "heredoc_redirect": "next to a here-document",
+}
+_NAME = re.compile(r"[\"']?(\w+)")
+_BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
+_EMPTY_BODY = re.compile(r"(?:then|else|do|\{)\s*(?:#.*\n\s*)*(?:fi|else|elif|done|\})(?![^\s;])")
 
 
 @dataclasses.dataclass(frozen=True)
-class Word:
-    text: str
-    start: int
-    end: int
-    """Offsets in the script. All words that one variable expands to have that variable's offsets."""
-
-
-@dataclasses.dataclass(eq=False)
-class Command:
-    words: list[Word] = dataclasses.field(default_factory=list)
-    env: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The variables that the script exports to this command."""
-    variables: dict[str, str] = dataclasses.field(default_factory=dict)
-    redirects: list[tuple[Word, Word]] = dataclasses.field(default_factory=list)
-    then: str = ""
-    """The operator after this command, such as `&` or `|`."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Statement:
-    """A simple command, or an assignment, as it is written."""
-
-    words: tuple[Word, ...]
-    command: Command | None
-    end: int
-    """The offset after its last word or redirection."""
+class Place:
+    span: tuple[int, int]
+    """The offsets of the whole pipeline, with its redirections."""
+    obstacle: str = ""
+    """Why we cannot follow a training that starts here, as in "in a function"."""
+    is_certain: bool = True
+    """It is in no branch, loop or function, so it runs exactly once."""
+    is_last: bool = True
+    """Nothing runs after its pipeline, whose exit code is therefore that of the script."""
+    tested_until: int = 0
+    """The end of the `if`, `&&` or `||` that tests its exit code. It is 0 if nothing does."""
+    is_piped: bool = False
+    in_background: bool = False
+    is_arithmetic: bool = False
+    """Inside `${...}`, the grammar takes `$((1 + 2))` for a command in a subshell."""
 
 
 @dataclasses.dataclass
-class Program:
-    tokens: list[Statement | str] = dataclasses.field(default_factory=list)
-    """The statements, and the keywords and operators between them."""
-    commands: list[Command] = dataclasses.field(default_factory=list)
-    comments: list[Word] = dataclasses.field(default_factory=list)
+class Syntax:
+    statements: list[tuple[Node, Place]] = dataclasses.field(default_factory=list)
+    comments: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    uncertain_variables: set[str] = dataclasses.field(default_factory=set)
+    """Those that a branch, a loop or a function sets. That can change what an earlier line means, too."""
+    unreadable_at: int | None = None
+    """The offset of the first syntax error. There are then no statements, since the rest may be misread."""
 
 
-def parse(text: str, env: dict[str, str] | None = None) -> Program:
-    """The commands of a script, with the variables that it sets expanded, and the others left as written."""
-    program = Program()
-    variables = dict(env or {})
-    exported = set(variables)
-    blocks: list[int] = []  # For each open block, the number of commands before it.
-    for raw, redirects, then in _statements(text, program.comments):
-        targets = [
-            (operator, dataclasses.replace(to, text="".join(expand(to.text, variables))))
-            for operator, to in redirects
+def parse(text: str, *, is_certain: bool = True) -> Syntax:
+    root = _tree(text)
+    if root is None or root.has_error:
+        return Syntax(unreadable_at=_first_error(root) if root else 0)
+    syntax = Syntax()
+    stack = [(root, Place((0, len(text)), is_certain=is_certain))]
+    while stack:
+        node, place = stack.pop()
+        misread = _misread_parts(node, text)
+        if misread:
+            return Syntax(unreadable_at=misread[0].start_byte)
+        if not place.is_certain or node.type == "for_statement":
+            syntax.uncertain_variables.update(_variables_set(node, text))
+        if node.type in _STATEMENTS and not place.is_arithmetic:
+            syntax.statements.append((node, place))
+        elif node.type == "comment":
+            syntax.comments.append((node.start_byte, node.end_byte))
+        if node.child_count:
+            stack += reversed(list(_parts(node, place, text)))
+    return syntax
+
+
+def _tree(text: str) -> Node | None:
+    """The root of the tree. None if the parser has taken too long."""
+    import tree_sitter
+    import tree_sitter_bash
+
+    # With one byte for each character, the tree's offsets are also offsets in the text.
+    data = text.encode("ascii", "replace")
+    # Some broken scripts take the parser quadratic time. A sound one needs a tenth of this allowance.
+    deadline = time.thread_time() + 1 + len(data) * 1e-5
+
+    def read(offset: int, _point: object) -> bytes:
+        return data[offset : offset + 1024] if time.thread_time() < deadline else b""
+
+    tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(read)
+    return tree.root_node if time.thread_time() < deadline else None
+
+
+def _first_error(node: Node) -> int:
+    while True:
+        broken = [child for child in node.children if child.has_error and not child.is_missing]
+        if not broken:
+            return node.start_byte
+        node = broken[0]
+
+
+def _variables_set(node: Node, text: str) -> list[str]:
+    if node.type not in ("variable_assignment", "declaration_command", "for_statement"):
+        return []
+    setters = node.named_children if node.type == "declaration_command" else node.named_children[:1]
+    names = (_NAME.match(text, setter.start_byte) for setter in setters)
+    return [name[1] for name in names if name]
+
+
+def _misread_parts(node: Node, text: str) -> list[Node]:
+    """The parts of a node that bash would refuse, or read in another way than the grammar does."""
+    children = node.children
+    if node.type in (*_COMMANDS, "file_redirect", "redirected_statement"):
+        return [
+            left
+            for left, right in itertools.pairwise(children)
+            if text.startswith("\n", right.start_byte)
+            or not _BLANKS.fullmatch(text, left.end_byte, right.start_byte)
         ]
-        if len(raw) > 1 and raw[0].text == "function":
-            program.tokens += [
-                Statement((raw[1],), None, raw[1].end),
-                *["(", ")"] * (then != "(" or len(raw) > 2),
-            ]
-            del raw[:2]
-        while raw and raw[0].text in (*_KEYWORDS, *_CLOSERS):
-            program.tokens.append(keyword := raw.pop(0).text)
-            if keyword in ("{", "if", "do"):
-                blocks.append(len(program.commands))
-            elif keyword in ("}", "fi", "done") and blocks:
-                for inner in program.commands[blocks.pop() :]:
-                    inner.redirects += targets
-        written, command = tuple(raw), None
-        exporting = bool(raw) and raw[0].text == "export"
-        if exporting or (raw and raw[0].text in ("local", "declare", "readonly")):
-            exporting = exporting or "-x" in (word.text for word in raw)
-            if exporting:
-                exported.update(word.text.partition("=")[0] for word in raw[1:])
-            raw = [word for word in raw if ASSIGNMENT.match(word.text)]
-        assigned = {}
-        while raw and (found := ASSIGNMENT.match(raw[0].text)):
-            name, adding, value = found.groups()
-            if value.startswith("("):
-                items = (item.text for line, _, _ in _statements(value[1:-1], []) for item in line)
-                value = "".join(f" {part}" for item in items for part in expand(item, variables))
-            else:
-                value = "".join(expand(value, variables, split=False))
-            assigned[name] = ((variables.get(name, "") if adding else "") + value)[:_MAX_VALUE]
-            del raw[0]
-        if not raw:
-            variables = variables | assigned
-        words = [Word(part, word.start, word.end) for word in raw for part in expand(word.text, variables)]
-        if words:
-            passed = {name: variables[name] for name in exported & variables.keys()} | assigned
-            program.commands.append(command := Command(words, passed, variables, targets, then))
-        if written:
-            end = max(word.end for word in (*written, *(to for _, to in redirects)))
-            program.tokens.append(Statement(written, command, end))
-        program.tokens.append(then)
-    return program
+    if node.type == "heredoc_body" and "`" in text[node.start_byte : node.end_byte]:
+        return [node]  # The grammar sees no command in these quotes.
+    if node.type in (*_SEQUENCES, *_BRANCHES):
+        stray_ends = [child for child in children if child.type == ";;" and node.type != "case_item"]
+        return stray_ends + [child for child in children if _EMPTY_BODY.match(text, child.start_byte)]
+    return []
 
 
-def signal_name(word: str) -> str:
-    """`USR1` for `SIGUSR1`, `usr1` and `10`, as `trap`, `kill` and `timeout` take them."""
-    by_number = {str(int(each)): each.name for each in signal.Signals} | {"0": "EXIT"}
-    return by_number.get(word, word).upper().removeprefix("SIG")
+def _parts(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:
+    """The children of a node that may hold statements or comments, each with its place."""
+    kind, children = node.type, node.named_children
+    if kind == "command_substitution":
+        place = replace(place, is_arithmetic=text.startswith("$((", node.start_byte))
+    if kind in _OBSTACLES:
+        place = replace(place, obstacle=_OBSTACLES[kind], is_certain=False, is_last=False)
+    elif kind in _BRANCHES:
+        place = replace(place, is_certain=False)
+    elif kind in _LOOPS:
+        place = replace(place, is_certain=False, is_last=False)
+    elif kind == "negated_command":
+        place = replace(place, is_last=False, tested_until=max(place.tested_until, node.end_byte))
+
+    if kind in (*_SEQUENCES, *_BRANCHES):
+        yield from _sequence(node, place)
+    elif kind == "list":
+        yield from _both_sides(node, place)
+    elif kind == "pipeline":
+        yield from ((child, replace(place, is_piped=True)) for child in children[:-1])
+        yield children[-1], place
+    elif kind == "redirected_statement":
+        yield from _redirected(node, place, text)
+    elif kind in _COMMANDS:
+        for child in children:
+            # An assignment in a command belongs to that command, and is no statement of its own.
+            parts = child.named_children if child.type == "variable_assignment" else [child]
+            yield from ((part, place) for part in parts if part.child_count)
+    else:
+        yield from ((child, place) for child in children)
 
 
-def seconds(word: str) -> float | None:
-    """A duration of `sleep` or `timeout`."""
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?)([smhd]?)", word)
-    return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1) if found else None
+def _sequence(node: Node, place: Place) -> Iterator[tuple[Node, Place]]:
+    children = node.children
+    then_at = max((child.start_byte for child in children if child.type == "then"), default=0)
+    not_run_afterwards = ("comment", "elif_clause", "else_clause", "case_item")
+    steps = [child for child in node.named_children if child.type not in not_run_afterwards]
+    last_at = steps[-1].start_byte if steps else 0
+    for child, following in itertools.zip_longest(children, children[1:]):
+        if not child.is_named:
+            continue
+        is_sent_back = following is not None and following.type == "&"
+        is_condition = child.start_byte < then_at
+        yield (
+            child,
+            replace(
+                place,
+                span=(child.start_byte, child.end_byte),
+                is_last=place.is_last and child.start_byte >= last_at,
+                tested_until=node.end_byte if is_condition else place.tested_until,
+                in_background=place.in_background or is_sent_back,
+            ),
+        )
 
 
-def _statements(text: str, comments: list[Word]) -> Iterator[tuple[list[Word], list[tuple[Word, Word]], str]]:
-    """Each simple command's words as written, its redirections, and the operator that ends it."""
-    words: list[Word] = []
-    redirects: list[tuple[Word, Word]] = []
-    heredoc_ends: list[str] = []
-    redirect = None
-    at = 0
-    while (at := _skip(_BLANK, text, at)) < len(text):
-        start = at
-        if text[at] == "#":
-            at = _skip(re.compile(".*"), text, at)
-            comments.append(Word(text[start:at], start, at))
-        elif operator := _OPERATOR.match(text, at):
-            at = operator.end()
-            if _in_test(words) and operator[0] != ";":
-                words += [Word(operator[0], start, at)] * (operator[0] != "\n")
-                continue
-            if re.search("[<>]", operator[0]):
-                redirect = Word(operator[0], start, at)
-                continue
-            yield words, redirects, operator[0]
-            words, redirects = [], []
-            while heredoc_ends and operator[0] == "\n":
-                last = re.compile(rf"^\t*{re.escape(heredoc_ends.pop(0))}$", re.MULTILINE).search(text, at)
-                at = last.end() if last else len(text)
-        else:
-            at = _end(text, at)
-            word = Word(text[start:at], start, at)
-            if redirect is None:
-                words.append(word)
-            elif redirect.text in ("<<", "<<-"):
-                heredoc_ends.append(re.sub(r"""["'\\]""", "", word.text))
-            else:
-                redirects.append((redirect, word))
-            redirect = None
-    yield words, redirects, ""
+def _both_sides(node: Node, place: Place) -> Iterator[tuple[Node, Place]]:
+    """The two sides of `&&` or `||`. A failure on the left of `&&` stays the exit code of the whole."""
+    left, *_, right = node.named_children
+    keeps_code = any(child.type == "&&" for child in node.children)
+    yield (
+        left,
+        replace(
+            place,
+            span=(left.start_byte, left.end_byte),
+            is_last=place.is_last and keeps_code,
+            tested_until=max(place.tested_until, node.end_byte),
+            is_piped=False,
+        ),
+    )
+    yield right, replace(place, span=(right.start_byte, place.span[1]), is_certain=False)
 
 
-def _in_test(words: list[Word]) -> bool:
-    """Whether a `[[` is open, in which operators are plain words."""
-    first = next((word.text for word in words if word.text not in _KEYWORDS), "")
-    return first == "[[" and words[-1].text != "]]"
-
-
-def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
-    return found.end() if (found := pattern.match(text, at)) else at
-
-
-def _end(text: str, start: int, *, one_group: bool = False) -> int:
-    """Where the word at `start` ends, or with `one_group` the first quote or bracket in it."""
-    closers: list[str] = []
-    at = start
-    while at < len(text):
-        char, closer = text[at], closers[-1] if closers else ""
-        before = text[at - 1] if at > start else ""
-        if char == closer:
-            closers.pop()
-            if one_group and not closers:
-                return at + 1
-        elif closer == "'":
-            pass
-        elif char == "\\":
-            at += 1
-        elif char in "({" and before == "$":
-            closers.append(")" if char == "(" else "}")
-        elif char in '"`' or (char == "'" and closer != '"'):
-            closers.append(char)
-        elif char == "(" and (closer == ")" or (not closer and before in ("", "=", "<", ">"))):
-            closers.append(")")
-        elif char == "#" and closer == ")" and before.isspace():
-            at = _skip(re.compile(".*"), text, at) - 1
-        elif not closer and at > start and char in " \t\r\n;&|<>()":
-            break
-        at += 1
-    return min(at, len(text))
-
-
-def expand(raw: str, variables: dict[str, str], *, split: bool = True) -> list[str]:
-    """The words that one written word becomes."""
-    words = [""]
-    quote = ""
-    at = 0
-    while at < len(raw):
-        char, end = raw[at], at + 1
-        if char == quote or (not quote and char in "\"'"):
-            quote = "" if quote else char
-        elif quote == "'":
-            words[-1] += char
-        elif char == "\\" and (not quote or raw[end : end + 1] in '$`"\\\n'):
-            words[-1] += raw[end : end + 1].strip("\n")
-            end += 1
-        elif raw.startswith(("$(", "`"), at):
-            end = _end(raw, at, one_group=True)
-            # We cannot know a substitution's output. Keep only the program's name, as one word.
-            words[-1] += "$(" + "".join(re.findall(r"\w+", raw[at:end])[:1]) + ")"
-        elif found := _VARIABLE.match(raw, at):
-            end = found.end()
-            default = found[0] if found[4] is None else found[4].strip("\"'")
-            value = variables.get(found[1] or found[2], default)
-            first, *rest = re.split(r"\s+", value) if split and (not quote or found[3]) else [value]
-            words[-1] += first
-            words += rest
-        else:
-            words[-1] += char
-        at = end
-    return [word for word in words if word] or [""] * (raw in ("''", '""'))
+def _redirected(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:
+    body, *redirections = node.named_children
+    if text.startswith("exec", body.start_byte) and body.end_byte - body.start_byte == len("exec"):
+        place = replace(place, span=(node.start_byte, len(text)))  # It redirects the rest of the script.
+    if any(child.type == "heredoc_redirect" for child in redirections):
+        place = replace(place, obstacle=_OBSTACLES["heredoc_redirect"])
+    yield body, place
+    if body.type == "list":  # The grammar gives `a && b >file` to both commands, but bash gives it to b.
+        place = replace(place, span=(body.named_children[-1].start_byte, place.span[1]))
+    yield from ((child, place) for child in redirections)

@@ -5,14 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from typing import Literal
 
 from preempt.slurm.client import cluster_settings, run_command
 from preempt.slurm.times import parse_time
-
-Reach = Literal["task", "group", "tree"]
-"""Whom Slurm's signal for a task goes to: the task alone, its process group, or all its descendants."""
-_REACH: dict[str, Reach] = {"pgid": "group", "linuxproc": "tree"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +22,6 @@ class Site:
     expedites: bool = False
     """Whether the site has turned `--requeue=expedite` on."""
     tracker: str = "cgroup"
-    reach: Reach = "task"
     partition: str | None = None
     preempt_mode: str | None = None
     """OFF, REQUEUE, CANCEL or SUSPEND."""
@@ -56,7 +50,6 @@ def read(
     defaults = [name for name, row in known.items() if row.get("Default") == "YES"]
     parameters = settings.get("SlurmctldParameters", "") + settings.get("PreemptParameters", "")
     tracker = settings.get("ProctrackType", "cgroup").rpartition("/")[2]
-    children = settings.get("SignalChildrenProcesses", "").lower() == "yes"
     site = Site(
         name=f"{settings.get('ClusterName', 'unnamed')}, Slurm {settings.get('SLURM_VERSION', '?')}",
         kill_wait_s=_number(settings.get("KillWait", "30")),
@@ -65,7 +58,6 @@ def read(
         sends_user_signal="send_user_signal" in parameters,
         expedites="enable_expedited_requeue" in parameters,
         tracker=tracker,
-        reach=_REACH.get(tracker, "tree" if children else "task"),
         partitions=tuple(known),
     )
     choices = []

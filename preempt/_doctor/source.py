@@ -2,117 +2,152 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
+import bisect
+import collections
 import dataclasses
+import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from preempt._doctor.report import Edit, Finding, TextChange
 from preempt.errors import PreemptError
 
-_MAX_BYTES = 4 << 20  # Slurm's own limit, unless the site changes it.
+MAX_BYTES = 512 << 10
+_MAX_TOTAL = 8 * MAX_BYTES
+"""A limit on all the text that we go through, as a short script can name a long file or value very often."""
+
+
+class ScriptText:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._starts = [0, *(found.end() for found in re.finditer("\n", text))]
+
+    def line(self, offset: int) -> int:
+        return bisect.bisect_right(self._starts, offset)
+
+    def line_start(self, offset: int) -> int:
+        return self._starts[self.line(offset) - 1]
+
+    def line_end(self, offset: int) -> int:
+        line = self.line(offset)
+        return self._starts[line] - 1 if line < len(self._starts) else len(self.text)
+
+    def with_edits(self, findings: list[Finding]) -> list[Finding]:
+        """Fill in the edits. All changes to a line make one edit, which the first of their findings gets."""
+        by_line = collections.defaultdict(set)
+        for finding in findings:
+            for change in finding.changes:
+                if not change.adds_line:
+                    by_line[self.line(change.start)].add(change)
+        edited = []
+        for finding in findings:
+            edits = []
+            for change in finding.changes:
+                line = self.line(change.start)
+                if change.adds_line:
+                    follows_last_line = change.start > self.line_start(change.start)
+                    edits.append(Edit(line + 1 if follows_last_line else line, None, change.new))
+                elif line in by_line:
+                    edits += self._edit(line, sorted(by_line.pop(line)))
+            edited.append(dataclasses.replace(finding, edits=tuple(edits)))
+        return edited
+
+    def _edit(self, line: int, changes: list[TextChange]) -> list[Edit]:
+        start, end = self.line_start(changes[0].start), self.line_end(changes[0].start)
+        pieces, at = [], start
+        for change in changes:
+            if change.start < at or change.end > end:
+                return []  # The changes contradict one another, or the text goes on in the next line.
+            pieces += [self.text[at : change.start], change.new]
+            at = change.end
+        return [Edit(line, self.text[start:end], "".join([*pieces, self.text[at:end]]))]
 
 
 @dataclasses.dataclass(frozen=True)
-class ScriptText:
+class NamedFile:
+    path: Path
     text: str
 
-    def line(self, offset: int) -> int:
-        return self.text.count("\n", 0, offset) + 1
 
-    def line_start(self, offset: int) -> int:
-        return self.text.rfind("\n", 0, offset) + 1
-
-    def line_end(self, offset: int) -> int:
-        return offset + len(self.text[offset:].partition("\n")[0])
-
-    def changed(self, changes: Iterable[TextChange], start: int = 0, end: int | None = None) -> str:
-        """The text, or the stretch of it that holds all `changes`, once they are made."""
-        text = ""
-        for change in sorted(set(changes)):
-            text += self.text[start : change.start]
-            if change.adds_line:
-                text += "\n" * (text[-1:] not in ("", "\n")) + change.new + "\n"
-            else:
-                text += change.new
-            start = max(start, change.end)
-        return text + self.text[start:end]
-
-    def edits(self, changes: Iterable[TextChange], among: Iterable[TextChange]) -> tuple[Edit, ...]:
-        """`changes` as edits of whole lines. Each also holds those `among` all that touch the same line."""
-        edits = []
-        for change in changes:
-            line = self.line(change.start)
-            if change.adds_line:
-                after_last = change.start == len(self.text) and self.text[-1:] not in ("", "\n")
-                edits.append(Edit(line + after_last, None, change.new))
-                continue
-            fellows = [one for one in among if not one.adds_line and self.line(one.start) == line]
-            start, end = self.line_start(change.start), self.line_end(max(one.end for one in fellows))
-            edits.append(Edit(line, self.text[start:end], self.changed(fellows, start, end) or None))
-        return tuple(dict.fromkeys(edits))
-
-
-@dataclasses.dataclass
 class Files:
-    """Reads the files that a script names, which are looked for in `folders` and then on PATH."""
+    """Reads the files that a script names."""
 
-    folders: list[Path]
-    _texts: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    def __init__(self, work_dir: Path, script_dir: Path) -> None:
+        self._work_dir, self._script_dir = work_dir, script_dir
+        self._texts: dict[Path, NamedFile | None] = {}
+        self.written: set[str] = set()
+        """The names of the files that the script writes. What they hold now is not what the job will read."""
+        self._total = 0
+        self.guessed: set[Path] = set()
+        """The files that we have found, but not in a folder where the job surely looks for them."""
 
-    def read(self, name: str) -> str | None:
-        if name not in self._texts:
-            self._texts[name] = self._read(re.sub(r"^\$\{?(SLURM_SUBMIT_DIR|PWD)\}?/", "", name))
-        return self._texts[name]
+    def count(self, characters: int) -> None:
+        self._total += characters
+        if self._total > _MAX_TOTAL:
+            raise PreemptError(
+                f"with its variables and the files that it names, the script is over {_MAX_TOTAL >> 20} MiB "
+                "long. Check a shorter script with the same kind of lines."
+            )
 
-    def interpreter(self, name: str) -> str:
-        """The program that a file's first line names, or nothing."""
-        found = re.match(r"#! *(?:\S*/env +)?(?:\S*/)?(\S+)", self.read(name) or "")
-        return found[1] if found else ""
+    def find(self, name: str, folder: str) -> NamedFile | None:
+        """The file of this name, for a command that runs in `folder`."""
+        if "$" in name or os.path.basename(name) in self.written:
+            return None
+        name = os.path.expanduser(name)
+        file = self.read(Path(folder, name))
+        has_changed_folder = os.path.isdir(folder) and not os.path.samefile(folder, self._work_dir)
+        if file or has_changed_folder:
+            return file
+        file = self.read(self._work_dir / name) or self.read(self._script_dir / name)
+        if file:
+            self.guessed.add(file.path)
+        return file
 
-    def _read(self, name: str) -> str | None:
-        with contextlib.suppress(OSError, ValueError):
-            for path in [*(folder / name for folder in self.folders), Path(shutil.which(name) or "")]:
-                if path.is_file() and path.stat().st_size < 1 << 20:
-                    return path.read_text(errors="replace")
-        return None
+    def read(self, path: Path) -> NamedFile | None:
+        if path not in self._texts:
+            is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+            if is_readable and path.stat().st_size <= MAX_BYTES:
+                self._texts[path] = NamedFile(path, path.read_bytes().decode(errors="surrogateescape"))
+            else:
+                self._texts[path] = None
+        return self._texts[path]
 
 
 def load(path: Path) -> tuple[ScriptText, list[Finding]]:
-    """Read a script. A wrong encoding or line end is reported and corrected, so that checking can go on."""
+    """Read a script. A form that sbatch refuses is reported and corrected, so that checking can go on."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise PreemptError(f"{path} cannot be read: {error.strerror}. Name the script for sbatch.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
-    if not text.strip() or "\0" in text or len(data) > _MAX_BYTES:
-        what = "is not a text file of at most 4 MiB" if text.strip() else "is empty"
-        raise PreemptError(f"{path} {what}. Name the script for sbatch.")
+    text = data.decode(errors="surrogateescape")
+    if "\0" in text:
+        raise PreemptError(f"{path} is not a text file in UTF-8. Name the script for sbatch, or save it so.")
+    if len(data) > MAX_BYTES:
+        raise PreemptError(
+            f"{path} is over {MAX_BYTES >> 10} KiB long. Check a shorter script with the same kind of lines."
+        )
+    if not text.strip():
+        raise PreemptError(f"{path} is empty. Name the script for sbatch.")
 
     findings = []
     name = shlex.quote(str(path.absolute() if str(path).startswith("-") else path))
 
-    def refuse(code: str, why: str, offset: int = 0, *changes: TextChange) -> None:
-        findings.append(Finding("error", code, f"sbatch {why}", ScriptText(text).line(offset), changes))
+    def refuse(code: str, why: str, line: int = 1, *changes: TextChange) -> None:
+        findings.append(Finding("error", code, f"sbatch {why}", line, changes))
 
-    if is_utf16:
-        refuse("encoding", "refuses a file in UTF-16. Save it as UTF-8, with no byte-order mark.")
-    elif data.startswith(codecs.BOM_UTF8):
+    if text.startswith("\N{BYTE ORDER MARK}"):
         refuse("encoding", rf"refuses a byte-order mark. Run: sed -i '1s/^\xef\xbb\xbf//' {name}")
+        text = text[1:]
     if "\r\n" in text:
-        refuse("line-ends", rf"refuses Windows line ends. Run: sed -i 's/\r$//' {name}", text.index("\r\n"))
+        line = text.count("\n", 0, text.index("\r\n")) + 1
+        refuse("line-ends", rf"refuses Windows line ends. Run: sed -i 's/\r$//' {name}", line)
         text = text.replace("\r\n", "\n")
     elif "\r" in text and "\n" not in text.rstrip():
         refuse("line-ends", rf"reads carriage returns as one long line. Run: sed -i 's/\r/\n/g' {name}")
         text = text.replace("\r", "\n")
     if not text.startswith("#!"):
-        refuse(
-            "shebang", "refuses a script that does not begin with #!.", 0, TextChange.line(0, "#!/bin/bash")
-        )
+        shebang = TextChange(0, 0, "#!/bin/bash", adds_line=True)
+        refuse("shebang", "refuses a script that does not begin with #!.", 1, shebang)
     return ScriptText(text), findings

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from preempt._doctor import site
 from preempt._doctor.directives import take_option
-from preempt._doctor.shell import Word
+from preempt._doctor.variables import Word
 from preempt._drill import orders
 from preempt._drill.orders import Orders, PlannedStop
 from preempt._selftest.training import RUN, STEPS

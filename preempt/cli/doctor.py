@@ -2,7 +2,7 @@
 
 Reads the cluster's settings and the script, which it never runs, and gives the
 lines to change. With no script it reports on the cluster alone; with no Slurm
-it checks what it can.
+it checks what it can. A line that it cannot follow gets a warning.
 
 exit codes: 0 no loss was found, 1 work or logs would be lost, 2 bad input
 """
@@ -17,6 +17,7 @@ from preempt._doctor.report import WHEN, Finding, Report
 from preempt.cli._output import add_json_option, console, print_json, text
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_FINDINGS_SHOWN = 100
 _KEYS = ("severity", "code", "message", "line", "edits")
 
 
@@ -50,18 +51,26 @@ def _show(report: Report) -> None:
     out.print()
     for event, outcome in report.outcomes.items():
         out.print(text(f"{WHEN[event]}: ", "bold"), text(outcome.text), sep="")
-    for finding in report.findings:
+    for finding in report.findings[:_FINDINGS_SHOWN]:
         out.print()
         _show_finding(finding, report.script)
+    if len(report.findings) > _FINDINGS_SHOWN:
+        out.print()
+        out.print(
+            text(f"Only {_FINDINGS_SHOWN} of {len(report.findings)} findings are shown. --json has all.")
+        )
     errors, warnings = report.count("error"), report.count("warning")
     verdict, style = "Found nothing that would lose work or logs", "bold green"
     if errors:
         verdict, style = "Work or logs would be lost", _STYLES["error"]
     elif not report.followed:
         verdict, style = "Cannot tell whether work would be lost", _STYLES["warning"]
-    counts = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}"
     out.print()
-    out.print(text(f"{verdict} ({counts}).", style))
+    out.print(text(f"{verdict} ({_counted(errors, 'error')}, {_counted(warnings, 'warning')}).", style))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _show_finding(finding: Finding, script: Path | None) -> None:
@@ -69,8 +78,10 @@ def _show_finding(finding: Finding, script: Path | None) -> None:
     place = f"{script}:{finding.line}: " if finding.line else ""
     out.print(text(f"{finding.severity}: ", _STYLES[finding.severity]), text(place + finding.message), sep="")
     for edit in finding.edits:
-        out.print(text(f"  line {edit.line}:" if edit.old else f"  add as line {edit.line}:", "dim"))
-        for sign, lines, style in (("-", edit.old, "red"), ("+", edit.new, "green")):
-            for line in (lines or "").splitlines():
-                # Left to the terminal to wrap, so that it can be copied in one piece.
-                out.print(text(f"  {sign} {line}", style), soft_wrap=True)
+        # The lines are left to the terminal to wrap, so that they can be copied in one piece.
+        if edit.old is None:
+            out.print(text(f"  add as line {edit.line}:", "dim"))
+        else:
+            out.print(text(f"  line {edit.line}:", "dim"))
+            out.print(text(f"  - {edit.old}", "red"), soft_wrap=True)
+        out.print(text(f"  + {edit.new}", "green"), soft_wrap=True)

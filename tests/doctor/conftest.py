@@ -1,9 +1,13 @@
 import json
 import os
+import sys
 
 import pytest
 
 from preempt.cli import main
+
+GUARDED = "import preempt\nwith preempt.Guard() as guard:\n    guard.resume()\n"
+RECIPE = "srun preempt run -- python train.py"
 
 
 class Diagnosis:
@@ -16,18 +20,24 @@ class Diagnosis:
     def mended(self):
         """The script after every edit that the report gives."""
         lines = self.text.split("\n")
-        edits = {tuple(edit.values()) for finding in self.report["findings"] for edit in finding["edits"]}
-        for line, old, new in sorted(edits, key=lambda edit: (edit[0], bool(edit[1])), reverse=True):
-            replaced = old.split("\n") if old else []
-            assert lines[line - 1 : line - 1 + len(replaced)] == replaced
-            lines[line - 1 : line - 1 + len(replaced)] = [new] if new else []
+        edits = [edit for finding in self.report["findings"] for edit in finding["edits"]]
+        edits = list({tuple(edit.values()): edit for edit in edits}.values())
+        for edit in edits:
+            if edit["old"] is not None:
+                assert lines[edit["line"] - 1] == edit["old"]
+                lines[edit["line"] - 1] = edit["new"]
+        for edit in sorted(edits, key=lambda edit: edit["line"], reverse=True):
+            if edit["old"] is None:
+                lines.insert(edit["line"] - 1, edit["new"])
         return "\n".join(lines)
 
 
 @pytest.fixture
 def doctor(tmp_path, monkeypatch, capsys):
-    """Runs the command in `tmp_path`, on a script given as text."""
+    """Runs the command in `tmp_path`, on a script given as text. A train.py with a guard is there."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+    (tmp_path / "train.py").write_text(GUARDED)
     for name in [name for name in os.environ if name.startswith("SBATCH_")]:
         monkeypatch.delenv(name)
 

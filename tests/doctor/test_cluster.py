@@ -123,6 +123,9 @@ def test_grace_time_can_belong_to_a_qos():
 
 TRAIN = """\
 import os, signal, time
+def the_guard_that_this_stands_in_for():
+    import preempt
+    preempt.Guard()
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2, signal.SIGTERM])
 print("up")
 signal.sigwait([signal.SIGUSR2, signal.SIGTERM])
@@ -137,14 +140,11 @@ def test_python_gets_to_save_exactly_where_the_doctor_says(slurm, doctor):
     python = "python -S train.py"
     cases = [
         (f"srun {python}", "USR2", "time_limit"),
-        (f"srun bash -c 'true && {python}'", "USR2", "time_limit"),
-        (f"srun bash -c '{python}; true'", "USR2", "time_limit"),
-        (f"srun timeout 5h {python}", "USR2", "time_limit"),
-        (python, "B:USR2", "time_limit"),
         (f"exec {python}", "B:USR2", "time_limit"),
         (f"exec srun {python}", "B:USR2", "time_limit"),
         (f"srun {python}", "USR2", "scancel"),
         (f"exec {python}", "USR2", "scancel"),
+        (f"exec srun {python}", "USR2", "scancel"),
         (python, "USR2", "scancel"),
     ]
     # The warning must be due before the guard's timer, which this script lacks.

@@ -1,4 +1,4 @@
-"""What the doctor makes of a script's own traps, timeouts and chains, and of what it cannot follow.
+"""What the doctor follows, what it only names, and which edits it offers.
 
 `truth/` holds such verdicts against the real Slurm. Here no job runs, so more can be tried.
 """
@@ -9,10 +9,9 @@ import pytest
 
 from preempt._doctor import site
 from preempt.cli import main
-from tests.doctor.conftest import script
+from tests.doctor.conftest import GUARDED, RECIPE, script
 
 REQUEUE = "scontrol requeue $SLURM_JOB_ID"
-RECIPE = "srun preempt run -- python train.py"
 
 
 @pytest.fixture
@@ -32,138 +31,204 @@ def codes(diagnosis):
     return {finding["code"]: finding for finding in diagnosis.report["findings"]}
 
 
+NOT_FOLLOWED = [
+    # The script's own way to stop, or to come back.
+    f"trap '{REQUEUE}; exit 1' USR1 TERM",
+    "trap cleanup EXIT",
+    f"again() {{ {REQUEUE}; }}",
+    f"srun python train.py || /usr/bin/{REQUEUE}",
+    "NEXT=$(sbatch --parsable $0)",
+    "timeout 3h srun python train.py",
+    "srun preempt run -- timeout 3h python train.py",
+    "srun preempt run -- bash -c 'python train.py; sbatch job.sbatch'",
+    "srun --time=10 preempt run -- python train.py",
+    f"until {RECIPE}; do sleep 1; done",
+    "source traps.sh",
+    "source venv/bin/activate",
+    # Syntax errors, and what the grammar reads in another way than bash.
+    "if true; then",
+    "echo 'open",
+    "fi",
+    "if true; then fi",
+    "echo a ;; echo b",
+    "echo a\n\\sbatch job.sbatch",
+    "cat <<END\n`sbatch job.sbatch`\nEND",
+    # Commands that are not in plain sight.
+    "source missing.sh",
+    "source trains.sh",
+    f"go() {{ {RECIPE}; }}",
+    'srun() { command srun --time=5 "$@"; }',
+    f"( {RECIPE} )",
+    f"OUT=$({RECIPE})",
+    f"eval {RECIPE}",
+    "$COMMAND",
+    "srun $SRUN_ARGS preempt run -- python train.py",
+    "C=true; for i in 1 2; do $C; C=sbatch; done",
+    "C=true; read C; $C",
+    "export $(cat .env)",
+    "set -a",
+    "srun preempt run -- bash <<END\npython train.py\nEND",
+    "srun preempt run -- python -c 'import train'",
+    "echo 'python other.py' >go.sh; srun preempt run -- bash go.sh",
+    "find . -name '*.yaml' -exec python train.py {} +",
+    # Programs that we do not know, or that cut the training off from its supervisor.
+    "make train",
+    "wandb agent sweep",
+    "srun ./site-launch python train.py",
+    "srun llamafactory-cli train run.yaml",
+    "srun preempt run -- env -i python train.py",
+    "srun preempt run --auto -- ssh n2 trl sft",
+    "srun preempt run -- docker run image python train.py",
+    f"bash -c '{RECIPE}'",
+    "srun -n1 python train.py : -n2 python train.py",
+]
+
+
+@pytest.mark.parametrize("line", NOT_FOLLOWED)
+def test_what_is_not_followed_is_named_and_gets_no_edit(doctor, tmp_path, line):
+    (tmp_path / "venv/bin").mkdir(parents=True)
+    for name in ("traps.sh", "venv/bin/activate"):
+        (tmp_path / name).write_text(f"trap '{REQUEUE}' USR1 TERM\n")
+    for name in ("trains.sh", "go.sh"):
+        (tmp_path / name).write_text("python train.py\n")
+    text = script(f"{line}\nsrun python train.py", "B:USR1@120")
+    diagnosis = doctor(text, "--strict")
+    assert (diagnosis.code, diagnosis.report["followed"], diagnosis.mended()) == (1, False, text)
+    named = {finding["line"] for finding in diagnosis.findings if finding["code"] == "not-followed"}
+    assert named
+    assert named <= set(range(4, 5 + line.count("\n")))
+    assert {(one["saves"], one["comes_back"]) for one in diagnosis.outcomes.values()} == {(None, None)}
+
+
 @pytest.mark.parametrize(
-    "body",
+    "text",
     [
-        "srun ./site-launch python train.py",
-        "srun nsys profile python train.py",
-        "srun llamafactory-cli train run.yaml",
-        "srun bash <<END\npython train.py\nEND",
-        "srun preempt run -- env -i python train.py",
-        "srun preempt run -- ssh n2 python train.py",
-        "OUT=$(srun python train.py)",
-        "make train",
-        "export PREEMPT_MODE=hands_off\nsrun python train.py",
-        "PREEMPT_MODE=$MODE srun python train.py",
+        script(f"trap '{REQUEUE}' USR1\n{RECIPE} &\nwait", "B:USR1@120"),
+        script(f"export PREEMPT_MODE=hands_off\n{RECIPE}"),
+        script(f"PREEMPT_MODE=$MODE {RECIPE}"),
+        script(f"[ -e x ] && export PREEMPT_REQUEUE=0\n{RECIPE}"),
+        script(f"sleep 9 &\n{RECIPE} &\nwait -n"),
+        script(RECIPE).replace("/bin/bash", "/bin/tcsh"),
     ],
 )
-def test_what_cannot_be_followed_is_not_called_safe(doctor, capsys, body):
-    assert not doctor(script(body)).report["followed"]
-    assert main(["doctor", "--strict", "job.sbatch"]) == 1
+def test_a_doubt_is_not_called_safe(doctor, capsys, text):
+    assert not doctor(text).report["followed"]
+    assert main(["doctor", "job.sbatch"]) == 0
     assert "Cannot tell whether work would be lost" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
+    ("code", "has_guard"),
+    [
+        ("import torch\n", False),
+        ("import preempt  # with preempt.Guard():\n", False),
+        ("from locks import Guard\nGuard()\n", False),
+        (GUARDED + "def broken(:\n", False),
+        ("from preempt import Guard as G\nG()\n", True),
+        ("from preempt.integrations import lightning\nlightning.PreemptCallback()\n", True),
+        ("from loops.fit import main\nmain()\n", True),
+    ],
+)
+def test_a_python_file_with_no_guard_gets_a_finding(doctor, tmp_path, code, has_guard):
+    (tmp_path / "loops").mkdir()
+    (tmp_path / "loops/fit.py").write_text("from . import inner\n")
+    (tmp_path / "loops/inner.py").write_text(GUARDED)
+    (tmp_path / "train.py").write_text(code)
+    diagnosis = doctor(script(RECIPE))
+    assert diagnosis.found == ([] if has_guard else ["warning no-guard"])
+    assert diagnosis.outcomes["scancel"]["saves"] is (True if has_guard else None)
+    assert doctor(script("srun preempt run --auto -- python train.py")).found == []
+
+
+@pytest.mark.parametrize(
     "body",
     [
-        "srun sh -c 'python train.py'",
-        "srun bash -c 'python train.py | tee -a log'",
-        "srun bash -c 'for seed in 1 2; do python train.py $seed; done'",
-        "go() { python train.py; }\ngo",
-        f"{RECIPE} first\npython train.py second",
-        f"{RECIPE}\nsrun bash -c 'python stage2.py; sync'",
+        f"{RECIPE}\necho ended",
+        f"{RECIPE}\necho ended $?\nexit 0",
+        f"{RECIPE} | tee -a log",
+        f"{RECIPE} &\nwait",
+        f"{RECIPE} || echo failed",
+        f"set -e\n{RECIPE} && echo ok\necho ended",
+        f"set -e\nset +e\n{RECIPE}\necho ended",
+        f"if {RECIPE}; then echo ok; fi",
+        f"{RECIPE} && echo ok",
+        f"{RECIPE} || exit\necho ended",
+        f"{RECIPE} || {{ echo failed; exit 1; }}\necho ended",
+        f"set -eu\nfor seed in 1 2; do {RECIPE}; done\necho ended",
+        f"set -eo pipefail\n{RECIPE} | tee -a log\necho ended",
+        f"{RECIPE} | tee -a log\nexit ${{PIPESTATUS[0]}}",
+        f"{RECIPE}\ncode=$?\necho ended\nexit $code",
+        f"{RECIPE} &\nwait $!",
+        f"if true; then {RECIPE}; else echo no; fi # The end.",
     ],
 )
-def test_a_shell_that_stays_above_any_training_is_an_error(doctor, cluster, tmp_path, body):
-    (tmp_path / "stage2.py").write_text("with preempt.Guard() as guard: ...")
+def test_a_hidden_exit_code_is_reported_exactly_where_bash_hides_it(doctor, body):
     diagnosis = doctor(script(body))
-    assert "error signal-unreachable" in diagnosis.found
-    assert diagnosis.outcomes["scancel"]["saves"] is False
-    assert doctor(diagnosis.mended()).found == []
+    done = subprocess.run(["bash", "-c", f"srun() {{ return 7; }}\n{body}"], capture_output=True, timeout=60)
+    assert ("exit-code-hidden" in codes(diagnosis)) == (done.returncode == 0)
+
+
+def test_a_hidden_exit_code_is_a_warning_where_the_job_does_not_requeue_itself(doctor):
+    text = script("#SBATCH --array=1-9%1\nsrun preempt run --chain -- python train.py\necho ended")
+    assert doctor(text).found == ["warning exit-code-hidden"]
 
 
 @pytest.mark.parametrize(
-    "trap",
+    ("options", "imports", "body", "mended"),
     [
-        f"trap '{REQUEUE}; exit 1' USR1 TERM",
-        f'trap "{REQUEUE}" SIGUSR1 15',
-        f"trap '{REQUEUE}' USR1 EXIT",
-        "trap '/usr/bin/scontrol -v requeue $SLURM_JOBID' USR1 TERM",
-        f"function again {{\n  date\n  {REQUEUE}\n}}\ntrap again USR1\ntrap again TERM",
-        "again() {\n  sbatch $0\n  exit\n}\ntrap again USR1 TERM",
-    ],
-)
-def test_a_trap_that_undoes_scancel_is_named_and_mended(doctor, cluster, trap):
-    diagnosis = doctor(script(f"{trap}\nsrun python train.py &\nwait", "B:USR1@300"))
-    assert diagnosis.outcomes["scancel"]["comes_back"] is True
-    assert "warning cancel-undone" in diagnosis.found
-    mended = doctor(diagnosis.mended())
-    assert [outcome["comes_back"] for outcome in mended.outcomes.values()] == [True, True, False]
-    assert mended.found == []
-    assert "B:USR1@300" in mended.text
-
-
-def test_a_trap_in_a_sourced_file_counts(doctor, cluster, tmp_path):
-    (tmp_path / "traps.sh").write_text(f"trap '{REQUEUE}' USR1 TERM\n")
-    diagnosis = doctor(script("source traps.sh\nsrun python train.py &\nwait $!", "B:USR1@300"))
-    assert diagnosis.found == ["warning cancel-undone"]
-
-
-@pytest.mark.parametrize(
-    ("body", "signal"),
-    [
-        ("timeout 3h srun python train.py\nif [ $? -eq 124 ]; then sbatch job.sbatch; fi", None),
-        ("timeout 3h python train.py\n(( $? == 124 )) && sbatch ${BASH_SOURCE[0]}", None),
-        ("trap 'sbatch job.sbatch; exit' USR1\npython train.py &\nwait", "B:USR1@60"),
-        ("trap 'sbatch job.sbatch' USR1\nsrun python train.py &\nwait\nwait", "B:USR1@60"),
-    ],
-)
-def test_edits_keep_a_scripts_own_resubmission(doctor, cluster, body, signal):
-    diagnosis = doctor(script(body, signal, "-t 4:00:00 --open-mode=append --no-requeue"))
-    assert "error chain-starts-over" in diagnosis.found
-    mended = doctor(diagnosis.mended())
-    at_the_limit = mended.outcomes["time_limit"]
-    assert (at_the_limit["saves"], mended.found) == (True, [])
-    assert "The script submits itself again. " in at_the_limit["text"]
-    assert "The next job takes over." in at_the_limit["text"]
-
-
-def test_an_exit_code_that_a_later_line_hides_loses_the_job(doctor, cluster):
-    body = "srun timeout 3h python train.py\n{}if [ $? -eq 124 ]; then " + REQUEUE + "; fi"
-    assert doctor(script(body.format(""), None)).outcomes["time_limit"]["comes_back"] is True
-    hidden = doctor(script(body.format("echo ended\n"), None))
-    assert hidden.found == ["error job-lost", "warning exit-code-hidden"]
-
-
-@pytest.mark.parametrize(
-    ("body", "after_success"),
-    [
-        (f"{RECIPE}\necho ended", 0),
-        (f"{RECIPE}\necho ended $?\nexit 0", 0),
-        (f"{RECIPE} | tee -a log\necho ended", 0),
-        (f"{RECIPE} &\nwait\necho ended", 0),
-        (f"{RECIPE}\necho ended\ncp missing elsewhere", 1),
-    ],
-)
-def test_the_edit_for_a_hidden_exit_code_lets_the_later_lines_run(doctor, body, after_success):
-    diagnosis = doctor(script(body))
-    assert "exit-code-hidden" in codes(diagnosis)
-
-    def run(code):
-        text = f"srun() {{ return {code}; }}\n{diagnosis.mended()}"
-        done = subprocess.run(["bash", "-c", text], capture_output=True, text=True, timeout=60)
-        return done.returncode, "ended" in done.stdout
-
-    assert [run(0), run(7)] == [(after_success, True), (after_success or 7, True)]
-
-
-@pytest.mark.parametrize(
-    ("options", "line"),
-    [
-        ("-N1", "srun --nodes=1 --ntasks=1 env -u SLURM_NTASKS preempt run -- python train.py"),
+        ("-N1", "torch", "python train.py", RECIPE),
+        ("-N1", "torch", "A=1 python train.py\ndate", f"A=1 {RECIPE}\ndate"),
         (
-            "-n1 -c8",
-            "srun --nodes=1 --ntasks=1 --cpus-per-task=$SLURM_CPUS_ON_NODE preempt run -- python train.py",
+            "-N1",
+            "torch",
+            "env/bin/python train.py",
+            "srun env/bin/python -m preempt run -- env/bin/python train.py",
         ),
-        ("-N2 --ntasks-per-node=4", "exec preempt run -- python train.py"),
+        (
+            "-c8",
+            "torch",
+            "python train.py",
+            RECIPE.replace("srun", "srun --cpus-per-task=$SLURM_CPUS_PER_TASK"),
+        ),
+        ("-N2", "torch", "python train.py", "exec preempt run -- python train.py"),
+        ("-N1", "lightning", "python train.py", "exec preempt run -- python train.py"),
+        ("-N1", "lightning", "python train.py\ndate", "python train.py\ndate"),
+        ("-N2", "torch", "python train.py | cat", "python train.py | cat"),
+        (
+            "-N1",
+            "torch",
+            "python train.py &\npython train.py &\nwait",
+            "python train.py &\npython train.py &\nwait",
+        ),
     ],
 )
-def test_a_line_with_no_srun_still_starts_one_process(doctor, options, line):
-    assert (
-        doctor(script("python train.py", more=f"{options} --open-mode=append"))
-        .mended()
-        .endswith(f"\n{line}\n")
-    )
+def test_the_edit_for_a_line_with_no_srun_starts_the_same_processes(
+    doctor, tmp_path, options, imports, body, mended
+):
+    (tmp_path / "train.py").write_text(f"import {imports}\n{GUARDED}")
+    diagnosis = doctor(script(body, more=f"{options} --requeue --open-mode=append"))
+    assert diagnosis.mended().endswith(f"append\n{mended}\n")
+    assert ("B:USR2" in diagnosis.mended()) == mended.startswith("exec")
+    assert "Lightning" not in str(diagnosis.report)
+
+
+def test_no_warning_is_added_that_would_kill_another_line(doctor):
+    text = script(f"{RECIPE}\nC='srun torchrun'\n$C train.py", signal=None)
+    assert "warning no-signal" in doctor(text).found
+    assert doctor(text).mended() == text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{\n" * 3000 + RECIPE + "\n}" * 3000,
+        " && ".join([RECIPE] * 1100),
+        "echo " + "$(echo " * 2000 + ")" * 2000 + f"\n{RECIPE}",
+    ],
+    ids=["braces", "list", "substitutions"],
+)
+def test_deep_nesting_is_followed(doctor, body):
+    assert doctor(script(body)).found == []
 
 
 def test_advice_for_a_sound_script_leads_to_the_recipe(doctor):
@@ -172,26 +237,12 @@ def test_advice_for_a_sound_script_leads_to_the_recipe(doctor):
     assert doctor(script(RECIPE)).report["findings"] == []
 
 
-@pytest.mark.parametrize(
-    ("settings", "saves"),
-    [
-        ({"ProctrackType": "proctrack/cgroup"}, False),
-        ({"ProctrackType": "proctrack/cgroup", "SignalChildrenProcesses": "yes"}, True),
-        ({"ProctrackType": "proctrack/linuxproc"}, True),
-    ],
-)
-def test_the_tracker_decides_whether_a_signal_passes_a_shell(doctor, cluster, settings, saves):
-    cluster(**settings)
-    diagnosis = doctor(script("srun bash -c 'trap date USR2 TERM; python train.py'"))
-    assert diagnosis.outcomes["scancel"]["saves"] is saves
-
-
 def test_the_mode_is_read_from_the_training_script(doctor, cluster, tmp_path):
     text = script(RECIPE, signal=None)
     assert doctor(text).found == ["warning no-signal"]
-    assert doctor(text, "--mode", "lightning").found == ["error no-signal"]
-    (tmp_path / "train.py").write_text("Trainer(callbacks=[PreemptCallback(mode='lightning')])")
-    assert doctor(text).found == ["error no-signal"]
+    assert doctor(text, "--mode", "lightning").found == ["error no-signal", "warning signal-unverified"]
+    (tmp_path / "train.py").write_text(GUARDED.replace("Guard()", "Guard(mode='lightning')"))
+    assert doctor(text).found == ["error no-signal", "warning signal-unverified"]
     assert "error no-handler" in doctor(script("srun preempt run -- torchrun train.py")).found
 
 

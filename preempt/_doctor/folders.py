@@ -1,0 +1,60 @@
+"""Checks that each start of a training finds the same folder, and that no other training does."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from preempt._doctor.checks import about_directive
+from preempt._doctor.plan import JobPlan
+from preempt._doctor.report import Finding
+from preempt._doctor.variables import NEW_EACH_TIME
+
+
+def check(plan: JobPlan) -> Iterator[Finding]:
+    folder = plan.folder
+    fix = "Name it after $SLURM_JOB_ID, on a file system that all nodes share, or leave it unset."
+    if NEW_EACH_TIME.search(folder):
+        message = f"The run's folder, {folder}, is a new one on each restart, so the job starts from zero."
+        yield Finding("error", "folder-changes", f"{message} {fix}", plan.line)
+    elif re.match(r"\$\{?(SLURM_)?TMPDIR\b|/dev/shm/", folder):
+        message = f"The run's folder, {folder}, is likely to be the node's own, and gone after a restart."
+        yield Finding("warning", "folder-changes", f"{message} {fix}", plan.line)
+    yield from _chain(plan) if plan.config.chain else _jobs_side_by_side(plan)
+
+
+def _jobs_side_by_side(plan: JobPlan) -> Iterator[Finding]:
+    launch, folder = plan.launch, plan.folder
+    name_varies = "$" in str((launch.options() | launch.code.options).get("name"))
+    if plan.is_array and folder and "$" not in folder and not name_varies:
+        in_turn = plan.array_takes_turns
+        effect = "goes on with the training of the one before" if in_turn else "refuses it or takes it over"
+        message = (
+            f"All tasks of the array share the folder {folder}, so each {effect}. "
+            "If they are different trainings, put $SLURM_ARRAY_TASK_ID in it."
+        )
+        yield Finding("warning" if in_turn else "error", "folder-shared", message, plan.line)
+    tasks_differ = any("$" in word for word in launch.arguments)
+    may_be_a_chain = plan.is_singleton or (plan.array_takes_turns and not tasks_differ)
+    has_own_folder = not folder or re.search(r"SLURM_JOB_?ID", folder)
+    if may_be_a_chain and has_own_folder:
+        message = (
+            "Each of these jobs has an id of its own, and so a folder of its own, in which it starts from "
+            "zero. If they are one training, start it with `preempt run --chain`."
+        )
+        yield Finding("warning", "chain-starts-over", message, plan.line)
+
+
+def _chain(plan: JobPlan) -> Iterator[Finding]:
+    if re.search(r"SLURM_(JOB_?ID|ARRAY_TASK_ID)", plan.folder):
+        message = f"The folder {plan.folder} is a new one in each job of the chain. Leave it unset."
+        yield Finding("error", "chain-starts-over", message, plan.line)
+    if plan.is_array and not plan.array_takes_turns:
+        tasks = (plan.directives.value("array") or "").partition("%")[0]
+        message = "With chain, the tasks of this array are one run, so they must take turns."
+        yield about_directive(
+            plan, Finding("error", "chain-overlaps", message), "array", f"--array={tasks}%1"
+        )
+    elif not plan.is_array:
+        message = "A job of a chain does not requeue itself, so training goes on only if another job follows."
+        yield Finding("warning", "signal-unverified", message, plan.line)

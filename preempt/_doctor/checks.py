@@ -16,6 +16,10 @@ from preempt._doctor.remedies import Remedy
 from preempt._doctor.report import Finding, Severity
 
 _TIMER = "Only the guard's own timer then saves and requeues before the time limit."
+_WAYS_IN = (
+    " Start the line with `srun preempt run --`, which runs it once in each task of the job. Or make it the "
+    "last line, start it with `exec preempt run --`, and put B: before the name in --signal."
+)
 _LOST = "so the job does not come back after preemption or the time limit."
 
 
@@ -55,7 +59,7 @@ def launch_line(plan: JobPlan, remedy: Remedy) -> Iterator[Finding]:
 
     def finding(severity: Severity, code: str, message: str) -> Finding:
         if not remedy.changes:
-            message += " The manual's docs/slurm.md shows where `preempt run` belongs."
+            message += " Put `preempt run --` right after srun and its options." if receiver else _WAYS_IN
         return Finding(severity, code, message, plan.line, remedy.changes)
 
     for layer in plan.launch.layers:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from preempt._doctor import checks, folders, outcomes, programs, remedies, saves, site, source
+from preempt._doctor import checks, folders, outcomes, remedies, saves, site, source
 from preempt._doctor.code import PythonFiles, TrainingCode
 from preempt._doctor.directives import Directives, exported
 from preempt._doctor.exit_code import ExitCodeCheck
@@ -27,6 +27,7 @@ from preempt.errors import ConfigError, PreemptError
 _SEVERITIES = ("error", "warning", "note")
 _RECIPE = "srun preempt run -- python train.py"
 _DECISIVE_OPTIONS = {"mode", "signal", "requeue", "chain"}
+_UNREAD = {"not-followed", "no-launch", "option-unread"}
 _LINES_SHOWN = 5
 
 
@@ -59,7 +60,7 @@ def examine(
             return measured
         return saves.of_job(directives.value("job-name") or script.name, folder, work_dir)
 
-    launches = reader.launches if script else []
+    launches = _trainings(reader, findings) if script else []
     plans = []
     for launch in launches or [_recommended_launch(work_dir)]:
         line = text.line(launch.command.start) if launches else None
@@ -67,7 +68,7 @@ def examine(
         config = _config(options, line, findings)
         folder = str(options.get("dir") or config.dir or "")
         plans.append(JobPlan(directives, cluster, launch, line, config, folder, past_save(folder)))
-    if script and not launches and not any(finding.is_doubt for finding in findings):
+    if script and not launches and not _codes(findings) & _UNREAD:
         message = f"No line seems to start training. The doctor looks for a line like `{_RECIPE}`."
         findings.append(Finding("warning", "no-launch", message))
 
@@ -75,7 +76,7 @@ def examine(
         # Each problem is reported at its first line only, since a sweep may have it a thousand times.
         about_exit_codes = filter(None, map(ExitCodeCheck(reader).finding, reversed(plans)))
         findings += {finding.code: finding for finding in about_exit_codes}.values()
-    findings += _check(plans, reader, is_followed=not any(finding.is_doubt for finding in findings))
+    findings += _check(plans, reader, is_followed=not _codes(findings) & _UNREAD)
     if not script:
         findings = [replace(finding, line=None, changes=()) for finding in findings]
     findings = sorted(
@@ -87,30 +88,39 @@ def examine(
     )
 
 
+def _trainings(reader: ScriptReader, findings: list[Finding]) -> list[Launch]:
+    """Beside a line that has a guard, one that has none may well do other work, so we only warn of it."""
+    has_a_guard = any(launch.code.has_guard for launch in reader.launches)
+    trainings = []
+    for launch in reader.launches:
+        is_unguarded = launch.code.is_read and not launch.code.has_guard and not launch.has("supervisor")
+        if has_a_guard and is_unguarded:
+            message = f"{launch.code.name} has no guard, so a stop loses the work that it has done."
+            findings.append(Finding("warning", "no-guard", message, reader.source.line(launch.command.start)))
+        else:
+            trainings.append(launch)
+    return trainings
+
+
 def _check(plans: list[JobPlan], reader: ScriptReader, *, is_followed: bool) -> Iterator[Finding]:
-    """The findings of all launch lines. Edits to how the job stops come only if all is followed."""
     for plan in plans:
         yield from (*checks.guard(plan), *checks.log_files(plan), *checks.expedited_requeue(plan))
         yield from folders.check(plan)
     if reader.has_own_handling:
         return  # Our usual advice could disarm the script's trap, or make the job come back twice.
-    in_background = any(
-        command.place.in_background and not programs.is_harmless(command.words) for command in reader.commands
-    )
-    cures = [remedies.for_line(plan, has_work_in_background=in_background) for plan in plans]
-    # A new warning would kill a launch line that we cannot mend, and all lines get the same warning.
-    all_can_be_mended = all(
-        cure.changes or plan.launch.receiver in ("supervisor", "python")
-        for plan, cure in zip(plans, cures, strict=True)
-    )
-    all_want_one_signal = len({cure.request for cure in cures}) == 1
-    may_edit = is_followed and all_can_be_mended and all_want_one_signal
+    cures = remedies.for_script(plans, reader.commands)
+    may_edit = is_followed and remedies.are_safe(plans, cures)
     for plan, cure in zip(plans, cures, strict=True):
         found = [*checks.requeueing(plan), *checks.grace_time(plan)]
+        found += checks.launch_line(plan, cure if may_edit else replace(cure, changes=()))
+        # With no launch line, we cannot tell which form of --signal would be right.
         if plan.line or is_followed or not plan.request:
-            cure = cure if may_edit else replace(cure, changes=())
-            found += [*checks.launch_line(plan, cure), *checks.warning_signal(plan, cure)]
+            found += checks.warning_signal(plan, cure)
         yield from found if may_edit else (replace(finding, changes=()) for finding in found)
+
+
+def _codes(findings: list[Finding]) -> set[str]:
+    return {finding.code for finding in findings if finding.severity != "note"}
 
 
 def _badness(plan: JobPlan) -> tuple[int, int, float]:
@@ -122,8 +132,8 @@ def _badness(plan: JobPlan) -> tuple[int, int, float]:
 
 
 def _outcomes(plan: JobPlan, findings: list[Finding]) -> dict[str, Prediction]:
-    codes = {finding.code for finding in findings if finding.severity != "note"}
-    if codes & {"not-followed", "no-launch", "option-unread", "bad-option", "container"}:
+    codes = _codes(findings)
+    if codes & {*_UNREAD, "bad-option", "container"}:
         return outcomes.alike(Prediction("Not known, since the doctor has not followed the whole script."))
     if "no-wait" in codes:
         return outcomes.alike(Prediction("The job has ended long before.", 0, False, False))

@@ -18,8 +18,9 @@ from preempt._doctor.report import Finding, Severity
 class ExitCodeCheck:
     def __init__(self, script: ScriptReader) -> None:
         self._text, self._commands = script.source.text, script.commands
+        self._has_own_handling, self._has_dependants = script.has_own_handling, "afterok" in self._text
         self._starts = [command.start for command in script.commands]
-        waits = [one for one in script.commands if one.words[0] == "wait" and not one.place.obstacle]
+        waits = [one for one in script.commands if one.words[0] == "wait"]
         self._last_wait = waits[-1] if waits else None
         self._in_background = len({one.place.span for one in script.commands if one.place.in_background})
         self._exits = [
@@ -43,18 +44,24 @@ class ExitCodeCheck:
         if not command.place.in_background:
             is_kept = plan.launch.has("exec") or self._keeps_its_code(command)
             fix = "Put `set -o pipefail` above, and end" if command.place.is_piped else "End"
-            return None if is_kept else _hidden(plan, f"{fix} the launch line with `|| exit`.")
-        if not wait or wait.start < command.start:
+            return None if is_kept else self._hidden(plan, f"{fix} the launch line with `|| exit`.")
+        nothing_waits = not wait or (wait.start < command.start and wait.place.is_certain)
+        if nothing_waits and not self._has_own_handling:
             message = (
                 "Training runs in the background and nothing waits for it, so the script ends too early, and "
                 "Slurm kills the training and calls the job COMPLETED. Put `wait` at the end of the script."
             )
             return Finding("error", "no-wait", message, plan.line)
-        if wait.place.is_certain and wait.words == ["wait"]:
-            return _hidden(plan, "A plain `wait` always gives 0, so wait for each process by its id.")
-        is_the_only_one = self._in_background == 1 and command.place.is_certain
-        if wait.place.is_certain and is_the_only_one and wait.words[1].startswith("$"):
-            return None if self._keeps_its_code(wait) else _hidden(plan, "Put `|| exit` after the `wait`.")
+        if wait and wait.place.is_certain and not nothing_waits:
+            if wait.words == ["wait"]:
+                return self._hidden(
+                    plan, "A plain `wait` always gives 0, so wait for each process by its id."
+                )
+            is_the_only_one = self._in_background == 1 and command.place.is_certain
+            if is_the_only_one and wait.words[1].startswith("$"):
+                return (
+                    None if self._keeps_its_code(wait) else self._hidden(plan, "Put `|| exit` after `wait`.")
+                )
         message = "Training runs in the background, and the doctor cannot tell whether `wait` waits for it."
         return Finding("warning", "not-followed", message, plan.line)
 
@@ -74,13 +81,12 @@ class ExitCodeCheck:
         exits_on_failure = self._exits[exit_at] < place.tested_until
         return "$?" in up_to_next_command or following.words == ["exit"] or exits_on_failure
 
-
-def _hidden(plan: JobPlan, fix: str) -> Finding:
-    message = (
-        "If training fails or is stopped, the script still exits 0, because a later command's exit code "
-        f"takes its place. Slurm then calls the unfinished job COMPLETED, and starts what depends on it. {fix}"
-    )
-    # A job that is not requeued would look finished after each preemption too.
-    has_dependants = "afterok" in (plan.directives.value("dependency") or "")
-    severity: Severity = "note" if plan.requeues_itself and not has_dependants else "warning"
-    return Finding(severity, "exit-code-hidden", message, plan.line)
+    def _hidden(self, plan: JobPlan, fix: str) -> Finding:
+        message = (
+            "If training fails or is stopped, the script still exits 0, because a later command's exit "
+            "code takes its place. Slurm then calls the unfinished job COMPLETED, and starts the jobs that "
+            f"depend on it. {fix}"
+        )
+        # A job that is not requeued would look finished after each preemption too.
+        severity: Severity = "note" if plan.requeues_itself and not self._has_dependants else "warning"
+        return Finding(severity, "exit-code-hidden", message, plan.line)

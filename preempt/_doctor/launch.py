@@ -10,7 +10,11 @@ from preempt._doctor.code import TrainingCode
 from preempt._doctor.directives import Option
 from preempt._doctor.shell import Place
 from preempt._doctor.variables import Word
+from preempt.config import Config
 
+DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+SETTINGS = ("PWD", *DEVICES, *(f"PREEMPT_{field.name.upper()}" for field in dataclasses.fields(Config)))
+"""The variables that a `Launch` takes from its shell."""
 Kind = Literal["exec", "srun", "supervisor", "python", "launcher", "container", "wrapper"]
 """The supervisor is `preempt run`. A wrapper, such as a shell, may stay alive above its command."""
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from preempt._doctor import programs, shell
 from preempt._doctor.code import PythonFiles
-from preempt._doctor.launch import Command, Launch
+from preempt._doctor.launch import DEVICES, SETTINGS, Command, Launch
 from preempt._doctor.report import Finding, TextChange
 from preempt._doctor.shell import Place
 from preempt._doctor.source import ScriptText
@@ -89,8 +89,11 @@ class ScriptReader:
                 self._command(words, scope.words(prefix, text), place)
 
     def _command(self, words: list[Word], assignments: list[Word], place: Place) -> None:
-        command = Command([word.text for word in words], words[0].start, place)
-        name, *arguments = command.words
+        written = [word.text for word in words]
+        if written[0] == "time" and written[1:]:  # It is a keyword of the shell, and no process.
+            words = words[1:]
+        command = Command(written, words[0].start, place)
+        name, *arguments = (word.text for word in words)
         if "substitution" not in place.obstacle:
             self.commands.append(command)
         if name in programs.DECLARE:
@@ -98,21 +101,29 @@ class ScriptReader:
         elif name in programs.SET_VARIABLES:
             self.scope.uncertain.update(arguments)
         elif name in ("cd", "pushd", "popd"):
-            self._change_folder(command)
+            self._change_folder(name, arguments, place)
         elif name in ("source", ".") and arguments:
-            self._sourced_file(command)
+            self._sourced_file(arguments[0], command)
         elif name == "tee" and arguments and not re.search(r"(^| )(-\w*a|--append)", " ".join(arguments)):
             self._emptied.append((arguments[-1], place, TextChange(words[0].end, words[0].end, " -a")))
-        elif not programs.is_harmless(command.words):
-            env = {variable: self.scope.value(variable) for variable in self.scope.exported}
-            env.update(word.text.partition("=")[::2] for word in assignments)
-            launches = self._program(
-                *unwrap(words, replace(self.caller or Launch(command), env=env)), command
-            )
-            if launches and (place.obstacle or (self.caller and place.in_background)):
-                raise NotFollowed(f"Training starts {place.obstacle or 'in the background'}.")
-            self.launches += launches
-            self._launch_starts += [command.start for _ in launches]
+        elif not programs.is_harmless([name, *arguments]):
+            self._possible_training(words, assignments, command)
+
+    def _possible_training(self, words: list[Word], assignments: list[Word], command: Command) -> None:
+        scope, place = self.scope, command.place
+        env = {variable: scope.value(variable) for variable in SETTINGS if variable in scope.exported}
+        env |= {variable: scope.value(variable) for variable in DEVICES if variable in scope.values}
+        env.update(word.text.partition("=")[::2] for word in assignments)
+        words, launch = unwrap(words, replace(self.caller or Launch(command), env=env))
+        launches = self._program(words, launch, command)
+        if not launches:
+            return
+        if place.obstacle:
+            raise NotFollowed(f"Training starts {place.obstacle}.")
+        if self.caller and place.in_background:
+            raise NotFollowed("Training starts in the background.")
+        self.launches += launches
+        self._launch_starts.append(command.start)
 
     def _declare(self, words: list[Word], *, exports: bool) -> None:
         for word in words:
@@ -129,11 +140,11 @@ class ScriptReader:
             if exports:
                 self.scope.exported.add(name[1])
 
-    def _change_folder(self, command: Command) -> None:
-        if "substitution" in command.place.obstacle:
+    def _change_folder(self, name: str, arguments: list[str], place: Place) -> None:
+        if "substitution" in place.obstacle:
             return
-        folder = os.path.expanduser(command.words[-1] if command.words[1:] else "~")
-        is_known = command.place.is_certain and command.words[0] != "popd" and folder != "-"
+        folder = os.path.expanduser(arguments[-1] if arguments else "~")
+        is_known = place.is_certain and name != "popd" and folder != "-"
         self.scope.values["PWD"] = os.path.join(self.scope.value("PWD"), folder) if is_known else "$PWD"
 
     def _redirection(self, node: Node, place: Place) -> None:
@@ -166,23 +177,22 @@ class ScriptReader:
             raise NotFollowed(f"With `{name}`, the script may stop training or bring the job back by itself.")
         if name in programs.SHELLS or name.endswith(".sh"):
             return self._shell(texts, launch.under("wrapper", words[0]), command)
-        is_python = programs.PYTHON.fullmatch(name) or name.endswith(".py")
-        if name in programs.LAUNCHERS:
-            launch = launch.under("launcher", words[0])
-        elif is_python and target[:1] == ["-m"] and "".join(target[1:2]) in programs.LAUNCHER_MODULES:
-            launch, target = launch.under("launcher", words[0]), programs.python_target(target[2:])
-        elif is_python or ("--auto" in launch.run_options and programs.is_plain_program(texts)):
-            launch = launch.under("python", words[0])
-        else:
+        runs_a_file = name in programs.LAUNCHERS or programs.PYTHON.fullmatch(name) or name.endswith(".py")
+        if runs_a_file and not target:
+            raise NotFollowed("The doctor cannot tell which Python file runs here.")
+        is_for_auto = "--auto" in launch.run_options and programs.is_plain_program(texts)
+        if not runs_a_file and not is_for_auto:
             raise NotFollowed(f"The doctor cannot tell whether {texts[0]} trains, or what it starts.")
+        is_launcher = name in programs.LAUNCHERS
+        if " ".join(target[:2]).removeprefix("-m ") in programs.LAUNCHER_MODULES:
+            is_launcher, target = True, programs.python_target(target[2:])
+        launch = launch.under("launcher" if is_launcher else "python", words[0])
         code = self.python.read(target, launch.env.get("PWD", "$PWD"))
         is_protected = code.has_guard or launch.has("supervisor")
         if not is_protected and programs.SIDE_WORK.match(programs.name_of(code.name)):
             message = f"{code.name} does not look like training. After a stop it runs again from its start."
             self.findings.append(Finding("note", "no-guard", message, self.source.line(command.start)))
             return []
-        if is_python and not target:
-            raise NotFollowed("The doctor cannot tell which file Python runs here.")
         return [replace(launch, arguments=tuple(target), code=code)]
 
     def _shell(self, words: list[str], launch: Launch, command: Command) -> list[Launch]:
@@ -195,11 +205,11 @@ class ScriptReader:
             name, text = "the text after -c", name
         else:
             text = self._text_of(name, launch.env.get("PWD", "$PWD"))
-        scope = Scope(self.scope.count, dict(launch.env), set(launch.env))
-        return self._read_inner(name, ScriptReader(ScriptText(text), self.python, scope, launch), command)
+        inner = ScriptReader(ScriptText(text), self.python, self.scope.of_child(launch.env), launch)
+        return self._read_inner(name, inner, command)
 
-    def _sourced_file(self, command: Command) -> None:
-        name, folder = command.words[1], self.scope.value("PWD")
+    def _sourced_file(self, name: str, command: Command) -> None:
+        folder = self.scope.value("PWD")
         if programs.ENVIRONMENT_FILE.search(name):
             file = self.python.files.find(name, folder)
             if file and re.search(r"(?m)^[ \t]*(trap\b|(export )?PREEMPT_)", file.text):

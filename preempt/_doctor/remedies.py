@@ -12,12 +12,11 @@ import shutil
 
 from preempt._doctor import programs
 from preempt._doctor.directives import Request
-from preempt._doctor.launch import Layer
+from preempt._doctor.launch import DEVICES, Command, Layer
 from preempt._doctor.plan import POLL_S, JobPlan
 from preempt._doctor.report import TextChange
 
 _TASK_COUNTS = ("ntasks", "ntasks-per-node", "tasks-per-node")
-_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,26 @@ class Remedy:
     changes: tuple[TextChange, ...]
 
 
-def for_line(plan: JobPlan, *, has_work_in_background: bool) -> Remedy:
+def for_script(plans: list[JobPlan], commands: list[Command]) -> list[Remedy]:
+    in_background = [command.words for command in commands if command.place.in_background]
+    has_work_in_background = not all(map(programs.is_harmless, in_background))
+    return [_for_line(plan, has_work_in_background) for plan in plans]
+
+
+def are_safe(plans: list[JobPlan], remedies: list[Remedy]) -> bool:
+    """All lines get the one `--signal`, so it may change only if each of them can take it."""
+    for plan, remedy in zip(plans, remedies, strict=True):
+        launch = plan.launch
+        is_left_unprotected = not remedy.changes and launch.receiver not in ("supervisor", "python")
+        has_other_signal = plan.request and plan.request.signal != plan.config.signal
+        # Lightning, or a handler in the user's own code, may be waiting for the signal that is there now.
+        may_need_its_signal = has_other_signal and not launch.code.has_guard
+        if is_left_unprotected or may_need_its_signal or plan.config.mode != "managed":
+            return False
+    return len({remedy.request for remedy in remedies}) == 1
+
+
+def _for_line(plan: JobPlan, has_work_in_background: bool) -> Remedy:
     launch, given = plan.launch, plan.request
     way_in = "" if launch.receiver else _way_in(plan, has_work_in_background)
     supervisor = _supervisor(plan)
@@ -55,7 +73,9 @@ def _supervisor(plan: JobPlan) -> str | None:
         return "" if "supervisor" in (first.kind, launch.receiver) else None
     program = _preempt_beside(first)
     is_in_a_variable = first.program.start == first.program.end
-    if not program or is_in_a_variable or plan.container == "the job's container":
+    # `uv run train.py` finds a Python for the file, which `preempt run` does not do.
+    needs_its_runner = first.program.text.endswith(".py") and {*programs.RUNNERS} & {*launch.command.words}
+    if not program or is_in_a_variable or needs_its_runner or plan.container == "the job's container":
         return None
     return f"{program} run -- "
 
@@ -85,7 +105,7 @@ def _way_in(plan: JobPlan, has_work_in_background: bool) -> str | None:
     reasons_against_srun = [
         not counts <= {None, "1"} or has_tasks_by_gpu or directives.is_heterogeneous,
         may_use_lightning and not has_task_count and not launch.has("launcher"),
-        any(name in launch.env for name in _DEVICES),  # srun would set them anew.
+        any(name in launch.env for name in DEVICES),  # srun would set them anew.
         not (directives.value("export") or "ALL").startswith(
             "ALL"
         ),  # srun would drop the script's variables.
@@ -95,5 +115,8 @@ def _way_in(plan: JobPlan, has_work_in_background: bool) -> str | None:
     if not any(reasons_against_srun):
         # Not every version of srun takes the number of cores from the job.
         return "srun --cpus-per-task=$SLURM_CPUS_PER_TASK " if directives.get("cpus-per-task") else "srun "
-    is_alone = not (place.is_piped or place.in_background or place.tested_until)
-    return "exec " if place.is_last and is_alone else None
+    is_timed = launch.command.words[0] == "time"
+    needs_the_shell = any(
+        [not place.is_last, place.is_piped, place.in_background, place.tested_until, is_timed]
+    )
+    return None if needs_the_shell else "exec "

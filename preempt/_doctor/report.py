@@ -44,10 +44,6 @@ class Finding:
     edits: tuple[Edit, ...] = ()
     """The `changes` as the user sees them, filled in once those of all findings are known."""
 
-    @property
-    def is_doubt(self) -> bool:
-        return self.code in DOUBTS and self.severity != "note"
-
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
@@ -69,7 +65,7 @@ class Report:
     @property
     def followed(self) -> bool:
         """Whether the doctor could follow the script far enough to judge it."""
-        return not any(finding.is_doubt for finding in self.findings)
+        return not any(finding.code in DOUBTS and finding.severity != "note" for finding in self.findings)
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)

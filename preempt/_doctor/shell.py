@@ -35,6 +35,7 @@ _OBSTACLES = {
 }
 _NAME = re.compile(r"[\"']?(\w+)")
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
+_SUBSTITUTION = re.compile(r"(?<!\\)(`|\$\()")
 _EMPTY_BODY = re.compile(r"(?:then|else|do|\{)\s*(?:#.*\n\s*)*(?:fi|else|elif|done|\})(?![^\s;])")
 
 
@@ -131,12 +132,25 @@ def _misread_parts(node: Node, text: str) -> list[Node]:
             if text.startswith("\n", right.start_byte)
             or not _BLANKS.fullmatch(text, left.end_byte, right.start_byte)
         ]
-    if node.type == "heredoc_body" and "`" in text[node.start_byte : node.end_byte]:
-        return [node]  # The grammar sees no command in these quotes.
+    if node.type == "regex" and _SUBSTITUTION.search(text, node.start_byte, node.end_byte):
+        return [node]
+    if node.type == "heredoc_redirect":
+        parts = {child.type: child for child in children}
+        is_literal = text[parts["heredoc_start"].start_byte] in "'\"\\"
+        if not is_literal and "heredoc_body" in parts and _hides_a_command(parts["heredoc_body"], text):
+            return [node]
     if node.type in (*_SEQUENCES, *_BRANCHES):
         stray_ends = [child for child in children if child.type == ";;" and node.type != "case_item"]
         return stray_ends + [child for child in children if _EMPTY_BODY.match(text, child.start_byte)]
     return []
+
+
+def _hides_a_command(body: Node, text: str) -> bool:
+    """Whether a here-document has a command substitution that the grammar has taken for plain text."""
+    seen = [child for child in body.children if child.type != "heredoc_content"]
+    starts = [body.start_byte, *(child.end_byte for child in seen)]
+    ends = [*(child.start_byte for child in seen), body.end_byte]
+    return any(_SUBSTITUTION.search(text, start, end) for start, end in zip(starts, ends, strict=True))
 
 
 def _parts(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:

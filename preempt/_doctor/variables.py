@@ -46,6 +46,12 @@ class Scope:
         self.count(len(value))
         return value
 
+    def of_child(self, env: dict[str, str]) -> Scope:
+        """The scope of a shell that this one starts, with `env` set for it."""
+        self.count(len(self.exported))
+        known = (self.exported - self.uncertain) & self.values.keys()
+        return Scope(self.count, {name: self.values[name] for name in known} | env, self.exported | set(env))
+
     def words(self, nodes: Iterable[Node], text: str) -> list[Word]:
         words = []
         for node in nodes:

@@ -83,7 +83,7 @@ def _wrapper(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
 def _srun(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
     texts, rest = [word.text for word in words[1:]], words[1:]
     above = {layer.program.text for layer in launch.layers}
-    if above - {"exec", "time", "preempt run"}:
+    if above - {"exec", "preempt run"}:
         raise NotFollowed("srun is started by another program, and not by the batch script itself.")
     options, env = [], launch.env
     while rest and rest[0].text.startswith("-") and rest[0].text != "--":

@@ -254,7 +254,7 @@ def test_the_manuals_report_is_the_one_printed(tmp_path, monkeypatch, capsys):
 
 
 def test_piped_output_is_plain_and_needs_neither_slurm_nor_torch(sandbox):
-    line = f"srun torchrun [bold]train.py[/] :smile: \x1b[2J {'x' * 200}"
+    line = f"srun torchrun train.py [bold]x[/] :smile: \x1b[2J {'x' * 200}"
     (sandbox.folder / "[red].sh").write_text(script(line))
     command = sys.executable, "-X", "importtime", "-m", "preempt", "doctor", "[red].sh"
     process = sandbox.start(*command, env={"PATH": "/nowhere"})

@@ -193,6 +193,8 @@ def test_a_hidden_exit_code_is_a_warning_where_the_job_does_not_requeue_itself(d
         ("-N2", "torch", "python train.py", "exec preempt run -- python train.py"),
         ("-N1", "lightning", "python train.py", "exec preempt run -- python train.py"),
         ("-N1", "lightning", "python train.py\ndate", "python train.py\ndate"),
+        ("-N1", "torch", "time python train.py", f"time {RECIPE}"),
+        ("-N1", "torch", "uv run train.py", "uv run train.py"),
         ("-N2", "torch", "python train.py | cat", "python train.py | cat"),
         (
             "-N1",
@@ -210,6 +212,19 @@ def test_the_edit_for_a_line_with_no_srun_starts_the_same_processes(
     assert diagnosis.mended().endswith(f"append\n{mended}\n")
     assert ("B:USR2" in diagnosis.mended()) == mended.startswith("exec")
     assert "Lightning" not in str(diagnosis.report)
+
+
+def test_a_signal_that_the_users_own_code_may_wait_for_stays(doctor, tmp_path):
+    (tmp_path / "train.py").write_text("import lightning\n")
+    text = script(signal="USR1@90")
+    assert doctor(text).found == ["warning no-guard", "warning wrong-signal"]
+    assert doctor(text).mended() == text
+
+
+def test_an_unguarded_file_beside_the_training_gets_only_a_warning(doctor, tmp_path):
+    (tmp_path / "make_splits.py").write_text("import json\n")
+    text = script(f"python make_splits.py\n{RECIPE}")
+    assert (doctor(text).found, doctor(text).mended()) == (["warning no-guard"], text)
 
 
 def test_no_warning_is_added_that_would_kill_another_line(doctor):

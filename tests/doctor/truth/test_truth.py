@@ -8,7 +8,7 @@ from tests.doctor.truth import grid
 from tests.doctor.truth.shapes import SHAPES
 from tests.support.processes import fork_server
 
-SAMPLE = ("no srun", "wrapper that stays", "trap requeues on TERM", "resubmits on 75")
+SAMPLE = ("no srun", "wrapper that stays", "trap requeues on TERM", "no srun, two nodes")
 
 
 def contradictions(diagnosis, event, fate, shape):
@@ -16,13 +16,16 @@ def contradictions(diagnosis, event, fate, shape):
     for key in ("saves", "comes_back"):
         if (said := diagnosis.outcomes[event][key]) not in (None, getattr(fate, key)):
             yield f"it said {key}={said}"
-    codes = {finding["code"] for finding in diagnosis.report["findings"]}
-    if not is_sound(event, fate) and diagnosis.report["ok"] and diagnosis.report["followed"]:
+    if is_called_safe(diagnosis) and not is_sound(event, fate):
         yield "it called a loss safe"
-    if event == "scancel" and fate.comes_back and "cancel-undone" not in codes:
+    if event == "scancel" and fate.comes_back and diagnosis.report["followed"]:
         yield "it did not name what undoes scancel"
     if fate.ranks != {shape.ranks}:
         yield f"the job has not {shape.ranks} ranks"
+
+
+def is_called_safe(diagnosis):
+    return diagnosis.report["ok"] and diagnosis.report["followed"]
 
 
 def is_sound(event, fate):
@@ -52,15 +55,17 @@ def check_against_slurm(slurm, doctor, monkeypatch, names, event, partition):
         fate, outcome = fates[diagnosis.text], diagnosis.outcomes[event]
         print(f"{name}, {when}: said {outcome['saves']}, {outcome['comes_back']}; {fate}")
         found = list(contradictions(diagnosis, event, fate, SHAPES[name]))
-        if when == "after" and not is_sound(event, fate):
-            found.append("its edits did not mend the script")
+        if when == "after" and is_called_safe(diagnosis) != SHAPES[name].can_be_mended:
+            found.append(f"its verdict after the edits is {diagnosis.found}")
+        if when == "after" and not SHAPES[name].can_be_mended and diagnosis.text != said[name, "before"].text:
+            found.append("it edited a script that it cannot mend")
         if found:
             wrong[name, when] = f"{', '.join(found)}: {fate}\n{diagnosis.text}{outcome['text']}"
     assert not wrong, "\n\n".join(f"{key}: {text}" for key, text in wrong.items())
-    firm = [
-        None not in (one.outcomes[event]["saves"], one.outcomes[event]["comes_back"]) for one in said.values()
+    unsure = [
+        name for (name, when), one in said.items() if when == "after" and not one.outcomes[event]["saves"]
     ]
-    assert sum(firm) >= 0.75 * len(firm), "a doctor that is never sure is never wrong"
+    assert unsure == [name for name in names if not SHAPES[name].can_be_mended]
 
 
 @pytest.mark.slurm(proctrack="pgid", kill_wait_s=30, extra_conf=grid.PARTITIONS)

@@ -60,6 +60,10 @@ def test_variables(sandbox):
     assert len(set(titles(run_tiny(sandbox, "variables")))) == 6
 
 
+def test_doctor(sandbox):
+    assert len(titles(run_tiny(sandbox, "doctor"))) == 2
+
+
 def test_checkpoints(sandbox):
     output = run_tiny(sandbox, "checkpoints", LIGHTNING)
     assert "12.0 MiB of state" in output

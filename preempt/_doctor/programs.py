@@ -42,7 +42,7 @@ _HARMLESS_FORMS = [
     r"env|command -[vV] .*|scontrol (-\S+ )?show .*|preempt (status|doctor|--version).*|accelerate env",
     r"set( (?!-\w*a|allexport)\S+)*",  # With -a, every assignment is exported.
     r"trap : TERM",  # The manual recommends it, to keep the last lines of the log.
-    r"eval \$\((\S*/)?(conda|mamba|micromamba|pixi|pyenv|spack)\)",
+    r"eval \$\((\S*/)?(conda|mamba|micromamba|pixi|pyenv|spack)\.\.\.\)",
     r"python[\d.]* (-V|--version|-m (pip|venv|torch\.utils\.collect_env|tensorboard\.main)\b.*)",
     r"python[\d.]* -c (?!.*(train|preempt|main|fit|run|exec|system|\$))([^(]*|.*\b(print|assert)\b.*)",
 ]
@@ -56,6 +56,8 @@ def name_of(word: str) -> str:
 def is_harmless(words: list[str]) -> bool:
     """Whether a command neither trains nor acts on the job."""
     program, *arguments = words
+    if program == "command" and arguments and arguments[0] not in ("-v", "-V"):
+        program, *arguments = arguments
     if re.sub(r"^(/usr)?/bin/", "", program) in _HARMLESS:
         return program in ("echo", "printf", "mkdir") or not any(map(_STARTS_A_COMMAND.search, arguments))
     return bool(_HARMLESS_FORM.fullmatch(" ".join([name_of(program), *arguments])))

@@ -21,7 +21,7 @@ from preempt._doctor.launch import DEVICES, SETTINGS, Command, Launch
 from preempt._doctor.report import Finding, TextChange
 from preempt._doctor.shell import Place
 from preempt._doctor.source import ScriptText
-from preempt._doctor.variables import ASSIGNMENT, NEW_EACH_TIME, Scope, Word
+from preempt._doctor.variables import ASSIGNMENT, NEW_EACH_TIME, SUBSTITUTED, Scope, Word
 from preempt._doctor.wrappers import NotFollowed, unwrap
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class ScriptReader:
     def _statement(self, node: Node, place: Place) -> None:
         scope, text = self.scope, self.source.text
         if node.type == "variable_assignment":
-            self._declare(scope.words([node], text), exports=False)
+            self._declare(scope.words([node], text), place, exports=False)
         elif node.type == "file_redirect":
             self._redirection(node, place)
         elif node.type == "function_definition":
@@ -83,10 +83,14 @@ class ScriptReader:
             scope.functions.add(name)
         else:
             parts = [child for child in node.children if not child.type.endswith("_redirect")]
-            prefix = list(itertools.takewhile(lambda part: part.type == "variable_assignment", parts))
-            words = scope.words(parts[len(prefix) :], text)
-            if words and words[0].text not in scope.functions:  # We read a function where it is defined.
-                self._command(words, scope.words(prefix, text), place)
+            words = scope.words(parts, text)
+            starts = {part.start_byte for part in parts if part.type == "variable_assignment"}
+            assignments = list(itertools.takewhile(lambda word: word.start in starts, words))
+            words = words[len(assignments) :]
+            if not words:
+                self._declare(assignments, place, exports=False)
+            elif words[0].text not in scope.functions:  # We read a function where it is defined.
+                self._command(words, assignments, place)
 
     def _command(self, words: list[Word], assignments: list[Word], place: Place) -> None:
         written = [word.text for word in words]
@@ -97,7 +101,7 @@ class ScriptReader:
         if "substitution" not in place.obstacle:
             self.commands.append(command)
         if name in programs.DECLARE:
-            self._declare(words[1:], exports=name == "export" or "-x" in arguments)
+            self._declare(words[1:], place, exports=name == "export" or "-x" in arguments)
         elif name in programs.SET_VARIABLES:
             self.scope.uncertain.update(arguments)
         elif name in ("cd", "pushd", "popd"):
@@ -125,7 +129,7 @@ class ScriptReader:
         self.launches += launches
         self._launch_starts.append(command.start)
 
-    def _declare(self, words: list[Word], *, exports: bool) -> None:
+    def _declare(self, words: list[Word], place: Place, *, exports: bool) -> None:
         for word in words:
             name = re.match(r"([A-Za-z_]\w*)($|=|\+=|\[)|-[aAgirx]$", word.text)
             if not name:
@@ -133,10 +137,10 @@ class ScriptReader:
             if not name[1]:
                 continue
             assignment = ASSIGNMENT.match(word.text)
-            if assignment and not assignment[2].startswith("("):
+            if assignment and place.is_certain and not assignment[2].startswith("("):
                 self.scope.values[name[1]] = assignment[2]
             elif name[2]:
-                self.scope.uncertain.add(name[1])  # It is an array, or its value grows.
+                self.scope.uncertain.add(name[1])  # It is an array, its value grows, or it may not be set.
             if exports:
                 self.scope.exported.add(name[1])
 
@@ -160,7 +164,7 @@ class ScriptReader:
     def _report_emptied_files(self) -> None:
         for name, place, change in self._emptied:
             first, after = (bisect.bisect_left(self._launch_starts, offset) for offset in place.span)
-            is_kept = name.startswith(("/dev/", "$(tee)")) or NEW_EACH_TIME.search(name)
+            is_kept = name.startswith(("/dev/", "$(tee.")) or NEW_EACH_TIME.search(name)
             if first < after and not is_kept:
                 message = f"Each restart empties {name}. Append to it, with `>>` or `tee -a`."
                 line = self.source.line(change.start)
@@ -202,7 +206,7 @@ class ScriptReader:
             raise NotFollowed("This shell reads its commands from its input.")
         name = arguments[len(flags)]
         if any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in flags):
-            name, text = "the text after -c", name
+            name, text = "the text after -c", SUBSTITUTED.sub("${SUBSTITUTED}", name)
         else:
             text = self._text_of(name, launch.env.get("PWD", "$PWD"))
         inner = ScriptReader(ScriptText(text), self.python, self.scope.of_child(launch.env), launch)

@@ -36,6 +36,8 @@ _OBSTACLES = {
 _NAME = re.compile(r"[\"']?(\w+)")
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
 _SUBSTITUTION = re.compile(r"(?<!\\)(`|\$\()")
+_HARMLESS_SUBSTITUTION = re.compile(r"(`|\$\()(date|hostname|pwd|whoami)\b[^`$;|&()\n]*[`)]")
+_LINE_END = re.compile(r"\n|[ \t]+[\n#]")
 _EMPTY_BODY = re.compile(r"(?:then|else|do|\{)\s*(?:#.*\n\s*)*(?:fi|else|elif|done|\})(?![^\s;])")
 
 
@@ -69,6 +71,9 @@ class Syntax:
 
 def parse(text: str, *, is_certain: bool = True) -> Syntax:
     root = _tree(text)
+    if root and text.count("|") >= 2:
+        text = _with_lines_kept_apart(root, text)
+        root = _tree(text)
     if root is None or root.has_error:
         return Syntax(unreadable_at=_first_error(root) if root else 0)
     syntax = Syntax()
@@ -104,6 +109,23 @@ def _tree(text: str) -> Node | None:
 
     tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(read)
     return tree.root_node if time.thread_time() < deadline else None
+
+
+def _with_lines_kept_apart(root: Node, text: str) -> str:
+    """The text with a semicolon in place of a blank, wherever the grammar has joined two lines.
+
+    It does that to the line after a pipeline of three commands, unless a semicolon ends the pipeline.
+    """
+    characters, stack = list(text), [root]
+    while stack:
+        node = stack.pop()
+        children = [child for child in node.children if child.type != "comment"]
+        stack += children
+        for left, right in itertools.pairwise(children if node.type == "command" else []):
+            if _LINE_END.match(text, left.end_byte, right.start_byte):
+                characters[left.end_byte] = ";"
+                break
+    return "".join(characters)
 
 
 def _first_error(node: Node) -> int:
@@ -150,7 +172,8 @@ def _hides_a_command(body: Node, text: str) -> bool:
     seen = [child for child in body.children if child.type != "heredoc_content"]
     starts = [body.start_byte, *(child.end_byte for child in seen)]
     ends = [*(child.start_byte for child in seen), body.end_byte]
-    return any(_SUBSTITUTION.search(text, start, end) for start, end in zip(starts, ends, strict=True))
+    plain = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
+    return bool(_SUBSTITUTION.search(_HARMLESS_SUBSTITUTION.sub("", plain)))
 
 
 def _parts(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:

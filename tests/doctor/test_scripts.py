@@ -31,7 +31,12 @@ export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))} OMP_NUM_THREADS=8
 log() { echo "$(date) $*"; }
 log "größe: $(python -c 'import torch; print(torch.__version__)')"
+env | grep SLURM | sort
+nvidia-smi -L | grep GPU | wc -l # The next line is a command of its own.
 python -m pip list | grep torch > versions.txt
+cat <<END
+  Started at $(date) on `hostname`.
+END
 if [[ ! -d $DATA ]]; then mkdir -p "$DATA"; fi
 """
 

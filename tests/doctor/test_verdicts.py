@@ -4,10 +4,15 @@
 """
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from preempt._doctor import site
+from preempt._doctor.code import PythonFiles
+from preempt._doctor.reader import ScriptReader
+from preempt._doctor.source import Files, ScriptText
+from preempt._doctor.variables import Scope
 from preempt.cli import main
 from tests.doctor.conftest import GUARDED, RECIPE, script
 
@@ -244,6 +249,16 @@ def test_no_warning_is_added_that_would_kill_another_line(doctor):
 )
 def test_deep_nesting_is_followed(doctor, body):
     assert doctor(script(body)).found == []
+
+
+def test_words_are_those_that_bash_makes():
+    setup = "A='x  y'; B=b; E=; C=$B/$B-c.$B; export D=\"$A\"z\n"
+    line = r"""printf '%s\n' $A "$A" a$A"$B"'$B' $B/$B-c.log ${B}x $E "$E" "a\"\$B\q" a\ b $C " $D" x\
+y"""
+    bash = subprocess.run(["bash", "-c", setup + line], capture_output=True, text=True, timeout=60)
+    files = Files(Path(), Path())
+    reader = ScriptReader(ScriptText(setup + line), PythonFiles(files), Scope(files.count, {}, set())).read()
+    assert reader.commands[-1].words[2:] == bash.stdout.splitlines()
 
 
 def test_advice_for_a_sound_script_leads_to_the_recipe(doctor):

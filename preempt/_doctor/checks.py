@@ -151,8 +151,9 @@ def requeueing(plan: JobPlan) -> Iterator[Finding]:
     elif not plan.site.name and not plan.directives.get("requeue"):
         finding = Finding("note", "requeue-unstated", "Some clusters requeue only jobs that ask for it.")
         yield about_directive(plan, finding, "requeue", "--requeue")
-    if not plan.config.requeue:
-        yield Finding("error", "requeue-off", f"The option requeue is off, {_LOST} Turn it on.", plan.line)
+    if not plan.config.requeue or not plan.config.max_requeues:
+        message = f"The option requeue is off or max_requeues is 0, {_LOST} Leave them unset."
+        yield Finding("error", "requeue-off", message, plan.line)
 
 
 def expedited_requeue(plan: JobPlan) -> Iterator[Finding]:

@@ -86,8 +86,13 @@ def _parse(file: NamedFile) -> tuple[list[str], list[tuple[str, ast.Call]]] | No
                 imports += [module, f"{module}.{alias.name}".strip(".")]
                 if re.match(r"preempt\b", imports[-1]):
                     ours[alias.asname or alias.name.partition(".")[0]] = alias.name
+    # A subclass of one of our classes counts as a call of it.
+    bases = [base for node in nodes if isinstance(node, ast.ClassDef) for base in node.bases]
     calls = []
-    for call in (node for node in nodes if isinstance(node, ast.Call)):
+    for call in [
+        *(node for node in nodes if isinstance(node, ast.Call)),
+        *(ast.Call(base, [], []) for base in bases),
+    ]:
         first = call.func
         while isinstance(first, ast.Attribute):
             first = first.value

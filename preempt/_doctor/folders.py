@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -12,7 +13,8 @@ from preempt._doctor.variables import NEW_EACH_TIME
 
 
 def check(plan: JobPlan) -> Iterator[Finding]:
-    folder = plan.folder
+    name = str((plan.launch.options() | plan.launch.code.options).get("name", ""))
+    folder = os.path.join(plan.folder, name).rstrip("/")
     fix = "Name it after $SLURM_JOB_ID, on a file system that all nodes share, or leave it unset."
     if NEW_EACH_TIME.search(folder):
         message = f"The run's folder, {folder}, is a new one on each restart, so the job starts from zero."
@@ -20,13 +22,12 @@ def check(plan: JobPlan) -> Iterator[Finding]:
     elif re.match(r"\$\{?(SLURM_)?TMPDIR\b|/dev/shm/", folder):
         message = f"The run's folder, {folder}, is likely to be the node's own, and gone after a restart."
         yield Finding("warning", "folder-changes", f"{message} {fix}", plan.line)
-    yield from _chain(plan) if plan.config.chain else _jobs_side_by_side(plan)
+    yield from _chain(plan) if plan.config.chain else _jobs_side_by_side(plan, name)
 
 
-def _jobs_side_by_side(plan: JobPlan) -> Iterator[Finding]:
+def _jobs_side_by_side(plan: JobPlan, name: str) -> Iterator[Finding]:
     launch, folder = plan.launch, plan.folder
-    name_varies = "$" in str((launch.options() | launch.code.options).get("name"))
-    if plan.is_array and folder and "$" not in folder and not name_varies:
+    if plan.is_array and folder and "$" not in folder + name:
         in_turn = plan.array_takes_turns
         effect = "goes on with the training of the one before" if in_turn else "refuses it or takes it over"
         message = (

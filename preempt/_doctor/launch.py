@@ -74,7 +74,8 @@ class Launch:
         for variable, value in self.env.items():
             if variable.startswith("PREEMPT_") and value.strip():
                 options[variable.removeprefix("PREEMPT_").lower()] = value
-        for name, value in re.findall(r"--(signal|dir|lead-s)[=\0]([^\0]+)", "\0".join(self.run_options)):
+        flags = "\0".join(self.run_options)
+        for name, value in re.findall(r"--(signal|dir|lead-s|max-requeues)[=\0]([^\0]+)", flags):
             options[name.replace("-", "_")] = value
         if "--chain" in self.run_options:
             options["chain"] = "true"

@@ -89,7 +89,8 @@ class JobPlan:
 
     @property
     def requeues_itself(self) -> bool:
-        return self.slurm_requeues and self.config.requeue and not self.config.chain
+        config = self.config
+        return self.slurm_requeues and config.requeue and config.max_requeues > 0 and not config.chain
 
     @property
     def container(self) -> str | None:

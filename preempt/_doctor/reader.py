@@ -21,13 +21,14 @@ from preempt._doctor.launch import DEVICES, SETTINGS, Command, Launch
 from preempt._doctor.report import Finding, TextChange
 from preempt._doctor.shell import Place
 from preempt._doctor.source import ScriptText
-from preempt._doctor.variables import ASSIGNMENT, NEW_EACH_TIME, SUBSTITUTED, Scope, Word
+from preempt._doctor.variables import NEW_EACH_TIME, SUBSTITUTED, Scope, Word
 from preempt._doctor.wrappers import NotFollowed, unwrap
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
 _MAX_DEPTH = 5
+_CHANGES_THE_STOP = re.compile(r"preempt\.(mode|signal|requeue|chain|dir)=|(^|[\s(])timeout\s")
 _RECIPE = "It can follow the form `srun preempt run -- python train.py`, which docs/doctor.md explains."
 
 
@@ -131,18 +132,23 @@ class ScriptReader:
 
     def _declare(self, words: list[Word], place: Place, *, exports: bool) -> None:
         for word in words:
-            name = re.match(r"([A-Za-z_]\w*)($|=|\+=|\[)|-[aAgirx]$", word.text)
-            if not name:
-                raise NotFollowed(f"The doctor cannot tell which variables {word.text} sets.")
-            if not name[1]:
+            if re.fullmatch("-[aAgirx]+", word.text):
+                exports = exports or "x" in word.text
                 continue
-            assignment = ASSIGNMENT.match(word.text)
-            if assignment and place.is_certain and not assignment[2].startswith("("):
-                self.scope.values[name[1]] = assignment[2]
-            elif name[2]:
-                self.scope.uncertain.add(name[1])  # It is an array, its value grows, or it may not be set.
+            found = re.fullmatch(r"([A-Za-z_]\w*)(?:(=|\+=|\[)(.*))?", word.text, re.DOTALL)
+            if not found:
+                raise NotFollowed(f"The doctor cannot tell which variables {word.text} sets.")
+            name, operator, value = found.groups()
             if exports:
-                self.scope.exported.add(name[1])
+                self.scope.exported.add(name)
+            if not operator:
+                continue
+            self.scope.values[name] = value
+            is_plain = operator == "=" and not value.startswith("(")
+            if not is_plain or not place.is_certain:
+                self.scope.uncertain.add(name)
+            if name in self.scope.uncertain and _CHANGES_THE_STOP.search(value):
+                raise NotFollowed(f"The value of {name} is not certain, and may change how training stops.")
 
     def _change_folder(self, name: str, arguments: list[str], place: Place) -> None:
         if "substitution" in place.obstacle:
@@ -222,6 +228,8 @@ class ScriptReader:
         inner = ScriptReader(ScriptText(self._text_of(name, folder)), self.python, self.scope)
         if self._read_inner(name, inner, command):
             raise NotFollowed("Training starts in a sourced file.")
+        if any(one.words[0] == "exec" for one in inner.commands):
+            raise NotFollowed(f"The file {name} calls exec.")
 
     def _text_of(self, name: str, folder: str) -> str:
         file = self.python.files.find(name, folder)

@@ -50,7 +50,11 @@ class Scope:
     functions: set[str] = dataclasses.field(default_factory=set)
 
     def value(self, name: str) -> str:
-        value = self.values[name] if name in self.values and name not in self.uncertain else f"${name}"
+        value = self.values.get(name, f"${name}")
+        # Of an uncertain value we keep only the fact that it may be a new name in each start.
+        is_a_new_name = " " not in value and NEW_EACH_TIME.search(value)
+        if name in self.uncertain and not is_a_new_name:
+            value = f"${name}"
         self.count(len(value))
         return value
 
@@ -103,6 +107,8 @@ class Scope:
             return text[start + 1 : end - 1]
         if node.type == "string":
             return self._expand(node.named_children, text, (start + 1, end - 1), _QUOTED).replace(_BREAK, "")
+        if node.type == "array":
+            return self._expand(node.named_children, text, (start, end), _UNQUOTED)
         written = text[start : min(end, start + 80)]
         variable = re.fullmatch(r"(\s*)\$\{(\w+)\}", written)
         if variable:

@@ -21,6 +21,7 @@ _UNFOLLOWED_SRUN_OPTIONS = ("multi-prog", "time", "signal", "ignore-signals", "t
 _WITH_VALUE = re.compile(
     r"-[unpe]|--(name|prefix|python|project|with|extra|retry|signal|dir|lead-s|max-requeues)"
 )
+_RUN_OPTION = re.compile(r"--(restart|auto|chain|(retry|signal|dir|lead-s|max-requeues)(=.*)?)?")
 _CHANGES_THE_SETTING = re.compile(r"-|-[iSC].*|--(ignore-env|split-string|unset|chdir|cwd|directory).*")
 
 
@@ -42,9 +43,7 @@ def unwrap(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
         elif programs.PYTHON.fullmatch(name) and (second, third) == ("-m", "preempt"):
             words = words[2:]
         elif (name, second) == ("preempt", "run"):
-            end = _end_of_options(texts, 2)
-            launch = launch.under("supervisor", replace(words[0], text="preempt run"))
-            words, launch = words[end:], replace(launch, run_options=(*launch.run_options, *texts[2:end]))
+            words, launch = _supervisor(words, launch)
         elif name in programs.WRAPPERS or (name in programs.RUNNERS and second == "run"):
             words, launch = _wrapper(words, launch)
         elif "$" in name and launch.has("supervisor") and launch.has("srun") and programs.is_program(second):
@@ -57,10 +56,22 @@ def unwrap(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
 
 def _end_of_options(texts: list[str], at: int) -> int:
     while at < len(texts) and (re.fullmatch(r"-.*|[\d,-]+", texts[at]) or ASSIGNMENT.match(texts[at])):
+        if texts[at] == "--" and at + 1 < len(texts):
+            return at + 1
         at += 2 if _WITH_VALUE.fullmatch(texts[at]) else 1
     if at >= len(texts):
         raise NotFollowed(f"The doctor cannot tell what {texts[0]} starts here.")
     return at
+
+
+def _supervisor(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
+    texts = [word.text for word in words]
+    end = _end_of_options(texts, 2)
+    for option in texts[2:end]:
+        if option.startswith("-") and not _RUN_OPTION.fullmatch(option):
+            raise NotFollowed(f"`preempt run` has no option {option}.")
+    launch = launch.under("supervisor", replace(words[0], text="preempt run"))
+    return words[end:], replace(launch, run_options=(*launch.run_options, *texts[2:end]))
 
 
 def _wrapper(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:

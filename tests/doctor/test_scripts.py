@@ -156,6 +156,9 @@ def test_our_examples_raise_no_alarm(doctor, tmp_path):
         (script("srun python train.py | tee -a log &\necho started\nexit 0"), "error no-wait"),
         (script("for s in 1 2; do\n  srun python train.py $s &\ndone"), "error no-wait"),
         (script("srun --container-image=a.sqsh preempt run -- python train.py"), "warning container"),
+        (script(f"for s in 1 2; do D=r/$(date +%s); PREEMPT_DIR=$D {RECIPE}; done"), "error folder-changes"),
+        (script(f"PREEMPT_NAME=$RANDOM {RECIPE}"), "error folder-changes"),
+        (script("srun preempt run --max-requeues 0 -- python train.py"), "error requeue-off"),
         (script("echo hello"), "warning no-launch"),
     ],
 )

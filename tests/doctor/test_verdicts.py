@@ -71,6 +71,8 @@ NOT_FOLLOWED = [
     "C=true; for i in 1 2; do $C; C=sbatch; done",
     "C=true; read C; $C",
     "export $(cat .env)",
+    "ARGS=(--lr 1 preempt.requeue=false)",
+    "srun preempt run --retries 3 -- python train.py",
     "set -a",
     "srun preempt run -- bash <<END\npython train.py\nEND",
     "srun preempt run -- python -c 'import train'",
@@ -131,6 +133,7 @@ def test_a_doubt_is_not_called_safe(doctor, capsys, text):
         (GUARDED + "def broken(:\n", False),
         ("from preempt import Guard as G\nG()\n", True),
         ("from preempt.integrations import lightning\nlightning.PreemptCallback()\n", True),
+        ("import preempt\nclass Mine(preempt.Guard): ...\n", True),
         ("from loops.fit import main\nmain()\n", True),
     ],
 )

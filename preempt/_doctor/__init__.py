@@ -5,10 +5,11 @@ not work out what a script would do. It knows a few forms, and reports all else 
 
 `examine` is the entry point, and works in three stages.
 
-Reading. `source` reads the files, `directives` the `#SBATCH` lines, and `shell` the commands, whose words
-come from `variables`. `reader` sorts the commands by the names in `programs`, and makes a `Launch` of each
-that starts training. `code` looks for the guard in its Python. `site` asks Slurm for its settings, and
-`saves` finds how long earlier saves took. A `JobPlan` holds all of this for one launch line.
+Reading. `source` reads the files and `directives` the `#SBATCH` lines. `grammar` parses the rest, `shell`
+lists its statements, and `variables` gives their words. `reader` sorts the commands by the names in
+`programs`, and makes a `Launch` of each that starts training, with the help of `wrappers`. `code` looks for
+the guard in its Python. `site` asks Slurm for its settings, and `saves` finds how long earlier saves took. A
+`JobPlan` holds all of this for one launch line.
 
 Judging. `outcomes` has the table of what each kind of stop does. `checks`, `folders` and `exit_code` give the
 findings.

@@ -79,9 +79,7 @@ def examine(
     findings += _check(plans, reader, is_followed=not _codes(findings) & _UNREAD)
     if not script:
         findings = [replace(finding, line=None, changes=()) for finding in findings]
-    findings = sorted(
-        dict.fromkeys(findings), key=lambda one: (_SEVERITIES.index(one.severity), one.line or 0)
-    )
+    findings = sorted(dict.fromkeys(findings), key=_order)
     worst = max(plans, key=_badness)
     return Report(
         script, _facts(worst, script, plans, text), _outcomes(worst, findings), text.with_edits(findings)
@@ -119,6 +117,11 @@ def _check(plans: list[JobPlan], reader: ScriptReader, *, is_followed: bool) -> 
         yield from found if may_edit else (replace(finding, changes=()) for finding in found)
 
 
+def _order(finding: Finding) -> tuple[int, bool, int]:
+    """Edits are made in this order, so a missing `#!` must come before any new directive."""
+    return _SEVERITIES.index(finding.severity), finding.code != "shebang", finding.line or 0
+
+
 def _codes(findings: list[Finding]) -> set[str]:
     return {finding.code for finding in findings if finding.severity != "note"}
 
@@ -138,7 +141,7 @@ def _outcomes(plan: JobPlan, findings: list[Finding]) -> dict[str, Prediction]:
     if "no-wait" in codes:
         return outcomes.alike(Prediction("The job has ended long before.", 0, False, False))
     if "no-guard" in codes:
-        return outcomes.alike(Prediction("Not known, since the doctor has found no guard that would save."))
+        return outcomes.alike(Prediction("Not known, since the doctor has found no guard in a Python file."))
     if plan.config.mode != "managed":
         return outcomes.alike(
             Prediction(f"Not known, since the guard does not act in mode={plan.config.mode}.")

@@ -44,7 +44,9 @@ _HARMLESS_FORMS = [
     r"trap : TERM",  # The manual recommends it, to keep the last lines of the log.
     r"eval \$\((\S*/)?(conda|mamba|micromamba|pixi|pyenv|spack)\.\.\.\)",
     r"python[\d.]* (-V|--version|-m (pip|venv|torch\.utils\.collect_env|tensorboard\.main)\b.*)",
-    r"python[\d.]* -c (?!.*(train|preempt|main|fit|run|exec|system|process|popen|kill|\$))([^(]*|.*\b(print|assert)\b.*)",
+    # Code that only imports, prints or asserts something.
+    r"python[\d.]* -c (?!.*(train|preempt|main|fit|run|exec|system|process|popen|kill|\$))"
+    r"([^(]*|.*\b(print|assert)\b.*)",
 ]
 _HARMLESS_FORM = re.compile("|".join(_HARMLESS_FORMS), re.DOTALL)
 

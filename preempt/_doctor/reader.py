@@ -102,7 +102,7 @@ class ScriptReader:
         if "substitution" not in place.obstacle:
             self.commands.append(command)
         if name in programs.DECLARE:
-            self._declare(words[1:], place, exports=name == "export" or "-x" in arguments)
+            self._declare(words[1:], place, exports=name == "export")
         elif name in programs.SET_VARIABLES:
             self.scope.uncertain.update(arguments)
         elif name in ("cd", "pushd", "popd"):

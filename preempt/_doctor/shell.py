@@ -1,10 +1,7 @@
 """Lists the statements of a shell script, each with the place where it stands. Nothing is run.
 
-tree-sitter-bash makes the syntax tree. We flatten that tree, in the order of the text, and keep only a few
+`grammar` makes the syntax tree. We flatten that tree, in the order of the text, and keep only a few
 facts about what surrounds each statement. The walk uses a stack, since a long chain of `&&` is a deep tree.
-
-The grammar is not exactly that of bash. It takes some wrong scripts, and sometimes reads two lines as one
-command. So we also look for the signs of that, and report them like syntax errors.
 """
 
 from __future__ import annotations
@@ -12,18 +9,17 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from preempt._doctor import grammar
+from preempt._doctor.grammar import BRANCHES, COMMANDS, SEQUENCES
+
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-_COMMANDS = ("command", "declaration_command", "unset_command")
-_STATEMENTS = (*_COMMANDS, "variable_assignment", "file_redirect", "function_definition")
-_SEQUENCES = ("program", "compound_statement", "do_group", "subshell", "command_substitution")
-_BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_statement", "case_item")
+_STATEMENTS = (*COMMANDS, "variable_assignment", "file_redirect", "function_definition")
 _LOOPS = ("for_statement", "c_style_for_statement")
 _OBSTACLES = {
     "function_definition": "in a function",
@@ -34,11 +30,6 @@ _OBSTACLES = {
     "heredoc_redirect": "next to a here-document",
 }
 _NAME = re.compile(r"[\"']?(\w+)")
-_BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
-_SUBSTITUTION = re.compile(r"(?<!\\)(`|\$\()")
-_HARMLESS_SUBSTITUTION = re.compile(r"(`|\$\()(date|hostname|pwd|whoami)\b[^`$;|&()\n]*[`)]")
-_LINE_END = re.compile(r"\n|[ \t]+[\n#]")
-_EMPTY_BODY = re.compile(r"(?:then|else|do|\{)\s*(?:#.*\n\s*)*(?:fi|else|elif|done|\})(?![^\s;])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +61,14 @@ class Syntax:
 
 
 def parse(text: str, *, is_certain: bool = True) -> Syntax:
-    root = _tree(text)
-    if root and text.count("|") >= 2:
-        text = _with_lines_kept_apart(root, text)
-        root = _tree(text)
+    root, text = grammar.parse(text)
     if root is None or root.has_error:
-        return Syntax(unreadable_at=_first_error(root) if root else 0)
+        return Syntax(unreadable_at=grammar.first_error(root) if root else 0)
     syntax = Syntax()
     stack = [(root, Place((0, len(text)), is_certain=is_certain))]
     while stack:
         node, place = stack.pop()
-        misread = _misread_parts(node, text)
+        misread = grammar.misread_parts(node, text)
         if misread:
             return Syntax(unreadable_at=misread[0].start_byte)
         if not place.is_certain or node.type == "for_statement":
@@ -94,86 +82,12 @@ def parse(text: str, *, is_certain: bool = True) -> Syntax:
     return syntax
 
 
-def _tree(text: str) -> Node | None:
-    """The root of the tree. None if the parser has taken too long."""
-    import tree_sitter
-    import tree_sitter_bash
-
-    # With one byte for each character, the tree's offsets are also offsets in the text.
-    data = text.encode("ascii", "replace")
-    # Some broken scripts take the parser quadratic time. A sound one needs a tenth of this allowance.
-    deadline = time.thread_time() + 1 + len(data) * 1e-5
-
-    def read(offset: int, _point: object) -> bytes:
-        return data[offset : offset + 1024] if time.thread_time() < deadline else b""
-
-    tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(read)
-    return tree.root_node if time.thread_time() < deadline else None
-
-
-def _with_lines_kept_apart(root: Node, text: str) -> str:
-    """The text with a semicolon in place of a blank, wherever the grammar has joined two lines.
-
-    It does that to the line after a pipeline of three commands, unless a semicolon ends the pipeline.
-    """
-    characters, stack = list(text), [root]
-    while stack:
-        node = stack.pop()
-        children = [child for child in node.children if child.type != "comment"]
-        stack += children
-        for left, right in itertools.pairwise(children if node.type == "command" else []):
-            if _LINE_END.match(text, left.end_byte, right.start_byte):
-                characters[left.end_byte] = ";"
-                break
-    return "".join(characters)
-
-
-def _first_error(node: Node) -> int:
-    while True:
-        broken = [child for child in node.children if child.has_error and not child.is_missing]
-        if not broken:
-            return node.start_byte
-        node = broken[0]
-
-
 def _variables_set(node: Node, text: str) -> list[str]:
     if node.type not in ("variable_assignment", "declaration_command", "for_statement"):
         return []
     setters = node.named_children if node.type == "declaration_command" else node.named_children[:1]
     names = (_NAME.match(text, setter.start_byte) for setter in setters)
     return [name[1] for name in names if name]
-
-
-def _misread_parts(node: Node, text: str) -> list[Node]:
-    """The parts of a node that bash would refuse, or read in another way than the grammar does."""
-    children = node.children
-    if node.type in (*_COMMANDS, "file_redirect", "redirected_statement"):
-        return [
-            left
-            for left, right in itertools.pairwise(children)
-            if text.startswith("\n", right.start_byte)
-            or not _BLANKS.fullmatch(text, left.end_byte, right.start_byte)
-        ]
-    if node.type == "regex" and _SUBSTITUTION.search(text, node.start_byte, node.end_byte):
-        return [node]
-    if node.type == "heredoc_redirect":
-        parts = {child.type: child for child in children}
-        is_literal = text[parts["heredoc_start"].start_byte] in "'\"\\"
-        if not is_literal and "heredoc_body" in parts and _hides_a_command(parts["heredoc_body"], text):
-            return [node]
-    if node.type in (*_SEQUENCES, *_BRANCHES):
-        stray_ends = [child for child in children if child.type == ";;" and node.type != "case_item"]
-        return stray_ends + [child for child in children if _EMPTY_BODY.match(text, child.start_byte)]
-    return []
-
-
-def _hides_a_command(body: Node, text: str) -> bool:
-    """Whether a here-document has a command substitution that the grammar has taken for plain text."""
-    seen = [child for child in body.children if child.type != "heredoc_content"]
-    starts = [body.start_byte, *(child.end_byte for child in seen)]
-    ends = [*(child.start_byte for child in seen), body.end_byte]
-    plain = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
-    return bool(_SUBSTITUTION.search(_HARMLESS_SUBSTITUTION.sub("", plain)))
 
 
 def _parts(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:
@@ -183,14 +97,14 @@ def _parts(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:
         place = replace(place, is_arithmetic=text.startswith("$((", node.start_byte))
     if kind in _OBSTACLES:
         place = replace(place, obstacle=_OBSTACLES[kind], is_certain=False, is_last=False)
-    elif kind in _BRANCHES:
+    elif kind in BRANCHES:
         place = replace(place, is_certain=False)
     elif kind in _LOOPS:
         place = replace(place, is_certain=False, is_last=False)
     elif kind == "negated_command":
         place = replace(place, is_last=False, tested_until=max(place.tested_until, node.end_byte))
 
-    if kind in (*_SEQUENCES, *_BRANCHES):
+    if kind in (*SEQUENCES, *BRANCHES):
         yield from _sequence(node, place)
     elif kind == "list":
         yield from _both_sides(node, place)
@@ -199,7 +113,7 @@ def _parts(node: Node, place: Place, text: str) -> Iterator[tuple[Node, Place]]:
         yield children[-1], place
     elif kind == "redirected_statement":
         yield from _redirected(node, place, text)
-    elif kind in _COMMANDS:
+    elif kind in COMMANDS:
         for child in children:
             # An assignment in a command belongs to that command, and is no statement of its own.
             parts = child.named_children if child.type == "variable_assignment" else [child]

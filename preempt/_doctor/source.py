@@ -96,7 +96,9 @@ class Files:
             return None
         name = os.path.expanduser(name)
         file = self.read(Path(folder, name))
-        has_changed_folder = os.path.isdir(folder) and not os.path.samefile(folder, self._work_dir)
+        has_changed_folder = os.path.isdir(folder) and os.path.realpath(folder) != os.path.realpath(
+            self._work_dir
+        )
         if file or has_changed_folder:
             return file
         file = self.read(self._work_dir / name) or self.read(self._script_dir / name)

@@ -79,6 +79,7 @@ SOUND = [
 
 FAULTY = [
     (script(signal=None), ["warning no-signal"]),
+    ("srun python train.py", ["error logs-truncated", "error shebang", "warning no-signal"]),
     (script(signal="USR2@0"), ["warning no-signal"]),
     (script("srun apptainer exec a.sif python train.py", None), ["error no-signal", "warning container"]),
     (script("srun torchrun train.py", None), ["warning no-signal", "warning signal-unreachable"]),

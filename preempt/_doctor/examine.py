@@ -20,7 +20,7 @@ from preempt._doctor.plan import JobPlan
 from preempt._doctor.reader import ScriptReader
 from preempt._doctor.report import Finding, Prediction, Report
 from preempt._doctor.source import Files, ScriptText
-from preempt._doctor.variables import Scope
+from preempt._doctor.variables import ShellScope
 from preempt.config import Config, given, suggest
 from preempt.errors import ConfigError, PreemptError
 
@@ -164,7 +164,7 @@ def _ask_cluster(directives: Directives, partition: str | None, findings: list[F
 
 
 def _read(text: ScriptText, files: Files, env: dict[str, str]) -> ScriptReader:
-    return ScriptReader(text, PythonFiles(files), Scope(files.count, env, set(env))).read()
+    return ScriptReader(text, PythonFiles(files), ShellScope(files.count, env, set(env))).read()
 
 
 def _job_environment(directives: Directives, work_dir: Path) -> dict[str, str]:

@@ -21,7 +21,7 @@ from preempt._doctor.launch import DEVICES, SETTINGS, Command, Launch
 from preempt._doctor.report import Finding, TextChange
 from preempt._doctor.shell import Place
 from preempt._doctor.source import ScriptText
-from preempt._doctor.variables import NEW_EACH_TIME, SUBSTITUTED, Scope, Word
+from preempt._doctor.variables import NEW_EACH_TIME, SUBSTITUTED, ShellScope, Word
 from preempt._doctor.wrappers import NotFollowed, unwrap
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _RECIPE = "It can follow the form `srun preempt run -- python train.py`, which d
 class ScriptReader:
     source: ScriptText
     python: PythonFiles
-    scope: Scope
+    scope: ShellScope
     caller: Launch | None = None
     """The command that has started this shell, unless it is the batch shell."""
     depth: int = 0

@@ -39,7 +39,7 @@ class Word:
 
 
 @dataclasses.dataclass
-class Scope:
+class ShellScope:
     """What we know of one shell's variables. Its working folder is PWD."""
 
     count: Callable[[int], None]
@@ -58,11 +58,13 @@ class Scope:
         self.count(len(value))
         return value
 
-    def of_child(self, env: dict[str, str]) -> Scope:
+    def of_child(self, env: dict[str, str]) -> ShellScope:
         """The scope of a shell that this one starts, with `env` set for it."""
         self.count(len(self.exported))
         known = (self.exported - self.uncertain) & self.values.keys()
-        return Scope(self.count, {name: self.values[name] for name in known} | env, self.exported | set(env))
+        return ShellScope(
+            self.count, {name: self.values[name] for name in known} | env, self.exported | set(env)
+        )
 
     def words(self, nodes: Iterable[Node], text: str) -> list[Word]:
         groups: list[list[Node]] = []

@@ -26,7 +26,7 @@ class Diagnosis:
             if edit["old"] is not None:
                 assert lines[edit["line"] - 1] == edit["old"]
                 lines[edit["line"] - 1] = edit["new"]
-        for edit in sorted(reversed(edits), key=lambda edit: edit["line"], reverse=True):
+        for edit in sorted(edits, key=lambda edit: edit["line"])[::-1]:
             if edit["old"] is None:
                 lines.insert(edit["line"] - 1, edit["new"])
         return "\n".join(lines)

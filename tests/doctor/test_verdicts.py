@@ -12,7 +12,7 @@ from preempt._doctor import site
 from preempt._doctor.code import PythonFiles
 from preempt._doctor.reader import ScriptReader
 from preempt._doctor.source import Files, ScriptText
-from preempt._doctor.variables import Scope
+from preempt._doctor.variables import ShellScope
 from preempt.cli import main
 from tests.doctor.conftest import GUARDED, RECIPE, script
 
@@ -260,7 +260,9 @@ def test_words_are_those_that_bash_makes():
 y"""
     bash = subprocess.run(["bash", "-c", setup + line], capture_output=True, text=True, timeout=60)
     files = Files(Path(), Path())
-    reader = ScriptReader(ScriptText(setup + line), PythonFiles(files), Scope(files.count, {}, set())).read()
+    reader = ScriptReader(
+        ScriptText(setup + line), PythonFiles(files), ShellScope(files.count, {}, set())
+    ).read()
     assert reader.commands[-1].words[2:] == bash.stdout.splitlines()
 
 

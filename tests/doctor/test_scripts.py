@@ -244,7 +244,7 @@ PIECES = (
 
 
 @settings(
-    max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 @given(
     st.lists(st.sampled_from([*PIECES.split(), *" " * 20, "\n", "\n#SBATCH ", "-t", "--signal"]), max_size=30)

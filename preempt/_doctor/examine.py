@@ -104,6 +104,7 @@ def _check(plans: list[JobPlan], reader: ScriptReader, *, is_followed: bool) -> 
     for plan in plans:
         yield from (*checks.guard(plan), *checks.log_files(plan), *checks.expedited_requeue(plan))
         yield from folders.check(plan)
+    yield from folders.removed_folders(plans, reader.commands)
     if reader.has_own_handling:
         return  # Our usual advice could disarm the script's trap, or make the job come back twice.
     cures = remedies.for_script(plans, reader.commands)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from preempt._doctor.checks import about_directive
+from preempt._doctor.launch import Command
 from preempt._doctor.plan import JobPlan
 from preempt._doctor.report import Finding
 from preempt._doctor.variables import NEW_EACH_TIME
+from preempt._run.run_dir import RUNS
 
 
 def check(plan: JobPlan) -> Iterator[Finding]:
@@ -23,6 +26,23 @@ def check(plan: JobPlan) -> Iterator[Finding]:
         message = f"The run's folder, {folder}, is likely to be the node's own, and gone after a restart."
         yield Finding("warning", "folder-changes", f"{message} {fix}", plan.line)
     yield from _chain(plan) if plan.config.chain else _jobs_side_by_side(plan, name)
+
+
+def removed_folders(plans: list[JobPlan], commands: list[Command]) -> Iterator[Finding]:
+    """A restart runs the whole script again, also an `rm` that was meant for the first start."""
+    removed_at: dict[PurePath, int] = {}
+    for command in commands:
+        if command.words[0] == "rm" and command.place.is_certain:
+            for word in command.words[1:]:
+                removed_at.setdefault(PurePath(word.removesuffix("/*")), command.start)
+    for plan in plans:
+        folder, start = PurePath(plan.folder or RUNS), plan.launch.command.start
+        if any(removed_at.get(each, start) < start for each in (folder, *folder.parents)):
+            message = (
+                f"An earlier line removes the run's folder, {folder}. It does so on each restart too, so the "
+                'checkpoints are lost. Put that `rm` inside `if [ -z "$SLURM_RESTART_COUNT" ]; then ... fi`.'
+            )
+            yield Finding("error", "folder-changes", message, plan.line)
 
 
 def _jobs_side_by_side(plan: JobPlan, name: str) -> Iterator[Finding]:

@@ -158,6 +158,8 @@ def test_our_examples_raise_no_alarm(doctor, tmp_path):
         (script("for s in 1 2; do\n  srun python train.py $s &\ndone"), "error no-wait"),
         (script("srun --container-image=a.sqsh preempt run -- python train.py"), "warning container"),
         (script(f"for s in 1 2; do D=r/$(date +%s); PREEMPT_DIR=$D {RECIPE}; done"), "error folder-changes"),
+        (script(f"rm -rf preempt-runs/*\n{RECIPE}"), "error folder-changes"),
+        (script(f"OUT=out\nrm -rf $OUT/\nPREEMPT_DIR=$OUT/run {RECIPE}"), "error folder-changes"),
         (script(f"PREEMPT_NAME=$RANDOM {RECIPE}"), "error folder-changes"),
         (script("srun preempt run --max-requeues 0 -- python train.py"), "error requeue-off"),
         (script("echo hello"), "warning no-launch"),
@@ -165,6 +167,11 @@ def test_our_examples_raise_no_alarm(doctor, tmp_path):
 )
 def test_faults_that_need_the_user(doctor, text, expected):
     assert doctor(text).found == [expected]
+
+
+def test_the_runs_folder_may_be_removed_before_the_first_start_and_after_the_training(doctor):
+    first = 'if [ -z "$SLURM_RESTART_COUNT" ]; then rm -rf preempt-runs; fi'
+    assert doctor(script(f"set -e\n{first}\nrm -rf cache\n{RECIPE}\nrm -rf preempt-runs")).found == []
 
 
 def test_the_signal_can_come_from_the_command_line_or_the_environment(doctor, monkeypatch):

@@ -19,7 +19,7 @@ from preempt import _device, _rank
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import check_even_inputs, fix_buckets, is_in_a_join
 from preempt._exact.progress import Progress
-from preempt._lifecycle import hung_exit, listener
+from preempt._lifecycle import hung_exit, listener, wandb_service
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.failures import FailureHandler
@@ -167,6 +167,17 @@ class Attempt:
     def has_stopped(self) -> bool:
         return self._lifecycle.event(StopAgreed) is not None
 
+    @property
+    def has_notice(self) -> bool:
+        """Whether this rank has heard that the job will stop. Slurm may end its processes from then on."""
+        finalized = self._lifecycle.event(Finalized)
+        return bool(self._lifecycle.stops) or (finalized is not None and finalized.outcome.is_a_stop)
+
+    @property
+    def has_lost_wandb(self) -> bool:
+        """Whether wandb's service has died after a notice, so that calls of wandb do nothing."""
+        return wandb_service.has_died()
+
     def notify(self, notice: Notice) -> None:
         self._lifecycle.notify(notice)
 
@@ -186,6 +197,7 @@ class Attempt:
         try:
             undo.callback(self.script.close)
             undo.callback(self.loops.close)
+            undo.enter_context(wandb_service.death_excused(lambda: self.has_notice))
             listener.start(self.config)
             if life.job is not None:
                 life.job.prepare()

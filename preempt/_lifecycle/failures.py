@@ -17,7 +17,7 @@ from pathlib import Path
 
 from preempt import _faults, _rank, _threads
 from preempt._faults import Fault
-from preempt._lifecycle import hung_exit, stacks, wandb_service
+from preempt._lifecycle import hung_exit, stacks
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalizer import Finalizer
@@ -53,8 +53,6 @@ class FailureHandler:
         self._disk = _threads.Timebox()
         """The log, and the source files that a stack shows, may be on the very disk that hangs."""
         self._threads: list[threading.Thread] = []
-        stops = lifecycle.stops  # Not the lifecycle, whose observers would keep a model alive.
-        wandb_service.excuse_death_when(lambda: stops)
 
     def start(self, failure: Failure) -> None:
         """The `Lifecycle` calls this once, with the job's first failure. It does not block."""
@@ -181,8 +179,6 @@ class FailureHandler:
         elif self._origin() is Origin.NOTICED:  # Else a traceback will say it.
             seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
             self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
-        if outcome.is_a_stop:  # Slurm's SIGTERM follows a requeue.
-            wandb_service.excuse_death_when(lambda: True)
         life.post(Finalized(outcome))
         if life.managed or self._origin() is Origin.CHILD:  # Else a handler of the user's may be at work.
             self._interrupt_main_thread(outcome)

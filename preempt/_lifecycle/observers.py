@@ -32,6 +32,9 @@ class Observer:
         """A stop is agreed and saved. Returns whether the job may be requeued."""
         return True
 
+    def before_requeue(self) -> None:
+        """The script has left the guard's block after a stop. Slurm is asked for the requeue next."""
+
     def on_own_failure(self) -> None:
         """The job's first failure is this rank's."""
 

@@ -88,6 +88,8 @@ class OrderlyExit:
         """Collective, once the run has stopped or finished: finalize, and return what to raise."""
         if stop := self._lifecycle.event(StopAgreed):
             self.stop_error(stop)  # A script that saves by itself has not been given it yet.
+            for observer in self._lifecycle.observers:
+                observer.before_requeue()
         topic, decided = (
             "the exit after a stop" if stop else "the exit",
             self.decided or self._finalizer.success(),

@@ -1,187 +1,139 @@
-"""Once the job is told to stop, the death of wandb's service does not matter. All of wandb's private names.
+"""Once the job is told to stop, the death of wandb's service does not matter.
 
-The service is a Go program, which unblocks SIGTERM and so cannot be shielded. After its death every call of
-wandb raises, in the step that we need to finish and in each `finally` and exit hook. All those calls share
-one connection, so that is what we patch: what is sent to a dead service is dropped, and its answers are
-empty. If the names for that are gone, the public `log` and `finish` swallow their errors instead.
+The service is a Go program, which unblocks SIGTERM and so cannot be shielded from Slurm. After its death
+every call of wandb raises, in the step that we need to finish and in each `finally`. So while a guard is
+open, we wrap the methods of wandb's run, config and summary, and swallow those errors.
 
-With no notice, errors stay as they are. Slurm signals children first, so the first error waits for one.
+With no notice, the errors stay as they are. Slurm signals children first, so the first error waits for one.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
-import importlib
-import threading
+import inspect
+import pkgutil
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from preempt._imports import when_imported
 from preempt._log import log
-from preempt._torch_private import TorchFeature
+from preempt._patches import nothing, replaced, wrapped
 
 _NOTICE_WITHIN_S = 3.0
-_CLIENT, _PROCESS = "wandb.sdk.lib.service.service_client", "wandb.sdk.lib.service.service_process"
-_MAILBOX, _HANDLE = "wandb.sdk.mailbox.mailbox", "wandb.sdk.mailbox.response_handle"
+_CLASSES = ("wandb:Run", "wandb.sdk:Config", "wandb.sdk.wandb_summary:Summary")
+_SPECIAL_METHODS = ("__exit__", "__setattr__", "__setitem__", "__getitem__", "__contains__")
+_HOOK_OF_WATCH = ("wandb.integration.torch.wandb_torch:TorchHistory", "log_tensor_stats")
+_EMPTY_ANSWERS: dict[str, Callable[..., Any]] = {
+    "keys": lambda _self: [],
+    "items": lambda _self: [],
+    "get": lambda _self, _key, default=None: default,
+}
+"""For a script that reads its summary. All other calls return None."""
 
 
-def _examples() -> dict[str, Any]:
-    try:
-        mailbox = importlib.import_module(_MAILBOX).Mailbox(None, None)
-        importlib.import_module(_HANDLE).MailboxResponseHandle("", asyncer=None, cancel=None)
-    except (ImportError, AttributeError, TypeError):
-        mailbox = None
-    return {"wandb's Mailbox": mailbox}
-
-
-CONNECTION = TorchFeature(
-    (
-        f"{_CLIENT}:ServiceClient._send_server_request",
-        f"{_CLIENT}:ServiceClient.close",
-        f"{_PROCESS}:ServiceProcess.join",
-        f"{_MAILBOX}:MailboxClosedError",
-        f"{_MAILBOX}:Mailbox.require_response",
-        f"{_MAILBOX}:Mailbox.close",
-        f"{_HANDLE}:HandleAbandonedError",
-        f"{_HANDLE}:MailboxResponseHandle.wait_async",
-        f"{_HANDLE}:MailboxResponseHandle.abandon",
-        "wandb.proto.wandb_server_pb2:ServerResponse",
-        "wandb's Mailbox._asyncer",
-        "wandb's Mailbox._cancel",
-    ),
-    "if Slurm's SIGTERM ends wandb's service, only wandb's log() and finish() are kept from raising",
-    _examples,
-)
-
-
-class _Service:
-    def __init__(self) -> None:
-        self.has_notice: Callable[[], object] = lambda: False
-        self.gone_at: float | None = None
-        self._said = threading.Lock()
-
-    def expect(self, has_notice: Callable[[], object]) -> None:
+class _ServicePatches(contextlib.ExitStack):
+    def __init__(self, has_notice: Callable[[], bool]) -> None:
+        super().__init__()
         self.has_notice = has_notice
-        self.mark_new()
+        self.has_died = False
+        self._first_error_at: float | None = None
+        self.callback(when_imported("wandb", self._patch))
 
-    def mark_new(self) -> None:
-        self.gone_at = None
+    def _patch(self, wandb: Any) -> None:
+        if not hasattr(wandb, "init"):  # wandb's folder of runs passes for a package where there is no other.
+            return
+        self.enter_context(wrapped(wandb, "init", self._init))
+        for class_name in _CLASSES:
+            with contextlib.suppress(ImportError, AttributeError):
+                self._wrap_class(pkgutil.resolve_name(class_name))
+        # The hooks of `wandb.watch` log in the middle of a step, and not through the run's public methods.
+        with contextlib.suppress(ImportError, AttributeError):
+            self._wrap(pkgutil.resolve_name(_HOOK_OF_WATCH[0]), _HOOK_OF_WATCH[1])
+        for name, member in list(vars(wandb).items()):  # Such as `wandb.log`, if a run has been started.
+            if inspect.ismethod(member) and member.__self__ is wandb.run:
+                self._wrap(wandb, name)
 
-    def mark_gone(self) -> None:
-        self.gone_at = self.gone_at or time.monotonic()
+    def _wrap_class(self, kind: type) -> None:
+        for name in dir(kind):
+            member = inspect.getattr_static(kind, name)
+            if inspect.isfunction(member) and (name in _SPECIAL_METHODS or not name.startswith("_")):
+                self._wrap(kind, name)
+            elif name == "step":  # The only property that asks the service.
+                getter = functools.partial(self._call, lambda _run: 0, member.fget)
+                self.enter_context(replaced(kind, name, property(getter)))
 
-    def is_excused(self) -> bool:
-        """Blocking wandb's event loop here costs nothing, as it has nobody left to talk to."""
-        self.mark_gone()
-        while not self.has_notice():
-            if time.monotonic() > (self.gone_at or 0) + _NOTICE_WITHIN_S:
-                return False
-            time.sleep(0.02)
-        if self._said.acquire(blocking=False):
-            log.info("wandb's service has ended with the job, so what is logged from here on is dropped")
-        return True
+    def _wrap(self, owner: Any, name: str) -> None:
+        instead = _EMPTY_ANSWERS.get(name, nothing)
+        self.enter_context(wrapped(owner, name, functools.partial(self._call, instead)))
 
+    def _init(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def start_disabled(*_args: Any, **_kwargs: Any) -> Any:
+            return stock(*args, **kwargs | {"mode": "disabled"})
 
-_service = _Service()
+        return self._call(start_disabled, stock, *args, **kwargs)
 
-
-def excuse_death_when(has_notice: Callable[[], object]) -> None:
-    """Holds beyond the guard, for `wandb.finish()` and the exit hooks, until it is called again."""
-    _service.expect(has_notice)
-    _await_wandb()
-
-
-@functools.cache
-def _await_wandb() -> None:
-    when_imported("wandb", _patch)
-
-
-def _patch(wandb: Any) -> None:
-    if not hasattr(wandb, "init"):  # wandb's folder of runs passes for a package where there is no other.
-        return
-    _patch_init(wandb)
-    if CONNECTION.available():
-        _patch_connection()
-    else:
-        _patch_public_calls(wandb)
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
-
-
-def _patch_init(wandb: Any) -> None:
-    def init(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        _service.mark_new()  # It may start a new service.
+    def _call(self, instead: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return stock(*args, **kwargs)
         except Exception as error:
-            if isinstance(error, wandb.errors.UsageError) or not _service.is_excused():
+            if not _is_a_lost_connection(error) or not self._wait_for_notice():
                 raise
-            return stock(*args, **{**kwargs, "mode": "disabled"})
+        if not self.has_died:
+            log.info("wandb's service has ended with the job, so wandb's calls do nothing from here on")
+        self.has_died = True
+        return instead(*args, **kwargs)
 
-    _wrap(wandb, "init", init)
+    def _wait_for_notice(self) -> bool:
+        self._first_error_at = self._first_error_at or time.monotonic()
+        while not self.has_notice():
+            if time.monotonic() > self._first_error_at + _NOTICE_WITHIN_S:
+                return False
+            time.sleep(0.02)
+        return True
 
-
-def _patch_connection() -> None:
-    client, process, mailboxes, handles = map(importlib.import_module, (_CLIENT, _PROCESS, _MAILBOX, _HANDLE))
-    empty_response = importlib.import_module("wandb.proto.wandb_server_pb2").ServerResponse
-
-    async def write(stock: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            await stock(*args, **kwargs)
-        except OSError:
-            if not _service.is_excused():
-                raise
-
-    def close(stock: Any, mailbox: Any) -> None:
-        _service.mark_gone()
-        stock(mailbox)
-
-    def require_response(stock: Any, mailbox: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return stock(mailbox, *args, **kwargs)
-        except mailboxes.MailboxClosedError:
-            if not _service.is_excused():
-                raise
-        handle = handles.MailboxResponseHandle("", asyncer=mailbox._asyncer, cancel=mailbox._cancel)
-        handle.abandon()
-        return handle
-
-    async def wait(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return await stock(*args, **kwargs)
-        except handles.HandleAbandonedError:
-            # While the service lives, it is wandb that has cancelled the request.
-            if _service.gone_at is None or not _service.is_excused():
-                raise
-            return empty_response()
-
-    def join(stock: Any, service: Any) -> Any:
-        code = stock(service)  # `wandb.teardown()` exits with it.
-        return 0 if code and _service.is_excused() else code
-
-    _wrap(client.ServiceClient, "_send_server_request", write)
-    _wrap(client.ServiceClient, "close", write)
-    _wrap(mailboxes.Mailbox, "close", close)
-    _wrap(mailboxes.Mailbox, "require_response", require_response)
-    _wrap(handles.MailboxResponseHandle, "wait_async", wait)
-    _wrap(process.ServiceProcess, "join", join)
+    def tear_down_quietly(self) -> None:
+        """Runs as Python exits, before wandb's own exit hook, which would print a traceback."""
+        wandb = sys.modules["wandb"]
+        with contextlib.suppress(Exception, SystemExit):
+            if wandb.run is not None:
+                wandb.run.step  # noqa: B018 (It asks the service, so we learn whether that is alive.)
+            if self.has_died or wandb.run is None:
+                wandb.teardown()
 
 
-def _patch_public_calls(wandb: Any) -> None:
-    def call(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return stock(*args, **kwargs)
-        except Exception:
-            if not _service.is_excused():
-                raise
-            return None
+def _is_a_lost_connection(error: Exception) -> bool:
+    """wandb raises the socket's error, or an internal one that is no `wandb.Error`."""
+    is_internal = type(error).__module__.startswith("wandb.") and not isinstance(
+        error, sys.modules["wandb"].Error
+    )
+    return is_internal or isinstance(error, ConnectionError)
 
-    run = getattr(wandb, "Run", None) or wandb.sdk.wandb_run.Run
-    for name in ("log", "finish", "__exit__"):
-        _wrap(run, name, call)
-    if wandb.run is not None:
-        _wrap(wandb, "log", call)  # `init` has bound it to the stock method.
+
+_patches: _ServicePatches | None = None
+
+
+def has_died() -> bool:
+    return _patches is not None and _patches.has_died
+
+
+@contextlib.contextmanager
+def death_excused(has_notice: Callable[[], bool]) -> Iterator[None]:
+    """Around a guard. After a notice it holds until the next guard, for a `wandb.finish()` further down."""
+    global _patches
+    if _patches is not None:
+        _patches.close()
+    patches = _patches = _ServicePatches(has_notice)
+    try:
+        yield
+    finally:
+        is_still_needed = has_notice() and "wandb" in sys.modules
+        patches.has_notice = lambda: is_still_needed  # The guard's function would keep a model alive.
+        if is_still_needed:
+            atexit.register(patches.tear_down_quietly)
+            patches.callback(atexit.unregister, patches.tear_down_quietly)
+        else:
+            patches.close()

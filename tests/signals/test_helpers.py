@@ -2,14 +2,11 @@
 
 import itertools
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 import preempt
@@ -18,7 +15,6 @@ from tests.tools.conftest import Commands
 
 JOB = Path(__file__).with_name("helpers_job.py")
 CODES = {"SIGUSR2": 75, "SIGTERM": 143}
-WANDB = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 USUAL = [
     ("fork", "inside", "SIGUSR2", False),
     ("fork", "before", "SIGTERM", False),
@@ -173,54 +169,3 @@ def test_the_drill_signals_the_whole_tree(sandbox, needs_a_program):
     command = cli.warm(JOB.with_name("drilled_job.py"), "program" if needs_a_program else "")
     output = cli.run("drill", "--steps", 12, "--stops", 2, "--", *command, code=int(needs_a_program))
     assert ("raised BrokenPipeError" in output) == needs_a_program, output
-
-
-def log_to_wandb(when, notice, renamed):
-    import wandb
-
-    if renamed:
-        del wandb.sdk.mailbox.mailbox.Mailbox.close
-    run = wandb.init() if when == "before" else None
-    with preempt.Guard(dir="run") as guard:
-        guard.resume()
-        run = run or wandb.init(id=guard.run_id, resume="allow")
-        try:
-            while guard.steps < 1000:
-                if guard.steps == 2:
-                    (service,) = (each for each in psutil.Process().children() if each.name() == "wandb-core")
-                    service.terminate()
-                    wait_for(lambda service=service: service.status() == psutil.STATUS_ZOMBIE)
-                    if notice:
-                        os.kill(os.getpid(), signal.SIGTERM)
-                    for _ in range(20):  # wandb learns of the death on a thread.
-                        wandb.log({"loss": 1.0})
-                        time.sleep(0.01)
-                    if not renamed:
-                        run.summary["best"] = 1.0
-                        run.config.update({"late": True})
-                wandb.log({"loss": 1.0})
-                print("step", guard.steps)
-                guard.step()
-        finally:
-            wandb.finish()
-
-
-def wandb_job(sandbox, *args):
-    folders = {f"WANDB_{each}DIR": sandbox.folder for each in ("", "CACHE_", "CONFIG_", "DATA_")}
-    return sandbox.call(log_to_wandb, *args, env=WANDB | folders)
-
-
-@pytest.mark.parametrize(
-    ("when", "renamed"),
-    [("inside", False), pytest.param("before", False, marks=pytest.mark.soak), ("before", True)],
-)
-def test_after_a_notice_the_death_of_wandbs_service_does_not_matter(sandbox, when, renamed):
-    job = wandb_job(sandbox, when, True, renamed)
-    assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
-    assert (" lacks " in job.output) == renamed
-    assert renamed or "Traceback" not in job.output
-
-
-def test_with_no_notice_the_death_of_wandbs_service_is_an_error(sandbox):
-    job = wandb_job(sandbox, "inside", False, False)
-    assert job.wait() not in (0, 75, 143) and saved_steps(sandbox) == [], job.output

@@ -476,9 +476,9 @@ def mlflow_client(logger: Any) -> Any:
     return getattr(logger, "_mlflow_client", None)
 
 
-def no_logger(trainer: Any) -> Any:
-    """Some callbacks refuse a trainer with none at all."""
-    return package(trainer, "loggers.logger").DummyLogger()
+def mlflow_run_id(logger: Any) -> str | None:
+    """Unlike `logger.run_id`, this does not call the server."""
+    return getattr(logger, "_run_id", None)
 
 
 def has_version_folder(logger: Any) -> bool:

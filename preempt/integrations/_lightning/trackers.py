@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +34,26 @@ def follow(trainer: Any, guard: Guard) -> None:
     for logger in _loggers(trainer, "WandbLogger"):
         wandb, ours = map(importlib.import_module, ("wandb", "preempt.integrations.wandb"))
         with wrapped(wandb, "init", functools.partial(ours.start, guard)):
-            ours.follow(guard, logger.experiment)
+            run = logger.experiment
+        ours.follow(guard, run)  # The script may have started it before the guard.
     for logger in _loggers(trainer, "MLFlowLogger"):
-        ours = importlib.import_module("preempt.integrations.mlflow")
-        if (client := private.mlflow_client(logger)) is None:
-            continue
-        if (earlier := ours.earlier_run(guard, client)) is None:
-            trainer.loggers = [each for each in trainer.loggers if each is not logger] or [
-                private.no_logger(trainer)
-            ]
-            continue
-        if earlier:
-            private.suggest_run_id(logger, earlier)
+        _follow_mlflow(logger, guard)
+
+
+def _follow_mlflow(logger: Any, guard: Guard) -> None:
+    ours = importlib.import_module("preempt.integrations.mlflow")
+    client = private.mlflow_client(logger)
+    if client is None:
+        return
+    earlier_id, is_reachable = ours.find_run(guard, client)
+    if earlier_id is not None:
+        private.suggest_run_id(logger, earlier_id)
+    if is_reachable:
         ours.follow(guard, client, logger.run_id)
+    elif private.mlflow_run_id(logger) is not None:
+        ours.follow(guard, client, private.mlflow_run_id(logger))
+    else:
+        # The logger gets a temporary id. A copy of it makes the real run once the server is back.
+        twin, temporary_id = copy.copy(logger), uuid.uuid4().hex
+        private.suggest_run_id(logger, temporary_id)
+        ours.follow(guard, client, temporary_id, lambda: twin.run_id)

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.integrations.integration_utils import MLflowCallback, WandbCallback
 
-from preempt._patches import wrapped
+from preempt._patches import nothing, replaced, wrapped
 from preempt.guard import Guard
 
 
@@ -22,10 +22,17 @@ def follow(trainer: Any, guard: Guard, undo: contextlib.ExitStack) -> None:
             if wandb.run is not None:
                 ours.follow(guard, wandb.run)
         elif isinstance(callback, MLflowCallback):
-            mlflow, ours = map(importlib.import_module, ("mlflow", "preempt.integrations.mlflow"))
-            if (active := mlflow.active_run()) is not None:
-                ours.follow(guard, mlflow.MlflowClient(), active.info.run_id)
-            elif ours.earlier_run(guard, mlflow.MlflowClient()) is None:
-                trainer.remove_callback(callback)
-            else:
-                undo.enter_context(wrapped(mlflow, "start_run", functools.partial(ours.start, guard)))
+            _follow_mlflow(guard, undo)
+
+
+def _follow_mlflow(guard: Guard, undo: contextlib.ExitStack) -> None:
+    mlflow, ours = map(importlib.import_module, ("mlflow", "preempt.integrations.mlflow"))
+    active = mlflow.active_run()
+    if active is not None:
+        ours.follow(guard, mlflow.MlflowClient(), active.info.run_id)
+        return
+    earlier_id, is_reachable = ours.find_run(guard, mlflow.MlflowClient())
+    start = functools.partial(ours.start, guard, earlier_id, is_reachable)
+    undo.enter_context(wrapped(mlflow, "start_run", start))
+    if not is_reachable:  # The callback takes the name from the environment, where `start_run` finds it too.
+        undo.enter_context(replaced(mlflow, "set_experiment", nothing))

@@ -55,7 +55,7 @@ class Waits:
     upload_s: float = 3600.0
     """For the `on_commit` hooks, once training has finished."""
     tracker_s: float = 5.0
-    """For an experiment tracker, at a stop."""
+    """For an experiment tracker, at a stop. The other waits for MLflow are multiples of this one."""
     stall_s: float = 60.0
     """A stretch between two safe points that is shorter than this is never taken for a hang."""
     retry_exit_s: float = 5.0

@@ -25,7 +25,7 @@ from preempt._patches import nothing, replaced, wrapped
 
 _NOTICE_WITHIN_S = 3.0
 _CLASSES = ("wandb:Run", "wandb.sdk:Config", "wandb.sdk.wandb_summary:Summary")
-_SPECIAL_METHODS = ("__exit__", "__setattr__", "__setitem__", "__getitem__", "__contains__")
+_SPECIAL_METHODS = ("__exit__", "__setattr__", "__setitem__", "__getattr__", "__getitem__", "__contains__")
 _HOOK_OF_WATCH = ("wandb.integration.torch.wandb_torch:TorchHistory", "log_tensor_stats")
 _EMPTY_ANSWERS: dict[str, Callable[..., Any]] = {
     "keys": lambda _self: [],

@@ -53,7 +53,7 @@ class MlflowSender:
         with self._changed:
             if self._queue:
                 queued_at, _ = self._queue[0]
-                self._changed.wait_for(self.is_idle, queued_at + 1 - time.monotonic())
+                self._changed.wait_for(self.is_idle, queued_at + waits.tracker_s / 5 - time.monotonic())
             return self.is_idle()
 
     def close(self) -> None:

@@ -76,11 +76,11 @@ class RowFile:
     def new_row(self, values: dict[str, Any], keys: list[str], step: int, *, chose: bool) -> Row | None:
         """The row for a call that the script makes now, or None if an earlier attempt has made that call."""
         row = {"steps": self._attempt.steps, "step": step, "chose": chose, "keys": keys, "numbers": values}
-        if self._ahead[_call(row)] > 0:
-            self._ahead[_call(row)] -= 1
-            return None
         # On its way to the place of the save, a script passes lines again, such as the top of its epoch.
         if self._attempt.script.is_on_the_way and _content(row) in self._ever_logged:
+            return None
+        if self._ahead[_call(row)] > 0:
+            self._ahead[_call(row)] -= 1
             return None
         return row
 

@@ -44,15 +44,12 @@ def call_on_a_thread(work: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def wait_for_tracker(attempt: Attempt, is_done: Callable[[], bool], *, is_urgent: bool) -> bool:
-    """Wait a minute for a tracker, and return whether it is done.
-
-    The wait is only a few seconds if it `is_urgent`, or as soon as the job is told to stop.
-    """
+def wait_for_tracker(attempt: Attempt, is_done: Callable[[], bool], patience_s: float) -> bool:
+    """Wait for a tracker, and return whether it is done. A job that is told to stop waits only briefly."""
     began = time.monotonic()
     while not is_done():
-        must_hurry = is_urgent or attempt.has_notice
-        patience_s = waits.tracker_s if must_hurry else 12 * waits.tracker_s
+        if attempt.has_notice:
+            patience_s = min(patience_s, waits.tracker_s)
         if time.monotonic() > began + patience_s:
             return False
         time.sleep(0.01)

@@ -247,7 +247,7 @@ class _MlflowRun(Observer):
         assert self._outcome is not None
         if status is not None:
             self._sender.put([{"status": status}])
-        is_complete = self._flush(is_urgent=self._outcome.is_a_stop)
+        is_complete = self._flush()
         self._rows.write_note(0 if is_complete else None)
         if not is_complete:
             log.warning(
@@ -256,13 +256,13 @@ class _MlflowRun(Observer):
                 self._folder,
             )
 
-    def _flush(self, *, is_urgent: bool = False) -> bool:
-        """Wait for the sender, and for as long as it gets on, unless the job has to hurry."""
+    def _flush(self) -> bool:
+        """Wait until all is sent, but not once the server has taken nothing for a minute, or at a stop."""
         while True:
             rows_done = self._sender.rows_done
-            if wait_for_tracker(self._attempt, self._sender.is_idle, is_urgent=is_urgent):
+            if wait_for_tracker(self._attempt, self._sender.is_idle, 12 * waits.tracker_s):
                 return True
-            if is_urgent or self._attempt.has_notice or self._sender.rows_done == rows_done:
+            if self._attempt.has_notice or self._sender.rows_done == rows_done:
                 return False
 
     def _close_unless_needed(self) -> None:

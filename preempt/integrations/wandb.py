@@ -21,6 +21,7 @@ from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, Outcome
 from preempt._patches import wrapped
 from preempt._rank import likely_rank
+from preempt._waits import waits
 from preempt.guard import Guard, attempt_of
 from preempt.integrations._tracker_rows import Row, RowFile
 from preempt.integrations._trackers import call_on_a_thread, stored_id, wait_for_tracker
@@ -120,11 +121,11 @@ class _WandbRun(Observer):
             return
         chose = step is not None
         step = int(step) if chose else self._next_step
-        if step == self._closed_step:  # A stop came between two calls for this step. W&B would drop this one.
-            step += 1
         row = self._rows.new_row(_plain_values(data), sorted(data), step, chose=chose)
         if row is None:
             return
+        if step == self._closed_step:  # A stop came between two calls for this step. W&B would drop this one.
+            step = row["step"] = step + 1
         if commit is None:
             commit = not chose
         self._rows.write([row])
@@ -182,7 +183,8 @@ class _WandbRun(Observer):
             self._finish_run(exit_code)
 
         finished = call_on_a_thread(finish)  # It would wait for ever for a server that is down.
-        is_in_time = wait_for_tracker(self._attempt, finished.done, is_urgent=exit_code != 0)
+        patience_s = waits.upload_s if exit_code == 0 else waits.tracker_s
+        is_in_time = wait_for_tracker(self._attempt, finished.done, patience_s)
         self.close(has_all_rows=is_in_time and finished.exception() is None)
         if is_a_stop and not is_in_time:
             call_on_a_thread(wandb.teardown)  # Else wandb's exit hook would go on with that wait.
@@ -212,7 +214,8 @@ def _plain_values(data: Mapping[str, Any]) -> Row:
     """The values that can be sent again from a file: numbers, texts, and dicts of those."""
     plain: Row = {}
     for key, value in data.items():
-        if getattr(value, "shape", None) in ((), (1,)):  # A tensor or an array with one number.
+        holds_one_number = hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,))
+        if holds_one_number:
             value = value.item()
         if isinstance(value, Mapping):
             plain[str(key)] = _plain_values(value)

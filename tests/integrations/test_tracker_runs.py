@@ -342,9 +342,8 @@ def test_an_outage_that_passes_loses_nothing(trackers, trouble):
 
 
 def test_a_slow_server_gets_all_points_before_a_stop(trackers):
-    trackers.attempt(
-        with_guard, {(0, 2): [network("slow")], (0, 9): [stop, network("up")]}, code=75, **NO_WANDB
-    )
+    plan = {(0, 2): [network("slow")], (0, 9): [stop, network("up")]}
+    trackers.attempt(with_guard, plan, code=75, **NO_WANDB)
     assert (trackers.mlflow.status(), trackers.mlflow.steps("loss")) == ("SCHEDULED", TEN[:9])
 
 
@@ -460,7 +459,7 @@ def with_plain_wandb(starts_before_the_guard, events):
             while guard.steps < 1000:
                 follow_plan({(0, 3): events}, guard, guard.steps + 1)
                 model(torch.ones(1)).backward()
-                wandb.log({"loss": 1.0, "table": wandb.Table(["a"], [[1]])}, step=run.step)
+                wandb.log({"loss": 1.0, "weights": wandb.Histogram([1, 2])}, step=run.step)
                 run.summary["best"] = min(run.summary.get("best", 1.0), len(dict(run.summary)))
                 run.config.update({"step": guard.steps}, allow_val_change=True)
                 run.tags = ["running"]

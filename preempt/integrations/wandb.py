@@ -73,8 +73,9 @@ class _WandbRun(Observer):
         self._send, self._finish_run = run.log, run.finish
         self._rows = RowFile(self._attempt, "wandb", run.id)
         self._next_step = 0
+        self._last_sent_step: int | None = None
         self._closed_step: int | None = None
-        """The last step of the attempt before, if W&B takes no more values for it."""
+        """The step that was under way when an attempt or wandb's service ended. It takes no more values."""
         self._lost_rows = 0
         """How many rows were logged after the death of wandb's service."""
         self._asked_exit_code: int | None = None
@@ -108,11 +109,11 @@ class _WandbRun(Observer):
 
         facts = {"offline": True, "open_file": run.settings.sync_file} if run.offline else {}
         self._rows.write_note(len(missing), **facts)
+        self._next_step = max(first_missing_step, self._rows.last_step + 1)
+        open_step = missing[-1]["step"] if missing else self._next_step
+        self._closed_step = open_step - 1
         for row in missing:
             self._send_row(row["numbers"], row["step"], commit=False)
-        self._next_step = max(first_missing_step, self._rows.last_step + 1)
-        if not missing and self._attempt.run.attempt > 0:
-            self._closed_step = self._next_step - 1
 
     def _log(self, stock: Any, /, data: Any, step: Any = None, commit: bool | None = None) -> None:
         is_valid = isinstance(data, Mapping) and all(isinstance(key, str) for key in data)
@@ -124,18 +125,25 @@ class _WandbRun(Observer):
         row = self._rows.new_row(_plain_values(data), sorted(data), step, chose=chose)
         if row is None:
             return
-        if step == self._closed_step:  # A stop came between two calls for this step. W&B would drop this one.
-            step = row["step"] = step + 1
         if commit is None:
             commit = not chose
+        self._send_row(data, self._step_for(step), commit=commit)
+        step = row["step"] = self._step_for(step)  # The service may have died in that call.
         self._rows.write([row])
-        self._send_row(data, step, commit=commit)
         self._next_step = max(self._next_step, step + 1 if commit else step)
+
+    def _step_for(self, step: int) -> int:
+        """If a stop has come between two calls for one step, the second is moved, or W&B would drop it."""
+        return step + 1 if step == self._closed_step else step
 
     def _send_row(self, data: Any, step: int, *, commit: bool) -> None:
         self._send(data, step, commit)
-        if self._attempt.has_lost_wandb:
-            self._lost_rows += 1
+        if not self._attempt.has_lost_wandb:
+            self._last_sent_step = step
+            return
+        self._lost_rows += 1
+        if self._last_sent_step is not None:
+            self._closed_step = self._last_sent_step
 
     # The end.
 

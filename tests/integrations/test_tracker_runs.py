@@ -348,7 +348,7 @@ def test_a_slow_server_gets_all_points_before_a_stop(trackers):
 
 
 @pytest.mark.parametrize("kind", JOBS)
-@pytest.mark.soak_cases("transformers")
+@pytest.mark.soak_cases("guard", "transformers")
 def test_a_silent_server_costs_no_save_and_gets_its_points_later(trackers, kind):
     plan = {(0, 2): [network("silent")], (0, 3): [stop], (1, 4): [network("down")], (1, 7): [kill]}
     plan |= {(2, 5): [network("up")]}
@@ -360,6 +360,7 @@ def test_a_silent_server_costs_no_save_and_gets_its_points_later(trackers, kind)
 
 
 @pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.soak_cases("lightning", "transformers")
 def test_the_run_is_made_when_a_server_that_was_down_at_the_start_is_back(trackers, kind):
     (trackers.sandbox.folder / "network").write_text("down")
     plan = {(0, 2): [stop], (1, 6): [network("up")]}
@@ -397,15 +398,43 @@ def test_asynchronous_calls_do_not_wait_and_an_invalid_one_costs_no_other(tracke
 OFFLINE = {"WANDB_MODE": "offline"}
 
 
+def await_the_next_second():
+    """wandb names the folder of an attempt by the second of its start, and syncs them in that order."""
+    time.sleep(1 - time.time() % 1)
+
+
 @pytest.mark.parametrize("has_written", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_offline_attempts_sync_to_one_run(trackers, has_written):
     plan = {(0, 2): [stop], (1, 7): [await_wandbs_file, kill] if has_written else [kill]}
     plan |= {(2, 8): [end_wandbs_service, sigterm]}
     for code in (75, -9, 143, 0):
         trackers.attempt(with_guard, plan, code=code, **OFFLINE)
-        time.sleep(1 - time.time() % 1)  # wandb names an attempt's folder by the second of its start.
+        await_the_next_second()
     trackers.sync_offline_runs()
     assert wandb_steps(trackers) == TEN and trackers.wandb.run().endings[-1] == 0
+
+
+@pytest.mark.soak
+def test_the_open_row_outlasts_wandbs_service(trackers):
+    """With `step=`, wandb keeps a row open until a later step comes."""
+
+    def job():
+        with preempt.Guard(dir="run") as guard:
+            guard.resume(state={})
+            with preempt.integrations.wandb.init(guard) as run:
+                while (step := guard.steps + 1) <= 10:
+                    run.log({"loss": 1.0, "at": step}, step=step)
+                    follow_plan({(0, 3): [end_wandbs_service, sigterm]}, guard, step)
+                    if step % 3 == 0:
+                        run.log({"score": step}, step=step)
+                    guard.step()
+
+    trackers.attempt(job, code=143, **OFFLINE)
+    await_the_next_second()
+    trackers.attempt(job, code=0, **OFFLINE)
+    trackers.sync_offline_runs()
+    assert wandb_steps(trackers) == trackers.wandb.run().values("_step") == TEN
+    assert trackers.wandb.run().values("score") == [3, 6, 9]
 
 
 def test_a_stop_between_two_calls_for_one_wandb_step_loses_neither(trackers):

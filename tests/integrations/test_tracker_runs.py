@@ -190,7 +190,7 @@ def with_transformers(plan):
     os.environ["MLFLOW_EXPERIMENT_NAME"] = "fine-tuning"
     args = {"max_steps": 10, "logging_steps": 1, "use_cpu": True, "save_strategy": "no"}
     args = transformers.TrainingArguments(
-        "out", report_to=["wandb", "mlflow"], run_name=f"attempt in {os.getpid()}", **args
+        "out", report_to=["wandb", "mlflow"], run_name=os.environ.get("NAME", str(os.getpid())), **args
     )
     trainer = transformers.Trainer(
         Model(1, 1), args, train_dataset=[{"x": torch.ones(1)}] * 8, callbacks=[callback]
@@ -369,6 +369,17 @@ def test_the_run_is_made_when_a_server_that_was_down_at_the_start_is_back(tracke
     trackers.attempt(JOBS[kind], plan, kind=kind, code=0, **NO_WANDB)
     assert (trackers.mlflow.status(), trackers.mlflow.steps("loss")) == ("FINISHED", mlflow_steps(kind))
     assert (trackers.mlflow.run()["info"]["experiment_id"] == "0") == (kind == "guard")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_finished_training_that_is_started_again_sends_the_rest(trackers, kind):
+    plan = {(0, 9): [network("down")]}
+    output = trackers.attempt(JOBS[kind], plan, kind=kind, code=0, NAME="same", **NO_WANDB, **IMPATIENT)
+    assert "MLflow does not have all that was logged" in output
+    (trackers.sandbox.folder / "network").write_text("up")
+    trackers.attempt(JOBS[kind], plan, kind=kind, code=0, NAME="same", **NO_WANDB)
+    assert (trackers.mlflow.status(), trackers.mlflow.steps("loss")) == ("FINISHED", mlflow_steps(kind))
 
 
 def test_asynchronous_calls_do_not_wait_and_an_invalid_one_costs_no_other(trackers):

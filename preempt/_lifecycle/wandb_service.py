@@ -38,7 +38,7 @@ _EMPTY_ANSWERS: dict[str, Callable[..., Any]] = {
 class _ServicePatches(contextlib.ExitStack):
     def __init__(self, has_notice: Callable[[], bool]) -> None:
         super().__init__()
-        self.has_notice = has_notice
+        self._has_notice = has_notice
         self.has_died = False
         self._first_error_at: float | None = None
         self.callback(when_imported("wandb", self._patch))
@@ -89,13 +89,22 @@ class _ServicePatches(contextlib.ExitStack):
 
     def _wait_for_notice(self) -> bool:
         self._first_error_at = self._first_error_at or time.monotonic()
-        while not self.has_notice():
+        while not self._has_notice():
             if time.monotonic() > self._first_error_at + _NOTICE_WITHIN_S:
                 return False
             time.sleep(0.02)
         return True
 
-    def tear_down_quietly(self) -> None:
+    def leave_guard(self) -> None:
+        is_still_needed = self._has_notice() and "wandb" in sys.modules
+        self._has_notice = lambda: is_still_needed  # The guard's function would keep a model alive.
+        if is_still_needed:
+            atexit.register(self._tear_down_quietly)
+            self.callback(atexit.unregister, self._tear_down_quietly)
+        else:
+            self.close()
+
+    def _tear_down_quietly(self) -> None:
         """Runs as Python exits, before wandb's own exit hook, which would print a traceback."""
         wandb = sys.modules["wandb"]
         with contextlib.suppress(Exception, SystemExit):
@@ -130,10 +139,4 @@ def death_excused(has_notice: Callable[[], bool]) -> Iterator[None]:
     try:
         yield
     finally:
-        is_still_needed = has_notice() and "wandb" in sys.modules
-        patches.has_notice = lambda: is_still_needed  # The guard's function would keep a model alive.
-        if is_still_needed:
-            atexit.register(patches.tear_down_quietly)
-            patches.callback(atexit.unregister, patches.tear_down_quietly)
-        else:
-            patches.close()
+        patches.leave_guard()

@@ -15,6 +15,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import os
 from typing import Any
 
 from preempt._lifecycle.attempt import Attempt
@@ -51,7 +52,9 @@ class RowFile:
                 "start to the trainer, or use preempt.integrations.%s.",
                 *(tracker, run_id, earlier_id, tracker),
             )
-        with contextlib.suppress(OSError), self._path.open("w+" if is_another_run else "r") as file:
+        with contextlib.suppress(OSError), self._path.open("r+") as file:
+            if is_another_run:
+                file.truncate()
             for line in file:
                 with contextlib.suppress(ValueError):  # A kill may have cut the line short.
                     self._read(json.loads(line))
@@ -87,7 +90,7 @@ class RowFile:
     def write(self, lines: list[Row]) -> None:
         # The line break comes first, so that it ends a line that was cut short.
         text = "".join(f"\n{json.dumps(line)}" for line in lines)
-        with contextlib.suppress(OSError), self._path.open("a") as file:
+        with contextlib.suppress(OSError), open(self._path, "a", opener=_for_the_user_alone) as file:
             file.write(text)
 
     def write_note(self, unsent: int | None, **facts: Any) -> None:
@@ -95,6 +98,11 @@ class RowFile:
         if self._attempt.has_stopped:
             facts |= {"stopped_at": self._attempt.steps, "ahead": +self._ahead}
         self.write([{"unsent": unsent, **facts}])
+
+
+def _for_the_user_alone(path: str, flags: int) -> int:
+    """A script may log its whole config as parameters, with a token among them."""
+    return os.open(path, flags, 0o600)
 
 
 def _call(row: Row) -> str:

@@ -229,6 +229,7 @@ def test_one_run_has_each_step_once_after_a_stop_and_a_kill(trackers, kind):
     assert trackers.wandb.run().endings[-1] == 0
     assert wandb_steps(trackers, kind) == TEN
     assert trackers.wandb.run().values("_step") == list(range(len(trackers.wandb.run().rows)))
+    assert (trackers.sandbox.folder / "run/preempt-mlflow-rows.jsonl").stat().st_mode & 0o077 == 0
 
 
 def with_no_blocks(plan):

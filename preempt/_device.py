@@ -41,6 +41,15 @@ def accelerator() -> str | None:
     return str(device.type) if device is not None and count(device.type) else None
 
 
+def is_capturing() -> bool:
+    """Whether this thread is recording a CUDA graph. Reading a tensor or a generator would then fail."""
+    kind = accelerator()
+    if kind is None:
+        return False
+    ask = getattr(_backend(kind), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
+
+
 def count(kind: str) -> int:
     backend = _backend(kind)
     return len(getattr(backend, "default_generators", ())) or int(backend.device_count())
@@ -63,6 +72,11 @@ def at(kind: str, distance: int = 0) -> torch.device:
         return torch.device("cpu")
     index = own(kind) + distance
     return torch.device(kind, index if 0 <= index < count(kind) else own(kind))
+
+
+def is_chosen(kind: str) -> bool:
+    """Whether `for_collectives` has no need to guess."""
+    return kind in _for_collectives
 
 
 def for_collectives(kind: str) -> int:

@@ -66,10 +66,11 @@ def _example_loader(kind: Any) -> Any:
 
 
 def _loader_examples() -> dict[str, Any]:
-    from torch.utils.data import DataLoader
+    import torch
 
-    loader = _example_loader(DataLoader)
-    return {"DataLoader": loader, "DataLoaderIter": iter(loader)}
+    loader = _example_loader(torch.utils.data.DataLoader)
+    with torch.device("cpu"):  # An iterator draws its seed on the default device, and the generator is here.
+        return {"DataLoader": loader, "DataLoaderIter": iter(loader)}
 
 
 _REPLAYED = "a resumed loader reads its epoch again up to where it stopped, and the run may not be bit-exact"
@@ -215,7 +216,9 @@ def torchdata_loader() -> Any:
 
 
 def _torchdata_examples() -> dict[str, Any]:
-    with warnings.catch_warnings():
+    import torch
+
+    with warnings.catch_warnings(), torch.device("cpu"):
         warnings.simplefilter("ignore")
         loader = _example_loader(torchdata_loader())
         state = loader.state_dict()

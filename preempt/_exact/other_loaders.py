@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from preempt import _torch_private as private
-from preempt._exact import parts, seeds, webdataset_stages
+from preempt._exact import parts, rng, seeds, webdataset_stages
 from preempt._patches import wrapped
 from preempt._rank import rank_and_size
 
@@ -64,8 +64,10 @@ def _start_without_a_draw(init: Any, iterator: Any, loader: Any, *args: Any, **k
         return
     generator = torch.default_generator if loader.generator is None else loader.generator
     before = generator.get_state()
+    on_devices = rng.capture_accelerator()  # Under `set_default_device`, the seed is drawn there.
     init(iterator, loader, *args, **kwargs)
     generator.set_state(before)
+    rng.restore(on_devices)
     # The message would be part of an iterator's state.
     if isinstance(loader.dataset, IterableDataset) and not (
         rank_and_size()[0] or hasattr(iterator, "state_dict")

@@ -170,7 +170,9 @@ class OwnedState:
 
     def snapshot(self) -> rng.State:
         """Everything that decides what a pass that starts now will yield."""
-        return {"rng": rng.capture_host(), "owned": self.capture(), "set_epoch_calls": self._epochs.capture()}
+        # A sampler may shuffle on the device. Under `set_default_device`, torch draws its seeds there too.
+        generators = rng.capture_host() | rng.capture_accelerator()
+        return {"rng": generators, "owned": self.capture(), "set_epoch_calls": self._epochs.capture()}
 
     def rewind(self, snapshot: rng.State) -> None:
         if "set_epoch_calls" in snapshot:  # First, since a call may draw numbers or change the sampler.

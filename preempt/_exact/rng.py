@@ -27,17 +27,23 @@ _numpy: Any = np.random  # Its stubs hide the two functions that exchange the bi
 
 
 def capture() -> State:
-    """A snapshot in plain types. An accelerator that this process has not used yet is left alone."""
-    state = capture_host()
-    kind, module = _accelerator()
-    if module is not None and getattr(module, "is_initialized", lambda: True)():
-        # All of them, since a rank may draw on several. Asking creates no context on a device.
-        states = [module.get_rng_state(index) for index in range(_device.count(kind))]
-        own = _device.own(kind)
-        state["accelerator"] = {"type": kind, "state": states[own], "own": own, "all": states}
+    """A snapshot in plain types."""
+    state = capture_host() | capture_accelerator()
     if apart := _torch_versions.dtensor_rng_states():
         state["dtensor"] = apart
     return state
+
+
+def capture_accelerator() -> State:
+    """An accelerator that this process has not used yet is left alone."""
+    kind, module = _accelerator()
+    is_in_use = module is not None and getattr(module, "is_initialized", lambda: True)()
+    if not is_in_use or _device.is_capturing():
+        return {}
+    # All of them, since a rank may draw on several. Asking creates no context on a device.
+    states = [module.get_rng_state(index) for index in range(_device.count(kind))]
+    own = _device.own(kind)
+    return {"accelerator": {"type": kind, "state": states[own], "own": own, "all": states}}
 
 
 def capture_host() -> State:
@@ -167,7 +173,7 @@ class IsolatedRng:
 
 def undisturbed(fn: Callable[..., T], *args: Any) -> T:
     """Call `fn` and put the generators back: even a swap alone drops NumPy's cached normal value."""
-    before = capture_host()
+    before = capture_host() | capture_accelerator()
     try:
         return fn(*args)
     finally:

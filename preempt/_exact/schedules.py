@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from preempt import _device
 from preempt._exact.rng import State
 from preempt._exact.scheduler import BuiltScheduler, innermost, unwrap
 from preempt._rank import rank_and_size
@@ -231,8 +232,10 @@ class Schedules:
 
         def hook(*_: Any) -> None:
             nonlocal is_settled
-            # torch does not let a hook remove itself.
-            is_settled = is_settled or check()
+            if is_settled:
+                return  # torch does not let a hook remove itself.
+            if not _device.is_capturing():  # The check may read a rate that is a tensor on the device.
+                is_settled = check()
 
         if hasattr(optimizer, "register_step_pre_hook"):
             self._hooks.callback(optimizer.register_step_pre_hook(hook).remove)

@@ -244,6 +244,7 @@ class Attempt:
             if was_a_guess:
                 self._finalizer.tell_progress()
                 self._announce()
+            self._coordinator.use_group_once()
             self.loops.before_load(tracked.objects().values())
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
             if objects is None and restored is not None and self.hooks.before_commit:
@@ -340,6 +341,8 @@ class Attempt:
 
     def after_step(self) -> None:
         """The safe point of a step that has been counted, and has found the gate closed."""
+        if _device.is_capturing():
+            return  # The gate stays closed, so the next step acts.
         self._check_running(is_step=True)
         self._visit(self._scheduled_save(), is_step=True)
 
@@ -362,6 +365,8 @@ class Attempt:
         """Like `after_step`, but leaves the saving and the leaving to the script."""
         if self.has_stopped and self._orderly.decided is None:
             return True
+        if _device.is_capturing():
+            return False
         self.saves_itself = True
         self.script.close()
         self._saver.leave_saving_to_the_script()

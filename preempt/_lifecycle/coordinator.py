@@ -122,6 +122,18 @@ class Coordinator:
             self.agreement = Independent(life.gate, life.inbox, event_log, life.remember)
         self._event_log, self._liveness = event_log, liveness
 
+    def use_group_once(self) -> None:
+        """Collective: have NCCL set up the default group now, while the device still has free memory.
+
+        Under HSDP or tensor parallelism the script uses only other groups. Our verdict would then be this
+        group's first collective, and NCCL would allocate its buffers on a full device.
+        """
+        if self.peers.size == 1 or self._lifecycle.independent or group.device_kind() == "cpu":
+            return
+        # A collective on a wrongly guessed device would make the script's own first collective hang.
+        if self.exchange("the choice of devices", group.knows_its_device(), all):
+            group.broadcast(None)
+
     def _patience_s(self) -> float:
         """At the gate, for a rank that does not answer. Going on may cost a step, so wait as long as one."""
         return max(min(self._lifecycle.pace.step_s, self._lifecycle.config.peer_timeout_s / 10), waits.gate_s)

@@ -23,6 +23,7 @@ from preempt._run.folder import RunFolder
 from preempt._run.start import Start
 from preempt._script.script import Script
 from preempt._waits import waits
+from preempt.checkpoint.deepspeed_writer import waiting_for_deepspeed
 from preempt.checkpoint.kinds import listed
 from preempt.checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt.checkpoint.manifest import FINAL, MILESTONE
@@ -417,7 +418,10 @@ class Saver:
         elif kind == "final" or self._has_final:  # Without `attempt`, it does not stand in for the marker.
             info[FINAL] = {"start": vars(self._start)}
         private, known = self._loop_state(final=final), len(self._script.found)
-        with self._script.capturing(final=final, must_save=kind in ("final", "stop")):
+        with (
+            self._script.capturing(final=final, must_save=kind in ("final", "stop")),
+            waiting_for_deepspeed(),
+        ):
             if len(self._script.found) > known and self._lifecycle.rank == 0:
                 self._tell_what_was_found()
             yield {"step": gate.steps, "info": info, "private": private, "hooks": list(self._hooks)}

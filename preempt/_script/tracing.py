@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from preempt import _device
 from preempt._script import frames, loops
 from preempt._script.position import Position
 from preempt._script.route import RunningLoop
@@ -66,6 +67,8 @@ class Tracer:
             self._on_return(frame)
         if event != "line" or not self._is_active:
             return
+        if _device.is_capturing():
+            return  # Our callers read the script's tensors, which would break the graph.
         try:
             self._on_line(frame)
         except BaseException:

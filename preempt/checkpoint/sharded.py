@@ -219,7 +219,7 @@ def load(tensors: dict[str, Any], checkpoint: Path) -> None:
 def blank(saved: Sharded, mesh: Any) -> torch.Tensor:
     """An empty tensor to load `saved` into: sharded as it was if `mesh` allows, and whole without a mesh."""
     if mesh is None:
-        return torch.empty(saved.shape, dtype=saved.dtype)
+        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
     dims = saved.placements if len(saved.placements) == mesh.ndim else [None] * mesh.ndim
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
     return empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)

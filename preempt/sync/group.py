@@ -85,13 +85,21 @@ def device_kind() -> str:
     return "cpu" if "cpu" in kinds else kinds[0]
 
 
+def knows_its_device() -> bool:
+    """Whether the tracked tensors or `init_process_group` have told which device is this rank's."""
+    return _bound_device() is not None or devices.is_chosen(device_kind())
+
+
+def _bound_device() -> torch.device | None:
+    import torch.distributed as dist
+
+    return getattr(dist.group.WORLD, "bound_device_id", None)
+
+
 def _device() -> torch.device:
     import torch
-    import torch.distributed as dist
 
     kind = device_kind()
     if kind == "cpu":
         return torch.device("cpu")
-    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
-        return torch.device(bound)
-    return torch.device(kind, devices.for_collectives(kind))
+    return _bound_device() or torch.device(kind, devices.for_collectives(kind))

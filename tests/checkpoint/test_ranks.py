@@ -52,3 +52,10 @@ def test_the_state_of_other_libraries_resumes_exactly_and_in_silence(sandbox, pa
         pytest.skip(f"needs {package}")
     output = passes(sandbox, "libraries.py", 2, package).output
     assert "is not what was saved" not in output and "no checkpoint holds" not in output
+
+
+@pytest.mark.soak
+def test_a_save_waits_for_the_decoupled_writer_of_deepspeed(sandbox):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    assert "is not what was saved" not in passes(sandbox, "libraries.py", 2, "decoupled").output

@@ -13,7 +13,7 @@ import torch
 from tests.checkpoint.helpers import JOBS
 from tests.support.events import at, awaits_save, encode, raises
 from tests.support.jobs import recorded, results, send
-from tests.support.processes import free_port
+from tests.support.processes import calling, free_port
 from tests.tools.conftest import Commands
 
 JOB = Path(__file__).with_name("job.py")
@@ -78,6 +78,58 @@ def test_a_killed_rank_costs_only_the_steps_since_the_background_save(ranks, san
 def test_after_one_ranks_error_the_other_ends_too(ranks):
     output = ranks(at(3, raises(ValueError("a bug")), rank=1), codes=[1, 1], options={"peer_timeout_s": 10})
     assert "rank 1" in output and "a bug" in output
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_a_gpu), "acted"])
+def check(request, sandbox):
+    """Runs some checks of `on_a_device.py`. The twin has a device that is acted on the CPU."""
+    pytest.importorskip("tests.support.acted_device", exc_type=ImportError)  # An older torch cannot act one.
+
+    def run(*names):
+        arguments = JOB.with_name("on_a_device.py"), request.param, *names
+        is_real = request.param == "cuda"
+        process = sandbox.start(sys.executable, *arguments) if is_real else sandbox.python(*arguments)
+        assert process.wait(120) == 0, process.output
+
+    return run
+
+
+def test_a_run_resumes_exactly_under_a_default_device(check):
+    check("resumes_exactly", "tells_other_data_apart")
+
+
+def test_nothing_waits_for_the_device_in_an_idle_step_or_in_a_capture(check):
+    check(
+        "an_idle_step_does_not_synchronize",
+        "a_stop_waits_for_the_end_of_a_capture",
+        "a_loop_inside_a_capture_is_left_alone",
+    )
+
+
+@pytest.mark.parametrize(("has_tensors_there", "broadcasts"), [(True, 1), (False, 0)])
+def test_resume_uses_the_default_group_unless_a_rank_would_guess_its_device(
+    sandbox, has_tensors_there, broadcasts
+):
+    def job():
+        import torch.distributed as dist
+
+        import preempt
+        from preempt import _device
+        from preempt.sync import group
+        from tests.support.internals import pretend_collectives_need_a_device
+
+        pretend_collectives_need_a_device()
+        dist.init_process_group("gloo")
+        _device.is_chosen = lambda _: has_tensors_there or dist.get_rank() == 0
+        sent, broadcast = [], group.broadcast
+        group.broadcast = lambda value: sent.append(broadcast(value))
+        with preempt.Guard(dir="run") as guard:
+            guard.resume(state={"n": 0})
+            assert len(sent) == broadcasts
+        dist.destroy_process_group()
+
+    started = sandbox.ranks(*calling(job))
+    assert started.wait() == [0, 0], started.output
 
 
 class TestOnlyOnAGpu:

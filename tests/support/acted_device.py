@@ -5,10 +5,12 @@ fails. Their memory is the host's, and the CPU's kernels do the work. It has no 
 `non_blocking` happens only when its stream is waited for. `install` lasts until the process ends.
 """
 
+import contextlib
 import ctypes
 import types
 
 import torch
+import torch.utils._device
 from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -19,7 +21,7 @@ generators = [torch.Generator().manual_seed(index) for index in range(COUNT)]
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _DLPACK_EXTENSION_DEVICE = 12
-_state = types.SimpleNamespace(current=0, queued=[], libraries=[])
+_state = types.SimpleNamespace(current=0, is_capturing=False, queued=[], libraries=[])
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -33,7 +35,7 @@ def _index(device=None):
 def _on_device(host, index):
     """The same memory, under another device. torch has no other way to make a tensor with an index."""
     if not host.numel():
-        return _on_device(torch.empty(1, dtype=host.dtype), index)[:0].view(host.shape)
+        return _on_device(torch.empty(1, dtype=host.dtype, device="cpu"), index)[:0].view(host.shape)
     capsule = torch.utils.dlpack.to_dlpack(host)
     device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
     device[:] = _DLPACK_EXTENSION_DEVICE, index
@@ -45,7 +47,7 @@ def _on_host(tensor):
         return tensor
     data = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(data.data_ptr(), torch.device("cpu"), data.nbytes())
-    return torch.empty(0, dtype=tensor.dtype).set_(
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
         alias, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
 
@@ -54,6 +56,18 @@ def _synchronize():
     while _state.queued:
         target, source = _state.queued.pop(0)
         _on_host(target).copy_(_on_host(source))
+
+
+@contextlib.contextmanager
+def capture():
+    """As in the capture of a CUDA graph, nothing may be copied to the host."""
+    _state.is_capturing = True
+    copies = len(to_host)
+    try:
+        yield
+    finally:
+        _state.is_capturing = False
+    assert to_host[copies:] == [], "a copy to the host has broken the capture"
 
 
 def _copy(target, source, non_blocking=False):
@@ -74,6 +88,8 @@ def _run_on_host(op, *args, **kwargs):
     if len(devices) != 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found {devices}")
     (device,) = devices
+    if op is torch.ops.aten._local_scalar_dense.default:  # That is `item()`.
+        to_host.append(tensors[0].nbytes)
     if any(argument.name == "generator" for argument in op._schema.arguments):
         kwargs["generator"] = generators[device.index]
     twins = {id(each): _on_host(each) for each in tensors}
@@ -95,6 +111,7 @@ def install():
         is_available=lambda: True,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
+        is_current_stream_capturing=lambda: _state.is_capturing,
         device_count=lambda: COUNT,
         current_device=lambda: _state.current,
         set_device=lambda device: vars(_state).update(current=_index(device)),
@@ -135,5 +152,6 @@ def install():
         torch.empty(0, dtype=torch.uint8, device=data.device).set_(data).clone().untyped_storage()
     )
     torch.accelerator.current_stream = lambda _device=None: types.SimpleNamespace(synchronize=_synchronize)
+    torch.utils._device._device_constructors()  # This notes the real `empty`, for `set_default_device`.
     empty = torch.empty
     torch.empty = lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs)

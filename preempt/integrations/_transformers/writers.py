@@ -56,7 +56,7 @@ def _safetensors_parts(
 ) -> list[bytes | torch.Tensor]:
     """The library would hold the GIL as it writes, and copy all tensors from a device at once."""
     names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # For alignment.
-    kinds = {each.dtype: torch.empty(0, dtype=each.dtype) for each in tensors.values()}
+    kinds = {each.dtype: torch.empty(0, dtype=each.dtype, device="cpu") for each in tensors.values()}
     spelled = json.loads(safetensors.torch.save({str(kind): each for kind, each in kinds.items()})[8:])
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0

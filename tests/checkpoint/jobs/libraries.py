@@ -1,6 +1,6 @@
 """The 8-bit optimizers of torchao and bitsandbytes, and DeepSpeed's engine, through a guard.
 
-The argument names the package.
+The argument names the package, or is "decoupled" for DeepSpeed with that writer.
 """
 
 import functools
@@ -15,6 +15,7 @@ import preempt
 from tests.checkpoint.jobs.common import RANK, SIZE, main
 
 os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(RANK), LOCAL_SIZE=str(SIZE))
+os.environ.update(CROSS_RANK="0", CROSS_SIZE="1")
 
 
 def layers():
@@ -47,7 +48,7 @@ def eight_bit(sharding):
     return {"model": model, "optimizer": optimizer}, step
 
 
-def zero(stage):
+def zero(stage, **options):
     import deepspeed
 
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would need a compiler.
@@ -56,7 +57,7 @@ def zero(stage):
     engine, optimizer, *_ = deepspeed.initialize(
         model=model,
         optimizer=torch.optim.AdamW(model.parameters()),
-        config={**config, "bf16": {"enabled": True}},
+        config={**config, "bf16": {"enabled": True}, **options},
     )
 
     def step(number):
@@ -65,6 +66,10 @@ def zero(stage):
         return loss.item()
 
     return {"engine": engine, **({"optimizer": optimizer} if stage == 2 else {})}, step
+
+
+def zero_with_a_decoupled_writer(stage):
+    return zero(stage, checkpoint={"writer": {"type": "python", "decoupled": True}})
 
 
 def resumes_exactly(build, how):
@@ -81,9 +86,12 @@ def resumes_exactly(build, how):
     assert losses[0] == losses[1], how
 
 
-build, ways = {
+WAYS = {
     "torchao": (eight_bit, ("experts", "fsdp1", "fsdp2")),
     "bitsandbytes": (eight_bit, ("experts",)),
     "deepspeed": (zero, (0, 2, 3)),
-}[sys.argv[1]]
-main(*(functools.partial(resumes_exactly, build, how) for how in ways))
+    "decoupled": (zero_with_a_decoupled_writer, (2,)),
+}
+if __name__ == "__main__":  # The decoupled writer is a new process, which imports this file.
+    build, ways = WAYS[sys.argv[1]]
+    main(*(functools.partial(resumes_exactly, build, how) for how in ways))

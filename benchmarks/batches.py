@@ -1,4 +1,4 @@
-"""What `guard.batches` costs: its time beside the bare loader's, and a resume at 99% beside one at 1%.
+"""What the guard costs a loop with short steps, and a resume at 99% of an epoch beside one at 1%.
 
 Run `python -m benchmarks.batches`. It exits 1 if a target is missed.
 """
@@ -8,90 +8,145 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 import preempt
 from benchmarks._report import Report, parser
 
-OVERHEAD_TARGET, RESUME_TARGET = 1.02, 1.15
+LOOP_TARGET, ISOLATED_TARGET, RESUME_TARGET = 1.03, 1.05, 1.15
+BATCH_SIZE, SHORT_EPOCHS = 16, 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    batches: int = 500
-    rounds: int = 12
+    steps: int = 1000
+    rounds: int = 9
     samples: int = 1_000_000
 
 
-TINY = Size(batches=5, rounds=1, samples=30_000)
+TINY = Size(steps=10, rounds=1, samples=30_000)
 
 
-def work(value: int) -> int:
-    end = time.perf_counter() + 0.001
-    while time.perf_counter() < end:
-        pass
-    return value
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
-@dataclasses.dataclass
-class Slow(Dataset[int]):
-    length: int
+class Backwards(Sampler):
+    def __init__(self, length):
+        self.length = length
 
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> int:
-        return work(index)
+    def __iter__(self):
+        return reversed(range(self.length))
 
 
-@dataclasses.dataclass
-class SlowStream(IterableDataset[int]):
-    length: int
+class NoGuard:
+    """Lets the same loop run bare."""
 
-    def __iter__(self) -> Iterator[int]:
-        return map(work, range(self.length))
+    steps = 0
+    epochs = range
 
+    def batches(self, loader):
+        return loader
 
-@dataclasses.dataclass
-class Custom(Sampler[int]):
-    length: int
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(self.length))
+    def step(self):
+        self.steps += 1
 
 
-def waits(batches: Iterable[Any]) -> list[float]:
-    """The seconds that each batch of an epoch took, the first with the epoch's start, and then its end."""
-    marks = [time.perf_counter(), *(time.perf_counter() for _ in batches), time.perf_counter()]
-    return [b - a for a, b in itertools.pairwise(marks)]
+def over_batches(guard, loader, train):
+    for batch in guard.batches(loader):
+        train(batch)
+        guard.step()
 
 
-def overhead(make: Callable[[], Any], size: Size) -> tuple[float, float, float]:
-    """The ratio of whole epochs, run in turn; that of two bare ones, which is noise; and seconds a batch.
+def with_enumerate(guard, loader, train):
+    for _index, batch in enumerate(guard.batches(loader)):
+        train(batch)
+        guard.step()
 
-    Each batch counts with its median time, to shed noise. Loaders are made anew for each round, because
-    a worker that happens to share a core with us stays slow for as long as it lives.
+
+def over_short_epochs(guard, loader, train):
+    for _ in guard.epochs(SHORT_EPOCHS):
+        for batch in guard.batches(loader):
+            train(batch)
+            guard.step()
+
+
+def over_a_range(guard, batches, train):
+    for index in range(len(batches)):
+        train(batches[index])
+        guard.step()
+
+
+def with_while(guard, batches, train):
+    while guard.steps < len(batches):
+        train(batches[guard.steps])
+        guard.step()
+
+
+def shuffled(rows, **options):
+    return DataLoader(rows, BATCH_SIZE, shuffle=True, **options)
+
+
+def stacked(rows):
+    return rows.view(-1, BATCH_SIZE, rows.shape[1])
+
+
+LOOPS = {
+    "shuffled loader": (over_batches, shuffled, LOOP_TARGET),
+    "list": (over_batches, lambda rows: list(rows.split(BATCH_SIZE)), LOOP_TARGET),
+    "stream": (over_batches, lambda rows: DataLoader(Stream(rows), BATCH_SIZE), ISOLATED_TARGET),
+    "custom sampler": (
+        over_batches,
+        lambda rows: DataLoader(rows, BATCH_SIZE, sampler=Backwards(len(rows))),
+        ISOLATED_TARGET,
+    ),
+    "one worker": (over_batches, functools.partial(shuffled, num_workers=1), LOOP_TARGET),
+    "enumerate": (with_enumerate, shuffled, LOOP_TARGET),
+    "ten short epochs": (over_short_epochs, lambda rows: shuffled(rows[::SHORT_EPOCHS]), LOOP_TARGET),
+    "range": (over_a_range, stacked, LOOP_TARGET),
+    "while": (with_while, stacked, LOOP_TARGET),
+}
+"""By label: the loop, what makes its data from the rows, and the target."""
+
+
+def overhead(loop, data, size: Size) -> tuple[float, float]:
+    """The median ratio of a whole guarded loop to a bare one, run in turn, and the seconds of a bare step.
+
+    Each round has a new guard, so what a guard does once, as its loops start, is counted too.
     """
-    rounds: tuple[list[list[float]], ...] = ([], [], [])
-    with tempfile.TemporaryDirectory() as folder, preempt.Guard(dir=folder) as guard:
-        guard.resume()
-        for turn in range(size.rounds):
-            for side in ((turn + offset) % 3 for offset in range(3)):
-                loader = make()
-                batches = guard.batches(loader) if side == 1 else loader
-                if loader.persistent_workers:
-                    next(iter(batches))
-                rounds[side].append(waits(batches))
-    without, with_us, again = (sum(map(statistics.median, zip(*side, strict=True))) for side in rounds)
-    return with_us / without, again / without, without / size.batches
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train(batch):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    def seconds(guard):
+        began = time.perf_counter()
+        loop(guard, data, train)
+        return time.perf_counter() - began
+
+    def guarded_seconds():
+        with tempfile.TemporaryDirectory() as folder, preempt.Guard(dir=folder) as guard:
+            guard.resume(model=model, optimizer=optimizer)
+            return seconds(guard)
+
+    rounds = [(seconds(NoGuard()), guarded_seconds()) for _ in range(size.rounds)]
+    ratio = statistics.median(guarded / bare for bare, guarded in rounds)
+    return ratio, min(bare for bare, _ in rounds) / size.steps
 
 
 def resume_times(make: Callable[[], Any], size: Size) -> tuple[float, float]:
@@ -127,20 +182,15 @@ def main() -> None:
     tiny = parser(__doc__).parse_args().tiny
     report, size = Report(tiny), TINY if tiny else Size()
     logging.getLogger("preempt").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
 
-    print("Time with guard.batches over time without, 1 ms of work a batch")
-    shuffled = functools.partial(DataLoader, Slow(size.batches), shuffle=True)
-    loaders: dict[str, Callable[[], Any]] = {
-        "no workers": shuffled,
-        "one worker": functools.partial(shuffled, num_workers=1),
-        "persistent worker": functools.partial(shuffled, num_workers=1, persistent_workers=True),
-        "custom sampler": lambda: DataLoader(Slow(size.batches), sampler=Custom(size.batches)),
-        "iterable dataset": lambda: DataLoader(SlowStream(size.batches)),
-    }
-    for label, make in loaders.items():
-        ratio, noise, bare_s = overhead(make, size)
-        what = f"{label}: {bare_s * 1000:.2f} ms a batch, bare twice {noise:.3f}"
-        report.row(what, f"{ratio:.3f}", ratio <= OVERHEAD_TARGET, f"at most {OVERHEAD_TARGET}")
+    print(f"Time of a guarded loop over that of a bare one, {size.steps:,} steps")
+    rows = torch.randn(size.steps * BATCH_SIZE, 32, generator=torch.Generator().manual_seed(0))
+    for label, (loop, make_data, target) in LOOPS.items():
+        ratio, step_s = overhead(loop, make_data(rows), size)
+        report.row(
+            f"{label}: {step_s * 1000:.2f} ms a step", f"{ratio:.3f}", ratio <= target, f"at most {target}"
+        )
 
     print(f"Time to the first batch, resuming at 99% over resuming at 1%, {size.samples:,} samples")
     samples: Any = range(size.samples)

@@ -22,7 +22,7 @@ from preempt.notice import Cause, Notice
 from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
-    from preempt._exact.progress import Batches
+    from preempt._exact.batches import Batches
 
 _Hook = TypeVar("_Hook", bound=Callable[[Path], Any])
 

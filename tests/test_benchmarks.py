@@ -2,6 +2,7 @@
 checked here.
 """
 
+import importlib.util
 import re
 
 import pytest
@@ -16,9 +17,9 @@ LIGHTNING = ("preempt.integrations.lightning", "torchdata.stateful_dataloader")
 needs_slurm = pytest.mark.skipif(bool(unavailable()), reason=str(unavailable()))
 
 
-def run_tiny(sandbox, name, preload=()):
+def run_tiny(sandbox, name, preload=(), options=()):
     script = FOLDER / name / "__main__.py" if (FOLDER / name).is_dir() else FOLDER / f"{name}.py"
-    benchmark = sandbox.python(script, "--tiny", preload=preload)
+    benchmark = sandbox.python(script, "--tiny", *options, preload=preload)
     assert benchmark.wait(300) == 0, benchmark.output
     return benchmark.output
 
@@ -52,8 +53,28 @@ def test_a_missed_target_is_the_exit_code_at_full_size_only(tiny, met, code):
 
 
 def test_batches(sandbox):
-    loaders = ["no workers", "one worker", "persistent worker", "custom sampler", "iterable dataset"]
-    assert titles(run_tiny(sandbox, "batches")) == [*loaders, "shuffle=True", "DistributedSampler"]
+    loaders = ["shuffled loader", "list", "stream", "custom sampler", "one worker"]
+    loops = ["enumerate", "ten short epochs", "range", "while"]
+    assert titles(run_tiny(sandbox, "batches")) == [*loaders, *loops, "shuffle=True", "DistributedSampler"]
+
+
+@pytest.mark.parametrize(
+    ("interfaces", "commands"),
+    [
+        (["guard", "accelerate"], []),
+        pytest.param(["lightning", "trainer", "submitit"], ["drill", "status"], marks=pytest.mark.soak),
+    ],
+    ids=["plain loops", "the rest"],
+)
+def test_interfaces(sandbox, interfaces, commands):
+    if not importlib.util.find_spec("peft"):
+        pytest.skip("needs peft")
+    output = run_tiny(sandbox, "interfaces", options=["--models", "lora", "--only", *interfaces, *commands])
+    rows = re.findall(r"^(\w+), (.*): [\d.]+ s over [\d.]+ s +[\d.]+$", output, re.MULTILINE)
+    measures = ["start", "step", "first save", "resume", "later save"]
+    expected = [(name, f"lora, {measure}") for name in interfaces for measure in measures]
+    assert rows[: len(expected)] == expected
+    assert [name for name, _ in rows[len(expected) :]] == commands
 
 
 def test_variables(sandbox):

@@ -65,8 +65,8 @@ def _held(value: Any) -> Children:
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if isinstance(value, types.MethodType):
         return [("self", value.__self__)]
-    if is_from(value, "preempt._script."):  # A followed wrapper leads here, and from here to all variables.
-        return ()
+    if str(type(value).__module__).startswith("preempt._script."):
+        return ()  # A followed wrapper leads here, and from here to all variables.
     return attributes(value).items()
 
 

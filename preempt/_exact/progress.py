@@ -16,20 +16,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-import torch
-
 from preempt._exact import gradients, rng, stored
-from preempt._exact.cursor import Cursor, Cursors, SavedPass, check_loader
+from preempt._exact.batches import Batches
+from preempt._exact.cursor import Cursors, check_loader
 from preempt._exact.ddp import fix_buckets
-from preempt._exact.early_end import stays_ended_early
+from preempt._exact.early_end import EarlyExit
+from preempt._exact.loop_schedules import LoopSchedules
 from preempt._exact.loops import OWN_LOOP, BatchLoop, EpochLoop, LoopAction, LoopPosition, ResumePoint
 from preempt._exact.other_loaders import check_steady_persistent_loaders, steady_persistent_loaders
 from preempt._exact.phases import BEFORE_ANY_LOOP, TRANSITIONS, LoopEvent, LoopPhase
-from preempt._exact.schedules import PassSize, Schedules
 from preempt._exact.source import END
 from preempt._log import log
 from preempt._rank import rank_and_size
-from preempt._script import exits
 from preempt._script.notes import EPOCH_TOP, LOOPS_END
 from preempt._script.places import GuardsLoops
 from preempt._script.route import Role, RunningLoop
@@ -77,7 +75,7 @@ class Progress:
         on_epoch_start: Callable[[], None] = lambda: None,
     ) -> None:
         self._host, self._script, self._exact = host, script, exact
-        self._on_epoch_start, self._on_change = on_epoch_start, on_change
+        self._on_epoch_start = on_epoch_start
         script.call_on_arrival(self._arrive_in_own_loop)
         self._phase = LoopPhase.NEW
         self._objects: list[Any] = []
@@ -99,19 +97,14 @@ class Progress:
         self._outermost: BatchLoop | None = None
         self._last_exit: LoopPosition | None = None  # Where the newest outermost loop or epoch was left.
         self._ended_loops: Counter[str] = Counter()  # `batches` loops outside any epoch that are over.
-        # The last steps were in a whole pass with no loop around it. A new job must not take that pass for
-        # the next round of a longer run.
-        self._ends_with_a_lone_pass = False
         self._per_epoch: set[str] = set()  # Loaders that the script iterates anew in each epoch.
         self._empty_loops: Counter[tuple[str, int | None]] = Counter()  # Those given to a finished run.
         self._at_own_loop: rng.State | None = None  # The loaded checkpoint, if it is from such a loop.
         self._has_its_rng = False  # The script has come back to such a loop, and has its random state.
         self._epochs_have_loops = True  # Else no checkpoint is from the middle of an epoch.
 
-        self._schedules = Schedules(may_refuse=on_change == "refuse")
-        self._tracked_as_built: list[Any] = []
-        self._saved_passes: dict[str, SavedPass] = {}  # The checkpoint's, until the schedules have followed.
-        self._early_exit: exits.Exit | None = None  # How the script has left its newest outermost loop.
+        self._schedules = LoopSchedules(script, may_refuse=on_change == "refuse")
+        self._early_exit = EarlyExit(script.position, on_change)
 
         # The step count at the newest time that:
         self._counted_at = 0  # steps were added to the epoch's record;
@@ -130,19 +123,12 @@ class Progress:
         check_loader(loader)
         if not isinstance(name, str):
             raise ConfigError(f"name={name!r} must be a string, such as 'train'")
-        return Batches(self, loader, name, None if until_step is None else _count("until_step", until_step))
+        until = None if until_step is None else _count("until_step", until_step)
+        return Batches(self._iterate, loader, name, until)
 
     def before_load(self, objects: Iterable[Any]) -> None:
         """Called at `resume()`, while what it tracks is still as the script has built it."""
-        self._tracked_as_built = list(objects)
-        self._note_schedulers()
-
-    def _note_schedulers(self) -> None:
-        """The script's variables may hold more of them, which are restored only when it is back."""
-        search = self._script.search
-        nodes = search.nodes_of(torch.optim.lr_scheduler.LRScheduler) if search else []
-        found = [node.reference() for node in nodes]
-        self._schedules.note([*self._tracked_as_built, *found])
+        self._schedules.track(objects)
 
     def begin(self, objects: list[Any]) -> None:
         """Called at `resume()`, with what it tracks, before any `load_state_dict`."""
@@ -162,7 +148,7 @@ class Progress:
     def close(self) -> None:
         self.freeze()
         self._restore_final_rng()
-        self._running, self._outermost, self._tracked_as_built = {}, None, []
+        self._running, self._outermost = {}, None
         with self._undo:
             self._cursors.close()
 
@@ -185,7 +171,8 @@ class Progress:
         steps, epochs, now = self._host.steps, self._epochs, rng.capture()
         outside_epochs = {loop.name for loop in self._running.values() if loop.epoch is None}
         loaders = self._cursors.state_dict(set() if epochs.in_progress else self._per_epoch - outside_epochs)
-        position, untracked, role = None, 0, self._script.locate(self._describe_loops(final=final))
+        loops = self._describe_loops(final=final)
+        position, untracked, role = None, 0, self._script.locate(loops)
         if (loop := self._outermost) is not None and role is not Role.EPOCHS:
             position = LoopPosition(steps, now, loop.name, loop.until_step, after_loop=False)
         elif role is Role.OWN and not final:
@@ -206,13 +193,14 @@ class Progress:
             # We cannot tell where in the epoch the script is, so the epoch will start again.
             position, untracked = LoopPosition(steps, self._epoch_rng), epochs.untracked_steps(steps)
             epochs = replace(epochs, in_progress=False, ended_loops={})
+        passes = self._script.position.passes
         point = position and ResumePoint.at(
             position,
             epochs,
             self._ended_loops,
             final=final,
-            replays=self._script.replays_rounds or (final and self._ends_with_a_lone_pass),
-            passes=self._script.position.passes.of(position.name or ""),
+            replays=self._script.replays_rounds or (final and passes.ends_with_a_lone_pass),
+            passes=passes.of(position.name or ""),
         )
         has_gradients = self._accumulating_at == steps or self._steps_inside_an_accumulation()
         state = {
@@ -227,9 +215,8 @@ class Progress:
             "loaders": loaders,
             "resume_point": point and point.state_dict(),
             "untracked_steps": untracked,
-            "schedules": self._schedules.state_dict(),
-            "pass_sizes": {name: list(each) for name, each in self._saved_passes.items()},
-            "early_exit": self._describe_final_exit() if final else None,
+            "early_exit": self._early_exit.describe(has_cut_a_pass=loops.cut_short) if final else None,
+            **self._schedules.progress_state(),
         }
         return stored.encode(stored.PROGRESS, state)
 
@@ -268,9 +255,7 @@ class Progress:
         if resized:
             saved |= {"gradients": {}, "loaders": Cursors.resized(saved["loaders"])}
         self._cursors.load_state_dict(saved["loaders"])
-        self._schedules.load_state_dict(saved.get("schedules", {}))
-        self._saved_passes = {name: SavedPass.of(each) for name, each in saved["loaders"].items()}
-        self._saved_passes |= {name: SavedPass(*each) for name, each in saved.get("pass_sizes", {}).items()}
+        self._schedules.load_progress_state(saved)
         self._saved, self._first_rng = saved, saved["first_rng"]
         self._ended_loops, self._rng_after = Counter(saved["ended_loops"]), dict(saved.get("rng_after", {}))
         self._epochs = EpochLoop(**{**epochs, "ended_loops": dict(epochs["ended_loops"])})
@@ -295,7 +280,7 @@ class Progress:
 
     def end_of_resume(self) -> None:
         """Called once the script's own part of the checkpoint is known too."""
-        self._note_schedulers()
+        self._schedules.look_for_schedulers()
         if self._script.loaded_notes.final:
             self._loaded_final = self._saved or None
         if self._script.awaits_own_loop:
@@ -323,8 +308,8 @@ class Progress:
         running = next(iter(self._script.position.route().loops), None)
         if is_final and running is not None and self._stays_ended(running):
             self._script.position.leave_out(running)
-        elif not self._saved_passes:
-            self._schedules.follow()
+        else:
+            self._schedules.follow_if_without_loaders()
 
     def _resume_point(self) -> ResumePoint | None:
         """The point that the script has yet to reach. A script that takes a step first has passed it by."""
@@ -351,41 +336,10 @@ class Progress:
             gradients.restore(self._objects, saved)
             self._accumulating_at = self._host.steps
 
-    def _follow_schedules(self, loop: BatchLoop, cursor: Cursor) -> None:
-        """At the first batch after a resume. A job that trains nothing must leave the schedulers alone."""
-        passes, self._saved_passes = self._saved_passes, {}
-        saved, batches = passes.get(loop.name), cursor.length()
-        if saved is None or not saved.batches or not batches or loop.until_step is not None:
-            self._schedules.follow()
-            return
-        size = PassSize(
-            old_batches=saved.batches if cursor.was_resized_since(saved) else batches,
-            new_batches=batches,
-            old_ranks=saved.ranks,
-            passes=sum(each.passes for each in passes.values()),
-            ends_by_steps=exits.ends_by_steps(self._script.position.route()),
-            position=lambda: cursor.position,
-        )
-        self._schedules.follow_loop(size)
-
-    def _note_exit(self) -> None:
-        """The script is leaving one of the guard's loops with `break` or `return`."""
-        running = self._script.position.outermost
-        if running is not None and running.role is not Role.OWN:
-            self._early_exit = exits.describe(running)
-
-    def _describe_final_exit(self) -> exits.Exit | None:
-        running = self._script.position.last_own_loop()
-        if running is None:
-            return self._early_exit
-        return exits.describe_own(running, has_cut_a_pass=self._describe_loops(final=True).cut_short)
-
     def _stays_ended(self, running: RunningLoop | None) -> bool:
-        """For a new job that is back at the loop which the script had left: whether it would leave again."""
-        saved, self._early_exit = self._untouched_final().get("early_exit"), None
-        if running is None or saved is None or not exits.would_recur(running, saved):
-            return False
-        return stays_ended_early(self._host.steps, self._on_change)
+        return self._early_exit.would_recur(
+            running, self._untouched_final().get("early_exit"), self._host.steps
+        )
 
     # The loops.
 
@@ -401,7 +355,7 @@ class Progress:
         self._script.on_guards_loop()
         self._restore_final_rng()
         if is_first_loop:
-            self._note_schedulers()
+            self._schedules.look_for_schedulers()
         return not self._host.finished
 
     def _count_steps(self) -> None:
@@ -417,7 +371,8 @@ class Progress:
         if not has_work or ordinal < self._epochs.ordinal:  # This loop was over before the stop.
             return self._pass_by(end, mark=end)
         if ordinal > self._epochs.ordinal:
-            self._epochs, self._early_exit = EpochLoop(ordinal, start), None
+            self._epochs = EpochLoop(ordinal, start)
+            self._early_exit.forget()
         elif (point := self._resume_point()) and point.position.name is None:
             self._finish_restore()
             self._cursors.resume_between_epochs()
@@ -452,8 +407,8 @@ class Progress:
             elif self._resume_point():
                 self._script.pass_by(EPOCH_TOP)
                 rng.restore(self._saved["epoch_rng"])
-            if self._schedules.has_to_follow and not (self._saved_passes or self._script.is_on_the_way):
-                self._schedules.follow()  # The script has no loader, so no first batch will come.
+            if not self._script.is_on_the_way:
+                self._schedules.follow_if_without_loaders()
             self._current_epoch, self._epoch_rng, left_by_break = epochs, rng.capture(), True
             try:
                 yield epochs.epoch
@@ -466,7 +421,7 @@ class Progress:
                     self._cross_epoch_boundary(LoopPosition(self._host.steps, rng.capture()))
                     self._epochs = epochs.following(self._host.steps, left_by_break=left_by_break)
                     if left_by_break:
-                        self._note_exit()
+                        self._early_exit.note()
             if self._phase is LoopPhase.FROZEN:
                 return
             if self._epochs.epoch < n:
@@ -478,7 +433,7 @@ class Progress:
         self._script.position.on_epoch_boundary()
         self._advance(LoopEvent.FINISH_RESTORE)
 
-    def iterate(self, batches: Batches, *, numbered: bool) -> Iterator[Any]:
+    def _iterate(self, batches: Batches, *, numbered: bool) -> Iterator[Any]:
         """Start a `batches` loop."""
         name, until = batches.name, batches.until_step
         if not self._start_loop():
@@ -556,7 +511,7 @@ class Progress:
         self._advance(LoopEvent.END_SKIP)
         self._script.on_first_round(Role.BATCHES, name)
         if self._ended_loops[name]:
-            self._ends_with_a_lone_pass = self._script.position.passes.latest_is_alone
+            self._script.position.passes.end_pass(is_whole=True)
         if action is LoopAction.SKIP_AND_FINISH:
             self._finish_restore()
         else:
@@ -596,14 +551,15 @@ class Progress:
                         )
                     cursor.begin()
                     continue
-                if cursor.position == 1 and loop.epoch is None and loop is self._outermost:
-                    self._on_epoch_start()
+                steps = host.steps
                 if loop is self._outermost:
-                    schedules.on_batch(host.steps)
+                    if cursor.position == 1 and loop.epoch is None:
+                        self._on_epoch_start()
+                    schedules.on_batch(steps)
                     if schedules.has_to_follow and not self._script.is_on_the_way:
-                        self._follow_schedules(loop, cursor)
+                        schedules.follow_at_batch(loop, cursor)
                 host.on_batch(name, batch)
-                earlier_at, handed_at = handed_at, host.steps
+                earlier_at, handed_at = handed_at, steps
                 self._handed_at = handed_at
                 yield (cursor.position - 1, batch) if numbered else batch
                 del batch
@@ -615,7 +571,7 @@ class Progress:
             if not (handed_at == host.steps and accumulates and gradients.are_waiting(self._objects)):
                 handed_at = earlier_at
             if loop is self._outermost and self._current_epoch is None and handed_at >= 0:
-                self._note_exit()
+                self._early_exit.note()
             raise
         finally:
             if handed_at == host.steps:
@@ -643,54 +599,11 @@ class Progress:
             )
             self._rng_after[self._end_of(loop.name)] = self._last_exit.rng
             if steps > loop.began_at:
-                self._ends_with_a_lone_pass = (
-                    consumed is None and self._script.position.passes.latest_is_alone
-                )
+                self._script.position.passes.end_pass(is_whole=consumed is None)
             if loop.until_step is None and self._current_epoch is not None:
                 self._epochs.count_ended(loop.name)
             elif loop.until_step is None and steps > loop.began_at:
                 self._ended_loops[loop.name] += 1
-
-
-class Batches:
-    """A loader's batches, from where the run stopped."""
-
-    def __init__(self, progress: Progress, loader: Any, name: str, until_step: int | None) -> None:
-        self._progress = progress
-        self.loader, self.name, self.until_step = loader, name, until_step
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._progress.iterate(self, numbered=False)
-
-    def enumerate(self) -> NumberedBatches:
-        """Pairs of a batch's index in its epoch and the batch. With `until_step`, each epoch begins at 0."""
-        return NumberedBatches(self._progress.iterate(self, numbered=True), self)
-
-    def __len__(self) -> int:
-        """The batches in a whole epoch, wherever the run stands."""
-        return len(self.loader)
-
-
-class NumberedBatches:
-    """An iterator with the length of its `Batches`, for progress bars."""
-
-    def __init__(self, pairs: Iterator[tuple[int, Any]], batches: Batches) -> None:
-        self._pairs, self._batches = pairs, batches
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        return self._pairs
-
-    def __next__(self) -> tuple[int, Any]:
-        return next(self._pairs)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        getattr(self._pairs, "close", tuple)()
 
 
 def _count(what: str, value: Any) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from preempt import _device, _torch_versions
-from preempt._exact import plain
+from preempt._exact import plain, python_generator
 from preempt.checkpoint.digests import stable_digest
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class IsolatedRng:
     """
 
     def __init__(self) -> None:
-        self._python = random.getstate()
+        self._python = python_generator.copy()
         # Reading and writing NumPy's state takes 60 µs; exchanging its bit generator takes none.
         self._numpy = copy.deepcopy(_numpy.get_bit_generator())
         self._torch = torch.get_rng_state()
@@ -136,8 +136,8 @@ class IsolatedRng:
 
     def _swap(self) -> None:
         cpu = torch.default_generator
-        held = random.getstate(), _numpy.get_bit_generator(), cpu.get_state()
-        random.setstate(self._python)
+        held = python_generator.copy(), _numpy.get_bit_generator(), cpu.get_state()
+        python_generator.put_back(self._python)
         _numpy.set_bit_generator(self._numpy)
         cpu.set_state(self._torch)
         self._python, self._numpy, self._torch = held

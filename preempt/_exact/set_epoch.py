@@ -48,6 +48,8 @@ _clock = itertools.count()
 _guards: list[object] = []
 _patches = contextlib.ExitStack()
 _watched: set[type] = set()
+_searched: list[type] = []  # The direct subclasses of `object` so far, which Python lists oldest first.
+_data_classes: list[type] = []  # Those of them that may be samplers, datasets or loaders.
 _ignored: list[Collection[int] | None] = []  # The ids whose calls are not the script's. None stands for all.
 
 
@@ -63,16 +65,19 @@ def watching() -> Iterator[None]:
         if not _guards:
             _patches.close()
             _watched.clear()
+            _searched.clear()
+            _data_classes.clear()
             for record in _records.values():
                 record.called_at = None
 
 
 def watch_from_now() -> int:
     """Also watch the classes that have been defined in the meantime. Returns the time on the calls' clock."""
-    pending: list[type] = [data.Sampler, data.Dataset, data.DataLoader]
-    for kind in object.__subclasses__():
+    for kind in object.__subclasses__()[len(_searched) :]:
+        _searched.append(kind)
         if _DATA_CLASS.search(kind.__name__) or {"set_epoch", "__iter__"} <= vars(kind).keys():
-            pending.append(kind)
+            _data_classes.append(kind)
+    pending: list[type] = [data.Sampler, data.Dataset, data.DataLoader, *_data_classes]
     while pending:
         kind = pending.pop()
         _watch(kind)

@@ -307,7 +307,8 @@ class Attempt:
 
     def on_batch(self, name: str, batch: Any) -> None:
         for observer in self._lifecycle.observers:
-            observer.on_batch(name, batch)
+            if observer.every_step:
+                observer.on_batch(name, batch)
 
     def on_loop_end(self) -> None:
         """An independent rank may now wait for the others in a collective, where it cannot save."""

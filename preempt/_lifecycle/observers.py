@@ -11,7 +11,7 @@ class Observer:
     """Is told of one rank's events. Override what you need."""
 
     every_step = False
-    """Whether to call `on_step`. The gate then stays closed, which makes each step slower."""
+    """Whether to call `on_batch` and `on_step`. The gate then stays closed, which makes each step slower."""
 
     def on_open(self) -> None: ...
 

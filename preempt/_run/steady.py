@@ -15,6 +15,7 @@ import psutil
 
 _RECENT_DAYS = 30  # A date may be from the job's submission, and must count alike on all of its starts.
 _SAME_MOMENT_S = 900
+_FEWEST_DIGITS_OF_A_MOMENT = 8
 _WHOLE_DATES = ("%Y?%m?%d", "%d?%m?%Y", "%m?%d?%Y")
 _SHORT_DATES = ("%y?%m?%d", "%m?%d", "%b?%d")
 """These count only before a time of day. A "?" stands for a separator, which may be missing."""
@@ -39,6 +40,8 @@ def part_of(text: str) -> str:
     for name in sorted(names - {""}, key=len, reverse=True):
         if name in text:
             text = re.sub(rf"(?<![A-Za-z\d]){re.escape(name)}(:\d+)?(?![A-Za-z\d])", "*", text)
+    if sum(map(str.isdigit, text)) < _FEWEST_DIGITS_OF_A_MOMENT:
+        return re.sub("|".join(_OTHER_PARTS), "*", text)  # The whole pattern is slow to compile.
     return _pattern().sub("*", text)
 
 

@@ -37,9 +37,18 @@ def is_quick(node: ObjectNode, baseline: Baseline) -> bool:
         return True
     if node.in_model:
         return False
-    is_large = (node.length or 0) > _MOST_QUICK_ITEMS or node.size > fingerprints.SMALL_BYTES
+    is_large = (node.length or 0) > _MOST_QUICK_ITEMS or _bytes_in(node) > fingerprints.SMALL_BYTES
     # The top of an epoch often shuffles the order of the samples, starting from the last epoch's.
     return not is_large or is_shuffled(node.path[-1], baseline)
+
+
+def _bytes_in(node: ObjectNode) -> int:
+    """Those of an array, or about those of the arrays in a long list of batches."""
+    first = node.entries.get(0) if node.items is not None else None
+    if type(first) is not ObjectNode:
+        return node.size
+    parts = [each for each in first.entries.values() if type(each) is ObjectNode]
+    return (node.length or 0) * sum(each.size for each in (first, *parts))
 
 
 def is_shuffled(key: Any, baseline: Baseline) -> bool:

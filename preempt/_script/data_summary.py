@@ -47,6 +47,9 @@ _IN_LIBRARIES = {
 """The attributes that hold data in the classes of torch and its like. Others may hold caches."""
 _SIGNS = np.random.RandomState(0).choice([-1.0, 1.0], (2, _BLOCKS * _BLOCK_LENGTH))
 
+Summaries = dict[tuple[int, str], list[Any] | None]
+"""Those that need not be made again, by the address of their part. None leaves the part out."""
+
 
 @dataclasses.dataclass(frozen=True)
 class DataPart:
@@ -75,19 +78,19 @@ class TrainingData:
 
     def look_at_variables(self) -> None:
         """At `resume()`."""
-        self._add(_of_variables())
+        self._add(_of_variables(self._known()))
         self._likely_data = {name for name, part in self._parts.items() if part.is_likely_data}
 
     def look_again(self) -> None:
         """Above the first loop, for data that the script has loaded below `resume()`."""
-        self._add(_of_variables())
+        self._add(_of_variables(self._known()))
         loader, self._first_loader, self._has_looked_again = self._first_loader, None, True
         if loader is not None:
             self.look_at("the loader", loader)
 
     def look_at(self, name: str, value: Any) -> None:
         """Add data that is certain to be trained on."""
-        self._add(_of_value(name, value, {}))
+        self._add(_of_value(name, value, self._known()))
         self._note_parts_of(value)
 
     def note_loader(self, loader: Any) -> None:
@@ -102,10 +105,12 @@ class TrainingData:
         names = [name for name in self._parts if name in trained_on or not only_trained_on]
         return {name: self._parts[name].summary for name in names}
 
+    def _known(self) -> Summaries:
+        """We do not look at a part again, since it may have been loaded from the checkpoint meanwhile."""
+        return dict.fromkeys(part.address for part in self._parts.values())
+
     def _add(self, parts: dict[str, DataPart]) -> None:
-        """A part that we know may have been loaded from the checkpoint since."""
-        known = {part.address for part in self._parts.values()}
-        self._parts = {name: part for name, part in parts.items() if part.address not in known} | self._parts
+        self._parts = parts | self._parts
 
     def _note_parts_of(self, loader: Any) -> None:
         addresses = _addresses_in(loader)
@@ -114,9 +119,8 @@ class TrainingData:
         self._trained_on |= {name for name, part in self._parts.items() if part.address in addresses}
 
 
-def _of_variables() -> dict[str, DataPart]:
+def _of_variables(summaries: Summaries) -> dict[str, DataPart]:
     found: dict[str, DataPart] = {}
-    summaries: dict[int, list[Any] | None] = {}
     for frame in frames.user_frames():
         values = [(name, value) for name, value in frames.variables(frame).items() if _may_be_data(value)]
         values.sort(key=lambda pair: not _is_a_dataset(pair[1]))
@@ -137,17 +141,17 @@ def _is_cut_by_hand(name: str, value: Any, frame: FrameType) -> bool:
 
 
 def _of_value(
-    name: str, value: Any, summaries: dict[int, list[Any] | None], *, is_likely_data: bool = True
+    name: str, value: Any, summaries: Summaries, *, is_likely_data: bool = True
 ) -> dict[str, DataPart]:
-    """`summaries` has those that were made already, by the objects' ids."""
     found = {}
     for path, part in _parts(name, value):
-        if id(part) not in summaries:
-            summaries[id(part)] = None
+        address = _address(part)
+        if address not in summaries:
+            summaries[address] = None
             with contextlib.suppress(Exception):  # It may be a stream with no length, or a closed file.
-                summaries[id(part)] = _summary(part)
-        if summary := summaries[id(part)]:
-            found[path] = DataPart(_address(part), summary, is_likely_data)
+                summaries[address] = _summary(part)
+        if summary := summaries[address]:
+            found[path] = DataPart(address, summary, is_likely_data)
     return found
 
 
@@ -169,8 +173,8 @@ def _is_a_dataset(value: Any) -> bool:
     if is_a(value, (data.DataLoader, data.Dataset, data.SubsetRandomSampler)) or _is_arrow(value):
         return True
     is_indexed = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not is_a(value, torch.nn.Module)
-    is_users = frames.is_users(objects.namespace_of(cls))
-    return is_users and (is_indexed or hasattr(cls, "train_dataloader")) and not is_a(value, (dict, tuple))
+    gives_samples = (is_indexed or hasattr(cls, "train_dataloader")) and not is_a(value, (dict, tuple))
+    return gives_samples and frames.is_users(objects.namespace_of(cls))
 
 
 def _is_arrow(value: Any) -> bool:

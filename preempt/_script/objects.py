@@ -246,7 +246,9 @@ def _attributes_of_libraries(cls: Any) -> frozenset[str]:
     members = (member for base in bases if base not in _TRAINING_PARTS for member in vars(base).values())
     functions = (inspect.unwrap(each) for each in map(_function_in, members) if each is not None)
     codes = (each.__code__ for each in functions if isinstance(each, types.FunctionType))
-    stores = (each for code in codes for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+    # Disassembling is slow, and a `Trainer` has many methods. Every second byte of the code is an opcode.
+    storing = (code for code in codes if dis.opmap["STORE_ATTR"] in code.co_code[::2])
+    stores = (each for code in storing for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
     return frozenset(each.argval for each in stores)
 
 
@@ -364,7 +366,13 @@ def refill(container: Any, new_items: list[Any]) -> None:
 
 def source_files(obj: object) -> Iterator[str]:
     """The files that define the object's class and its bases, but for torch's and Python's own."""
-    for cls in type(obj).__mro__:
+    return iter(_files_of_class(type(obj)))
+
+
+@_by_class
+def _files_of_class(kind: Any) -> list[str]:
+    found = []
+    for cls in kind.__mro__:
         namespace = namespace_of(cls)
         is_basic = frames.package_name(namespace) in (
             "torch",
@@ -375,7 +383,8 @@ def source_files(obj: object) -> Iterator[str]:
             "argparse",
         )
         if "__file__" in namespace and (frames.is_users(namespace) or not is_basic):
-            yield str(namespace["__file__"])
+            found.append(str(namespace["__file__"]))
+    return found
 
 
 def same_value(first: Any, second: Any) -> bool:

@@ -19,12 +19,16 @@ class PassCount:
         """By the rounds of the skipping loops around a pass. Rounds that are over are dropped."""
         self._seen: set[tuple[Any, ...]] = set()
         self._uncounted: set[str] = set()
-        self.latest_is_alone = False
-        """Whether the latest pass has no loop around it, so that no further round can follow it."""
+        self._latest_is_alone = False
+        self.ends_with_a_lone_pass = False
+        """Whether the last steps were in a whole pass with no loop around it.
+
+        A new job must not take that pass for the next round of a longer run.
+        """
 
     def begin_pass(self, name: str, here: Route) -> None:
         roles = [each.role for each in here.loops]
-        self.latest_is_alone = roles == [Role.BATCHES]
+        self._latest_is_alone = roles == [Role.BATCHES]
         if Role.EPOCHS in roles or roles[-1:] != [Role.BATCHES] or roles[0] is not Role.OWN:
             self._uncounted.add(name)
             return
@@ -41,6 +45,10 @@ class PassCount:
                 self._counts, self._seen = {}, set()
             self._seen.add(site)
         self._counts.setdefault(key, Counter())[name] += 1
+
+    def end_pass(self, *, is_whole: bool) -> None:
+        """For a pass in which the run has taken steps."""
+        self.ends_with_a_lone_pass = is_whole and self._latest_is_alone
 
     def of(self, name: str) -> int | None:
         """The latest pass is among them. None if that one was in no loop of the script's own."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from preempt._exact import gradients
+from preempt._exact import gradients, python_generator
 from preempt._exact.cursor import Cursor
 from preempt.checkpoint.digests import stable_digest
 from tests.exact.harness import Attempt, Noisy, assert_exact, seed
@@ -375,3 +375,17 @@ def test_an_accumulation_that_accelerate_carries_over_is_named_on_resume(sync, c
     objects = [accelerator.prepare(torch.optim.SGD([torch.ones(1, requires_grad=True)]))]
     gradients.restore(objects, gradients.capture(objects))
     assert ["sync_with_dataloader=False" in message for message in warnings_in(caplog)] == [True] * (not sync)
+
+
+@pytest.mark.parametrize("has_block", [True, False])
+def test_a_quick_copy_of_pythons_generator_is_its_whole_state(monkeypatch, has_block):
+    assert python_generator._block is not None
+    if not has_block:
+        monkeypatch.setattr(python_generator, "_block", None)
+    random.seed(1)
+    random.gauss(0, 1)  # This leaves a second value in the generator.
+    state, copy = random.getstate(), python_generator.copy()
+    drawn = [random.gauss(0, 1) for _ in range(1000)]
+    python_generator.put_back(copy)
+    assert random.getstate() == state
+    assert [random.gauss(0, 1) for _ in range(1000)] == drawn

@@ -69,6 +69,7 @@ def zero(stage, **options):
 
 
 def zero_with_a_decoupled_writer(stage):
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # Without it, that writer cannot load its own files.
     return zero(stage, checkpoint={"writer": {"type": "python", "decoupled": True}})
 
 
@@ -83,6 +84,8 @@ def resumes_exactly(build, how):
                 step(guard.steps)
                 guard.step()
         losses.append([step(number) for number in range(3, 6)])
+        if build is zero_with_a_decoupled_writer:
+            objects["engine"].checkpoint_engine.cleanup()  # The job would wait for the writer's process.
     assert losses[0] == losses[1], how
 
 
@@ -90,7 +93,7 @@ WAYS = {
     "torchao": (eight_bit, ("experts", "fsdp1", "fsdp2")),
     "bitsandbytes": (eight_bit, ("experts",)),
     "deepspeed": (zero, (0, 2, 3)),
-    "decoupled": (zero_with_a_decoupled_writer, (2,)),
+    "decoupled": (zero_with_a_decoupled_writer, (3,)),
 }
 if __name__ == "__main__":  # The decoupled writer is a new process, which imports this file.
     build, ways = WAYS[sys.argv[1]]

@@ -4,7 +4,7 @@
 
 `IsolatedRng` is for samplers and streams that draw from these while training draws too. User code calls
 `random.random()` and the like, so we cannot hand it another generator. We swap the state of the global ones
-before and after each call instead.
+before and after each call instead, and that of this rank's device too.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def capture_host() -> State:
 
 def restore(state: State) -> None:
     """Set the generators that `state` holds, and no others."""
-    for name, (_, put, _) in _HOST.items():
+    for name, (_, put, _) in _with_device(_own_device_generator()).items():
         if name in state:
             put(state[name])
     kind, module = _accelerator()
@@ -89,7 +89,20 @@ def _accelerator() -> tuple[str, Any]:
     return kind, module if hasattr(module, "get_rng_state") else None
 
 
-_HOST: dict[str, tuple[Callable[[], Any], Callable[[Any], object], Callable[[int], object]]] = {
+def _own_device_generator() -> torch.Generator | None:
+    """None if this process has not used an accelerator, or if its kind does not show its generators."""
+    kind, module = _accelerator()
+    generators = getattr(module, "default_generators", ())  # CUDA fills this as it is first used.
+    if not generators or not module.is_initialized() or _device.is_capturing():
+        return None
+    own: torch.Generator = generators[_device.own(kind)]
+    return own
+
+
+Access = tuple[Callable[[], Any], Callable[[Any], object], Callable[[int], object]]
+"""The functions that get a generator's state, set it, and seed the generator."""
+
+_HOST: dict[str, Access] = {
     "python": (random.getstate, random.setstate, random.seed),
     "numpy": (
         lambda: plain.encode(np.random.get_state(legacy=False)),
@@ -104,17 +117,26 @@ _HOST: dict[str, tuple[Callable[[], Any], Callable[[Any], object], Callable[[int
 }
 
 
-def _digests() -> dict[str, int]:
+def _with_device(generator: torch.Generator | None) -> dict[str, Access]:
+    """The host's generators, and a device's under a name such as "cuda"."""
+    if generator is None:
+        return _HOST
+    access = generator.get_state, lambda state: generator.set_state(state.cpu()), generator.manual_seed
+    return {**_HOST, _accelerator()[0]: access}
+
+
+def _digests(generators: dict[str, Access]) -> dict[str, int]:
     state = {
         "python": np.array(random.getstate()[1], np.uint32),
         "numpy": _numpy.get_bit_generator().state,  # Without the cached normal value, which a swap drops.
         "torch": torch.get_rng_state().numpy(),
     }
+    state |= {name: generators[name][0]() for name in generators.keys() - state.keys()}
     return {name: stable_digest(value) for name, value in state.items()}
 
 
 class IsolatedRng:
-    """A second set of the host's global generators, for code whose draws must not depend on training's.
+    """A second set of the global generators, for code whose draws must not depend on training's.
 
     It starts as a copy, so code that seeds a generator and goes on drawing sees what it expects.
     """
@@ -124,8 +146,11 @@ class IsolatedRng:
         # Reading and writing NumPy's state takes 60 µs; exchanging its bit generator takes none.
         self._numpy = copy.deepcopy(_numpy.get_bit_generator())
         self._torch = torch.get_rng_state()
+        self.on_device = _own_device_generator()
+        self._device_state: Any = None if self.on_device is None else self.on_device.get_state()
+        self._generators = _with_device(self.on_device)
         # For each generator whose copy and original still give the same sequence: a digest of its start.
-        self._shared_origins = _digests()
+        self._shared_origins = _digests(self._generators)
 
     def call(self, fn: Callable[..., T], *args: Any) -> T:
         self._swap()
@@ -141,6 +166,10 @@ class IsolatedRng:
         _numpy.set_bit_generator(self._numpy)
         cpu.set_state(self._torch)
         self._python, self._numpy, self._torch = held
+        if self.on_device is not None and not _device.is_capturing():
+            device_state = self.on_device.get_state()
+            self.on_device.set_state(self._device_state)
+            self._device_state = device_state
 
     def separate(self, *, last: bool) -> None:
         """Keep training from drawing the same values as this copy, now and in the next pass.
@@ -148,13 +177,13 @@ class IsolatedRng:
         If both have drawn from a generator, training's gets a new seed. If only the copy has, and this is
         the `last` call, training's takes over the copy's state, as if there had been no copy.
         """
-        if not self._shared_origins:
+        if not self._shared_origins or _device.is_capturing():
             return
-        ours = self.call(_digests)
+        ours = self.call(_digests, self._generators)
         drawn = [name for name, origin in self._shared_origins.items() if ours[name] != origin]
-        theirs = _digests() if drawn else {}
+        theirs = _digests(self._generators) if drawn else {}
         for name in drawn:
-            get, put, seed = _HOST[name]
+            get, put, seed = self._generators[name]
             if theirs[name] != self._shared_origins[name]:
                 seed(theirs[name])
                 del self._shared_origins[name]
@@ -164,11 +193,20 @@ class IsolatedRng:
             self._shared_origins.clear()
 
     def state_dict(self) -> State:
-        return {"rng": undisturbed(self.call, capture_host), "shared_origins": dict(self._shared_origins)}
+        states = undisturbed(
+            self.call, lambda: {name: get() for name, (get, _, _) in self._generators.items()}
+        )
+        return {"rng": states, "shared_origins": dict(self._shared_origins)}
+
+    def has_drawn_as(self, state: State) -> bool:
+        """Whether it stands where `state` does. That may be from a job with no device, or another kind."""
+        ours, saved = self.state_dict()["rng"], state["rng"]
+        return all(stable_digest(ours[name]) == stable_digest(saved[name]) for name in ours.keys() & saved)
 
     def load_state_dict(self, state: State) -> None:
         undisturbed(self.call, restore, state["rng"])
-        self._shared_origins = dict(state["shared_origins"])
+        origins = state["shared_origins"]
+        self._shared_origins = {name: origins[name] for name in origins if name in self._generators}
 
 
 def undisturbed(fn: Callable[..., T], *args: Any) -> T:

@@ -308,6 +308,8 @@ def seed_in_main_process(iterator: Any, loader: Any, salt: int, start: int, load
     The first `loaded_before` batches had been loaded before the stop, so they must leave no trace now.
     """
     generators, isolated = list(_generators(loader.dataset, loader.collate_fn).values()), rng.IsolatedRng()
+    if isolated.on_device is not None:
+        generators.append(isolated.on_device)
     base, positions = private.base_seed(iterator), itertools.count(start)
 
     def seeding(fetch: private.Fetch) -> private.Fetch:

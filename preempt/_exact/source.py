@@ -131,7 +131,7 @@ class Source:
         self._draw_ahead(state)
         same = state.get("first_batch_digest") == self._first_digest
         if self.isolated_rng and (saved := state.get("isolated_rng")):
-            same &= stable_digest(self.isolated_rng.state_dict()["rng"]) == stable_digest(saved["rng"])
+            same &= self.isolated_rng.has_drawn_as(saved)
             self.isolated_rng.load_state_dict(saved)
         return same or state.get("first_batch_digest") is None  # With no digest there is nothing to compare.
 

@@ -223,9 +223,7 @@ class WrappedPass(Pass):
         count = saved["drawn"] - restart["given"] + goal.margin
         read_past(self._context.name, run_to(goal.place), count, show=not self._context.rank)
         found = followed.history.place, digests, self._digest(followed, goal)
-        has_same_draws = stable_digest(isolated.state_dict()["rng"]) == stable_digest(
-            saved["isolated_rng"]["rng"]
-        )
+        has_same_draws = isolated.has_drawn_as(saved["isolated_rng"])
         if found != (goal.place, [witness], saved["wrapper_digest"]) or not has_same_draws:
             return False
         followed.history, self._followed = goal, followed

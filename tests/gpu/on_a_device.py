@@ -4,6 +4,7 @@ The other arguments name the checks. The device `acted` has no backward pass, so
 """
 
 import contextlib
+import os
 import sys
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support import acted_device
 KIND = sys.argv[1]
 if KIND == "acted":
     acted_device.install()
+    os.environ["PREEMPT_IGNORE"] = "generators,to_host"  # The guard would take these for the script's state.
 torch.set_default_device(KIND)
 
 
@@ -25,7 +27,7 @@ def noise(size):
 
 class Numbers(Dataset):
     def __len__(self):
-        return 6
+        return 8
 
     def __getitem__(self, index):
         return index
@@ -33,20 +35,23 @@ class Numbers(Dataset):
 
 class ShuffledOnTheDevice(Sampler):
     def __iter__(self):
-        keys = noise(6).tolist()
-        return iter(sorted(range(6), key=keys.__getitem__))
+        keys = noise(8).tolist()
+        return iter(sorted(range(8), key=keys.__getitem__))
 
 
 class DrawnOnTheDevice(IterableDataset):
+    """The step at which `resumes_exactly` stops is in the middle of its second block."""
+
     def __iter__(self):
-        return (noise(1).item() for _ in range(6))
+        for size in (2, 6):
+            yield from noise(size).tolist()
 
 
 LOADERS = {
     "in order": lambda: DataLoader(Numbers(), 2, collate_fn=sum),
     "sampler": lambda: DataLoader(Numbers(), 2, sampler=ShuffledOnTheDevice(), collate_fn=sum),
     "stream": lambda: DataLoader(DrawnOnTheDevice(), 2, collate_fn=sum),
-    "list": lambda: [noise(4) for _ in range(3)],
+    "list": lambda: [noise(4) for _ in range(4)],
 }
 
 
@@ -71,7 +76,7 @@ def train(folder, loader_name, stop_at=None):
 def resumes_exactly():
     for name in LOADERS:
         with pytest.raises(preempt.Preempted):
-            train(f"stopped {name}", name, stop_at=5)
+            train(f"stopped {name}", name, stop_at=6)
         assert train(f"stopped {name}", name) == train(f"whole {name}", name), name
 
 
@@ -140,16 +145,15 @@ def a_stop_waits_for_the_end_of_a_capture():
 
 def a_loop_inside_a_capture_is_left_alone():
     model, total = torch.nn.Linear(4, 1), torch.zeros(4)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     with preempt.Guard(dir="captured loop") as guard:
-        guard.resume(model=model, optimizer=optimizer)
+        guard.resume(model=model)
         with capture():
             for _ in range(2):
                 total += 1
-                optimizer.step()
-        while guard.steps < 2:
+                guard.step()
+        while guard.steps < 4:
             guard.step()
-    assert guard.steps == 2
+    assert guard.steps == 4
 
 
 for check in sys.argv[2:]:

@@ -112,6 +112,7 @@ def install():
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
         is_current_stream_capturing=lambda: _state.is_capturing,
+        default_generators=generators,
         device_count=lambda: COUNT,
         current_device=lambda: _state.current,
         set_device=lambda device: vars(_state).update(current=_index(device)),

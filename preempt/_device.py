@@ -43,11 +43,12 @@ def accelerator() -> str | None:
 
 def is_capturing() -> bool:
     """Whether this thread is recording a CUDA graph. Reading a tensor or a generator would then fail."""
-    kind = accelerator()
-    if kind is None:
+    device = current_accelerator()
+    backend = None if device is None else _backend(device.type)
+    if backend is None or not hasattr(backend, "is_current_stream_capturing"):
         return False
-    ask = getattr(_backend(kind), "is_current_stream_capturing", None)
-    return ask is not None and bool(ask())
+    # Asking before the script has used CUDA would start it, which a fork cannot inherit.
+    return bool(backend.is_initialized() and backend.is_current_stream_capturing())
 
 
 def count(kind: str) -> int:

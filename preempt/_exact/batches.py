@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 
-class Start(Protocol):
+class LoopStarter(Protocol):
     """Begins a loop. If it is `numbered`, each batch comes with its index."""
 
     def __call__(self, batches: Batches, *, numbered: bool) -> Iterator[Any]: ...
@@ -15,7 +15,7 @@ class Start(Protocol):
 class Batches:
     """A loader's batches, from where the run stopped."""
 
-    def __init__(self, start: Start, loader: Any, name: str, until_step: int | None) -> None:
+    def __init__(self, start: LoopStarter, loader: Any, name: str, until_step: int | None) -> None:
         self._start = start
         self.loader, self.name, self.until_step = loader, name, until_step
 

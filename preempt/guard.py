@@ -23,7 +23,7 @@ from preempt.signals._workers import shield_new_workers
 from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
-    from preempt._exact.progress import Batches
+    from preempt._exact.batches import Batches
 
 _Hook = TypeVar("_Hook", bound=Callable[[Path], Any])
 

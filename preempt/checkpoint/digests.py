@@ -38,10 +38,12 @@ def digest(value: Any) -> str:
 
 def digest_of_beginning(value: Any, most_bytes: float) -> str:
     """Like `digest`, but it stops reading after `most_bytes`, and raises if the value cannot be pickled."""
-    file = _HashingFile(most_bytes)
+    # The arrays have a limit of their own. Else a large one would hide the fields in the pickler's buffer.
+    fields, arrays = _HashingFile(most_bytes), _HashingFile(most_bytes)
     with contextlib.suppress(_ReadEnough):
-        _HashingPickler(file).dump(value)
-    return file.hasher.hexdigest()
+        _HashingPickler(fields, arrays).dump(value)
+    fields.hasher.update(arrays.hasher.digest())
+    return fields.hasher.hexdigest()
 
 
 class _ReadEnough(Exception):
@@ -58,6 +60,7 @@ class _HashingFile(io.RawIOBase):
         view = pickle.PickleBuffer(data).raw()
         if len(view) >= self._bytes_left:
             self.hasher.update(view[: int(self._bytes_left)])
+            self._bytes_left = 0
             raise _ReadEnough
         self.hasher.update(view)
         self._bytes_left -= len(view)
@@ -67,28 +70,31 @@ class _HashingFile(io.RawIOBase):
 class _HashingPickler(pickle.Pickler):
     """A tensor's own pickle would hold its address, and all of the storage that it is a view of."""
 
-    def __init__(self, file: _HashingFile) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(self, fields: _HashingFile, arrays: _HashingFile) -> None:
+        super().__init__(fields, protocol=5)
         self.fast = True  # Else the bytes depend on which equal values are also one object.
-        self._file = file
+        self._arrays = arrays
 
     def reducer_override(self, value: Any) -> Any:
         """Hashes the data of a tensor or an array, and returns what is pickled in its place."""
         if type(value) is np.ndarray and not value.dtype.hasobject:
-            self._file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            with contextlib.suppress(_ReadEnough):
+                self._arrays.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return tuple, ((value.dtype.str, value.shape),)
         if not issubclass(type(value), torch.Tensor):
             return NotImplemented
         if is_dense(value):
-            for chunk in _chunks(value.detach()):
-                self._file.write(chunk.view(torch.uint8).numpy())
+            with contextlib.suppress(_ReadEnough):
+                for chunk in _chunks(value.detach()):
+                    self._arrays.write(chunk.view(torch.uint8).numpy())
             return tuple, ((str(value.dtype), *value.shape),)
         wrapped = private.wrapped_tensors(value)
         if wrapped is not None:
             return tuple, ((type(value).__qualname__, value.shape, *wrapped),)
         # It is sparse, quantized, or of a class that does not show its data. We hash what a save would write.
-        torch.save(value, self._file)  # type: ignore[arg-type]
-        return tuple, ()
+        saved = _HashingFile(math.inf)
+        torch.save(value, saved)  # type: ignore[arg-type]
+        return tuple, ((saved.hasher.digest(),),)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -1,8 +1,9 @@
 """A thread that sends rows to one MLflow run, so that training never depends on the server.
 
 Rows wait in a queue until the server has taken them. All that wait go in one request, so the thread keeps
-up with a slow server too. After an error it tries again for as long as the process lives. It gives up only
-a row that MLflow calls invalid.
+up with a slow server too. After an error it tries again for as long as the process lives. MLflow fails a
+whole request for one bad row, so we look for that row by halving the batch. It is the only kind of row that
+we give up.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from preempt._waits import waits
 from preempt.integrations._tracker_rows import Row
 
 _BATCH_ROWS = 1000
+_TRIES_OF_ONE_ROW = 5
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
 
 
@@ -35,6 +37,8 @@ class MlflowSender:
         self._queue = collections.deque((time.monotonic(), row) for row in unsent)
         self._changed = threading.Condition()
         self._is_closed = False
+        self._batch_rows = _BATCH_ROWS
+        self._failures_of_one_row = 0
         self._params: set[str] | None = None
         """The names of the run's parameters. None when we must ask the server what it has."""
         self._warned_of: set[str] = set()
@@ -80,8 +84,14 @@ class MlflowSender:
         if self._params is None:
             self._leave_out_what_the_run_has()
         with self._changed:
-            rows = [self._queue[index][1] for index in range(min(len(self._queue), _BATCH_ROWS))]
-        self._send_or_split(rows)
+            rows = [self._queue[index][1] for index in range(min(len(self._queue), self._batch_rows))]
+        try:
+            self._send(rows)
+        except Exception as error:
+            if not self._is_a_bad_row(rows, error):
+                return
+            self._warn_once("MLflow has refused something that was logged, and the job goes on", error)
+        self._batch_rows, self._failures_of_one_row = min(2 * self._batch_rows, _BATCH_ROWS), 0
         with self._changed:
             for _ in rows:
                 self._queue.popleft()
@@ -105,18 +115,18 @@ class MlflowSender:
             )
         self._params = set(data.params)
 
-    def _send_or_split(self, rows: list[Row]) -> None:
-        """MLflow refuses a whole request for one invalid row, so we look for that row by halving."""
-        try:
-            self._send(rows)
-        except Exception as error:
-            if getattr(error, "error_code", None) not in _REFUSALS:
-                raise
-            if len(rows) == 1:
-                self._warn_once("MLflow has refused something that was logged, and the job goes on", error)
-            else:
-                self._send_or_split(rows[: len(rows) // 2])
-                self._send_or_split(rows[len(rows) // 2 :])
+    def _is_a_bad_row(self, rows: list[Row], error: Exception) -> bool:
+        """After a failed request. It raises if the server takes no other request of that kind either."""
+        is_invalid = getattr(error, "error_code", None) in _REFUSALS
+        if not is_invalid:
+            self._params = None  # A part of the request may have arrived.
+            name = RunTag("mlflow.runName", self._client.get_run(self.run_id).info.run_name)
+            self._client.log_batch(self.run_id, tags=[name], synchronous=True)  # It changes nothing.
+        if len(rows) > 1:
+            self._batch_rows = len(rows) // 2
+            return False
+        self._failures_of_one_row += 1
+        return is_invalid or self._failures_of_one_row >= _TRIES_OF_ONE_ROW
 
     def _send(self, rows: list[Row]) -> None:
         assert self._params is not None

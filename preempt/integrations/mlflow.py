@@ -28,7 +28,7 @@ from mlflow.utils.async_logging.run_operations import RunOperations
 from preempt._lifecycle.observers import Observer
 from preempt._log import log
 from preempt._outcome import AGAIN, FAILED, Outcome
-from preempt._patches import wrapped
+from preempt._patches import nothing, replaced, wrapped
 from preempt._rank import likely_rank
 from preempt._waits import waits
 from preempt.guard import Guard, attempt_of
@@ -140,6 +140,10 @@ def _start_silent_run(stock: Callable[..., Any]) -> Any:
     os.environ.pop("MLFLOW_RUN_ID", None)
     for name in (*_LOGGING, *_UPLOADS):
         patches.enter_context(_wrap_client(run_id, name, ignore))
+    # These read the run from the server before they log a table, an image or a model.
+    for name in ("log_table", "log_image"):
+        patches.enter_context(_wrap_client(run_id, name, lambda *_: None))
+    patches.enter_context(replaced(mlflow.models.Model, "log", nothing))
     patches.enter_context(_wrap_client(run_id, "get_run", lambda *_: _empty_run(run_id)))
     patches.enter_context(_wrap_client(run_id, "set_terminated", lambda *_: patches.close()))
     return _start_without_server(stock, run_id)

@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -72,7 +73,10 @@ class _WandbRun(Observer):
         self._attempt, self._run, self._pid = attempt_of(guard), run, os.getpid()
         self._send, self._finish_run = run.log, run.finish
         self._rows = RowFile(self._attempt, "wandb", run.id)
+        self._logging = threading.RLock()
         self._next_step = 0
+        self._counts_like_wandb = False
+        """Whether wandb has been told of `_next_step`. It then also counts the rows of other processes."""
         self._last_sent_step: int | None = None
         self._closed_step: int | None = None
         """The step that was under way when an attempt or wandb's service ended. It takes no more values."""
@@ -120,6 +124,10 @@ class _WandbRun(Observer):
         if not is_valid or os.getpid() != self._pid:
             stock(data, step, commit)
             return
+        with self._logging:
+            self._log_once(data, step, commit)
+
+    def _log_once(self, data: Any, step: Any, commit: bool | None) -> None:
         chose = step is not None
         step = int(step) if chose else self._next_step
         row = self._rows.new_row(_plain_values(data), sorted(data), step, chose=chose)
@@ -127,7 +135,9 @@ class _WandbRun(Observer):
             return
         if commit is None:
             commit = not chose
-        self._send_row(data, self._step_for(step), commit=commit)
+        wandb_counts = self._counts_like_wandb and not chose
+        self._send_row(data, self._step_for(step), commit=commit, wandb_counts=wandb_counts)
+        self._counts_like_wandb |= not chose
         step = row["step"] = self._step_for(step)  # The service may have died in that call.
         self._rows.write([row])
         self._next_step = max(self._next_step, step + 1 if commit else step)
@@ -136,8 +146,8 @@ class _WandbRun(Observer):
         """If a stop has come between two calls for one step, the second is moved, or W&B would drop it."""
         return step + 1 if step == self._closed_step else step
 
-    def _send_row(self, data: Any, step: int, *, commit: bool) -> None:
-        self._send(data, step, commit)
+    def _send_row(self, data: Any, step: int, *, commit: bool, wandb_counts: bool = False) -> None:
+        self._send(data, None if wandb_counts else step, commit)
         if not self._attempt.has_lost_wandb:
             self._last_sent_step = step
             return

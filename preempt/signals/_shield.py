@@ -16,7 +16,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -37,22 +36,13 @@ _shields: dict[int, _Shield] = {}
 """By pid, since a forked child inherits this dict but no shield."""
 
 
-def run_worker(
-    signums: frozenset[int],
-    parent: int,
-    loads: bool,
-    target: Callable[..., object],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    """The target of a process that has started with `signums` and `TERMINATE` blocked."""
+def shield_new_worker(signums: frozenset[int], parent: int, loads: bool) -> None:
+    """For a process that has started with `signums` and `TERMINATE` blocked."""
     shield = _Shield(signums, parent, loads)
     if loads:
         shield.handle_signals_after_torch()
     else:
         shield.handle_signals()
-    target(*args, **kwargs)
 
 
 def shield_this_process(signums: frozenset[int], parent: int, process: object) -> None:
@@ -95,7 +85,7 @@ class _Shield:
         """
 
         def on_sigterm(_signum: int) -> None:
-            if not self._terminated and not self._parent_has_guard():
+            if not self._terminated and not self._owner_has_a_guard():
                 self._terminate()
 
         registry.subscribe(signal.SIGTERM, on_sigterm, urgent=True)
@@ -138,7 +128,7 @@ class _Shield:
 
     def _outlive(self, signum: int, frame: FrameType | None) -> None:
         inherited = self._inherited[signum]
-        is_needed = self._insists or self._parent_has_guard()
+        is_needed = self._insists or self._owner_has_a_guard()
         if callable(inherited) and (self._terminated or not is_needed):
             inherited(signum, frame)  # So Ctrl-C outside a guard is a KeyboardInterrupt, as ever.
         elif signum != signal.SIGINT:
@@ -164,8 +154,18 @@ class _Shield:
             time.sleep(_POLL_S)
         os._exit(0)
 
-    def _parent_has_guard(self) -> bool:
-        return _process.catches(self._parent, GUARD_IS_OPEN)
+    def _owner_has_a_guard(self) -> bool:
+        """A worker may have workers of its own, so we look up through all shielded ancestors."""
+        owner = self._parent
+        with contextlib.suppress(OSError):
+            while not _process.catches(owner, GUARD_IS_OPEN) and has_a_shield(owner):
+                owner = int(_process.status(owner, "PPid") or 0)
+        return _process.catches(owner, GUARD_IS_OPEN)
+
+
+def has_a_shield(pid: int) -> bool:
+    """A process that has a handler for `FORCE` too has simply set one for every signal."""
+    return _process.catches(pid, TERMINATE) and not _process.catches(pid, FORCE)
 
 
 def is_alive(pid: int) -> bool:

@@ -24,7 +24,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from preempt import _patches, _process, _threads
+from preempt import _patches, _threads
 from preempt import _torch_private as private
 from preempt._context import slurm_variables
 from preempt._imports import when_imported
@@ -72,6 +72,7 @@ def shield_worker(worker_id: int = 0) -> None:
         parent = package.parent_process()
         if parent is not None:
             signums = frozenset({*_signums, signal_number(Config().signal)})
+            shield_new_workers(signums)
             _shield.shield_this_process(signums, parent.pid, package.current_process())
             return
 
@@ -102,7 +103,7 @@ def _adopt_earlier_children() -> None:
     earlier = [child for child in children if not hasattr(child, _shield.OWNER_SENDS_TERMINATE)]
     for child in earlier:
         _terminate_through_the_shield(child, is_worker=False)
-    exposed = [child.name for child in earlier if not _process.catches(child.pid, TERMINATE)]
+    exposed = [child.name for child in earlier if not _shield.has_a_shield(child.pid)]
     if exposed and "SLURM_JOB_ID" in slurm_variables():
         log.warning(
             "%s started before the Guard was made, so Slurm's signals will end them. If a training step "
@@ -112,13 +113,13 @@ def _adopt_earlier_children() -> None:
 
 
 def _imported_packages() -> list[Any]:
-    return [sys.modules[name] for name in _PACKAGES if name in sys.modules]
+    return [sys.modules[name] for name in _PACKAGES if f"{name}.process" in sys.modules]
 
 
 def _patch(undo: contextlib.ExitStack) -> None:
-    def patch_start(package: Any) -> None:
-        start = functools.partial(_start, package)
-        undo.enter_context(_patches.wrapped(package.process.BaseProcess, "start", start))
+    def patch_start(module: Any) -> None:
+        start = functools.partial(_start, sys.modules[module.__package__])
+        undo.enter_context(_patches.wrapped(module.BaseProcess, "start", start))
 
     def patch_tracker_start(module: Any) -> None:
         if hasattr(module, "spawnv_passfds"):
@@ -126,7 +127,7 @@ def _patch(undo: contextlib.ExitStack) -> None:
 
     if sys.platform == "linux":
         for name in _PACKAGES:
-            undo.callback(when_imported(name, patch_start))
+            undo.callback(when_imported(f"{name}.process", patch_start))
         for name in _TRACKER_STARTERS:
             undo.callback(when_imported(name, patch_tracker_start))
 
@@ -142,12 +143,21 @@ def _start(package: ModuleType, start: Any, process: Any) -> None:
     setattr(process, _shield.OWNER_SENDS_TERMINATE, True)
     if is_worker:
         signums = frozenset(_signums)
-        process._target = functools.partial(_shield.run_worker, signums, os.getpid(), loads, target)
+        process._target = functools.partial(_run_worker, signums, os.getpid(), loads, target)
         with _inherited_block(package, process, signums | {TERMINATE}):
             start(process)
     else:
         start(process)
     _terminate_through_the_shield(process, is_worker=is_worker)
+
+
+def _run_worker(
+    signums: frozenset[int], parent: int, loads: bool, target: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    """Runs in the worker, in place of its target."""
+    shield_new_workers(signums)  # Its task may start a pool of its own.
+    _shield.shield_new_worker(signums, parent, loads)
+    target(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -208,10 +218,10 @@ def _terminate(reference: weakref.ref[Any], is_worker: bool) -> None:
     handle: Any = reference()
     if handle.returncode is not None:
         return
-    if not is_worker and not _process.catches(handle.pid, TERMINATE):
+    if not is_worker and not _shield.has_a_shield(handle.pid):
         type(handle).terminate(handle)
     # We look again, since the child may have called `shield_worker` just before that SIGTERM came.
-    if is_worker or _process.catches(handle.pid, TERMINATE):
+    if is_worker or _shield.has_a_shield(handle.pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(handle.pid, TERMINATE)
             _force_later(handle.pid)

@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from preempt.checkpoint import digests, tree
 from preempt.checkpoint.differences import Digests
-from preempt.checkpoint.digests import digest
+from preempt.checkpoint.digests import digest, digest_of_beginning
 from preempt.checkpoint.kinds import Dict
 from preempt.checkpoint.state import Tracked
 from tests.checkpoint.helpers import Run, network, train
@@ -148,3 +149,9 @@ def test_large_weights_and_an_infinite_mask_are_fine(run, caplog):
     model.register_buffer("mask", torch.full((3,), -torch.inf))
     run.save(1, model=model, best={"loss": torch.tensor(torch.inf)})
     assert caplog.text == ""
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_large_array_does_not_hide_the_fields_around_it(zeros):
+    values = [(before, zeros(1000), after) for before in "ab" for after in "ab"]
+    assert len({digest_of_beginning(each, 500) for each in values}) == 4

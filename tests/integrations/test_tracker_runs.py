@@ -6,10 +6,12 @@ MLflow's server is the real one, behind a proxy. W&B's is a stand-in, and its of
 
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -323,7 +325,12 @@ def test_all_patches_end_with_the_guard(trackers):
 def test_only_rank_0_logs(trackers):
     def job():
         torch.distributed.init_process_group("gloo")
-        with_guard({})
+        with_guard({(0, 2): [log_a_table]})
+
+    def log_a_table(_guard):
+        import mlflow
+
+        mlflow.log_table({"text": ["a"]}, "samples.json")
 
     ranks = trackers.sandbox.ranks(*calling(job), env=trackers.env, preload=PRELOADS["guard"])
     assert ranks.wait() == [0, 0], ranks.output
@@ -403,6 +410,43 @@ def test_asynchronous_calls_do_not_wait_and_an_invalid_one_costs_no_other(tracke
 
     output = trackers.attempt(job, code=0)
     assert "has 9" in output and "MLflow has refused" in output
+
+
+def test_a_row_that_mlflow_always_fails_on_holds_up_no_other(trackers):
+    """The server keeps each metric in a file, so `loss` cannot also be a folder."""
+
+    def log_below_the_loss(_guard):
+        import mlflow
+
+        mlflow.log_metric("loss/validation", 1.0)
+
+    def job():
+        with_guard({(0, 4): [log_below_the_loss]})
+
+    assert "MLflow has refused" in trackers.attempt(job, code=0, **NO_WANDB)
+    assert (trackers.mlflow.status(), trackers.mlflow.steps("loss")) == ("FINISHED", TEN)
+
+
+def test_threads_and_child_processes_log_to_wandb_beside_the_loop(trackers):
+    def job():
+        def log(key):
+            for value in range(50):
+                run.log({key: value})
+            assert run.step >= 50  # The answer comes once wandb's service has all rows.
+
+        with preempt.Guard(dir="run") as guard:
+            guard.resume(state={})
+            with preempt.integrations.wandb.init(guard) as run:
+                run.log({"first": 1})
+                child = multiprocessing.get_context("fork").Process(target=log, args=("child",))
+                for helper in (child, threading.Thread(target=log, args=("thread",))):
+                    helper.start()
+                    log("loop")
+                    helper.join(60)
+
+    trackers.attempt(job, code=0)
+    run, fifty = trackers.wandb.run(), list(range(50))
+    assert [run.values(key) for key in ("child", "thread", "loop")] == [fifty, fifty, 2 * fifty]
 
 
 # W&B is offline or down, or its service dies.

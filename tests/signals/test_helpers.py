@@ -160,6 +160,65 @@ assert len(set(counts)) == 1, counts
     assert job.wait() == 0, job.output
 
 
+NESTED = """
+def leaf(signum):
+    os.killpg(0, signum)
+
+def task(signum):
+    with ProcessPoolExecutor(1, mp.get_context("fork")) as inner:
+        inner.submit(leaf, signum).result(60)
+
+if __name__ == "__main__":
+    import preempt
+
+    method, name = sys.argv[1:]
+    with preempt.Guard(dir="run") as guard, ProcessPoolExecutor(1, mp.get_context(method)) as outer:
+        guard.resume()
+        while guard.steps < 1000:
+            outer.submit(task, signal.Signals[name] if guard.steps == 2 else 0).result(60)
+            guard.step()
+"""
+
+
+@pytest.mark.parametrize(("method", "name", "code"), [("spawn", "SIGTERM", 143), ("fork", "SIGINT", 130)])
+def test_the_workers_of_a_worker_have_the_shield_too(sandbox, method, name, code):
+    script = sandbox.folder / "script.py"
+    imports = (
+        "import multiprocessing as mp, os, signal, sys\nfrom concurrent.futures import ProcessPoolExecutor\n"
+    )
+    script.write_text(imports + NESTED)
+    job = sandbox.python(script, method, name)
+    assert job.wait() == code and saved_steps(sandbox) == [3], job.output
+
+
+def test_a_child_with_a_handler_for_every_signal_still_gets_its_sigterm(sandbox):
+    body = """
+def child():
+    for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(signum, lambda signum, _: signum == signal.SIGTERM and os._exit(3))
+    ready.set()
+    time.sleep(300)
+ready = mp.Event()
+process = mp.get_context("fork").Process(target=child, daemon=True)
+process.start()
+assert ready.wait(30)
+process.terminate()
+process.join(30)
+assert process.exitcode == 3
+"""
+    job = with_no_guard(sandbox, body)
+    assert job.wait() == 0, job.output
+
+
+def test_a_module_of_the_users_may_be_called_multiprocess(sandbox):
+    (sandbox.folder / "multiprocess.py").touch()
+    body = (
+        "import multiprocess\nfrom preempt.signals._workers import shielding\nwith shielding([]):\n    pass"
+    )
+    job = with_no_guard(sandbox, body)
+    assert job.wait() == 0, job.output
+
+
 def use_loky():
     from joblib.externals.loky import get_reusable_executor
 

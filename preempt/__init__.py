@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from preempt import integrations, signals
     from preempt._lifecycle.requeue import requeue
     from preempt.checkpoint.marks import ignore, per_rank, pickled
+    from preempt.checkpoint.reading import load
     from preempt.config import Config
     from preempt.errors import Preempted, PreemptError
     from preempt.guard import Guard
@@ -27,6 +28,7 @@ __all__ = [
     "Preempted",
     "ignore",
     "integrations",
+    "load",
     "per_rank",
     "pickled",
     "requeue",
@@ -41,6 +43,7 @@ _HOMES = {
     "PreemptError": "errors",
     "Preempted": "errors",
     "ignore": "checkpoint.marks",
+    "load": "checkpoint.reading",
     "per_rank": "checkpoint.marks",
     "pickled": "checkpoint.marks",
     "requeue": "_lifecycle.requeue",

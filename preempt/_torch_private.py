@@ -506,6 +506,11 @@ def customizes_loading(module: Any) -> bool:
     return bool(module._load_state_dict_pre_hooks) and not hasattr(module, "reshard")
 
 
+def has_module_load_hooks(module: Any) -> bool:
+    """True if we cannot tell."""
+    return any(getattr(module, f"_load_state_dict_{when}_hooks", True) for when in ("pre", "post"))
+
+
 def has_load_hooks(optimizer: Any) -> bool:
     """True if we cannot tell."""
     return any(
@@ -537,23 +542,6 @@ def wrapped_tensors(tensor: Any) -> tuple[list[Any], Any] | None:
     return [getattr(tensor, name) for name in names], fields
 
 
-SHARD_PLACES = TorchFeature(
-    ("torch.distributed.checkpoint.filesystem:_StorageInfo",),
-    "a save copies all DTensors to the host at once, and reads their files a second time for the checksums",
-)
-
-
-def shard_place(file: str, offset: int, length: int) -> Any:
-    """Where a shard is, as DCP's reader expects to be told."""
-    return importlib.import_module("torch.distributed.checkpoint.filesystem")._StorageInfo(
-        file, offset, length
-    )
-
-
-def where_shard_is(place: Any) -> tuple[str, range]:
-    return place.relative_path, range(place.offset, place.offset + place.length)
-
-
 # The loader behind `torch.load`.
 
 LAZY_LOAD = TorchFeature(
@@ -562,7 +550,7 @@ LAZY_LOAD = TorchFeature(
         "torch.serialization:_open_zipfile_reader",
         "torch.serialization:_weights_only_unpickler",
     ),
-    "a resume needs memory for a second copy of the state",
+    "a resume from a checkpoint of format 1 needs memory for a second copy of the state",
 )
 
 

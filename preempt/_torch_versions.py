@@ -6,7 +6,6 @@ Nothing here imports torch until it is called.
 
 from __future__ import annotations
 
-import gc
 import importlib
 import inspect
 import sys
@@ -20,14 +19,6 @@ _DTENSOR_RANDOM = "torch.distributed.tensor._random"
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
-
-
-def forget_saved_storages() -> None:
-    """After `torch.save`. In 2.6 it leaves its storages in a reference cycle, and in 2.13 it does not."""
-    import torch
-
-    if torch.__version__ < "2.13":
-        gc.collect(1)
 
 
 def current_accelerator() -> Any:
@@ -48,13 +39,6 @@ def new_connection(store: Any) -> Any:
     if isinstance(store, dist.FileStore):
         return dist.FileStore(store.path)
     return dist.TCPStore(store.host, store.port, timeout=store.timeout, wait_for_workers=False)
-
-
-def load_shards(tensors: dict[str, Any], reader: Any) -> None:
-    """`dcp.load` with no collective. In 2.6 only the older function has that option."""
-    loader = importlib.import_module("torch.distributed.checkpoint.state_dict_loader")
-    load = loader.load if _takes(loader.load, "no_dist") else inspect.unwrap(loader.load_state_dict)
-    load(tensors, storage_reader=reader, no_dist=True)
 
 
 def split_locally(whole: Any, mesh: Any, placements: Any) -> Any:

@@ -56,6 +56,7 @@ class Config:
     track: str = "all"
     ignore: str = ""
     on_change: str = "refuse"
+    split_frozen: bool = False
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         overrides = RunContext.current().overrides  # First, as it drops the variables of another job.
@@ -295,4 +296,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "track": _choice("all", "named"),
     "ignore": _variable_names,
     "on_change": _choice("refuse", "continue"),
+    "split_frozen": _flag,
 }

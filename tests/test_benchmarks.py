@@ -75,6 +75,11 @@ def test_checkpoints(sandbox):
     ]
 
 
+def test_states(sandbox):
+    rows = titles(run_tiny(sandbox, "states"))
+    assert rows == [shape for shape in ("replay", "history", "experts", "dense", "frozen") for _ in range(3)]
+
+
 def test_memory(sandbox):
     assert titles(run_tiny(sandbox, "memory")) == ["2 replicated"] * 5 + ["2 sharded"] * 5
 

@@ -35,6 +35,7 @@ def test_the_defaults():
         "chain": False,
         "track": "all",
         "ignore": "",
+        "split_frozen": False,
     }
 
 

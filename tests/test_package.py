@@ -29,6 +29,7 @@ SIGNATURES = {
     "integrations.transformers.PreemptCallback": "(config=None, /, **options)",
     "integrations.wandb.init": "(guard, /, **options)",
     "ignore": "(obj)",
+    "load": "(checkpoint, name, *, rank=0)",
     "per_rank": "(obj)",
     "pickled": "(obj)",
     "requeue": "()",

@@ -18,7 +18,8 @@ import torch
 from preempt._exact.scheduler import innermost
 from preempt._run import fingerprint, texts
 from preempt._run.fingerprint import CALLS, OPTIMIZER, SEED, SIZE, Fingerprint, as_stored
-from preempt._script import fingerprints, settings, trials
+from preempt._script import settings, trials
+from preempt.checkpoint.codec import local_part
 from preempt.checkpoint.digests import stable_digest
 from preempt.config import Config
 
@@ -129,6 +130,6 @@ def _samples_of_weights(modules: Iterable[torch.nn.Module]) -> list[Any]:
         for tensors in (weights, trained, list(module.buffers())):
             for tensor in tensors[:: -(1 + len(tensors) // _MOST_TENSORS)]:  # From the end, where a head is.
                 with contextlib.suppress(Exception):  # It may be lazy, sparse or on the meta device.
-                    values = fingerprints.local_part(tensor).detach().view(-1)
+                    values = local_part(tensor).detach().view(-1)
                     samples.append(repr(values[:: 1 + len(values) // _MOST_ELEMENTS].tolist()))
     return samples

@@ -28,7 +28,8 @@ from preempt._script.baseline import Baseline, ObjectNode, spell
 from preempt._script.encoding import HANDLE, Snapshot, Tag, may_be_named
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
-from preempt.checkpoint import codec
+from preempt.checkpoint import codec, packing, sharded
+from preempt.checkpoint.values import join
 from preempt.errors import CheckpointError
 
 ABSENT: Any = object()
@@ -43,6 +44,7 @@ class Decoding:
         self._taken: set[int] = set()
         self._unfilled: list[tuple[Any, tuple[Any, ...]]] = []
         self._waiting: deque[tuple[Any, Any]] = deque()
+        self._unpacked: list[list[Any]] = []
         self._name = ""
         self._class = functools.cache(_find_class)
         self.homeless: list[str] = []
@@ -91,6 +93,16 @@ class Decoding:
             self.homeless.append(spell(path[:3] if path[1] == "self" else path[:2]))
         return fits
 
+    def _packed(self) -> list[list[Any]]:
+        """The lists of items that were packed, and the objects in them that have rows."""
+        if not self._unpacked and self._snapshot.packed is not None:
+            pickles, *arrays = self._snapshot.packed.read()
+            # Copies, since the script may change them before the snapshot is applied again.
+            buffers = [pickles, *map(np.copy, arrays)]
+            unpickler = packing.unpickler(buffers, self._now(self._snapshot.packed_tensors))
+            self._unpacked += unpickler.load(), unpickler.load()
+        return self._unpacked
+
     # The first stage.
 
     def _choose_objects(self, record: tuple[Any, ...], target: Any) -> None:
@@ -118,7 +130,9 @@ class Decoding:
             elif value[0] == Tag.NEW and value[1] not in self._made:
                 self._made[value[1]] = self._make(self._snapshot.rows[value[1]], live)
 
-    def _pair_items(self, values: list[Any], live: Any) -> None:
+    def _pair_items(self, values: Any, live: Any) -> None:
+        if type(values) is tuple:  # They are packed.
+            return
         half = len(values) // 2
         if is_a(live, dict):
             pairs = zip(values[:half], values[half:], strict=True)
@@ -142,6 +156,8 @@ class Decoding:
         tag = row[0]
         if tag in (Tag.TENSOR, Tag.NUMPY, Tag.VIEW, Tag.SKIPPED):
             return self._array(row)
+        if tag == Tag.PACKED:
+            return self._packed()[1][row[1]]
         if tag == Tag.PICKLE:
             return self._unpickle(row[1], live)
         if tag == Tag.METHOD:
@@ -157,7 +173,7 @@ class Decoding:
             if objects.category_of(live) is Category.GENERATOR and self._is_free(live):
                 fingerprints.set_generator_state(live, self._now(row[3]))
                 return live
-            return codec.join(row[1], self._now(row[2])) if row[1] else ABSENT
+            return join(row[1], self._now(row[2])) if row[1] else ABSENT
         is_reused = _has_class(live, row[1]) and self._is_free(live)
         if is_reused and is_a(live, deque):
             is_reused = live.maxlen == row[4]
@@ -238,14 +254,14 @@ class Decoding:
             dtype, shape, data = row[3]
             is_raw = type(data) is int
             items = self._snapshot.tensors[data] if is_raw else self._now(data)
-            array = codec.join("ndarray", (self._now(dtype), shape, items))
+            array = join("ndarray", (self._now(dtype), shape, items))
             return array.copy() if is_raw and not on_host else array
         _, data, device, (trainable, is_parameter), like = row
         if type(data) is int:
             tensor = self._snapshot.tensors[data]
         else:
             raw = torch.from_numpy(np.frombuffer(data[2], np.uint8).copy())
-            dtype = _dtype(data[0])
+            dtype = join("dtype", data[0])
             tensor = (
                 raw.view(dtype).view(data[1]) if data[2] else torch.empty(data[1], dtype=dtype, device="cpu")
             )
@@ -253,10 +269,8 @@ class Decoding:
             return tensor
         tensor = tensor.to(_device.at(*device), copy=type(data) is int)
         if like is not None:
-            from preempt.checkpoint import sharded
-
             model = self._target(like)
-            self._check_shape(fingerprints.local_part(model), tensor)
+            self._check_shape(codec.local_part(model), tensor)
             tensor = sharded.around(tensor, model)
         return torch.nn.Parameter(tensor, trainable) if is_parameter else tensor.requires_grad_(trainable)
 
@@ -288,7 +302,9 @@ class Decoding:
             return _no_later_than_now(self._value(value[1]))
         return ABSENT
 
-    def _items(self, values: list[Any], live: Any) -> list[Any]:
+    def _items(self, values: Any, live: Any) -> Any:
+        if type(values) is tuple:
+            return self._packed()[0][values[1]]
         if tuple not in set(map(type, values)):
             return values
         items = [self._value(value) for value in values]
@@ -356,7 +372,7 @@ class Decoding:
             if torch.nn.parameter.is_lazy(target):
                 target.materialize(data.shape)
             with torch.inference_mode(target.is_inference()), torch.no_grad():
-                local = fingerprints.local_part(target).detach()
+                local = codec.local_part(target).detach()
                 self._check_shape(local, data)
                 if 0 not in local.stride():  # An expanded tensor has changed through the one that it repeats.
                     local.copy_(data)
@@ -394,18 +410,10 @@ def _method(owner: Any, name: str) -> Any:
     return method if callable(method) and not name.startswith("__") else ABSENT
 
 
-def _dtype(name: str) -> torch.dtype:
-    return next(each for each in [vars(torch).get(name)] if isinstance(each, torch.dtype))
-
-
 def _constant(kind: str, parts: Any) -> Any:
-    if kind == "dtype":
-        return _dtype(parts)
-    if kind == "size":
-        return torch.Size(parts)
     if kind == "member":
         return getattr(parts[0], "__members__", {}).get(parts[1], ABSENT)
-    return codec.join(kind, parts)
+    return join(kind, parts)
 
 
 def _no_later_than_now(reading: Any) -> Any:

@@ -5,6 +5,10 @@ A snapshot has one record for each object of the baseline that has changed. The 
 path. A newer one gets a row in the snapshot's table, and is named by that row's number. So two variables that
 shared an object do so again after a resume, and an object may hold itself.
 
+A row for each item of a replay buffer would be too slow. So the items of all long containers are packed into
+one pickle, if they are plain data and none of them belongs to the baseline. A variable that holds such an
+item too gets a row that points into that pickle.
+
 The tags and the order of the fields are part of the checkpoint format.
 """
 
@@ -19,6 +23,7 @@ import pickle
 import time
 import types
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,8 +34,9 @@ from preempt._script.baseline import ObjectNode, is_alike, spell
 from preempt._script.changes import Changes, ObjectChange, is_shuffled
 from preempt._script.objects import ATOMS, Category, is_a
 from preempt._script.scopes import GIVEN, Scope
-from preempt.checkpoint import codec
+from preempt.checkpoint import codec, tree, values
 from preempt.checkpoint.digests import is_dense
+from preempt.checkpoint.packing import Buffers, Packer, Unpackable
 from preempt.errors import CheckpointError
 
 
@@ -45,6 +51,7 @@ class Tag:
     CLOCK = "clock"  # A reading of a clock.
     SKIPPED = "skipped"  # Something that is not worth saving here.
     HANDLE = "handle"  # Something that only the script can make.
+    PACKED = "packed"  # In place of a list of values, or of a row: a number among the packed ones.
     # Rows.
     OBJECT = "object"
     CONTAINER = "container"
@@ -68,6 +75,7 @@ OTHER_DATA = (Tag.HANDLE, "data")
 _INLINE_BYTES = 1024  # A smaller array is stored among the plain values. A tensor's own record would be slow.
 _LARGE_BYTES = 1 << 20
 _MOST_QUICK_ROWS = 2048
+_TRIED_ITEMS = 8
 _BEGAN = {"wall": time.time(), "monotonic": time.monotonic()}
 
 
@@ -77,6 +85,10 @@ class Snapshot:
     rows: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
     tensors: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
     """They share their memory with the script. A quick snapshot has none."""
+    packed: Buffers | None = None
+    """Two pickles: the lists of items, and the objects in those that have rows."""
+    packed_tensors: Any = None
+    """The value of the tuple of tensors that these pickles refer to."""
 
     def replaced_data(self) -> list[tuple[Any, ...]]:
         """The paths of the entries that are `OTHER_DATA`."""
@@ -85,9 +97,9 @@ class Snapshot:
 
 
 class Encoding:
-    """Making one does the work."""
+    """Making one does the work. If it `may_pack`, it can raise `Unpackable`."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Changes, *, may_pack: bool = False) -> None:
         self.snapshot = Snapshot()
         self.names: dict[str, str] = {}
         """What the snapshot holds, for people: the variables, each with the name of its class."""
@@ -101,16 +113,67 @@ class Encoding:
         self._waiting: deque[tuple[int, Any, Category, tuple[Any, ...]]] = deque()
         self._alive: list[Any] = []  # So that no other object gets the id of one that has a row.
         self._path: tuple[Any, ...] = ()
-        done: dict[ObjectNode, tuple[ObjectChange, tuple[Any, ...]]] = {}
+        self._may_pack = may_pack
+        self._to_pack: list[list[Any]] = []
+        self._done: dict[ObjectNode, tuple[ObjectChange, tuple[Any, ...]]] = {}
+        self._add_records()
+        if self._to_pack:
+            self._pack()
+        self.snapshot.records = [record for _, record in self._done.values()]
+        for node, iterator in changes.iterators:
+            self._check_iterator(node.path, iterator)
+
+    def _add_records(self) -> None:
+        changed, done = self._changes.changed, self._done
         # An object that the script has moved is compared only when we meet it here.
-        while left := [pair for pair in changes.changed.items() if done.get(pair[0], [0])[0] is not pair[1]]:
+        while left := [pair for pair in changed.items() if done.get(pair[0], [0])[0] is not pair[1]]:
             for node, change in left:
                 self._path = node.path
                 done[node] = change, (node.path, *self._record(node, change))
                 self._fill_rows()
-        self.snapshot.records = [record for _, record in done.values()]
-        for node, iterator in changes.iterators:
-            self._check_iterator(node.path, iterator)
+
+    # Long containers.
+
+    def _packer(self) -> Packer:
+        rules = self._baseline.rules
+        return Packer(refused_fields=rules.ignored.names | rules.pickled.names)
+
+    def _looks_packable(self, items: list[Any]) -> bool:
+        """One item that cannot be packed sends all containers the slow way, so we try a few first."""
+        if not self._may_pack or len(items) <= tree.LONG:
+            return False
+        packer = self._packer()
+        try:
+            packer.buffers(items[:: len(items) // _TRIED_ITEMS])
+            self._objects_with_rows(packer)
+        except Unpackable:
+            return False
+        return True
+
+    def _pack(self) -> None:
+        self._may_pack = False
+        packer = self._packer()
+        packer.buffers(self._to_pack)
+        self.snapshot.packed_tensors = self._value(tuple(packer.tensors))
+        self._fill_rows()
+        self._add_records()
+        with_rows = self._objects_with_rows(packer)
+        for number, obj in enumerate(with_rows):
+            self.snapshot.rows[self._numbers[id(obj)]] = Tag.PACKED, number
+        self.snapshot.packed = packer.buffers(with_rows)
+
+    def _objects_with_rows(self, packer: Packer) -> list[Any]:
+        """Among those that the packer has met. Raises `Unpackable` if one must not come back as a copy."""
+        met = packer.memo.copy()
+
+        def among(ids: Iterable[int]) -> list[Any]:
+            found = (met[each][1] for each in ids if each in met)
+            return [obj for obj in found if not is_a(obj, (torch.Tensor, type))]  # Those are not copied.
+
+        is_held = bool(among(self._changes.inside_held))
+        if is_held or any(map(self._changes.node_of, among(self._baseline.by_address))):
+            raise Unpackable
+        return among(self._numbers)
 
     # Records.
 
@@ -129,7 +192,7 @@ class Encoding:
             trainable = bool(getattr(obj, "requires_grad", False))
             if trainable and change.has_new_data:
                 self.weights[spell(node.path)] = obj
-            data = self._array(fingerprints.local_part(obj)) if change.has_new_data else None
+            data = self._array(codec.local_part(obj)) if change.has_new_data else None
             return Tag.ARRAY, data, trainable
         if node.category is Category.GENERATOR:
             return Tag.GENERATOR, self._value(fingerprints.generator_state(obj))
@@ -143,11 +206,11 @@ class Encoding:
         order = _new_order(node, obj) if change.has_same_items else None
         return (Tag.ITEMS, self._values(objects.items(obj))) if order is None else (Tag.ORDER, order)
 
-    def _entries(self, node: ObjectNode, holder: Any, values: dict[Any, Any]) -> dict[Any, Any]:
+    def _entries(self, node: ObjectNode, holder: Any, changed: dict[Any, Any]) -> dict[Any, Any]:
         temporaries = holder.temporaries() if type(holder) is Scope else set()
         unlisted = {*temporaries, "training", *(holder.all_loop_variables() if type(holder) is Scope else ())}
         encoded = {}
-        for key, value in values.items():
+        for key, value in changed.items():
             self._path = (*node.path, key)
             if key in temporaries and not self._is_trifle(value):
                 continue
@@ -164,7 +227,7 @@ class Encoding:
             is_saved = type(encoded[key]) is not tuple or encoded[key][0] in (Tag.NEW, Tag.VALUE, Tag.TUPLE)
             if is_saved and key not in unlisted:
                 self._name(self._path, value)
-        if type(holder) is not Scope and any(map(objects.is_resource, values.values())):
+        if type(holder) is not Scope and any(map(objects.is_resource, changed.values())):
             # A flag such as `self.is_open` must not come back without its file.
             return {key: SKIPPED if value is True else value for key, value in encoded.items()}
         return encoded
@@ -216,8 +279,13 @@ class Encoding:
             return False
         return any(key in file.clocks for file in self._baseline.sources(holder))
 
-    def _values(self, items: list[Any]) -> list[Any]:
-        return items[:] if objects.all_atoms(items) else [self._value(item) for item in items]
+    def _values(self, items: list[Any]) -> Any:
+        if objects.all_atoms(items):
+            return items[:]
+        if self._looks_packable(items):
+            self._to_pack.append(items[:])
+            return Tag.PACKED, len(self._to_pack) - 1
+        return [self._value(item) for item in items]
 
     def _value(self, obj: Any, key: Any = None) -> Any:
         if type(obj) in ATOMS:
@@ -254,12 +322,8 @@ class Encoding:
         return SKIPPED if self._is_too_large(key, obj) else self._new(obj, kind)
 
     def _constant(self, obj: Any) -> Any:
-        if is_a(obj, torch.dtype):
-            return Tag.VALUE, "dtype", _dtype_name(obj)
-        if is_a(obj, torch.Size):
-            return Tag.VALUE, "size", self._value(tuple(obj))
         try:
-            parts = codec.split(obj)
+            parts = values.split(obj)
         except CheckpointError:  # An enum that is defined inside a function.
             return Tag.VALUE, "member", self._value((type(obj), obj.name))
         return HANDLE if parts is None else (Tag.VALUE, parts[0], self._value(parts[1]))
@@ -297,7 +361,7 @@ class Encoding:
         if kind is Category.OPAQUE:
             return Tag.PICKLE, pickle.dumps(obj)
         if kind is Category.GENERATOR:
-            generator_kind, parts = codec.split(obj) or ("", None)
+            generator_kind, parts = values.split(obj) or ("", None)
             state = self._value(fingerprints.generator_state(obj))
             return Tag.GENERATOR, generator_kind, self._value(parts), state
         if kind is Category.STATEFUL:
@@ -338,7 +402,7 @@ class Encoding:
         if not is_a(array, torch.Tensor):
             if is_inline and array.dtype.kind in "biufc":
                 return Tag.NUMPY, array.dtype.str, array.shape, array.tobytes()
-            dtype, shape, items = codec.split_array(array)
+            dtype, shape, items = values.split_array(array)
             is_raw = is_a(items, torch.Tensor)
             if is_raw and self._quick:
                 return SKIPPED
@@ -346,11 +410,15 @@ class Encoding:
             return Tag.NUMPY, None, None, (self._value(dtype), shape, stored)
         if not fingerprints.has_data(array):
             return SKIPPED
-        local = fingerprints.local_part(array).detach()
+        local = codec.local_part(array).detach()
         data: Any
         if is_inline and is_dense(local):
             flat = torch.empty(local.numel(), dtype=local.dtype, device="cpu").copy_(local.reshape(-1))
-            data = _dtype_name(local.dtype), tuple(local.shape), flat.view(torch.uint8).numpy().tobytes()
+            data = (
+                values.dtype_name(local.dtype),
+                tuple(local.shape),
+                flat.view(torch.uint8).numpy().tobytes(),
+            )
         elif self._quick:
             return SKIPPED
         else:
@@ -406,10 +474,6 @@ def _keyword(path: tuple[Any, ...]) -> str:
 
 def _layout(tensor: Any) -> Any:
     return tuple(tensor.shape), tuple(tensor.placements), tensor.device_mesh
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _code(obj: Any) -> tuple[str, ...]:

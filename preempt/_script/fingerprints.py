@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from preempt._script.objects import is_a
-from preempt.checkpoint.codec import is_dtensor
+from preempt.checkpoint.codec import local_part
 from preempt.checkpoint.digests import digest, digest_of_beginning, is_dense
 
 SMALL_BYTES = 1 << 16
@@ -24,11 +24,6 @@ SMALL_BYTES = 1 << 16
 _SAMPLES = 1024
 _MOST_PICKLED_BYTES = 1 << 20
 _MOST_PICKLED_ROWS = 10_000
-
-
-def local_part(tensor: Any) -> Any:
-    """The tensor that holds this rank's data."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
 def has_data(tensor: torch.Tensor) -> bool:

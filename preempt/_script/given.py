@@ -35,6 +35,7 @@ class Extra(Stateful):
 
     kind = "variables"
     shows_what_it_loaded = False
+    open_levels = 2
 
     def __init__(self, name: str, capture: Callable[[], Any], on_load: Callable[[Any], None]) -> None:
         super().__init__(name, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,6 +18,8 @@ from preempt._script.objects import Category
 from preempt._script.rules import Rules
 from preempt._script.scopes import Scope
 from preempt.checkpoint.kinds import listed
+from preempt.checkpoint.packing import Unpackable
+from preempt.checkpoint.pickles import SafeUnpickler, gc_paused
 from preempt.errors import CheckpointError
 
 Scopes = Mapping[str, Scope]
@@ -34,7 +35,7 @@ class Variables:
         self.baseline = baseline = Baseline(rules, **limits)
         self._follows_modules = follow_modules
         baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
-        with rules.looking():
+        with gc_paused(), rules.looking():
             for scope in now.values():
                 baseline.add(scope)
             if follow_modules:
@@ -52,14 +53,18 @@ class Variables:
 
     def capture(self, now: Scopes) -> Encoding:
         self.baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
-        with self.baseline.rules.looking():
-            return Encoding(self.compare(now))
+        with gc_paused(), self.baseline.rules.looking():
+            try:
+                return Encoding(self.compare(now), may_pack=True)
+            except Unpackable:
+                return Encoding(self.compare(now))
 
     def mark(self, now: Scopes) -> bytes:
         """A copy of the small values, for a line that a resumed script passes before it is back."""
         snapshot = Encoding(self.compare(now, quick=True)).snapshot
         return pack((snapshot.records, snapshot.rows))
 
+    @gc_paused()
     def restore(self, snapshot: Snapshot, now: Scopes, *, mark: bytes | None = None, last: bool) -> None:
         """The small values come from the `mark`, if there is one. Only the `last` time must all be there."""
         now = self._all(now)
@@ -139,28 +144,24 @@ def _report(decoding: Decoding) -> None:
         )
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("builtins", "complex"):
-            return complex
-        raise CheckpointError(f"the script's saved variables refer to {module}.{name}, which ours never do")
-
-
 def pack(plain: Any) -> bytes:
     """Only for atoms, tuples, lists and dicts. torch's own safe loader is a hundred times slower on them."""
     return pickle.dumps(plain, protocol=4)
 
 
 def unpack(data: bytes) -> Any:
-    return _PlainUnpickler(io.BytesIO(data)).load()
+    return SafeUnpickler(data, {}).load()
 
 
 def to_state(snapshot: Snapshot, notes: dict[str, Any]) -> dict[str, Any]:
     """For a checkpoint. The keys are part of its format."""
-    plain = pack({"records": snapshot.records, "rows": snapshot.rows, "notes": notes})
-    return {"plain": torch.frombuffer(bytearray(plain), dtype=torch.uint8), "tensors": snapshot.tensors}
+    fields = {"records": snapshot.records, "rows": snapshot.rows, "packed_tensors": snapshot.packed_tensors}
+    plain = torch.frombuffer(bytearray(pack({**fields, "notes": notes})), dtype=torch.uint8)
+    return {"plain": plain, "tensors": snapshot.tensors, "packed": snapshot.packed}
 
 
 def from_state(state: dict[str, Any]) -> tuple[Snapshot, dict[str, Any]]:
+    """Format 1 has nothing packed."""
     plain = unpack(state["plain"].numpy().tobytes())
-    return Snapshot(plain["records"], plain["rows"], state["tensors"]), plain["notes"]
+    packed = state.get("packed"), plain.get("packed_tensors")
+    return Snapshot(plain["records"], plain["rows"], state["tensors"], *packed), plain["notes"]

@@ -42,14 +42,6 @@ class Arena:
             torch.frombuffer(piece, dtype=torch.uint8).copy_(torch.from_numpy(np.asarray(_Writable(data))))
         return piece
 
-    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of a tensor from any device."""
-        if type(tensor) is not torch.Tensor or not tensor.numel():
-            return tensor.to("cpu", copy=True)
-        return (
-            torch.frombuffer(self._take(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-        )
-
     def _take(self, size: int) -> memoryview:
         if size > len(self._rest):
             if self._next == len(self._blocks) or size > len(self._blocks[self._next]):

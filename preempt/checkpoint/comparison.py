@@ -6,40 +6,48 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from preempt.checkpoint import tree
-from preempt.checkpoint.codec import TAG, Encoder, Sharded, decode, expose, is_dtensor
-from preempt.checkpoint.digests import digest, is_dense
+from preempt.checkpoint.codec import NEVER, TAG, Encoder, Sharded, decode, local_part
+from preempt.checkpoint.digests import digest, is_dense, memory_layout
+from preempt.checkpoint.packing import Packed
 
 
 @dataclass(frozen=True)
 class _Digest:
     text: str
+    packed: Packed | None = None
+    """For a packed container: the one in the file, which can be read again to see what differs."""
 
 
-def summarized(state: Any, keep: Collection[tree.Keys]) -> Any:
-    """`state` with a digest for each large tensor, so that a comparison needs no second copy of them."""
-    large = tree.find(state, lambda leaf: torch.is_tensor(leaf) and leaf.numel() > 64)
-    return tree.replace(state, {k: _Digest(digest(_local(t))) for k, t in large.items() if k not in keep})
+def summarized(saved: Any, read: dict[tree.Keys, Any], keep: Collection[tree.Keys]) -> Any:
+    """`saved` with what has been `read` of it. Large values are digests, so that no second copy is needed."""
+    packed = tree.find(saved, lambda leaf: type(leaf) is Packed)
+
+    def summary(keys: tree.Keys, value: Any) -> Any:
+        if keys in packed:
+            return _Digest(digest(value), packed[keys])
+        return value if keys in keep or value.numel() <= 64 else _Digest(digest(local_part(value)))
+
+    return tree.replace(saved, {keys: summary(keys, value) for keys, value in read.items()})
 
 
-def _local(value: Any) -> Any:
-    if not is_dtensor(value):
-        return value
-    with torch.no_grad():  # Far quicker than `detach`, which goes through DTensor's dispatch.
-        return value.to_local()
-
-
-def mismatches(name: str, saved: Any, live: Any) -> Iterator[str]:
-    """`saved` is encoded, and has its DTensors. Keys that only `live` has are defaults, and do not count."""
+def mismatches(name: str, saved: Any, live: Any, open_levels: int) -> Iterator[str]:
+    """`saved` is `summarized`. Keys that only `live` has are defaults, and do not count."""
     encoder = Encoder()
 
+    def unpacked(node: Any) -> Any:
+        if isinstance(node, _Digest) and node.packed is not None:
+            node = node.packed
+        return encoder.encode(name, decode(node), NEVER) if type(node) is Packed else node
+
     def walk(old: Any, new: Any, keys: tree.Keys) -> Iterator[str]:
+        if old is new:
+            return
         if isinstance(new, Sharded):
             new = encoder.sharded[new.key]
-        if tree.is_flat(old) and tree.is_flat(new) and old == new:
+        if type(new) is Packed and isinstance(old, _Digest) and old.text == digest(new):
             return
+        old, new = unpacked(old), unpacked(new)  # Equal values can have different pickles.
         if isinstance(old, dict) and isinstance(new, dict) and (TAG in old or TAG in new):
             if old.get(TAG) in ("set", "frozenset"):  # Their order depends on the process.
                 yield from () if decode(old) == decode(new) else [tree.spell(keys)]
@@ -54,7 +62,7 @@ def mismatches(name: str, saved: Any, live: Any) -> Iterator[str]:
         elif not _equal(old, new):
             yield tree.spell(keys)
 
-    return walk(saved, expose(encoder.encode(name, live)), (name,))
+    return walk(saved, encoder.encode(name, live, open_levels), (name,))
 
 
 def _untagged(node: dict[Any, Any]) -> Any:
@@ -65,13 +73,11 @@ def _untagged(node: dict[Any, Any]) -> Any:
 
 
 def _equal(old: Any, new: Any) -> bool:
-    old, new = _local(old), _local(new)
+    old, new = local_part(old), local_part(new)
     if isinstance(old, _Digest):
         return old.text == digest(new)
     if old is new or (type(old) in tree.PRIMITIVES and type(new) in tree.PRIMITIVES and old == new):
         return True
-    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and is_dense(old) and is_dense(new):
-        first, second = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (old, new))
-        if first == second:  # An optimizer keeps the tensors that it is given.
-            return True
+    if is_dense(old) and is_dense(new) and memory_layout(old) == memory_layout(new):
+        return True  # An optimizer keeps the tensors that it is given.
     return digest(old) == digest(new)

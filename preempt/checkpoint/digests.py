@@ -13,7 +13,7 @@ import marshal
 import math
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ import torch
 import xxhash
 
 from preempt import _torch_private as private
+from preempt.checkpoint.transfer import host_memory
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CHUNK = 16 << 20  # The most bytes that are copied at once, from a device or to put them in order.
@@ -34,6 +35,14 @@ def digest(value: Any) -> str:
         return digest_of_beginning(value, math.inf)
     except Exception:
         return os.urandom(8).hex()
+
+
+def digest_of_buffers(buffers: Iterable[Any]) -> str:
+    """Of their bytes alone, whatever their types are."""
+    hasher = xxhash.xxh3_64()
+    for buffer in buffers:
+        hasher.update(buffer)
+    return hasher.hexdigest()
 
 
 def digest_of_beginning(value: Any, most_bytes: float) -> str:
@@ -80,8 +89,8 @@ class _HashingPickler(pickle.Pickler):
         if not issubclass(type(value), torch.Tensor):
             return NotImplemented
         if is_dense(value):
-            for chunk in _chunks(value.detach()):
-                self._file.write(chunk.view(torch.uint8).numpy())
+            for chunk in _chunks(value):
+                self._file.write(host_memory(chunk.data_ptr(), chunk.nbytes))
             return tuple, ((str(value.dtype), *value.shape),)
         wrapped = private.wrapped_tensors(value)
         if wrapped is not None:
@@ -96,14 +105,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
+def memory_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two plain tensors that show the same memory in the same way."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The elements in order, in flat tensors on the CPU."""
-    if tensor.is_contiguous():
-        tensor = tensor.view(-1)
-    if tensor.is_cpu and tensor.stride() == (1,) and not (tensor.is_conj() or tensor.is_neg()):
+    """The elements in order, in contiguous tensors on the CPU."""
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         yield tensor
-    elif tensor.nbytes <= _CHUNK:
-        yield torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1)
+        return
+    tensor = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()
+    if tensor.nbytes <= _CHUNK:
+        yield torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     else:
         for piece in tensor.chunk(-(-tensor.nbytes // _CHUNK)) if len(tensor) > 1 else tensor:
             yield from _chunks(piece)

@@ -15,23 +15,23 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 import xxhash
 
+from preempt import _threads
+from preempt._log import log
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.outline import outline
-from preempt.checkpoint.transfer import Transfer
+from preempt.checkpoint.sharing import Checksum, EarlierCheckpoint
+from preempt.checkpoint.transfer import Part, Transfer
+from preempt.errors import CheckpointError
 
 _CHUNK = 1 << 20  # Small enough to be still in the CPU's cache between its hash and its write.
+_READERS = 4
 _WRITE_BACK = 16 << 20
 _SMALL = 8 << 10  # Most writes are headers, for which the arena is more trouble than the copy.
-
-
-class Checksum(TypedDict):
-    bytes: int
-    xxh3_128: str
 
 
 @contextlib.contextmanager
@@ -58,12 +58,43 @@ def sync(path: Path) -> None:
 
 
 def checksum(path: Path) -> Checksum:
-    digest, size, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(_CHUNK))
-    with naming(path), path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-            size += count
+    def chunks() -> Iterator[memoryview]:
+        buffer = memoryview(bytearray(_CHUNK // 4))
+        with naming(path), path.open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                yield buffer[:count]
+
+    return checksum_of_parts(chunks())
+
+
+def checksum_of_parts(parts: Iterable[Part]) -> Checksum:
+    digest, size = xxhash.xxh3_128(), 0
+    for piece in Transfer().to_host(parts):
+        digest.update(piece)
+        size += memoryview(piece).nbytes
     return {"bytes": size, "xxh3_128": digest.hexdigest()}
+
+
+def _damaged(files: dict[Path, Checksum]) -> list[Path]:
+    """Those that cannot be read, or have another checksum. Several threads read them."""
+    waiting, intact = list(files), set[Path]()
+
+    def check() -> None:
+        with contextlib.suppress(IndexError):  # No file is left.
+            while True:
+                path = waiting.pop()
+                with contextlib.suppress(OSError):
+                    if checksum(path) == files[path]:
+                        intact.add(path)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # A limit on memory may leave no room for another thread.
+        for _ in range(min(_READERS, len(files)) - 1):
+            helpers.append(_threads.start("verify", check))
+    check()
+    for helper in helpers:
+        helper.join()
+    return [path for path in files if path not in intact]
 
 
 class Sink(io.RawIOBase):
@@ -105,7 +136,7 @@ class Sink(io.RawIOBase):
                 self._error = error.with_traceback(None)  # Its frames hold views of the caller's memory.
         return len(view)
 
-    def write_parts(self, parts: Iterable[bytes | torch.Tensor]) -> None:
+    def write_parts(self, parts: Iterable[Part]) -> None:
         for piece in Transfer().to_host(parts):
             self.write(piece)
             self.check()
@@ -169,8 +200,11 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 class Writer:
     """One rank's files in one staging folder. After `hold_in`, they go to memory first."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, earlier: EarlierCheckpoint | None = None) -> None:
         self.folder = folder.resolve()
+        self._earlier = earlier or EarlierCheckpoint()
+        self._linked: dict[str, Callable[[], Iterable[Part]]] = {}
+        self.shared_bytes = 0
         self.arena: Arena | None = None
         self._limit: float = 0
         self._held: dict[str, Sink] = {}
@@ -196,16 +230,31 @@ class Writer:
             sink.abandon()
             raise
 
-    def save(self, obj: object, name: str) -> None:
+    def write(self, name: str, parts: Iterable[Part]) -> None:
         with self.open(name) as sink:
-            if (parts := outline(obj)) is None:
-                torch.save(obj, sink)  # type: ignore[arg-type]
-            else:
-                sink.write_parts(parts)
+            sink.write_parts(parts)
 
-    def adopt(self, name: str) -> None:
-        """Count a durable file that was written without this writer. It is read for its checksum."""
-        self._done[name] = checksum(self.folder / name), _stamp(self.folder / name)
+    def share(self, name: str, parts: Callable[[], Iterable[Part]]) -> None:
+        """Write a file, or link to that of the earlier checkpoint if it has the same bytes."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        same = self._earlier.link(name, path, lambda: checksum_of_parts(parts()))
+        if same is None:
+            self.write(name, parts())
+        else:
+            self.shared_bytes += same["bytes"]
+            self._linked[name], self._done[name] = parts, (same, _stamp(path))
+
+    def save(self, obj: object, name: str, *, may_share: bool = False) -> None:
+        """As `torch.save`."""
+        parts = outline(obj)
+        if parts is None:
+            with self.open(name) as sink:
+                torch.save(obj, sink)  # type: ignore[arg-type]
+        elif may_share:
+            self.share(name, parts.copy)
+        else:
+            self.write(name, parts)
 
     def discard(self, name: str) -> None:
         """Remove a file that this rank wrote. Another rank's file stays, so that writing over it fails."""
@@ -222,13 +271,27 @@ class Writer:
 
     def finish(self) -> dict[str, Checksum]:
         """Write what is held, and return the checksums of all files, which are then durable."""
-        sums = {name: done[0] for name, done in self._done.items()}
         held, self._held = self._held, {}
         try:
+            self._replace_damaged_links()
+            sums = {name: done[0] for name, done in self._done.items()}
             return sums | {name: sink.finish() for name, sink in held.items()}
         finally:
             for sink in held.values():
                 sink.abandon()
+
+    def _replace_damaged_links(self) -> None:
+        """Training may have gone on. The checksum tells whether the tensors are still what they were."""
+        linked, self._linked = self._linked, {}
+        expected = {self.folder / name: self._done[name][0] for name in linked if name in self._done}
+        for path in _damaged(expected):
+            name = path.relative_to(self.folder).as_posix()
+            log.warning("%s of the earlier checkpoints is damaged, so this one gets a new copy", name)
+            self.discard(name)
+            self.write(name, linked[name]())
+            if self._done[name][0] != expected[path]:
+                self._earlier.replace_by(self.folder, {})
+                raise CheckpointError(f"{name} was damaged, and its tensors have changed during the save")
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -251,20 +314,16 @@ def write_file(obj: object, path: str | os.PathLike[str]) -> None:
     It fails rather than overwrite what another rank or writer put there. Anywhere else, the file is
     replaced atomically.
     """
-    _write(path, lambda writer, name: writer.save(obj, name))
+    write_with(path, lambda writer, name: writer.save(obj, name))
 
 
-def write_parts(parts: Iterable[bytes | torch.Tensor], path: str | os.PathLike[str]) -> None:
+def write_parts(parts: Iterable[Part], path: str | os.PathLike[str]) -> None:
     """The same for a file that is given in pieces. Tensors are flat, and of bytes."""
-
-    def write(writer: Writer, name: str) -> None:
-        with writer.open(name) as sink:
-            sink.write_parts(parts)
-
-    _write(path, write)
+    write_with(path, lambda writer, name: writer.write(name, parts))
 
 
-def _write(path: str | os.PathLike[str], write: Callable[[Writer, str], None]) -> None:
+def write_with(path: str | os.PathLike[str], write: Callable[[Writer, str], None]) -> None:
+    """The same for any way to write. `write` gets the writer, and the file's name in its folder."""
     target = Path(path).resolve()
     writer = _current.get()
     if writer is not None and target.is_relative_to(writer.folder):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch.nn.parameter import is_lazy
 
 from preempt import _torch_private as private
 from preempt.checkpoint import tree
-from preempt.checkpoint.codec import Sharded
-from preempt.checkpoint.refill import address, refill, written_into
+from preempt.checkpoint.codec import is_any_tensor
+from preempt.checkpoint.digests import is_dense, memory_layout
+from preempt.checkpoint.refill import Uses, address, refill, written_into
 from preempt.errors import CheckpointError
 
 Tensors = dict[tree.Keys, Any]
@@ -37,6 +38,7 @@ class Stateful:
     keeps_what_it_loads = False  # Whether the tensors that `load` is given become its own.
     fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
     needs_process_group = False  # Whether saving it is a collective.
+    open_levels = 0  # How many levels of its state `check` and `load` look into, while it is still encoded.
     loads_pickles = False  # Whether `read_files`, or its framework, unpickles without restrictions.
 
     def __init__(self, name: str, obj: Any) -> None:
@@ -85,7 +87,7 @@ class Stateful:
         """The device for the tensor at `keys`, unless the checkpoint names one. None if `load` sees to it."""
         return torch.device("cpu")
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         """Those of its tensors whose values a load is sure to drop, so that the saved ones can be read there.
 
         `uses` counts how often the tracked states have each piece of memory.
@@ -102,13 +104,13 @@ class Stateful:
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
         self.obj.load_state_dict(saved)
 
+    def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
+        """`load`, for a kind that has to know which memory the tracked objects share."""
+        self.load(saved, notes)
+
 
 class Dict(Stateful):
     kind = "dict"
-
-    def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
-        super().__init__(name, obj)
-        self._tracked = others
 
     def get(self) -> Any:
         return dict(self.obj)
@@ -117,7 +119,7 @@ class Dict(Stateful):
         return [self.obj]
 
     def _trained(self) -> dict[tree.Keys, Any]:
-        return tree.find(self.get(), lambda leaf: _has_shape(leaf) and leaf.is_leaf and leaf.requires_grad)
+        return tree.find(self.get(), _is_trainable, by_samples=True)
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
         with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
@@ -129,12 +131,12 @@ class Dict(Stateful):
         if problems := _wrong_shapes(self.name, tree.find(saved, _has_shape), self._trained()):
             raise CheckpointError("; ".join(problems))
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         addresses = set(written_into(self.obj, uses))
         return {keys: tensor for keys, tensor in live.items() if address(tensor) in addresses}
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        refill(self.obj, saved, [item.peek() for item in self._tracked])
+    def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
+        refill(self.obj, saved, uses)
 
 
 class Module(Stateful):
@@ -142,6 +144,7 @@ class Module(Stateful):
 
     kind = "module"
     fills_in_place = True
+    open_levels = 1
 
     def __init__(self, name: str, obj: Any) -> None:
         super().__init__(name, obj)
@@ -215,11 +218,25 @@ class Module(Stateful):
         is_weight = len(keys) == 1 and not str(keys[0]).endswith("_extra_state")
         return None if is_weight else torch.device("cpu")
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         adaptable = self._adaptable()
         return {k: t for k, t in live.items() if self.home(k) is None and not k[0].startswith(adaptable)}
 
+    def _has_already(self, saved: Any) -> bool:
+        """Whether `saved` is made of the module's own tensors, and loading would run no code but torch's.
+
+        `load_state_dict` would then change nothing, in a time that grows with the square of the layers.
+        """
+        if self._adaptable() or any(map(private.has_module_load_hooks, self.obj.modules())):
+            return False
+        own = dict(self.obj.named_parameters(remove_duplicate=False))
+        own.update(self.obj.named_buffers(remove_duplicate=False))
+        plain = {new: own[key] for key, new in self._plain_keys(own).items()}
+        return all(_is_same_memory(value, plain.get(key)) for key, value in saved.items())
+
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        if self._has_already(saved):
+            return
         paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
         # Wrappers come before what they wrap, so the innermost of the modules with one plain path wins.
         wrapped = {plain: path for path, plain in paths.items()}
@@ -239,7 +256,17 @@ class Module(Stateful):
 
 
 def _has_shape(value: Any) -> bool:
-    return isinstance(value, Sharded) or (isinstance(value, torch.Tensor) and not is_lazy(value))
+    return is_any_tensor(value) and not is_lazy(value)
+
+
+def _is_trainable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not is_lazy(value)
+
+
+def _is_same_memory(first: Any, second: Any) -> bool:
+    if not (is_dense(first) and is_dense(second)):
+        return False
+    return memory_layout(first) == memory_layout(second)
 
 
 def _wrong_shapes(name: str, saved: dict[tree.Keys, Any], live: dict[tree.Keys, Any]) -> list[str]:

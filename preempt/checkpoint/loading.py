@@ -1,8 +1,8 @@
 """Reads one rank's state from a verified checkpoint, and fits it to the tracked objects.
 
 Reading and checking come first, on all ranks, and change nothing. So a checkpoint that does not fit leaves no
-object half loaded. A rank's state is the shared file with its own differences put in. After a change of the
-world size it starts from rank 0's, and DTensors are read in the layout that the live tensors have now.
+object half loaded. After a change of the world size a rank starts from rank 0's state, and DTensors are read
+in the layout that the live tensors have now.
 
 The data of large tensors stays in the files until an object is filled. It then goes straight into the live
 tensors, where the object would have copied it there anyway, so a resume needs no second copy of the state.
@@ -10,27 +10,27 @@ tensors, where the object would have copied it there anyway, so a resume needs n
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from preempt import _device
-from preempt.checkpoint import storage, tree
-from preempt.checkpoint.codec import Encoder, Sharded, decode, expose, is_dtensor
+from preempt.checkpoint import sharded, stored, tree
+from preempt.checkpoint.codec import Encoder, Sharded, decode, is_any_tensor, is_dtensor
 from preempt.checkpoint.collective import describe
 from preempt.checkpoint.comparison import mismatches, summarized
+from preempt.checkpoint.contents import Contents
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.kinds import Stateful, Tensors, listed
-from preempt.checkpoint.lazy_files import LazyFiles, is_stand_in
-from preempt.checkpoint.manifest import STATE, Manifest, rank_file
-from preempt.checkpoint.optimizers import merge
-from preempt.checkpoint.refill import address, identities, is_sole_owner
+from preempt.checkpoint.manifest import Manifest
+from preempt.checkpoint.packing import Packed
+from preempt.checkpoint.refill import Uses, address, is_sole_owner
 from preempt.checkpoint.state import Tracked
+from preempt.checkpoint.stored import CPU, is_stored
 from preempt.errors import CheckpointError
 
 _LARGE = 1 << 20
@@ -42,10 +42,10 @@ class Load:
     def __init__(self, path: Path, manifest: Manifest, tracked: Tracked, rank: int, size: int) -> None:
         self._path, self._tracked, self._rank = path, tracked, rank
         self._old_size, self._resized = manifest.world_size, manifest.world_size != size
-        self._files, self._contents = LazyFiles(), dict[str, Any]()
-        self._own = self._open(rank_file(0 if self._resized else rank))
-        self.private = decode(expose(self._files.read_all(self._own["private"])))
-        self._files.close()
+        self._contents, self._old_rank = Contents(path, manifest), 0 if self._resized else rank
+        with contextlib.closing(self._contents):
+            self._own = self._contents.of_rank(self._old_rank)
+            self.private = decode(self._own["private"])
         self._states = {}
         self._loaded: dict[str, Any] = {}
         extras = {name: item for name, item in tracked.extras.items() if name in self._own["notes"]}
@@ -56,32 +56,21 @@ class Load:
                 raise CheckpointError(f"{name} is a {notes['kind']} in the checkpoint and a {item.kind} now")
             item.check(state, notes)
             self._states[name] = state, notes
-        self._contents.clear()
-
-    def _open(self, name: str) -> Any:
-        if name not in self._contents:
-            self._contents[name] = self._files.open(storage.require_name(self._path / name))
-        return self._contents[name]
+        self._contents.close()
 
     def _find(self, name: str, item: Stateful) -> tuple[Any, dict[str, Any]]:
-        own = self._own
-        notes = own["notes"][name]
+        rank, notes = self._old_rank, self._own["notes"][name]
         if notes["partitioned"] and (self._resized or not item.partitioned):
-            files = [self._open(rank_file(rank)) for rank in range(self._old_size)]
-            return item.part_of(merge([expose(file["objects"][name]) for file in files])), notes
-        is_per_rank = name in own["objects"] or name in self._tracked.per_rank or name in self._tracked.extras
-        if self._resized and is_per_rank:
-            own = self._open(rank_file(self._rank % self._old_size))
-            notes = own["notes"][name]
-        if name in own["objects"]:
-            return expose(own["objects"][name]), notes
-        return expose(tree.replace(self._open(STATE)[name], own["differences"].get(name, {}))), notes
+            return item.part_of(self._contents.merged_state(name)), notes
+        if name in self._own["objects"] or name in self._tracked.per_rank or name in self._tracked.extras:
+            rank = self._rank % self._old_size
+        return self._contents.state(name, rank), self._contents.of_rank(rank)["notes"][name]
 
     def apply(self, spare: int) -> None:
         """`spare` is the memory that this rank may take for a copy of one object's state."""
-        uses = Counter[Hashable]()
-        for item in self._tracked.items.values():
-            uses.update(identities(item.peek()))
+        uses = Uses()
+        # All at once, so that no two of their objects can have the same id.
+        uses.count_in([item.peek() for item in self._tracked.items.values()])
         try:
             for name in self._order():
                 item, (state, notes) = self._items[name], self._states.pop(name)
@@ -91,7 +80,7 @@ class Load:
                 except Exception as error:
                     raise CheckpointError(f"{name} refused its state: {describe(error)}") from error
         finally:
-            self._files.close()
+            self._contents.close()
 
     def _order(self) -> list[str]:
         """Modules first, whatever the order in `resume()`: loading gives lazy parameters their shapes.
@@ -113,43 +102,49 @@ class Load:
         held = getattr(item.obj, "__dict__", {}).values()
         return any(isinstance(value, torch.optim.Optimizer) for value in held)
 
-    def _load(
-        self, item: Stateful, saved: Any, notes: dict[str, Any], uses: Counter[Hashable], spare: int
-    ) -> None:
-        has_tensors = bool(tree.find(saved, _is_tensor))
-        live = _live_tensors(item) if has_tensors else {}
+    def _load(self, item: Stateful, saved: Any, notes: dict[str, Any], uses: Uses, spare: int) -> None:
+        leaves = tree.find(saved, lambda leaf: type(leaf) is Packed or is_any_tensor(leaf))
+        live = _live_tensors(item) if any(map(is_any_tensor, leaves.values())) else {}
+
+        # Our own code fills a dict, so its long containers are not worth packing again for a comparison.
+        is_long_dict = item.kind == "dict" and Packed in map(type, leaves.values())
+        is_checked = item.shows_what_it_loaded and not is_long_dict
+
+        def load_with(targets: Tensors) -> None:
+            read = {
+                keys: self._read(item, keys, leaf, notes, live, targets.get(keys))
+                for keys, leaf in leaves.items()
+            }
+            if is_checked:
+                self._loaded[item.name] = summarized(saved, read, read if item.keeps_what_it_loads else ())
+            item.put(decode(tree.replace(saved, read)), notes, uses)
+
         targets = item.overwritten(live, uses)
-        copied = {keys: t for keys, t in tree.find(saved, is_stand_in).items() if keys not in targets}
-        if item.kind in ("object", "module") and _bytes(copied) > max(spare, _LARGE):
+        may_lack_room = item.kind in ("object", "module")
+        if may_lack_room and _bytes([leaves[keys] for keys in leaves.keys() - targets]) > max(spare, _LARGE):
             # We do not know what its own code does with a state that is made of its own tensors. So we look.
-            owned = {keys: tensor for keys, tensor in live.items() if is_sole_owner(tensor, uses)}
-            self._load_with(item, saved, notes, live, owned | targets)
+            load_with({keys: each for keys, each in live.items() if is_sole_owner(each, uses)} | targets)
             if not any(self._mismatches(item)):
                 return
-        self._load_with(item, saved, notes, live, targets)
-
-    def _load_with(
-        self, item: Stateful, saved: Any, notes: dict[str, Any], live: Tensors, targets: Tensors
-    ) -> None:
-        state = self._with_tensors(item, saved, notes, live, targets)
-        kept = tree.find(state, torch.is_tensor) if item.keeps_what_it_loads else ()
-        self._loaded[item.name] = summarized(state, kept) if item.shows_what_it_loaded else None
-        item.load(decode(state), notes)
+        load_with(targets)
 
     def verify(self) -> list[str]:
         """A few keys of each object whose live value is not the saved one. Collective if `state_dict` is."""
-        found = [key for item in self._tracked.items.values() for key in self._mismatches(item)]
+        with contextlib.closing(self._contents):
+            found = [key for item in self._tracked.items.values() for key in self._mismatches(item)]
         self._loaded.clear()
         return found
 
     def _mismatches(self, item: Stateful) -> list[str]:
-        if not item.shows_what_it_loaded:
+        if item.name not in self._loaded:
             return []
         try:
             saved, live = self._loaded[item.name], item.get()
             if item.kind == "module":  # `check` lets other keys pass only if a hook may rename them.
                 saved = {key: value for key, value in saved.items() if key in live}
-            return list(itertools.islice(mismatches(item.name, saved, live), 3))
+            return list(itertools.islice(mismatches(item.name, saved, live, item.open_levels), 3))
+        except CheckpointError:  # No later save could hold this state.
+            raise
         except Exception as error:
             return [f"{item.name} (whose state cannot be taken now: {describe(error)})"]
 
@@ -161,70 +156,61 @@ class Load:
                 return tensor.device_mesh
         return None
 
-    def _with_tensors(
-        self, item: Stateful, state: Any, notes: dict[str, Any], live: Tensors, targets: Tensors
+    def _read(
+        self, item: Stateful, keys: tree.Keys, leaf: Any, notes: dict[str, Any], live: Tensors, target: Any
     ) -> Any:
-        """`state` with its tensors read, on their devices, and sharded like the live ones."""
-        values, wanted = {}, {}
-        for keys, leaf in tree.find(state, _is_tensor).items():
-            model, target = item.counterpart(keys, live), targets.get(keys)
-            if target is not None and (tuple(target.shape), target.dtype) != (tuple(leaf.shape), leaf.dtype):
-                target = None
-            same_shape = model is not None and tuple(model.shape) == tuple(leaf.shape)
-            if not isinstance(leaf, Sharded):
-                # An optimizer's step count stays whole, even beside a parameter without dimensions.
-                if is_dtensor(model) and same_shape and (leaf.dim() or keys in live):
-                    values[keys] = _sharded().split(self._files.read(leaf), model)
-                elif is_stand_in(leaf) and target is not None and is_dense(target):
-                    self._files.read_into(target, leaf)
-                    values[keys] = target
-                else:
-                    values[keys] = self._files.read(leaf, _device_of(item, keys, notes))
-                continue
-            shard = None if self._resized else self._own.get("shards", {}).get(leaf.key)
-            if shard is not None and same_shape and is_dtensor(model) and _sharded().fits(shard, leaf, model):
-                values[keys] = _sharded().around(shard, model)
-                continue
-            if same_shape and (item.fills_in_place or (target is not None and address(target))):
-                target = model.detach()
-            elif same_shape:
-                target = torch.empty_like(model, dtype=leaf.dtype)
-            else:  # Such as an optimizer's statistics for each row.
-                target = _sharded().blank(
-                    leaf, self._mesh if model is None else getattr(model, "device_mesh", None)
-                )
-            values[keys] = wanted[leaf.key] = target
-        if wanted:
-            storage.retry(lambda: _sharded().load(dict(wanted), self._path))
-        return tree.replace(state, values)
+        """A leaf with its data, on its device, and sharded like the live one. It may be the `target`."""
+        if type(leaf) is Packed:
+            return leaf.in_memory()
+        model = item.counterpart(keys, live)
+        if target is not None and (target.shape, target.dtype) != (leaf.shape, leaf.dtype):
+            target = None
+        if type(leaf) is Sharded:
+            return self._read_sharded(leaf, model, is_in_place=item.fills_in_place or _has_data(target))
+        # An optimizer's step count stays whole, even beside a parameter without dimensions.
+        if is_dtensor(model) and model.shape == leaf.shape and (leaf.shape or keys in live):
+            return sharded.split(stored.read(leaf), model)
+        if is_stored(leaf) and target is not None and is_dense(target):
+            leaf.read_into(target)
+            return target
+        return stored.read(leaf, _device_of(item, keys, notes))
+
+    def _read_sharded(self, saved: Sharded, model: Any, *, is_in_place: bool) -> Any:
+        if model is None or model.shape != saved.shape:  # Such as an optimizer's statistics for each row.
+            mesh = self._mesh if model is None else getattr(model, "device_mesh", None)
+            target = sharded.blank(saved, mesh)
+        else:
+            shard = None if self._resized else self._own.get("shards", {}).get(saved.key)
+            if shard is not None and is_dtensor(model) and sharded.fits(shard, saved, model):
+                return sharded.around(shard, model)
+            if not is_in_place:
+                target = torch.empty_like(model, dtype=saved.dtype)
+            else:
+                target = model.detach() if model.requires_grad else model
+        self._contents.fill(target, saved, self._old_rank)
+        return target
 
 
-def _sharded() -> Any:
-    from preempt.checkpoint import sharded
-
-    return sharded
-
-
-def _is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, Sharded | torch.Tensor)
+def _has_data(target: Any) -> bool:
+    return target is not None and address(target) != 0
 
 
 def _bytes(state: Any) -> int:
     """Of the tensors that have yet to be read."""
-    return sum(tensor.nbytes for tensor in tree.find(state, is_stand_in).values())
+    return sum(tensor.nbytes for tensor in tree.find(state, is_stored).values())
 
 
 def _live_tensors(item: Stateful) -> Tensors:
     """An object's tensors, under the keys that they have in its encoded state."""
     encoder = Encoder()
-    found = tree.find(expose(encoder.encode(item.name, item.peek())), _is_tensor)
-    return {keys: encoder.sharded[t.key] if isinstance(t, Sharded) else t for keys, t in found.items()}
+    found = tree.find(encoder.encode(item.name, item.peek(), item.open_levels), is_any_tensor)
+    return {keys: encoder.sharded[t.key] if type(t) is Sharded else t for keys, t in found.items()}
 
 
 def _device_of(item: Stateful, keys: tree.Keys, notes: dict[str, Any]) -> torch.device:
     if kind := notes["devices"].get(keys):
         return _device.at(kind, notes.get("device_distances", {}).get(keys, 0))
-    return item.home(keys) or torch.device("cpu")
+    return item.home(keys) or CPU
 
 
 def check_names(saved: list[str], tracked: list[str]) -> None:

@@ -27,7 +27,10 @@ from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.kinds import listed
 from preempt.checkpoint.loading import Load, check_names
 from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, Damaged, Manifest
+from preempt.checkpoint.mending import mend
+from preempt.checkpoint.pickles import gc_paused
 from preempt.checkpoint.saving import Hook, Save
+from preempt.checkpoint.sharing import EarlierCheckpoint
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 
@@ -72,7 +75,7 @@ class CheckpointManager:
         self._in_use = in_use
         self._newest: tuple[Path, int] | None = None
         self._folder, self._peers, self._keep, self._check_owner = folder, peers, keep, check_owner
-        self._arena = Arena()
+        self._arena, self._earlier = Arena(), EarlierCheckpoint()
         self._logged_no_room = self._logged_many_kept = False
         self._non_finite: tuple[int, str] | None = None  # The newest checkpoint's step, and such a weight.
 
@@ -87,7 +90,6 @@ class CheckpointManager:
         folder, peers = self._folder, self._peers
         of_frameworks = [name for name, item in tracked.items.items() if item.loads_pickles]
         unrestricted = listed([*pickled, *of_frameworks])
-        preflight.check_state(folder, peers, tracked)
         preflight.check_folder(folder, peers, unrestricted)
 
         def find() -> list[str]:
@@ -98,10 +100,15 @@ class CheckpointManager:
         names = run_together(
             peers, "list", f"could not read {folder}", on_rank_0=lambda _: storage.retry(find)
         )
+        preflight.check_state(folder, peers, tracked, will_load=bool(names))
         restored, damaged = None, {}
         for path in (folder / name for name in names):
-            if (damage := self._verify(path)) is None:
-                restored = self._load(path, tracked, unrestricted)
+            damage = self._verify(path)
+            if damage is not None and self._mend(path, tracked):
+                damage = self._verify(path)
+            if damage is None:
+                with gc_paused():
+                    restored = self._load(path, tracked, unrestricted)
                 break
             damaged[path] = damage
             if peers.rank == 0:
@@ -152,6 +159,16 @@ class CheckpointManager:
         )
         return found
 
+    def _mend(self, path: Path, tracked: Tracked) -> bool:
+        """Whether any damaged file could be written again."""
+
+        def work() -> bool:
+            self._check_owner()
+            return mend(path, tracked, self._peers.rank)
+
+        is_mended: bool = run_together(self._peers, "mend", f"could not mend {path}", work, any)
+        return is_mended
+
     def _load(self, path: Path, tracked: Tracked, unrestricted: str) -> Restored:
         peers, context = self._peers, f"could not resume from {path}, which is left as it is"
         read: list[tuple[Manifest, Load]] = []
@@ -168,6 +185,7 @@ class CheckpointManager:
         manifest, load = read[0]
         run_together(peers, "load", context, lambda: load.apply(spare))
         run_together(peers, "compare", context, load.verify, lambda ranks: _warn_of_mismatches(path, ranks))
+        self._earlier.replace_by(path, manifest.files)
         self._note_non_finite(manifest.info.get(NON_FINITE), manifest.step, path)
         if manifest.world_size != peers.size and peers.rank == 0:
             log.warning(
@@ -203,7 +221,8 @@ class CheckpointManager:
         """
         deadline, pauses = time.monotonic() + within_s, enumerate(storage.PAUSES_S, 1)
         while True:
-            began, save = time.monotonic(), Save(self._folder, self._peers, step, None, self._check_owner)
+            began = time.monotonic()
+            save = Save(self._folder, self._peers, step, None, self._check_owner, self._earlier)
             try:
                 save.take(tracked, private, hooks)
                 return self._commit(save, step, info)
@@ -232,7 +251,7 @@ class CheckpointManager:
         future: Future[Saved] = Future()
         future.set_running_or_notify_cancel()
         arena = self._arena if self._peers.any_thread else None
-        save = Save(self._folder, self._peers, step, arena, self._check_owner)
+        save = Save(self._folder, self._peers, step, arena, self._check_owner, self._earlier)
         info = json.loads(json.dumps(info))  # The caller's may change meanwhile.
 
         def commit() -> None:
@@ -295,10 +314,10 @@ class CheckpointManager:
 
     def check_room(self, tracked: Tracked) -> None:
         """After a step: raise if no checkpoint would fit on the disk. Only rank 0 raises, and none waits."""
-        total, largest_file = room.sizes(tracked)
+        sizes = room.sizes(tracked)
         if self._peers.rank == 0:
             present = len(storage.retry(lambda: folders.entries(self._folder)))
-            room.check(self._folder, total, largest_file, wanted=self._keep + 1 - present)
+            room.check(self._folder, sizes, present=present, keep=self._keep)
 
     def _prune_up_to(self, path: Path, step: int) -> None:
         self._newest = path, step

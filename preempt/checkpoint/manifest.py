@@ -10,16 +10,17 @@ from typing import Any
 import xxhash
 
 from preempt.checkpoint import storage
-from preempt.checkpoint.files import Checksum, Writer, checksum
+from preempt.checkpoint.files import Writer, checksum
+from preempt.checkpoint.sharing import Checksum
 from preempt.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2
 
 MANIFEST = "preempt-manifest.json"
-# A folder of our own, since `state.pt` is just what a user's hook would call its file.
+# A folder of our own, since `state` is just what a user's hook would call its file.
 OURS = "preempt"
-STATE = f"{OURS}/state.pt"
-SHARDED = f"{OURS}/sharded"
+STATE = f"{OURS}/state.bin"
+SHARD_INDEX = f"{OURS}/shards.json"
 KEEP = f"{OURS}/keep"
 """A checkpoint with this file is never moved or pruned, because the user has been given its path."""
 
@@ -33,7 +34,7 @@ FINAL = "final"
 
 
 def rank_file(rank: int) -> str:
-    return f"{OURS}/rank-{rank}.pt"
+    return f"{OURS}/rank-{rank}.bin"
 
 
 class Damaged(CheckpointError):
@@ -52,12 +53,13 @@ class Manifest:
     info: dict[str, Any]
     files: dict[str, Checksum]
     links: list[str]
+    format: int = FORMAT
 
     def write(self, folder: Path) -> None:
         # Through JSON first, so that the digest is of what a reader will see.
-        fields = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
-        with Writer(folder).open(MANIFEST) as sink:
-            sink.write(json.dumps({**fields, "xxh3_128": _digest(fields)}, indent=1).encode() + b"\n")
+        fields = json.loads(json.dumps(asdict(self)))
+        text = json.dumps({**fields, "xxh3_128": _digest(fields)}, indent=1)
+        Writer(folder).write(MANIFEST, [f"{text}\n".encode()])
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -80,7 +82,6 @@ class Manifest:
             raise _unreadable(path, error) from error
         if fields.pop("xxh3_128", None) != _digest(fields):
             raise Damaged(f"{path} does not match its checksum")
-        del fields["format"]
         return cls(**fields)
 
     def share(self, rank: int, size: int) -> list[str]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from preempt import _torch_private as private
 from preempt.checkpoint import tree
 from preempt.checkpoint.kinds import Module, Stateful, Tensors
-from preempt.checkpoint.refill import is_sole_owner
+from preempt.checkpoint.refill import Uses, is_sole_owner
 from preempt.errors import CheckpointError
 
 
@@ -28,6 +27,7 @@ class Optimizer(Stateful):
     """
 
     kind = "optimizer"
+    open_levels = 2
 
     def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
         super().__init__(name, obj)
@@ -78,7 +78,7 @@ class Optimizer(Stateful):
         is_moved = self._loads_as_torch_does and parameter is not None and keys[-1] != "step"
         return parameter.device if is_moved else None
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         state = (
             {keys: t for keys, t in live.items() if keys[0] == "state"} if self._loads_as_torch_does else {}
         )

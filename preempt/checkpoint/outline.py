@@ -8,14 +8,11 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from preempt import _torch_versions
-from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.transfer import as_bytes
 
 _RECORD = re.compile(rb"/data/(\d+)")
@@ -70,37 +67,3 @@ def outline(obj: object) -> list[bytes | torch.Tensor] | None:
             return None
         parts.append(as_bytes(storage))
     return [*parts, b"".join(recorder.written[-1])]
-
-
-class TensorFiles:
-    """The parts of many files with one tensor each. Tensors that are laid out alike share their headers."""
-
-    def __init__(self) -> None:
-        self._frames: dict[Hashable, tuple[bytes, bytes]] = {}
-
-    def parts(self, tensor: torch.Tensor) -> list[bytes | torch.Tensor]:
-        layout = _layout(tensor)
-        if (frame := self._frames.get(layout)) is not None:
-            return [frame[0], as_bytes(tensor.untyped_storage()), frame[1]]
-        if (parts := outline(tensor)) is None:
-            torch.save(tensor, buffer := io.BytesIO())
-            parts = [buffer.getvalue()]
-        _torch_versions.forget_saved_storages()
-        match parts:
-            case [bytes() as head, _, bytes() as tail] if layout is not None:
-                self._frames[layout] = head, tail
-        return parts
-
-
-def _layout(tensor: torch.Tensor) -> Hashable:
-    """All that a plain tensor's file holds beside its data. None for other tensors."""
-    if not is_plain(tensor):
-        return None
-    size = tensor.untyped_storage().nbytes()
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset(), size
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its type, sizes and storage say all about it."""
-    has_more = vars(tensor) or tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
-    return type(tensor) is torch.Tensor and is_dense(tensor) and not has_more

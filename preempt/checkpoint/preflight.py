@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-import io
 import shutil
 import socket
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from preempt._peers import Peers
 from preempt.checkpoint import folders, storage, trust
-from preempt.checkpoint.codec import decode, expose
 from preempt.checkpoint.collective import run_together
 from preempt.checkpoint.files import naming
-from preempt.checkpoint.outline import outline
+from preempt.checkpoint.pickles import gc_paused
 from preempt.checkpoint.saving import check_same_objects
 from preempt.checkpoint.state import Capture, Tracked
 from preempt.errors import CheckpointError
 
 
-class _NullFile(io.RawIOBase):
-    def write(self, data: Any) -> int:
-        return len(data)
+def check_state(folder: Path, peers: Peers, tracked: Tracked, *, will_load: bool) -> None:
+    """Collective: the ranks track the same names, and their state could be saved.
 
-
-def check_state(folder: Path, peers: Peers, tracked: Tracked) -> None:
-    """Collective: the ranks track the same names, and their state could be saved and loaded back."""
+    The state is not tried if a load is about to replace it. The load then looks at the new one.
+    """
 
     def work() -> list[list[str]]:
-        capture = Capture(tracked, None, trial=True)
-        everything = [capture.shared, capture.rank_state({})]
-        if outline(everything) is None:
-            torch.save(everything, _NullFile())  # type: ignore[arg-type]
-        decode(expose(everything))
-        return [sorted(tracked.items), sorted(capture.shared)]
+        if not will_load:
+            with gc_paused():
+                Capture(tracked, None, trial=True)
+        shared = [name for name, item in tracked.items.items() if not tracked.is_apart(name, item)]
+        return [sorted(tracked.items), sorted(shared)]
 
     run_together(peers, "trial", f"no checkpoint could be saved in {folder}", work, check_same_objects)
 

@@ -6,6 +6,7 @@ what the file system reports. That follows a quota on a folder or project, but n
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import resource
 from collections import Counter
@@ -17,26 +18,40 @@ import torch
 
 from preempt._log import log, size_text
 from preempt.checkpoint import tree
-from preempt.checkpoint.codec import is_dtensor
+from preempt.checkpoint.codec import is_dtensor, local_part
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.kinds import Stateful
+from preempt.checkpoint.refill import identity
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 
 
-def check(folder: Path, total: int, largest_file: int, wanted: int) -> None:
-    """Raise if one checkpoint of these `sizes` cannot be written, and warn if `wanted` of them cannot."""
+@dataclasses.dataclass
+class Sizes:
+    """Of one checkpoint, in bytes."""
+
+    total: int = 0
+    frozen: int = 0
+    """The part of `total` that a checkpoint may share with the one before it."""
+    largest_file: int = 0
+
+
+def check(folder: Path, sizes: Sizes, *, present: int, keep: int) -> None:
+    """Raise if the next checkpoint cannot be written, and warn if there is no room for `keep + 1`."""
     file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if file_limit != resource.RLIM_INFINITY and largest_file > file_limit:
+    if file_limit != resource.RLIM_INFINITY and sizes.largest_file > file_limit:
         raise CheckpointError(
-            f"a checkpoint has a file of at least {size_text(largest_file)}, but this process may write only "
-            f"{size_text(file_limit)} to a file, so every save would fail. Raise that limit with `ulimit -f`."
+            f"a checkpoint has a file of at least {size_text(sizes.largest_file)}, but this process may "
+            f"write only {size_text(file_limit)} to a file, so every save would fail. Raise that limit with "
+            "`ulimit -f`."
         )
-    free = _free_bytes(folder)
-    if free is None or total * max(wanted, 1) <= free:
+    free, wanted = _free_bytes(folder), max(keep + 1 - present, 1)
+    each_later = sizes.total - sizes.frozen
+    first = each_later if present else sizes.total
+    if free is None or first + (wanted - 1) * each_later <= free:
         return
-    facts = f"a checkpoint takes at least {size_text(total)}, and {folder} has {size_text(free)} free"
-    if total > free:
+    facts = f"a checkpoint takes at least {size_text(first)}, and {folder} has {size_text(free)} free"
+    if first > free:
         raise CheckpointError(
             f"{facts}, so every save would fail. Make room there, or set dir to a folder on another disk."
         )
@@ -53,29 +68,38 @@ def _free_bytes(folder: Path) -> int | None:
     return disk.f_frsize * (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail)
 
 
-def sizes(tracked: Tracked) -> tuple[int, int]:
-    """The bytes of a whole checkpoint, and of its largest file. Collective if a `state_dict` is.
+def sizes(tracked: Tracked) -> Sizes:
+    """Collective if a `state_dict` is.
 
     Call this after a step, since an optimizer such as Adam has no state before its first one.
     """
     seen: set[object] = set()
-    total, files = 0, Counter[str]()
+    found, files = Sizes(), Counter[str]()
+    weights = [(item.kind, weight) for item in tracked.items.values() for _, weight in item.weights()]
+    frozen = {identity(weight) for _, weight in weights if not weight.requires_grad}
+    trained = {identity(weight) for kind, weight in weights if kind == "optimizer"} - frozen
     for name, item in tracked.items.items():
         is_in_our_files = item.kind in ("module", "optimizer", "dict") and not item.needs_process_group
-        own_file = "this rank's" if name in tracked.per_rank or item.partitioned else "shared"
+        own_file = "this rank's" if tracked.is_apart(name, item) else "shared"
         for tensor in _saved_tensors(item, is_in_our_files=is_in_our_files):
             size = _new_bytes(tensor, seen)
-            total += size
-            if is_in_our_files and not is_dtensor(tensor):
+            found.total += size
+            if identity(tensor) in frozen:
+                found.frozen += size
+            if is_dtensor(tensor):
+                continue
+            is_never_shared = item.kind == "optimizer" or identity(tensor) in trained
+            if is_in_our_files and is_never_shared:
                 files[own_file] += size
-            elif not is_dtensor(tensor):  # A framework may split its files, but it does not split a tensor.
-                files["a framework's"] = max(files["a framework's"], size)
-    return total, max(files.values(), default=0)
+            else:  # These may be spread over several files, but no tensor is split.
+                found.largest_file = max(found.largest_file, size)
+    found.largest_file = max([found.largest_file, *files.values()])
+    return found
 
 
 def _saved_tensors(item: Stateful, *, is_in_our_files: bool) -> Iterable[Any]:
     if is_in_our_files:
-        return tree.find(item.get(), torch.is_tensor).values()
+        return tree.find(item.get(), torch.is_tensor, by_samples=True).values()
     # A framework may leave out frozen weights, and any other object may be slow to give its state.
     trained = [weight for _, weight in item.weights() if weight.requires_grad]
     parts = item.saved_parts() if trained else ()
@@ -85,7 +109,7 @@ def _saved_tensors(item: Stateful, *, is_in_our_files: bool) -> Iterable[Any]:
 
 def _new_bytes(tensor: Any, seen: set[object]) -> int:
     """Tensors that share their memory, such as tied weights, count once."""
-    local = tensor.to_local() if is_dtensor(tensor) else tensor
+    local = local_part(tensor)
     if not is_dense(local):
         return 0
     memory = local.untyped_storage()

@@ -5,7 +5,7 @@
    and decides whether the copies fit in memory.
 3. Write: rank 0 writes the state that the ranks share, and meanwhile sends its digests. The others write
    only what differs from it. In a background save the files go to memory first, and training goes on after
-   this stage.
+   this stage. Files of frozen weights are linked from the last checkpoint, if they are the same (`sharing`).
 4. Commit: each rank makes its files durable. Rank 0 then writes the manifest and renames the folder.
 
 Until that rename the checkpoint does not exist, so a kill at any stage leaves the last one in force.
@@ -22,24 +22,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from preempt import _threads
 from preempt._peers import Peers
-from preempt.checkpoint import folders, memory, tree, trust
+from preempt.checkpoint import folders, memory, sharded, tree, trust
 from preempt.checkpoint.arena import Arena
 from preempt.checkpoint.collective import describe, run_together
 from preempt.checkpoint.differences import Digests
 from preempt.checkpoint.files import Writer, checksum, sync
-from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, OURS, STATE, Manifest, rank_file
+from preempt.checkpoint.manifest import MANIFEST, NON_FINITE, OURS, Manifest
+from preempt.checkpoint.pickles import gc_paused
+from preempt.checkpoint.sharing import EarlierCheckpoint
 from preempt.checkpoint.state import Capture, Tracked
 from preempt.checkpoint.weights import first_non_finite
 from preempt.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from preempt.checkpoint.sharded import Shards
 
 Hook = Callable[[Path], None]
 Differences = dict[str, dict[tree.Keys, Any]]
@@ -55,13 +54,13 @@ class Save:
         step: int,
         arena: Arena | None,
         check_owner: Callable[[], None],
+        earlier: EarlierCheckpoint,
     ) -> None:
-        self._check_owner = check_owner
+        self._check_owner, self._earlier = check_owner, earlier
         self._folder, self._peers, self._step, self._arena = folder, peers, step, arena
         self._started = time.monotonic()
         self._staging: Path | None = None
         self._failure: Exception | None = None
-        self._shards: Shards | None = None
         self.in_background = arena is not None
         self.knows_weights = False
         self.non_finite: str | None = None
@@ -81,7 +80,7 @@ class Save:
         """Collective: run the hooks, then write the state, or copy it if this is a background save."""
         opened = self._run_together("open", lambda: memory.room(measure=self.in_background), self._open)
         self._staging = self._folder / opened["staging"]
-        self._writer = writer = Writer(self._staging)
+        self._writer = writer = Writer(self._staging, self._earlier)
         if self._arena is not None:
             # Nobody knows yet how much the hooks will write, so each rank gets an even share of its node.
             self._arena.reset()
@@ -91,7 +90,8 @@ class Save:
         def prepare() -> dict[str, Any]:
             errors = self._run([*(item.write_files for item in tracked.items.values()), *hooks])
             try:
-                captured.append(Capture(tracked, private))  # This may be a collective too.
+                with gc_paused():
+                    captured.append(Capture(tracked, private))  # This may be a collective too.
             except CheckpointError as error:
                 errors.append(error)
             if errors:
@@ -106,7 +106,8 @@ class Save:
             writer.hold_in(self._arena, max(self._arena.touched, self._need) + self._plan["slack"])
         else:
             writer.hold_in(None)
-        self._write(captured[0], tracked.weights())
+        with gc_paused():
+            self._write(captured[0], tracked.weights())
 
     def _open(self, rooms: list[memory.Room]) -> dict[str, Any]:
         self._rooms, self._hosts = rooms, [room["host"] for room in rooms]
@@ -139,18 +140,14 @@ class Save:
         return errors
 
     def _report(self, capture: Capture, names: list[str]) -> dict[str, Any]:
-        first = self._peers.rank == 0
-        size = capture.own_bytes + (capture.shared_bytes if first else 0)
-        if capture.sharded:
-            from preempt.checkpoint.sharded import Shards
-
-            self._shards = Shards(capture.sharded)
-            size += self._shards.bytes
-        self._need = size + (self._arena.used if self._arena is not None else 0)
+        self._need = 0
+        if self._arena is not None:
+            size = capture.size(with_shared=self._peers.rank == 0)
+            self._need = self._arena.used + max(size - self._earlier.shared_bytes, 0)
         return {
             "objects": [names, sorted(capture.shared)],
             "written": self._writer.names(),
-            "sharded": bool(capture.sharded),
+            "sharded": capture.has_shards,
             "growth": max(0, self._need - self._touched),
         }
 
@@ -198,25 +195,15 @@ class Save:
         else:
             inspect()
         try:
-            if self._shards is not None and self._writer.arena is not None:
-                try:
-                    self._shards.copy_to(self._writer.arena)
-                except MemoryError:
-                    self._writer.hold_in(None)
-                    self._write_shards()
+            if capture.has_shards:
+                capture.shards.report(self._writer, self._peers.rank)
             if first:
-                self._writer.save(capture.shared, STATE)
-            self._writer.save(
-                capture.rank_state({} if first else inspected.result()), rank_file(self._peers.rank)
-            )
+                capture.shared_archive().write(self._writer)
+            differences = {} if first else inspected.result()
+            capture.own_archive(self._peers.rank, differences).write(self._writer)
         except Exception as error:
             self._failure = error
         inspected.result()
-
-    def _write_shards(self) -> None:
-        shards, self._shards = self._shards, None
-        if shards is not None:
-            shards.write(self._writer, self._peers.rank)
 
     def _inspect(self, capture: Capture, weights: dict[str, torch.Tensor]) -> Differences:
         """Collective: read all of the state, and return where it differs from rank 0's."""
@@ -237,9 +224,8 @@ class Save:
             parts = [sums for sums, _ in reports]
             non_finite = next((name for _, name in reports if name), None)
             if self._sharding:
-                from preempt.checkpoint.sharded import index
-
-                index(writer := Writer(self._staging), self._sharding)
+                writer = Writer(self._staging)
+                sharded.index(writer, self._sharding)
                 parts.append(writer.finish())
             files = dict(sorted(item for part in parts for item in part.items()))
             facts = {**info, NON_FINITE: non_finite} if non_finite else info
@@ -256,6 +242,7 @@ class Save:
         name, size, self.non_finite = self._run_together(
             "commit", lambda: (self._finish(), self.non_finite), on_rank_0
         )
+        self._earlier.replace_by(self._folder / name, self._own_sums, self._writer.shared_bytes)
         return self._folder / name, size, time.monotonic() - self._started
 
     def _finish(self) -> dict[str, Any]:
@@ -263,8 +250,7 @@ class Save:
             raise self._failure
         folder, rank, to_read = self._writer.folder, self._peers.rank, self._plan["to_read"]
         self._writer.hold_in(None)
-        self._write_shards()
-        sums = self._writer.finish()
+        sums = self._own_sums = self._writer.finish()
         if rank in self._plan["syncers"]:
             for name in to_read:
                 sync(folder / name)

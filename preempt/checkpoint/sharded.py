@@ -1,244 +1,197 @@
-"""DTensors, through `torch.distributed.checkpoint`. Imported only when there are any: it is slow to load."""
+"""Saves DTensors in pieces, and fills tensors of any layout from those pieces.
+
+A piece is a box: the part of a tensor that one rank holds, with its offsets in the whole. Each rank writes
+its pieces to its own file, and rank 0 joins the ranks' lists of them into one index. To load, a rank copies
+what the stored boxes have in common with its own. None of this is a collective.
+
+`torch.distributed.checkpoint` works alike. But it plans over the process group, so it cannot run behind
+training, and it takes a millisecond for each tensor.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import enum
-import functools
-import gc
-import itertools
-import pickle
-import warnings
+import importlib
+import json
+import math
 import zlib
-from collections.abc import Iterator
-from pathlib import Path, PosixPath
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, WriteItem
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
-from preempt import _torch_private as private
 from preempt import _torch_versions
-from preempt.checkpoint import storage
-from preempt.checkpoint.arena import Arena
-from preempt.checkpoint.codec import Sharded
-from preempt.checkpoint.collective import describe
+from preempt.checkpoint import stored
+from preempt.checkpoint.codec import Sharded, is_dtensor, local_part
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.files import Writer, naming
-from preempt.checkpoint.lazy_files import LazyFiles, is_stand_in
-from preempt.checkpoint.manifest import SHARDED
-from preempt.checkpoint.outline import TensorFiles
+from preempt.checkpoint.manifest import OURS, SHARD_INDEX
 from preempt.errors import CheckpointError
 
-_LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
-_RECORDS = [
-    f"torch.distributed.checkpoint.{name}" for name in ("metadata", "planner", "storage", "filesystem")
-]
+Box = tuple[tuple[int, ...], torch.Tensor]
+"""The offsets of a part in the whole tensor, and that part."""
 
 
-class _MetadataUnpickler(pickle.Unpickler):
-    """The stock reader unpickles anything, which would undo `weights_only`."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch", "Size"):
-            return torch.Size
-        if module == "torch.serialization" and "layout" in name:  # The private function that finds a layout.
-            return _LAYOUTS.__getitem__
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        if module.startswith("pathlib") and name == "PosixPath":
-            return PosixPath
-        if module in _RECORDS and "." not in name:
-            found = super().find_class(module, name)
-            if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta):
-                return found
-        raise CheckpointError(f"the metadata of its shards refers to {module}.{name}, which is not loaded")
+class Piece(NamedTuple):
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+    open: Callable[[], Any]
+    """Gives the tensor, or a `Stored`."""
 
 
-@contextlib.contextmanager
-def _gc_paused() -> Iterator[None]:
-    """DCP's metadata is so many small objects that making it would set off a collection of the whole heap."""
-    with contextlib.ExitStack() as undo:
-        if gc.isenabled():
-            undo.callback(gc.enable)
-            gc.disable()
-        yield
+class Layouts:
+    """Tells which part of a tensor this rank holds. Asking torch is slow, and many tensors are alike."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[tuple[Any, ...], tuple[int, ...]] = {}
+
+    def boxes(self, tensor: Any) -> list[Box]:
+        if not is_dtensor(tensor):
+            return [((0,) * tensor.dim(), tensor)]
+        if tensor.device_mesh.get_coordinate() is None:
+            return []
+        local = local_part(tensor)
+        if not is_dense(local):  # A subclass may hold several boxes.
+            return _ask_torch(tensor)
+        layout = tensor.shape, tensor.placements, tensor.device_mesh
+        if layout not in self._offsets:
+            self._offsets[layout] = _ask_torch(tensor)[0][0]
+        return [(self._offsets[layout], local)]
 
 
-def _unpickle(path: Path) -> Any:
-    with path.open("rb") as file:
-        return _MetadataUnpickler(file).load()
+def _ask_torch(tensor: Any) -> list[Box]:
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
-
-class _Reader(FileSystemReader):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self.metadata_error: Exception | None = None
-        """Some releases of DCP drop it, and say only that there is no metadata."""
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return _unpickle(Path(self.path) / ".metadata")
-        except Exception as error:
-            self.metadata_error = error
-            raise
-
-    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
-        """Straight into the tensors. DCP's own reader makes two copies of each shard on the way."""
-        if any(item.type is not LoadItemType.TENSOR for item in plan.items):  # DCP would unpickle that item.
-            raise CheckpointError("the metadata of its shards names something that is no tensor")
-        if not private.SHARD_PLACES.available():
-            return super().read_data(plan, planner)
-        find = functools.cache(lambda name: storage.require_name(Path(self.path, name)))
-        with contextlib.closing(LazyFiles()) as files:
-            for item in plan.items:
-                name, span = private.where_shard_is(self.storage_data[item.storage_index])
-                shard = files.open_tensor(find(name), span)
-                for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
-                    if length != shard.shape[dim]:
-                        shard = shard.narrow(dim, start, length)
-                target = planner.resolve_tensor(item).detach()
-                if is_stand_in(shard) and is_dense(target):
-                    files.read_into(target, shard)
-                else:
-                    target.copy_(files.read(shard))
-                planner.commit_tensor(item, target)
-        done: torch.futures.Future[None] = torch.futures.Future()
-        done.set_result(None)
-        return done
-
-
-def _report(writer: Writer, rank: int) -> Path:
-    # A file, since on a thousand ranks these add up to more than the store carries.
-    return writer.folder / SHARDED / f"report-{rank}"
+    planner = DefaultSavePlanner(flatten_state_dict=False)
+    planner.set_up_planner({"tensor": tensor})
+    items: list[Any] = planner.create_local_plan().items
+    with torch.no_grad():
+        return [(tuple(each.index.offset), planner.lookup_object(each.index).detach()) for each in items]
 
 
 def _is_writer(key: str, tensor: Any) -> bool:
     """Whether this rank is the one, among those with the same shard, that writes it."""
-    # Replicas take turns. A wholly replicated tensor may be a metric that only the first rank keeps.
-    mesh, whole = tensor.device_mesh, all(how.is_replicate() for how in tensor.placements)
-    turn = 0 if whole else zlib.crc32(key.encode())
-    if (coordinate := mesh.get_coordinate()) is None:
+    mesh = tensor.device_mesh
+    replicated = [dim for dim, how in enumerate(tensor.placements) if how.is_replicate()]
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
         return False
-    return all(
-        coordinate[i] == turn % mesh.size(i) for i, how in enumerate(tensor.placements) if how.is_replicate()
-    )
+    # Replicas take turns. A wholly replicated tensor may be a metric that only the first rank keeps.
+    turn = 0 if len(replicated) == mesh.ndim else zlib.crc32(key.encode())
+    return all(coordinate[dim] == turn % mesh.size(dim) for dim in replicated)
 
 
-class Shards(DefaultSavePlanner):
-    """The shards that one rank writes.
-
-    `dcp.save` would do, but it plans over the process group, so it has to run on the training thread, and
-    takes a millisecond a tensor there. Here the ranks write on their own, and `index` joins their plans.
-    """
+class Shards:
+    """The pieces that one rank writes, of the DTensors that it has by key."""
 
     def __init__(self, tensors: dict[str, Any]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._tensors = {key: tensor for key, tensor in tensors.items() if _is_writer(key, tensor)}
+        layouts = Layouts()
+        self.boxes = {
+            key: [(offsets, _by_itself(part)) for offsets, part in layouts.boxes(tensor) if part.numel()]
+            for key, tensor in tensors.items()
+            if _is_writer(key, tensor)
+        }
         self._sizes = {key: tensor.numel() for key, tensor in tensors.items()}
-        with torch.no_grad():
-            self._data = {key: tensor.to_local().detach() for key, tensor in self._tensors.items()}
-        self.bytes = sum(data.numel() * data.element_size() for data in self._data.values())
 
-    def copy_to(self, arena: Arena) -> None:
-        """Changes nothing if it raises `MemoryError`."""
-        self._data = {key: arena.clone(data) for key, data in self._data.items()}
+    def tensors(self) -> list[torch.Tensor]:
+        return [part for boxes in self.boxes.values() for _, part in boxes]
 
-    def resolve_data(self, write_item: WriteItem) -> Any:
-        return self._data[write_item.index.fqn]
-
-    def write(self, writer: Writer, rank: int) -> None:
-        self.set_up_planner(self._tensors)
-        (writer.folder / SHARDED).mkdir(parents=True, exist_ok=True)
-        plan, results = self.create_local_plan(), list[Any]()
-        if private.SHARD_PLACES.available():
-            with writer.open(f"{SHARDED}/__{rank}_0.distcp") as sink:
-                sink.write_parts(self._parts(plan, sink.path.name, results))
-        else:
-            # Without copying ahead, DCP stays away from the GPU's streams, as a background thread must.
-            files = FileSystemWriter(writer.folder / SHARDED, per_thread_copy_ahead=0)
-            # It names a rank's file after the position of its plan.
-            numbered = files.prepare_global_plan([*[SavePlan([])] * rank, plan])[rank]
-            results = files.write_data(numbered, self).wait()
-            for path in (writer.folder / SHARDED).glob(f"__{rank}_*"):
-                writer.adopt(f"{SHARDED}/{path.name}")
-        with naming(_report(writer, rank)):
-            _report(writer, rank).write_bytes(pickle.dumps((plan.items, results, self._sizes)))
-
-    def _parts(self, plan: SavePlan, file: str, results: list[Any]) -> Iterator[bytes | torch.Tensor]:
-        """A file as DCP's writer makes it. That one keeps a host copy of every shard until it has ended."""
-        files, offset = TensorFiles(), 0
-        for item in plan.items:
-            shard = self.resolve_data(item)
-            if is_dense(shard) and shard.untyped_storage().nbytes() != shard.nbytes:
-                shard = shard.clone()  # Else all of the storage that it views would be saved.
-            parts = files.parts(shard)
-            length = sum(map(len, parts))
-            results.append(WriteResult(item.index, length, private.shard_place(file, offset, length)))
-            offset += length
-            yield from parts
+    def report(self, writer: Writer, rank: int) -> None:
+        """For `index`. In a file, since on a thousand ranks these add up to more than the store carries."""
+        places = {key: [(at, part.shape) for at, part in boxes] for key, boxes in self.boxes.items()}
+        path = _report(writer, rank)
+        with naming(path):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps([self._sizes, places]))
 
 
-@_gc_paused()
+def _by_itself(part: torch.Tensor) -> torch.Tensor:
+    """A storage is saved whole, so a view of a larger one gets a storage of its own."""
+    if not is_dense(part) or part.untyped_storage().nbytes() == part.nbytes:
+        return part
+    if not part.is_contiguous() or part.is_conj() or part.is_neg():
+        return part.clone()
+    start = int(part.storage_offset()) * part.element_size()
+    same_memory = part.untyped_storage()[start : start + part.nbytes]
+    return part.new_empty(0).set_(same_memory, 0, part.shape, part.stride())
+
+
+def _report(writer: Writer, rank: int) -> Path:
+    return writer.folder / OURS / f"report-{rank}"
+
+
 def index(writer: Writer, ranks: list[int]) -> None:
-    """Write DCP's metadata, once `ranks` have written their shards."""
-    items, results, sizes = zip(*(_unpickle(_report(writer, rank)) for rank in ranks), strict=True)
-    missing = {key: size for part in sizes for key, size in part.items()}
-    for item in itertools.chain(*items):
-        missing[item.index.fqn] -= item.tensor_data.chunk.sizes.numel()
-    if incomplete := [key for key, size in missing.items() if size > 0]:
-        raise CheckpointError(f"the DTensor {incomplete[0]} is not tracked on all ranks of its mesh")
-    planner = DefaultSavePlanner()
-    planner.set_up_planner({}, is_coordinator=True)
-    plans = [SavePlan(part, planner_data={i.index.fqn: (i.index.fqn,) for i in part}) for part in items]
-    FileSystemWriter(writer.folder / SHARDED).finish(planner.create_global_plan(plans)[1], list(results))
-    writer.adopt(f"{SHARDED}/.metadata")
+    """Write where each piece is, once `ranks` have made their reports."""
+    sizes: dict[str, int] = {}
+    pieces: dict[str, list[Any]] = defaultdict(list)
     for rank in ranks:
+        its_sizes, places = json.loads(_report(writer, rank).read_text())
         _report(writer, rank).unlink()
+        sizes |= its_sizes
+        for key, boxes in places.items():
+            pieces[key] += [(rank, number, *box) for number, box in enumerate(boxes)]
+    for key, size in sizes.items():
+        if sum(math.prod(shape) for *_, shape in pieces[key]) < size:
+            raise CheckpointError(f"the DTensor {key} is not tracked on all ranks of its mesh")
+    writer.write(SHARD_INDEX, [json.dumps(pieces).encode()])
 
 
-@_gc_paused()
-def load(tensors: dict[str, Any], checkpoint: Path) -> None:
-    """Fill each tensor with this rank's part of the one saved under its key. Not a collective."""
-    reader = _Reader(checkpoint / SHARDED)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            _torch_versions.load_shards(tensors, reader)
-    except CheckpointException as error:  # It is no `Exception`, so `run_together` would not pass it on.
-        cause = reader.metadata_error or next(iter(error.failures.values()))[0]
-        raise CheckpointError(describe(cause)) from cause
+def fill(box: Box, pieces: Iterable[Piece]) -> int:
+    """Copy into `box` what the pieces have of it, and return the number of those elements."""
+    offsets, target = box
+    count = 0
+    for piece in pieces:
+        starts = list(map(max, offsets, piece.offsets))
+        sides = zip(offsets, target.shape, piece.offsets, piece.shape, starts, strict=True)
+        lengths = [min(mine + size, its + length) - start for mine, size, its, length, start in sides]
+        if min(lengths, default=1) <= 0:
+            continue
+        source = _narrowed(piece.open(), piece.offsets, starts, lengths)
+        part = _narrowed(target, offsets, starts, lengths)
+        if stored.is_stored(source) and is_dense(part):
+            source.read_into(part)
+        else:
+            part.copy_(stored.read(source))
+        count += math.prod(lengths)
+    return count
 
 
-def blank(saved: Sharded, mesh: Any) -> torch.Tensor:
+def _narrowed(tensor: Any, offsets: tuple[int, ...], starts: list[int], lengths: list[int]) -> Any:
+    for dim, length in enumerate(lengths):
+        if length != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, starts[dim] - offsets[dim], length)
+    return tensor
+
+
+def _dtensors() -> Any:
+    """Imported only when there are any, since that takes most of a second."""
+    return importlib.import_module("torch.distributed.tensor")
+
+
+def blank(saved: Sharded, mesh: Any) -> Any:
     """An empty tensor to load `saved` into: sharded as it was if `mesh` allows, and whole without a mesh."""
     if mesh is None:
-        return torch.empty(saved.shape, dtype=saved.dtype)
+        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+    module = _dtensors()
     dims = saved.placements if len(saved.placements) == mesh.ndim else [None] * mesh.ndim
-    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-    return empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
+    placements = [module.Replicate() if dim is None else module.Shard(dim) for dim in dims]
+    return module.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
 
 
 def fits(shard: torch.Tensor, saved: Sharded, model: Any) -> bool:
     """Whether `model` is laid out as the tensor was of which this rank saved `shard`."""
     dims = tuple(getattr(how, "dim", None) for how in model.placements)
-    return dims == saved.placements and shard.shape == model.detach().to_local().shape
+    return dims == saved.placements and shard.shape == local_part(model).shape
 
 
-def around(shard: torch.Tensor, model: Any) -> torch.Tensor:
-    """A DTensor like `model`, with `shard` as this rank's part. Not a collective."""
-    return DTensor.from_local(
+def around(shard: torch.Tensor, model: Any) -> Any:
+    """A DTensor like `model`, with `shard` as this rank's part."""
+    return _dtensors().DTensor.from_local(
         shard.to(model.device), model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )
 
 
-def split(whole: torch.Tensor, model: Any) -> torch.Tensor:
-    """This rank's part of a tensor that was saved whole, laid out like `model`. Not a collective."""
-    part: torch.Tensor = _torch_versions.split_locally(whole, model.device_mesh, model.placements)
-    return part
+def split(whole: torch.Tensor, model: Any) -> Any:
+    """This rank's part of a tensor that was saved whole, laid out like `model`."""
+    return _torch_versions.split_locally(whole, model.device_mesh, model.placements)

@@ -7,20 +7,29 @@ values with rank 0's, and write the values that differ to files of their own.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from preempt import _device
 from preempt.checkpoint import tree
-from preempt.checkpoint.codec import Encoder
+from preempt.checkpoint.archive import Address, Archive, Groups, address_of
+from preempt.checkpoint.codec import Encoder, local_part
 from preempt.checkpoint.collective import describe
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.kinds import Stateful
+from preempt.checkpoint.manifest import STATE, rank_file
 from preempt.checkpoint.marks import PerRank
+from preempt.checkpoint.packing import LARGE_BYTES
+from preempt.checkpoint.sharded import Shards
 from preempt.checkpoint.wrappers import adapt
 from preempt.errors import CheckpointError
+
+_SHARED_BYTES = 1 << 20  # Less than this is quicker to write again than to give a file of its own.
 
 
 class Tracked:
@@ -39,6 +48,10 @@ class Tracked:
 
     def add_extra(self, item: Stateful) -> None:
         self.extras[item.name] = item
+
+    def is_apart(self, name: str, item: Stateful) -> bool:
+        """Whether each rank saves its own state of this object, without comparing it to rank 0's."""
+        return name in self.per_rank or item.partitioned
 
     def only(self, names: Collection[str]) -> Tracked:
         part = Tracked({})
@@ -60,7 +73,7 @@ class Tracked:
             yield from (weight for _, weight in item.weights() if not torch.nn.parameter.is_lazy(weight))
             if item.kind == "dict":
                 with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
-                    yield from tree.find(item.get(), torch.is_tensor).values()
+                    yield from tree.find(item.get(), torch.is_tensor, by_samples=True).values()
 
     def weights(self) -> dict[str, torch.Tensor]:
         """The tensors that are being trained, each under its best name."""
@@ -75,24 +88,27 @@ class Capture:
     """One rank's state, encoded, and still sharing its tensors with the objects."""
 
     def __init__(self, tracked: Tracked, private: Any, *, trial: bool = False) -> None:
-        self._tracked = tracked
         self.shared: dict[str, Any] = {}  # What all ranks should have alike.
         self._own: dict[str, Any] = {}
         self._notes: dict[str, Any] = {}
         self._whole_shards: dict[str, torch.Tensor] = {}
-        common, own = Encoder(), Encoder()
+        self._encoders = common, own = Encoder(), Encoder()
+        self._tracked = tracked
+        self._may_stay: dict[str, list[torch.Tensor]] = {}
         for name, item in (tracked.items | tracked.extras).items():
             try:
                 state = item.peek() if trial else item.get()
             except Exception as error:
                 raise CheckpointError(f"the state of {name} could not be taken: {describe(error)}") from error
-            apart = name in tracked.per_rank or item.partitioned
-            home, encoder = (self._own, own) if apart else (self.shared, common)
-            known = set(encoder.sharded)
-            home[name] = encoder.encode(name, state)
-            for key in () if item.fills_in_place else encoder.sharded.keys() - known:
-                # DCP would give a subclass, such as 8-bit moments, back as a plain tensor.
-                if not is_dense(shard := encoder.sharded[key].detach().to_local()):
+            home, encoder = (self._own, own) if tracked.is_apart(name, item) else (self.shared, common)
+            tensors_before, shards_before = len(encoder.tensors), len(encoder.sharded)
+            home[name] = encoder.encode(name, state, item.open_levels)
+            shards = {key: local_part(each) for key, each in list(encoder.sharded.items())[shards_before:]}
+            if item.kind != "optimizer":
+                self._may_stay[name] = [*encoder.tensors[tensors_before:], *shards.values()]
+            for key, shard in () if item.fills_in_place else shards.items():
+                # From its pieces, a subclass such as 8-bit moments would come back as a plain tensor.
+                if not is_dense(shard):
                     self._whole_shards[key] = own.encode(key, shard)
             self._notes[name] = {
                 "kind": item.kind,
@@ -101,23 +117,65 @@ class Capture:
                 **item.describe(),
             }
         self._private = own.encode("the guard's own state", private)
-        self.sharded = common.sharded | own.sharded
-        self.on_cpu = common.on_cpu
-        self.shared_bytes, self.own_bytes = common.bytes, own.bytes
+        self.has_shards = bool(common.sharded or own.sharded)
+        self.shards = Shards(common.sharded | own.sharded)
+        self.on_cpu = all(tensor.is_cpu for tensor in common.tensors)
 
-    def rank_state(self, differences: dict[str, dict[tree.Keys, Any]]) -> dict[str, Any]:
-        """The contents of this rank's own file."""
-        return {
+    def size(self, *, with_shared: bool) -> int:
+        """About the bytes that this rank writes, if its shared state equals rank 0's."""
+        encoders = self._encoders if with_shared else self._encoders[1:]
+        sizes: dict[object, int] = {}
+        for tensor in itertools.chain(self.shards.tensors(), *(each.tensors for each in encoders)):
+            if is_dense(tensor):
+                sizes[address_of(tensor)] = tensor.untyped_storage().nbytes()
+            else:
+                sizes[id(tensor)] = tensor.numel() * tensor.element_size()
+        return sum(sizes.values()) + sum(each.packed_bytes for each in encoders)
+
+    def shared_archive(self) -> Archive:
+        return Archive(STATE, self.shared, self._groups)
+
+    def own_archive(self, rank: int, differences: dict[str, dict[tree.Keys, Any]]) -> Archive:
+        contents = {
             "objects": self._own,
             "differences": differences,
             "notes": self._notes,
             "private": self._private,
-            **({"shards": self._whole_shards} if self._whole_shards else {}),
+            "pieces": self.shards.boxes,
+            "shards": self._whole_shards,
         }
+        return Archive(rank_file(rank), contents, self._groups)
+
+    @functools.cached_property
+    def _groups(self) -> Groups:
+        """The large tensors that no optimizer trains. A wrong guess here costs only time."""
+        large = {name: _large_storages(tensors) for name, tensors in self._may_stay.items()}
+        if not any(large.values()):
+            return {}
+        roles: dict[Address, str] = {}
+        for item in sorted(self._tracked.items.values(), key=lambda item: item.kind == "optimizer"):
+            weights = [weight for _, weight in item.weights() if not torch.nn.parameter.is_lazy(weight)]
+            roles |= dict.fromkeys(_large_storages(map(local_part, weights)), "weight")
+            trainable = _large_storages(local_part(weight) for weight in weights if weight.requires_grad)
+            roles |= dict.fromkeys(trainable, "trained" if item.kind == "optimizer" else "trainable")
+        groups: dict[Hashable, dict[Address, int]] = defaultdict(dict)
+        for name, storages in large.items():
+            for address, size in storages.items():
+                if roles.get(address) != "trained":
+                    groups[name, roles.get(address)][address] = size
+        worth_a_file = {group: each for group, each in groups.items() if sum(each.values()) >= _SHARED_BYTES}
+        return {address: group for group, storages in worth_a_file.items() for address in storages}
+
+
+def _large_storages(tensors: Iterable[torch.Tensor]) -> dict[Address, int]:
+    large = (each for each in tensors if is_dense(each) and each.nbytes >= LARGE_BYTES)
+    return {address_of(each): each.nbytes for each in large}
 
 
 def _devices(item: Stateful, state: Any) -> dict[str, Any]:
     """Where the tensors are that a load would not put there by itself."""
+    if _device.accelerator() is None:
+        return {"devices": {}}
     devices = {keys: tensor.device for keys, tensor in tree.find(state, torch.is_tensor).items()}
     apart = {keys: device for keys, device in devices.items() if item.home(keys) not in (None, device)}
     distances = {keys: far for keys, device in apart.items() if (far := _device.distance(device))}

@@ -6,17 +6,33 @@ stream, so they come after the work that it has queued.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
 CHUNK = 8 << 20
+_HEADER_BYTES = 4096
+
+Part = bytes | memoryview | torch.Tensor
+"""A stretch of a file. A tensor is flat, and of bytes."""
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def host_memory(address: int, size: int) -> memoryview:
+    """The caller must keep the tensor alive. A view through NumPy would take five times as long to make."""
+    return memoryview(_byte_array(size).from_address(address)).cast("B") if size else memoryview(bytearray())
+
+
+@functools.lru_cache(maxsize=1024)
+def _byte_array(size: int) -> Any:
+    return ctypes.c_ubyte * size
 
 
 def _view(data: torch.Tensor) -> memoryview:
@@ -40,15 +56,16 @@ class Transfer:
             torch.accelerator.current_stream(self._copying_on).synchronize()
             self._copying_on = None
 
-    def to_host(self, parts: Iterable[bytes | torch.Tensor]) -> Iterator[bytes | memoryview]:
+    def to_host(self, parts: Iterable[Part]) -> Iterator[bytes | memoryview]:
         """The same bytes, in order. Each piece is good until the next is asked for."""
         waiting: list[bytes | memoryview] = []
         for part in parts:
-            if isinstance(part, bytes):
+            if waiting and isinstance(part, bytes) and len(part) < _HEADER_BYTES:
                 waiting.append(part)
-            elif part.is_cpu:
+            elif not isinstance(part, torch.Tensor) or part.is_cpu:
                 self._wait()
-                yield from (*waiting, _view(part))
+                yield from waiting
+                yield _view(part) if isinstance(part, torch.Tensor) else part
                 waiting = []
             else:
                 for chunk in part.split(CHUNK):
@@ -60,12 +77,12 @@ class Transfer:
         self._wait()
         yield from waiting
 
-    def fill(self, target: torch.Tensor, read_into: Callable[[memoryview], None]) -> None:
-        if target.is_cpu:
-            return read_into(_view(target))
+    def fill(self, target: torch.Tensor, read_into: Callable[[memoryview, int], None]) -> None:
+        """For a tensor on a device. `read_into` is also told how many bytes have been read before."""
         try:
-            for chunk in target.split(CHUNK):
-                read_into(_view(buffer := next(self._buffers)[: len(chunk)]))
+            for number, chunk in enumerate(target.split(CHUNK)):
+                buffer = next(self._buffers)[: len(chunk)]
+                read_into(_view(buffer), number * CHUNK)
                 self._wait()
                 chunk.copy_(buffer, non_blocking=True)
                 self._copying_on = chunk.device

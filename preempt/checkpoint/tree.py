@@ -10,8 +10,11 @@ from preempt import _torch_private as private
 
 Keys = tuple[Any, ...]
 
-BRANCHES = (dict, OrderedDict, list, tuple)
+BRANCHES = frozenset({dict, OrderedDict, list, tuple})
 PRIMITIVES = frozenset({type(None), bool, int, float, complex, str})
+LONG = 256
+"""A container with more items is not walked item by item, if that can be avoided."""
+_SAMPLES = 32
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:
@@ -23,6 +26,8 @@ def like(node: Any, values: Iterable[Any]) -> Any:
     if not isinstance(node, dict):
         return type(node)(values)
     new = type(node)(zip(node, values, strict=True))
+    if type(node) is dict:
+        return new
     if (versions := private.layer_versions(node)) is not None:
         private.set_layer_versions(new, versions)
     return new
@@ -50,40 +55,56 @@ def leaves(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
         yield keys, node
 
 
-def replace(node: Any, values: dict[Keys, Any], keys: Keys = ()) -> Any:
-    """A copy of the branches of `node`, with `values` at their keys."""
-    if keys in values:
-        return values[keys]
-    if not values or not is_branch(node):
+def replace(node: Any, values: dict[Keys, Any], depth: int = 0) -> Any:
+    """A copy of the branches of `node`, with `values` at their keys. Of those, `depth` lead to `node`."""
+    if not values:
         return node
+    here: dict[Any, Any] = {}
     below: dict[Any, dict[Keys, Any]] = {}
-    for path, value in values.items():
-        below.setdefault(path[len(keys)], {})[path] = value
-    return like(
-        node,
-        (
-            replace(child, below[key], (*keys, key)) if key in below else child
-            for key, child in children(node)
-        ),
-    )
+    for keys, value in values.items():
+        if len(keys) == depth:
+            return value
+        if len(keys) == depth + 1:
+            here[keys[depth]] = value
+        else:
+            below.setdefault(keys[depth], {})[keys] = value
+    if type(node) not in BRANCHES:
+        return node
+    for key, child in children(node):
+        if key in below and key not in here:
+            here[key] = replace(child, below[key], depth + 1)
+    return like(node, [here.get(key, child) for key, child in children(node)])
 
 
-def find(node: Any, wanted: Callable[[Any], bool]) -> dict[Keys, Any]:
-    """The leaves that are `wanted`, which no plain value is."""
+def find(node: Any, wanted: Callable[[Any], bool], *, by_samples: bool = False) -> dict[Keys, Any]:
+    """The leaves that are `wanted`, which no plain value is.
+
+    `by_samples` passes over a long list if a sample of its items has no such leaf.
+    """
+    if type(node) not in BRANCHES:
+        return {(): node} if wanted(node) else {}
     found: dict[Keys, Any] = {}
-    _search(node, (), wanted, found)
+    _search(node, (), wanted, by_samples, found)
     return found
 
 
 # A closure that calls itself is a reference cycle, and would keep the tensors until a garbage collection.
-def _search(node: Any, keys: Keys, wanted: Callable[[Any], bool], found: dict[Keys, Any]) -> None:
-    if type(node) not in BRANCHES:
-        if wanted(node):
-            found[keys] = node
-    elif not is_flat(node):
-        for key, child in children(node):
-            if type(child) not in PRIMITIVES:
-                _search(child, (*keys, key), wanted, found)
+def _search(
+    node: Any, keys: Keys, wanted: Callable[[Any], bool], by_samples: bool, found: dict[Keys, Any]
+) -> None:
+    if len(node) > LONG:
+        if by_samples and not isinstance(node, dict):
+            sample = [*node[:: len(node) // _SAMPLES], node[-1]]
+            if not find(sample, wanted, by_samples=True):
+                return
+        elif is_flat(node):
+            return
+    for key, child in children(node):
+        cls = type(child)
+        if cls in BRANCHES:
+            _search(child, (*keys, key), wanted, by_samples, found)
+        elif cls not in PRIMITIVES and wanted(child):
+            found[(*keys, key)] = child
 
 
 def spell(keys: Keys) -> str:

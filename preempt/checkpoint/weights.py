@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from preempt import _torch_private as private
-from preempt.checkpoint.codec import is_dtensor
+from preempt.checkpoint.codec import local_part
 from preempt.checkpoint.digests import is_dense
 
 
@@ -17,10 +17,8 @@ def local_data(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The plain floating-point tensors that hold this rank's part of a weight."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return
-    data = tensor.detach()
-    if is_dtensor(data):
-        yield from local_data(data.to_local())  # type: ignore[attr-defined]
-    elif not is_dense(data):
+    data = local_part(tensor).detach()
+    if not is_dense(data):
         for inner in (private.wrapped_tensors(data) or [()])[0]:
             yield from local_data(inner)
     elif data.is_complex():

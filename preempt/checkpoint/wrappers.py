@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class FullyShardedModule(Module):
     needs_process_group = True
     _ranks: int | None = None
     """Among which `get` last found it split. None if it is whole or of DTensors, which fit any number."""
+    _split_shapes: Mapping[str, tuple[int, ...]] = {}
+    """The whole shape of each weight of which `get` last found some rows, for `preempt.load`."""
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
@@ -51,13 +53,15 @@ class FullyShardedModule(Module):
             state = super().get()
         is_split = any(map(_is_sharded, state.values()))
         self._ranks = torch.distributed.get_world_size() if is_split else None
+        rows = {key: each for key, each in state.items() if _is_sharded(each) and "flat_param" not in key}
+        self._split_shapes = {key: tuple(each.size()) for key, each in rows.items()}
         return tree.like(state, map(_own_part, state.values()))
 
     def saved_parts(self) -> Iterable[Any]:
         return [self.obj]
 
     def describe(self) -> dict[str, Any]:
-        return {"ranks_with_shards": self._ranks} if self._ranks else {}
+        return {"ranks_with_shards": self._ranks, "split_shapes": self._split_shapes} if self._ranks else {}
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         self.get()
@@ -193,4 +197,4 @@ def adapt(name: str, obj: Any, others: Collection[Stateful], given: Collection[A
     if isinstance(obj, torch.optim.Optimizer):
         return Optimizer(name, obj, others)
     methods = [getattr(obj, method, None) for method in ("state_dict", "load_state_dict")]
-    return Stateful(name, obj) if all(map(callable, methods)) else Dict(name, obj, others)
+    return Stateful(name, obj) if all(map(callable, methods)) else Dict(name, obj)

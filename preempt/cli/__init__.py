@@ -25,6 +25,7 @@ _COMMANDS = {
     "status": "show what happened to a run",
     "save": "ask a running job for a checkpoint",
     "stop": "ask a running job to save and stop",
+    "export": "write a checkpoint's weights to a safetensors file",
 }
 
 

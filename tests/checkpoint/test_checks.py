@@ -134,7 +134,7 @@ def test_a_save_that_sees_no_weights_does_not_make_a_step_finite(tmp_path):
     run, weight = Run(tmp_path, keep=1), nn.Parameter(torch.ones(2))
     for step in (1, 2):
         tracked = Tracked({})
-        tracked.add_extra(Dict("found", {"w": weight}, []))
+        tracked.add_extra(Dict("found", {"w": weight}))
         run.manager.save(tracked, step=step, info={}, private=None, hooks=[])
         weight.data[0] = torch.nan
     (run := Run(tmp_path, keep=1)).restore()

@@ -14,6 +14,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
+import preempt
+from preempt.checkpoint import packing
 from preempt.checkpoint.codec import decode
 from preempt.errors import CheckpointError
 
@@ -63,14 +65,25 @@ VALUES = [
 ]
 
 
+def can_pack(value):
+    try:
+        packing.pack(value)
+    except packing.Unpackable:
+        return False
+    return True
+
+
 @pytest.mark.filterwarnings("ignore:.*[Ss]parse")
-def test_what_people_keep_comes_back_with_its_type(run):
-    assert run.restore(state={"value": VALUES}) is None
-    saved = run.save(1, state={"value": VALUES})
-    assert "state" in torch.load(saved.path / "preempt/state.pt", weights_only=True)
-    for before, after in zip(VALUES, run.value(), strict=True):
-        assert type(after) is type(before)
-        assert repr(after) == repr(before)
+@pytest.mark.parametrize("padding", [0, 1000], ids=["walked", "packed"])
+def test_what_people_keep_comes_back_with_its_type(run, padding):
+    values = [*(each for each in VALUES if not padding or can_pack(each)), *[None] * padding]
+    assert len(values) >= len(VALUES) + padding - 4
+    assert run.restore(state={"value": values}) is None
+    saved = run.save(1, state={"value": values})
+    for found in (run.value(), preempt.load(saved.path, "state")["value"]):
+        for before, after in zip(values, found, strict=True):
+            assert type(after) is type(before)
+            assert repr(after) == repr(before)
 
 
 def test_generators_go_on_where_they_were(run):
@@ -118,9 +131,20 @@ def test_state_that_would_not_load_is_reported_at_the_start_and_never_committed(
     assert run.names() == []
 
 
-def test_what_only_torch_objects_to_is_reported_at_the_start(run):
-    with pytest.raises(CheckpointError, match="different types"):
-        run.restore(state={"a": SHARED, "b": SHARED.view(torch.int32)})
+def test_an_unsavable_item_of_a_long_list_is_named(run):
+    with pytest.raises(CheckpointError, match=r"state\['a'\]\[1000\] is a .*Opaque"):
+        run.save(1, state={"a": [*range(1000), Opaque()]})
+
+
+def test_views_of_one_storage_keep_their_layouts_and_share_it_again(run):
+    base, turned = torch.rand(6, 4), torch.rand(4, 3, dtype=torch.complex64).conj()
+    views = [base, base.view(torch.int32), base[3:].t(), base[::2], base[0, 0], turned, turned.imag]
+    run.save(1, state={"value": [*views, torch.empty(0), torch.empty(0)]})
+    *found, empty, other_empty = run.value()
+    torch.testing.assert_close(found, views, rtol=0, atol=0)
+    assert [each.stride() for each in found[:6]] == [each.stride() for each in views[:6]]
+    assert len({each.untyped_storage().data_ptr() for each in found[:5]}) == 1
+    assert empty.resize_(2).data_ptr() != other_empty.resize_(2).data_ptr()
 
 
 def test_a_type_that_the_user_allowed_is_accepted(run):

@@ -1,4 +1,4 @@
-"""Checkpoints that earlier versions wrote still load, and the manual's recipes read them."""
+"""Checkpoints that earlier versions wrote still load, and the manual's recipe reads them."""
 
 import json
 import pickle
@@ -10,12 +10,16 @@ import numpy as np
 import pytest
 import torch
 import xxhash
+from safetensors.torch import load_file
 
+import preempt
 from preempt import per_rank
-from preempt.checkpoint import sharded
+from preempt.checkpoint import format1
 from preempt.checkpoint.manifest import FORMAT
+from preempt.checkpoint.stored import Reader
+from preempt.cli import main
 from preempt.errors import CheckpointError
-from tests.checkpoint.helpers import JOBS, Run, frozen, network
+from tests.checkpoint.helpers import JOBS, Run, frozen
 from tests.support.docs import python_blocks
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -50,35 +54,28 @@ def test_each_format_loads(folder):
         assert torch.equal(owner.state[layer.weight]["momentum_buffer"], 2 * WEIGHT)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_each_format_is_as_the_manual_says(folder):
-    recipe = {}
-    exec(python_blocks("docs/checkpoints.md")[1], recipe)
-    assert frozen(state=recipe["weights"]) == frozen(state={"weight": WEIGHT})
+    recipe = {"model": torch.nn.Linear(2, 3, bias=False)}
+    exec(python_blocks("docs/checkpoints.md")[0], recipe)
+    assert torch.equal(recipe["model"].weight, WEIGHT)
     for name, count in (("optimizer", 1), ("zero", 2)):
-        state = recipe["read"]("run/step-3", name)["state"]
+        state = preempt.load("run/step-3", name)["state"]
         assert frozen(state=state) == frozen(state={i: {"momentum_buffer": 2 * WEIGHT} for i in range(count)})
-    assert recipe["read"]("run/step-3", "mine", rank=1) == {"rank": 1}
+    assert preempt.load("run/step-3", "mine", rank=1) == {"rank": 1}
+    extra = {"best": np.float32(0.5), "where": Path("a/b"), "seen": Counter(a=2), "loss": 1}
+    assert preempt.load("run/step-3", "extra", rank=1) == extra
+    assert main(["export", "run/step-3", "out.safetensors"]) == 0
+    assert frozen(state=load_file("out.safetensors")) == frozen(state={"weight": WEIGHT})
 
     fields = json.loads((folder / "step-3/preempt-manifest.json").read_text())
     assert fields.pop("xxh3_128") == xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
-    assert len(fields["files"]) == 8
+    assert len(fields["files"]) == {1: 8, 2: 6}[fields["format"]]
     for name, entry in fields["files"].items():
         data = (folder / "step-3" / name).read_bytes()
         assert entry == {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
 
 
-def test_the_short_recipe_gives_plain_weights(run, monkeypatch):
-    run.save(3, model=network(0))
-    monkeypatch.chdir(run.folder.parent)
-    short, _ = python_blocks("docs/checkpoints.md")
-    exec(short, recipe := {})
-    (model := network(1)).load_state_dict(recipe["weights"])
-    assert frozen(model=model) == frozen(model=network(0))
-
-
 def test_the_metadata_of_shards_may_name_only_its_own_types(tmp_path):
-    (tmp_path / "preempt/sharded").mkdir(parents=True)
-    (tmp_path / "preempt/sharded/.metadata").write_bytes(pickle.dumps(Counter()))
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Counter()))
     with pytest.raises(CheckpointError, match=r"collections\.Counter, which is not loaded"):
-        sharded.load({"w": torch.ones(1)}, tmp_path)
+        format1.distributed_tensors(tmp_path, Reader())

@@ -89,7 +89,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize(
-    "name", ["preempt/state.pt", "preempt/rank-0.pt", "preempt-manifest.json", "note.txt"]
+    "name", ["preempt/state.bin", "preempt/rank-0.bin", "preempt-manifest.json", "note.txt"]
 )
 def test_a_damaged_checkpoint_is_skipped_by_name(run, caplog, name, damage):
     save(run, 1)
@@ -107,7 +107,7 @@ def test_a_changed_number_in_the_manifest_is_damage(run):
 
 def test_a_damaged_checkpoint_is_kept_but_no_longer_counts(tmp_path):
     save(Run(tmp_path), 10)
-    flip_bit(save(Run(tmp_path), 20).path / "preempt/state.pt")
+    flip_bit(save(Run(tmp_path), 20).path / "preempt/state.bin")
     run = Run(tmp_path, keep=1)
     assert run.value() == 10
     for step in (15, 20):
@@ -118,10 +118,10 @@ def test_a_damaged_checkpoint_is_kept_but_no_longer_counts(tmp_path):
 
 def test_with_none_readable_the_run_does_not_start_from_zero(run):
     for step in (1, 2):
-        flip_bit(save(run, step).path / "preempt/state.pt")
+        flip_bit(save(run, step).path / "preempt/state.bin")
     files = run.snapshot()
     with pytest.raises(
-        CheckpointError, match=r"is readable: .*step-2/preempt/state.pt.*step-1/preempt/state"
+        CheckpointError, match=r"is readable: .*step-2/preempt/state.bin.*step-1/preempt/state"
     ):
         run.value()
     assert run.snapshot() == files
@@ -130,8 +130,8 @@ def test_with_none_readable_the_run_does_not_start_from_zero(run):
 def test_a_newer_format_is_refused_by_name_and_never_pruned(run):
     save(run, 1)
     manifest = save(run, 2).path / "preempt-manifest.json"
-    manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(CheckpointError, match=r"step-2 has checkpoint format 2.*up to format 1"):
+    manifest.write_text(json.dumps({"format": 3}))
+    with pytest.raises(CheckpointError, match=r"step-2 has checkpoint format 3.*up to format 2"):
         run.value()
     for step in (3, 4, 5):
         save(run, step)

@@ -11,8 +11,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import preempt
-from preempt.checkpoint import arena, memory
-from preempt.checkpoint.lazy_files import LazyFiles, is_stand_in
+from preempt.checkpoint import arena, format1, memory
+from preempt.checkpoint.stored import Reader, is_stored, read_all
 from tests.checkpoint.helpers import JOBS, frozen
 
 MIB = 1 << 20
@@ -130,12 +130,12 @@ def test_a_file_that_is_read_lazily_gives_what_torch_load_does(tmp_path):
         for name, tensor in {"none": tied, **rare}.items():
             torch.save({**state, name: tensor}, tmp_path / name)
             with torch.serialization.safe_globals([TwoTensor]):
-                lazy = (files := LazyFiles()).open(tmp_path / name)
-            assert name != "none" or (is_stand_in(lazy["view"]) and not is_stand_in(lazy["small"]))
-            if is_stand_in(lazy["view"]):
-                files.read_into(target := torch.empty(70, 57), lazy["view"])
+                lazy = format1.open_file(tmp_path / name, files := Reader())
+            assert name != "none" or is_stored(lazy["view"])
+            if is_stored(lazy["view"]):
+                lazy["view"].read_into(target := torch.empty(70, 57))
                 assert torch.equal(target, state["view"])
-            read = files.read_all(lazy)
+            read = read_all(lazy)
             files.close()
             torch.testing.assert_close({key: read[key] for key in state}, state, rtol=0, atol=0)
             assert type(read[name]) is type(tensor) and repr(read[name]) == repr(tensor)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
+import preempt
 from preempt.checkpoint.marks import per_rank
 from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError
@@ -85,7 +86,7 @@ def test_compile_wrappers_come_and_go(run):
 
     for saved in variants(0):
         path = run.save(1, model=saved).path
-        network().load_state_dict(torch.load(path / "preempt/state.pt")["model"])
+        network().load_state_dict(preempt.load(path, "model"))
         for model in variants(1):
             run.restore(model=model)
             assert frozen(model=model) == frozen(model=network(0))

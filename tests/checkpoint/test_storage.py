@@ -30,7 +30,7 @@ def test_a_passing_fault_at_any_point_of_a_save_costs_nothing(disk):
     run = Run(disk.path / "run")
     faults = [
         ("mkdir", "staging"),
-        *((operation, "state.pt") for operation in ("create", "write", "fsync")),
+        *((operation, "state.bin") for operation in ("create", "write", "fsync")),
         *((operation, "mine.pt") for operation in ("create", "write", "open")),
         ("write", "manifest"),
         ("rename", "staging"),
@@ -46,8 +46,8 @@ def test_a_passing_fault_at_any_point_of_a_save_costs_nothing(disk):
 @pytest.mark.parametrize(("error", "within_s", "tries"), [("EIO", 99, 6), ("EIO", 0, 3), ("EDQUOT", 99, 1)])
 def test_a_save_is_tried_again_only_while_that_may_help(disk, error, within_s, tries):
     run, calls = Run(disk.path / "run"), []
-    disk.fail(error, operation="write", path="state.pt")
-    with pytest.raises(CheckpointError, match=r"could not save .*state\.pt"):
+    disk.fail(error, operation="write", path="state.bin")
+    with pytest.raises(CheckpointError, match=r"could not save .*state\.bin"):
         run.manager.save(Tracked({}), step=1, info={}, private=None, hooks=[calls.append], within_s=within_s)
     assert (len(calls), run.names()) == (tries, [])
 
@@ -57,7 +57,7 @@ def test_a_passing_fault_at_any_point_of_a_restore_costs_nothing(disk):
     for step in (1, 2):
         save(run, step)
     faults = [("readdir", "run$"), ("readdir", "step-2$"), ("write", "probe"), ("getattr", "step-2$")]
-    faults += [(op, name) for op in ("open", "read") for name in ("manifest", "state.pt", "rank-0", "mine")]
+    faults += [(op, name) for op in ("open", "read") for name in ("manifest", "state.bin", "rank-0", "mine")]
     for operation, path in faults:
         disk.fail("EIO", operation=operation, path=path, times=3)
         assert run.value() == 2, (operation, path)
@@ -71,7 +71,7 @@ def test_a_fault_between_the_check_and_the_load_costs_nothing(disk, monkeypatch)
 
     def then_fail(path):
         damage = verify(path)
-        disk.fail("EIO", operation="read", path="state.pt", times=3)
+        disk.fail("EIO", operation="read", path="state.bin", times=3)
         return damage
 
     monkeypatch.setattr(run.manager, "_verify", then_fail)
@@ -82,13 +82,15 @@ def test_a_lasting_read_error_is_no_damage_and_loads_nothing_older(disk):
     run = Run(disk.path / "run")
     for step in (1, 2):
         save(run, step)
-    disk.fail("EIO", operation="read", path="step-2/preempt/state.pt")
-    with pytest.raises(CheckpointError, match=r"step-2/preempt/state\.pt cannot be read: Input/output error"):
+    disk.fail("EIO", operation="read", path="step-2/preempt/state.bin")
+    with pytest.raises(
+        CheckpointError, match=r"step-2/preempt/state\.bin cannot be read: Input/output error"
+    ):
         run.value()
     assert run.names() == ["step-1", "step-2"]
 
 
-@pytest.mark.parametrize("name", ["step-2", "step-2/preempt-manifest.json", "step-2/preempt/state.pt"])
+@pytest.mark.parametrize("name", ["step-2", "step-2/preempt-manifest.json", "step-2/preempt/state.bin"])
 def test_a_name_that_this_node_remembers_as_missing_is_waited_for(tmp_path, name):
     with FaultyDisk(tmp_path / "node", cache_s=1) as node:
         elsewhere = Run(node.backing / "run")
@@ -103,7 +105,7 @@ def test_a_name_that_this_node_remembers_as_missing_is_waited_for(tmp_path, name
 
 def test_one_ranks_write_error_in_a_stop_has_all_ranks_try_again(job, disk):
     job.dir = disk.path / "run"
-    disk.fail("EIO", operation="write", path="rank-1.pt", times=1)
+    disk.fail("EIO", operation="write", path="rank-1.bin", times=1)
     output = job.run(send("USR2", 3, rank=1), codes=[75, 75])
     assert output.count("trying again") == 1
     assert job.events("save", "kind") == ["stop"]

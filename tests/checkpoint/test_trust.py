@@ -48,7 +48,7 @@ def test_our_checkpoints_can_be_read_but_not_written_by_the_group_and_resume():
     assert train(3) == 3
 
 
-@pytest.mark.parametrize("part", [".", "preempt", "preempt/state.pt", "preempt-manifest.json", "mine/file"])
+@pytest.mark.parametrize("part", [".", "preempt", "preempt/state.bin", "preempt-manifest.json", "mine/file"])
 def test_a_part_that_others_can_write_to_is_refused_with_a_command_that_mends_it(part):
     train(2)
     Path("run/step-2", part).chmod(0o775)

@@ -112,6 +112,11 @@ def test_one_object_is_all_that_is_needed(sandbox, train, stage, native):
         assert ranks.wait(180) == [code, code], ranks.output
         assert "preempt: WARNING" not in ranks.output
     assert (sandbox.folder / "run/step-3" / native).exists()
+    if stage:
+        with pytest.raises(preempt.PreemptError, match="zero_to_fp32"):
+            preempt.load(sandbox.folder / "run/step-3", "model")
+    else:
+        make_parts()[0].load_state_dict(preempt.load(sandbox.folder / "run/step-3", "model"))
     for rank in range(2):
         ours, theirs = ((sandbox.folder / f"{name}-{rank}.json").read_text() for name in ("run", "whole"))
         assert ours == theirs

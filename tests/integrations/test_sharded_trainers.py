@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig, FullyShardedDataParallel
 
+import preempt
 from tests.integrations.deepspeed_on_cpus import deepspeed_on_cpus
 from tests.integrations.lightning.conftest import LightningJob
 from tests.integrations.lightning.train import Model, pl
@@ -63,6 +64,9 @@ def deepspeed(stage):
 def test_lightning_resumes_exactly(sandbox, objects):
     job, spec = LightningJob(sandbox), {"objects": objects, "model": Summed, "epochs": 2, "monitor": None}
     job.run(send("USR2", 2), codes=[75, 75], one_scheduler=True, **spec)
+    (checkpoint,) = sandbox.folder.rglob("step-2")
+    if not any(checkpoint.rglob("*model_states.pt")):  # Those are DeepSpeed's.
+        Model().load_state_dict(preempt.load(checkpoint, "model"))
     job.finishes_exactly(one_scheduler=True, resumes_at=2, **spec)
 
 

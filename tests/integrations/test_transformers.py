@@ -294,6 +294,7 @@ def test_every_way_to_attach_an_adapter_resumes_with_what_trains_beside_it(jobs)
         jobs.assert_same(way, f"calm-{way}")
     saved = torch.load(jobs.folder / "get_peft_model/run/step-3/pytorch_model.bin")
     assert not [key for key in saved if "word_embeddings" in key]
+    assert preempt.load(jobs.folder / "get_peft_model/run/step-3", "model").keys() == saved.keys()
 
 
 def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_weights(jobs):

@@ -28,7 +28,7 @@ def names():
 
 
 def total_in(checkpoint):
-    return torch.load(Path(checkpoint, "preempt/state.pt"), weights_only=True)["state"]["total"]
+    return preempt.load(checkpoint, "state")["total"]
 
 
 def count(steps, *, stop_at=None, hook=None, **options):
@@ -128,7 +128,7 @@ def full_disk_at_the_end(guard):
 LOSSES = {
     "failed": None,
     "deleted": lambda: shutil.rmtree("run/step-5"),
-    "damaged": lambda: flip_bit(Path("run/step-5/preempt/state.pt")),
+    "damaged": lambda: flip_bit(Path("run/step-5/preempt/state.bin")),
 }
 
 
@@ -216,6 +216,18 @@ def test_a_disk_that_cannot_hold_one_checkpoint_is_refused_at_the_first_step(mon
     pretend_free_kib(monkeypatch, 800)
     take_a_step_with_adam()
     assert "too little for 3 more" in caplog.text
+
+
+def test_frozen_weights_need_room_only_once(monkeypatch, caplog):
+    def train():
+        with Guard(dir="run") as guard:
+            guard.resume(model=torch.nn.Linear(512, 512, bias=False).requires_grad_(False))
+            guard.step()
+
+    for free in (1100, 100):  # The first run leaves a checkpoint of 1024 KiB.
+        pretend_free_kib(monkeypatch, free)
+        train()
+    assert "too little" not in caplog.text and Path("run/step-2").is_dir()
 
 
 def test_a_script_that_saves_by_itself_needs_no_room_for_our_checkpoints(monkeypatch):

@@ -3,6 +3,7 @@
 `python -m tests.released.write` writes the fixtures.
 """
 
+import contextlib
 import importlib.util
 import json
 import re
@@ -10,8 +11,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
+from preempt.checkpoint.codec import decode
+from preempt.checkpoint.contents import Contents
+from preempt.checkpoint.manifest import Manifest
 from tests.released import trainings
 from tests.support.processes import HUGGING_FACE, ROOT
 
@@ -53,7 +56,8 @@ def stored_keys(checkpoint):
             for key, child in node.items():
                 yield from paths(child, (*path, key))
 
-    return set(paths(torch.load(checkpoint / "preempt/rank-0.pt", weights_only=True), ()))
+    with contextlib.closing(Contents(checkpoint, Manifest.read(checkpoint))) as contents:
+        return set(paths(decode(contents.of_rank(0)), ()))
 
 
 @pytest.mark.parametrize(

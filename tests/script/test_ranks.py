@@ -28,7 +28,7 @@ def test_each_rank_goes_on_with_its_own_state(sandbox, kind):
 
 def test_weights_that_all_ranks_have_alike_are_written_once(sandbox):
     run(sandbox, "replicated", "run", 1, 75)
-    (own,) = sandbox.folder.glob("run/step-*/preempt/rank-1.pt")
+    (own,) = sandbox.folder.glob("run/step-*/preempt/rank-1.bin")
     assert own.stat().st_size < 300 * 300  # A quarter of the moving average.
 
 

@@ -15,15 +15,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from preempt._log import log
 from preempt._patches import wrapped
-from preempt.checkpoint import trust
-from preempt.checkpoint.files import write_file
+from preempt.checkpoint import lightning_file, trust
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
 
-NAME = "lightning.ckpt"
+NAME = lightning_file.NAME
 
 
-def write(trainer: Any, folder: Path) -> None:
+def write(trainer: Any, folder: Path, *, split_frozen: bool) -> None:
     """Collective. Where Lightning would only call `torch.save`, our faster writer takes its place."""
     root = private.package(trainer)
     if not (
@@ -34,7 +33,8 @@ def write(trainer: Any, folder: Path) -> None:
         return write_through_trainer(trainer, folder)
     checkpoint = private.get(trainer, "dump")(False)
     if trainer.is_global_zero:
-        write_file(checkpoint, folder / NAME)
+        frozen = [each for each in trainer.lightning_module.parameters() if not each.requires_grad]
+        lightning_file.write(checkpoint, folder, set_apart=frozen if split_frozen else ())
 
 
 def write_through_trainer(trainer: Any, folder: Path) -> None:
@@ -110,6 +110,7 @@ def read(trainer: Any, stock: Callable[..., None], folder: Path, **options: Any)
             log.warning("%s is yours and holds Python objects, so it is loaded with weights_only=False", path)
         stock(str(path), weights_only=False)
     checkpoint: dict[str, Any] = private.get(trainer, "what was read")
+    lightning_file.complete_now(checkpoint, folder)
     shared: dict[int, Any] = {}
     apply_to_collection(checkpoint, torch.Tensor, lambda tensor: shared.setdefault(id(tensor), tensor))
     return copy.deepcopy(checkpoint, shared)

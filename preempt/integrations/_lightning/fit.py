@@ -253,7 +253,8 @@ class Fit(LightningAdapter):
                 "inside a hook. Use save_every_steps, `preempt save` or trainer.save_checkpoint()."
             )
         loggers.flush(self.trainer)
-        file.write(self.trainer, folder)
+        is_final = self._before is Before.END  # Its file is the result, which must load by itself.
+        file.write(self.trainer, folder, split_frozen=self.attempt.config.split_frozen and not is_final)
 
     def capture(self) -> None:
         assert self._before is not None

@@ -30,6 +30,7 @@ from preempt._run import run_dir
 from preempt._run.job import current_job
 from preempt._run.start import Start
 from preempt._script import fingerprints, settings
+from preempt.checkpoint.codec import local_part
 from preempt.checkpoint.digests import stable_digest
 from preempt.integrations import _output_notes
 from preempt.integrations._lightning import private
@@ -108,7 +109,7 @@ class Predictions:
     def _digest(self, batch: Any) -> int:
         weights = list(self._trainer.lightning_module.parameters())
         some = [*weights[:_WEIGHTS_READ], *weights[-_WEIGHTS_READ:]]
-        parts = [fingerprints.local_part(each.detach()) for each in some if fingerprints.has_data(each)]
+        parts = [local_part(each.detach()) for each in some if fingerprints.has_data(each)]
         values = [part.flatten()[:_WEIGHTS_READ] for part in parts]
         attributes = [each for writer in self._writers for each in vars(writer).values()]
         names = [str(each) for each in attributes if isinstance(each, str | os.PathLike)]

@@ -17,6 +17,7 @@ from typing import Any
 
 from preempt import _probe
 from preempt._patches import original_of, subclassed, wrapped
+from preempt.checkpoint import lightning_file
 from preempt.config import Config
 from preempt.integrations import _modes
 from preempt.integrations._lightning import file, launch, private, trackers
@@ -126,10 +127,12 @@ def _explaining(folder: Path) -> Callable[..., Any]:
 
     def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return stock(*args, **kwargs)
+            checkpoint = stock(*args, **kwargs)
         except pickle.UnpicklingError:
             file.refuse_objects(folder)
             raise
+        lightning_file.complete_now(checkpoint, folder)
+        return checkpoint
 
     return load
 

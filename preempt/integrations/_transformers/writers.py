@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import safetensors.torch
 import torch
 
 from preempt._patches import replaced
+from preempt.checkpoint import safetensors_files
 from preempt.checkpoint.files import write_file, write_parts
 
 _SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensors.torch")
@@ -33,7 +33,7 @@ def redirected(folder: Path) -> Iterator[None]:
 
     def save_file(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
         if is_ours(filename) and all(_is_plain(each) for each in tensors.values()):
-            return write_parts(_safetensors_parts(tensors, metadata), filename)
+            return write_parts(safetensors_files.parts(tensors, metadata), filename)
         return stock_save_file(tensors, filename, metadata)
 
     stock_save: Callable[..., None] = torch.save
@@ -49,26 +49,3 @@ def redirected(folder: Path) -> Iterator[None]:
 def _is_plain(tensor: Any) -> bool:
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return is_dense and tensor.is_contiguous() and not tensor.is_meta and "float4" not in str(tensor.dtype)
-
-
-def _safetensors_parts(
-    tensors: dict[str, Any], metadata: dict[str, str] | None
-) -> list[bytes | torch.Tensor]:
-    """The library would hold the GIL as it writes, and copy all tensors from a device at once."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # For alignment.
-    kinds = {each.dtype: torch.empty(0, dtype=each.dtype) for each in tensors.values()}
-    spelled = json.loads(safetensors.torch.save({str(kind): each for kind, each in kinds.items()})[8:])
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    end = 0
-    for name in names:
-        tensor, start = tensors[name], end
-        end += tensor.nbytes
-        header[name] = {
-            "dtype": spelled[str(tensor.dtype)]["dtype"],
-            "shape": tensor.shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    data = (tensors[name].detach().reshape(-1).view(torch.uint8) for name in names if tensors[name].numel())
-    return [len(text).to_bytes(8, "little") + text, *data]

@@ -89,16 +89,45 @@ def a_rank_may_return_on_another_device():
     assert train("moved", max(LAST - 2, 0)) == train("unmoved", max(LAST - 2, 0))
 
 
-def a_checkpoint_from_a_device_is_a_plain_torch_file():
+def a_checkpoint_from_a_device_is_read_on_the_host():
     transfer.CHUNK = 1000
     weights = torch.rand(50, 70)
     state = {"a": (a := weights.to(on(LAST))), "view": a[3:].t(), "host": weights, "empty": a[:0].clone()}
     run = Run("plain")
     for path in (run.save(1, state=state).path, run.start(2, state=state).result(30).path):
-        loaded = torch.load(path / "preempt/state.pt", map_location="cpu", weights_only=True)["state"]
+        loaded = preempt.load(path, "state")
         assert all(torch.equal(loaded[key], value.cpu()) for key, value in state.items())
     run.restore(state=(restored := {"a": torch.empty_like(a)}))
     assert all(torch.equal(restored[key].cpu(), value.cpu()) for key, value in state.items())
+
+
+def small_tensors_in_a_long_list_return_to_their_devices():
+    def make(first):
+        base = torch.arange(first, first + 4.0).to(on(LAST))
+        rows = [(torch.full((2,), first + n).to(on(n)), torch.tensor(n), n) for n in range(300)]
+        return [*rows, (base, base[2:], 0)]
+
+    run, saved = Run("long"), make(5)
+    run.save(1, state={"value": saved})
+    found = run.value()
+    for before, after in zip(saved, found, strict=True):
+        assert [(t.device, t.cpu().tolist()) for t in after[:2]] == [
+            (t.device, t.cpu().tolist()) for t in before[:2]
+        ]
+    assert found[-1][1].data_ptr() == found[-1][0][2:].data_ptr()
+    assert all(row[0].is_cpu for row in preempt.load(run.folder / "step-1", "state")["value"])
+
+
+def frozen_weights_are_shared_by_their_contents():
+    transfer.CHUNK = 100_000
+    model = torch.nn.Linear(600, 600).requires_grad_(False).to(on(LAST))
+    run, name = Run("frozen", keep=4), "preempt/state-tensors-1.bin"
+    paths = [run.save(1, model=model).path, run.start(2, model=model).result(30).path]
+    model.weight.data[-1].mul_(2)
+    paths.append(run.start(3, model=model).result(30).path)
+    assert [(path / name).stat().st_nlink for path in paths] == [2, 2, 1]
+    run.restore(model=(other := torch.nn.Linear(600, 600).to(on(LAST))))
+    assert torch.equal(other.weight.detach().cpu(), model.weight.cpu())
 
 
 def a_start_copies_nothing_to_the_host_and_a_save_only_small_pieces():
@@ -131,7 +160,9 @@ def the_device_is_chosen_once():
 
 every_tensor_and_generator_comes_back()
 a_rank_may_return_on_another_device()
-a_checkpoint_from_a_device_is_a_plain_torch_file()
+a_checkpoint_from_a_device_is_read_on_the_host()
+small_tensors_in_a_long_list_return_to_their_devices()
+frozen_weights_are_shared_by_their_contents()
 if KIND == "acted":
     a_start_copies_nothing_to_the_host_and_a_save_only_small_pieces()
     the_device_is_chosen_once()

@@ -17,7 +17,9 @@ limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
 state = {"value": torch.ones(1 << 20)}
 for attempt in (lambda: run.save(2, state=state), lambda: run.start(2, state=state).result(30)):
-    with pytest.raises(CheckpointError, match=f"step-2: .*File too large: '{run.folder}/.*state.pt'"):
+    with pytest.raises(
+        CheckpointError, match=f"step-2: .*File too large: '{run.folder}/.*state-tensors-1.bin'"
+    ):
         attempt()
     assert (run.names(), run.value()) == (["step-1"], 1)
 resource.setrlimit(resource.RLIMIT_FSIZE, limits)

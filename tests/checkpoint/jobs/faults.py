@@ -32,7 +32,7 @@ def one_rank_fails_its_part():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     big = per_rank({"value": torch.ones(1 << 20)})
     for attempt in (lambda: run.save(2, state=big), lambda: run.start(2, state=big).result(60)):
-        with all_fail(r"step-2: on rank 1, .*File too large: .*rank-1.pt"):
+        with all_fail(r"step-2: on rank 1, .*File too large: .*rank-1-tensors-1.bin"):
             attempt()
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert run.names() == ["step-1"]
@@ -43,7 +43,7 @@ def one_rank_fails_its_part():
 def damage_to_any_file_sends_all_ranks_back():
     run = run_in("damaged")
     run.save(1, state={"value": 1})
-    for name in ("preempt/rank-0.pt", "preempt/rank-1.pt", "preempt/state.pt", "mine-0", "mine-1"):
+    for name in ("preempt/rank-0.bin", "preempt/rank-1.bin", "preempt/state.bin", "mine-0", "mine-1"):
         saved = run.save(2, [lambda folder: (folder / f"mine-{RANK}").write_text("ab")], state={"value": 2})
         if RANK == 0:
             flip_bit(saved.path / name)

@@ -1,9 +1,7 @@
 """FSDP2 and other DTensors: saved by two ranks, then resumed by two and by three."""
 
 import resource
-import weakref
 from collections import defaultdict
-from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor import ones as sharded_ones
 from torch.testing._internal.two_tensor import TwoTensor
 
-from preempt.checkpoint.sharded import Shards
+import preempt
 from tests.checkpoint.helpers import frozen, network, train
 from tests.checkpoint.jobs.common import RANK, SIZE, all_fail, main, run_in
 
@@ -57,7 +55,7 @@ def resumes_exactly():
         bias.zero_()
         path = future.result(60).path
         bias.copy_(kept)
-        assert (path / f"preempt/sharded/__{RANK}_0.distcp").stat().st_size > 0
+        assert preempt.load(path, "model")["3.bias"].tolist() == expected["model", "3.bias"][1]
         run.restore(**second)
         assert frozen(**second) == expected
         for objects in (first, second):
@@ -159,27 +157,31 @@ def fsdp1_resumes_exactly_in_each_mode():
     }.items():
         run, first, second = run_in(f"fsdp1-{name}"), make(0, *mode, **options), make(1, *mode, **options)
         step(**first)
-        run.save(1, **first)
+        path = run.save(1, **first).path
+        with FSDP.state_dict_type(first["model"], full):
+            whole = first["model"].state_dict()
+        if name != "local":
+            torch.testing.assert_close(preempt.load(path, "model", rank=RANK), whole, rtol=0, atol=0)
         run.restore(**second)
         assert step(**second) == step(**first), name
+    with all_fail("shards of FSDP1 whose places it does not record"):
+        preempt.load(path, "model")
     with all_fail("model is whole in the checkpoint and in the shards of 2 ranks now"):
         run_in("fsdp1-full").restore(**make(0, sharded))
 
 
-def a_save_keeps_one_host_copy_of_a_shard_at_a_time():
-    """On a GPU, taking a shard's bytes makes such a copy."""
-    copies, counts = weakref.WeakSet(), []
-
-    def copy(shards, item, stock=Shards.resolve_data):
-        copies.add((shard := stock(shards, item).clone()).untyped_storage())
-        counts.append(len(copies))
-        return shard
-
-    mesh = init_device_mesh("cpu", (SIZE,))
-    state = {n: sharded_ones(4 << 20, device_mesh=mesh, placements=[Shard(0)]) for n in range(12)}
-    with mock.patch.object(Shards, "resolve_data", copy):
-        run_in("copies").save(1, state=state)
-    assert len(counts) == 12 and max(counts) <= 3, counts
+def frozen_shards_are_written_once_and_views_without_their_storage():
+    mesh, flat = init_device_mesh("cpu", (SIZE,)), torch.arange(1e6) + RANK
+    state = {
+        "frozen": sharded_ones(1 << 20, device_mesh=mesh, placements=[Shard(0)]),
+        "columns": DTensor.from_local(flat[100:112].view(4, 3), mesh, [Shard(1)]),
+    }
+    run = run_in("frozen")
+    first, second = (run.save(step, state=state) for step in (1, 2))
+    name = f"preempt/rank-{RANK}-tensors-1.bin"
+    assert (first.path / name).samefile(second.path / name) and second.bytes < 1.01 * (4 << 20)
+    found = preempt.load(second.path, "state")
+    assert all(torch.equal(found[key], value.full_tensor()) for key, value in state.items())
 
 
 def faults():
@@ -193,7 +195,7 @@ def faults():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if RANK == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    with all_fail(r"step-1: on rank 1, .*File too large: .*__1_0.distcp"):
+    with all_fail(r"step-1: on rank 1, .*File too large: .*rank-1-tensors-1.bin"):
         run.save(1, state={"w": sharded_ones(1 << 20, device_mesh=mesh, placements=[Shard(0)])})
     assert run.names() == []
 
@@ -206,7 +208,7 @@ if SIZE == 2:
         replicas_of_a_shard_are_written_once,
         a_subclass_inside_an_optimizers_dtensor_stays_one,
         fsdp1_resumes_exactly_in_each_mode,
-        a_save_keeps_one_host_copy_of_a_shard_at_a_time,
+        frozen_shards_are_written_once_and_views_without_their_storage,
         faults,
     )
 else:

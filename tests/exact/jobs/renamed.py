@@ -30,7 +30,6 @@ PACKAGES = {
     "LOAD_HOOKS": ("torch.nn.modules",),
     "LAYER_VERSIONS": ("torch.nn.modules",),
     "LAZY_LOAD": ("torch.serialization",),
-    "SHARD_PLACES": ("torch.distributed.checkpoint.filesystem",),
 }.get(FEATURE, DISTRIBUTED)
 # Workers are slow to start, so only the names that concern them get any. They do not change the order.
 WORKERS = {name: "fork" for name in _torch_private.LOADER.names if ":" in name}
@@ -77,11 +76,7 @@ def make_model():
     model = torch.nn.Linear(1, 2)
     if FEATURE == "COMPILED_MODULE":
         return torch.compile(model, backend="eager"), model
-    if FEATURE == "SHARD_PLACES":
-        from torch.distributed.fsdp import fully_shard
-
-        model = fully_shard(model)
-    elif dist.is_initialized():
+    if dist.is_initialized():
         model = torch.nn.parallel.DistributedDataParallel(model, static_graph=FEATURE == "DDP_STATIC_GRAPH")
     return model, model
 
@@ -128,7 +123,7 @@ class Warnings(logging.Handler):
 
 
 if __name__ == "__main__":
-    if os.environ["WORLD_SIZE"] != "1" or FEATURE == "SHARD_PLACES":
+    if os.environ["WORLD_SIZE"] != "1":
         dist.init_process_group("gloo")
     else:
         for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):

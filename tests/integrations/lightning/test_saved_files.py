@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
+import preempt
 from preempt import PreemptError
 from preempt.integrations._lightning import file
 from tests.integrations.lightning.conftest import needs_newest, undisturbed
@@ -42,6 +44,40 @@ def test_python_objects_are_loaded_only_from_a_private_file(
         fit(**PLAIN)
     path.chmod(mode)
     assert fit(**PLAIN).global_step >= 8
+
+
+class FineTuned(Model):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.body.requires_grad_(False)
+
+
+@pytest.mark.parametrize("on_public_hooks", [False, True])
+def test_frozen_weights_that_are_split_off_are_written_once(request, on_public_hooks):
+    spec = {**PLAIN, "model": FineTuned}
+    fit(**spec, result="calm", options={"dir": "calm"})
+    options = {"dir": "run", "split_frozen": True, "save_every_steps": 2}
+    last = stopped(send("USR2", 4 if on_public_hooks else 3), **spec, options=options).checkpoint
+    assert (last / "lightning-frozen-tensors-1.bin").samefile("run/step-2/lightning-frozen-tensors-1.bin")
+    with pytest.raises(KeyError, match="state_dict"):
+        FineTuned.load_from_checkpoint(last / file.NAME)
+    saved = preempt.load(last, "model")
+    FineTuned().load_state_dict(saved)
+    if on_public_hooks:
+        request.getfixturevalue("one_name_is_gone")
+    fit(**spec, options=options)
+    final = FineTuned.load_from_checkpoint(f"run/step-8/{file.NAME}")
+    assert torch.equal(final.body[0].weight, saved["body.0.weight"])
+    assert on_public_hooks or results(".") == results(".", "calm")
+
+
+def test_weights_are_read_beside_python_objects_only_from_a_private_file(monkeypatch):
+    monkeypatch.setattr(Model, "hparams", {"cfg": OmegaConf.create({"width": 16})})
+    path = stopped(send("USR2", 3), **PLAIN).checkpoint
+    Model().load_state_dict(preempt.load(path, "model"))
+    (path / file.NAME).chmod(0o664)
+    with pytest.raises(PreemptError, match="chmod -R go-w"):
+        preempt.load(path, "model")
 
 
 @needs_newest

@@ -1,0 +1,47 @@
+"""Writes a damaged file of frozen weights again, from the weights that the resumed script has built.
+
+All checkpoints of a run may share that file, so an older one is no help. But a script usually loads its
+frozen weights by itself before it resumes. If those have the checksum that the manifest names, they are the
+very bytes that were lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from preempt._log import log
+from preempt.checkpoint import trust
+from preempt.checkpoint.files import checksum_of_parts, write_parts
+from preempt.checkpoint.manifest import Damaged, Manifest
+from preempt.checkpoint.state import Capture, Tracked
+from preempt.errors import CheckpointError
+
+
+def mend(path: Path, tracked: Tracked, rank: int) -> bool:
+    """Returns whether this rank has mended any of its files. Collective if a `state_dict` is."""
+    capture = Capture(tracked, None, trial=True)
+    archives = [capture.own_archive(rank, {}), *([capture.shared_archive()] if rank == 0 else [])]
+    ours = [file for archive in archives for file in archive.shared_files]
+    is_mended = False
+    with contextlib.suppress(CheckpointError, OSError):  # The checkpoint then stays damaged.
+        manifest = Manifest.read(path)
+        names = {checksum["xxh3_128"]: name for name, checksum in manifest.files.items()}
+        for file in ours:
+            name = names.get(checksum_of_parts(file.parts())["xxh3_128"])
+            if name is not None and not _is_whole(manifest, path, name):
+                write_parts(file.parts(), path / name)
+                trust.protect(path / name)
+                log.warning("%s was damaged, and has been written again from this script", path / name)
+                is_mended = True
+    return is_mended
+
+
+def _is_whole(manifest: Manifest, path: Path, name: str) -> bool:
+    if not (path / name).exists():
+        return False
+    try:
+        manifest.verify(path, name)
+    except Damaged:
+        return False
+    return True

@@ -128,6 +128,7 @@ class Baseline:
         self.derived: set[Keys] = set()
         """The paths that always count as changed, since a resumed script works out other values for them."""
         self._files: set[str] = set()
+        self._noted_classes: set[type] = set()
         self._arrays_left = sampled_arrays
         self._pending: deque[tuple[ObjectNode, Any, int]] = deque()
 
@@ -208,6 +209,9 @@ class Baseline:
 
     def _note_module(self, obj: Any) -> None:
         is_definition = is_a(obj, (type, types.FunctionType, types.ModuleType))
+        if not is_definition and type(obj) in self._noted_classes:
+            return
+        self._noted_classes.add(type(obj))
         namespace = objects.namespace_of(obj if is_definition else type(obj))
         name = frames.module_name(namespace)
         if name not in self.modules and frames.is_users(namespace):

@@ -27,7 +27,7 @@ _MOST_PICKLED_ROWS = 10_000
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 def size_of(array: Any) -> int:
@@ -39,7 +39,7 @@ def size_of(array: Any) -> int:
 def storage_of(tensor: Any) -> tuple[torch.device, int] | None:
     """Equal for the views of one piece of memory. None if that cannot be told."""
     local = local_part(tensor)
-    if not (is_dense(local) and has_data(local) and local.numel()):
+    if not is_dense(local) or local.is_meta or not local.numel():
         return None
     return local.device, local.untyped_storage().data_ptr()
 

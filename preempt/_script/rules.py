@@ -54,7 +54,7 @@ class Rules:
         """Whether a tracked object saves `obj`. Ask this within `looking`."""
         if id(obj) in self._held:
             return True
-        return is_a(obj, torch.Tensor) and fingerprints.storage_of(obj) in self._held
+        return bool(self._held) and is_a(obj, torch.Tensor) and fingerprints.storage_of(obj) in self._held
 
     def holds_items_of(self, container: Any) -> bool:
         """Whether a tracked object saves a copy of the container, as with `list(self.buffer)`."""
@@ -89,10 +89,11 @@ class Rules:
                 self._add_state(part, _DEPTH)
 
     def _add_module(self, module: Any) -> None:
-        if any(type(each).__name__ == "FullyShardedDataParallel" for each in module.modules()):
-            self._unreadable.update(map(id, module.modules()))
+        layers = list(module.modules())
+        if any(type(each).__name__ == "FullyShardedDataParallel" for each in layers):
+            self._unreadable.update(map(id, layers))
             return
-        for each in module.modules():
+        for each in layers:
             unsaved = vars(each)["_non_persistent_buffers_set"]
             tensors = itertools.chain(vars(each)["_parameters"].items(), vars(each)["_buffers"].items())
             for name, tensor in tensors:

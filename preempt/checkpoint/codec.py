@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from preempt import _torch_private as private
 from preempt.checkpoint import packing, tree, values
 from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.packing import Buffers, Packed
@@ -47,8 +48,10 @@ def local_part(tensor: Any) -> Any:
     """The tensor that holds this rank's data."""
     if type(tensor) is torch.Tensor or not is_dtensor(tensor):
         return tensor
-    with torch.no_grad():  # Far quicker than `detach`, which goes through DTensor's dispatch.
-        return tensor.to_local().detach()
+    # Several times quicker than `to_local`, and a resume asks a dozen times for each tensor.
+    wrapped = private.wrapped_tensors(tensor)
+    local = tensor.to_local() if wrapped is None else wrapped[0][0]
+    return local.detach() if local.requires_grad else local
 
 
 def is_any_tensor(leaf: Any) -> bool:

@@ -20,13 +20,13 @@ class _Digest:
 
 
 def summarized(saved: Any, read: dict[tree.Keys, Any], keep: Collection[tree.Keys]) -> Any:
-    """`saved` with what has been `read` of it. Large values are digests, so that no second copy is needed."""
+    """`saved` with what has been `read` of it. That is given as digests, so that no second copy is needed."""
     packed = tree.find(saved, lambda leaf: type(leaf) is Packed)
 
     def summary(keys: tree.Keys, value: Any) -> Any:
         if keys in packed:
             return _Digest(digest(value), packed[keys])
-        return value if keys in keep or value.numel() <= 64 else _Digest(digest(local_part(value)))
+        return value if keys in keep else _Digest(digest(local_part(value)))
 
     return tree.replace(saved, {keys: summary(keys, value) for keys, value in read.items()})
 

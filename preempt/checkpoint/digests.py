@@ -32,6 +32,8 @@ def digest(value: Any) -> str:
     if type(value) is bytes:  # The pickler would take several times as long for a few bytes.
         return xxhash.xxh3_64_hexdigest(value)
     try:
+        if is_dense(value):  # Likewise for a small tensor.
+            return digest_of_buffers(_bytes_of(value))
         return digest_of_beginning(value, math.inf)
     except Exception:
         return os.urandom(8).hex()
@@ -89,9 +91,9 @@ class _HashingPickler(pickle.Pickler):
         if not issubclass(type(value), torch.Tensor):
             return NotImplemented
         if is_dense(value):
-            for chunk in _chunks(value):
-                self._file.write(host_memory(chunk.data_ptr(), chunk.nbytes))
-            return tuple, ((str(value.dtype), *value.shape),)
+            for piece in _bytes_of(value):
+                self._file.write(piece)
+            return tuple, ()
         wrapped = private.wrapped_tensors(value)
         if wrapped is not None:
             return tuple, ((type(value).__qualname__, value.shape, *wrapped),)
@@ -108,6 +110,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def memory_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for two plain tensors that show the same memory in the same way."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _bytes_of(tensor: torch.Tensor) -> Iterator[bytes | memoryview]:
+    """Its type and shape, and then its elements. Each piece is good until the next is asked for."""
+    yield f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+    for chunk in _chunks(tensor):
+        yield host_memory(chunk.data_ptr(), chunk.nbytes)
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from preempt import _torch_private as private
 from preempt.checkpoint import tree
 from preempt.checkpoint.codec import is_any_tensor
 from preempt.checkpoint.digests import is_dense, memory_layout
-from preempt.checkpoint.refill import Uses, address, refill, written_into
+from preempt.checkpoint.refill import Uses, address, long_containers, refill, written_into
 from preempt.errors import CheckpointError
 
 Tensors = dict[tree.Keys, Any]
@@ -94,6 +94,9 @@ class Stateful:
         """
         return {}
 
+    def make_room(self, notes: dict[str, Any], uses: Uses) -> None:
+        """Before packed containers are read: let go of what the load is sure to replace."""
+
     def part_of(self, whole: Any) -> Any:
         """What this rank needs of a merged state."""
         return whole
@@ -122,9 +125,7 @@ class Dict(Stateful):
         return tree.find(self.get(), _is_trainable, by_samples=True)
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
-            return [(tree.spell((self.name, *keys)), weight) for keys, weight in self._trained().items()]
-        return ()
+        return [(tree.spell((self.name, *keys)), weight) for keys, weight in self._trained().items()]
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         # Other tensors are simply replaced, but an optimizer holds on to these.
@@ -134,6 +135,17 @@ class Dict(Stateful):
     def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         addresses = set(written_into(self.obj, uses))
         return {keys: tensor for keys, tensor in live.items() if address(tensor) in addresses}
+
+    def make_room(self, notes: dict[str, Any], uses: Uses) -> None:
+        for place, container in list(long_containers(self.obj, uses)):
+            is_replaced = isinstance(container, deque) or uses.has_its_items_alone(container)
+            if is_replaced and place in notes.get("long", ()):
+                container.clear()
+
+    def describe(self) -> dict[str, Any]:
+        with contextlib.suppress(RecursionError):  # A dict that contains itself.
+            return {"long": [place for place, _ in long_containers(self.obj, Uses())]}
+        return {}
 
     def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
         refill(self.obj, saved, uses)
@@ -154,15 +166,17 @@ class Module(Stateful):
         for module in filter(private.is_compiled, obj.modules()):
             private.COMPILED_MODULE.available(OptimizedModule=module)
 
+    def _wrappers(self) -> set[tuple[str, ...]]:
+        """The paths of the children that DDP has added. `AveragedModel` has a "module" of its own."""
+        kinds = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        modules = self.obj.named_modules(remove_duplicate=False)
+        paths = (f"{path}.module".split(".") for path, module in modules if isinstance(module, kinds))
+        return {tuple(part for part in path if part not in ("", private.COMPILED_CHILD)) for path in paths}
+
     def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
-        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-        # Not every child called "module" is a wrapper's: `AveragedModel` has one.
-        added = {
-            (*filter(None, path.split(".")), "module")
-            for path, module in self.obj.named_modules(remove_duplicate=False)
-            if isinstance(module, wrappers)
-        }
-        added = {tuple(part for part in path if part != private.COMPILED_CHILD) for path in added}
+        """Looking for wrappers is slow in a large model, so we do that only if a key may show one."""
+        has_module = any("module" in key for key in keys)
+        added = self._wrappers() if has_module else set()
 
         def plain(key: str) -> str:
             parts = tuple(part for part in key.split(".") if part != private.COMPILED_CHILD)

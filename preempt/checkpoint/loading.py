@@ -106,9 +106,9 @@ class Load:
         leaves = tree.find(saved, lambda leaf: type(leaf) is Packed or is_any_tensor(leaf))
         live = _live_tensors(item) if any(map(is_any_tensor, leaves.values())) else {}
 
+        has_packed = Packed in map(type, leaves.values())
         # Our own code fills a dict, so its long containers are not worth packing again for a comparison.
-        is_long_dict = item.kind == "dict" and Packed in map(type, leaves.values())
-        is_checked = item.shows_what_it_loaded and not is_long_dict
+        is_checked = item.shows_what_it_loaded and not (has_packed and item.kind == "dict")
 
         def load_with(targets: Tensors) -> None:
             read = {
@@ -120,6 +120,8 @@ class Load:
             item.put(decode(tree.replace(saved, read)), notes, uses)
 
         targets = item.overwritten(live, uses)
+        if has_packed:
+            item.make_room(notes, uses)
         may_lack_room = item.kind in ("object", "module")
         if may_lack_room and _bytes([leaves[keys] for keys in leaves.keys() - targets]) > max(spare, _LARGE):
             # We do not know what its own code does with a state that is made of its own tensors. So we look.

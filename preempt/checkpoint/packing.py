@@ -25,8 +25,9 @@ from preempt.checkpoint.digests import digest_of_buffers, is_dense
 from preempt.checkpoint.pickles import Maker, SafePickler, SafeUnpickler
 from preempt.errors import CheckpointError
 
-LARGE_BYTES = 1 << 16
-"""A tensor or an array of this size is never packed. It keeps its keys, and so can be loaded in place."""
+# From these sizes on, a tensor or an array is never packed. It keeps its keys, and so can be loaded in place.
+_LARGE_TENSOR_BYTES = 1 << 12
+_LARGE_ARRAY_BYTES = 1 << 16
 _COPIED_BYTES = 512
 _CONTAINERS = frozenset({list, tuple, dict, OrderedDict, defaultdict, deque, set, frozenset})
 _SEARCHED_LEVELS = 3
@@ -145,7 +146,7 @@ class Packer(SafePickler):
         return Packer._value
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
-        if tensor.is_meta or not is_dense(tensor) or tensor.nbytes >= LARGE_BYTES:
+        if tensor.is_meta or not is_dense(tensor) or tensor.nbytes >= _LARGE_TENSOR_BYTES:
             raise Unpackable
         if tensor.requires_grad and tensor.is_leaf:  # An optimizer holds on to it.
             raise Unpackable
@@ -156,7 +157,7 @@ class Packer(SafePickler):
         layout = array.dtype, array.shape
         make = self._array_makers.get(layout)
         if make is None:
-            if array.nbytes >= LARGE_BYTES:
+            if array.nbytes >= _LARGE_ARRAY_BYTES:
                 raise Unpackable
             if array.dtype.kind not in "biufc":
                 return self._value(array)
@@ -201,7 +202,7 @@ def _is_simple_dataclass(cls: Any) -> bool:
     """Whether all of its state is in its `__dict__`."""
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
     is_plain = cls.__new__ is object.__new__ and "__dict__" in dir(cls) and not has_slots
-    return dataclasses.is_dataclass(cls) and is_plain and not _can_be_driven(cls)
+    return is_plain and not _can_be_driven(cls) and dataclasses.is_dataclass(cls)
 
 
 def _is_simple_namedtuple(cls: type) -> bool:

@@ -32,8 +32,10 @@ class Uses(Counter[Hashable]):
     """How often the tracked states have each container, and each piece of memory."""
 
     def count_in(self, node: Any) -> None:
-        self[identity(node)] += 1
-        if not isinstance(node, dict | list | tuple):
+        key = identity(node)
+        self[key] += 1
+        # What it holds has been counted twice by now, and it may hold itself.
+        if self[key] > 2 or not isinstance(node, dict | list | tuple):
             return
         if len(node) > tree.LONG and _has_its_items_alone(node):
             self["alone", id(node)] = 1
@@ -134,6 +136,19 @@ def refill(live: dict[Any, Any], saved: dict[Any, Any], uses: Uses) -> None:
             old[key] = value
 
     fill_dict(live, saved)
+
+
+def long_containers(node: Any, uses: Uses, place: str = "") -> Iterator[tuple[str, Any]]:
+    """Those that `refill` would fill from a saved container in the same place, which also names the types."""
+    if uses[identity(node)] > 1 or not isinstance(node, dict | list | deque):
+        return
+    place += f"{type(node).__name__}({node.maxlen})" if isinstance(node, deque) else type(node).__name__
+    if len(node) > tree.LONG:
+        yield place, node
+    elif not isinstance(node, deque):
+        for key, child in tree.children(node):
+            if type(key) in ATOMS:
+                yield from long_containers(child, uses, f"{place}[{key!r}]")
 
 
 def written_into(node: Any, uses: Uses) -> Iterator[int]:

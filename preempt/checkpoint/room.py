@@ -82,13 +82,15 @@ def sizes(tracked: Tracked) -> Sizes:
         is_in_our_files = item.kind in ("module", "optimizer", "dict") and not item.needs_process_group
         own_file = "this rank's" if tracked.is_apart(name, item) else "shared"
         for tensor in _saved_tensors(item, is_in_our_files=is_in_our_files):
-            size = _new_bytes(tensor, seen)
+            memory = identity(tensor)
+            size = 0 if memory in seen else _bytes(tensor)  # Tied weights count once.
+            seen.add(memory)
             found.total += size
-            if identity(tensor) in frozen:
+            if memory in frozen:
                 found.frozen += size
             if is_dtensor(tensor):
                 continue
-            is_never_shared = item.kind == "optimizer" or identity(tensor) in trained
+            is_never_shared = item.kind == "optimizer" or memory in trained
             if is_in_our_files and is_never_shared:
                 files[own_file] += size
             else:  # These may be spread over several files, but no tensor is split.
@@ -107,15 +109,10 @@ def _saved_tensors(item: Stateful, *, is_in_our_files: bool) -> Iterable[Any]:
     return [*trained, *tree.find(states, torch.is_tensor).values()]
 
 
-def _new_bytes(tensor: Any, seen: set[object]) -> int:
-    """Tensors that share their memory, such as tied weights, count once."""
+def _bytes(tensor: Any) -> int:
     local = local_part(tensor)
-    if not is_dense(local):
+    if not is_dense(local) or local.is_meta:
         return 0
-    memory = local.untyped_storage()
-    if (local.device, memory.data_ptr()) in seen or local.is_meta:
-        return 0
-    seen.add((local.device, memory.data_ptr()))
-    return int(
-        tensor.numel() * tensor.element_size() if is_dtensor(tensor) else min(local.nbytes, len(memory))
-    )
+    if is_dtensor(tensor):
+        return int(tensor.numel() * tensor.element_size())
+    return int(min(local.nbytes, local.untyped_storage().nbytes()))

@@ -6,7 +6,6 @@ values with rank 0's, and write the values that differ to files of their own.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections import defaultdict
@@ -24,11 +23,11 @@ from preempt.checkpoint.digests import is_dense
 from preempt.checkpoint.kinds import Stateful
 from preempt.checkpoint.manifest import STATE, rank_file
 from preempt.checkpoint.marks import PerRank
-from preempt.checkpoint.packing import LARGE_BYTES
 from preempt.checkpoint.sharded import Shards
 from preempt.checkpoint.wrappers import adapt
 from preempt.errors import CheckpointError
 
+_LARGE_BYTES = 1 << 16
 _SHARED_BYTES = 1 << 20  # Less than this is quicker to write again than to give a file of its own.
 
 
@@ -72,8 +71,7 @@ class Tracked:
         for item in self.items.values():
             yield from (weight for _, weight in item.weights() if not torch.nn.parameter.is_lazy(weight))
             if item.kind == "dict":
-                with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
-                    yield from tree.find(item.get(), torch.is_tensor, by_samples=True).values()
+                yield from tree.find(item.get(), torch.is_tensor, by_samples=True).values()
 
     def weights(self) -> dict[str, torch.Tensor]:
         """The tensors that are being trained, each under its best name."""
@@ -168,7 +166,7 @@ class Capture:
 
 
 def _large_storages(tensors: Iterable[torch.Tensor]) -> dict[Address, int]:
-    large = (each for each in tensors if is_dense(each) and each.nbytes >= LARGE_BYTES)
+    large = (each for each in tensors if is_dense(each) and each.nbytes >= _LARGE_BYTES)
     return {address_of(each): each.nbytes for each in large}
 
 

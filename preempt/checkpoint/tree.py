@@ -79,12 +79,17 @@ def replace(node: Any, values: dict[Keys, Any], depth: int = 0) -> Any:
 def find(node: Any, wanted: Callable[[Any], bool], *, by_samples: bool = False) -> dict[Keys, Any]:
     """The leaves that are `wanted`, which no plain value is.
 
-    `by_samples` passes over a long list if a sample of its items has no such leaf.
+    `by_samples` is for state that is not encoded. It passes over a long list if a sample of its items has no
+    such leaf, and gives up on a container that holds itself.
     """
     if type(node) not in BRANCHES:
         return {(): node} if wanted(node) else {}
     found: dict[Keys, Any] = {}
-    _search(node, (), wanted, by_samples, found)
+    try:
+        _search(node, (), wanted, by_samples, found)
+    except RecursionError:
+        if not by_samples:
+            raise
     return found
 
 
@@ -95,7 +100,9 @@ def _search(
     if len(node) > LONG:
         if by_samples and not isinstance(node, dict):
             sample = [*node[:: len(node) // _SAMPLES], node[-1]]
-            if not find(sample, wanted, by_samples=True):
+            in_sample: dict[Keys, Any] = {}
+            _search(sample, (), wanted, by_samples, in_sample)
+            if not in_sample:
                 return
         elif is_flat(node):
             return

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import pickle
+import tracemalloc
 from collections import Counter, OrderedDict, deque, namedtuple
 
 import numpy as np
@@ -94,6 +95,43 @@ def test_references_into_a_long_list_stay_good(run):
         assert (rows, inner) == (saved["rows"], [1])
     run.restore(state=(state := {"rows": [{"seen": []}] * LONG}))
     assert state["rows"] == saved["rows"]
+
+
+@pytest.mark.parametrize("kind", [list, deque])
+def test_a_dict_lets_go_of_its_old_arrays_before_the_new_ones_are_read(run, kind):
+    def make(value):
+        return {"frames": kind(np.full(20_000, value, np.uint8) for _ in range(LONG))}
+
+    run.save(1, state=make(1))
+    tracemalloc.start()
+    try:
+        state = make(0)
+        frames, size = state["frames"], tracemalloc.get_traced_memory()[0]
+        run.restore(state=state)
+        assert tracemalloc.get_traced_memory()[1] < 1.3 * size
+    finally:
+        tracemalloc.stop()
+    assert state["frames"] is frames and len(frames) == LONG and frames[-1][0] == 1
+
+
+def test_a_list_that_training_has_taken_out_of_a_dict_keeps_its_items(run):
+    run.save(1, state={"samples": None, "losses": [0.5] * LONG})
+    samples = list(range(LONG))
+    run.restore(state=(state := {"samples": samples, "losses": []}))
+    assert state["samples"] is None and len(samples) == LONG
+
+
+def test_items_that_refer_to_each_other_come_back(run):
+    def make():
+        nodes = [{"number": n} for n in range(LONG)]
+        for node in nodes:
+            node["first"], node["all"] = nodes[0], nodes
+        return {"nodes": nodes}
+
+    assert run.restore(state=make()) is None
+    run.save(1, state=make())
+    run.restore(state=(state := make()))
+    assert state["nodes"][7]["all"] is state["nodes"] and state["nodes"][7]["first"] is state["nodes"][0]
 
 
 def test_a_weight_in_a_long_list_stays_the_optimizers(run):

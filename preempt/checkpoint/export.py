@@ -41,7 +41,7 @@ def _taken(out: Path) -> CheckpointError:
     return CheckpointError(f"{out} exists already, and is left as it is. Choose another name, or remove it.")
 
 
-def _only_model(source: reading.Source) -> str:
+def _only_model(source: reading.OpenCheckpoint) -> str:
     modules = source.names("module")
     if len(modules) > 1 and reading.MODEL not in modules:
         raise CheckpointError(

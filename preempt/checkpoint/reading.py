@@ -42,7 +42,7 @@ def load(checkpoint: str | os.PathLike[str], name: str, *, rank: int = 0) -> Any
         return decode(state)
 
 
-class Source:
+class OpenCheckpoint:
     """A verified checkpoint, as one rank has saved it."""
 
     def __init__(self, path: Path, manifest: Manifest, rank: int) -> None:
@@ -129,14 +129,14 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(checkpoint: str | os.PathLike[str], rank: int) -> Iterator[Source]:
+def opened(checkpoint: str | os.PathLike[str], rank: int) -> Iterator[OpenCheckpoint]:
     path = Path(checkpoint).expanduser()
     manifest = _verified(path)
     if type(rank) is not int or not 0 <= rank < manifest.world_size:
         raise CheckpointError(
             f"{path} has no rank {rank!r}. Choose a rank from 0 to {manifest.world_size - 1}."
         )
-    source = Source(path, manifest, rank)
+    source = OpenCheckpoint(path, manifest, rank)
     with contextlib.closing(source.contents):
         yield source
 

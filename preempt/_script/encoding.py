@@ -23,7 +23,6 @@ import pickle
 import time
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -166,8 +165,8 @@ class Encoding:
         """Among those that the packer has met. Raises `Unpackable` if one must not come back as a copy."""
         met = packer.memo.copy()
 
-        def among(ids: Iterable[int]) -> list[Any]:
-            found = (met[each][1] for each in ids if each in met)
+        def among(by_id: dict[int, Any]) -> list[Any]:
+            found = (obj for _, obj in sorted(met[each] for each in met.keys() & by_id.keys()))
             return [obj for obj in found if not is_a(obj, (torch.Tensor, type))]  # Those are not copied.
 
         is_held = bool(among(self._changes.inside_held))

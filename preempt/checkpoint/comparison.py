@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from preempt.checkpoint import tree
 from preempt.checkpoint.codec import NEVER, TAG, Encoder, Sharded, decode, local_part
 from preempt.checkpoint.digests import digest, is_dense, memory_layout
 from preempt.checkpoint.packing import Packed
+from preempt.errors import CheckpointError
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,32 @@ def mismatches(name: str, saved: Any, live: Any, open_levels: int) -> Iterator[s
     """`saved` is `summarized`. Keys that only `live` has are defaults, and do not count."""
     encoder = Encoder()
 
-    def unpacked(node: Any) -> Any:
-        if isinstance(node, _Digest) and node.packed is not None:
-            node = node.packed
-        return encoder.encode(name, decode(node), NEVER) if type(node) is Packed else node
+    def walk_packed(old: Any, new: Any, keys: tree.Keys) -> Iterator[str]:
+        """Equal values can have different pickles, if two of their texts are one object in only one."""
+        if isinstance(old, _Digest) and old.packed is not None:
+            if type(new) is Packed and old.text == digest(new):
+                return
+            old = old.packed
+        are_both_packed = type(old) is Packed and type(new) is Packed
+        sides = [decode(each) if type(each) is Packed else each for each in (old, new)]
+        if are_both_packed and digest(sides[0]) == digest(sides[1]):
+            return
+        with contextlib.suppress(CheckpointError):  # Items that hold each other cannot be walked.
+            old, new = (
+                encoder.encode(name, value, NEVER) if type(node) is Packed else node
+                for node, value in zip((old, new), sides, strict=True)
+            )
+            yield from walk(old, new, keys)
 
     def walk(old: Any, new: Any, keys: tree.Keys) -> Iterator[str]:
         if old is new:
             return
         if isinstance(new, Sharded):
             new = encoder.sharded[new.key]
-        if type(new) is Packed and isinstance(old, _Digest) and old.text == digest(new):
-            return
-        old, new = unpacked(old), unpacked(new)  # Equal values can have different pickles.
-        if isinstance(old, dict) and isinstance(new, dict) and (TAG in old or TAG in new):
+        was_packed = isinstance(old, _Digest) and old.packed is not None
+        if was_packed or type(new) is Packed:
+            yield from walk_packed(old, new, keys)
+        elif isinstance(old, dict) and isinstance(new, dict) and (TAG in old or TAG in new):
             if old.get(TAG) in ("set", "frozenset"):  # Their order depends on the process.
                 yield from () if decode(old) == decode(new) else [tree.spell(keys)]
             else:

@@ -33,7 +33,7 @@ _CONTAINERS = frozenset({list, tuple, dict, OrderedDict, defaultdict, deque, set
 _SEARCHED_LEVELS = 3
 _NUMBERS = {np.dtype(code).type: code for code in "?bBhHiIlLqQefd"}
 # An unpickler can call these methods of any object that it has made.
-_CALLED_BY_PICKLES = ("__call__", "__setitem__", "append", "extend", "add")
+_CALLED_BY_PICKLES = ("__call__", "__getattr__", "__setitem__", "append", "extend", "add")
 
 
 class Unpackable(Exception):
@@ -133,8 +133,7 @@ class Packer(SafePickler):
             return functools.partial(_number, Maker("number", _NUMBERS[cls]))
         if issubclass(cls, torch.Tensor):
             raise Unpackable
-        is_dataclass = dataclasses.is_dataclass(cls)
-        if is_dataclass and not self._refused_fields.isdisjoint(vars(cls).get("__dataclass_fields__", ())):
+        if not self._refused_fields.isdisjoint(getattr(cls, "__dataclass_fields__", ())):
             raise Unpackable
         name = f"{cls.__module__}:{cls.__qualname__}"
         if values.is_namedtuple(cls):
@@ -186,9 +185,7 @@ def _number(make: Maker, packer: Packer, number: Any) -> Any:
 def _has_own_behaviour(value: Any) -> bool:
     """Whether a pickle could make this object run code of its class."""
     cls: Any = type(value)
-    if cls.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch", "random"):
-        return False
-    return _can_be_driven(cls)
+    return not values.is_standard(cls) and _can_be_driven(cls)
 
 
 @functools.lru_cache(maxsize=1024)

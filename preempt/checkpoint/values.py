@@ -212,6 +212,11 @@ _JOIN: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def is_standard(cls: type) -> bool:
+    """Whether this is one of the classes that we know by name, and none that a checkpoint may choose."""
+    return cls in _BY_TYPE or cls is defaultdict or issubclass(cls, np.generic)
+
+
 def join(kind: str, parts: Any) -> Any:
     """Undo `split`."""
     return _JOIN[kind](parts)

@@ -141,6 +141,19 @@ def test_a_weight_in_a_long_list_stays_the_optimizers(run):
     assert state["value"][LONG] is weight and weight.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_equal_items_with_another_pickle_are_no_mismatch(run, caplog, is_linked):
+    class Counting(Memory):
+        def state_dict(self):
+            return {"step": 3, "items": self.items}  # After a load, the items have a "step" of their own.
+
+    memory = Counting(map(SHAPES["dicts"], range(LONG)))
+    memory.items[0]["all"] = memory.items if is_linked else None
+    run.save(1, memory=memory)
+    run.restore(memory=(found := Counting()))
+    assert len(found.items) == LONG and caplog.text == ""
+
+
 def test_an_item_that_an_object_does_not_restore_is_named(run, caplog):
     class Forgetful(Memory):
         def load_state_dict(self, state):

@@ -61,11 +61,11 @@ class Contents:
 
     def fill(self, target: Any, saved: Sharded, rank: int) -> None:
         """Give a tensor, or this rank's part of a DTensor, the saved values. `rank`'s file is tried first."""
-        own = self.of_rank(rank).get("pieces", {}).get(saved.key, [])
+        own = [Piece.of(*each) for each in self.of_rank(rank).get("pieces", {}).get(saved.key, [])]
         for box in self._layouts.boxes(target):
             offsets, part = box
-            same = [each for at, each in own if (at, tuple(each.shape)) == (offsets, tuple(part.shape))]
-            pieces = [Piece(offsets, part.shape, same.pop)] if same else self._pieces.get(saved.key, [])
+            same = [each for each in own if (each.offsets, each.shape) == (offsets, part.shape)]
+            pieces = same or self._pieces.get(saved.key, [])
             if sharded.fill(box, pieces) < part.numel():
                 raise CheckpointError(f"the checkpoint lacks a part of the sharded tensor {saved.key}")
 

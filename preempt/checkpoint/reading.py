@@ -117,14 +117,14 @@ class OpenCheckpoint:
                 "run with the same number of ranks, and take a full state_dict there."
             )
         ranks = [self.contents.state(name, rank) for rank in range(self._manifest.world_size)]
-        joined = {}
+        joined: dict[tree.Keys, Any] = {}
         for key, shape in shapes.items():
             pieces, rows = [], 0
             for part in (state[key] for state in ranks):
-                if rows < shape[0]:  # The later ranks may hold copies.
-                    pieces.append(Piece((rows, *[0] * len(shape[1:])), part.shape, [part].pop))
+                if rows < shape[0] and part.shape[0]:  # The later ranks may hold copies, or nothing.
+                    pieces.append(Piece.of((rows, *[0] * len(shape[1:])), part))
                     rows += part.shape[0]
-            joined[key,] = InPieces(shape, ranks[0][key].dtype, [each for each in pieces if each.shape[0]])
+            joined[(key,)] = InPieces(shape, ranks[0][key].dtype, pieces)
         return tree.replace(ranks[self._rank], joined)
 
 

@@ -39,6 +39,10 @@ class Piece(NamedTuple):
     open: Callable[[], Any]
     """Gives the tensor, or a `Stored`."""
 
+    @classmethod
+    def of(cls, offsets: tuple[int, ...], tensor: Any) -> Piece:
+        return cls(offsets, tuple(tensor.shape), lambda: tensor)
+
 
 class Layouts:
     """Tells which part of a tensor this rank holds. Asking torch is slow, and many tensors are alike."""

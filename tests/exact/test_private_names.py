@@ -7,8 +7,10 @@ import re
 import pytest
 import torch
 
-from preempt import _torch_private
+import preempt
+from preempt import _probe, _torch_private
 from tests.exact.harness import JOBS
+from tests.exact.renaming import renamed
 from tests.support.processes import ROOT
 
 FEATURES = {
@@ -32,7 +34,7 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", [each for each in FEATURES if each != "LAZY_LOAD"])
 @pytest.mark.soak_cases("FORK_SERVER")
 def test_a_job_resumes_without_each_name_and_rank_0_names_it_once(sandbox, feature):
     if feature in NEEDS:
@@ -55,6 +57,16 @@ def test_a_job_resumes_without_each_name_and_rank_0_names_it_once(sandbox, featu
             assert named == ([re.split("[.:]", name)[-1]] if rank == 0 and FEATURES[feature].lost else []), (
                 name
             )
+
+
+@pytest.mark.parametrize("name", _torch_private.LAZY_LOAD.names)
+def test_a_checkpoint_of_format_1_loads_without_the_names_that_only_it_needs(name, caplog, monkeypatch):
+    monkeypatch.setattr(_probe, "_said", type(_probe._said)())
+    word = name.rpartition(":")[2]
+    with renamed(word, ("torch.serialization",)):
+        state = preempt.load(ROOT / "tests/checkpoint/fixtures/format-1/step-3", "model")
+    assert state["weight"].tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert [record.missing_name.rpartition(".")[2] for record in caplog.records] == [word]
 
 
 def test_every_private_name_that_the_file_uses_is_probed():

@@ -29,7 +29,6 @@ PACKAGES = {
     "COMPILED_MODULE": ("torch._dynamo.eval_frame",),
     "LOAD_HOOKS": ("torch.nn.modules",),
     "LAYER_VERSIONS": ("torch.nn.modules",),
-    "LAZY_LOAD": ("torch.serialization",),
 }.get(FEATURE, DISTRIBUTED)
 # Workers are slow to start, so only the names that concern them get any. They do not change the order.
 WORKERS = {name: "fork" for name in _torch_private.LOADER.names if ":" in name}

@@ -19,7 +19,7 @@ from preempt import _device, _rank
 from preempt._exact.cursor import Cursor
 from preempt._exact.ddp import check_even_inputs, fix_buckets, is_in_a_join
 from preempt._exact.progress import Progress
-from preempt._lifecycle import hung_exit, listener
+from preempt._lifecycle import hung_exit, listener, wandb_service
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.failures import FailureHandler
@@ -167,6 +167,17 @@ class Attempt:
     def has_stopped(self) -> bool:
         return self._lifecycle.event(StopAgreed) is not None
 
+    @property
+    def has_notice(self) -> bool:
+        """Whether this rank has heard that the job will stop. Slurm may end its processes from then on."""
+        finalized = self._lifecycle.event(Finalized)
+        return bool(self._lifecycle.stops) or (finalized is not None and finalized.outcome.is_a_stop)
+
+    @property
+    def has_lost_wandb(self) -> bool:
+        """Whether wandb's service has died after a notice, so that calls of wandb do nothing."""
+        return wandb_service.has_died()
+
     def notify(self, notice: Notice) -> None:
         self._lifecycle.notify(notice)
 
@@ -186,6 +197,7 @@ class Attempt:
         try:
             undo.callback(self.script.close)
             undo.callback(self.loops.close)
+            undo.enter_context(wandb_service.death_excused(lambda: self.has_notice))
             listener.start(self.config)
             if life.job is not None:
                 life.job.prepare()
@@ -244,6 +256,7 @@ class Attempt:
             if was_a_guess:
                 self._finalizer.tell_progress()
                 self._announce()
+            self._coordinator.use_group_once()
             self.loops.before_load(tracked.objects().values())
             restored = self._saver.restore(tracked, self._coordinator.save_peers, self.loops.state_dict)
             if objects is None and restored is not None and self.hooks.before_commit:
@@ -306,7 +319,8 @@ class Attempt:
 
     def on_batch(self, name: str, batch: Any) -> None:
         for observer in self._lifecycle.observers:
-            observer.on_batch(name, batch)
+            if observer.every_step:
+                observer.on_batch(name, batch)
 
     def on_loop_end(self) -> None:
         """An independent rank may now wait for the others in a collective, where it cannot save."""
@@ -340,6 +354,8 @@ class Attempt:
 
     def after_step(self) -> None:
         """The safe point of a step that has been counted, and has found the gate closed."""
+        if _device.is_capturing():
+            return  # The gate stays closed, so the next step acts.
         self._check_running(is_step=True)
         self._visit(self._scheduled_save(), is_step=True)
 
@@ -362,6 +378,8 @@ class Attempt:
         """Like `after_step`, but leaves the saving and the leaving to the script."""
         if self.has_stopped and self._orderly.decided is None:
             return True
+        if _device.is_capturing():
+            return False
         self.saves_itself = True
         self.script.close()
         self._saver.leave_saving_to_the_script()

@@ -15,9 +15,9 @@ import threading
 import time
 from pathlib import Path
 
-from preempt import _faults, _rank, _threads
+from preempt import _faults, _rank, _stacks, _threads
 from preempt._faults import Fault
-from preempt._lifecycle import hung_exit, stacks, wandb_service
+from preempt._lifecycle import hung_exit
 from preempt._lifecycle.children import Children
 from preempt._lifecycle.coordinator import Coordinator
 from preempt._lifecycle.finalizer import Finalizer
@@ -53,8 +53,6 @@ class FailureHandler:
         self._disk = _threads.Timebox()
         """The log, and the source files that a stack shows, may be on the very disk that hangs."""
         self._threads: list[threading.Thread] = []
-        stops = lifecycle.stops  # Not the lifecycle, whose observers would keep a model alive.
-        wandb_service.excuse_death_when(lambda: stops)
 
     def start(self, failure: Failure) -> None:
         """The `Lifecycle` calls this once, with the job's first failure. It does not block."""
@@ -104,7 +102,7 @@ class FailureHandler:
         if error is not None and life.event(Failure) is None:
             self._await_a_signal()
             if broken:
-                coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
+                coordinator.report(None, f"a collective failed on {life.name}: {_stacks.summary(error)}")
             else:
                 self._report(error, Origin.NOTICED if ours else Origin.RAISED)
         outcome = self._outcome()
@@ -134,7 +132,7 @@ class FailureHandler:
     def _report(self, error: BaseException, origin: Origin) -> None:
         """Only the script's own errors end the job for good."""
         life, fault = self._lifecycle, _faults.of_error(error)
-        kind, text = FailureKind.FAILED, f"{life.name} failed: {stacks.summary(error)}"
+        kind, text = FailureKind.FAILED, f"{life.name} failed: {_stacks.summary(error)}"
         if isinstance(error, SystemExit) and error.code == AGAIN:
             life.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
             text = f"{life.name} exited with 75, which saves nothing: request_stop() does"
@@ -165,7 +163,7 @@ class FailureHandler:
             return self.abort()
         try:
             if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
-                self._disk.run(lambda: log.error("%s is at:\n%s", life.name, stacks.dump()))
+                self._disk.run(lambda: log.error("%s is at:\n%s", life.name, _stacks.dump()))
             # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
             notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
             trouble = None if self._is_only_a_stop() else failure
@@ -181,8 +179,6 @@ class FailureHandler:
         elif self._origin() is Origin.NOTICED:  # Else a traceback will say it.
             seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
             self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
-        if outcome.is_a_stop:  # Slurm's SIGTERM follows a requeue.
-            wandb_service.excuse_death_when(lambda: True)
         life.post(Finalized(outcome))
         if life.managed or self._origin() is Origin.CHILD:  # Else a handler of the user's may be at work.
             self._interrupt_main_thread(outcome)
@@ -199,7 +195,7 @@ class FailureHandler:
             return
         if child_died:
             log.error("%s", outcome.detail)
-        elif error := stacks.error_in_flight():
+        elif error := group.error_in_flight():
             log.error("%s was still handling an error", life.name, exc_info=error)
         force_exit(outcome.code, lambda: self._clean_up(outcome), within_s=10.0)
 

@@ -11,7 +11,7 @@ class Observer:
     """Is told of one rank's events. Override what you need."""
 
     every_step = False
-    """Whether to call `on_step`. The gate then stays closed, which makes each step slower."""
+    """Whether to call `on_batch` and `on_step`. The gate then stays closed, which makes each step slower."""
 
     def on_open(self) -> None: ...
 
@@ -31,6 +31,9 @@ class Observer:
     def on_stop(self) -> bool:
         """A stop is agreed and saved. Returns whether the job may be requeued."""
         return True
+
+    def before_requeue(self) -> None:
+        """The script has left the guard's block after a stop. Slurm is asked for the requeue next."""
 
     def on_own_failure(self) -> None:
         """The job's first failure is this rank's."""

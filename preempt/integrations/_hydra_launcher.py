@@ -12,16 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import submitit
-from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig
 
-from preempt import _probe
 from preempt._hydra_schema import ONE_SIGNAL
 from preempt._patches import replaced, wrapped
 from preempt.config import Config
 from preempt.errors import ConfigError
-from preempt.integrations._submitit import private, public
 from preempt.integrations._submitit.order import resolved
+from preempt.integrations._submitit.submitter import Submitter
 
 _LAUNCHERS_DELAY_S = 120
 _SUBMITITS_TIMEOUTS = 3
@@ -29,20 +27,9 @@ _SUBMITITS_TIMEOUTS = 3
 OptionsOf = Callable[[DictConfig], dict[str, Any]]
 
 
-def attach(
-    launcher: type, config: DictConfig, options_of: OptionsOf
-) -> contextlib.AbstractContextManager[None]:
+def attach(launcher: type, options_of: OptionsOf) -> contextlib.AbstractContextManager[None]:
     """Before a sweep. Returns what the sweep must run in."""
-    missing = [
-        *_probe.missing({"Launcher": launcher}, ["Launcher:AutoExecutor params hydra_context config"]),
-        *_probe.missing({"ConfigLoader": ConfigLoader}, ["ConfigLoader.load_sweep_config"]),
-        *private.missing(),
-    ]
-    if not missing:
-        return wrapped(launcher, "launch", functools.partial(_launch, options_of))
-    tested = f"hydra-submitit-launcher 1.2 and submitit {private.TESTED}"
-    public.warn("Hydra's submitit launcher", missing, tested)
-    return public.submitting(_shared_options([options_of(config)]))
+    return wrapped(launcher, "launch", functools.partial(_launch, options_of))
 
 
 def _launch(
@@ -55,8 +42,6 @@ def _launch(
 ) -> Any:
     if "preempt" not in launcher.config.hydra.callbacks:  # Another app of this process.
         return launch(launcher, job_overrides, initial_job_idx)
-    from preempt.integrations._submitit.submitter import Submitter
-
     stock, load = submitit.AutoExecutor, launcher.hydra_context.config_loader.load_sweep_config
 
     def make(**arguments: Any) -> Any:

@@ -8,12 +8,13 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from preempt import _faults, _process, _rank
 from preempt._context import RunContext
 from preempt._faults import Fault
+from preempt._lifecycle.deadline import Stops
 from preempt._lifecycle.decision import is_retried
 from preempt._lifecycle.finalize import (
     context_outside_guard,
@@ -46,7 +47,8 @@ class Exit:
     """What a supervisor has seen of its processes, once all are gone."""
 
     code: int
-    signals: Mapping[int, Notice]
+    signals: set[int]
+    stops: Stops
     has_unread_stop: bool
     """A stop signal has come that no guard has read."""
     reaper: int
@@ -75,7 +77,7 @@ class JobEnd:
 
     def has_a_lone_rank(self) -> bool:
         """Whether this supervisor's guards are known to share no process group with other tasks."""
-        return {entry.get("ranks") for entry in self._hub.entries(channel.OPEN).values()} == {1}
+        return {entry["ranks"] for entry in self._hub.entries(channel.OPEN).values()} == {1}
 
     def reported(self, *, local_only: bool = False) -> Outcome | None:
         """The latest outcome of a guard, unless that is a success which leaves another run stopped."""
@@ -119,7 +121,7 @@ class JobEnd:
 
     def _without_a_guard(self, seen: Exit, reported: Outcome | None) -> Outcome | None:
         unended = self._unended()
-        notice = merge(each for each in seen.signals.values() if each.cause)
+        notice = merge(seen.stops.values())
         if seen.code == AGAIN:
             notice = merge([notice, Notice(Cause.REQUESTED, "exit code 75", time.time())])
         failed = reported is not None and reported.code != 0 and not unended
@@ -137,7 +139,7 @@ class JobEnd:
         if unended is None:
             return outcome
         # A rank that is still alive knows more than we do, so our turn comes after its own.
-        is_lone = unended.get("ranks") == 1
+        is_lone = unended["ranks"] == 1
         head_start = waits.head_start_s / waits.turn_s if failure else 0
         turn = 0 if is_lone else my_turn() + head_start
         shared = self._finalize(outcome, question_of_attempt(outcome.progress), turn=turn)
@@ -149,7 +151,7 @@ class JobEnd:
         # A wrapper or a launcher hides the signal. With neither between us, the script has called os._exit.
         if unended and (killed or unended["parent"] != seen.reaper) and run_dir.job_folder(self._job):
             # NCCL's watchdog aborts the ranks that wait, and not the one that they wait for.
-            if self._job and unended.get("ranks") != 1 and seen.code - 128 != signal.SIGABRT:
+            if self._job and unended["ranks"] != 1 and seen.code - 128 != signal.SIGABRT:
                 Journal(self._job).add("death", node=_process.host())
             how = f"was killed by {name(seen.code - 128)}" if killed else "died with no exception"
             return f"a rank {how} after step {unended['outcome']['progress']['step']}"
@@ -172,10 +174,7 @@ class JobEnd:
         job, is_complete = self._job, bool(self._hub.entries(channel.COMPLETE))
         if job is None or not job.is_batch() or is_complete or not seen.has_unread_stop:
             return False
-        return (
-            state_after(job, {each.cause: each for each in seen.signals.values() if each.cause})
-            in BEING_ENDED
-        )
+        return state_after(job, seen.stops) in BEING_ENDED
 
     def _unended(self, *, local_only: bool = False) -> dict[str, Any] | None:
         """The last word of a guard whose attempt has no outcome."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 from preempt import _device as devices
@@ -18,6 +19,13 @@ _BROKEN = re.compile(
     r"|ncclRemoteError|ncclSystemError|was aborted|failed to recv",
     re.IGNORECASE,
 )
+
+
+def error_in_flight() -> Exception | None:
+    """The error whose `finally` or `except` clauses the main thread is running, if it is the user's own."""
+    held: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = held[1] if isinstance(held, tuple) else held  # A tuple before Python 3.12.
+    return error if isinstance(error, Exception) and not is_broken_collective(error) else None
 
 
 def is_broken_collective(error: BaseException | None) -> bool:
@@ -85,13 +93,21 @@ def device_kind() -> str:
     return "cpu" if "cpu" in kinds else kinds[0]
 
 
+def knows_its_device() -> bool:
+    """Whether the tracked tensors or `init_process_group` have told which device is this rank's."""
+    return _bound_device() is not None or devices.is_chosen(device_kind())
+
+
+def _bound_device() -> torch.device | None:
+    import torch.distributed as dist
+
+    return getattr(dist.group.WORLD, "bound_device_id", None)
+
+
 def _device() -> torch.device:
     import torch
-    import torch.distributed as dist
 
     kind = device_kind()
     if kind == "cpu":
         return torch.device("cpu")
-    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
-        return torch.device(bound)
-    return torch.device(kind, devices.for_collectives(kind))
+    return _bound_device() or torch.device(kind, devices.for_collectives(kind))

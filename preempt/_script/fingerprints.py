@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from preempt._script.objects import is_a
-from preempt.checkpoint.codec import is_dtensor
+from preempt.checkpoint.codec import local_part
 from preempt.checkpoint.digests import digest, digest_of_beginning, is_dense
 
 SMALL_BYTES = 1 << 16
@@ -26,13 +26,8 @@ _MOST_PICKLED_BYTES = 1 << 20
 _MOST_PICKLED_ROWS = 10_000
 
 
-def local_part(tensor: Any) -> Any:
-    """The tensor that holds this rank's data."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
-
-
 def has_data(tensor: torch.Tensor) -> bool:
-    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 def size_of(array: Any) -> int:
@@ -44,7 +39,7 @@ def size_of(array: Any) -> int:
 def storage_of(tensor: Any) -> tuple[torch.device, int] | None:
     """Equal for the views of one piece of memory. None if that cannot be told."""
     local = local_part(tensor)
-    if not (is_dense(local) and has_data(local) and local.numel()):
+    if not is_dense(local) or local.is_meta or not local.numel():
         return None
     return local.device, local.untyped_storage().data_ptr()
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Hashable, Iterable
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch.nn.parameter import is_lazy
 
 from preempt import _torch_private as private
 from preempt.checkpoint import tree
-from preempt.checkpoint.codec import Sharded
-from preempt.checkpoint.refill import address, refill, written_into
+from preempt.checkpoint.codec import is_any_tensor
+from preempt.checkpoint.digests import is_dense, memory_layout
+from preempt.checkpoint.refill import Uses, address, long_containers, refill, written_into
 from preempt.errors import CheckpointError
 
 Tensors = dict[tree.Keys, Any]
@@ -37,6 +38,7 @@ class Stateful:
     keeps_what_it_loads = False  # Whether the tensors that `load` is given become its own.
     fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
     needs_process_group = False  # Whether saving it is a collective.
+    open_levels = 0  # How many levels of its state `check` and `load` look into, while it is still encoded.
     loads_pickles = False  # Whether `read_files`, or its framework, unpickles without restrictions.
 
     def __init__(self, name: str, obj: Any) -> None:
@@ -85,12 +87,15 @@ class Stateful:
         """The device for the tensor at `keys`, unless the checkpoint names one. None if `load` sees to it."""
         return torch.device("cpu")
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         """Those of its tensors whose values a load is sure to drop, so that the saved ones can be read there.
 
         `uses` counts how often the tracked states have each piece of memory.
         """
         return {}
+
+    def make_room(self, notes: dict[str, Any], uses: Uses) -> None:
+        """Before packed containers are read: let go of what the load is sure to replace."""
 
     def part_of(self, whole: Any) -> Any:
         """What this rank needs of a merged state."""
@@ -102,13 +107,13 @@ class Stateful:
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
         self.obj.load_state_dict(saved)
 
+    def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
+        """`load`, for a kind that has to know which memory the tracked objects share."""
+        self.load(saved, notes)
+
 
 class Dict(Stateful):
     kind = "dict"
-
-    def __init__(self, name: str, obj: Any, others: Collection[Stateful]) -> None:
-        super().__init__(name, obj)
-        self._tracked = others
 
     def get(self) -> Any:
         return dict(self.obj)
@@ -117,24 +122,33 @@ class Dict(Stateful):
         return [self.obj]
 
     def _trained(self) -> dict[tree.Keys, Any]:
-        return tree.find(self.get(), lambda leaf: _has_shape(leaf) and leaf.is_leaf and leaf.requires_grad)
+        return tree.find(self.get(), _is_trainable, by_samples=True)
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        with contextlib.suppress(RecursionError):  # The save will say that the dict contains itself.
-            return [(tree.spell((self.name, *keys)), weight) for keys, weight in self._trained().items()]
-        return ()
+        return [(tree.spell((self.name, *keys)), weight) for keys, weight in self._trained().items()]
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
         # Other tensors are simply replaced, but an optimizer holds on to these.
         if problems := _wrong_shapes(self.name, tree.find(saved, _has_shape), self._trained()):
             raise CheckpointError("; ".join(problems))
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         addresses = set(written_into(self.obj, uses))
         return {keys: tensor for keys, tensor in live.items() if address(tensor) in addresses}
 
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        refill(self.obj, saved, [item.peek() for item in self._tracked])
+    def make_room(self, notes: dict[str, Any], uses: Uses) -> None:
+        for place, container in list(long_containers(self.obj, uses)):
+            is_replaced = isinstance(container, deque) or uses.has_its_items_alone(container)
+            if is_replaced and place in notes.get("long", ()):
+                container.clear()
+
+    def describe(self) -> dict[str, Any]:
+        with contextlib.suppress(RecursionError):  # A dict that contains itself.
+            return {"long": [place for place, _ in long_containers(self.obj, Uses())]}
+        return {}
+
+    def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
+        refill(self.obj, saved, uses)
 
 
 class Module(Stateful):
@@ -142,6 +156,7 @@ class Module(Stateful):
 
     kind = "module"
     fills_in_place = True
+    open_levels = 1
 
     def __init__(self, name: str, obj: Any) -> None:
         super().__init__(name, obj)
@@ -151,15 +166,17 @@ class Module(Stateful):
         for module in filter(private.is_compiled, obj.modules()):
             private.COMPILED_MODULE.available(OptimizedModule=module)
 
+    def _wrappers(self) -> set[tuple[str, ...]]:
+        """The paths of the children that DDP has added. `AveragedModel` has a "module" of its own."""
+        kinds = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        modules = self.obj.named_modules(remove_duplicate=False)
+        paths = (f"{path}.module".split(".") for path, module in modules if isinstance(module, kinds))
+        return {tuple(part for part in path if part not in ("", private.COMPILED_CHILD)) for path in paths}
+
     def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
-        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-        # Not every child called "module" is a wrapper's: `AveragedModel` has one.
-        added = {
-            (*filter(None, path.split(".")), "module")
-            for path, module in self.obj.named_modules(remove_duplicate=False)
-            if isinstance(module, wrappers)
-        }
-        added = {tuple(part for part in path if part != private.COMPILED_CHILD) for path in added}
+        """Looking for wrappers is slow in a large model, so we do that only if a key may show one."""
+        has_module = any("module" in key for key in keys)
+        added = self._wrappers() if has_module else set()
 
         def plain(key: str) -> str:
             parts = tuple(part for part in key.split(".") if part != private.COMPILED_CHILD)
@@ -215,11 +232,25 @@ class Module(Stateful):
         is_weight = len(keys) == 1 and not str(keys[0]).endswith("_extra_state")
         return None if is_weight else torch.device("cpu")
 
-    def overwritten(self, live: Tensors, uses: Counter[Hashable]) -> Tensors:
+    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
         adaptable = self._adaptable()
         return {k: t for k, t in live.items() if self.home(k) is None and not k[0].startswith(adaptable)}
 
+    def _has_already(self, saved: Any) -> bool:
+        """Whether `saved` is made of the module's own tensors, and loading would run no code but torch's.
+
+        `load_state_dict` would then change nothing, in a time that grows with the square of the layers.
+        """
+        if self._adaptable() or any(map(private.has_module_load_hooks, self.obj.modules())):
+            return False
+        own = dict(self.obj.named_parameters(remove_duplicate=False))
+        own.update(self.obj.named_buffers(remove_duplicate=False))
+        plain = {new: own[key] for key, new in self._plain_keys(own).items()}
+        return all(_is_same_memory(value, plain.get(key)) for key, value in saved.items())
+
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        if self._has_already(saved):
+            return
         paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
         # Wrappers come before what they wrap, so the innermost of the modules with one plain path wins.
         wrapped = {plain: path for path, plain in paths.items()}
@@ -239,7 +270,17 @@ class Module(Stateful):
 
 
 def _has_shape(value: Any) -> bool:
-    return isinstance(value, Sharded) or (isinstance(value, torch.Tensor) and not is_lazy(value))
+    return is_any_tensor(value) and not is_lazy(value)
+
+
+def _is_trainable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not is_lazy(value)
+
+
+def _is_same_memory(first: Any, second: Any) -> bool:
+    if not (is_dense(first) and is_dense(second)):
+        return False
+    return memory_layout(first) == memory_layout(second)
 
 
 def _wrong_shapes(name: str, saved: dict[tree.Keys, Any], live: dict[tree.Keys, Any]) -> list[str]:

@@ -56,7 +56,7 @@ class Config:
     track: str = "all"
     ignore: str = ""
     on_change: str = "refuse"
-    split_frozen: bool = False
+    split_frozen: bool = True
 
     def __init__(self, config: Config | Mapping[Any, Any] | None = None, /, **options: Any) -> None:
         overrides = RunContext.current().overrides  # First, as it drops the variables of another job.

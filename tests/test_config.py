@@ -35,7 +35,7 @@ def test_the_defaults():
         "chain": False,
         "track": "all",
         "ignore": "",
-        "split_frozen": False,
+        "split_frozen": True,
     }
 
 

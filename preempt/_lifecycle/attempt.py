@@ -168,6 +168,10 @@ class Attempt:
         return self._lifecycle.event(StopAgreed) is not None
 
     @property
+    def save_may_stay(self) -> bool:
+        return self._saver.may_stay
+
+    @property
     def has_notice(self) -> bool:
         """Whether this rank has heard that the job will stop. Slurm may end its processes from then on."""
         finalized = self._lifecycle.event(Finalized)

@@ -80,6 +80,8 @@ class Saver:
         self._lock: lock.Lock | None = None
         self._pending: Future[None] | None = None
         self._worked_at = time.monotonic()
+        self.may_stay = False
+        """Whether the save under way is of a kind that is never pruned: final, asked for, or a milestone."""
         self._saved_point: int | None = None
         self._has_final = False
         """Whether the checkpoint with which this job's training ends has been saved or loaded."""
@@ -417,6 +419,7 @@ class Saver:
             info[FINAL] = {"attempt": attempt, "start": vars(self._start)}
         elif kind == "final" or self._has_final:  # Without `attempt`, it does not stand in for the marker.
             info[FINAL] = {"start": vars(self._start)}
+        self.may_stay = kind == "asked" or FINAL in info or MILESTONE in info
         private, known = self._loop_state(final=final), len(self._script.found)
         with (
             self._script.capturing(final=final, must_save=kind in ("final", "stop")),

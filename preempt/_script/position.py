@@ -92,6 +92,24 @@ class Position:
         """Such as a loop over seeds, of which each has a guard of its own."""
         return loop.has(self._above.get(frame, 0))
 
+    def has_only_a_few_steps(self, here: Route) -> bool:
+        """Whether the only loop that trains is one over a few values that are written out in its head.
+
+        No work is at stake then, so we can wait with a refusal until such a script is really resumed.
+        """
+        training = [
+            loop
+            for frame in here.stack
+            for loop in _loops_of(frame)
+            if loop.may_train and not self.is_around_the_guard(loop, frame)
+        ]
+        if len(training) != 1 or [each.loop for each in here.loops] != training:
+            return False
+        head = training[0].head
+        return isinstance(head, ast.Tuple | ast.List) and all(
+            type(each) is ast.Constant for each in head.elts
+        )
+
     def _feeder_frames(self) -> list[FrameType]:
         return [frame for each in self._feeders.values() for frame in each]
 

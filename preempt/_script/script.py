@@ -24,7 +24,7 @@ from preempt._script.objects import Category
 from preempt._script.places import GuardsLoops
 from preempt._script.position import Position
 from preempt._script.restoration import Restoration
-from preempt._script.route import Role, Round
+from preempt._script.route import Role, Round, Route
 from preempt._script.search import Search
 from preempt._script.structure import Structure
 from preempt._script.tracing import Tracer, at_first_own_loop, at_next_head
@@ -230,13 +230,18 @@ class Script:
             here = self.position.route()
             self.position.on_step(here)
             self._structure.refuse_if_changed()
-            refusal = refusals.of_route(here) or self.search.lost_data(self._replaced_data)
+            refusal = self._refusal_of_loops(here) or self.search.lost_data(self._replaced_data)
             if not (refusal or self._accepts_changes):
                 lines = self.position.first_lines()
                 refusal = refusals.of_unreadable_loops(lines, has_guards_loop=self._has_guards_loop)
         refusal = refusal or variables.refusal(self.search.capture().unsavable)
         if refusal:
             raise PreemptError(refusal)
+
+    def _refusal_of_loops(self, here: Route) -> str | None:
+        if self._is_first_attempt and self.position.has_only_a_few_steps(here):
+            return None
+        return refusals.of_route(here)
 
     def wait_for_end_of_body(self, then: Callable[[], None]) -> bool:
         """If the loop's body has more lines, call `then` once they have run, and return True.
@@ -397,7 +402,7 @@ class Script:
         if not (final or must_save) and self.position.route().loops:
             self._structure.refuse_if_changed()
         if not final:
-            notes.refusal = refusals.of_route(self.position.route()) if self.has_frames else None
+            notes.refusal = self._refusal_of_loops(self.position.route()) if self.has_frames else None
             notes.unsavable = encoding.unsavable
         if (notes.refusal or notes.unsavable) and not must_save:
             raise PreemptError(notes.refusal or variables.refusal(notes.unsavable))

@@ -696,3 +696,14 @@ def test_a_script_that_does_not_come_back_to_its_loop_is_not_marked_finished(tmp
     with pytest.raises(PreemptError, match=r"`for t in range\(5\):`"):
         job.run()
     assert not (job.folder / "run/finished.json").exists()
+
+
+def test_a_few_steps_over_constants_are_refused_only_where_work_is_at_stake(tmp_path):
+    few = "for name in ('a', 'b'):\n  learn(X, guard)\n  guard.step()\n  guard.save()"
+    assert Job(tmp_path, guarded(few)).run() is not None
+    stopped = Job(tmp_path, guarded(few))
+    assert stopped.run(stop_at=1) is None
+    with pytest.raises(PreemptError, match="would begin again"):
+        stopped.run()
+    with pytest.raises(PreemptError, match="would begin again"):
+        Job(tmp_path, guarded(f"{few}\nfor x in guard.batches(loader):\n  guard.step()")).run()

@@ -15,11 +15,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from preempt._log import log
 from preempt._patches import wrapped
+from preempt._script.fingerprints import size_of
 from preempt.checkpoint import lightning_file, trust
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
 
 NAME = lightning_file.NAME
+_FEWEST_SPLIT_BYTES = 16 << 20
+"""Less is quickly written, and not worth a file that `load_from_checkpoint` cannot read."""
 
 
 def write(trainer: Any, folder: Path, *, split_frozen: bool) -> None:
@@ -34,7 +37,8 @@ def write(trainer: Any, folder: Path, *, split_frozen: bool) -> None:
     checkpoint = private.get(trainer, "dump")(False)
     if trainer.is_global_zero:
         frozen = [each for each in trainer.lightning_module.parameters() if not each.requires_grad]
-        lightning_file.write(checkpoint, folder, set_apart=frozen if split_frozen else ())
+        is_split = split_frozen and sum(map(size_of, frozen)) >= _FEWEST_SPLIT_BYTES
+        lightning_file.write(checkpoint, folder, set_apart=frozen if is_split else ())
 
 
 def write_through_trainer(trainer: Any, folder: Path) -> None:

@@ -253,8 +253,9 @@ class Fit(LightningAdapter):
                 "inside a hook. Use save_every_steps, `preempt save` or trainer.save_checkpoint()."
             )
         loggers.flush(self.trainer)
-        is_final = self._before is Before.END  # Its file is the result, which must load by itself.
-        file.write(self.trainer, folder, split_frozen=self.attempt.config.split_frozen and not is_final)
+        # A checkpoint that stays is a result for the user, so its file must load by itself.
+        split_frozen = self.attempt.config.split_frozen and not self.attempt.save_may_stay
+        file.write(self.trainer, folder, split_frozen=split_frozen)
 
     def capture(self) -> None:
         assert self._before is not None

@@ -53,10 +53,11 @@ class FineTuned(Model):
 
 
 @pytest.mark.parametrize("on_public_hooks", [False, True])
-def test_frozen_weights_that_are_split_off_are_written_once(request, on_public_hooks):
+def test_frozen_weights_that_are_split_off_are_written_once(request, monkeypatch, on_public_hooks):
+    monkeypatch.setattr(file, "_FEWEST_SPLIT_BYTES", 1)
     spec = {**PLAIN, "model": FineTuned}
     fit(**spec, result="calm", options={"dir": "calm"})
-    options = {"dir": "run", "split_frozen": True, "save_every_steps": 2}
+    options = {"dir": "run", "save_every_steps": 2}
     last = stopped(send("USR2", 4 if on_public_hooks else 3), **spec, options=options).checkpoint
     assert (last / "lightning-frozen-tensors-1.bin").samefile("run/step-2/lightning-frozen-tensors-1.bin")
     with pytest.raises(KeyError, match="state_dict"):
@@ -69,6 +70,18 @@ def test_frozen_weights_that_are_split_off_are_written_once(request, on_public_h
     final = FineTuned.load_from_checkpoint(f"run/step-8/{file.NAME}")
     assert torch.equal(final.body[0].weight, saved["body.0.weight"])
     assert on_public_hooks or results(".") == results(".", "calm")
+
+
+@pytest.mark.parametrize(
+    ("options", "fewest_bytes"), [({}, 16 << 20), ({"split_frozen": False}, 1), ({"keep_every_steps": 3}, 1)]
+)
+def test_other_files_with_frozen_weights_load_by_themselves(monkeypatch, options, fewest_bytes):
+    monkeypatch.setattr(file, "_FEWEST_SPLIT_BYTES", fewest_bytes)
+    last = stopped(
+        send("USR2", 3), **{**PLAIN, "model": FineTuned}, options={"dir": "run", **options}
+    ).checkpoint
+    loaded = FineTuned.load_from_checkpoint(last / file.NAME)
+    assert torch.equal(loaded.body[0].weight, preempt.load(last, "model")["body.0.weight"])
 
 
 def test_weights_are_read_beside_python_objects_only_from_a_private_file(monkeypatch):

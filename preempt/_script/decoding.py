@@ -17,6 +17,7 @@ import pickle
 import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from preempt.errors import CheckpointError
 
 ABSENT: Any = object()
 """No value: the script has none in this place, or the snapshot has none to put there."""
-_BASES = (OrderedDict, defaultdict, dict, list, deque, set, bytearray)
+_BASES = (OrderedDict, defaultdict, dict, list, deque, set, bytearray, SimpleNamespace)
 
 
 class Decoding:

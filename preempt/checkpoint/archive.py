@@ -13,6 +13,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import pickle
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -157,8 +159,18 @@ class Archive(SafePickler):
         return self._open_files[group]
 
 
-def open_archive(path: Path, reader: Reader) -> Any:
-    """The encoded state in the file, with a `Stored` for each plain tensor."""
+@dataclasses.dataclass(frozen=True)
+class NotAllowed:
+    """Stands for a value from a file that torch refuses to load in this process."""
+
+    error: Exception
+
+
+def open_archive(path: Path, reader: Reader, *, in_part: bool = False) -> Any:
+    """The encoded state in the file, with a `Stored` for each plain tensor.
+
+    A caller that reads the state only `in_part` gets a `NotAllowed` in place of such an error.
+    """
 
     @functools.cache
     def file_with(number: int) -> Path:
@@ -171,8 +183,13 @@ def open_archive(path: Path, reader: Reader) -> Any:
     @functools.cache
     def left_to_torch() -> Any:
         other = storage.require_name(path.with_name(_torch_file(path.name)))
-        with naming(other):
-            return torch.load(other, map_location="cpu", weights_only=True)
+        try:
+            with naming(other):
+                return torch.load(other, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if not in_part:
+                raise
+            return defaultdict(functools.partial(NotAllowed, error))
 
     def tensors(dtype: torch.dtype, shape: Any, stride: Any, is_conj: bool, is_neg: bool) -> Any:
         return lambda place, offset: Stored(dtype, shape, stride, is_conj, is_neg, extent(place), offset)

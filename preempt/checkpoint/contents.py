@@ -25,8 +25,8 @@ from preempt.errors import CheckpointError
 class Contents:
     """Call `close` after reading. It may be used again after that."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self._path, self._manifest = path, manifest
+    def __init__(self, path: Path, manifest: Manifest, *, in_part: bool = False) -> None:
+        self._path, self._manifest, self._in_part = path, manifest, in_part
         self.reader, self._layouts = Reader(), Layouts()
         self._files: dict[str, Any] = {}
 
@@ -41,7 +41,9 @@ class Contents:
             if self._manifest.format == 1:
                 work = functools.partial(format1.open_file, path.with_suffix(".pt"), self.reader)
             else:
-                work = functools.partial(open_archive, storage.require_name(path), self.reader)
+                work = functools.partial(
+                    open_archive, storage.require_name(path), self.reader, in_part=self._in_part
+                )
             self._files[name] = storage.retry(work)
         return self._files[name]
 

@@ -82,6 +82,8 @@ def _tensors(name: str, state: Any) -> dict[str, Any]:
             )
     if others:
         log.warning(
-            "the file leaves out what is no tensor: %s. preempt.load() gives that too.", listed(others)
+            "the file leaves out what is no tensor, with all that it holds: %s. preempt.load() gives that "
+            "too.",
+            listed(others),
         )
     return tensors

@@ -26,14 +26,15 @@ def mend(path: Path, tracked: Tracked, rank: int) -> bool:
     is_mended = False
     with contextlib.suppress(CheckpointError, OSError):  # The checkpoint then stays damaged.
         manifest = Manifest.read(path)
-        names = {checksum["xxh3_128"]: name for name, checksum in manifest.files.items()}
         for file in ours:
-            name = names.get(checksum_of_parts(file.parts())["xxh3_128"])
-            if name is not None and not _is_whole(manifest, path, name):
-                write_parts(file.parts(), path / name)
-                trust.protect(path / name)
-                log.warning("%s was damaged, and has been written again from this script", path / name)
-                is_mended = True
+            checksum = checksum_of_parts(file.parts())
+            # A frozen copy of a frozen model has files with the same bytes.
+            for name in (name for name, listed in manifest.files.items() if listed == checksum):
+                if not _is_whole(manifest, path, name):
+                    write_parts(file.parts(), path / name)
+                    trust.protect(path / name)
+                    log.warning("%s was damaged, and has been written again from this script", path / name)
+                    is_mended = True
     return is_mended
 
 

@@ -113,6 +113,7 @@ class Packer(SafePickler):
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self._arrays: list[Any] = []
+        self._taken_apart: dict[int, Any] = {}
         self._refused_fields = frozenset(refused_fields)
         self._array_makers: dict[tuple[Any, ...], Maker] = {}
         self._tensor_maker, self._value_maker = Maker("tensor"), Maker("value")
@@ -168,6 +169,10 @@ class Packer(SafePickler):
         return make, (len(self._arrays),)
 
     def _value(self, value: Any) -> Any:
+        # The pickler asks again only for a value that contains itself. Its parts would be unfinished.
+        if id(value) in self._taken_apart:
+            raise Unpackable
+        self._taken_apart[id(value)] = value
         split = values.split(value)
         if split is None or _has_own_behaviour(value):
             raise Unpackable

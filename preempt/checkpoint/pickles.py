@@ -61,7 +61,9 @@ class SafePickler(pickle.Pickler):
         if reducer is None:
             if any(value is each for each in (maker, *_NATIVE.values())):
                 return NotImplemented
-            reducer = self._reducers[type(value)] = self.reducer_for(type(value))
+            reducer = self.reducer_for(type(value))
+            if type(value) not in (type, type(maker)):  # Those must come by the test above each time.
+                self._reducers[type(value)] = reducer
         return reducer(self, value)
 
     def dumps(self, value: Any) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from preempt.checkpoint import folders, frameworks, sharded, storage, stored, tree
+from preempt.checkpoint.archive import NotAllowed
 from preempt.checkpoint.codec import Sharded, decode
 from preempt.checkpoint.contents import Contents
 from preempt.checkpoint.frameworks import InPieces
@@ -47,7 +48,7 @@ class OpenCheckpoint:
 
     def __init__(self, path: Path, manifest: Manifest, rank: int) -> None:
         self.path, self._manifest, self._rank = path, manifest, rank
-        self.contents = Contents(path, manifest)
+        self.contents = Contents(path, manifest, in_part=True)
         notes = self.contents.of_rank(rank)["notes"]
         self._notes = {name: notes[name] for name in manifest.objects}
 
@@ -57,6 +58,16 @@ class OpenCheckpoint:
 
     def state(self, name: str) -> Any:
         """Still encoded, and with its tensors still in the files."""
+        state = self._find(name)
+        for keys, value in tree.find(state, lambda leaf: isinstance(leaf, NotAllowed)).items():
+            raise CheckpointError(
+                f"torch does not load {tree.spell((name, *keys))}, since the checkpoint has a class that is "
+                "not allowed here. Call torch.serialization.add_safe_globals as the training did, and then "
+                f"preempt.load(). torch says: {value.error}"
+            )
+        return state
+
+    def _find(self, name: str) -> Any:
         if name in self.names("accelerator"):
             return self._of_framework([name], name)
         if name not in self._notes:
@@ -94,8 +105,9 @@ class OpenCheckpoint:
             )
         raise CheckpointError(
             f"{self.path} has nothing under the name {name!r}. It holds "
-            f"{listed([*map(repr, self._notes)], 20) or 'no object'}. Only what was given to guard.resume() "
-            f"has a name, and under a trainer the weights have the name {MODEL!r}."
+            f"{listed([*map(repr, self._notes)], 20) or 'no object'}. A name leads to a dict or to an object "
+            "with a state_dict that was given to guard.resume(), so put any other value into such a dict. "
+            f"Under a trainer the weights have the name {MODEL!r}."
         )
 
     def _has_deepspeed_files(self, folder: str) -> bool:

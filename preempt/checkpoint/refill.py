@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import itertools
+import operator
 import random
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -64,10 +65,12 @@ def _has_its_items_alone(container: Any) -> bool:
         kinds = {cls for cls in present - ATOMS if not issubclass(cls, np.generic)}
         if not kinds:
             return True
-        if any(issubclass(cls, torch.Tensor) for cls in kinds):
+        if any(issubclass(cls, torch.Tensor | defaultdict) for cls in kinds):  # A factory may not be saved.
             return False
         if kinds != present:
             level = _of_kinds(level, kinds)
+        if _has_a_view(level, kinds):
+            return False
         only_in_a_container: list[Any] = [[]]
         if _most_references(level) > _most_references(only_in_a_container.copy()):
             return False
@@ -80,6 +83,13 @@ def _has_its_items_alone(container: Any) -> bool:
 
 def _of_kinds(objects: list[Any], kinds: set[type]) -> list[Any]:
     return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+
+
+def _has_a_view(objects: list[Any], kinds: set[type]) -> bool:
+    """Whether an array among them uses the memory of something else."""
+    array_kinds = {cls for cls in kinds if issubclass(cls, np.ndarray)}
+    arrays = _of_kinds(objects, array_kinds) if array_kinds else []
+    return not set(map(type, map(operator.attrgetter("base"), arrays))) <= {type(None)}
 
 
 def _most_references(objects: list[Any]) -> int:

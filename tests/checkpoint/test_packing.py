@@ -4,7 +4,8 @@ import dataclasses
 import gc
 import pickle
 import tracemalloc
-from collections import Counter, OrderedDict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -231,3 +232,40 @@ def test_long_containers_that_the_guard_finds_go_on_exactly(tmp_path, shape, hol
         train(tmp_path / name, SHAPES[shape], holds_settings=holds_settings) for name in ("stopped", "whole")
     )
     assert found == expected
+
+
+def test_namespaces_that_refer_to_each_other_are_not_packed():
+    root = SimpleNamespace(children=[])
+    root.children += [SimpleNamespace(parent=root) for _ in range(LONG)]
+    with pytest.raises(packing.Unpackable):
+        packing.pack([root, *root.children])
+
+
+def test_a_long_container_keeps_its_factories_and_the_memory_that_its_arrays_share(run):
+    def build():
+        tensors = [torch.zeros(2) for _ in range(LONG)]
+        tables = [defaultdict(lambda: 0.5) for _ in range(LONG)]
+        return tensors, {"rows": [each.numpy() for each in tensors], "tables": tables}
+
+    _, state = build()
+    state["rows"][0] += 1
+    run.save(1, state=state)
+    tensors, state = build()
+    run.restore(state=state)
+    assert tensors[0].tolist() == [1, 1] and state["tables"][0]["new"] == 0.5
+
+
+def activation(x):
+    return x
+
+
+def test_an_allowed_function_comes_back_and_does_not_keep_others_from_being_read(run):
+    with torch.serialization.safe_globals([activation]):
+        path = run.save(
+            1, state={"function": activation, "w": torch.ones(2)}, other={"w": torch.ones(1)}
+        ).path
+        run.restore(state=(found := {}), other={})
+    assert found["function"] is activation
+    assert preempt.load(path, "other") == {"w": 1}
+    with pytest.raises(CheckpointError, match=r"state\['function'\].*add_safe_globals"):
+        preempt.load(path, "state")

@@ -39,7 +39,7 @@ def test_a_dict_is_exported_by_its_name_without_what_is_no_tensor(run, tmp_path,
     sums = [torch.tensor(n) for n in range(300)]
     path = run.save(1, best={"weights": {"w": torch.ones(2)}, "loss": 0.5}, log={"sums": sums}).path
     assert_equal(exported(path, tmp_path / "a.safetensors", "--name", "best"), {"weights.w": torch.ones(2)})
-    assert "leaves out what is no tensor: loss" in caplog.text
+    assert "leaves out what is no tensor, with all that it holds: loss" in caplog.text
     assert exported(path, tmp_path / "b.safetensors", "--name", "log")["sums.299"] == 299
 
 

@@ -1,5 +1,6 @@
 """Frozen weights are written once, and every checkpoint is whole all the same."""
 
+import copy
 import errno
 import os
 import shutil
@@ -96,6 +97,19 @@ def test_a_resume_mends_a_damaged_file_from_the_scripts_own_frozen_weights(run, 
     assert "has been written again" in caplog.text
     assert_holds(paths[1], objects)
     assert_holds(paths[1], resumed)
+
+
+def test_a_damaged_file_is_mended_although_another_has_the_same_bytes(run):
+    def with_a_reference():
+        objects = fine_tuning()
+        return objects | {"reference": copy.deepcopy(objects["model"][0])}
+
+    path = save(run, 1, with_a_reference())
+    shared = sorted(path.glob("preempt/*-tensors-*"))
+    assert len({each.read_bytes() for each in shared}) < len(shared)
+    for each in shared:
+        flip_bit(each)
+    assert Run(run.folder).restore(**with_a_reference()).step == 1
 
 
 def test_without_hard_links_each_checkpoint_has_its_own_copy(run, monkeypatch, in_background):

@@ -606,3 +606,18 @@ def test_saved_variables_cannot_name_code():
     state = {"plain": torch.frombuffer(bytearray(pickle.dumps(os.getcwd)), dtype=torch.uint8), "tensors": {}}
     with pytest.raises(CheckpointError, match="getcwd"):
         variables.from_state(state)
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_a_tree_of_namespaces_that_the_loop_grows_comes_back(tmp_path, count):
+    loop = f"""
+    for x in guard.batches(loader):
+        parent = nodes[0] if nodes else None
+        nodes += [SimpleNamespace(parent=parent, children=[], loss=guard.steps) for _ in range({count})]
+        nodes[0].children.append(nodes[-1])
+        learn(x, guard)
+        guard.step()
+    """
+    above = "from types import SimpleNamespace\nnodes = []"
+    below = "result = [(each.loss, each.parent is nodes[0], len(each.children)) for each in nodes]"
+    assert len(assert_exact(tmp_path, guarded(loop, above, below))) == 3 * count

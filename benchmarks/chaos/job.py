@@ -122,7 +122,7 @@ def trip_inside_preempt():
     from preempt.checkpoint import manager
 
     tripwire(manager.CheckpointManager, "restore", lambda: reach("restore"))
-    tripwire(finalize, "_requeue_if_decided", lambda: reach("requeue"))
+    tripwire(finalize, "requeue_if_decided", lambda: reach("requeue"))
     tripwire(attempt.Attempt, "_release", lambda: reach("exit"))
 
 

@@ -197,7 +197,7 @@ def warnings_in(caplog):
 
 
 @pytest.mark.parametrize("kind", IN_PROCESS)
-@pytest.mark.soak_cases(keep_one_in=3)
+@pytest.mark.soak_cases(keep_one_in=4)
 def test_a_loader_resumes_exactly(kind, caplog):
     assert_exact(epochs_of(IN_PROCESS[kind]))
     assert not warnings_in(caplog)

@@ -328,7 +328,7 @@ LOOPS = [
 
 
 @pytest.mark.parametrize("script", LOOPS)
-@pytest.mark.soak_cases(keep_one_in=2)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_loop_resumes_exactly_from_every_safe_point(script, caplog):
     assert_exact(script)
     assert not caplog.messages

@@ -111,6 +111,7 @@ CASES = [
 
 @pytest.mark.parametrize(("own", "loop", "how"), CASES)
 @pytest.mark.parametrize("name", ["litdata", "streaming"])
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_stream_resumes_from_its_state(sandbox, name, own, loop, how):
     if not streaming_packages.is_installed(name):
         pytest.skip(f"{name} is not installed")

@@ -62,6 +62,7 @@ def orders(whole, batches):
 
 
 @pytest.mark.parametrize("kind", IN_PROCESS)
+@pytest.mark.soak_cases(keep_one_in=2)
 def test_each_epoch_resumes_in_its_own_order(kind, shards, caplog):
     assert len(orders(assert_exact(epochs_of(lambda: IN_PROCESS[kind](shards))), 3)) > 1
     assert not warnings_in(caplog)

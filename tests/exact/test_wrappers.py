@@ -166,7 +166,7 @@ def test_a_wrapper_resumes_exactly(kind, caplog):
 
 @pytest.mark.parametrize("kind", ENDLESS)
 @pytest.mark.soak_cases(
-    "fabric", "accelerate", "class", "stream", "two passes at once", "count of steps", keep_one_in=2
+    "fabric", "accelerate", "class", "stream", "two passes at once", "count of steps", keep_one_in=3
 )
 def test_an_endless_wrapper_resumes_exactly(kind, caplog):
     ENDLESS[kind]()  # Imports draw random numbers.

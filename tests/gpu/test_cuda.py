@@ -54,7 +54,7 @@ def ranks(request, sandbox):
     ],
     ids=["CUDA graph", "DDP", "FSDP2", "FSDP1", "FSDP1 sharded"],
 )
-@pytest.mark.soak_cases("cpu-FSDP1 sharded")
+@pytest.mark.soak_cases("cpu-FSDP1", "cpu-FSDP1 sharded")
 def test_a_warning_on_one_rank_and_an_exact_resume(ranks, sandbox, size, spec):
     ranks(codes=[0] * size, folder="whole", **spec)
     expected = results(sandbox.folder)

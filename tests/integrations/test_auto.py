@@ -44,11 +44,11 @@ trainer.train()
 """
 HEAD = """
 def warn_in(step):
-    if step == 2 and "preempt" in sys.modules:
+    if step == 2 and "preempt.guard" in sys.modules:
         os.kill(os.getpid(), 12)
         sys.modules["preempt"].signals._registry.registry.flush()
 """
-TAIL = 'print("result", model.layer.weight.item(), "preempt" in sys.modules)\n'
+TAIL = 'print("result", model.layer.weight.item(), "preempt.guard" in sys.modules)\n'
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,7 @@ def wandb_steps(trackers, kind="guard"):
 
 
 @pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.soak_cases("transformers")
 def test_one_run_has_each_step_once_after_a_stop_and_a_kill(trackers, kind):
     job = [JOBS[kind], STOP_AND_KILL, True] if kind == "lightning" else [JOBS[kind], STOP_AND_KILL]
     trackers.attempt(*job, kind=kind, code=75)

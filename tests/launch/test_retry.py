@@ -166,6 +166,7 @@ def test_a_lost_node_is_requeued(slurm):
         ([], {"avoid_failed_nodes": False}, "n1", "requeued"),
     ],
 )
+@pytest.mark.soak_cases(keep_one_in=2)
 def test_a_faulty_node_is_avoided_if_the_job_can_run_without_it(slurm, sbatch, options, nodes, said):
     job = submit(slurm, at(3, raises(ECC)), nodes=1, sbatch=sbatch, options=options)
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output

@@ -73,6 +73,7 @@ def run(request):
 
 
 @pytest.mark.parametrize("options", [{}, {"dir": "run"}, {"dir": "run", "name": "model"}])
+@pytest.mark.soak_cases(keep_one_in=2)
 def test_a_loop_that_skips_the_seeds_that_it_has_done(starts, run, options):
     expected, done = [run(seed) for seed in (1, 2, 3)], []
     for _ in range(2):

@@ -441,7 +441,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("shape", EXACT)
-@pytest.mark.soak_cases(keep_one_in=2)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_a_loop_is_exact_from_every_step(shape, tmp_path):
     trace = sys.gettrace()
     assert_exact(tmp_path, guarded(EXACT[shape], below="assert 'range' not in globals()"))

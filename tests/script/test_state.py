@@ -201,7 +201,7 @@ STATES = {
 
 
 @pytest.mark.parametrize("kind", STATES)
-@pytest.mark.soak_cases(keep_one_in=2)
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_what_the_loops_change_comes_back(kind, tmp_path, caplog):
     assert_exact(tmp_path, STATES[kind], stops=[1, 3, 5, 6, 9])
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -25,6 +25,7 @@ def callers(slurm):
 
 @pytest.mark.parametrize("line", [PLAIN, WARM_SUPERVISED], ids=["plain", "supervised"])
 @pytest.mark.parametrize("place", ["in a step", "after the guard"])
+@pytest.mark.soak_cases(keep_one_in=3)
 def test_only_task_0_calls_slurm_in_a_preempted_job_with_no_exported_variables(slurm, line, place):
     tasks = callers(slurm)
     events, spec = ([at(3, hold)], {}) if place == "in a step" else ([], {"after": stays_in_the_first_start})

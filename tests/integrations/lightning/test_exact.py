@@ -85,7 +85,7 @@ def outcome(folder, spec, monkeypatch):
     "persistent workers",
     "estimated_stepping_batches with workers",
     "pruning that keeps its masks",
-    keep_one_in=2,
+    keep_one_in=3,
 )
 def test_a_stop_at_every_safe_point_changes_nothing(case, tmp_path, monkeypatch):
     spec = CASES[case]

@@ -21,7 +21,6 @@ SEEDS = [
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.soak_cases(keep_one_in=2)
 def test_a_stopped_script_ends_like_an_undisturbed_one(sandbox, seed):
     # pytest shows what was printed if the test fails, for whichever reason.
     print(f"The script of seed {seed}:\n\n{generator.listing(seed)}")

@@ -20,7 +20,6 @@ def results(folder):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.soak_cases(keep_one_in=2)
 def test_an_interrupted_job_ends_like_an_undisturbed_one(sandbox, seed):
     plan, calm, interrupted = jobs.choose(seed), sandbox.folder / "calm", sandbox.folder / "interrupted"
     print(f"{plan}\n{plan.script}")

@@ -51,7 +51,7 @@ def run(report, args):
         period_s = gap_s + write_s
         # A kill loses half a period on average, and the time in which the last save was not yet committed.
         loss = 100 * (cost_s / period_s + (period_s / 2 + write_s + restart_s) / BETWEEN_KILLS_S)
-        target = (loss < 2, "under 2") if name == "Defaults" else ()
+        target = (loss < 1, "under 1") if name == "Defaults" else ()
         report.row(f"{name}: a save after {gap_s:.0f} s; the loss in percent", f"{loss:.2f}", *target)
 
 

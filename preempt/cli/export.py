@@ -26,10 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out.suffix != ".safetensors":
         raise PreemptError(f"{args.out} does not end in .safetensors, which is the only format of export.")
-    try:
-        from preempt.checkpoint.export import export
-    except ModuleNotFoundError as error:
-        raise PreemptError(f"export needs the package {error.name}. Install it with pip.") from error
+    from preempt.checkpoint.export import export  # It imports torch, which `--help` must not wait for.
+
     try:
         count = export(args.checkpoint, args.out, args.name, args.rank)
     except OSError as error:

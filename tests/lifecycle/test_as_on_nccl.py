@@ -19,6 +19,8 @@ from tests.support.jobs import send
 
 pytestmark = pytest.mark.slow
 SHORT = {"peer_timeout_s": 2}
+PATIENT = internals.waits_env(forced_exit_s=60)
+"""A busy disk may hold a rank up inside its guard, and these tests are about what comes after the guard."""
 
 
 def test_a_rank_that_keeps_the_gil_behind_a_collective_does_not_hang_the_agreement(job):
@@ -57,6 +59,17 @@ def keep_the_gil():
         ctypes.PyDLL(None).sleep(999)
 
 
+def and_a_quick_exit_of(rank, before):
+    """On a busy machine, even the healthy rank may need more than two seconds to unload torch."""
+
+    def action(me):
+        if me.rank == rank:
+            atexit.register(os._exit, 1)
+        before(me)
+
+    return action
+
+
 def around_the_guard(*, finally_call=None, except_call=None):
     """An action that puts the script's guard in a `try` block."""
 
@@ -88,14 +101,15 @@ def around_the_guard(*, finally_call=None, except_call=None):
 )
 def test_after_a_failure_a_rank_ends_even_if_its_clean_up_never_does(job, before):
     events = at(3, raises(ValueError("a bug")), rank=1), at(3, hang, rank=0)
-    output = job.run(*events, before=before, options=SHORT, codes=[-signal.SIGALRM, 1])
+    before = and_a_quick_exit_of(1, before)
+    output = job.run(*events, before=before, options=SHORT, env=PATIENT, codes=[-signal.SIGALRM, 1])
     assert "waits in NCCL" in output
 
 
 def test_the_exit_of_the_rank_that_has_raised_is_bounded_too(job):
     events = at(3, raises(ValueError("a bug")), rank=1), at(3, hang, rank=0)
-    hangs_at_exit = {"before": lambda me: me.rank and atexit.register(destroy_process_group)}
-    assert "a bug" in job.run(*events, options=SHORT, codes=[1, -signal.SIGALRM], **hangs_at_exit)
+    before = and_a_quick_exit_of(0, lambda me: me.rank and atexit.register(destroy_process_group))
+    assert "a bug" in job.run(*events, before=before, options=SHORT, env=PATIENT, codes=[1, -signal.SIGALRM])
 
 
 def test_a_script_that_recovers_from_the_failure_is_left_alone(job):

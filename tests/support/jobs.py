@@ -85,7 +85,8 @@ class Job:
     def run(self, *events, codes, **spec):
         """Run one attempt, with a rank for each of the expected exit `codes`, and return its output."""
         ranks = self.start(*events, size=len(codes), **spec)
-        assert ranks.wait() == codes, ranks.output
+        found = ranks.wait()
+        assert found == codes, f"the exit codes are {found}, and not {codes}:\n{ranks.output}"
         return ranks.output
 
     def finishes_exactly(self, size=2, options=None, env=None, resumes_at=None, **spec):

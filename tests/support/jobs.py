@@ -16,6 +16,7 @@ tests/support/events.py has `at` and the usual actions, and train.py lists the p
 
 import functools
 import json
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -45,7 +46,9 @@ def results(folder, prefix="result"):
 
 def recorded(folder, kind, *fields):
     """The events of one kind in the records below `folder`, oldest first, or only some `fields` of each."""
-    found = [event for path in Path(folder).rglob(record.FILE) for event in record.read(path.parent)]
+    # `rglob` would raise if a running job removes or renames a staging folder meanwhile.
+    runs = [Path(place) for place, _, names in os.walk(folder) if record.FILE in names]
+    found = [event for run in runs for event in record.read(run)]
     events = sorted((event for event in found if event["event"] == kind), key=lambda event: event["at"])
     if len(fields) == 1:
         return [event[fields[0]] for event in events]

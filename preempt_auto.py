@@ -15,9 +15,9 @@ def lightning_callbacks() -> list[Any]:
     """The entry point `callbacks_factory`."""
     if not os.environ.get(ENV):
         return []
-    from preempt import _job_variables
+    from preempt._base import job_variables
 
-    if _job_variables.are_another_jobs():  # The flag is that of the job that has submitted this one.
+    if job_variables.are_another_jobs():  # The flag is that of the job that has submitted this one.
         return []
     from preempt.integrations.lightning import PreemptCallback
 
@@ -26,7 +26,7 @@ def lightning_callbacks() -> list[Any]:
 
 def patch_transformers(module: Any) -> None:
     """`sitecustomize` calls this with `transformers.trainer`, which has no such entry point."""
-    from preempt._patches import wrapped
+    from preempt._base.patches import wrapped
 
     def init(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         from preempt.integrations.transformers import PreemptCallback

@@ -58,11 +58,11 @@ class Counted:
 
 class Rank:
     def __init__(self, number, size, store):
-        from preempt.sync.agreement import Inbox, Notify
-        from preempt.sync.event_log import EventLog
-        from preempt.sync.gate import Gate
-        from preempt.sync.liveness import Liveness
-        from preempt.sync.peers import StorePeers
+        from preempt._ranks.agreement import Inbox, Notify
+        from preempt._ranks.event_log import EventLog
+        from preempt._ranks.gate import Gate
+        from preempt._ranks.heartbeat import Liveness
+        from preempt._ranks.peers import StorePeers
 
         self.stores = Counted(store.clone()), Counted(store.clone())
         self.gate, self.event_log = Gate(), EventLog(*self.stores, number, size, lambda _: None)
@@ -100,7 +100,7 @@ class Rank:
 def host_ranks(numbers, size, setup, port, together, results):
     from torch.distributed import TCPStore
 
-    from preempt.notice import Cause, Notice
+    from preempt._base.notice import Cause, Notice
 
     store = TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=120))
     ranks = [Rank(number, size, store) for number in numbers]

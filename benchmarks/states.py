@@ -26,7 +26,7 @@ from torch import nn
 
 import preempt
 from benchmarks._report import Report, parser
-from preempt._log import log
+from preempt._base.log import log
 
 Transition = collections.namedtuple("Transition", "before action reward done")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from tests.slurm.batch import submit
+from tests.job.slurm.batch import submit
 from tests.support.events import at, awaits_save, hold, signals, sleeps
 from tests.support.slurm import Cluster
 

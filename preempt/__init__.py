@@ -11,13 +11,13 @@ import importlib
 TYPE_CHECKING = False  # Spares `preempt run` the import of `typing`.
 if TYPE_CHECKING:
     from preempt import integrations, signals
-    from preempt._lifecycle.requeue import requeue
-    from preempt.checkpoint.marks import ignore, per_rank, pickled
-    from preempt.checkpoint.reading import load
+    from preempt._checkpoint.marks import ignore, per_rank, pickled
+    from preempt._checkpoint.reading import load
+    from preempt._job.ending.requeue import requeue
+    from preempt._training.spawn import spawn
     from preempt.config import Config
     from preempt.errors import Preempted, PreemptError
     from preempt.guard import Guard
-    from preempt.launch.spawn import spawn
     from preempt.signals._workers import shield_worker
 
 __all__ = [
@@ -41,13 +41,13 @@ _HOMES = {
     "Guard": "guard",
     "PreemptError": "errors",
     "Preempted": "errors",
-    "ignore": "checkpoint.marks",
-    "load": "checkpoint.reading",
-    "per_rank": "checkpoint.marks",
-    "pickled": "checkpoint.marks",
-    "requeue": "_lifecycle.requeue",
+    "ignore": "_checkpoint.marks",
+    "load": "_checkpoint.reading",
+    "per_rank": "_checkpoint.marks",
+    "pickled": "_checkpoint.marks",
+    "requeue": "_job.ending.requeue",
     "shield_worker": "signals._workers",
-    "spawn": "launch.spawn",
+    "spawn": "_training.spawn",
 }
 
 

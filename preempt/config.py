@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from preempt._context import RunContext, slurm_variables
+from preempt._base.launch_context import RunContext, slurm_variables
 from preempt.errors import ConfigError
 
 ATTACHED_ENV = "_PREEMPT_ATTACHED"

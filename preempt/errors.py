@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from preempt.notice import Cause
+from preempt._base.notice import Cause
 
 
 class PreemptError(Exception):

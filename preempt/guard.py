@@ -8,22 +8,22 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from preempt._context import RunContext
-from preempt._lifecycle import listener
-from preempt._lifecycle.attempt import Attempt, SaveHooks
-from preempt._lifecycle.phases import Phase
-from preempt._log import log
-from preempt._outcome import TERMINATED
-from preempt._run import chain
-from preempt._run.job import current_job
+from preempt._base.launch_context import RunContext
+from preempt._base.log import log
+from preempt._base.notice import Cause, Notice
+from preempt._base.outcome import TERMINATED
+from preempt._job.ending import listener
+from preempt._job.state import chain
+from preempt._job.state.job import current_job
+from preempt._ranks.gate import Gate
+from preempt._training.attempt import Attempt, SaveHooks
+from preempt._training.phases import Phase
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, ConfigError, PreemptError
-from preempt.notice import Cause, Notice
 from preempt.signals._workers import shield_new_workers
-from preempt.sync.gate import Gate
 
 if TYPE_CHECKING:
-    from preempt._exact.batches import Batches
+    from preempt._data.batches import Batches
 
 _Hook = TypeVar("_Hook", bound=Callable[[Path], Any])
 

@@ -14,12 +14,15 @@ from tests.support.slurm import Cluster, unavailable
 os.environ["OMP_NUM_THREADS"] = "1"
 
 QUICK = (
+    "tests/base/",
     "tests/checkpoint/",
-    "tests/exact/test_progress.py",
-    "tests/lifecycle/",
+    "tests/data/test_progress.py",
+    "tests/job/ending/",
+    "tests/job/slurm/test_client.py",
+    "tests/job/state/",
     "tests/run/",
     "tests/signals/test_registry.py",
-    "tests/slurm/test_client.py",
+    "tests/training/",
     "tests/test_config.py",
     "tests/test_guard.py",
     "tests/test_package.py",
@@ -29,7 +32,8 @@ QUICK = (
 SLOW = (
     "tests/checkpoint/test_manager.py::test_a_kill_at_any_stage",
     "tests/checkpoint/test_ranks.py",
-    "tests/exact/test_progress.py::test_a_loop_resumes_exactly_from_every_safe_point",
+    "tests/data/test_progress.py::test_a_loop_resumes_exactly_from_every_safe_point",
+    "tests/training/test_spawn.py",
 )
 _WATCHED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from preempt import Config, Guard, PreemptError, _context
+from preempt import Config, Guard, PreemptError
+from preempt._base import launch_context
 from preempt.config import ATTACHED_ENV
 
 
@@ -48,7 +49,7 @@ def test_the_first_source_wins(monkeypatch):
     for name in ("KEEP", "LEAD_S", "MAX_REQUEUES", "PEER_TIMEOUT_S"):
         monkeypatch.setenv(f"PREEMPT_{name}", "4")
     monkeypatch.setenv(ATTACHED_ENV, json.dumps({"keep": 3, "lead_s": 3, "max_requeues": 3}))
-    monkeypatch.setenv(_context.ENV, json.dumps({"overrides": {"keep": 1}}))
+    monkeypatch.setenv(launch_context.ENV, json.dumps({"overrides": {"keep": 1}}))
     for given in (
         {"keep": 2, "lead_s": 2},
         OmegaConf.create({"keep": 2, "lead_s": 2, "max_requeues": None, "peer_timeout_s": "???"}),

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 import preempt
 from preempt import Guard, Preempted, PreemptError
-from preempt._scheduler import JobInfo, JobState
-from preempt._waits import waits
-from preempt.slurm.job import Allocation
+from preempt._base.scheduler import JobInfo, JobState
+from preempt._base.waits import waits
+from preempt._job.slurm.job import Allocation
 from tests.support import internals
 from tests.support.processes import wait_for
 

@@ -1,7 +1,7 @@
 """The public surface, and the manual's links."""
 
-import importlib
 import inspect
+import pkgutil
 import re
 
 import pytest
@@ -62,9 +62,9 @@ def test_the_public_names_and_their_signatures():
         assert str(bare) == expected, name
 
 
-@pytest.mark.parametrize("package", ["checkpoint", "cli", "launch", "slurm", "sync"])
-def test_the_other_packages_export_nothing(package):
-    assert importlib.import_module(f"preempt.{package}").__all__ == []
+def test_all_but_the_documented_modules_are_private():
+    names = {module.name for module in pkgutil.iter_modules(preempt.__path__) if module.name[0] != "_"}
+    assert names == {"config", "errors", "guard", "integrations", "signals"}
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -6,39 +6,29 @@ import functools
 import graphlib
 import re
 
-from preempt._lifecycle.phases import Phase
+from preempt._training.phases import Phase
 from tests.support.processes import ROOT
 
-# A package may import only from those in earlier rows.
+# A package may import only from those in earlier rows. The parts of `_job` and `_tools` count as packages.
 LAYERS = [
-    {"_faults", "_job_variables", "_patches", "_stacks", "_supervisor_search", "_waits"},
-    {
-        "notice",
-        "_imports",
-        "_log",
-        "_peers",
-        "_process",
-        "_context",
-        "_scheduler",
-        "_torch_versions",
-    },
-    {"_rank"},
-    {"_probe"},
-    {"errors", "_outcome", "_threads", "_torch_private", "_device"},
+    {"_base"},
+    {"errors", "_torch"},
     {"config"},
     {"_hydra_schema"},
-    {"signals", "sync", "checkpoint", "slurm"},
-    {"_script"},
-    {"_run", "_exact"},
-    {"_lifecycle"},
-    {"guard", "launch"},
-    {"integrations", "_doctor", "_drill"},
-    {"_demo"},
-    {"_selftest"},
-    {"cli", "hydra_plugins"},
+    {"signals", "_ranks", "_checkpoint", "_job.slurm"},
+    {"_script", "_job.state"},
+    {"_run", "_data"},
+    {"_job.ending"},
+    {"_job.supervisor"},
+    {"_training"},
+    {"guard"},
+    {"integrations", "_tools.doctor", "_tools.drill"},
+    {"_tools.demo"},
+    {"_tools.selftest"},
+    {"_tools.cli", "hydra_plugins"},
     {"__init__", "__main__"},
 ]
-ABOVE_THE_GUARD = ("preempt.integrations", "preempt._drill")
+ABOVE_THE_GUARD = ("preempt.integrations", "preempt._tools.drill")
 
 
 @functools.cache
@@ -79,15 +69,22 @@ def imports():
 
 
 def package(module):
-    first, second, *_ = *module.split("."), "__init__"
-    return second if first == "preempt" else first
+    first, second, third, *_ = *module.split("."), "__init__", "__init__"
+    if first != "preempt":
+        return first
+    return f"{second}.{third}" if second in ("_job", "_tools") else second
 
 
 def test_imports_point_down():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     pairs = {(package(name), package(target)) for name, targets in imports().items() for target in targets}
     upward = {(home, to) for home, to in pairs if home != to and level[to] >= level[home]}
-    assert upward == {("_demo", "__init__"), ("_selftest", "__init__")}  # Their scripts are like a user's.
+    assert upward == {
+        ("_tools.demo", "__init__"),  # The scripts of these two tools are like a user's.
+        ("_tools.selftest", "__init__"),
+        ("_base", "errors"),  # A failing file system raises a public error.
+        ("_job.state", "_run"),
+    }
 
 
 def test_there_is_no_import_circle():
@@ -96,13 +93,15 @@ def test_there_is_no_import_circle():
 
 def test_only_the_commands_know_of_the_drill():
     knowing = {name for name, tree in modules().items() if "drill" in ast.unparse(tree).lower()}
-    assert {package(name) for name in knowing} == {"_drill", "_demo", "_selftest", "cli"}
+    assert {package(name) for name in knowing} == {
+        f"_tools.{name}" for name in ("drill", "demo", "selftest", "cli")
+    }
 
 
 def test_the_core_reaches_slurm_through_one_module():
-    users = {name for name, targets in imports().items() if "slurm" in map(package, targets)}
-    others = {name for name in users if package(name) not in ("slurm", "_doctor", "_selftest", "cli")}
-    assert others == {"preempt._run.job", "preempt.integrations._submitit.watcher"}
+    users = {name for name, targets in imports().items() if "_job.slurm" in map(package, targets)}
+    others = {name for name in users if not name.startswith(("preempt._job.slurm", "preempt._tools"))}
+    assert others == {"preempt._job.state.job", "preempt.integrations._submitit.watcher"}
 
 
 def test_the_code_that_calls_slurm_is_in_one_package_that_needs_no_torch(sandbox):
@@ -112,33 +111,46 @@ def test_the_code_that_calls_slurm_is_in_one_package_that_needs_no_torch(sandbox
         for name, node in nodes(ast.List)
         if node.elts and isinstance(node.elts[0], ast.Constant) and node.elts[0].value in commands
     }
-    outside_a_job = {"_doctor", "_selftest", "cli", "integrations"}  # The last is submitit's submitter.
-    assert callers - outside_a_job == {"slurm"}
-    names = ", ".join(name for name in modules() if package(name) == "slurm")
+    outside_a_job = {
+        "_tools.doctor",
+        "_tools.selftest",
+        "_tools.cli",
+        "integrations",
+    }  # submitit's submitter.
+    assert callers - outside_a_job == {"_job.slurm"}
+    imported = {alias.name for _, node in nodes(ast.Import, "preempt._job") for alias in node.names}
+    imported |= {node.module for _, node in nodes(ast.ImportFrom, "preempt._job")}
+    assert {name for name in imported if name.partition(".")[0] == "torch"} == set()
+    names = ", ".join(name for name in modules() if name.startswith("preempt._job"))
     process = sandbox.start("python", "-c", f"import sys, {names}; sys.exit('torch' in sys.modules)")
     assert process.wait() == 0, process.output
 
 
 def test_only_one_module_looks_for_an_errors_causes_and_only_the_checkpoints_hash():
-    assert {name for name, node in nodes(ast.Attribute) if node.attr == "__context__"} == {"preempt._faults"}
+    assert {name for name, node in nodes(ast.Attribute) if node.attr == "__context__"} == {
+        "preempt._base.faults"
+    }
     hashing = {name for name, node in nodes(ast.Import) if node.names[0].name == "xxhash"}
-    assert set(map(package, hashing)) == {"checkpoint"}
+    assert set(map(package, hashing)) == {"_checkpoint"}
 
 
 def test_three_parties_end_a_job():
     callers = {
         name
         for name, node in nodes(ast.ImportFrom)
-        if node.module == "preempt._lifecycle.finalize" and "finalize" in (alias.name for alias in node.names)
+        if node.module == "preempt._job.ending.finalize"
+        and "finalize" in (alias.name for alias in node.names)
     }
     assert {name.rpartition(".")[2] for name in callers} == {"finalizer", "job_end", "requeue"}
 
 
 def test_adapters_and_the_drill_use_only_the_interface():
     used = {to for name, targets in imports().items() if name.startswith(ABOVE_THE_GUARD) for to in targets}
-    core = {name.rpartition(".")[2] for name in used if package(name) in ("_lifecycle", "sync")}
+    core = {
+        name.rpartition(".")[2] for name in used if package(name) in ("_training", "_job.ending", "_ranks")
+    }
     in_a_guard = {"attempt", "observers", "phases"}
-    assert core == {*in_a_guard, "finalize", "requeue", "listener", "decision"}
+    assert core == {*in_a_guard, "finalize", "requeue", "listener", "decision", "spawn"}
     private = {
         (name, node.attr)
         for name, node in nodes(ast.Attribute, ABOVE_THE_GUARD)
@@ -160,18 +172,19 @@ def test_a_frameworks_private_names_are_in_its_one_file():
 
 def test_the_core_writes_no_attribute_from_outside_its_class():
     core = (
-        "preempt._lifecycle",
+        "preempt._training",
         "preempt.guard",
-        "preempt.sync",
+        "preempt._ranks",
         "preempt._run.folder",
-        "preempt._exact.progress",
+        "preempt._data.progress",
     )
     writes = {
         ast.unparse(node)
         for _, node in nodes(ast.Attribute, core)
         if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) != "self"
     }
-    assert writes == {"gate.steps"}  # It is in `Guard.step`, where a call would double the cost.
+    # The first write is in `Guard.step`, where a call would double the cost. `spawn` makes the second.
+    assert writes == {"gate.steps", "error.__cause__"}
 
 
 def test_no_two_classes_share_a_name():
@@ -184,7 +197,7 @@ def test_the_manual_lists_every_phase_and_thread():
     threads = {
         node.args[0].value
         for _, node in nodes(ast.Call)
-        if ast.unparse(node.func).endswith(("_threads.start", "Ticker"))
+        if ast.unparse(node.func).endswith(("threads.start", "Ticker"))
         and isinstance(node.args[0], ast.Constant)
     }
     assert len(threads) > 10

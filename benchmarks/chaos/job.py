@@ -118,8 +118,9 @@ def tripwire(owner, name, action, when=lambda *_: True):
 
 def trip_inside_preempt():
     """The phases that no public hook shows. These are the only private names that the job patches."""
-    from preempt._lifecycle import attempt, finalize
-    from preempt.checkpoint import manager
+    from preempt._checkpoint import manager
+    from preempt._job.ending import finalize
+    from preempt._training import attempt
 
     tripwire(manager.CheckpointManager, "restore", lambda: reach("restore"))
     tripwire(finalize, "requeue_if_decided", lambda: reach("requeue"))
@@ -151,7 +152,7 @@ def rank_main(rank=None):
 
 if __name__ == "__main__":
     if trial["launch"] == "spawn":
-        from preempt.launch.spawn import run_ranks
+        from preempt._training.spawn import run_ranks
 
         run_ranks(rank_main, (), trial["size"], "fork")
     else:

@@ -12,7 +12,7 @@ import torchmetrics
 from torch.utils.data import DataLoader, random_split
 
 from benchmarks.chaos.plain_training import EPOCHS, Noisy, digest, seed
-from preempt._waits import waits
+from preempt._base.waits import waits
 from preempt.integrations.lightning import PreemptCallback
 
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 
-from preempt._lifecycle.save_schedule import interval_s
+from preempt._training.save_schedule import interval_s
 from preempt.config import Config
 from tests.support.jobs import recorded
 from tests.support.processes import Sandbox

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.slurm.batch import submit
+from tests.job.slurm.batch import submit
 from tests.support.events import at, awaits_save, signals
 from tests.support.jobs import recorded
 from tests.support.slurm import Cluster

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from preempt._outcome import AGAIN, Outcome
+from preempt._base.json_files import read_json
+from preempt._base.outcome import AGAIN, Outcome
+from preempt._base.scheduler import JobState
+from preempt._base.waits import waits
 from preempt._run import history, lock, requests
-from preempt._run.files import read_json
-from preempt._scheduler import JobState
-from preempt._waits import waits
 from preempt.errors import PreemptError
 
 

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import psutil
 
-from preempt import _process
-from preempt._context import RunContext
-from preempt._run import channel, run_dir
-from preempt._run.run_dir import RunDir
-from preempt._scheduler import Job
-from preempt._threads import Timebox
+from preempt._base import process_info
+from preempt._base.launch_context import RunContext
+from preempt._base.scheduler import Job
+from preempt._base.threads import Timebox
+from preempt._job.state import channel, run_dir
+from preempt._job.state.run_dir import RunDir
 from preempt.errors import PreemptError
 
 
 def refuse_a_temporary_disk(where: RunDir, job: Job | None) -> None:
     """A container that hides the submit folder may offer a temporary one under the same name."""
     supervisors_folder = Path(channel.folder_of_supervisor() or "")
-    is_in_a_container = RunContext.current().mounts not in ("", _process.mounts())
+    is_in_a_container = RunContext.current().mounts not in ("", process_info.mounts())
     if job is None or not is_in_a_container or run_dir.slurm_folder(job) != supervisors_folder.parent:
         return
     if Timebox().run(supervisors_folder.exists) is False and (

@@ -17,8 +17,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from preempt._job.state.run_dir import IDENTITY
 from preempt._run import texts
-from preempt._run.run_dir import IDENTITY
 
 SEED, CALLS = "the seed", "the calls that lead to the guard"
 SIZE, OPTIMIZER, TRIAL = "the size of ", "the optimizer's ", "the trial's "
@@ -49,7 +49,7 @@ class Fingerprint:
     initial_rng: str = ""
     """A digest of torch's generator at `resume()`. A run has it only once it has taken a step."""
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The plain values that the tracked dicts had before training. See `_lifecycle/new_settings.py`."""
+    """The plain values that the tracked dicts had before training. See `_training/new_settings.py`."""
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> Fingerprint:

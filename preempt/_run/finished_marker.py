@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from preempt._run.own_files import OwnJson
-from preempt._run.start import Start
+from preempt._base.own_files import OwnJson
+from preempt._job.state.start import Start
 
 _FILE = OwnJson("finished.json", ("key", "number", "step"))
 

@@ -14,17 +14,18 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from preempt import _process, _rank
-from preempt._context import RunContext
-from preempt._log import log
-from preempt._run import containers, record, run_dir, series
+from preempt._base import process_info, this_rank
+from preempt._base.launch_context import RunContext
+from preempt._base.log import log
+from preempt._base.notice import Notice
+from preempt._base.scheduler import Job
+from preempt._job.state import run_dir
+from preempt._ranks import store
+from preempt._run import containers, record, series
 from preempt._run.fingerprint import Fingerprint
 from preempt._run.run import Run, RunInfo
-from preempt._scheduler import Job
 from preempt.config import VARIABLE, Config
 from preempt.errors import PreemptError
-from preempt.notice import Notice
-from preempt.sync import store
 
 
 class RunFolder:
@@ -58,9 +59,9 @@ class RunFolder:
     def info(self) -> RunInfo:
         if self.agreed is not None:
             return self.agreed
-        shared = store.of_group() if _rank.is_up() else None
+        shared = store.of_group() if this_rank.is_up() else None
         key = f"preempt/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._ordinal}"
-        if _rank.likely_rank() == 0:
+        if this_rank.likely_rank() == 0:
             if self._preview is None:
                 where = self._first_guess(self._choose())
                 self._preview = RunInfo.read(where, self._job, record.read(where.dir), None)
@@ -82,8 +83,10 @@ class RunFolder:
     def open(self, size: int) -> RunInfo:
         """On rank 0: lock the folder and begin an attempt in its record, unless that waits for `claim`."""
         self._size = size
-        if not _rank.is_up() and _rank.task():  # The tasks of one srun each train a model of their own.
-            self._name += f"-task{_rank.task()}"
+        if (
+            not this_rank.is_up() and this_rank.task()
+        ):  # The tasks of one srun each train a model of their own.
+            self._name += f"-task{this_rank.task()}"
         where = self._choose()
         self._warn_of_a_variable()
         containers.refuse_a_temporary_disk(where, self._job)
@@ -133,7 +136,7 @@ class RunFolder:
         self._series.refuse_to_start_over(where)
         series.forget(where.dir, self._job)
         run_id = self._preview.run_id if self._preview and self._preview.dir == str(where.dir) else None
-        self.held = Run(where, self._job, self._size, _process.host(), run_id)
+        self.held = Run(where, self._job, self._size, process_info.host(), run_id)
         return self.held.info
 
     def _warn_of_a_variable(self) -> None:

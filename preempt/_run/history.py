@@ -15,11 +15,11 @@ from typing import Any
 
 import psutil
 
+from preempt._base.json_files import read_json
+from preempt._base.waits import waits
 from preempt._run import lock, record
 from preempt._run.advice import Advice, best_advice
 from preempt._run.attempts import AttemptSummary, count_in, count_kept_steps, number_in, summarize_attempt
-from preempt._run.files import read_json
-from preempt._waits import waits
 from preempt.errors import PreemptError
 
 _DEPTH = 6  # A Hydra sweep has runs at multirun/DATE/TIME/NUMBER/preempt/NAME.

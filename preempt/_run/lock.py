@@ -24,11 +24,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from preempt import _process
-from preempt._run.files import read_json
-from preempt._run.start import repeats, slurm_count
-from preempt._waits import waits
-from preempt.checkpoint import storage
+from preempt._base import process_info, storage_errors
+from preempt._base.json_files import read_json
+from preempt._base.waits import waits
+from preempt._job.state.start import repeats, slurm_count
 from preempt.errors import CheckpointError, PreemptError
 
 FILE = "lock"
@@ -79,7 +78,7 @@ class Lock:
         """`start` is the number of the job's start, as in `start.py`."""
         self._dir, self._token, self._fd = run_dir, os.urandom(8).hex(), -1
         self._me = {
-            **_process.identity(),
+            **process_info.identity(),
             "host": socket.gethostname(),
             "job": job,
             "restart": slurm_count(start),
@@ -91,7 +90,7 @@ class Lock:
         """Set once another job has taken the folder."""
         self.predecessor: dict[str, Any] = {}
         """The last heartbeat of the attempt before."""
-        while not storage.retry(self._acquire):
+        while not storage_errors.retry(self._acquire):
             pass  # Another job has come in between, and is judged in its turn.
         _held[os.path.abspath(run_dir)] = self
 
@@ -175,7 +174,7 @@ class Lock:
         try:
             self._hold(self._new_file(file))
         except FileExistsError:
-            storage.require_name(file)
+            storage_errors.require_name(file)
             return False
         return True
 
@@ -184,7 +183,7 @@ class Lock:
         try:
             fd = self._new_file(file.with_name(f"{_SPARE}-{self._token}"), rename_to=file)
         except OSError as error:
-            if storage.may_pass(error):
+            if storage_errors.may_pass(error):
                 raise
             self._write(self._fd)  # On a full disk, the start may yet make room by removing a killed save.
         else:
@@ -257,7 +256,7 @@ def _changes(file: Path, first: dict[str, Any]) -> bool:
     """Waits for a heartbeat after `first`, unless its writer is known to have ended."""
     if not first or first.get("released"):
         return False
-    if "namespace" in first and _process.state(first) in _process.GONE:
+    if "namespace" in first and process_info.state(first) in process_info.GONE:
         return False
     deadline = time.monotonic() + 3 * waits.lock_beat_s
     while time.monotonic() < deadline:

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from preempt._log import log
-from preempt._run.own_files import PREFIX
-from preempt.checkpoint import storage
+from preempt._base import storage_errors
+from preempt._base.log import log
+from preempt._base.own_files import PREFIX
 from preempt.errors import PreemptError
 
 FORMAT = 1
@@ -29,7 +29,7 @@ def read(run_dir: Path) -> list[dict[str, Any]]:
 
 def _read_file(path: Path) -> list[dict[str, Any]]:
     try:
-        lines = storage.retry(path.read_bytes).splitlines()
+        lines = storage_errors.retry(path.read_bytes).splitlines()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return []
     except OSError as error:

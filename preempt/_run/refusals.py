@@ -6,15 +6,15 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from preempt._context import RunContext
-from preempt._log import log
-from preempt._run import run_dir
+from preempt._base.launch_context import RunContext
+from preempt._base.log import log
+from preempt._base.scheduler import Job
+from preempt._job.state import run_dir
+from preempt._job.state.job_history import JobHistory
+from preempt._job.state.run_dir import RunDir
+from preempt._job.state.start import Start
 from preempt._run.earlier_run import EarlierRun
 from preempt._run.fingerprint import SEED, Fingerprint
-from preempt._run.job_history import JobHistory
-from preempt._run.run_dir import RunDir
-from preempt._run.start import Start
-from preempt._scheduler import Job
 from preempt.config import Config
 from preempt.errors import PreemptError
 

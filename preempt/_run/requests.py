@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from preempt._run.files import read_json, write_json
-from preempt.notice import Cause, Notice
+from preempt._base.json_files import read_json, write_json
+from preempt._base.notice import Cause, Notice
 
 FOLDER = "requests"
 

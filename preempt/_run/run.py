@@ -13,16 +13,17 @@ from typing import Any
 
 import psutil
 
-from preempt._context import RunContext
-from preempt._run import chain, finished_marker, record, run_dir
-from preempt._run.files import read_json, write_json
-from preempt._run.job_history import fold
-from preempt._run.journal import Journal
+from preempt._base.json_files import read_json, write_json
+from preempt._base.launch_context import RunContext
+from preempt._base.scheduler import Job
+from preempt._base.waits import waits
+from preempt._job.state import chain, run_dir
+from preempt._job.state.job_history import fold
+from preempt._job.state.journal import Journal
+from preempt._job.state.run_dir import IDENTITY, RunDir
+from preempt._run import finished_marker, record
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
-from preempt._run.run_dir import IDENTITY, RunDir
-from preempt._scheduler import Job
-from preempt._waits import waits
 from preempt.errors import PreemptError
 
 _RESERVED = ".preempt-run-id"

@@ -20,15 +20,16 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from preempt._context import RunContext
-from preempt._run import refusals, run_dir, steady, texts
+from preempt._base.launch_context import RunContext
+from preempt._base.scheduler import Job
+from preempt._job.state import run_dir
+from preempt._job.state.job_history import JobHistory, fold
+from preempt._job.state.journal import Journal
+from preempt._job.state.run_dir import RunDir
+from preempt._job.state.start import Start
+from preempt._run import refusals, steady, texts
 from preempt._run.earlier_run import EarlierRun
 from preempt._run.fingerprint import SEED, SIZE, Fingerprint
-from preempt._run.job_history import JobHistory, fold
-from preempt._run.journal import Journal
-from preempt._run.run_dir import RunDir
-from preempt._run.start import Start
-from preempt._scheduler import Job
 from preempt.config import Config
 from preempt.errors import PreemptError
 

@@ -21,11 +21,11 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.tree import Keys
 from preempt._script import fingerprints, frames, objects, scopes, source
 from preempt._script.objects import Category, is_a
 from preempt._script.rules import Rules
 from preempt._script.scopes import Scope
-from preempt.checkpoint.tree import Keys
 
 # The limits of the search. docs/state.md states them.
 _DEPTH = 32

@@ -25,9 +25,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from preempt._checkpoint.digests import stable_digest
 from preempt._script import frames, objects, settings, source
 from preempt._script.objects import is_a
-from preempt.checkpoint.digests import stable_digest
 
 _BLOCKS, _BLOCK_LENGTH = 16, 256
 _ROWS, _SHORT = 32, 8  # With fewer rows, two neighbouring folds of a list could look alike.

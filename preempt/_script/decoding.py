@@ -23,14 +23,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from preempt import _device
+from preempt._checkpoint import codec, packing, sharded
+from preempt._checkpoint.values import join
 from preempt._script import fingerprints, objects
 from preempt._script.baseline import Baseline, ObjectNode, spell
 from preempt._script.encoding import HANDLE, Snapshot, Tag, may_be_named
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
-from preempt.checkpoint import codec, packing, sharded
-from preempt.checkpoint.values import join
+from preempt._torch import rank_device
 from preempt.errors import CheckpointError
 
 ABSENT: Any = object()
@@ -268,7 +268,7 @@ class Decoding:
             )
         if on_host:
             return tensor
-        tensor = tensor.to(_device.at(*device), copy=type(data) is int)
+        tensor = tensor.to(rank_device.at(*device), copy=type(data) is int)
         if like is not None:
             model = self._target(like)
             self._check_shape(codec.local_part(model), tensor)

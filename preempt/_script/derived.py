@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.digests import is_dense
+from preempt._checkpoint.tree import Keys
 from preempt._script import fingerprints, loops, source
 from preempt._script.baseline import Baseline, ObjectNode
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
-from preempt.checkpoint.digests import is_dense
-from preempt.checkpoint.tree import Keys
 
 _NO_VALUES = ("device", "dtype", "shape", "size", "numel", "config")
 _CONTAINERS = (Category.MAPPING, Category.SEQUENCE, Category.TUPLE)

@@ -30,10 +30,10 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from preempt._log import log
-from preempt._patches import wrapped
+from preempt._base.log import log
+from preempt._base.patches import wrapped
+from preempt._checkpoint.kinds import listed
 from preempt._script import frames
-from preempt.checkpoint.kinds import listed
 from preempt.errors import PreemptError
 
 _MOST_REMOVALS = 10_000

@@ -27,15 +27,15 @@ from typing import Any
 
 import torch
 
-from preempt import _device
+from preempt._checkpoint import codec, tree, values
+from preempt._checkpoint.digests import is_dense
+from preempt._checkpoint.packing import Buffers, Packer, Unpackable
 from preempt._script import fingerprints, frames, loops, objects
 from preempt._script.baseline import ObjectNode, is_alike, spell
 from preempt._script.changes import Changes, ObjectChange, is_shuffled
 from preempt._script.objects import ATOMS, Category, is_a
 from preempt._script.scopes import GIVEN, Scope
-from preempt.checkpoint import codec, tree, values
-from preempt.checkpoint.digests import is_dense
-from preempt.checkpoint.packing import Buffers, Packer, Unpackable
+from preempt._torch import rank_device
 from preempt.errors import CheckpointError
 
 
@@ -423,7 +423,7 @@ class Encoding:
         else:
             is_slice = is_dense(local) and local.untyped_storage().nbytes() > 2 * local.nbytes
             data = self._add_tensor(local.clone() if is_slice else local)
-        device = local.device.type, _device.distance(local.device)
+        device = local.device.type, rank_device.distance(local.device)
         flags = array.requires_grad and array.is_leaf, is_a(array, torch.nn.Parameter)
         return Tag.TENSOR, data, device, flags, self._sharded_like(array)
 
@@ -531,6 +531,6 @@ def _has_own_position(iterator: Any) -> bool:
 
 
 def _may_feed(part: Any) -> bool:
-    is_ours = str(type(part).__module__).startswith("preempt._exact.")
+    is_ours = str(type(part).__module__).startswith("preempt._data.")
     is_link = is_a(part, types.FrameType) or (type(part) is tuple and len(part) < 8)
     return is_ours or is_link or objects.category_of(part) is Category.ITERATOR

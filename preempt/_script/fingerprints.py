@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from preempt._checkpoint.codec import local_part
+from preempt._checkpoint.digests import digest, digest_of_beginning, is_dense
 from preempt._script.objects import is_a
-from preempt.checkpoint.codec import local_part
-from preempt.checkpoint.digests import digest, digest_of_beginning, is_dense
 
 SMALL_BYTES = 1 << 16
 """An array up to this size is read whole."""

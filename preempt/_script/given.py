@@ -13,6 +13,10 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint import codec
+from preempt._checkpoint.kinds import Stateful
+from preempt._checkpoint.marks import Ignored, PerRank, Pickled
+from preempt._checkpoint.state import Tracked
 from preempt._script import objects, variables
 from preempt._script.baseline import NARROW
 from preempt._script.encoding import Snapshot
@@ -20,10 +24,6 @@ from preempt._script.objects import Category, is_a
 from preempt._script.rules import Choice, Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.variables import Variables
-from preempt.checkpoint import codec
-from preempt.checkpoint.kinds import Stateful
-from preempt.checkpoint.marks import Ignored, PerRank, Pickled
-from preempt.checkpoint.state import Tracked
 from preempt.errors import ConfigError
 
 _DEPTH = 4

@@ -21,6 +21,8 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tree import Keys
 from preempt._script import fingerprints, objects, scopes, source
 from preempt._script.baseline import NARROW, ObjectNode, spell
 from preempt._script.objects import Category, is_a
@@ -28,8 +30,6 @@ from preempt._script.rules import Choice, Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.script import Script
 from preempt._script.variables import Variables
-from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.tree import Keys
 
 _MOST_FINDINGS = 2000
 _SAMPLES = 16

@@ -18,13 +18,13 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tree import Keys
 from preempt._script import objects
 from preempt._script.objects import is_a
 from preempt._script.rules import Choice, Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.variables import Variables
-from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.tree import Keys
 
 Settings = dict[Keys, list[Any]]
 """By path: the values that a setting had in the first attempt, at `resume()` and when the loops started."""

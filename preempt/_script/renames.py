@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from preempt._checkpoint.kinds import listed
 from preempt._script import objects
 from preempt._script.baseline import Baseline, ObjectNode
 from preempt._script.objects import Category
-from preempt.checkpoint.kinds import listed
 
 
 def names_in_source(baseline: Baseline, saved: Collection[str]) -> dict[str, bool]:

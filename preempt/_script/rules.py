@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.kinds import Stateful
 from preempt._script import fingerprints, objects
 from preempt._script.objects import is_a
-from preempt.checkpoint.kinds import Stateful
 
 _DEPTH, _WIDTH = 6, 256
 

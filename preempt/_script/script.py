@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tree import Keys
 from preempt._script import given, loaded, objects, places, refusals, renames, variables
 from preempt._script.encoding import Snapshot
 from preempt._script.given import Extra, Given
@@ -28,8 +30,6 @@ from preempt._script.route import Role, Round, Route
 from preempt._script.search import Search
 from preempt._script.structure import Structure
 from preempt._script.tracing import Tracer, at_first_own_loop, at_next_head
-from preempt.checkpoint.state import Tracked
-from preempt.checkpoint.tree import Keys
 from preempt.errors import PreemptError
 
 

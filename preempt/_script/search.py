@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from preempt._checkpoint.tree import Keys
 from preempt._script import derived, objects
 from preempt._script.baseline import ObjectNode, spell
 from preempt._script.encoding import Encoding, Snapshot
@@ -17,7 +18,6 @@ from preempt._script.position import Position
 from preempt._script.rules import Rules
 from preempt._script.scopes import GIVEN, Scope
 from preempt._script.variables import Variables
-from preempt.checkpoint.tree import Keys
 
 
 class Search:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from preempt._checkpoint.kinds import Module, Stateful
+from preempt._checkpoint.optimizers import Optimizer
+from preempt._checkpoint.state import Tracked
 from preempt._script import fingerprints
-from preempt.checkpoint.kinds import Module, Stateful
-from preempt.checkpoint.optimizers import Optimizer
-from preempt.checkpoint.state import Tracked
 from preempt.errors import CheckpointError, PreemptError
 
 

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from preempt import _device
 from preempt._script import frames, loops
 from preempt._script.position import Position
 from preempt._script.route import RunningLoop
+from preempt._torch import rank_device
 
 
 def _nothing(_frame: FrameType, /) -> None:
@@ -67,7 +67,7 @@ class Tracer:
             self._on_return(frame)
         if event != "line" or not self._is_active:
             return
-        if _device.is_capturing():
+        if rank_device.is_capturing():
             return  # Our callers read the script's tensors, which would break the graph.
         try:
             self._on_line(frame)

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
-from preempt._log import log
+from preempt._base.log import log
+from preempt._checkpoint.kinds import listed
+from preempt._checkpoint.packing import Unpackable
+from preempt._checkpoint.pickles import SafeUnpickler, gc_paused
 from preempt._script import changes, fingerprints, objects
 from preempt._script.baseline import Baseline, ObjectNode
 from preempt._script.changes import Changes
@@ -17,9 +20,6 @@ from preempt._script.encoding import Encoding, Snapshot, Tag
 from preempt._script.objects import Category
 from preempt._script.rules import Rules
 from preempt._script.scopes import Scope
-from preempt.checkpoint.kinds import listed
-from preempt.checkpoint.packing import Unpackable
-from preempt.checkpoint.pickles import SafeUnpickler, gc_paused
 from preempt.errors import CheckpointError
 
 Scopes = Mapping[str, Scope]

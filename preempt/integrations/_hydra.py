@@ -24,11 +24,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import InterpolationResolutionError
 
-from preempt._context import RunContext, environment
+from preempt._base.launch_context import RunContext, environment
+from preempt._base.this_rank import likely_rank
 from preempt._hydra_schema import ONE_SIGNAL, Options
-from preempt._rank import likely_rank
-from preempt._run import run_dir, series
-from preempt._run.job import current_job
+from preempt._job.state import run_dir
+from preempt._job.state.job import current_job
+from preempt._run import series
 from preempt._run.run import reserve_id
 from preempt.config import ATTACHED_ENV, Config, given, suggest
 from preempt.errors import ConfigError

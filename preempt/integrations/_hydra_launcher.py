@@ -14,8 +14,8 @@ from typing import Any
 import submitit
 from omegaconf import DictConfig
 
+from preempt._base.patches import replaced, wrapped
 from preempt._hydra_schema import ONE_SIGNAL
-from preempt._patches import replaced, wrapped
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.integrations._submitit.order import resolved

@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from preempt._lifecycle.attempt import Attempt
+from preempt._training.attempt import Attempt
 from preempt.integrations._notes import read_note, write_note
 
 NOTE = "log-files.json"

@@ -16,9 +16,9 @@ from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 
-from preempt import _threads
-from preempt._log import log
-from preempt._waits import waits
+from preempt._base import threads
+from preempt._base.log import log
+from preempt._base.waits import waits
 from preempt.integrations._tracker_rows import Row
 
 _BATCH_ROWS = 1000
@@ -42,7 +42,7 @@ class MlflowSender:
         self._params: set[str] | None = None
         """The names of the run's parameters. None when we must ask the server what it has."""
         self._warned_of: set[str] = set()
-        _threads.start("tracker", self._run)
+        threads.start("tracker", self._run)
 
     def put(self, rows: list[Row]) -> None:
         with self._changed:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from preempt import _probe
-from preempt._imports import when_imported
-from preempt._lifecycle import listener
-from preempt._log import log
-from preempt._patches import wrapped
-from preempt._rank import likely_rank
-from preempt._run.job import current_job
+from preempt._base import private_names
+from preempt._base.import_hooks import when_imported
+from preempt._base.log import log
+from preempt._base.patches import wrapped
+from preempt._base.this_rank import likely_rank
+from preempt._job.ending import listener
+from preempt._job.state.job import current_job
 from preempt.config import Config, signal_number
 from preempt.signals import _stops
 from preempt.signals._registry import describe, is_custom, on_main_thread, registry
@@ -128,7 +128,7 @@ def _patch_connector(module: ModuleType) -> None:
             f"a Trainer sets its signal handlers by its own rules, whatever mode={_mode} says: it takes "
             f"SIGTERM, and {_warning.name} only if that has no handler"
         )
-        _probe.warn_of_missing("Lightning", missing, loss, f"Lightning {private.TESTED}")
+        private_names.warn_of_missing("Lightning", missing, loss, f"Lightning {private.TESTED}")
 
 
 def _patch_trainer(module: ModuleType) -> None:
@@ -137,7 +137,7 @@ def _patch_trainer(module: ModuleType) -> None:
     choose, run = _in_a_job(auto_requeue.choose_checkpoint), _in_a_job(auto_requeue.run)
     if missing := private.wrap_runs(_lightning_patches, module, choose, run):
         loss = "a Trainer saves and requeues by its own rules: inside its handler, and not on SIGTERM"
-        _probe.warn_of_missing("Lightning", missing, loss, f"Lightning {private.TESTED}")
+        private_names.warn_of_missing("Lightning", missing, loss, f"Lightning {private.TESTED}")
 
 
 def _in_a_job(wrapper: Callable[..., Any]) -> Callable[..., Any]:

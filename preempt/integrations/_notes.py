@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from preempt._run.files import read_json, write_json
+from preempt._base.json_files import read_json, write_json
 
 
 def read_note(path: Path) -> dict[str, Any]:

@@ -32,10 +32,10 @@ from typing import Any
 
 import torch
 
-from preempt._log import log
-from preempt._patches import replaced, wrapped
-from preempt._run.start import Start
-from preempt.checkpoint.kinds import listed
+from preempt._base.log import log
+from preempt._base.patches import replaced, wrapped
+from preempt._checkpoint.kinds import listed
+from preempt._job.state.start import Start
 
 _CHECKED_BYTES = 256
 _MISSING = -1

@@ -16,8 +16,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from preempt._lifecycle.attempt import Attempt
-from preempt._lifecycle.observers import Observer
+from preempt._training.attempt import Attempt
+from preempt._training.observers import Observer
 from preempt.integrations._notes import read_note, write_note
 
 NOTE = "spare-files.json"

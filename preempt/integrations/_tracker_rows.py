@@ -18,9 +18,9 @@ import json
 import os
 from typing import Any
 
-from preempt._lifecycle.attempt import Attempt
-from preempt._log import log
-from preempt._run.own_files import PREFIX
+from preempt._base.log import log
+from preempt._base.own_files import PREFIX
+from preempt._training.attempt import Attempt
 from preempt.integrations._trackers import store_id, stored_id
 
 Row = dict[str, Any]

@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from preempt import _threads
-from preempt._lifecycle.attempt import Attempt
-from preempt._run.own_files import OwnJson
-from preempt._waits import waits
+from preempt._base import threads
+from preempt._base.own_files import OwnJson
+from preempt._base.waits import waits
+from preempt._training.attempt import Attempt
 
 
 def _id_file(tracker: str) -> OwnJson:
@@ -40,7 +40,7 @@ def call_on_a_thread(work: Callable[[], Any]) -> Future[Any]:
         except BaseException as error:
             future.set_exception(error)
 
-    _threads.start("tracker", run)
+    threads.start("tracker", run)
     return future
 
 

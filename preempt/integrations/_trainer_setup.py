@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from preempt._lifecycle.attempt import TrainerSetup
+from preempt._training.attempt import TrainerSetup
 
 _OF_THE_IDENTITY = (
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),

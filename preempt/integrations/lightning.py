@@ -7,9 +7,10 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from preempt._patches import SharedPatches, wrapped
-from preempt._run import run_dir, series
-from preempt._run.job import current_job
+from preempt._base.patches import SharedPatches, wrapped
+from preempt._job.state import run_dir
+from preempt._job.state.job import current_job
+from preempt._run import series
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.guard import attempt_of

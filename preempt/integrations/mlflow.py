@@ -25,12 +25,12 @@ from mlflow.entities import Run, RunData, RunInfo
 from mlflow.environment_variables import MLFLOW_ENABLE_ASYNC_LOGGING
 from mlflow.utils.async_logging.run_operations import RunOperations
 
-from preempt._lifecycle.observers import Observer
-from preempt._log import log
-from preempt._outcome import AGAIN, FAILED, Outcome
-from preempt._patches import nothing, replaced, wrapped
-from preempt._rank import likely_rank
-from preempt._waits import waits
+from preempt._base.log import log
+from preempt._base.outcome import AGAIN, FAILED, Outcome
+from preempt._base.patches import nothing, replaced, wrapped
+from preempt._base.this_rank import likely_rank
+from preempt._base.waits import waits
+from preempt._training.observers import Observer
 from preempt.guard import Guard, attempt_of
 from preempt.integrations._mlflow_sender import MlflowSender
 from preempt.integrations._tracker_rows import Row, RowFile

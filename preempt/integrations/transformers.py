@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from preempt._patches import SharedPatches, wrapped
+from preempt._base.patches import SharedPatches, wrapped
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.guard import attempt_of

@@ -17,12 +17,12 @@ from typing import Any
 
 import wandb
 
-from preempt._lifecycle.observers import Observer
-from preempt._log import log
-from preempt._outcome import AGAIN, FAILED, Outcome
-from preempt._patches import wrapped
-from preempt._rank import likely_rank
-from preempt._waits import waits
+from preempt._base.log import log
+from preempt._base.outcome import AGAIN, FAILED, Outcome
+from preempt._base.patches import wrapped
+from preempt._base.this_rank import likely_rank
+from preempt._base.waits import waits
+from preempt._training.observers import Observer
 from preempt.guard import Guard, attempt_of
 from preempt.integrations._tracker_rows import Row, RowFile
 from preempt.integrations._trackers import call_on_a_thread, stored_id, wait_for_tracker

@@ -18,9 +18,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from preempt import _threads
-from preempt._log import log
-from preempt._patches import Undo
+from preempt._base import threads
+from preempt._base.log import log
+from preempt._base.patches import Undo
 from preempt.errors import PreemptError
 from preempt.signals import _native
 from preempt.signals._wakeup import Wakeup
@@ -116,7 +116,7 @@ class Registry:
         slot, subscription = self._slot(signum), _Subscription(listener, urgent)
         if not urgent and self._caller is None:
             self._calls = queue.SimpleQueue()
-            self._caller = _threads.start("listeners", functools.partial(_call_all, self._calls))
+            self._caller = threads.start("listeners", functools.partial(_call_all, self._calls))
         slot.subscriptions.append(subscription)
         return Undo(lambda: self._release(signum, slot, slot.subscriptions, subscription))
 
@@ -291,7 +291,7 @@ class Registry:
         if not self._slots and self._wakeup is not None:
             self._wakeup.close()
             self._calls.put(None)
-            _threads.join(self._caller)
+            threads.join(self._caller)
             self._wakeup = self._caller = None
 
 

@@ -19,7 +19,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from preempt import _process, _threads
+from preempt._base import process_info, threads
 from preempt.signals import _native, _stops
 from preempt.signals._registry import registry
 
@@ -70,7 +70,7 @@ class _Shield:
         _shields[os.getpid()] = self
         signal.signal(FORCE, signal.SIG_DFL)
         registry.subscribe(TERMINATE, lambda _: self._terminate(), urgent=True)
-        _threads.start("shield", self._watch_parent)
+        threads.start("shield", self._watch_parent)
         atexit.register(self._remove_handlers)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [TERMINATE])
 
@@ -158,14 +158,14 @@ class _Shield:
         """A worker may have workers of its own, so we look up through all shielded ancestors."""
         owner = self._parent
         with contextlib.suppress(OSError):
-            while not _process.catches(owner, GUARD_IS_OPEN) and has_a_shield(owner):
-                owner = int(_process.status(owner, "PPid") or 0)
-        return _process.catches(owner, GUARD_IS_OPEN)
+            while not process_info.catches(owner, GUARD_IS_OPEN) and has_a_shield(owner):
+                owner = int(process_info.status(owner, "PPid") or 0)
+        return process_info.catches(owner, GUARD_IS_OPEN)
 
 
 def has_a_shield(pid: int) -> bool:
     """A process that has a handler for `FORCE` too has simply set one for every signal."""
-    return _process.catches(pid, TERMINATE) and not _process.catches(pid, FORCE)
+    return process_info.catches(pid, TERMINATE) and not process_info.catches(pid, FORCE)
 
 
 def is_alive(pid: int) -> bool:
@@ -174,5 +174,5 @@ def is_alive(pid: int) -> bool:
     except OSError:
         return False
     with contextlib.suppress(OSError):
-        return _process.status(pid, "State") != "Z"
+        return process_info.status(pid, "State") != "Z"
     return True

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from preempt._log import log
-from preempt._waits import waits
+from preempt._base.log import log
+from preempt._base.notice import Cause, Notice
+from preempt._base.waits import waits
 from preempt.config import signal_number
-from preempt.notice import Cause, Notice
 from preempt.signals import _registry, _wakeup
 from preempt.signals._registry import registry
 

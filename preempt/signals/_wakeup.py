@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from preempt import _threads
+from preempt._base import threads
 
 _TICK_S = 0.5
 _LATE_S = 5.0
@@ -40,7 +40,7 @@ class Wakeup:
         self._lock = threading.RLock()
         self._closed = False
         self.retake()
-        self._thread = _threads.start("signals", self._run)
+        self._thread = threads.start("signals", self._run)
 
     def retake(self) -> bool:
         """Make the descriptor ours, and return whether someone else, such as asyncio, had taken it."""
@@ -67,7 +67,7 @@ class Wakeup:
     def close(self) -> None:
         self._give_back()
         os.write(self._write, b"\0")
-        _threads.join(self._thread)
+        threads.join(self._thread)
         self.drain()
         os.close(self._read)
         os.close(self._write)

@@ -24,11 +24,11 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from preempt import _patches, _threads
-from preempt import _torch_private as private
-from preempt._context import slurm_variables
-from preempt._imports import when_imported
-from preempt._log import log
+from preempt._base import patches, threads
+from preempt._base.import_hooks import when_imported
+from preempt._base.launch_context import slurm_variables
+from preempt._base.log import log
+from preempt._torch import private_api as private
 from preempt.config import Config, signal_number
 from preempt.signals import _shield
 from preempt.signals._registry import on_main_thread, registry
@@ -77,7 +77,7 @@ def shield_worker(worker_id: int = 0) -> None:
             return
 
 
-def shield_new_workers(signums: Iterable[int], holder: object = None) -> _patches.Undo:
+def shield_new_workers(signums: Iterable[int], holder: object = None) -> patches.Undo:
     """Workers that start from now on outlive the usual signals and `signums`.
 
     That holds until the result is closed or `holder` is garbage collected, and else until the process ends.
@@ -93,7 +93,7 @@ def shielding(signums: Iterable[int]) -> Iterator[None]:
         undo.enter_context(shield_new_workers(signums))
         if sys.platform == "linux" and on_main_thread():
             _adopt_earlier_children()
-            undo.enter_context(registry.claim(GUARD_IS_OPEN, _patches.nothing, owner="", weak=True))
+            undo.enter_context(registry.claim(GUARD_IS_OPEN, patches.nothing, owner="", weak=True))
         yield
 
 
@@ -119,11 +119,11 @@ def _imported_packages() -> list[Any]:
 def _patch(undo: contextlib.ExitStack) -> None:
     def patch_start(module: Any) -> None:
         start = functools.partial(_start, sys.modules[module.__package__])
-        undo.enter_context(_patches.wrapped(module.BaseProcess, "start", start))
+        undo.enter_context(patches.wrapped(module.BaseProcess, "start", start))
 
     def patch_tracker_start(module: Any) -> None:
         if hasattr(module, "spawnv_passfds"):
-            undo.enter_context(_patches.wrapped(module, "spawnv_passfds", _start_program))
+            undo.enter_context(patches.wrapped(module, "spawnv_passfds", _start_program))
 
     if sys.platform == "linux":
         for name in _PACKAGES:
@@ -132,7 +132,7 @@ def _patch(undo: contextlib.ExitStack) -> None:
             undo.callback(when_imported(name, patch_tracker_start))
 
 
-_PATCHES = _patches.SharedPatches(_patch)
+_PATCHES = patches.SharedPatches(_patch)
 
 
 def _start(package: ModuleType, start: Any, process: Any) -> None:
@@ -211,7 +211,7 @@ def _terminate_through_the_shield(process: Any, *, is_worker: bool) -> None:
     if handle is not None and "terminate" not in vars(handle):
         # With a strong reference, only the garbage collector would close the handle's descriptors.
         terminate = functools.partial(_terminate, weakref.ref(handle), is_worker)
-        _patches.replaced(handle, "terminate", terminate)
+        patches.replaced(handle, "terminate", terminate)
 
 
 def _terminate(reference: weakref.ref[Any], is_worker: bool) -> None:
@@ -238,7 +238,7 @@ def _force_later(pid: int) -> None:
             time.sleep(0.02)
 
     try:
-        _threads.start("terminate", force)
+        threads.start("terminate", force)
     except RuntimeError:  # From Python 3.12 on, no thread starts during the exit.
         force()
 

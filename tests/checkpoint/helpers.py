@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from preempt.checkpoint import tree
-from preempt.checkpoint.codec import is_dtensor
-from preempt.checkpoint.manager import CheckpointManager
-from preempt.checkpoint.state import Tracked
-from preempt.sync.peers import Alone
+from preempt._checkpoint import tree
+from preempt._checkpoint.codec import is_dtensor
+from preempt._checkpoint.manager import CheckpointManager
+from preempt._checkpoint.state import Tracked
+from preempt._ranks.peers import Alone
 
 JOBS = Path(__file__).with_name("jobs")
 

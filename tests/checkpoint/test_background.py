@@ -3,10 +3,10 @@ import threading
 import pytest
 import torch
 
-from preempt.checkpoint import arena, files, memory, saving
-from preempt.checkpoint.files import write_file
+from preempt._checkpoint import arena, files, memory, saving
+from preempt._checkpoint.files import write_file
+from preempt._ranks.peers import Alone
 from preempt.errors import CheckpointError
-from preempt.sync.peers import Alone
 from tests.checkpoint.helpers import Run
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from preempt.checkpoint import saving
-from preempt.checkpoint.files import write_file
+from preempt._checkpoint import saving
+from preempt._checkpoint.files import write_file
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import flip_bit
 

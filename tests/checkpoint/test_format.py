@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 import preempt
 from preempt import per_rank
-from preempt.checkpoint import format1
-from preempt.checkpoint.manifest import FORMAT
-from preempt.checkpoint.stored import Reader
-from preempt.cli import main
+from preempt._checkpoint import format1
+from preempt._checkpoint.manifest import FORMAT
+from preempt._checkpoint.stored import Reader
+from preempt._tools.cli import main
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import JOBS, Run, frozen
 from tests.support.docs import python_blocks

@@ -11,8 +11,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import preempt
-from preempt.checkpoint import arena, format1, memory
-from preempt.checkpoint.stored import Reader, is_stored, read_all
+from preempt._checkpoint import arena, format1, memory
+from preempt._checkpoint.stored import Reader, is_stored, read_all
 from tests.checkpoint.helpers import JOBS, frozen
 
 MIB = 1 << 20

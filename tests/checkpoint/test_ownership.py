@@ -8,13 +8,13 @@ import time
 import pytest
 
 from preempt import Guard, PreemptError
+from preempt._base.threads import Ticker
+from preempt._base.waits import waits
+from preempt._checkpoint import folders
+from preempt._checkpoint.manager import CheckpointManager
+from preempt._ranks.peers import Alone
 from preempt._run import lock
-from preempt._threads import Ticker
-from preempt._waits import waits
-from preempt.checkpoint import folders
-from preempt.checkpoint.manager import CheckpointManager
 from preempt.errors import CheckpointError
-from preempt.sync.peers import Alone
 from tests.checkpoint.helpers import Run
 from tests.support.jobs import recorded
 from tests.support.processes import wait_for

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import preempt
-from preempt.checkpoint.codec import decode
-from preempt.cli import main
+from preempt._checkpoint.codec import decode
+from preempt._tools.cli import main
 from tests.checkpoint.helpers import flip_bit, frozen, network
 
 RELEASED = Path(__file__).parents[1] / "released/fixtures"

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from preempt import Guard
-from preempt._context import RunContext
-from preempt.checkpoint import storage
-from preempt.checkpoint.state import Tracked
+from preempt._base import storage_errors
+from preempt._base.launch_context import RunContext
+from preempt._checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import Run
 from tests.support.faulty_disk import FaultyDisk
@@ -15,7 +15,7 @@ from tests.support.jobs import send
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(storage, "PAUSES_S", [0.01] * 5)
+    monkeypatch.setattr(storage_errors, "PAUSES_S", [0.01] * 5)
 
 
 def own_file(folder):

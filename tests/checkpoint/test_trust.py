@@ -63,7 +63,7 @@ def test_another_users_checkpoint_is_refused(monkeypatch):
     if os.geteuid() == 0:
         os.chown("run/step-2", 1234, -1)
     else:
-        monkeypatch.setattr("preempt.checkpoint.preflight.check_folder", lambda *_: None)
+        monkeypatch.setattr("preempt._checkpoint.preflight.check_folder", lambda *_: None)
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(PreemptError, match="belongs to another user"):
         train(3)

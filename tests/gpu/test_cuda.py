@@ -114,13 +114,13 @@ def test_resume_uses_the_default_group_unless_a_rank_would_guess_its_device(
         import torch.distributed as dist
 
         import preempt
-        from preempt import _device
-        from preempt.sync import group
+        from preempt._ranks import group
+        from preempt._torch import rank_device
         from tests.support.internals import pretend_collectives_need_a_device
 
         pretend_collectives_need_a_device()
         dist.init_process_group("gloo")
-        _device.is_chosen = lambda _: has_tensors_there or dist.get_rank() == 0
+        rank_device.is_chosen = lambda _: has_tensors_there or dist.get_rank() == 0
         sent, broadcast = [], group.broadcast
         group.broadcast = lambda value: sent.append(broadcast(value))
         with preempt.Guard(dir="run") as guard:

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from tests.job.slurm.batch import HOLD, finishes_exactly, resumes
 from tests.nodes.batch import starts, submit
-from tests.slurm.batch import HOLD, finishes_exactly, resumes
 from tests.support.nodes import APPTAINER
 
 pytestmark = pytest.mark.nodes

@@ -4,8 +4,8 @@ import collections
 
 import pytest
 
+from tests.job.slurm.batch import HOLD, PLAIN, SUPERVISED, resumes
 from tests.nodes.batch import SAVE_AT_4, starts, submit
-from tests.slurm.batch import HOLD, PLAIN, SUPERVISED, resumes
 from tests.support.events import at, hang, says, signals
 from tests.support.jobs import results, undisturbed
 

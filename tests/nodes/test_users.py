@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.job.slurm.batch import HOLD
 from tests.nodes.batch import starts, submit
-from tests.slurm.batch import HOLD
 from tests.support.events import at
 from tests.support.jobs import results, undisturbed
 from tests.support.nodes import USERS

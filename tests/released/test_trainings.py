@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from preempt.checkpoint.codec import decode
-from preempt.checkpoint.contents import Contents
-from preempt.checkpoint.manifest import Manifest
+from preempt._checkpoint.codec import decode
+from preempt._checkpoint.contents import Contents
+from preempt._checkpoint.manifest import Manifest
 from tests.released import trainings
 from tests.support.processes import HUGGING_FACE, ROOT
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from preempt import Guard, Preempted
-from preempt._run import run_dir, series
+from preempt._job.state import run_dir
+from preempt._run import series
 from tests.support import internals
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from preempt import Config, Guard, Preempted, PreemptError
+from preempt._job.state.job import current_job
+from preempt._job.state.job_history import fold
+from preempt._job.state.journal import Journal
 from preempt._run import history
-from preempt._run.job import current_job
-from preempt._run.job_history import fold
-from preempt._run.journal import Journal
 from preempt.config import given
 from tests.run.starts import train
 

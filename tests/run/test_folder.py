@@ -8,9 +8,9 @@ import time
 import pytest
 
 from preempt import PreemptError
+from preempt._base.threads import Ticker
+from preempt._base.waits import waits
 from preempt._run import lock, record
-from preempt._threads import Ticker
-from preempt._waits import waits
 
 
 @pytest.fixture

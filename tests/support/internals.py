@@ -7,10 +7,10 @@ import json
 import os
 import time
 
-from preempt import _waits
-from preempt._context import RunContext
-from preempt._run import run_dir
-from preempt.notice import Failure
+from preempt._base import waits
+from preempt._base.launch_context import RunContext
+from preempt._base.notice import Failure
+from preempt._job.state import run_dir
 
 # The environment.
 
@@ -27,7 +27,7 @@ def restarts():
 
 def waits_env(**seconds):
     """Changes the product's fixed waits in the processes that get this environment."""
-    return {_waits.ENV: json.dumps(seconds)}
+    return {waits.ENV: json.dumps(seconds)}
 
 
 # What a rank knows.
@@ -73,7 +73,7 @@ def has_seen_a_request(guard):
 
 def first_known_end_time(guard):
     """The end of the job as Slurm first gave it to the timer. None until then."""
-    from preempt._lifecycle.deadline import _first_query
+    from preempt._job.ending.deadline import _first_query
 
     return (
         _first_query(guard._attempt._lifecycle.job)[0].end_time
@@ -101,7 +101,7 @@ def pretend_saves_take(guard, seconds):
 
 def take_idle_steps(guard, count):
     """Step `count` times, and fail if a step does more than count. Returns the collectives that they made."""
-    from preempt.sync import stuck
+    from preempt._ranks import stuck
 
     attempt, before = guard._attempt, sum(stuck.collectives_issued().values())
     attempt.after_step = None
@@ -113,31 +113,31 @@ def take_idle_steps(guard, count):
 
 def on_broadcast_of_a_notice(tell):
     """Call `tell` with what the notice is about, such as "SIGUSR2", when the ranks agree on it."""
-    from preempt.sync import group
+    from preempt._ranks import group
 
     broadcast = group.broadcast
     group.broadcast = lambda value: (tell(value["what"]), broadcast(value))[1]
 
 
 def before_each_commit(wait):
-    from preempt.checkpoint.manager import CheckpointManager
+    from preempt._checkpoint.manager import CheckpointManager
 
     commit = CheckpointManager._commit
     CheckpointManager._commit = lambda *args: (wait(), commit(*args))[1]
 
 
 def pretend_peers_are_on_other_hosts():
-    from preempt import _process
+    from preempt._base import process_info
 
-    _process.state = lambda _: None
+    process_info.state = lambda _: None
 
 
 def pretend_collectives_need_a_device():
     """As NCCL's do. Until the ranks have met, a collective of ours would then have to guess its device."""
     import torch
 
-    from preempt._lifecycle.coordinator import Coordinator
-    from preempt.sync import group
+    from preempt._ranks import group
+    from preempt._training.coordinator import Coordinator
 
     def join(*args):
         group._device = None
@@ -149,7 +149,7 @@ def pretend_collectives_need_a_device():
 
 
 def pretend_the_group_has_no_store():
-    from preempt.sync import store
+    from preempt._ranks import store
 
     store.of_group = lambda: None
 
@@ -166,8 +166,8 @@ def apply_mode(config):
 
 def forget_the_job():
     """Undo what a process that has pretended to be in a Slurm job keeps until it ends."""
-    from preempt._lifecycle import listener
-    from preempt.slurm import client
+    from preempt._job.ending import listener
+    from preempt._job.slurm import client
 
     listener.stop()
     prepared, client._prepared = client._prepared, None
@@ -188,14 +188,15 @@ def pretend_restart(monkeypatch, root, restarts=0):
 
 
 def pretend_each_guard_has_a_new_process(monkeypatch):
-    monkeypatch.setattr("preempt._run.run_dir.next_ordinal", lambda: "0")
-    monkeypatch.setattr("preempt._run.run_dir.first_guard_at", time.time)
+    monkeypatch.setattr("preempt._job.state.run_dir.next_ordinal", lambda: "0")
+    monkeypatch.setattr("preempt._job.state.run_dir.first_guard_at", time.time)
 
 
 def spy_on_the_timer(monkeypatch):
     """Returns a list that gets each (step_s, save_s) that the timer plans with. The timer keeps no margin."""
     seen = []
     monkeypatch.setattr(
-        "preempt._lifecycle.deadline.margin_s", lambda _lead, _allotted, *measured: seen.append(measured) or 0
+        "preempt._job.ending.deadline.margin_s",
+        lambda _lead, _allotted, *measured: seen.append(measured) or 0,
     )
     return seen

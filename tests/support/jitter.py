@@ -1,6 +1,6 @@
 """Runs tests on a copy of the project in which any statement may pause, as it would on a busy machine.
 
-    python -m tests.support.jitter -n 6 tests/lifecycle
+    python -m tests.support.jitter -n 6 tests/training
 
 A race in the product, or an order between ranks that a test takes for granted, shows far more often here.
 One clean run proves little, so repeat it. The arguments are pytest's.
@@ -19,7 +19,7 @@ from tests.support.processes import ROOT
 # The chance of a pause. A test's script has few statements, and they are where it places its events.
 CHANCES = {"preempt": 0.005, "tests": 0.15}
 # These trace the source line by line, or check what it imports.
-UNFIT = ("tests/sync", "tests/test_package.py")
+UNFIT = ("tests/ranks", "tests/test_package.py")
 
 # Only a statement's first runs, so that a hot loop stays fast. `random` belongs to the job under test.
 PAUSE = """

@@ -35,7 +35,7 @@ USUAL = (
     "torch._dynamo",
     "torch.distributed.checkpoint",
 )
-OURS = ("preempt.guard", "preempt.checkpoint.sharded", "tests.support.events")
+OURS = ("preempt.guard", "preempt._checkpoint.sharded", "tests.support.events")
 WITHOUT_PREEMPT = "-preempt"
 
 
@@ -170,7 +170,7 @@ def become(request, streams):
         os.close(descriptor)
     os.environ.clear()
     os.environ.update(request["env"])
-    if waits := sys.modules.get("preempt._waits"):  # It has read the server's environment.
+    if waits := sys.modules.get("preempt._base.waits"):  # It has read the server's environment.
         waits.waits.__init__(**json.loads(os.environ.get(waits.ENV, "{}")))
     # Fresh processes do not share their seeds.
     sys.modules["torch"].seed()

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from preempt._drill import orders
-from preempt._drill.protection import entry
+from preempt._tools.drill import orders
+from preempt._tools.drill.protection import entry
 
 if entry.has_escaped(Path(os.environ[orders.ENV])):
     entry.enter(Path(os.environ[orders.ENV]))

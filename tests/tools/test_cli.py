@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 
-from preempt.cli import _COMMANDS, main
+from preempt._tools.cli import _COMMANDS, main
 from tests.support.terminal import Terminal
 from tests.tools.conftest import HERE
 
@@ -18,7 +18,7 @@ def test_the_help_explains_every_option_and_the_exit_codes(name, capsys, monkeyp
     shown = capsys.readouterr().out
     assert ended.value.code == 0 and "exit code" in shown.lower()
     assert max(map(len, shown.splitlines())) <= 80
-    importlib.import_module(f"preempt.cli.{name}").configure(parser := argparse.ArgumentParser())
+    importlib.import_module(f"preempt._tools.cli.{name}").configure(parser := argparse.ArgumentParser())
     assert [action.dest for action in parser._actions if not action.help] == []
 
 

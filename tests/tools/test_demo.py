@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from preempt._demo import corpus
+from preempt._tools.demo import corpus
 from tests.support.processes import ROOT
 
 

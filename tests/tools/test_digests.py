@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from preempt._drill.digests import values
+from preempt._tools.drill.digests import values
 
 
 @dataclasses.dataclass(eq=False)

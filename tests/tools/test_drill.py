@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from preempt._drill import orders
+from preempt._tools.drill import orders
 from tests.integrations.lightning.conftest import PRELOAD
 from tests.support.processes import ROOT, wait_for
 from tests.tools.conftest import HERE

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from preempt._drill.protection import landlock, working_copy
-from preempt._drill.protection.srun import with_prefix
+from preempt._tools.drill.protection import landlock, working_copy
+from preempt._tools.drill.protection.srun import with_prefix
 from tests.support.processes import fork_server, pack
 from tests.tools.conftest import HERE
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from preempt._drill.orders import KINDS
-from preempt._drill.reach import Reach, not_reached, place_stops
+from preempt._tools.drill.orders import KINDS
+from preempt._tools.drill.reach import Reach, not_reached, place_stops
 
 
 def reach_of(steps, *, learns=lambda step: True, epoch=None, ranks=1):

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from preempt._selftest import checks, jobs, plan
-from preempt._selftest.checks import Evidence
-from preempt.slurm.client import Reply
+from preempt._job.slurm.client import Reply
+from preempt._tools.selftest import checks, jobs, plan
+from preempt._tools.selftest.checks import Evidence
 from tests.support.processes import calling, wait_for
 
 

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
+from preempt._base.waits import waits
 from preempt._run import history, lock, record
-from preempt._waits import waits
-from preempt.cli import main
+from preempt._tools.cli import main
 from tests.support.docs import blocks
 from tests.support.events import hold, raises
 from tests.support.jobs import at, send

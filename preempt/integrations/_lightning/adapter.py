@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from preempt.checkpoint.manager import Restored
+from preempt._checkpoint.manager import Restored
 from preempt.integrations._lightning import loggers, state
 from preempt.integrations._lightning.checkpoint_files import CheckpointFiles
 from preempt.integrations._trainers import TrainerAdapter, by_class

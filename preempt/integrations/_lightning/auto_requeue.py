@@ -27,12 +27,12 @@ from typing import Any
 
 import torch
 
-from preempt import _threads
-from preempt._lifecycle import listener
-from preempt._lifecycle.requeue import requeue_with
-from preempt._log import log
-from preempt._outcome import AGAIN, TERMINATED
-from preempt._scheduler import Job, JobState
+from preempt._base import threads
+from preempt._base.log import log
+from preempt._base.outcome import AGAIN, TERMINATED
+from preempt._base.scheduler import Job, JobState
+from preempt._job.ending import listener
+from preempt._job.ending.requeue import requeue_with
 from preempt.config import Config, signal_number
 from preempt.integrations._lightning import file, hpc_files, private
 from preempt.integrations._lightning.hpc_files import Owner
@@ -215,7 +215,7 @@ class AutoRequeue(contextlib.ExitStack):
     def _ask_slurm(self) -> JobState:
         """A slow controller must not use up the time for the save."""
         answer: queue.SimpleQueue[JobState] = queue.SimpleQueue()
-        _threads.start("ask", lambda: answer.put(self._job.query(since=time.time()).state))
+        threads.start("ask", lambda: answer.put(self._job.query(since=time.time()).state))
         try:
             return answer.get(timeout=_ANSWER_S)
         except queue.Empty:

@@ -21,9 +21,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from preempt._lifecycle.attempt import Attempt
-from preempt._log import log
-from preempt._patches import wrapped
+from preempt._base.log import log
+from preempt._base.patches import wrapped
+from preempt._training.attempt import Attempt
 from preempt.errors import Preempted
 from preempt.integrations._lightning import private
 from preempt.integrations._notes import read_note, write_note

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from preempt._log import log
-from preempt._patches import wrapped
+from preempt._base.log import log
+from preempt._base.patches import wrapped
+from preempt._checkpoint import lightning_file, trust
 from preempt._script.fingerprints import size_of
-from preempt.checkpoint import lightning_file, trust
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
 

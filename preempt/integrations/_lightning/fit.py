@@ -16,9 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from preempt._exact import rng
-from preempt._exact.early_end import Patience, stays_ended_early
-from preempt._patches import nothing
+from preempt._base.patches import nothing
+from preempt._data import rng
+from preempt._data.early_end import Patience, stays_ended_early
 from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import file, loggers, private, pruning, state, trackers

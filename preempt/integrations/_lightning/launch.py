@@ -15,9 +15,10 @@ from typing import Any
 
 import torch.multiprocessing
 
-from preempt._lifecycle.observers import Observer
-from preempt._outcome import Outcome
-from preempt._patches import nothing, replaced
+from preempt._base.outcome import Outcome
+from preempt._base.patches import nothing, replaced
+from preempt._training.observers import Observer
+from preempt._training.spawn import run_ranks
 from preempt.config import Config
 from preempt.errors import Preempted
 from preempt.guard import attempt_of
@@ -25,7 +26,6 @@ from preempt.integrations import _modes
 from preempt.integrations._lightning import private, state
 from preempt.integrations._lightning.fit import Fit
 from preempt.integrations._trainers import GuardedCallback
-from preempt.launch.spawn import run_ranks
 from preempt.signals import _stops
 
 Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]

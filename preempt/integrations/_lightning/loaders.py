@@ -12,10 +12,10 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from preempt._exact import rng
-from preempt._exact.cursor import Cursor
-from preempt._exact.loader_adapter import is_stateful
-from preempt._exact.source import END
+from preempt._data import rng
+from preempt._data.cursor import Cursor
+from preempt._data.loader_adapter import is_stateful
+from preempt._data.source import END
 from preempt.integrations._lightning import private
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
-from preempt._lifecycle.attempt import Attempt
-from preempt._patches import replaced
+from preempt._base.patches import replaced
+from preempt._training.attempt import Attempt
 from preempt.integrations._lightning import private
 from preempt.integrations._log_files import NOTE, LogFiles
 from preempt.integrations._notes import read_note

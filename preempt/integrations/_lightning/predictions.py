@@ -24,14 +24,14 @@ import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
-from preempt._context import RunContext
-from preempt._patches import wrapped
-from preempt._run import run_dir
-from preempt._run.job import current_job
-from preempt._run.start import Start
+from preempt._base.launch_context import RunContext
+from preempt._base.patches import wrapped
+from preempt._checkpoint.codec import local_part
+from preempt._checkpoint.digests import stable_digest
+from preempt._job.state import run_dir
+from preempt._job.state.job import current_job
+from preempt._job.state.start import Start
 from preempt._script import fingerprints, settings
-from preempt.checkpoint.codec import local_part
-from preempt.checkpoint.digests import stable_digest
 from preempt.integrations import _output_notes
 from preempt.integrations._lightning import private
 

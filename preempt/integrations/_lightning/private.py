@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from preempt import _probe
-from preempt._patches import nothing, original_of, replaced, subclassed, wrapped
+from preempt._base import private_names
+from preempt._base.patches import nothing, original_of, replaced, subclassed, wrapped
 
 TESTED = "2.4 to 2.6"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -141,15 +141,15 @@ def missing(trainer: Any) -> list[str]:
     root = package(trainer)
     newer = tuple(map(int, re.findall(r"\d+", root.__version__)[:3])) >= _NEWER_SINCE
     paths = (*_PATHS.values(), *_UNSAVED.values(), *_RESTORERS, *_ALSO, *(_NEWER_PATHS if newer else ()))
-    found = _probe.missing(trainer, paths)
+    found = private_names.missing(trainer, paths)
     for table in (_IN_MODULES, _NEWER_IN_MODULES if newer else {}):
         for module, names in table.items():
-            found += _probe.missing(f"{root.__name__}.{module}", names)
+            found += private_names.missing(f"{root.__name__}.{module}", names)
     fabric = "lightning.fabric" if root.__name__ == _PACKAGES[0] else "lightning_fabric"
-    found += _probe.missing(
+    found += private_names.missing(
         f"{fabric}.strategies.launchers.subprocess_script", ["_ChildProcessObserver._run"]
     )
-    return found + _probe.missing(dist, ["distributed_c10d._resolve_process_group"])
+    return found + private_names.missing(dist, ["distributed_c10d._resolve_process_group"])
 
 
 def get(trainer: Any, key: str) -> Any:
@@ -157,15 +157,15 @@ def get(trainer: Any, key: str) -> Any:
 
 
 def put(trainer: Any, key: str, value: Any) -> None:
-    setattr(*_probe.split(trainer, _PATHS[key]), value)
+    setattr(*private_names.split(trainer, _PATHS[key]), value)
 
 
 def replace(trainer: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
-    return replaced(*_probe.split(trainer, _PATHS[key]), value)
+    return replaced(*private_names.split(trainer, _PATHS[key]), value)
 
 
 def wrap(trainer: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return wrapped(*_probe.split(trainer, _PATHS[key]), wrapper)
+    return wrapped(*private_names.split(trainer, _PATHS[key]), wrapper)
 
 
 def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def _some(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 def intercept_calls(root: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Send every `fit`, `validate`, `test` and `predict` to `wrapper(stock, trainer, function, ...)`."""
-    if _probe.missing(root, ["trainer.call._call_and_handle_interrupt"]):
+    if private_names.missing(root, ["trainer.call._call_and_handle_interrupt"]):
         return contextlib.nullcontext()
     return wrapped(root.trainer.call, "_call_and_handle_interrupt", wrapper)
 
@@ -248,7 +248,7 @@ def mute_observers() -> contextlib.ExitStack:
 def wrap_signal_setup(undo: contextlib.ExitStack, module: Any, wrapper: Callable[..., Any]) -> list[str]:
     """Send each trainer's setting of handlers to `wrapper(stock, connector)`, or return what is missing."""
     attributes = "_SignalConnector:_original_handlers _accelerator_connector trainer"
-    found = _probe.missing(module, ["_SignalConnector.register_signal_handlers", attributes])
+    found = private_names.missing(module, ["_SignalConnector.register_signal_handlers", attributes])
     if not found:
         undo.enter_context(wrapped(module._SignalConnector, "register_signal_handlers", wrapper))
     return found
@@ -277,7 +277,7 @@ def wrap_runs(
         "Trainer:_signal_connector _checkpoint_connector received_sigterm",
         "_SignalConnector:_original_handlers",
     ]
-    found = _probe.missing(module, paths)
+    found = private_names.missing(module, paths)
     if not found:
         undo.enter_context(wrapped(module._CheckpointConnector, "_select_ckpt_path", choose))
         undo.enter_context(wrapped(module.Trainer, "_run", run))
@@ -349,7 +349,7 @@ def unsaved_state(trainer: Any) -> dict[str, Any]:
 
 def load_unsaved_state(trainer: Any, state: dict[str, Any]) -> None:
     for key, path in _UNSAVED.items():
-        setattr(*_probe.split(trainer, path), state[key])
+        setattr(*private_names.split(trainer, path), state[key])
 
 
 def callback_state(callback: Any) -> dict[str, Any]:

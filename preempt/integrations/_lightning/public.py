@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from preempt import _probe
-from preempt._patches import original_of, subclassed, wrapped
-from preempt.checkpoint import lightning_file
+from preempt._base import private_names
+from preempt._base.patches import original_of, subclassed, wrapped
+from preempt._checkpoint import lightning_file
 from preempt.config import Config
 from preempt.integrations import _modes
 from preempt.integrations._lightning import file, launch, private, trackers
@@ -32,7 +32,7 @@ def warn(trainer: Any, missing: list[str]) -> None:
         "the callback uses public hooks only: the job still saves and is requeued, but it resumes by "
         "Lightning's own rules, which are not exact and may repeat or miss samples"
     )
-    _probe.warn_of_missing(
+    private_names.warn_of_missing(
         f"{root.__name__} {root.__version__}", missing, loss, f"Lightning {private.TESTED}"
     )
 

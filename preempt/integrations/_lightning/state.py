@@ -10,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
-from preempt._exact import gradients
+from preempt._data import gradients
 from preempt.integrations._lightning import private
 
 

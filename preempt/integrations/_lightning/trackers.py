@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from preempt._patches import wrapped
+from preempt._base.patches import wrapped
 from preempt.guard import Guard
 from preempt.integrations._lightning import private
 from preempt.integrations._trackers import stored_id

@@ -18,12 +18,12 @@ from types import FrameType
 from submitit.core.utils import JobPaths
 from submitit.local import local
 
-from preempt._context import RunContext
-from preempt._lifecycle.decision import MAX_STALLS
-from preempt._outcome import AGAIN
-from preempt._run import run_dir
-from preempt._run.job_history import fold
-from preempt._run.journal import Journal
+from preempt._base.launch_context import RunContext
+from preempt._base.outcome import AGAIN
+from preempt._job.ending.decision import MAX_STALLS
+from preempt._job.state import run_dir
+from preempt._job.state.job_history import fold
+from preempt._job.state.journal import Journal
 from preempt.config import signal_number
 from preempt.integrations._submitit.order import Order, resolved
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from preempt._context import RunContext, environment
-from preempt._run import channel
+from preempt._base.launch_context import RunContext, environment
+from preempt._job.state import channel
 from preempt.config import ATTACHED_ENV, Config
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from preempt._log import log
+from preempt._base.log import log
 from preempt.config import given
 from preempt.errors import ConfigError
 from preempt.integrations._submitit.order import resolved

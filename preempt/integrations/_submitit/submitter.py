@@ -16,8 +16,8 @@ from typing import Any
 import submitit
 from submitit.helpers import DelayedSubmission
 
-from preempt._context import environment
-from preempt._log import log
+from preempt._base.launch_context import environment
+from preempt._base.log import log
 from preempt.errors import ConfigError
 from preempt.integrations._submitit import private, sbatch
 from preempt.integrations._submitit.order import Order, as_attached, resolved, send_source

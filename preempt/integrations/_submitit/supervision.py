@@ -12,12 +12,12 @@ import signal
 import sys
 from pathlib import Path
 
-from preempt._outcome import AGAIN
-from preempt._run.job import current_job, shared_query
-from preempt._scheduler import JobState
+from preempt._base.outcome import AGAIN
+from preempt._base.scheduler import JobState
+from preempt._job.state.job import current_job, shared_query
+from preempt._job.supervisor.main import supervise
 from preempt.config import Config, signal_number
 from preempt.integrations._submitit.order import Order, set_environment
-from preempt.launch.supervisor import supervise
 
 _ENV = "_PREEMPT_SUBMITIT_SUPERVISED"
 

@@ -18,24 +18,25 @@ from typing import Any, NoReturn
 from submitit import JobEnvironment
 from submitit.core import submission, utils
 
-from preempt import _faults
-from preempt._lifecycle import listener, observers
-from preempt._lifecycle.finalize import context_outside_guard, describe
-from preempt._lifecycle.requeue import end_from_inside
-from preempt._log import log
-from preempt._outcome import AGAIN, FAILED, Outcome
-from preempt._run import run_dir
-from preempt._run.channel import Channel
-from preempt._run.job import current_job, shared_query
-from preempt._run.job_history import fold
-from preempt._run.journal import Journal
-from preempt._scheduler import BEING_ENDED, Job, JobState
+from preempt._base import faults
+from preempt._base.log import log
+from preempt._base.notice import Cause
+from preempt._base.outcome import AGAIN, FAILED, Outcome
+from preempt._base.scheduler import BEING_ENDED, Job, JobState
+from preempt._job.ending import listener
+from preempt._job.ending.finalize import context_outside_guard, describe
+from preempt._job.ending.requeue import end_from_inside
+from preempt._job.state import run_dir
+from preempt._job.state.channel import Channel
+from preempt._job.state.job import current_job, shared_query
+from preempt._job.state.job_history import fold
+from preempt._job.state.journal import Journal
+from preempt._training import observers
 from preempt.config import Config, signal_number
 from preempt.errors import Aborted, Preempted
 from preempt.integrations._modes import apply_mode
 from preempt.integrations._submitit import private, supervision
 from preempt.integrations._submitit.order import Order, receive_source, set_environment, waiting
-from preempt.notice import Cause
 from preempt.signals import _registry, _stops
 
 _STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
@@ -226,7 +227,7 @@ class Task(observers.Observer):
         if self._submitit_refuses(self._job, error):
             self._supervisor.tell_options(Config(self._config, requeue=False))
             return False
-        if not (self._stops_sent() or _faults.of_error(error).is_the_clusters):
+        if not (self._stops_sent() or faults.of_error(error).is_the_clusters):
             return False
         _dump(result, supervision.held_back(self._paths.result_pickle))
         sys.last_value = error  # As Python notes an uncaught one. The supervisor is told of it at exit.

@@ -7,8 +7,8 @@ import time
 from submitit.core.core import R
 from submitit.slurm import slurm
 
+from preempt._job.slurm.client import run_command
 from preempt.integrations._submitit import private
-from preempt.slurm.client import run_command
 
 _GONE = "ENDED"
 _FINAL = {

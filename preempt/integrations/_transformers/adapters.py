@@ -14,9 +14,9 @@ from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from preempt._log import log
-from preempt.checkpoint.files import is_being_written, write_file
-from preempt.checkpoint.kinds import listed
+from preempt._base.log import log
+from preempt._checkpoint.files import is_being_written, write_file
+from preempt._checkpoint.kinds import listed
 from preempt.errors import CheckpointError
 
 _WHOLE_MODELS = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)

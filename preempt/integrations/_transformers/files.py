@@ -12,9 +12,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.trainer_callback import ExportableState
 
-from preempt._patches import nothing, replaced
-from preempt.checkpoint.accelerator import shards_are_pickled
-from preempt.checkpoint.manager import Restored
+from preempt._base.patches import nothing, replaced
+from preempt._checkpoint.accelerator import shards_are_pickled
+from preempt._checkpoint.manager import Restored
 from preempt.integrations._trainers import TrainerAdapter, by_class
 from preempt.integrations._transformers import adapters, private, trackers, writers
 

@@ -16,11 +16,11 @@ from typing import Any
 import transformers.trainer
 from transformers import Trainer
 
-from preempt._patches import wrapped
+from preempt._base.own_files import PREFIX
+from preempt._base.patches import wrapped
+from preempt._checkpoint.manifest import MANIFEST
+from preempt._job.state.run_dir import RUNS
 from preempt._run import record
-from preempt._run.own_files import PREFIX
-from preempt._run.run_dir import RUNS
-from preempt.checkpoint.manifest import MANIFEST
 from preempt.integrations._transformers import private
 
 _ANYWHERE = (f"{RUNS}/*", f"*/{RUNS}/*", ".preempt-*", "*/.preempt-*")

@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers.integrations.integration_utils import TensorBoardCallback
 
-from preempt._lifecycle.attempt import Attempt
-from preempt._patches import wrapped
+from preempt._base.patches import wrapped
+from preempt._training.attempt import Attempt
 from preempt.integrations._log_files import LogFiles
 from preempt.integrations._spares import Spares, duplicate
 

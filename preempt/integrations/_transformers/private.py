@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from preempt import _probe
-from preempt._patches import replaced, wrapped
+from preempt._base import private_names
+from preempt._base.patches import replaced, wrapped
 
 TESTED = "5.27"
 
@@ -58,7 +58,7 @@ def trl_state(trainer: Any) -> dict[str, Any]:
         return {}
     if hasattr(trainer.args, "steps_per_generation") and not hasattr(trainer, _OF_TRL["generations"]):
         loss = "a run that stops between two generations is not exact"
-        _probe.warn_of_missing("TRL", [_OF_TRL["generations"]], loss, "TRL 1.20")
+        private_names.warn_of_missing("TRL", [_OF_TRL["generations"]], loss, "TRL 1.20")
     return {key: vars(trainer)[name] for key, name in _OF_TRL.items() if name in vars(trainer)}
 
 
@@ -68,11 +68,11 @@ def load_trl_state(trainer: Any, saved: dict[str, Any]) -> None:
 
 def missing() -> list[str]:
     names = [*(f"Trainer.{method}" for method in _METHODS.values()), f"Trainer:{' '.join(_SUMS.values())}"]
-    return _probe.missing("transformers", names)
+    return private_names.missing("transformers", names)
 
 
 def has(key: str) -> bool:
-    return not _probe.missing(Trainer, [_METHODS[key]])
+    return not private_names.missing(Trainer, [_METHODS[key]])
 
 
 def _name(key: str) -> str:

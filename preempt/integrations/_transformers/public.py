@@ -10,11 +10,11 @@ import transformers
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from preempt import _probe
-from preempt._context import RunContext
-from preempt._exact.early_end import stays_ended_early
-from preempt._exact.schedules import refusal
-from preempt._patches import replaced
+from preempt._base import private_names
+from preempt._base.launch_context import RunContext
+from preempt._base.patches import replaced
+from preempt._data.early_end import stays_ended_early
+from preempt._data.schedules import refusal
 from preempt.errors import PreemptError
 from preempt.integrations._transformers import private, saved_state
 from preempt.integrations._transformers.files import NativeFiles
@@ -31,7 +31,7 @@ def warn(trainer: Any, missing: list[str]) -> None:
         "the callback uses public hooks only: the job still saves and is requeued, but it resumes by the "
         "Trainer's own rules, which are not exact, and nothing is saved before an evaluation"
     )
-    _probe.warn_of_missing(package, missing, loss, tested)
+    private_names.warn_of_missing(package, missing, loss, tested)
 
 
 class _NothingLeft(Exception):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from transformers import TrainerState
 
-from preempt.checkpoint.manager import Restored
+from preempt._checkpoint.manager import Restored
 
 
 def max_steps(restored: Restored) -> int:

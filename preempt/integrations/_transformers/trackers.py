@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.integrations.integration_utils import MLflowCallback, WandbCallback
 
-from preempt._patches import nothing, replaced, wrapped
+from preempt._base.patches import nothing, replaced, wrapped
 from preempt.guard import Guard
 
 

@@ -21,13 +21,13 @@ from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from preempt._context import RunContext
-from preempt._exact import gradients, rng
-from preempt._exact.cursor import Cursor, SavedPass
-from preempt._exact.early_end import Patience, stays_ended_early
-from preempt._exact.schedules import EpochPlace, Schedules
-from preempt._log import log
-from preempt._patches import nothing, replaced, wrapped
+from preempt._base.launch_context import RunContext
+from preempt._base.log import log
+from preempt._base.patches import nothing, replaced, wrapped
+from preempt._data import gradients, rng
+from preempt._data.cursor import Cursor, SavedPass
+from preempt._data.early_end import Patience, stays_ended_early
+from preempt._data.schedules import EpochPlace, Schedules
 from preempt.guard import Guard
 from preempt.integrations._transformers import private, saved_state, trl
 from preempt.integrations._transformers.files import NativeFiles

@@ -12,9 +12,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from preempt._patches import replaced
-from preempt.checkpoint import safetensors_files
-from preempt.checkpoint.files import write_file, write_parts
+from preempt._base.patches import replaced
+from preempt._checkpoint import safetensors_files
+from preempt._checkpoint.files import write_file, write_parts
 
 _SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensors.torch")
 

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch.distributed as dist
 
+from preempt._ranks.peers import GroupPeers
 from preempt.errors import CheckpointError
-from preempt.sync.peers import GroupPeers
 from tests.checkpoint.helpers import Run
 from tests.support.zygote import let_other_threads_rest
 

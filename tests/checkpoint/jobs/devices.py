@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import preempt
-from preempt import _device
-from preempt.checkpoint import transfer
+from preempt._checkpoint import transfer
+from preempt._torch import rank_device
 from tests.checkpoint.helpers import Run
 from tests.support import acted_device
 
@@ -80,7 +80,7 @@ def every_tensor_and_generator_comes_back():
     with pytest.raises(preempt.Preempted):
         train("stopped", LAST, stop_at=2)
     assert train("stopped", LAST) == train("whole", LAST)
-    assert _device.for_collectives(KIND) == LAST
+    assert rank_device.for_collectives(KIND) == LAST
 
 
 def a_rank_may_return_on_another_device():
@@ -142,20 +142,20 @@ def a_start_copies_nothing_to_the_host_and_a_save_only_small_pieces():
 
 def the_device_is_chosen_once():
     small, large = torch.zeros(1).to(on(0)), torch.zeros(9).to(on(2))
-    _device.choose([small, large])
+    rank_device.choose([small, large])
     torch.acted.set_device(1)
-    assert (_device.own(KIND), _device.for_collectives(KIND)) == (2, 2)
-    _device.choose([small.to(on(1)), large])  # The script's own choice wins, if it has tensors there.
-    assert (_device.own(KIND), _device.for_collectives(KIND)) == (1, 1)
+    assert (rank_device.own(KIND), rank_device.for_collectives(KIND)) == (2, 2)
+    rank_device.choose([small.to(on(1)), large])  # The script's own choice wins, if it has tensors there.
+    assert (rank_device.own(KIND), rank_device.for_collectives(KIND)) == (1, 1)
     torch.acted.set_device(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCAL_RANK", "3")
-        _device.choose([])
-        assert _device.for_collectives(KIND) == 3
+        rank_device.choose([])
+        assert rank_device.for_collectives(KIND) == 3
         patch.setattr(torch.acted, "memory_allocated", lambda index: 512 * (index == 0))
-        assert _device.for_collectives(KIND) == 3
-        _device.choose([])
-        assert _device.for_collectives(KIND) == 0
+        assert rank_device.for_collectives(KIND) == 3
+        rank_device.choose([])
+        assert rank_device.for_collectives(KIND) == 0
 
 
 every_tensor_and_generator_comes_back()

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from preempt._waits import waits
-from preempt.checkpoint import memory
-from preempt.checkpoint.files import write_file
-from preempt.checkpoint.marks import per_rank
+from preempt._base.waits import waits
+from preempt._checkpoint import memory
+from preempt._checkpoint.files import write_file
+from preempt._checkpoint.marks import per_rank
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import flip_bit
 from tests.checkpoint.jobs.common import RANK, all_fail, main, run_in

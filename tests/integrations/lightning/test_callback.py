@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 from preempt import Preempted, PreemptError
+from preempt._base.waits import waits
 from preempt._run import record
-from preempt._waits import waits
 from preempt.integrations.lightning import PreemptCallback
 from tests.integrations.lightning import train
 from tests.integrations.lightning.conftest import PRELOAD, TRAIN

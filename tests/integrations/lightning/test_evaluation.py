@@ -8,7 +8,7 @@ import torch
 from preempt.integrations.lightning import PreemptCallback
 from tests.integrations.lightning.conftest import PRELOAD
 from tests.integrations.lightning.train import pl
-from tests.slurm.batch import HEAD, PLAIN, stays_in_the_first_start
+from tests.job.slurm.batch import HEAD, PLAIN, stays_in_the_first_start
 from tests.support import internals
 from tests.support.events import send
 from tests.support.processes import calling, warm_tasks

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import preempt
-from preempt._torch_versions import records_gloo_collectives
+from preempt._torch.versions import records_gloo_collectives
 from tests.integrations.lightning.train import Model, pl
 from tests.support.events import awaits_save, hang, raises, say, signals
 from tests.support.jobs import at, results, send, stops

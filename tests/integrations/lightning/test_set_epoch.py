@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from preempt import Preempted
 from preempt.integrations.lightning import PreemptCallback
-from tests.exact.test_set_epoch import Seeded
+from tests.data.test_set_epoch import Seeded
 from tests.integrations.lightning.train import pl
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import preempt
-from preempt._waits import waits
+from preempt._base.waits import waits
 from preempt.integrations.lightning import PreemptCallback
 from tests.support.events import Rank, decode, say
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.integrations.lightning.conftest import PRELOAD
-from tests.slurm.batch import HEAD, PLAIN, stays_in_the_first_start
+from tests.job.slurm.batch import HEAD, PLAIN, stays_in_the_first_start
 from tests.support.processes import calling, free_port, warm_tasks
 
 APP = Path(__file__).with_name("preempted.py")

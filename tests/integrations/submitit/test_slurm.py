@@ -17,7 +17,7 @@ import preempt
 from preempt import PreemptError
 from preempt.integrations.submitit import attach
 from tests.integrations.submitit import work
-from tests.slurm.test_crashes import aborts
+from tests.job.slurm.test_crashes import aborts
 from tests.support.docs import python_blocks
 from tests.support.events import at, hold, raises, say, send
 from tests.support.internals import restarts

@@ -1,0 +1,1 @@
+"""Small helpers and plain values that every other package uses."""

@@ -1,0 +1,1 @@
+"""How a start of a job ends: ask Slurm, decide, and requeue."""

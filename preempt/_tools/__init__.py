@@ -1,0 +1,1 @@
+"""The `preempt` command, and the tools behind it."""

@@ -1,0 +1,36 @@
+"""Write the weights in a checkpoint to a safetensors file. The checkpoint is
+verified first. Shards are gathered, and no process group or GPU is needed.
+
+The keys are those of the model without DDP and torch.compile. Tied weights are
+written under each of their names. An existing file is never overwritten.
+
+exit codes: 0 written, 2 bad input, a damaged checkpoint or a failed write
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from preempt._base.log import size_text
+from preempt.errors import PreemptError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder such as run/step-300")
+    parser.add_argument("out", type=Path, metavar="OUT.safetensors", help="the file to write")
+    parser.add_argument("--name", help="the object's name in guard.resume() (default: the model)")
+    parser.add_argument("--rank", type=int, default=0, help="whose state, if the ranks differ (default: 0)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out.suffix != ".safetensors":
+        raise PreemptError(f"{args.out} does not end in .safetensors, which is the only format of export.")
+    from preempt._checkpoint.export import export  # It imports torch, which `--help` must not wait for.
+
+    try:
+        count = export(args.checkpoint, args.out, args.name, args.rank)
+    except OSError as error:
+        raise PreemptError(f"could not export {args.checkpoint} to {args.out}: {error}") from error
+    print(f"wrote {count} tensors ({size_text(args.out.stat().st_size)}) to {args.out}")
+    return 0

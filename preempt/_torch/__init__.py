@@ -1,0 +1,1 @@
+"""torch's private names, the differences between its releases, and this rank's device."""

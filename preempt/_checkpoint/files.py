@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -28,19 +28,24 @@ from preempt._checkpoint.sharing import Checksum, EarlierCheckpoint
 from preempt._checkpoint.transfer import Part, Transfer
 from preempt.errors import CheckpointError
 
-_CHUNK = 1 << 20  # Small enough to be still in the CPU's cache between its hash and its write.
+# A chunk is small enough to be still in the CPU's cache between its hash and its write.
+_CHUNK_BYTES = 1 << 20
+# How many threads read files at the same time, to verify them.
 _READERS = 4
-_WRITE_BACK = 16 << 20
-_SMALL = 8 << 10  # Most writes are headers, for which the arena is more trouble than the copy.
+# After this many bytes we ask the kernel to begin writing them to the disk.
+_WRITE_BACK_BYTES = 16 << 20
+# A write below this size is usually a header. Copying it is less work than finding a place in the arena.
+_SMALL_WRITE_BYTES = 8 << 10
 
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Add the path to an error from a call that knew only a descriptor."""
+    """Add `path` to an `OSError` of this block. A call on a file descriptor cannot name the file."""
     try:
         yield
     except OSError as error:
-        error.filename = error.filename or str(path)
+        if not error.filename:
+            error.filename = str(path)
         raise
 
 
@@ -58,8 +63,10 @@ def sync(path: Path) -> None:
 
 
 def checksum(path: Path) -> Checksum:
+    """Read a file, and return its size and hash."""
+
     def chunks() -> Iterator[memoryview]:
-        buffer = memoryview(bytearray(_CHUNK // 4))
+        buffer = memoryview(bytearray(_CHUNK_BYTES // 4))
         with naming(path), path.open("rb", buffering=0) as file:
             while count := file.readinto(buffer):
                 yield buffer[:count]
@@ -68,53 +75,69 @@ def checksum(path: Path) -> Checksum:
 
 
 def checksum_of_parts(parts: Iterable[Part]) -> Checksum:
-    digest, size = xxhash.xxh3_128(), 0
+    """Return the checksum that a file of these parts would have."""
+    digest = xxhash.xxh3_128()
+    size = 0
     for piece in Transfer().to_host(parts):
         digest.update(piece)
         size += memoryview(piece).nbytes
     return {"bytes": size, "xxh3_128": digest.hexdigest()}
 
 
-def _damaged(files: dict[Path, Checksum]) -> list[Path]:
-    """Those that cannot be read, or have another checksum. Several threads read them."""
-    waiting, intact = list(files), set[Path]()
+def failing_verification(expected: dict[Path, Checksum]) -> list[Path]:
+    """Return the files that cannot be read, or that have another checksum than the expected one.
 
-    def check() -> None:
-        with contextlib.suppress(IndexError):  # No file is left.
-            while True:
+    Several threads share the reading, since neither reading nor hashing holds the GIL.
+    """
+    waiting = list(expected)
+    intact: set[Path] = set()
+
+    def verify_waiting_files() -> None:
+        while True:
+            try:
                 path = waiting.pop()
-                with contextlib.suppress(OSError):
-                    if checksum(path) == files[path]:
-                        intact.add(path)
+            except IndexError:
+                return
+            with contextlib.suppress(OSError):
+                if checksum(path) == expected[path]:
+                    intact.add(path)
 
     helpers = []
     with contextlib.suppress(RuntimeError):  # A limit on memory may leave no room for another thread.
-        for _ in range(min(_READERS, len(files)) - 1):
-            helpers.append(threads.start("verify", check))
-    check()
+        for _ in range(min(_READERS, len(expected)) - 1):
+            helpers.append(threads.start("verify", verify_waiting_files))
+    verify_waiting_files()
     for helper in helpers:
         helper.join()
-    return [path for path in files if path not in intact]
+    return [path for path in expected if path not in intact]
 
 
 class Sink(io.RawIOBase):
-    """A new file. With an arena, what is written stays there, up to `limit`, until `finish`.
+    """A new file that hashes all that is written to it.
 
-    `write` keeps an error for `check`: one raised into torch's zip writer comes out as "unexpected pos".
+    With an `arena`, the bytes stay in that memory until `finish` writes them. If the arena would grow beyond
+    `limit` bytes, the sink writes to the disk at once instead.
+
+    `write` does not raise an error of the disk, but keeps it for `check`. The reason is that torch's zip
+    writer calls `write`, and turns any error into the message "unexpected pos".
     """
 
     def __init__(self, path: Path, arena: Arena | None = None, limit: float = 0) -> None:
         super().__init__()
         self.path = path
-        self._arena, self._limit = arena, limit
+        self._arena = arena
+        self._limit = limit
         self._held: list[bytes | memoryview] = []
         self._file: io.BufferedWriter | None = None
         self._digest = xxhash.xxh3_128()
-        self._taken = self._written = self._sent = 0
+        self._taken = 0  # The bytes that `write` has been given.
+        self._written = 0  # The bytes that have gone to the file.
+        self._sent = 0  # The bytes that the kernel has been asked to write to the disk.
         self._error: OSError | None = None
 
     @property
     def held(self) -> bool:
+        """Whether all bytes are still in memory, so that the file does not exist yet."""
         return self._arena is not None
 
     def writable(self) -> bool:
@@ -126,7 +149,7 @@ class Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         self._taken += len(view)
-        if self._arena is not None and len(view) < _SMALL:
+        if self._arena is not None and len(view) < _SMALL_WRITE_BYTES:
             self._held.append(view.tobytes())
         elif self._error is None:
             try:
@@ -142,6 +165,7 @@ class Sink(io.RawIOBase):
             self.check()
 
     def _hold(self, view: memoryview) -> bool:
+        """Copy the bytes into the arena. Return False if there is no room for them."""
         if self._arena is None or self._arena.used + len(view) > self._limit:
             return False
         try:
@@ -151,6 +175,7 @@ class Sink(io.RawIOBase):
         return True
 
     def check(self) -> None:
+        """Raise the error that a `write` has met, if any."""
         if self._error is not None:
             with naming(self.path):
                 raise self._error
@@ -164,21 +189,25 @@ class Sink(io.RawIOBase):
         return {"bytes": self._written, "xxh3_128": self._digest.hexdigest()}
 
     def abandon(self) -> None:
+        """Give up on the file. The caller removes the folder that holds it."""
         self._held = []
         if self._file is not None:
             with contextlib.suppress(OSError):
                 self._file.close()
 
     def _drain(self, *more: memoryview) -> io.BufferedWriter:
-        views, self._held, self._arena = [*self._held, *more], [], None
+        """Write the held bytes and then `more` to the file. Nothing is held in memory from then on."""
+        views = [*self._held, *more]
+        self._held = []
+        self._arena = None
         if self._file is None:
             self._file = self.path.open("xb")
         for view in views:
-            for start in range(0, len(view), _CHUNK):
-                chunk = view[start : start + _CHUNK]
+            for start in range(0, len(view), _CHUNK_BYTES):
+                chunk = view[start : start + _CHUNK_BYTES]
                 self._digest.update(chunk)
                 self._written += self._file.write(chunk)
-                if self._written - self._sent >= _WRITE_BACK:
+                if self._written - self._sent >= _WRITE_BACK_BYTES:
                     self._start_write_back(self._file.fileno())
         return self._file
 
@@ -189,7 +218,13 @@ class Sink(io.RawIOBase):
         self._sent = self._written
 
 
+class _WrittenFile(NamedTuple):
+    checksum: Checksum
+    stamp: tuple[int, ...] | None
+
+
 def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Return a value that changes when somebody changes, replaces or removes the file."""
     try:
         stat = path.stat()
     except FileNotFoundError:
@@ -198,24 +233,31 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 class Writer:
-    """One rank's files in one staging folder. After `hold_in`, they go to memory first."""
+    """Writes one rank's files into the folder of a checkpoint that is not committed yet.
+
+    It remembers the checksum of each file for the manifest. After `hold_in`, files go to memory first, and
+    reach the disk in `finish`.
+    """
 
     def __init__(self, folder: Path, earlier: EarlierCheckpoint | None = None) -> None:
         self.folder = folder.resolve()
         self._earlier = earlier or EarlierCheckpoint()
+        # For each file that is a hard link, a function that gives its bytes, in case it must be written.
         self._linked: dict[str, Callable[[], Iterable[Part]]] = {}
         self.shared_bytes = 0
         self.arena: Arena | None = None
         self._limit: float = 0
         self._held: dict[str, Sink] = {}
-        self._done: dict[str, tuple[Checksum, tuple[int, ...] | None]] = {}
+        self._done: dict[str, _WrittenFile] = {}
 
     def hold_in(self, arena: Arena | None, limit: float = 0) -> None:
         """Keep the next files in `arena`, until `limit` bytes of it are used. None writes them to disk."""
-        self.arena, self._limit = arena, limit
+        self.arena = arena
+        self._limit = limit
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Sink]:
+        """Make a new file, which is complete when the block ends."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         sink = Sink(path, self.arena, self._limit)
@@ -225,7 +267,7 @@ class Writer:
             if sink.held:
                 self._held[name] = sink
             else:
-                self._done[name] = sink.finish(), _stamp(path)
+                self._done[name] = _WrittenFile(sink.finish(), _stamp(path))
         except BaseException:
             sink.abandon()
             raise
@@ -243,10 +285,11 @@ class Writer:
             self.write(name, parts())
         else:
             self.shared_bytes += same["bytes"]
-            self._linked[name], self._done[name] = parts, (same, _stamp(path))
+            self._linked[name] = parts
+            self._done[name] = _WrittenFile(same, _stamp(path))
 
     def save(self, obj: object, name: str, *, may_share: bool = False) -> None:
-        """As `torch.save`."""
+        """Write the file that `torch.save` would write. With `may_share`, it may become a hard link."""
         parts = outline(obj)
         if parts is None:
             with self.open(name) as sink:
@@ -263,33 +306,41 @@ class Writer:
             (self.folder / name).unlink(missing_ok=True)
 
     def names(self) -> list[str]:
-        """The files whose checksums we will know: not those that a hook has changed or moved since."""
-        self._done = {
-            name: done for name, done in self._done.items() if done[1] == _stamp(self.folder / name)
-        }
+        """Return the files whose checksums we will know, without those that a hook has changed or moved."""
+        for name, written in list(self._done.items()):
+            if written.stamp != _stamp(self.folder / name):
+                del self._done[name]
         return [*self._held, *self._done]
 
     def finish(self) -> dict[str, Checksum]:
         """Write what is held, and return the checksums of all files, which are then durable."""
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         try:
             self._replace_damaged_links()
-            sums = {name: done[0] for name, done in self._done.items()}
-            return sums | {name: sink.finish() for name, sink in held.items()}
+            checksums = {name: written.checksum for name, written in self._done.items()}
+            for name, sink in held.items():
+                checksums[name] = sink.finish()
+            return checksums
         finally:
             for sink in held.values():
                 sink.abandon()
 
     def _replace_damaged_links(self) -> None:
-        """Training may have gone on. The checksum tells whether the tensors are still what they were."""
-        linked, self._linked = self._linked, {}
-        expected = {self.folder / name: self._done[name][0] for name in linked if name in self._done}
-        for path in _damaged(expected):
+        """Read each file that we have linked to, and write it anew if it is damaged.
+
+        In a background save, training has gone on meanwhile. So the checksum of the new file must show that
+        the tensors are still what they were.
+        """
+        linked = self._linked
+        self._linked = {}
+        expected = {self.folder / name: self._done[name].checksum for name in linked if name in self._done}
+        for path in failing_verification(expected):
             name = path.relative_to(self.folder).as_posix()
             log.warning("%s of the earlier checkpoints is damaged, so this one gets a new copy", name)
             self.discard(name)
             self.write(name, linked[name]())
-            if self._done[name][0] != expected[path]:
+            if self._done[name].checksum != expected[path]:
                 self._earlier.replace_by(self.folder, {})
                 raise CheckpointError(f"{name} was damaged, and its tensors have changed during the save")
 
@@ -307,23 +358,24 @@ _current: ContextVar[Writer | None] = ContextVar("preempt_writer", default=None)
 
 
 def write_file(obj: object, path: str | os.PathLike[str]) -> None:
-    """`torch.save(obj, path)`, but durable, and faster.
+    """Do what `torch.save(obj, path)` does, but make the file durable.
 
-    Called by a hook, for a path in the staging folder, it spares the save a second pass for the checksum.
-    In a background save it only copies `obj`: the file appears later, so the hook cannot read or move it.
-    It fails rather than overwrite what another rank or writer put there. Anywhere else, the file is
-    replaced atomically.
+    If a hook calls this for a path in the checkpoint that is being saved, the save need not read the file
+    again for its checksum. In a background save the call only copies `obj`. The file appears later, so the
+    hook cannot read or move it. The call fails if another rank or writer has put a file there.
+
+    A file at any other path is replaced atomically.
     """
     write_with(path, lambda writer, name: writer.save(obj, name))
 
 
 def write_parts(parts: Iterable[Part], path: str | os.PathLike[str]) -> None:
-    """The same for a file that is given in pieces. Tensors are flat, and of bytes."""
+    """Like `write_file`, for a file that is given in parts. A tensor among them is flat, and holds bytes."""
     write_with(path, lambda writer, name: writer.write(name, parts))
 
 
 def write_with(path: str | os.PathLike[str], write: Callable[[Writer, str], None]) -> None:
-    """The same for any way to write. `write` gets the writer, and the file's name in its folder."""
+    """Like `write_file`, for any way to write. `write` gets a writer, and the file's name in its folder."""
     target = Path(path).resolve()
     writer = _current.get()
     if writer is not None and target.is_relative_to(writer.folder):
@@ -343,6 +395,8 @@ def write_with(path: str | os.PathLike[str], write: Callable[[Writer, str], None
 def is_being_written(path: Path) -> bool:
     """Whether a hook has written this file, which a background save may still hold in memory."""
     writer = _current.get()
-    return path.exists() or (
-        writer is not None and path.resolve() in map(writer.folder.joinpath, writer.names())
-    )
+    if path.exists():
+        return True
+    if writer is None:
+        return False
+    return path.resolve() in [writer.folder / name for name in writer.names()]

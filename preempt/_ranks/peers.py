@@ -1,4 +1,11 @@
-"""Three ways for ranks to meet: alone, over the process group, and over the store."""
+"""Three ways in which the ranks exchange small values: alone, over the process group, and over the store.
+
+One such exchange is called a *meeting*. Each rank brings a value, rank 0 combines the values, and each rank
+gets the result. All three classes implement `Peers` of `_base/peers.py`, which has the full contract.
+
+Each rank also brings a *topic*, which says where in the training it is. If the topics differ, the ranks have
+not made the same calls, and all of them raise `OutOfStep`.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +23,12 @@ if TYPE_CHECKING:
     from preempt._ranks.store import Store
 
 Combine = Callable[[list[Any]], Any]
+"""Makes the result of a meeting from the values of all ranks. Only rank 0 calls it."""
 
 _INLINE_BYTES = 2048
-_MESSAGE_BYTES = 4 << 20  # The store drops a connection that sends 8 MiB at once.
+"""The largest reply that goes into the event log itself. The log is never deleted, so it must stay small."""
+_MESSAGE_BYTES = 4 << 20
+"""The most that we send in one message. The store drops a connection that sends 8 MiB at once."""
 
 
 class OutOfStep(PreemptError):
@@ -28,18 +38,19 @@ class OutOfStep(PreemptError):
 
 
 class Alone:
-    """A job of one rank."""
+    """The meetings of a job that has one rank."""
 
     rank = 0
     size = 1
     any_thread = True
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:
-        return _copy(combine([_copy(value)]))
+        # The values pass through JSON here too, so that callers get the same types with any number of ranks.
+        return through_json(combine([through_json(value)]))
 
 
 class GroupPeers:
-    """Meets through collectives, so only on the training thread."""
+    """Meets through collectives of the process group, and so only on the training thread."""
 
     any_thread = False
 
@@ -48,70 +59,108 @@ class GroupPeers:
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine) -> Any:
         entries = group.gather([topic, value])
-        return unwrap(group.broadcast(reply_to(entries, combine, "rank {}".format) if entries else None))
+        reply = None
+        if entries:  # Only rank 0 gets them.
+            reply = make_reply(entries, combine, "rank {}".format)
+        return result_of(group.broadcast(reply))
 
 
 class StorePeers:
-    """Meets through the store. Unlike a collective, this has no time limit, and ends if a rank fails.
+    """Meets through the store. Unlike a collective, such a meeting has no timeout, and ends if a rank fails.
 
-    The result comes as an event in the event log: a thread that blocked in the store itself could not
-    be woken once a peer has died, and thousands of ranks must not poll. Rank 0 alone does.
+    Each rank appends its value to one key, and rank 0 polls until all values are there. The result then comes
+    as an event in the event log. The other ranks do not wait in the store itself: a thread that blocks there
+    cannot be woken once a rank has died, and polling by thousands of ranks would overload the store.
     """
 
     any_thread = True
 
     def __init__(self, event_log: EventLog, channel: str) -> None:
-        self.rank, self.size = event_log.rank, event_log.size
+        """`channel` names this sequence of meetings. Two channels can hold meetings at the same time."""
+        self.rank = event_log.rank
+        self.size = event_log.size
         self._event_log = event_log
         self._channel = channel
         self._results: dict[int, LogEvent] = {}
+        """The events with results that this rank has not picked up yet, by the number of their meeting."""
         self.meetings = 0
-        """The meetings that this rank has come to."""
+        """How many meetings this rank has come to."""
         self.waiting_for: str | None = None
+        """The topic of the meeting at which this rank is now, if it is at one."""
         event_log.subscribe(channel, self._on_result)
 
     def gather_and_broadcast(self, topic: str, value: Any, combine: Combine, *, last: bool = False) -> Any:
-        """As `Peers.gather_and_broadcast`. The `last` meeting ends the event log."""
-        event_log = self._event_log
+        """Hold a meeting, as `Peers.gather_and_broadcast` describes. With `last`, it ends the event log."""
         self.meetings += 1
         self.waiting_for = topic
         key = f"{self._channel}/{self.meetings}"
         try:
-            with event_log.using_store():
-                if len(text := json.dumps([self.rank, topic, value])) > _MESSAGE_BYTES:
-                    _put(event_log.store, own_key := f"{key}/value-{self.rank}", text)
-                    text = json.dumps(own_key)
-                event_log.store.append(f"{key}/values", text + "\n")
-                event_log.store.add(f"{key}/count", 1)
+            with self._event_log.using_store():
+                self._send_value(key, topic, value)
                 if self.rank == 0:
-                    self._combine_on_rank_0(key, combine, last)
-                reply = event_log.wait_for(lambda: self._results.pop(self.meetings, None)).get("reply")
-                return unwrap(reply or json.loads(event_log.store.get(f"{key}/reply")))
+                    self._wait_for_all_values(key)
+                    self._post_reply(key, combine, last)
+                return result_of(self._wait_for_reply(key))
         finally:
             self.waiting_for = None
 
-    def _combine_on_rank_0(self, key: str, combine: Combine, last: bool) -> None:
-        event_log, store, began = self._event_log, self._event_log.store, time.monotonic()
-        while store.add(f"{key}/count", 0) < self.size:
-            event_log.raise_if_failed()
-            time.sleep(min(0.0005 + (time.monotonic() - began) / 50, 0.1))
-        lines = map(json.loads, store.get(f"{key}/values").splitlines())
-        entries = [_take(store, line) if isinstance(line, str) else line for line in lines]
-        entries.sort(key=lambda each: each[0])
-        # Everyone has come here, so everyone has read the meeting before.
-        for old in (f"{key}/values", f"{key}/count", f"{self._channel}/{self.meetings - 1}/reply"):
-            store.delete_key(old)
-        reply = reply_to([each[1:] for each in entries], combine, event_log.who)
-        event: LogEvent = {
-            "kind": self._channel,
-            "meeting": self.meetings,
-            "last": last and "result" in reply,
-        }
-        if len(text := json.dumps(reply)) > _INLINE_BYTES and not last:
-            _put(store, f"{key}/reply", text)  # The log is kept for good, so it takes only small values.
-        else:
+    def _send_value(self, key: str, topic: str, value: Any) -> None:
+        store = self._event_log.store
+        line = json.dumps([self.rank, topic, value])
+        if len(line) > _MESSAGE_BYTES:
+            # A large value is sent in pieces, which would mix with the lines of other ranks. So it gets a key
+            # of its own, and the line only names that key.
+            own_key = f"{key}/value-{self.rank}"
+            _put_in_pieces(store, own_key, line)
+            line = json.dumps(own_key)
+        store.append(f"{key}/values", line + "\n")
+        store.add(f"{key}/count", 1)
+
+    def _wait_for_all_values(self, key: str) -> None:
+        began = time.monotonic()
+        while self._event_log.store.add(f"{key}/count", 0) < self.size:
+            self._event_log.raise_if_failed()
+            # Poll quickly at first, and less often the longer a rank takes to come.
+            waited_s = time.monotonic() - began
+            time.sleep(min(0.0005 + waited_s / 50, 0.1))
+
+    def _take_entries(self, key: str) -> list[list[Any]]:
+        """Remove a meeting's values from the store, and return each rank's `[topic, value]` in rank order."""
+        store = self._event_log.store
+        entries = []
+        for line in store.get(f"{key}/values").splitlines():
+            entry = json.loads(line)
+            if isinstance(entry, str):  # The line names the key of a large value.
+                own_key = entry
+                entry = json.loads(store.get(own_key))
+                store.delete_key(own_key)
+            entries.append(entry)
+        entries.sort(key=lambda entry: entry[0])
+
+        store.delete_key(f"{key}/values")
+        store.delete_key(f"{key}/count")
+        # Every rank has come to this meeting, so every rank has read the reply of the one before.
+        store.delete_key(f"{self._channel}/{self.meetings - 1}/reply")
+        return [[topic, value] for _rank, topic, value in entries]
+
+    def _post_reply(self, key: str, combine: Combine, last: bool) -> None:
+        reply = make_reply(self._take_entries(key), combine, self._event_log.who)
+        # If the ranks are out of step, the log has to stay open for the failure that follows.
+        ends_the_log = last and "result" in reply
+        event: LogEvent = {"kind": self._channel, "meeting": self.meetings, "last": ends_the_log}
+        text = json.dumps(reply)
+        # The last reply is always in the event, since the store may be gone soon after the log has ended.
+        if last or len(text) <= _INLINE_BYTES:
             event["reply"] = reply
-        event_log.post(event)
+        else:
+            _put_in_pieces(self._event_log.store, f"{key}/reply", text)
+        self._event_log.post(event)
+
+    def _wait_for_reply(self, key: str) -> Any:
+        event = self._event_log.wait_for(lambda: self._results.pop(self.meetings, None))
+        if "reply" in event:
+            return event["reply"]
+        return json.loads(self._event_log.store.get(f"{key}/reply"))
 
     def _on_result(self, event: LogEvent, _index: int, _store: Store) -> None:
         with self._event_log.changed:
@@ -119,30 +168,30 @@ class StorePeers:
             self._event_log.changed.notify_all()
 
 
-def _put(store: Store, key: str, text: str) -> None:
+def _put_in_pieces(store: Store, key: str, text: str) -> None:
     for start in range(0, len(text), _MESSAGE_BYTES):
         store.append(key, text[start : start + _MESSAGE_BYTES])
 
 
-def _take(store: Store, key: str) -> Any:
-    value = json.loads(store.get(key))
-    store.delete_key(key)
-    return value
+def make_reply(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]) -> dict[str, Any]:
+    """Return rank 0's reply to a meeting, which holds either a `result` or a `mismatch` of the topics.
 
-
-def reply_to(entries: list[list[Any]], combine: Combine, who: Callable[[int], str]) -> dict[str, Any]:
-    topic = entries[0][0]
-    for rank, (other, _) in enumerate(entries):
-        if other != topic:
-            return {"mismatch": f"{who(rank)} is at {other}, but {who(0)} is at {topic}"}
+    `entries` has each rank's `[topic, value]`. `who` names a rank for a message.
+    """
+    expected_topic = entries[0][0]
+    for rank, (topic, _) in enumerate(entries):
+        if topic != expected_topic:
+            return {"mismatch": f"{who(rank)} is at {topic}, but {who(0)} is at {expected_topic}"}
     return {"result": combine([value for _, value in entries])}
 
 
-def unwrap(reply: dict[str, Any]) -> Any:
+def result_of(reply: dict[str, Any]) -> Any:
+    """Return the result in a reply of `make_reply`, or raise `OutOfStep` if it reports a mismatch."""
     if "mismatch" in reply:
         raise OutOfStep(f"the ranks are out of step: {reply['mismatch']}. {OutOfStep.ADVICE}.")
     return reply["result"]
 
 
-def _copy(value: Any) -> Any:
+def through_json(value: Any) -> Any:
+    """Return `value` as another rank would receive it. A tuple becomes a list, for example."""
     return json.loads(json.dumps(value))

@@ -1,4 +1,8 @@
-"""The process group's key-value store."""
+"""Finds the key-value store of torch's default process group, and opens more connections to it.
+
+torch makes this store in `init_process_group`, so that the ranks can find each other. We use it too, because
+any thread can talk to it at any time. A collective works only if all ranks call it in the same order.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,11 @@ from preempt._torch.versions import new_connection
 
 
 class Store(Protocol):
-    """What we use of torch's store. Its own type stubs lack some of it."""
+    """The methods of torch's store that we use. torch's own type stubs lack some of them.
+
+    `get` and `wait` block until the keys exist. `check` tells whether they exist, and does not block.
+    `add(key, 0)` is the way to read a counter.
+    """
 
     @property
     def timeout(self) -> datetime.timedelta: ...
@@ -26,26 +34,29 @@ class Store(Protocol):
 
 
 def of_group() -> Store | None:
-    """The default group's store, if there is one that further connections can be opened to."""
+    """Return the default group's store, or None if it has none that we can open more connections to."""
     dist = _distributed()
+    store: Store
     try:
-        # The public way is the newer one, which not every supported torch is known to have.
-        inner = (
-            private.default_store()
-            if private.DEFAULT_STORE.available()
-            else dist.group.WORLD.get_group_store()
-        )
-        found: Store = inner
-        inner = _without_prefixes(inner)
+        # The private function comes first, because not every supported torch is known to have the public one.
+        if private.DEFAULT_STORE.available():
+            store = private.default_store()
+        else:
+            store = dist.group.WORLD.get_group_store()
+        can_connect = isinstance(_without_prefixes(store), dist.TCPStore | dist.FileStore)
     except (AttributeError, RuntimeError, ValueError):
         return None
-    return found if isinstance(inner, dist.TCPStore | dist.FileStore) else None
+    return store if can_connect else None
 
 
 def connect(shared: Store, prefix: str) -> Store:
-    """A new connection to a store, for keys under `prefix`, which no other user of its server may have."""
-    connection: Store = _distributed().PrefixStore(prefix, new_connection(_without_prefixes(shared)))
-    return connection
+    """Open a new connection to the server of `shared`, in which all keys begin with `prefix`.
+
+    The prefixes of `shared` are dropped, so no other user of that server may have the same `prefix`.
+    """
+    connection = new_connection(_without_prefixes(shared))
+    prefixed: Store = _distributed().PrefixStore(prefix, connection)
+    return prefixed
 
 
 def _without_prefixes(store: Any) -> Any:
@@ -55,6 +66,7 @@ def _without_prefixes(store: Any) -> Any:
 
 
 def _distributed() -> Any:
+    """Import `torch.distributed` only when it is needed, since `import preempt` must not import torch."""
     import torch.distributed
 
     return torch.distributed

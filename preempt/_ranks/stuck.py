@@ -1,7 +1,10 @@
-"""Which collectives this rank has begun, and which it waits in.
+"""Finds out which collectives this rank has begun, and in which of them it is waiting.
 
-A rank that waits for another looks just like one that is busy. But torch numbers the collectives of each
-group, so ranks can compare their counts. All of this needs private names, and finds nothing without them.
+From outside, a rank that waits for another looks just like one that is busy. But torch numbers the
+collectives of each process group, so the ranks can compare their counts: the rank with the lower count is the
+one that the others wait for.
+
+All of this needs private names of torch. Without them, the functions here find nothing.
 """
 
 from __future__ import annotations
@@ -18,83 +21,114 @@ from preempt._ranks import group
 from preempt._torch import private_api as private
 from preempt._torch.versions import group_key, records_gloo_collectives
 
-_COLLECTIVE_CALLERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+_MODULES_THAT_CALL_COLLECTIVES = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
 
 Unfinished = dict[str, list[Any]]
-"""By group: the number and the name of its oldest collective that has not finished."""
+"""For each process group, the number and the name of its oldest collective that has not finished."""
 
 
 def collectives_issued() -> dict[str, int]:
-    """How many collectives this rank has begun in each of its groups."""
-    counts: dict[str, int] = {}
-    if this_rank.is_up() and private.COLLECTIVE_COUNTS.available():
-        for each, name in private.named_groups():
-            # Some backends do not count, and a group may be destroyed as we look.
-            with contextlib.suppress(KeyError, RuntimeError, ValueError):
-                counts[group_key(each, name)] = private.collectives_begun(each)
+    """Return how many collectives this rank has begun in each of its process groups."""
+    if not (this_rank.is_up() and private.COLLECTIVE_COUNTS.available()):
+        return {}
+    counts = {}
+    for process_group, name in private.named_groups():
+        # Some backends do not count, and the script may destroy a group while we look at it.
+        with contextlib.suppress(KeyError, RuntimeError, ValueError):
+            counts[group_key(process_group, name)] = private.collectives_begun(process_group)
     return counts
 
 
-def waits_beyond(issued: dict[str, int]) -> bool:
-    """Whether this rank is in a collective that a rank with these `collectives_issued` has not begun."""
-    if not any(count > issued.get(name, count) for name, count in collectives_issued().items()):
+def groups_ahead(counts: dict[str, int], other_counts: dict[str, int]) -> list[str]:
+    """Compare the `collectives_issued` of two ranks, and return the groups in which the first is ahead."""
+    return [name for name, count in counts.items() if count > other_counts.get(name, count)]
+
+
+def waits_beyond(other_counts: dict[str, int]) -> bool:
+    """Whether this rank is in a collective that the rank with these `collectives_issued` has not begun."""
+    if not groups_ahead(collectives_issued(), other_counts):
         return False
+    if group.device_kind() != "cpu":
+        return True
     # Gloo counts sends and receives too, so the counts of healthy ranks may differ. But a Gloo collective
-    # blocks its caller, so the main thread's stack tells us.
-    return group.device_kind() != "cpu" or in_a_collective()
+    # blocks its caller, so the main thread's stack tells us whether it is in one.
+    return in_a_collective()
+
+
+def in_a_collective() -> bool:
+    """Whether the main thread is running one of torch's modules that call collectives."""
+    return stacks.main_threads_module().startswith(_MODULES_THAT_CALL_COLLECTIVES)
 
 
 def timeout_s(groups: Collection[str] | None = None) -> float:
-    """The shortest timeout among these groups of `collectives_issued`, or the default group's."""
-    found = []
-    if this_rank.is_up() and private.COLLECTIVE_COUNTS.available() and private.GROUP_TIMEOUT.available():
-        world = sys.modules["torch.distributed"].group.WORLD
-        for each, name in private.named_groups():
-            with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
-                if each is world if groups is None else group_key(each, name) in groups:
-                    found.append(private.group_timeout_s(each))
-    return min(found, default=math.inf)
+    """Return the shortest timeout among `groups`, or infinity if torch does not tell.
+
+    `groups` has keys of `collectives_issued`. Without it, this is the default group's timeout.
+    """
+    if not (this_rank.is_up() and private.COLLECTIVE_COUNTS.available()):
+        return math.inf
+    if not private.GROUP_TIMEOUT.available():
+        return math.inf
+    default_group = sys.modules["torch.distributed"].group.WORLD
+    timeouts = []
+    for process_group, name in private.named_groups():
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
+            if groups is None:
+                is_wanted = process_group is default_group
+            else:
+                is_wanted = group_key(process_group, name) in groups
+            if is_wanted:
+                timeouts.append(private.group_timeout_s(process_group))
+    return min(timeouts, default=math.inf)
 
 
-class Stall:
-    """Finds the Gloo collectives that this rank has been stuck in for `after_s`.
+class StuckCollectives:
+    """Finds the Gloo collectives in which this rank has been stuck for `after_s`.
 
-    They come from torch's flight recorder, which takes 0.1 s to read, so that is done once a stall. NCCL's
-    is left alone: reading it queries the device, which could break the capture of a CUDA graph.
+    They come from torch's flight recorder. It takes 0.1 s to read, so we read it only once in each stall. We
+    leave NCCL's recorder alone: reading it queries the device, which could break the capture of a CUDA graph.
     """
 
     def __init__(self, after_s: float) -> None:
         self._after_s = after_s
-        # All are probed now, so that a warning comes before training.
-        can_count, warn = private.COLLECTIVE_COUNTS.available(), records_gloo_collectives()
+        # Look for all three features now, so that a warning about a missing one comes before training.
+        can_count = private.COLLECTIVE_COUNTS.available()
+        should_have_recorder = records_gloo_collectives()
         private.GROUP_TIMEOUT.available()
-        self._can_look = can_count and private.FLIGHT_RECORDER.available(warn=warn)
+        self._can_look = can_count and private.FLIGHT_RECORDER.available(warn=should_have_recorder)
         self._issued: dict[str, int] = {}
-        self._since = 0.0
+        self._moved_at = 0.0
         self._found: Unfinished | None = None
+        """What the flight recorder has said about the present stall. None until we have read it."""
 
     def look(self, now: float) -> Unfinished:
+        """Return the collectives in which this rank is stuck. Call this regularly, with the time."""
         if not self._can_look:
             return {}
-        if (issued := collectives_issued()) != self._issued or not in_a_collective():
-            self._issued, self._since, self._found = issued, now, None
-        elif self._found is None and issued and now - self._since >= self._after_s:
-            self._found = _unfinished()
+        issued = collectives_issued()
+        if issued != self._issued or not in_a_collective():
+            self._issued = issued
+            self._moved_at = now
+            self._found = None
+            return {}
+        is_stuck = bool(issued) and now - self._moved_at >= self._after_s
+        if is_stuck and self._found is None:
+            self._found = _read_flight_recorder()
         return self._found or {}
 
 
-def _unfinished() -> Unfinished:
+def _read_flight_recorder() -> Unfinished:
+    unfinished = {}
     try:
         entries = json.loads(private.flight_record())["entries"]
-        keys = {name: group_key(each, name) for each, name in private.named_groups()}
-        return {
-            keys[entry["process_group"][0]]: [entry["collective_seq_id"], entry["profiling_name"]]
-            for entry in reversed(entries)
-            if not (entry["retired"] or entry["is_p2p"]) and entry["process_group"][0] in keys
-        }
+        keys = {name: group_key(process_group, name) for process_group, name in private.named_groups()}
+        # Go from new to old, so that the oldest entry of each group is the one that stays.
+        for entry in reversed(entries):
+            if entry["retired"] or entry["is_p2p"]:
+                continue
+            name = entry["process_group"][0]
+            if name in keys:
+                unfinished[keys[name]] = [entry["collective_seq_id"], entry["profiling_name"]]
     except (KeyError, RuntimeError, ValueError):
         return {}
-
-
-def in_a_collective() -> bool:
-    return stacks.main_threads_module().startswith(_COLLECTIVE_CALLERS)
+    return unfinished

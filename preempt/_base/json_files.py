@@ -1,4 +1,4 @@
-"""Small JSON files that processes on different nodes share."""
+"""Reads and writes small JSON files that processes on different nodes share."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from preempt._base import storage_errors
 
 
 def read_json(path: Path, *, strict: bool = False) -> dict[str, Any] | None:
-    """The file's object, or None if it is missing or unreadable.
+    """Return the JSON object in a file, or None if the file is missing or holds anything else.
 
-    If `strict`, a passing fault of the file system is raised: it says nothing of what the file holds.
+    With `strict`, a temporary fault of the file system is raised. Use that where it would do harm to take
+    such a fault for a missing file.
     """
     try:
         data = json.loads(path.read_bytes())
@@ -25,14 +26,17 @@ def read_json(path: Path, *, strict: bool = False) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, data: dict[str, Any], *, durable: bool = False) -> None:
-    """Replace the file in one step, so that no reader sees a part of it."""
-    staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    """Replace the file by a rename, so that no reader ever sees only a part of it.
+
+    With `durable`, the contents are on the disk before the file gets its name.
+    """
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with staged.open("w") as file:
+        with temporary.open("w") as file:
             json.dump(data, file)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        staged.replace(path)
+        temporary.replace(path)
     finally:
-        staged.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -6,36 +6,45 @@ import logging
 import sys
 
 
-class _Stderr(logging.Handler):
-    """Prints what no other handler would. Python's own last resort drops INFO, the level of a stop."""
+class _StderrFallback(logging.Handler):
+    """Prints a line to stderr if no other handler would get it.
+
+    Python has such a handler of last resort too. But that one drops INFO, the level at which a stop is
+    logged.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(log.handlers) > 1 or (log.propagate and logging.getLogger().handlers):
+        has_another_handler = len(log.handlers) > 1
+        reaches_a_root_handler = log.propagate and bool(logging.getLogger().handlers)
+        if has_another_handler or reaches_a_root_handler:
             return
         try:
-            # One write, so that lines from several ranks do not interleave.
+            # Write the line in one call, so that the lines of several ranks do not mix.
             sys.stderr.write(self.format(record) + "\n")
             sys.stderr.flush()
         except (OSError, ValueError):
             pass  # A closed or full log must not stop a save.
 
 
-def _prefix(record: logging.LogRecord) -> bool:
+def _add_prefix(record: logging.LogRecord) -> bool:
+    """Begin the message with "preempt: ". As a filter, this works for the user's own handlers too."""
     record.msg = f"preempt: {record.msg}"
     return True
 
 
 log = logging.getLogger("preempt")
-log.addHandler(_Stderr())
-log.addFilter(_prefix)
+log.addHandler(_StderrFallback())
+log.addFilter(_add_prefix)
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
 def size_text(size: float) -> str:
-    """Bytes as people read them: "1.2 GiB"."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+    """Format a number of bytes for people, as in "1.2 GiB"."""
+    if size < 1024:
+        return f"{size:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
         size /= 1024
-    return f"{size:.1f} TiB"
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1024:.1f} TiB"

@@ -1,6 +1,7 @@
-"""Looks for another library's private names before we use them, and says once what is lost without them.
+"""Checks that another library's private names exist before we use them, and warns once if they do not.
 
-We look for the names rather than compare versions, since nightly and vendor builds have any version number.
+A private name may be gone in any release. We look for the names themselves and do not compare version
+numbers, because a nightly build or a vendor's build can have any version number.
 """
 
 from __future__ import annotations
@@ -15,15 +16,17 @@ from preempt._base.log import log
 from preempt._base.this_rank import likely_rank
 
 _ABSENT = object()
+_MOST_NAMES_SHOWN = 3
 _said: set[str] = set()
+"""The warnings that this process has logged."""
 
 
 def missing(root: Any, names: Iterable[str]) -> list[str]:
-    """Those of `names` that `root` lacks. `root` is an object, a dict of objects, or a module's name.
+    """Return those of `names` that `root` lacks. `root` is an object, a dict of objects, or a module's name.
 
     A name has one of these forms:
 
-    - `a.b.c` is a path of attributes, in which `b|other` accepts either spelling.
+    - `a.b.c` is a path of attributes. Within it, `b|other` accepts either spelling.
     - `a.Class:x y` names attributes that only a running instance has. Some method must mention each.
     - `a.method(x y)` names the parameters with which the method must begin, after `self`.
     """
@@ -32,29 +35,38 @@ def missing(root: Any, names: Iterable[str]) -> list[str]:
             root = importlib.import_module(root)
         except ImportError:
             return [root]
-    return list(dict.fromkeys(each for name in names for each in _missing_parts(root, name)))
+    lacking = []
+    for name in names:
+        lacking += _missing_parts(root, name)
+    return list(dict.fromkeys(lacking))  # This drops repeated names, and keeps the order.
 
 
 def warn_of_missing(package: str, names: list[str], loss: str, tested: str) -> None:
-    """Rank 0 says this once. `tested` names the versions that have all of the names."""
-    more = f" and {len(names) - 3} more private names" if len(names) > 3 else ""
-    text = f"{package} lacks {', '.join(names[:3])}{more}, so {loss}. To avoid that, install {tested}."
+    """Warn once, on rank 0, that `package` lacks `names`.
+
+    `loss` says what the user loses by that. `tested` names the versions that have all of the names.
+    """
+    shown = ", ".join(names[:_MOST_NAMES_SHOWN])
+    if len(names) > _MOST_NAMES_SHOWN:
+        shown += f" and {len(names) - _MOST_NAMES_SHOWN} more private names"
+    text = f"{package} lacks {shown}, so {loss}. To avoid that, install {tested}."
     if text not in _said and likely_rank() == 0:
         _said.add(text)
         log.warning("%s", text, extra={"missing_name": names[0]})
 
 
 def split(root: Any, path: str) -> tuple[Any, str]:
-    """The object that holds the last name of a dotted path, and that name."""
+    """Return the object that holds the last name of a dotted path, and that name."""
     *owners, name = path.split(".")
     return functools.reduce(getattr, owners, root), name
 
 
 def _missing_parts(root: Any, name: str) -> list[str]:
+    """Check one name, in any of the three forms that `missing` takes."""
     name, _, parameters = name.removesuffix(")").partition("(")
     path, _, attributes = name.partition(":")
-    found = _find(root, path)
-    if found is _ABSENT or not _begins_with(found, parameters.split()):
+    found = _follow_path(root, path)
+    if found is _ABSENT or not _has_first_parameters(found, parameters.split()):
         return [path]
     if not attributes:
         return []
@@ -62,12 +74,17 @@ def _missing_parts(root: Any, name: str) -> list[str]:
     return [f"{path}.{each}" for each in attributes.split() if each not in mentioned]
 
 
-def _find(root: Any, path: str) -> Any:
-    found, parts = root, path.split(".")
+def _follow_path(root: Any, path: str) -> Any:
+    """Return the object at the end of a dotted path, or `_ABSENT`."""
+    parts = path.split(".")
+    owner = root
     for number, part in enumerate(parts, 1):
-        spellings = (_member(found, name, is_last=number == len(parts)) for name in part.split("|"))
-        found = next((each for each in spellings if each is not _ABSENT), _ABSENT)
-    return found
+        for spelling in part.split("|"):
+            member = _member(owner, spelling, is_last=number == len(parts))
+            if member is not _ABSENT:
+                break
+        owner = member
+    return owner
 
 
 def _member(owner: Any, name: str, *, is_last: bool) -> Any:
@@ -75,16 +92,23 @@ def _member(owner: Any, name: str, *, is_last: bool) -> Any:
         return owner.get(name, _ABSENT)
     static = inspect.getattr_static(owner, name, None)
     if is_last and isinstance(static, property):
-        return static  # We do not run it, since it may search the disk, or raise before its time.
+        return static  # We do not run the property, since it may search the disk, or raise this early.
     return getattr(owner, name, _ABSENT)
 
 
-def _begins_with(method: Any, parameters: list[str]) -> bool:
-    return not parameters or list(inspect.signature(method).parameters)[1 : len(parameters) + 1] == parameters
+def _has_first_parameters(method: Any, expected: list[str]) -> bool:
+    if not expected:
+        return True
+    after_self = list(inspect.signature(method).parameters)[1:]
+    return after_self[: len(expected)] == expected
 
 
-def _names_in_methods(kind: type) -> set[str]:
-    members = (member for base in kind.__mro__ for member in vars(base).values())
-    methods = (member.fget if isinstance(member, property) else member for member in members)
-    functions = (inspect.unwrap(method) for method in methods if inspect.isfunction(method))
-    return {name for function in functions for name in function.__code__.co_names}
+def _names_in_methods(cls: type) -> set[str]:
+    """Return the attributes and globals that the methods and properties of a class mention."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        for member in vars(base).values():
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function):
+                names.update(inspect.unwrap(function).__code__.co_names)
+    return names

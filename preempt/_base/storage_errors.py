@@ -1,4 +1,11 @@
-"""The faults of a shared file system that pass by themselves, and how to wait them out."""
+"""Waits out the two kinds of temporary trouble that a shared file system has.
+
+First, a call can fail while a server restarts or is overloaded. `retry` makes the call again.
+
+Second, a file that one node has made can stay invisible on another. An NFS client remembers for up to a
+minute that a name was missing, and does not ask the server again. `wait_for_name` and `exists` get around
+that.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +24,23 @@ from preempt.errors import CheckpointError
 _T = TypeVar("_T")
 
 PAUSES_S = [0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0]
-"""Before each further try."""
+"""The pauses between the tries of `retry`. They add up to half a minute."""
 
 
 class StorageError(CheckpointError):
-    """A fault of the file system, which another try may not meet."""
+    """A temporary fault of the file system. Another try may succeed."""
 
 
 def may_pass(error: BaseException | None) -> bool:
-    """Whether such a fault is behind `error`."""
+    """Whether a temporary fault of the file system may have caused `error`. A full disk is not temporary."""
     return faults.of_error(error) in (Fault.FILE_SYSTEM, Fault.UNCLEAR_IO)
 
 
 def retry(work: Callable[[], _T]) -> _T:
-    """The result of `work`, which is tried again after each passing fault, for half a minute."""
+    """Return the result of `work()`, and call it again after each temporary fault of the file system.
+
+    Any other error is raised at once, and so is the error of the last try.
+    """
     for number, pause_s in enumerate(PAUSES_S):
         try:
             return work()
@@ -44,6 +54,7 @@ def retry(work: Callable[[], _T]) -> _T:
 
 
 def is_visible(path: Path) -> bool:
+    """Whether this node sees `path` now. Unlike `Path.exists`, this raises if the file system fails."""
     try:
         path.lstat()
     except (FileNotFoundError, NotADirectoryError):
@@ -52,31 +63,41 @@ def is_visible(path: Path) -> bool:
 
 
 def wait_for_name(path: Path) -> bool:
-    """Wait for a path that is known to exist, and return whether this node has come to see it.
-
-    An NFS client remembers for up to a minute that a name was missing.
-    """
+    """Wait for a path that is known to exist, and return whether this node has come to see it."""
     deadline = time.monotonic() + waits.shared_folder_s
     while not is_visible(path):
         if time.monotonic() > deadline:
             return False
-        # Listing a folder makes NFS ask whether it has changed, and then forget the names that it lacked.
-        next((os.listdir(parent) for parent in path.parents if parent.is_dir()), None)
+        _list_nearest_parent(path)
         time.sleep(0.1)
     return True
 
 
+def _list_nearest_parent(path: Path) -> None:
+    """Listing a folder makes NFS ask whether it has changed, and then forget which names it lacked."""
+    for parent in path.parents:
+        if parent.is_dir():
+            os.listdir(parent)
+            return
+
+
 def require_name(path: Path) -> Path:
+    """Like `wait_for_name`, but return `path`, and raise `CheckpointError` if it does not appear."""
     if not wait_for_name(path):
         raise CheckpointError(f"{path} exists, but has not shown on this node in {waits.shared_folder_s:g} s")
     return path
 
 
 def exists(path: Path) -> bool:
-    """Goes by the folder's listing, which has a name even while a look-up still says that it is missing."""
+    """Whether `path` exists, even if another node has only just made it. If so, it is visible afterwards.
+
+    This goes by the folder's listing, which has a new name even while a look-up says that it is missing.
+    """
     if is_visible(path):
         return True
-    if not (exists(path.parent) and path.parent.is_dir() and path.name in os.listdir(path.parent)):
+    if not exists(path.parent) or not path.parent.is_dir():
+        return False
+    if path.name not in os.listdir(path.parent):
         return False
     require_name(path)
     return True

@@ -1,7 +1,9 @@
-"""How a process finds its supervisor when a container, or `env -i`, has cleared its environment.
+"""Lets a process find its supervisor when a container, or `env -i`, has cleared its environment.
 
-Each supervisor listens on an abstract socket, and the kernel lists those. It gives the variables of its
-command to any process that descends from it.
+Each supervisor listens on an abstract Unix socket. Such a socket has a name but no file, so it can be reached
+from a container too, and the kernel lists all of them in /proc/net/unix. We connect to each socket whose name
+is a supervisor's. A supervisor from which this process descends answers with an *offer*. That holds the
+`variables` of its command, and its `distance` from us in the tree of processes.
 """
 
 from __future__ import annotations
@@ -16,34 +18,45 @@ from pathlib import Path
 from typing import Any
 
 MAX_MESSAGE = 1 << 16
+"""The largest message, in bytes, between a supervisor and a process below it."""
 ANSWER_S = 5.0
+"""How long a process waits for its supervisor's answer."""
 
 
 def peer_of(connection: socket.socket) -> tuple[int, bool]:
-    """The pid at the other end, and whether to trust it: any user can connect to, or take, such a name."""
-    pid, uid, _gid = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    """Return the pid at the other end of a connection, and whether it belongs to this user or to root.
+
+    An abstract socket has no permissions. Any user can connect to it, or can take its name.
+    """
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    pid, uid, _gid = struct.unpack("3i", credentials)
     return pid, uid in (0, os.geteuid())
 
 
 def inherited_variables() -> dict[str, str]:
-    """The variables that the nearest supervisor above this process has meant it to have, if there is one."""
-    offers = []
-    with contextlib.suppress(OSError):
+    """Return the variables that the nearest supervisor above this process has set, if there is one."""
+    try:
         sockets = Path("/proc/net/unix").read_text(errors="replace")
-        names = set(re.findall(r" @(preempt\.launch-\w+)$", sockets, re.MULTILINE))
-        offers = [offer for name in names if (offer := _offer_of(name))]
-    return dict(min(offers, key=lambda offer: offer["distance"])["variables"]) if offers else {}
+    except OSError:
+        return {}
+    names = set(re.findall(r" @(preempt\.launch-\w+)$", sockets, re.MULTILINE))
+    offers = [offer for offer in map(_ask_for_offer, names) if offer]
+    if not offers:
+        return {}
+    nearest = min(offers, key=lambda offer: offer["distance"])
+    return dict(nearest["variables"])
 
 
-def _offer_of(name: str) -> Any:
+def _ask_for_offer(name: str) -> Any:
+    """Return the offer of the supervisor behind a socket, or None if it has none for us."""
     with (
         contextlib.suppress(OSError, ValueError),
-        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection,
     ):
-        link.setblocking(False)  # A stranger's socket must not be able to hold us up.
-        link.connect(f"\0{name}")
-        _pid, is_trusted = peer_of(link)
+        connection.setblocking(False)  # Another user's socket must not be able to hold us up.
+        connection.connect(f"\0{name}")
+        _pid, is_trusted = peer_of(connection)
         if is_trusted:
-            link.settimeout(ANSWER_S)
-            return json.loads(link.recv(MAX_MESSAGE)).get("offer")
+            connection.settimeout(ANSWER_S)
+            return json.loads(connection.recv(MAX_MESSAGE)).get("offer")
     return None

@@ -1,8 +1,11 @@
 """Every private or undocumented name that we use of torch, of the loaders built on it, and of its workers.
 
-Such names buy exactness and speed. Stopping, saving and resuming need none of them. Each section below has a
-`TorchFeature`, which lists its names and says what is lost without them, and then the functions that use
-those names. A caller asks `FEATURE.available()` first, and takes a public way if the answer is no.
+We use such names to make a resume exact, and to make it fast. Stopping, saving and resuming work without any
+of them. They are all in this one file, so that there is one place to check when torch has a new release.
+
+Each section below begins with a `TorchFeature`, which lists its names and says what is lost without them. The
+functions that use those names follow. A caller asks `FEATURE.available()` first, and takes a public way if
+the answer is no. A test checks that every private attribute in this file is listed in some feature.
 
 Nothing here imports torch until it is called.
 """
@@ -22,16 +25,17 @@ from preempt._base.patches import Undo, replaced, wrapped
 
 _ABSENT = object()
 _TESTED = "a newer preempt-slurm, or a torch from 2.6 to 2.13"
+"""What a warning about a missing name tells the user to install."""
 
 
 @dataclass(frozen=True)
 class TorchFeature:
-    """Names that are of use only together.
+    """A set of private names that are of use only together.
 
     Attributes:
         names: Each is `module:attribute.path`, or `object.attribute.path` for an object that is given to
             `available` or made by `examples`. `a|b` accepts either spelling.
-        lost: The consequence if a name is gone. None if there is none.
+        lost: What the user loses if a name is gone, for the warning. None if nothing is lost.
         examples: Makes small objects to look at, for attributes that only instances have.
     """
 
@@ -40,36 +44,51 @@ class TorchFeature:
     examples: Callable[[], dict[str, Any]] = dict
 
     def available(self, *, warn: bool = True, **objects: Any) -> bool:
-        """Whether all names exist. Rank 0 warns once of the first that does not."""
+        """Whether all names exist. With `warn`, rank 0 warns once of the first name that does not.
+
+        `objects` are the objects with which names begin, as in `available(DDP=model)`.
+        """
         objects |= self.examples()
         for name in self.names:
             module, _, path = name.rpartition(":")
             missing = private_names.missing(module or objects, [path])
-            if missing and warn and self.lost:
+            if not missing:
+                continue
+            if warn and self.lost:
                 private_names.warn_of_missing(module or "this environment", missing, self.lost, _TESTED)
-            if missing:
-                return False
+            return False
         return True
 
 
 # A DataLoader's iterator.
+#
+# `iter(loader)` calls `loader._get_iterator()`. The iterator takes indices from `_index_sampler`, and a
+# fetcher turns them into a batch. The fetcher is `_dataset_fetcher`, or there is one in each worker. A loader
+# with persistent workers keeps its iterator in `_iterator`, and calls `_reset` on it to begin each later
+# pass.
+#
+# That `_reset` sends the iterator's `_shared_seed` to each worker. Only data pipes use the field, and they
+# overwrite it. So we put a message there, which runs our code in the workers as they unpickle it.
 
 
-def _example_loader(kind: Any) -> Any:
+def _example_loader(loader_class: Any) -> Any:
+    """Return a loader over an empty dataset, in which we can look for names."""
     import torch
 
     class Empty(torch.utils.data.IterableDataset[Any]):
         def __iter__(self) -> Iterator[Any]:
             return iter(())
 
-    return kind(Empty(), generator=torch.Generator())  # Without a generator, it draws from the global one.
+    # Without a generator of its own, the loader would draw from the global one, and so change the training.
+    return loader_class(Empty(), generator=torch.Generator())
 
 
 def _loader_examples() -> dict[str, Any]:
     import torch
 
     loader = _example_loader(torch.utils.data.DataLoader)
-    with torch.device("cpu"):  # An iterator draws its seed on the default device, and the generator is here.
+    # An iterator draws its seed on the default device, and our generator is on the CPU.
+    with torch.device("cpu"):
         return {"DataLoader": loader, "DataLoaderIter": iter(loader)}
 
 
@@ -95,31 +114,39 @@ LOADER = TorchFeature(
     _loader_examples,
 )
 Fetch = Callable[[Any], Any]
+"""A fetcher's method, which loads the batch for the indices that it is given."""
 
 
 class IteratorOverride:
-    """In each `with` block of this, `iter(loader)` returns `make()`. It is cheap enough for every batch."""
+    """Makes `iter(loader)` return `make()`, within each `with` block of this object.
+
+    This may run for every batch, so it writes to the loader's `__dict__` directly, and makes no `Undo`.
+    """
 
     def __init__(self, loader: Any, make: Callable[[], Any]) -> None:
         # The last of these fields is torchdata's.
         self.fields = {"_get_iterator": make, "_iterator": None, "_initial_iter_for_state_dict": False}
-        self.own = vars(loader)
+        self.attributes = vars(loader)
 
     def __enter__(self) -> None:
-        own = self.own
-        self.before = {name: own[name] for name in self.fields if name in own}
-        own.update(self.fields)
+        attributes = self.attributes
+        self.before = {name: attributes[name] for name in self.fields if name in attributes}
+        attributes.update(self.fields)
 
     def __exit__(self, *_: object) -> None:
         for name in self.fields:
-            self.own.pop(name, None)
-        self.own.update(self.before)
+            self.attributes.pop(name, None)
+        self.attributes.update(self.before)
 
 
 class RestartableIterator:
-    """A loader with persistent workers keeps its iterator, and restarts it at the next `iter()`."""
+    """The base class of our iterators that a loader with persistent workers may keep.
+
+    At its next `iter()`, such a loader does not ask for a new iterator, but restarts the one that it has.
+    """
 
     def restart(self) -> None:
+        """Begin the next pass."""
         raise NotImplementedError
 
     def _reset(self, loader: Any) -> None:
@@ -127,14 +154,14 @@ class RestartableIterator:
 
 
 def new_iterator(loader: Any) -> Any:
-    """A new iterator, also inside an `IteratorOverride`, and also if the loader keeps a persistent one."""
+    """Return a new iterator, even within an `IteratorOverride`, or if the loader keeps a persistent one."""
     return type(loader)._get_iterator(loader)
 
 
 def restart_iterator(iterator: Any, loader: Any, message: object) -> None:
-    """Start a pass over `loader`'s sampler in persistent workers. Each unpickles `message` first."""
+    """Begin a pass over `loader`'s sampler in persistent workers. Each unpickles `message` first."""
     iterator._index_sampler = loader._index_sampler
-    iterator._shared_seed = message  # Only data pipes use this field, and they overwrite it.
+    iterator._shared_seed = message
     iterator._reset(loader)
 
 
@@ -145,18 +172,21 @@ def send_before_later_passes(iterator: Any, message: object) -> None:
 
 
 def workers_iterator_class() -> Any:
-    """The class of torch's iterators that have workers. Its `_reset(loader)` begins each pass."""
+    """Return the class of torch's iterators that have workers. Its `_reset(loader)` begins each pass."""
     return importlib.import_module("torch.utils.data.dataloader")._MultiProcessingDataLoaderIter
 
 
 def reset_with_message(reset: Callable[..., None], iterator: Any, loader: Any, message: object) -> None:
-    """Begin a pass in persistent workers, even their first, with `message` for each to unpickle."""
+    """Begin a pass in persistent workers, even their first, with `message` for each to unpickle.
+
+    `reset` is the iterator's original `_reset`. It sends nothing to the workers if `first_iter` is true.
+    """
     iterator._shared_seed = message
     reset(iterator, loader, first_iter=False)
 
 
 def end_iterator(iterator: Any, loader: Any) -> None:
-    """End the iterator's workers now. Garbage collection would do it at some later time."""
+    """End the iterator's workers now. Garbage collection would do that only at some later time."""
     if loader._iterator is iterator:
         loader._iterator = None
     if hasattr(iterator, "_shutdown_workers"):
@@ -164,6 +194,7 @@ def end_iterator(iterator: Any, loader: Any) -> None:
 
 
 def base_seed(iterator: Any) -> int:
+    """Return the seed that the iterator has drawn, from which its workers derive their own."""
     return int(iterator._base_seed)
 
 
@@ -177,19 +208,23 @@ def wrap_fetch_in_worker(dataset: Any, wrap: Callable[[Fetch, Callable[[], bool]
 
     def create_wrapped(create: Any, *args: Any) -> Any:
         fetcher = create(*args)
-        if any(arg is dataset for arg in args):  # The dataset may run loaders of its own.
+        # The dataset may run loaders of its own, whose fetchers we must leave alone.
+        if any(arg is dataset for arg in args):
             fetcher.fetch = wrap(fetcher.fetch, lambda: fetcher.ended)
         return fetcher
 
-    wrapped(importlib.import_module("torch.utils.data")._DatasetKind, "create_fetcher", create_wrapped)
+    dataset_kind = importlib.import_module("torch.utils.data")._DatasetKind
+    wrapped(dataset_kind, "create_fetcher", create_wrapped)
 
 
 def stream_has_ended(iterator: Any) -> bool | None:
     """Whether an iterable dataset ran out as the iterator filled its newest batch. None if we cannot tell."""
-    return getattr(getattr(iterator, "_dataset_fetcher", None), "ended", None)
+    fetcher = getattr(iterator, "_dataset_fetcher", None)
+    return getattr(fetcher, "ended", None)
 
 
 def end_stream(iterator: Any) -> None:
+    """Make an iterator without workers believe that its iterable dataset has run out."""
     iterator._dataset_fetcher.ended = True
 
 
@@ -200,7 +235,7 @@ ITERATOR_CLASS = TorchFeature(
 
 
 def iterator_class() -> Any:
-    """The base class of all DataLoader iterators. Its `__init__(loader)` draws the workers' seed."""
+    """Return the base class of all DataLoader iterators. Its `__init__(loader)` draws the workers' seed."""
     return importlib.import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
 
 
@@ -208,7 +243,7 @@ def iterator_class() -> Any:
 
 
 def torchdata_loader() -> Any:
-    """The class `StatefulDataLoader`, or None if torchdata is not installed."""
+    """Return the class `StatefulDataLoader`, or None if torchdata is not installed."""
     with contextlib.suppress(ImportError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader
@@ -236,22 +271,25 @@ TORCHDATA = TorchFeature(
     _torchdata_examples,
 )
 TORCHDATA_START_STATE = "next_iter_state"
-"""The loader's field for the state that its next iterator starts from."""
+"""The attribute of a `StatefulDataLoader` that holds the state from which its next iterator starts."""
 TORCHDATA_DATASET_KEYS = ("dataset_state", "dataset_iter_state")
-"""Where a loader's state has that of the dataset, and that of the dataset's iterator."""
+"""The keys under which a loader's state holds the states of its dataset and of the dataset's iterator."""
 
 
 def has_early_iterator(loader: Any) -> bool:
     """Whether `state_dict()` has already made the iterator of a `StatefulDataLoader`'s next whole pass."""
-    return bool(loader._initial_iter_for_state_dict) and not getattr(loader._iterator, "_num_yielded", 0)
+    if not loader._initial_iter_for_state_dict:
+        return False
+    return not getattr(loader._iterator, "_num_yielded", 0)
 
 
 def torchdata_state(iterator: Any) -> Any:
-    """The iterator's `state_dict()`, without the message of `restart_iterator`."""
+    """Return the iterator's `state_dict()`, without the message that `restart_iterator` has put there."""
     state = iterator.state_dict()
-    main = state.get("_snapshot", {}).get("_main_snapshot", {})
-    if not isinstance(main.get("_shared_seed", 0), int):
-        main["_shared_seed"] = None
+    main_snapshot = state.get("_snapshot", {}).get("_main_snapshot", {})
+    is_a_real_seed = isinstance(main_snapshot.get("_shared_seed", 0), int)
+    if not is_a_real_seed:
+        main_snapshot["_shared_seed"] = None
     return state
 
 
@@ -267,11 +305,12 @@ FABRIC = TorchFeature(
 
 
 def inside_fabric(loader: Any) -> Any:
+    """Return the `DataLoader` that Fabric's loader wraps."""
     return loader._dataloader
 
 
 def set_fabric_epoch(loader: Any, epoch: int) -> None:
-    """Fabric calls the sampler's `set_epoch` itself, with the number of passes that it has counted."""
+    """Set Fabric's count of passes. Fabric calls the sampler's `set_epoch` itself, with that count."""
     loader._num_iter_calls = epoch
 
 
@@ -279,7 +318,7 @@ ACCELERATE = TorchFeature(("AccelerateLoader.base_dataloader", "AccelerateLoader
 
 
 def inside_accelerate(loader: Any) -> tuple[Any, int]:
-    """The `DataLoader` inside, and the number of its batches that Accelerate drops."""
+    """Return the `DataLoader` that Accelerate's loader wraps, and how many of its batches are skipped."""
     return loader.base_dataloader, loader.skip_batches
 
 
@@ -290,6 +329,7 @@ _PREPARED = {
     "loaders": "_dataloaders",
     "registered objects": "_custom_objects",
 }
+"""The lists in which an `Accelerator` keeps the objects that it has prepared."""
 ACCELERATOR = TorchFeature(
     tuple(f"Accelerator.{name}" for name in _PREPARED.values()),
     "an Accelerator's checkpoint holds only what its save_state() writes, and a resume may not be exact",
@@ -297,12 +337,15 @@ ACCELERATOR = TorchFeature(
 
 
 def prepared(accelerator: Any, what: str) -> list[Any]:
-    """Its own list of the models, or of another kind of objects."""
+    """Return the accelerator's own list of one kind of objects, such as "models". It is not a copy."""
     found: list[Any] = getattr(accelerator, _PREPARED[what])
     return found
 
 
 # The fork server of multiprocessing.
+#
+# With the start method "forkserver", a worker is forked from a server process, which must survive a signal to
+# the job too. All children of Python's one server would inherit its blocked signals, so we start our own.
 
 FORK_SERVER = TorchFeature(
     (
@@ -322,7 +365,7 @@ def _fork_server(key: object) -> Any:
 
 
 def own_fork_server(key: object) -> Undo:
-    """Processes that start in the block come from a separate fork server, of which each `key` has one."""
+    """Until the result is closed, start processes from a separate fork server. Each `key` has its own."""
     module: Any = importlib.import_module("multiprocessing.forkserver")
     server = _fork_server(key)
     server.set_forkserver_preload(module._forkserver._preload_modules)
@@ -330,6 +373,11 @@ def own_fork_server(key: object) -> Undo:
 
 
 # The gradient buckets of DDP.
+#
+# DDP's reducer sums the gradients in buckets. It begins with one layout of the buckets, and changes to
+# another after the first backward pass. The layout decides in which order the floats are added. So the first
+# step of a resumed run would differ from the same step of an uninterrupted run, unless we fix one layout for
+# all steps.
 
 _LAST_BITS = "a resumed run may differ in the last bits. find_unused_parameters=True avoids that"
 
@@ -362,44 +410,62 @@ DDP_STATIC_GRAPH = TorchFeature(
 
 
 def has_joined(ddp: Any) -> bool:
-    """Whether it is under `join()`. Without this name, uneven ranks are only found to be out of step."""
-    return bool(getattr(getattr(ddp, "_join_config", None), "enable", False))
+    """Whether the model is under `join()`, which lets the ranks have different numbers of batches.
+
+    The result is False if the name is gone. Such ranks are then only reported as being out of step.
+    """
+    join_config = getattr(ddp, "_join_config", None)
+    return bool(getattr(join_config, "enable", False))
 
 
 def has_buckets(ddp: Any) -> bool:
-    """Safe to call before the probe, which a model without buckets would fail."""
-    return not any(
-        getattr(ddp, name, False) for name in ("_use_python_reducer", "_delay_all_reduce_all_params")
-    )
+    """Whether the model uses buckets at all.
+
+    Call this before `DDP_BUCKETS.available`, which would warn of missing names for a model that has none.
+    """
+    if getattr(ddp, "_use_python_reducer", False):
+        return False
+    return not getattr(ddp, "_delay_all_reduce_all_params", False)
 
 
 def has_final_buckets(ddp: Any) -> bool:
+    """Whether DDP has changed to the layout that it keeps for the rest of training."""
     return bool(ddp._has_rebuilt_buckets)
 
 
 def has_run_backward(ddp: Any) -> bool:
+    """Whether the reducer has seen a backward pass."""
     return any(ddp.reducer.get_backward_stats())
 
 
 def can_replace_reducer(ddp: Any) -> bool:
     """Whether all that was registered with the reducer can be registered with a new one."""
-    builtin_hook = ddp._get_ddp_logging_data().get("comm_hook") and not ddp._comm_hooks
-    # This name cannot be probed: only a parameter with an optimizer in the backward pass has it.
-    in_backward = any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters())
-    return not (builtin_hook or in_backward or ddp.mixed_precision or ddp._delay_all_reduce_params)
+    # A built-in communication hook shows in the logging data, but not in the list of hooks.
+    has_builtin_hook = ddp._get_ddp_logging_data().get("comm_hook") and not ddp._comm_hooks
+    if has_builtin_hook:
+        return False
+    # No feature can list this name, since only a parameter with an optimizer in the backward pass has it.
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters()):
+        return False
+    return not (ddp.mixed_precision or ddp._delay_all_reduce_params)
 
 
 def reverse_reducer(ddp: Any) -> None:
     """Replace the reducer by one that lists the parameters from last to first."""
+    # The name of this method differs between releases.
     build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
     parameters, sparse = build()
-    parameters, sparse = parameters[::-1], sparse[::-1]
+    parameters = parameters[::-1]
+    sparse = sparse[::-1]
     names = ddp._build_debug_param_to_name_mapping(parameters)
-    old = ddp.reducer
+    old_reducer = ddp.reducer
     ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
-    old._remove_autograd_hooks()
+    old_reducer._remove_autograd_hooks()
     ddp._has_rebuilt_buckets = False
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+
+    # Tell the new reducer all that the old one has been told.
+    hooks = ddp._comm_hooks
+    ddp._comm_hooks = []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
     if ddp.static_graph:
@@ -415,8 +481,13 @@ def keep_parameter_order(ddp: Any) -> None:
 
 def fsdp_holds_gradients(module: Any) -> bool:
     """Whether FSDP2 keeps this module's gradients out of `.grad`. False if we cannot tell."""
-    state = getattr(module, "_get_fsdp_state", lambda: None)()
-    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    get_state = getattr(module, "_get_fsdp_state", None)
+    if get_state is None:
+        return False
+    state = get_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if not groups:  # Some releases have only one group for each module.
+        groups = [getattr(state, "_fsdp_param_group", None)]
     return not all(getattr(group, "reduce_grads", True) for group in groups)
 
 
@@ -426,6 +497,7 @@ DEFAULT_STORE = TorchFeature(("torch.distributed.distributed_c10d:_get_default_s
 
 
 def default_store() -> Any:
+    """Return the key-value store of the default process group."""
     return importlib.import_module("torch.distributed.distributed_c10d")._get_default_store()
 
 
@@ -440,11 +512,14 @@ COLLECTIVE_COUNTS = TorchFeature(
 
 
 def named_groups() -> list[tuple[Any, str]]:
+    """Return each process group of which this rank is a member, with its name."""
     groups = importlib.import_module("torch.distributed.distributed_c10d")._world.pg_names
+    # Copy the items first, since the training thread may make or destroy a group while we go through them.
     return [(group, str(name)) for group, name in list(groups.items())]
 
 
 def collectives_begun(group: Any) -> int:
+    """Return how many collectives this rank has begun in a process group."""
     return int(group._get_sequence_number_for_group())
 
 
@@ -459,8 +534,11 @@ GROUP_TIMEOUT = TorchFeature(
 
 
 def group_timeout_s(group: Any) -> float:
-    """The longest among its backends, since we cannot tell which of them a collective is on."""
-    backends = map(group._get_backend, group._device_types)
+    """Return a group's timeout.
+
+    That is the longest among its backends, since we cannot tell which of them a collective runs on.
+    """
+    backends = [group._get_backend(device) for device in group._device_types]
     return float(max(backend.options._timeout.total_seconds() for backend in backends))
 
 
@@ -471,7 +549,7 @@ FLIGHT_RECORDER = TorchFeature(
 
 
 def flight_record() -> bytes:
-    """The recent Gloo collectives of this rank, as JSON."""
+    """Return the recent Gloo collectives of this rank from torch's flight recorder, as JSON."""
     return bytes(importlib.import_module("torch._C._distributed_c10d")._dump_fr_trace_json())
 
 
@@ -485,6 +563,7 @@ COMPILED_CHILD = "_orig_mod"
 
 
 def is_compiled(module: Any) -> bool:
+    """Whether `module` is the wrapper that `torch.compile` puts around a module."""
     return type(module).__module__.startswith("torch._dynamo.") and len(list(module.children())) == 1
 
 
@@ -503,22 +582,25 @@ LOAD_HOOKS = TorchFeature(
 
 def customizes_loading(module: Any) -> bool:
     """Whether a layer has code of its own that runs when a state is loaded into it."""
-    if not type(module)._load_from_state_dict.__module__.startswith("torch.nn."):
+    defining_module = type(module)._load_from_state_dict.__module__
+    if not defining_module.startswith("torch.nn."):
         return True
-    # FSDP2's hooks neither resize nor rename anything.
-    return bool(module._load_state_dict_pre_hooks) and not hasattr(module, "reshard")
+    if not module._load_state_dict_pre_hooks:
+        return False
+    # FSDP2 adds hooks too, but they neither resize nor rename anything. We know its modules by `reshard`.
+    return not hasattr(module, "reshard")
 
 
 def has_module_load_hooks(module: Any) -> bool:
-    """True if we cannot tell."""
-    return any(getattr(module, f"_load_state_dict_{when}_hooks", True) for when in ("pre", "post"))
+    """Whether a module has hooks that run before or after `load_state_dict`. True if we cannot tell."""
+    names = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    return any(getattr(module, name, True) for name in names)
 
 
 def has_load_hooks(optimizer: Any) -> bool:
-    """True if we cannot tell."""
-    return any(
-        getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", True) for when in ("pre", "post")
-    )
+    """Whether an optimizer has hooks that run before or after `load_state_dict`. True if we cannot tell."""
+    names = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    return any(getattr(optimizer, name, True) for name in names)
 
 
 LAYER_VERSIONS = TorchFeature(
@@ -529,16 +611,17 @@ LAYER_VERSIONS = TorchFeature(
 
 
 def layer_versions(state: object) -> Any:
-    """What a module's state says about each layer, by path; None for any other dict."""
+    """Return the version of each layer that a module's `state_dict()` carries. None for any other dict."""
     return getattr(state, "_metadata", None)
 
 
 def set_layer_versions(state: Any, versions: Any) -> None:
+    """Attach a result of `layer_versions` to a state, where `load_state_dict` looks for it."""
     state._metadata = versions
 
 
 def wrapped_tensors(tensor: Any) -> tuple[list[Any], Any] | None:
-    """The tensors inside a subclass, and its other fields. None if the class does not tell."""
+    """Return the tensors inside a tensor subclass, and its other fields. None if the class does not tell."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return None
     names, fields = tensor.__tensor_flatten__()
@@ -558,8 +641,11 @@ LAZY_LOAD = TorchFeature(
 
 
 def load_from(file: Any, mapping: Any) -> Any:
-    """`torch.load(file, "cpu", weights_only=True, mmap=True)`, but each storage is a slice of `mapping`."""
+    """Like `torch.load(file, "cpu", weights_only=True, mmap=True)`, with our own `mapping` of the file.
+
+    Each storage in the result is a slice of `mapping`.
+    """
     module = importlib.import_module("torch.serialization")
     with module._open_zipfile_reader(file) as archive:
-        safe = module._weights_only_unpickler
-        return module._load(archive, "cpu", safe, overall_storage=mapping, encoding="utf-8")
+        safe_unpickler = module._weights_only_unpickler
+        return module._load(archive, "cpu", safe_unpickler, overall_storage=mapping, encoding="utf-8")

@@ -1,7 +1,13 @@
-"""Which accelerator is this rank's: for our collectives, for its generators, and for restored tensors.
+"""Decides which accelerator belongs to this rank.
 
-It is chosen once, as the guard resumes. A rank that changed its mind would wait alone for a new NCCL
+We need that for our own collectives, for the device's random generator, and for restored tensors. The obvious
+answer is `torch.cuda.current_device()`. But many scripts never call `set_device`, and only move their model
+to `cuda:N`. So we look at where the tracked tensors are.
+
+The device is chosen once, in `resume()`. A rank that changed its mind later would wait alone for a new NCCL
 communicator. Nothing here imports torch until it is called, or creates a context on a device.
+
+In this file, a `kind` is a type of device, such as "cuda".
 """
 
 from __future__ import annotations
@@ -17,91 +23,135 @@ if TYPE_CHECKING:
     import torch
 
 _own: dict[str, int] = {}
+"""The index of this rank's device, by kind."""
 _for_collectives: dict[str, int] = {}
+"""The same for our collectives. If no tracked tensor is on a device, it is chosen at the first collective."""
 
 
 def choose(tensors: Iterable[torch.Tensor]) -> None:
-    """Take the device that holds most of the tracked `tensors`, unless the script has set another."""
-    held: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    """Choose the device that holds most of the tracked `tensors`.
+
+    If the script has set another device that also holds some of them, that one is chosen.
+    """
+    elements: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for tensor in tensors:
         if tensor.device.index is not None and not tensor.is_cpu:
-            held[tensor.device.type][tensor.device.index] += tensor.numel()
+            elements[tensor.device.type][tensor.device.index] += tensor.numel()
     _own.clear()
     _for_collectives.clear()
-    for kind, sizes in held.items():
-        current = _current(kind)
-        _own[kind] = _for_collectives[kind] = current if current and current in sizes else _largest(sizes)
-    if (present := accelerator()) is not None:
-        _own.setdefault(present, _current(present))
+    for kind, elements_by_index in elements.items():
+        index = _current(kind)
+        # Device 0 is the default, so it does not show that the script has set it.
+        if index == 0 or index not in elements_by_index:
+            index = _fullest(elements_by_index)
+        _own[kind] = index
+        _for_collectives[kind] = index
+    machines_kind = accelerator()
+    if machines_kind is not None:
+        _own.setdefault(machines_kind, _current(machines_kind))
 
 
 def accelerator() -> str | None:
-    """The type of this machine's accelerators, such as "cuda", if it has any."""
+    """Return the kind of this machine's accelerators, or None if it has none."""
     device = current_accelerator()
-    return str(device.type) if device is not None and count(device.type) else None
+    if device is None or not count(device.type):
+        return None
+    return str(device.type)
 
 
 def is_capturing() -> bool:
     """Whether this thread is recording a CUDA graph. Reading a tensor or a generator would then fail."""
     device = current_accelerator()
-    backend = None if device is None else _backend(device.type)
-    if backend is None or not hasattr(backend, "is_current_stream_capturing"):
+    if device is None:
         return False
-    # Asking before the script has used CUDA would start it, which a fork cannot inherit.
+    backend = _backend(device.type)
+    if not hasattr(backend, "is_current_stream_capturing"):
+        return False
+    # Asking before the script has used CUDA would start CUDA, and a forked child could then not use it.
     return bool(backend.is_initialized() and backend.is_current_stream_capturing())
 
 
 def count(kind: str) -> int:
+    """Return how many devices of this kind the process can see."""
     backend = _backend(kind)
-    return len(getattr(backend, "default_generators", ())) or int(backend.device_count())
+    # Once the backend is in use, it has one generator for each device.
+    generators = getattr(backend, "default_generators", ())
+    return len(generators) or int(backend.device_count())
 
 
 def own(kind: str) -> int:
-    """The index of this rank's device. Other devices are stored by their distance from it."""
+    """Return the index of this rank's device."""
     return _own[kind] if kind in _own else _current(kind)
 
 
 def distance(device: torch.device) -> int:
-    return 0 if device.index is None else device.index - own(device.type)
+    """Return the index of `device`, counted from this rank's own device.
+
+    A checkpoint stores this in place of the index, since a rank may have another GPU after a requeue.
+    """
+    if device.index is None:
+        return 0
+    return device.index - own(device.type)
 
 
 def at(kind: str, distance: int = 0) -> torch.device:
-    """Undoes `distance`, in a job whose ranks may have other devices, or fewer, or none."""
+    """Return the device for a stored `distance`.
+
+    If this job has no such device, that is the rank's own device. If it has none of this kind, it is the CPU.
+    """
     import torch
 
     if kind != accelerator():
         return torch.device("cpu")
     index = own(kind) + distance
-    return torch.device(kind, index if 0 <= index < count(kind) else own(kind))
+    if not 0 <= index < count(kind):
+        index = own(kind)
+    return torch.device(kind, index)
 
 
 def is_chosen(kind: str) -> bool:
-    """Whether `for_collectives` has no need to guess."""
+    """Whether `for_collectives` knows its answer, and does not have to guess."""
     return kind in _for_collectives
 
 
 def for_collectives(kind: str) -> int:
-    """If no tracked tensor has told, it goes by what the script has done by our first collective."""
+    """Return the index of the device for our collectives. It stays the same once it has been asked for."""
     if kind not in _for_collectives:
-        used = {index: _backend(kind).memory_allocated(index) for index in range(count(kind))}
-        # A script that never calls set_device leaves every rank on device 0, which NCCL refuses.
-        local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", ""))
-        guess = int(local_rank) if local_rank.isdigit() and int(local_rank) in used else 0
-        _for_collectives[kind] = _current(kind) or (_largest(used) if any(used.values()) else guess)
+        _for_collectives[kind] = _guess_for_collectives(kind)
     return _for_collectives[kind]
 
 
-def _largest(sizes: dict[int, int]) -> int:
-    return max(sorted(sizes), key=sizes.__getitem__)
+def _guess_for_collectives(kind: str) -> int:
+    """Go by what the script has done so far, since no tracked tensor is on a device of this kind."""
+    allocated = {index: _backend(kind).memory_allocated(index) for index in range(count(kind))}
+    current = _current(kind)
+    if current != 0:
+        return current
+    if any(allocated.values()):
+        return _fullest(allocated)
+    # A script that never calls `set_device` leaves every rank on device 0, and NCCL refuses that.
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", ""))
+    if local_rank.isdigit() and int(local_rank) in allocated:
+        return int(local_rank)
+    return 0
+
+
+def _fullest(sizes: dict[int, int]) -> int:
+    """Return the index with the largest size. Of several such indices, return the lowest."""
+    return max(sorted(sizes), key=lambda index: sizes[index])
 
 
 def _current(kind: str) -> int:
-    """0 until the script has used its accelerator. Asking would start CUDA, which a fork cannot inherit."""
+    """Return the index of torch's current device. It is 0 until the script has used its accelerator."""
     backend = _backend(kind)
-    return int(backend.current_device()) if getattr(backend, "is_initialized", lambda: True)() else 0
+    # Asking before that would start CUDA, and a forked child could then not use it.
+    if hasattr(backend, "is_initialized") and not backend.is_initialized():
+        return 0
+    return int(backend.current_device())
 
 
 def _backend(kind: str) -> Any:
+    """Return torch's module for a kind of device, such as `torch.cuda`."""
     import torch
 
     return torch.get_device_module(kind)

@@ -1,7 +1,7 @@
-"""The run's record: `record.jsonl`, one JSON object a line, only ever appended to.
+"""The run's record, `record.jsonl`. It has one JSON object on each line, and is only ever appended to.
 
-Every event has `format`, `event`, `at` (Unix time) and `attempt` (from 0). docs/status.md lists the rest.
-If the user has a file of that name, ours gets a prefix.
+Every event has the keys `format`, `event`, `at` (Unix time) and `attempt` (counted from 0). `docs/status.md`
+lists the other keys. If the user has a file of the same name, ours is `preempt-record.jsonl`.
 """
 
 from __future__ import annotations
@@ -20,11 +20,15 @@ from preempt.errors import PreemptError
 FORMAT = 1
 FILE = "record.jsonl"
 _FIRST_BYTES = b'{"format": 1, "event": "'
+"""Our file begins like this, which tells it from a file of the user's."""
 
 
 def read(run_dir: Path) -> list[dict[str, Any]]:
-    """The run's events, oldest first. A line that a kill cut short is passed over."""
-    return [event for name in (FILE, PREFIX + FILE) for event in _read_file(run_dir / name)]
+    """Return the run's events, oldest first. A line that a kill has cut short is skipped.
+
+    Raises `PreemptError` if the record cannot be read, or was written by a newer release.
+    """
+    return _read_file(run_dir / FILE) + _read_file(run_dir / (PREFIX + FILE))
 
 
 def _read_file(path: Path) -> list[dict[str, Any]]:
@@ -41,7 +45,7 @@ def _read_file(path: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
         if not isinstance(event, dict) or not isinstance(event.get("format"), int):
-            continue
+            continue  # The line is not one of ours.
         if event["format"] > FORMAT:
             raise PreemptError(
                 f"{path} has format {event['format']}, but this preempt reads up to {FORMAT}. "
@@ -52,38 +56,47 @@ def _read_file(path: Path) -> list[dict[str, Any]]:
     return events
 
 
-def _path_to_append(run_dir: Path) -> Path:
-    plain, prefixed = run_dir / FILE, run_dir / (PREFIX + FILE)
-    if prefixed.exists() or plain.is_dir():
-        return prefixed
-    try:
-        with plain.open("rb") as file:
-            first = file.read(len(_FIRST_BYTES))
-    except FileNotFoundError:
-        return plain
-    return plain if _FIRST_BYTES.startswith(first) else prefixed
-
-
 class Record:
-    """Appends one attempt's events."""
+    """Appends the events of one attempt to the record."""
 
     def __init__(self, run_dir: Path, attempt: int) -> None:
         self._dir = run_dir
         self._attempt = attempt
-        self._warned = False
+        self._has_warned = False
 
     def add(self, event: str, **fields: Any) -> None:
-        """Append an event. A full disk costs the line, and must not cost the requeue."""
-        line = json.dumps(
-            {"format": FORMAT, "event": event, "at": time.time(), "attempt": self._attempt, **fields}
-        )
+        """Append an event. If the disk is full we only warn, since an error here would cost the requeue."""
+        entry = {"format": FORMAT, "event": event, "at": time.time(), "attempt": self._attempt, **fields}
+        line = json.dumps(entry).encode() + b"\n"
         try:
-            with _path_to_append(self._dir).open("a+b") as file:
-                size = file.seek(0, os.SEEK_END)
-                torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write(b"\n" * torn + line.encode() + b"\n")
+            _append(_path_to_append(self._dir), line)
         except OSError as error:
-            if not self._warned:
+            if not self._has_warned:
                 path = self._dir / FILE
                 log.warning("%s cannot be written (%s), so the record has gaps", path, error.strerror)
-            self._warned = True
+            self._has_warned = True
+
+
+def _path_to_append(run_dir: Path) -> Path:
+    """Return the record's path. It has the prefix if the plain name is, or once was, taken by the user."""
+    plain = run_dir / FILE
+    prefixed = run_dir / (PREFIX + FILE)
+    if prefixed.exists() or plain.is_dir():
+        return prefixed
+    try:
+        with plain.open("rb") as file:
+            beginning = file.read(len(_FIRST_BYTES))
+    except FileNotFoundError:
+        return plain
+    # A kill may have cut our first line short, so a part of the usual beginning is enough.
+    is_ours = _FIRST_BYTES.startswith(beginning)
+    return plain if is_ours else prefixed
+
+
+def _append(path: Path, line: bytes) -> None:
+    with path.open("a+b") as file:
+        size = file.seek(0, os.SEEK_END)
+        last_line_is_cut_short = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        if last_line_is_cut_short:
+            line = b"\n" + line
+        file.write(line)

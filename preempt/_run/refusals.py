@@ -1,4 +1,9 @@
-"""The errors for a training that has come to the wrong run, or has lost its own."""
+"""The errors for a training that has come to the wrong run, or that has lost its own.
+
+The functions whose names begin with `refuse_` make a check, and raise. The others only build an error or a
+part of its message. In their arguments, `then` is the fingerprint that a run has stored, and `now` is that of
+the present training.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +25,27 @@ from preempt.errors import PreemptError
 
 WAYS_OUT = "Give this training another dir or name. To go on from that run anyway, set on_change='continue'."
 _MAY_BE_A_TIME = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
+_MOST_SHOWN = 3
 
 
 def changes(then: Fingerprint, now: Fingerprint) -> str:
-    found = list(then.identity_changes(now)) or list(then.argument_changes(now))
-    return "; ".join(found[:3]) or "only one of the two is a sweeper's trial"
+    """Describe the first few differences: those of the identity, or else those of the arguments."""
+    differences = list(then.identity_changes(now))
+    if not differences:
+        differences = list(then.argument_changes(now))
+    if not differences:
+        return "only one of the two is a sweeper's trial"
+    return "; ".join(differences[:_MOST_SHOWN])
 
 
 def another_training(
     folder: Path, then: Fingerprint, now: Fingerprint, *, is_interrupted: bool = False
 ) -> PreemptError:
-    """`is_interrupted` if an earlier start of this job has left the run unfinished."""
-    finding = f"{changes(then, now)}.{_hint_of_seed(then, now)}"
+    """Return the error for a training that has come to the run of another one.
+
+    `is_interrupted` says that an earlier start of this job has left that run unfinished.
+    """
+    finding = f"{changes(then, now)}.{_hint_about_seed(then, now)}"
     if not is_interrupted:
         return PreemptError(f"{folder} holds the run of another training: {finding} {WAYS_OUT}")
     return PreemptError(
@@ -41,9 +55,12 @@ def another_training(
     )
 
 
-def _hint_of_seed(then: Fingerprint, now: Fingerprint) -> str:
+def _hint_about_seed(then: Fingerprint, now: Fingerprint) -> str:
+    """Return one more sentence if the data may differ only because the script sets no seed, or else ""."""
     has_other_data = any(change.startswith("the data") for change in then.identity_changes(now))
-    if not has_other_data or SEED in now.identity or then.initial_seed in (None, now.initial_seed):
+    sets_a_seed = SEED in now.identity
+    had_another_seed = then.initial_seed not in (None, now.initial_seed)
+    if not has_other_data or sets_a_seed or not had_another_seed:
         return ""
     return (
         " If the script makes or splits its data with torch's generator and sets no seed, begin it with "
@@ -51,47 +68,68 @@ def _hint_of_seed(then: Fingerprint, now: Fingerprint) -> str:
     )
 
 
-def doubt(one: Path, its_names: set[str], other: Path, other_names: set[str]) -> PreemptError:
-    """The names are those of the context that the training shares with only one of the two runs."""
-    shown, other_shown = (", ".join(sorted(names)[:3]) for names in (its_names, other_names))
+def two_runs_match(one: Path, its_names: set[str], other: Path, other_names: set[str]) -> PreemptError:
+    """Return the error for a training that is equally near to two runs.
+
+    Each set has the names of the values that the training shares with only that run.
+    """
+    shown = ", ".join(sorted(its_names)[:_MOST_SHOWN])
+    other_shown = ", ".join(sorted(other_names)[:_MOST_SHOWN])
     return PreemptError(
         f"this training has {shown} in common with the run in {one}, but {other_shown} with the run in "
-        f"{other}. Give each training a name of its own. With the name of one of these two folders, it goes "
-        "on with that run."
+        f"{other}, so we cannot tell which of them is its own. Give each training a name of its own. If you "
+        "give this one the name of one of these two folders, it goes on with that run."
     )
 
 
-def of_a_siblings_run(run: EarlierRun, training: Fingerprint, job: Job | None, config: Config) -> None:
-    """The jobs of a sweep or an array are meant to differ. Only equal tasks of an array may share a run."""
-    context, sweep, task = RunContext.current(), run.latest.get("sweep") or "", run.latest.get("job") or ""
-    if _are_siblings(context.sweep, sweep, "/"):
+def refuse_a_siblings_run(run: EarlierRun, training: Fingerprint, job: Job | None, config: Config) -> None:
+    """Raise if `run` belongs to another job of the same sweep, or to another task of the same job array.
+
+    The jobs of a sweep are meant to differ. The tasks of an array may share a run if their arguments are
+    equal.
+    """
+    context = RunContext.current()
+    runs_sweep_job = run.latest.get("sweep") or ""
+    if _are_siblings(context.sweep, runs_sweep_job, "/"):
         raise PreemptError(
-            f"{run.dir} holds the run of job {run_dir.number_in_sweep(sweep)} of this sweep, and this job "
-            "would go on from its weights. Put the swept values in dir, or set it in the config as "
+            f"{run.dir} holds the run of job {run_dir.number_in_sweep(runs_sweep_job)} of this sweep, and "
+            "this job would go on from its weights. Put the swept values in dir, or set it in the config as "
             "preempt.dir, which gives each job a subfolder."
         )
     if job is None or context.link or config.on_change == "continue":
         return
-    change = next(run.fingerprint.argument_changes(training), None)
-    if _are_siblings(job.id, task, "_") and change and run.holds_work:
+    runs_task = run.latest.get("job") or ""
+    if not _are_siblings(job.id, runs_task, "_") or not run.holds_work:
+        return
+    differences = list(run.fingerprint.argument_changes(training))
+    if differences:
         raise PreemptError(
-            f"{run.dir} holds the run of array task {task}, and {change}. Put $SLURM_ARRAY_TASK_ID in dir. "
-            "If the tasks are meant to continue one training, set chain=true."
+            f"{run.dir} holds the run of array task {runs_task}, and {differences[0]}. Put "
+            "$SLURM_ARRAY_TASK_ID in dir. If the tasks are meant to continue one training, set chain=true."
         )
 
 
 def _are_siblings(one: str, other: str, separator: str) -> bool:
-    return bool(one) and one != other and one.partition(separator)[0] == other.partition(separator)[0]
+    """Whether two ids differ only after the separator, as the array tasks "812_1" and "812_2" do."""
+    if not one or one == other:
+        return False
+    return one.partition(separator)[0] == other.partition(separator)[0]
 
 
-def of_lost_runs(
+def refuse_to_lose_a_run(
     where: RunDir, series: Collection[Path], history: JobHistory, start: Start, config: Config
 ) -> None:
-    """A requeued job is about to begin a new run. It must not have lost one that is outside the `series`."""
+    """Raise if a requeued job is about to begin a new run in `where`, because it has lost an unfinished one.
+
+    The runs in the folders of `series` have been compared with the training already, so they are left out.
+    """
     for note in history.unfinished_runs.values():
+        if note.dir in series or not note.holds_work:
+            continue
         # A script may remove the folder of a training that it has given up.
-        is_wanted = note.script == run_dir.script() and not (config.abandon_unfinished or note.failed)
-        if note.dir in series or not note.holds_work or not (is_wanted or note.dir == where.dir):
+        may_be_given_up = config.abandon_unfinished or note.failed
+        should_go_on = note.script == run_dir.script() and not may_be_given_up
+        if not should_go_on and note.dir != where.dir:
             continue
         run = EarlierRun.read(note.dir)
         if run is None:
@@ -100,11 +138,12 @@ def of_lost_runs(
                 "folder may be on a node's own disk, on a file system that is not mounted, or moved. Put it "
                 "back, or set dir to a folder that all nodes share. To start over, submit a new job."
             )
-        if run.waits_for(start) and not run.fingerprint.trial:
-            _of_a_new_name(where, run.dir)
+        if run.was_interrupted_before(start) and not run.fingerprint.trial:
+            _refuse_a_changing_name(where, run.dir)
 
 
-def _of_a_new_name(where: RunDir, interrupted: Path) -> None:
+def _refuse_a_changing_name(where: RunDir, interrupted: Path) -> None:
+    """Raise if the new folder `where` seems to be the `interrupted` one, under a name that has changed."""
     finding = f"this job was requeued, but its run {where.dir} is new, while {interrupted} is unfinished."
     if where.in_job_folder:
         if interrupted.parent == where.dir.parent:
@@ -113,10 +152,12 @@ def _of_a_new_name(where: RunDir, interrupted: Path) -> None:
                 f"fixed name, such as PREEMPT_NAME={interrupted.name} to go on with that run. If the job is "
                 "meant to begin other trainings, set abandon_unfinished=true."
             )
-    elif any(map(_MAY_BE_A_TIME.search, set(where.dir.parts) - set(interrupted.parts))):
+        return
+    new_parts = set(where.dir.parts) - set(interrupted.parts)
+    if any(_MAY_BE_A_TIME.search(part) for part in new_parts):
         raise PreemptError(
             f"{finding} Its dir seems to have the time in it, and it would train from zero. "
             "Leave dir unset, or give it a fixed one, such as that run's to go on with it."
         )
-    else:  # The job may only be taking its trainings in another order.
-        log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)
+    # The job may only be taking its trainings in another order, so this is no error.
+    log.warning("%s If they are one training, it now starts from zero: give it a fixed dir.", finding)

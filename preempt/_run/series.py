@@ -1,12 +1,21 @@
-"""Which run belongs to a training: the one place where fingerprints decide about folders.
+"""Decides which run belongs to a training. This is the one place where fingerprints decide about folders.
 
-A series is the runs that a training could mean. In the job's folder, these are all unnamed runs of its
-script. In the user's `dir`, they are that folder and the numbered ones that later trainings were given. The
-order of the trainings suggests one folder, the *position*. That is only a guess, since a script may skip what
-it has done, and a sweeper may pick other trials.
+A script may run several trainings, such as one for each fold. After a requeue it starts from its top again,
+and each training has to find its own run. The options and the order of the trainings *suggest* one folder.
+But that is only a guess, since a script may skip what it has done, and a sweeper may pick other trials.
 
-So a training takes the run with an equal identity and the nearest context. If there is none, it gets a new
-folder, unless it would then leave an interrupted run of its job behind.
+So we look at the whole *series*, which is all the runs that the training could mean. In the job's folder,
+these are the unnamed runs of the same script. In the user's `dir`, they are that folder and the numbered
+folders that later trainings were given. `Series.choose` then goes through these steps:
+
+1. It leaves out the runs that an earlier training of this start has taken. The rest are the *candidates*.
+2. It keeps the candidates whose fingerprint matches the training.
+3. If there are several, it takes the one with the nearest context.
+4. If there is none, the training gets a new folder. But it is refused if it would leave an interrupted run of
+   its job behind, or if the user has pointed it at the run of another training.
+
+Two methods of `Start` come up often. `start.follows(run.start)` means that the run is from an earlier start
+of this same job. `start.includes(run.start)` means that it is from the present start.
 """
 
 from __future__ import annotations
@@ -34,249 +43,346 @@ from preempt.config import Config
 from preempt.errors import PreemptError
 
 _finished_runs: dict[tuple[Start, str], EarlierRun] = {}
-"""A job with many trainings would else read each of their folders for each training."""
+"""A cache. Without it, a job with many trainings would read all of their folders for each training."""
 
 
 def forget(folder: Path, job: Job | None) -> None:
-    """The run in this folder is about to change."""
+    """Drop a run from the cache, because it is about to change."""
     _finished_runs.pop((run_dir.this_start(job), os.path.abspath(folder)), None)
 
 
 def foresee(config: Config, job: Job | None) -> Path | None:
-    """The likely folder of a program's first training, before anything but its command line is known."""
-    position = run_dir.locate(config, job, run_dir.derived_name(f"{RunContext.current().scope}0"))
-    if position is None:
+    """Return the likely folder of a program's first training, when only its command line is known yet.
+
+    The result is None if the folder will get a random name.
+    """
+    first_name = run_dir.derived_name(f"{RunContext.current().scope}0")
+    suggested = run_dir.locate(config, job, first_name)
+    if suggested is None:
         return None
-    if position.dir.exists():
-        return position.dir
+    if suggested.dir.exists():
+        return suggested.dir
     training = Fingerprint(arguments=texts.of_command_line(sys.argv[1:]), ranks=1)
-    return Series(position, config, job).guess(training).dir
+    return Series(suggested, config, job).guess(training).dir
 
 
 class Series:
-    """The runs as they were when this object was made."""
+    """The runs that a training could mean, as they were when this object was made."""
 
-    def __init__(self, position: RunDir, config: Config, job: Job | None) -> None:
-        self._position, self._config, self._job = position, config, job
+    def __init__(self, suggested: RunDir, config: Config, job: Job | None) -> None:
+        self._suggested = suggested
+        self._config = config
+        self._job = job
         self._start = run_dir.this_start(job)
-        self._all = sorted(filter(None, map(self._read, self._folders())), key=lambda run: run.began_at)
-        self._runs = [run for run in self._all if self._is_on_offer(run)]
-        self._waiting = [run for run in self._runs if run.waits_for(self._start)]
-        """The runs that an earlier start of this job has left unfinished."""
-        self.remark = ""
-        """Why `choose` has passed over the run at the position, if it has."""
-
-    def is_certain(self, guess: RunDir, *, is_a_trial: bool) -> bool:
-        """Whether no fingerprint can lead away from `guess`: there is no run, or one that must be taken."""
-        if not self._runs:
-            return True
-        may_leave = is_a_trial or self._config.abandon_unfinished
-        return (
-            self._runs == self._waiting and [run.dir for run in self._runs] == [guess.dir] and not may_leave
-        )
+        self._is_one_fixed_folder = suggested.stem is None
+        """Whether the user has named one run, so that no other folder can take its place."""
+        self._all = self._read_runs()
+        """All runs of the series, oldest first."""
+        self._candidates = [run for run in self._all if self._is_a_candidate(run)]
+        self._interrupted = [run for run in self._candidates if run.was_interrupted_before(self._start)]
+        """The candidates that an earlier start of this job has left unfinished."""
+        self.why_passed_over = ""
+        """Why `choose` has not taken the run in the suggested folder, if it has begun a new one instead."""
 
     def choose(self, training: Fingerprint) -> RunDir:
-        """The folder for the training with this fingerprint. Raises if no folder would be right."""
-        run = self._nearest(training, [run for run in self._runs if self._may_take(run, training)])
+        """Return the folder for the training with this fingerprint. Raise `PreemptError` if none fits."""
+        matches = [run for run in self._candidates if self._matches(run, training)]
+        run = self._nearest(training, matches)
         if run is None:
-            return self._at(self._without_a_match(training))
-        if run.is_finished:  # Another of the job's processes may have taken it since we read it.
-            forget(run.dir, self._job)
-            now = self._read(run.dir)
-            if now is None or not self._is_on_offer(now):
-                self._runs.remove(run)
-                return self.choose(training)
-        refusals.of_a_siblings_run(run, training, self._job, self._config)
-        return self._at(run.dir)
+            return self._as_run_dir(self._folder_without_a_match(training))
+        if run.is_finished and not self._is_still_a_candidate(run):
+            self._candidates.remove(run)
+            return self.choose(training)
+        refusals.refuse_a_siblings_run(run, training, self._job, self._config)
+        return self._as_run_dir(run.dir)
 
     def guess(self, training: Fingerprint) -> RunDir:
-        """As `choose`, for a training of which only the context is known yet."""
+        """Like `choose`, for a training of which only the context is known yet. This never refuses."""
         try:
             return self.choose(training)
-        except PreemptError:  # Its identity may settle it.
-            return self._position
+        except PreemptError:
+            return self._suggested  # The training's identity may still settle the question.
 
-    def job_waits(self) -> bool:
-        """Whether the job has an interrupted run, in this series or elsewhere."""
-        return bool(self._waiting) or self._waits_elsewhere
+    def is_certain(self, guess: RunDir, *, is_a_trial: bool) -> bool:
+        """Whether `choose` will return `guess` or refuse, whatever the training's fingerprint is.
+
+        That is so if there is no candidate, or if the only one is an interrupted run that has to go on.
+        """
+        if not self._candidates:
+            return True
+        if is_a_trial or self._config.abandon_unfinished:
+            return False
+        guess_is_the_only_candidate = [run.dir for run in self._candidates] == [guess.dir]
+        return guess_is_the_only_candidate and self._candidates == self._interrupted
+
+    def refuse_to_start_over(self, where: RunDir) -> None:
+        """Raise `PreemptError` if a requeued job has lost its run, and would begin a new one in `where`."""
+        known_folders = {run.dir for run in self._all}
+        is_requeued = run_dir.restart_number(self._job) > 0
+        if is_requeued and where.dir not in known_folders:
+            refusals.refuse_to_lose_a_run(where, known_folders, self._history(), self._start, self._config)
+
+    def job_has_interrupted_run(self) -> bool:
+        """Whether an earlier start of the job has left a run unfinished, in this series or elsewhere."""
+        return bool(self._interrupted) or self._journal_has_interrupted_run
 
     @functools.cached_property
-    def _waits_elsewhere(self) -> bool:
-        runs = (EarlierRun.read(note.dir) for note in self._history().unfinished_runs.values())
-        return any(run is not None and run.waits_for(self._start) for run in runs)
+    def _journal_has_interrupted_run(self) -> bool:
+        for note in self._history().unfinished_runs.values():
+            run = EarlierRun.read(note.dir)
+            if run is not None and run.was_interrupted_before(self._start):
+                return True
+        return False
 
     def twin_of(self, training: Fingerprint) -> Path | None:
-        """A run of this start that a later start could not tell from this training."""
+        """Return a finished run of this start that a later start could not tell from `training`, if any."""
         for run in self._all:
-            then = run.fingerprint
-            is_of_this_start = self._start.includes(run.start) and run not in self._runs
-            if not (run.is_finished and then.ranks and is_of_this_start):
+            is_of_an_earlier_training = self._start.includes(run.start) and run not in self._candidates
+            if not (is_of_an_earlier_training and run.is_finished and run.fingerprint.ranks):
                 continue
-            differences = itertools.chain(then.argument_changes(training), then.identity_changes(training))
-            if any(differences) or then.has_other_variables(training) or then.has_loaded_weights(training):
-                continue
-            return run.dir
+            if not _can_be_told_apart(run.fingerprint, training):
+                return run.dir
         return None
 
     # Which runs there are.
 
-    def _folders(self) -> Iterator[Path]:
-        position = self._position
-        yield position.dir
-        if position.stem is not None and position.stem.parent.is_dir():
-            home = position.stem.parent
-            names = filter(re.compile(position.pattern).fullmatch, os.listdir(home))
-            others = {position.first or position.dir, *(home / name for name in names)}
-            yield from others - {position.dir}
-        if not position.is_derived and not self._start.is_first and not position.dir.exists():
-            yield from self._under_an_earlier_name()
+    def _read_runs(self) -> list[EarlierRun]:
+        runs = [run for run in map(self._read_run, self._folders()) if run is not None]
+        return sorted(runs, key=lambda run: run.began_at)
 
-    def _under_an_earlier_name(self) -> list[Path]:
-        """The job's runs whose path differs from this one only in a date, a node's name or the like."""
-        names = steady.earlier_names_of(str(self._position.dir))
-        if names is None:
+    def _folders(self) -> Iterator[Path]:
+        """Yield the folders that may hold a run of the series."""
+        suggested = self._suggested
+        yield suggested.dir
+        if suggested.stem is not None and suggested.stem.parent.is_dir():
+            parent = suggested.stem.parent
+            pattern = re.compile(suggested.pattern)
+            others = {suggested.first or suggested.dir}
+            others.update(parent / name for name in os.listdir(parent) if pattern.fullmatch(name))
+            yield from others - {suggested.dir}
+        if suggested.is_derived or self._start.is_first:
+            return
+        if not suggested.dir.exists():
+            yield from self._folders_under_an_earlier_name()
+
+    def _folders_under_an_earlier_name(self) -> list[Path]:
+        """Return the job's runs whose path differs from the suggested one only in a date or the like."""
+        earlier_names = steady.earlier_names_of(str(self._suggested.dir))
+        if earlier_names is None:
             return []
-        folders = self._history().all_runs - {str(self._position.dir)}
-        return [Path(folder) for folder in folders if names.fullmatch(steady.part_of(folder))]
+        folders = self._history().all_runs - {str(self._suggested.dir)}
+        return [Path(folder) for folder in folders if earlier_names.fullmatch(steady.part_of(folder))]
 
     def _history(self) -> JobHistory:
         return fold(Journal(self._job).read())
 
-    def _read(self, folder: Path) -> EarlierRun | None:
+    def _read_run(self, folder: Path) -> EarlierRun | None:
         key = self._start, os.path.abspath(folder)
         run = _finished_runs.get(key) or EarlierRun.read(folder)
-        if run is not None and run.is_finished and folder != self._position.dir:
+        if run is None:
+            return None
+        if run.is_finished and folder != self._suggested.dir:
             _finished_runs[key] = run
         return run
 
-    def _is_on_offer(self, run: EarlierRun) -> bool:
-        """Whether the run may still be meant, since no earlier training of this start has taken it."""
-        position = self._position
-        if run.dir == position.dir:  # This start may run a command again that has failed.
-            return not position.is_derived or self._start.follows(run.start) or not run.is_finished
-        if not run.fingerprint.ranks:
-            return self._goes_by_order(run)
-        is_in_the_users_dir = position.stem is not None and run.dir.parent == position.stem.parent
-        if position.is_derived or not (is_in_the_users_dir or run.dir == position.first):
-            return self._start.follows(run.start)
-        has_the_users_name = run.dir != position.first and not run.is_numbered
-        if has_the_users_name:  # It may be this folder under an earlier name.
-            return self._start.follows(run.start) and not re.fullmatch(position.pattern, run.dir.name)
-        return not self._is_of_this_process(run)
+    # Step 1: which of them are candidates.
 
-    def _goes_by_order(self, run: EarlierRun) -> bool:
-        """The same for a run that has no fingerprint, and is not at the position."""
-        has_identity = bool(run.fingerprint.identity)
-        return run.waits_for(self._start) and (has_identity or not self._position.dir.exists())
+    def _is_a_candidate(self, run: EarlierRun) -> bool:
+        """Whether the training could mean this run, as no earlier training of this start has taken it."""
+        suggested = self._suggested
+        is_from_an_earlier_start = self._start.follows(run.start)
+        if run.dir == suggested.dir:
+            if not suggested.is_derived or is_from_an_earlier_start:
+                return True
+            return not run.is_finished  # This start may be running a command again that has failed.
+        if not run.fingerprint.ranks:
+            return self._is_a_candidate_without_fingerprint(run)
+        if suggested.is_derived:
+            return is_from_an_earlier_start
+
+        # The user has given a `dir` or a `name`.
+        if run.dir == suggested.first:
+            return not self._is_of_this_process(run)
+        is_among_the_numbered = suggested.stem is not None and run.dir.parent == suggested.stem.parent
+        if not is_among_the_numbered:
+            return is_from_an_earlier_start
+        if run.is_numbered:
+            return not self._is_of_this_process(run)
+        # The user has named this run. It may be the suggested folder under an earlier name. But if its name
+        # only looks like one of our numbered folders, it is the run of another training.
+        return is_from_an_earlier_start and not re.fullmatch(suggested.pattern, run.dir.name)
+
+    def _is_a_candidate_without_fingerprint(self, run: EarlierRun) -> bool:
+        """Decide for a run that has no full fingerprint, and that is not in the suggested folder."""
+        if not run.was_interrupted_before(self._start):
+            return False
+        # If it has no identity to compare either, we go by the order for as long as that leads to a folder.
+        return bool(run.fingerprint.identity) or not self._suggested.dir.exists()
+
+    def _is_still_a_candidate(self, run: EarlierRun) -> bool:
+        """Read a finished run again, since another of the job's processes may have taken it meanwhile."""
+        forget(run.dir, self._job)
+        fresh = self._read_run(run.dir)
+        return fresh is not None and self._is_a_candidate(fresh)
 
     def _is_of_this_process(self, run: EarlierRun) -> bool:
+        """Whether an earlier training of this very program has opened the run."""
         return bool(run.latest["at"] >= run_dir.first_guard_at())
 
-    # Which one is meant.
+    def _is_the_only_run_and_interrupted(self, run: EarlierRun) -> bool:
+        return self._all == [run] and self._interrupted == [run]
 
-    def _may_take(self, run: EarlierRun, training: Fingerprint) -> bool:
-        then = run.fingerprint
-        if self._position.stem is not None and bool(then.trial) != bool(training.trial):
-            # Release 0.1 did not note for which trial a run was.
-            return not (then.ranks or then.trial) and self._all == self._waiting == [run]
-        if any(then.identity_changes(training)):
+    # Step 2: which candidates match.
+
+    def _matches(self, run: EarlierRun, training: Fingerprint) -> bool:
+        stored = run.fingerprint
+        only_one_is_a_trial = bool(stored.trial) != bool(training.trial)
+        if only_one_is_a_trial and not self._is_one_fixed_folder:
+            # Release 0.1 did not note for which trial a run was. So a trial may take a run that has no
+            # fingerprint at all, if nothing else could be meant.
+            has_a_fingerprint = bool(stored.ranks or stored.trial)
+            return not has_a_fingerprint and self._is_the_only_run_and_interrupted(run)
+        if any(stored.identity_changes(training)):
             return False
-        if self._start.follows(run.start) and then.has_other_hyperparameters(training):
+        if self._start.follows(run.start) and stored.has_other_hyperparameters(training):
             return False
-        # Several commands with one `dir` go on with one run, so there only the script can begin another.
-        is_in_a_dir = not self._position.is_derived and run.dir == self._position.dir
-        changes = then.argument_changes(training, only_the_scripts=is_in_a_dir)
-        return not (any(changes) and self._needs_equal_arguments(run))
+        # Several commands with one `dir` go on with one run. So in that folder, only an argument that the
+        # script itself has changed can mean that it begins another training.
+        is_the_users_folder = not self._suggested.is_derived and run.dir == self._suggested.dir
+        if not any(stored.argument_changes(training, only_the_scripts=is_the_users_folder)):
+            return True
+        return not self._needs_equal_arguments(run)
 
     def _needs_equal_arguments(self, run: EarlierRun) -> bool:
-        """Whether the training could be one that the job has never begun.
-
-        While an interrupted run waits, the script has yet to come back to it, and begins nothing new.
-        """
-        if self._position.stem is None and run.dir == self._position.dir:  # The user has named this very run.
+        """Whether other arguments mean another training, and not this run's training with new settings."""
+        if self._is_one_fixed_folder and run.dir == self._suggested.dir:
             return False
         if self._start.follows(run.start):
-            return self._config.abandon_unfinished or not self.job_waits()
-        # A new job may change the arguments of its trainings, but it comes to them in the same order.
-        later_runs = (other for other in self._all if other.began_at > run.began_at)
-        return self._position.is_derived or any(map(self._is_of_this_process, later_runs))
+            # While the job has an interrupted run, its script has yet to come back to that run. Until then it
+            # only repeats its trainings, and begins no new one.
+            return self._config.abandon_unfinished or not self.job_has_interrupted_run()
+        if self._suggested.is_derived:
+            return True
+        # A new job may change the arguments of its trainings, but it comes to them in the same order. So this
+        # is another training if the program has already opened a later run.
+        later_runs = [other for other in self._all if other.began_at > run.began_at]
+        return any(self._is_of_this_process(other) for other in later_runs)
 
-    def _nearest(self, training: Fingerprint, runs: list[EarlierRun]) -> EarlierRun | None:
-        if len(runs) < 2:
-            return next(iter(runs), None)
-        in_common = training.context_in_common(run.fingerprint for run in runs)
-        most = max(map(len, in_common))
-        nearest = [(run, names) for run, names in zip(runs, in_common, strict=True) if len(names) == most]
-        first, its_names = nearest[0]
-        for other, names in nearest[1:]:
-            if names != its_names:
-                raise refusals.doubt(first.dir, its_names - names, other.dir, names - its_names)
-            differences = first.fingerprint.argument_changes
-            if any(differences(other.fingerprint)) and any(differences(training)):
-                return None  # These runs differ in an argument, and this training has a third value.
+    # Step 3: which match is nearest.
 
-        def doubts(run: EarlierRun) -> tuple[bool, bool]:
-            return run.fingerprint.has_loaded_weights(training), run.dir != self._position.dir
+    def _nearest(self, training: Fingerprint, matches: list[EarlierRun]) -> EarlierRun | None:
+        """Return the match that shares the most values of its context with the training.
 
-        return min((run for run, _ in nearest), key=doubts)
+        The result is None if the training is a new one. This raises if two matches are equally likely.
+        """
+        if not matches:
+            return None
+        if len(matches) == 1:
+            return matches[0]
+        in_common = training.context_in_common(run.fingerprint for run in matches)
+        shared = dict(zip(matches, in_common, strict=True))
+        most = max(len(names) for names in in_common)
+        nearest = [run for run in matches if len(shared[run]) == most]
 
-    def _without_a_match(self, training: Fingerprint) -> Path:
-        here = next((run for run in self._runs if run.dir == self._position.dir), None)
-        for run in self._waiting:
+        first = nearest[0]
+        for other in nearest[1:]:
+            if shared[other] != shared[first]:
+                raise refusals.two_runs_match(
+                    first.dir, shared[first] - shared[other], other.dir, shared[other] - shared[first]
+                )
+            runs_differ = any(first.fingerprint.argument_changes(other.fingerprint))
+            if runs_differ and any(first.fingerprint.argument_changes(training)):
+                return None  # The two runs differ in an argument, and this training has a third value.
+
+        def tie_breaker(run: EarlierRun) -> tuple[bool, bool]:
+            """Prefer a run with the same initial weights, and then the run in the suggested folder."""
+            return run.fingerprint.has_loaded_weights(training), run.dir != self._suggested.dir
+
+        return min(nearest, key=tie_breaker)
+
+    # Step 4: what to do if nothing matches.
+
+    def _folder_without_a_match(self, training: Fingerprint) -> Path:
+        for run in self._interrupted:
             if run.holds_work and self._must_go_on(run, training):
                 return self._take_or_refuse(run, training)
-        if here is not None and not self._position.is_derived:
-            is_over_for_this_job = here.is_finished and self._start.follows(here.start)
-            if not (here.holds_work or is_over_for_this_job):
-                return here.dir
-        if here is not None and not self._may_pass_over(here, training):
-            return self._take_or_refuse(here, training)
-        if here is not None:
-            self.remark = (
-                f"{here.dir} holds another training ({refusals.changes(here.fingerprint, training)})"
-            )
-        used = {run.dir for run in self._all}
-        folders = itertools.chain([self._position.dir], self._position.in_order())
-        return next(folder for folder in folders if folder not in used)
+
+        occupant = self._candidate_in_suggested_folder()
+        if occupant is not None:
+            if self._may_reuse(occupant):
+                return occupant.dir
+            if not self._may_pass_over(occupant, training):
+                return self._take_or_refuse(occupant, training)
+            changes = refusals.changes(occupant.fingerprint, training)
+            self.why_passed_over = f"{occupant.dir} holds another training ({changes})"
+        return self._first_free_folder()
 
     def _must_go_on(self, run: EarlierRun, training: Fingerprint) -> bool:
         """Whether the job would lose this interrupted run if the training began a new one."""
         if self._config.abandon_unfinished:
             return False
-        if not training.trial:
-            return not run.fingerprint.trial
         parameters = run.fingerprint.trial
+        if not training.trial:
+            return not parameters
+        # A sweeper may pick any trial. An interrupted one has to go on only if it is picked again.
         return bool(parameters) and not any(Fingerprint(parameters).identity_changes(training))
 
-    def _may_pass_over(self, run: EarlierRun, training: Fingerprint) -> bool:
-        """Whether the training may begin beside the run at its position."""
-        if self._position.is_derived or training.trial:
-            return self._position.stem is not None
-        is_ours = self._start.follows(run.start) or any(map(self._is_of_this_process, self._all))
-        return is_ours and self._position.stem is not None and self._config.on_change != "continue"
+    def _candidate_in_suggested_folder(self) -> EarlierRun | None:
+        for run in self._candidates:
+            if run.dir == self._suggested.dir:
+                return run
+        return None
+
+    def _may_reuse(self, occupant: EarlierRun) -> bool:
+        """Whether the run in the user's folder has nothing to lose, so that any training may have it."""
+        if self._suggested.is_derived or occupant.holds_work:
+            return False
+        was_finished_by_this_job = occupant.is_finished and self._start.follows(occupant.start)
+        return not was_finished_by_this_job
+
+    def _may_pass_over(self, occupant: EarlierRun, training: Fingerprint) -> bool:
+        """Whether the training may begin a new run beside the one in the suggested folder."""
+        if self._is_one_fixed_folder:
+            return False
+        if self._suggested.is_derived or training.trial:
+            return True
+        if self._config.on_change == "continue":
+            return False
+        # In the user's `dir`, only a later training of the same job or program gets a numbered folder.
+        return self._start.follows(occupant.start) or any(self._is_of_this_process(run) for run in self._all)
 
     def _take_or_refuse(self, run: EarlierRun, training: Fingerprint) -> Path:
-        then = run.fingerprint
-        found = list(then.identity_changes(training))
-        # A model that does not fit is refused when it is loaded, with the names of its tensors.
-        is_left_to_loading = bool(found) and all(each.startswith(SIZE) for each in found)
-        # A helper that we cannot see may draw a new seed on each start.
-        has_drawn_its_seed = (
-            self._all == self._waiting == [run]
-            and bool(found)
-            and all(each.startswith(SEED) for each in found)
-            and not any(then.argument_changes(training))
-        )
-        if is_left_to_loading or has_drawn_its_seed or self._config.on_change == "continue":
+        """Raise because the training has come to a run that it does not match, unless there is an excuse."""
+        stored = run.fingerprint
+        if self._config.on_change == "continue":
             return run.dir
-        raise refusals.another_training(run.dir, then, training, is_interrupted=run in self._waiting)
+        changes = list(stored.identity_changes(training))
+        # A model that does not fit is refused when it is loaded, and that error names its tensors.
+        if _are_all_about(SIZE, changes):
+            return run.dir
+        # A function that we cannot see into may draw a new seed on each start.
+        only_the_seed_differs = _are_all_about(SEED, changes) and not any(stored.argument_changes(training))
+        if only_the_seed_differs and self._is_the_only_run_and_interrupted(run):
+            return run.dir
+        raise refusals.another_training(run.dir, stored, training, is_interrupted=run in self._interrupted)
 
-    def _at(self, folder: Path) -> RunDir:
-        if folder == self._position.dir:
-            return self._position
-        return dataclasses.replace(self._position, dir=folder, resume_with=str(folder))
+    def _first_free_folder(self) -> Path:
+        used = {run.dir for run in self._all}
+        folders = itertools.chain([self._suggested.dir], self._suggested.in_order())
+        return next(folder for folder in folders if folder not in used)
 
-    def refuse_to_start_over(self, where: RunDir) -> None:
-        known = {run.dir for run in self._all}
-        if run_dir.restart_number(self._job) and where.dir not in known:
-            refusals.of_lost_runs(where, known, self._history(), self._start, self._config)
+    def _as_run_dir(self, folder: Path) -> RunDir:
+        if folder == self._suggested.dir:
+            return self._suggested
+        return dataclasses.replace(self._suggested, dir=folder, resume_with=str(folder))
+
+
+def _can_be_told_apart(stored: Fingerprint, training: Fingerprint) -> bool:
+    if any(stored.argument_changes(training)) or any(stored.identity_changes(training)):
+        return True
+    return stored.has_other_variables(training) or stored.has_loaded_weights(training)
+
+
+def _are_all_about(name: str, changes: list[str]) -> bool:
+    """Whether there are changes, and the phrase of each begins with `name`."""
+    return bool(changes) and all(change.startswith(name) for change in changes)

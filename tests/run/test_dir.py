@@ -15,6 +15,7 @@ from preempt._job.state.journal import Journal
 from preempt._run import history
 from preempt.config import given
 from tests.run.starts import train
+from tests.support.docs import python_blocks
 
 pytestmark = pytest.mark.usefixtures("starts")
 
@@ -199,3 +200,15 @@ def test_a_new_job_that_skips_its_finished_folds_goes_on_with_the_others(starts)
             for seed in range(len(done), 3):
                 done.append(train(seed, dir="run", stop_at=3 if seed == 1 else None)[1])
     assert done == [0, 3, 0]
+
+
+def test_the_manuals_script_makes_three_runs_and_refuses_another_learning_rate(sandbox):
+    (code,) = python_blocks("docs/runs.md")
+    script = sandbox.folder / "train.py"
+    script.write_text(code)
+    first = sandbox.python(script)
+    assert first.wait() == 0, first.output
+    assert sorted(os.listdir(sandbox.folder / "runs/demo")) == ["seed-0", "seed-1", "seed-2"]
+    script.write_text(code.replace("lr=0.01", "lr=0.02"))
+    second = sandbox.python(script)
+    assert second.wait() == 1 and "lr was 0.01 and is 0.02 now" in second.output, second.output

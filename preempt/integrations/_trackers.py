@@ -1,4 +1,8 @@
-"""What the adapters for W&B and MLflow share: the id of the tracker's run, and bounded waits."""
+"""What the adapters for W&B and MLflow share.
+
+Both keep the id of the tracker's run in the run's folder, so that the next attempt logs to the same one. And
+both must never wait long for a tracker that is down, because a job that is told to stop has little time left.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +24,21 @@ def _id_file(tracker: str) -> OwnJson:
 
 
 def stored_id(folder: Path, tracker: str) -> str | None:
-    """The id that the run in `folder` has in a tracker."""
-    found = _id_file(tracker).read(folder)
-    return str(found["tracker_run_id"]) if found else None
+    """Return the id that the run in `folder` has in `tracker` ("wandb" or "mlflow"), if it has one."""
+    data = _id_file(tracker).read(folder)
+    return str(data["tracker_run_id"]) if data else None
 
 
 def store_id(folder: Path, tracker: str, run_id: str) -> None:
-    with contextlib.suppress(OSError):  # A full disk is reported by the next save.
+    with contextlib.suppress(OSError):  # If the disk is full, the next save reports that.
         _id_file(tracker).write(folder, {"tracker_run_id": run_id})
 
 
 def call_on_a_thread(work: Callable[[], Any]) -> Future[Any]:
-    """Start a call that may never return. Python would wait for an executor's thread as it exits."""
+    """Start a call that may never return, and return its future.
+
+    A `ThreadPoolExecutor` would not do, since Python waits for its threads as it exits.
+    """
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -45,7 +52,10 @@ def call_on_a_thread(work: Callable[[], Any]) -> Future[Any]:
 
 
 def wait_for_tracker(attempt: Attempt, is_done: Callable[[], bool], patience_s: float) -> bool:
-    """Wait for a tracker, and return whether it is done. A job that is told to stop waits only briefly."""
+    """Wait up to `patience_s` for `is_done()`, and return whether it has become true.
+
+    Once the job is told to stop, the wait is cut to `waits.tracker_s`.
+    """
     began = time.monotonic()
     while not is_done():
         if attempt.has_notice:

@@ -21,6 +21,7 @@ import torch
 
 import preempt
 from tests.support import internals, mlflow_server
+from tests.support.docs import python_blocks
 from tests.support.jobs import recorded
 from tests.support.mlflow_server import MlflowProxy, set_network
 from tests.support.processes import Sandbox, calling, free_port, wait_for
@@ -233,6 +234,17 @@ def test_one_run_has_each_step_once_after_a_stop_and_a_kill(trackers, kind):
     assert wandb_steps(trackers, kind) == TEN
     assert trackers.wandb.run().values("_step") == list(range(len(trackers.wandb.run().rows)))
     assert (trackers.sandbox.folder / "run/preempt-mlflow-rows.jsonl").stat().st_mode & 0o077 == 0
+
+
+def run_the_manuals_block(number):
+    exec(python_blocks("docs/trackers.md")[number], {})
+
+
+def test_the_manuals_examples_log_each_step(trackers):
+    trackers.attempt(run_the_manuals_block, 0, code=0)
+    assert trackers.wandb.run().values("_step") == TEN
+    trackers.attempt(run_the_manuals_block, 1, code=0)
+    assert (trackers.mlflow.steps("loss"), trackers.mlflow.status()) == (TEN, "FINISHED")
 
 
 def with_no_blocks(plan):

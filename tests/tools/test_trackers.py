@@ -23,7 +23,7 @@ def run_the_manuals_script(step, signum, flushed):
         print("id", guard.run_id)
 
     preempt.Guard.step = disturbed_step
-    exec(python_blocks("docs/trackers.md")[0], names)
+    exec(python_blocks("docs/trackers.md")[-1], names)
 
 
 def curve(folder):

@@ -1,6 +1,9 @@
-"""What the signals mean to a job, and what a process does with them before and after its guard.
+"""What each signal means to a job, and what a process does with signals before and after its guard.
 
-Guards, supervisors and adapters all use this.
+A signal that arrives while no guard is open is *deferred*: the process keeps it, and its next guard acts on
+it. After a requeue, Slurm sends a SIGTERM that must not replace the exit code, so that one is *absorbed*.
+
+Guards, supervisors and adapters all use this module, so that they agree on these rules.
 """
 
 from __future__ import annotations
@@ -22,78 +25,98 @@ from preempt.signals import _registry, _wakeup
 from preempt.signals._registry import registry
 
 _deferred: dict[int, float] = {}
+"""The signals that wait for this process's next guard, each with the time at which it first arrived."""
 
 
 def meanings(warning: str) -> dict[int, Cause | None]:
-    """The signals that matter, and the stop that each one asks for. None asks only for a save."""
-    usual = {
-        signal.SIGUSR1: None,
-        signal.SIGUSR2: None,
-        signal.SIGTERM: Cause.TERMINATED,
-        signal.SIGINT: Cause.INTERRUPTED,
+    """Return the signals that a job acts on, each with the cause of its stop. None asks only for a save.
+
+    `warning` names the warning signal. If it is one of the usual four, it loses its usual meaning.
+    """
+    return {
+        int(signal.SIGUSR1): None,
+        int(signal.SIGUSR2): None,
+        int(signal.SIGTERM): Cause.TERMINATED,
+        int(signal.SIGINT): Cause.INTERRUPTED,
+        signal_number(warning): Cause.WARNING,
     }
-    return {**{int(signum): cause for signum, cause in usual.items()}, signal_number(warning): Cause.WARNING}
 
 
 def notice_for(signum: int, cause: Cause | None, at: float | None = None) -> Notice:
+    """Make the notice for a signal that has arrived at the time `at`, or else just now."""
     what = "Ctrl-C" if cause is Cause.INTERRUPTED else _registry.name(signum)
     return Notice(cause, what, at or _wakeup.earliest_arrival())
 
 
 def defer(signum: int, _frame: FrameType | None = None, *, at: float | None = None) -> None:
-    """Keep a signal for this process's next guard. It can serve as a handler."""
+    """Keep a signal for this process's next guard. This function can serve as a signal handler."""
     _deferred.setdefault(signum, at or _wakeup.earliest_arrival())
 
 
 def deferred() -> dict[int, float]:
-    """The signals that wait for a guard, and when each first came."""
+    """Return the signals that wait for a guard, each with the time at which it first arrived."""
     return dict(_deferred)
 
 
 def take_deferred() -> dict[int, float]:
+    """Return the deferred signals, and forget them. The caller must now act on them."""
+    # One by one, since `clear` would lose a signal that another thread has deferred meanwhile.
     return {signum: _deferred.pop(signum) for signum in list(_deferred)}
 
 
 def describe_owners(warning: str, otherwise: str = "nobody") -> str:
-    """Who holds each signal that stops a job: "SIGUSR2 preempt, SIGTERM preempt, SIGINT preempt"."""
-    owners = {signal_number(warning): otherwise, signal.SIGTERM: otherwise}
-    owners.setdefault(signal.SIGINT, "nobody")
-    held = registry.owners()
-    return ", ".join(f"{signum.name} {held.get(signum, owner)}" for signum, owner in owners.items())
+    """Say who holds each signal that stops a job: "SIGUSR2 preempt, SIGTERM preempt, SIGINT preempt".
+
+    `otherwise` is the name to show for the warning and for SIGTERM if they have no handler now.
+    """
+    defaults = {signal_number(warning): otherwise, signal.SIGTERM: otherwise}
+    defaults.setdefault(signal.SIGINT, "nobody")
+    owners = registry.owners()
+    return ", ".join(f"{signum.name} {owners.get(signum, default)}" for signum, default in defaults.items())
 
 
 class CtrlCCounter:
-    """One key press may reach a process from the terminal, from a launcher and from a supervisor."""
+    """Counts how often the user has pressed Ctrl-C.
+
+    Counting SIGINTs would not do. One key press can reach a process three times: from the terminal, from a
+    launcher such as torchrun, and from a supervisor. The job would then abort without its save.
+    """
 
     def __init__(self) -> None:
-        self._direct = self._forwarded = 0
-        self._last_at = -waits.same_press_s
+        self._direct = 0
+        self._forwarded = 0
+        self._last_direct_at = -waits.same_press_s
 
     @property
     def count(self) -> int:
         return max(self._direct, self._forwarded)
 
     def add(self, *, forwarded: bool) -> int:
-        if forwarded:  # A supervisor has told the presses apart already.
+        """Note a SIGINT, or one that a supervisor has `forwarded`. Return the number of presses so far."""
+        if forwarded:  # The supervisor has told the presses apart already.
             self._forwarded += 1
-        elif time.monotonic() - self._last_at >= waits.same_press_s:
-            self._direct, self._last_at = self._direct + 1, time.monotonic()
+        elif time.monotonic() - self._last_direct_at >= waits.same_press_s:
+            self._direct += 1
+            self._last_direct_at = time.monotonic()
         return self.count
 
 
 def run_without_exit(handler: Callable[..., object], signum: int) -> None:
-    """Run a handler that was written to end the process, and keep the job's exit code.
+    """Run a signal handler that was written to end the process, but do not let it change the exit code.
 
-    Such handlers call `os._exit`, or reset their signal and send it again. A profile function sees those
-    calls, on this thread only. Running the handler in a fork would lose what it does to this process.
+    Such a handler calls `sys.exit` or `os._exit`, or it resets its signal and sends it again. A profile
+    function lets us see the last two, on this thread only. We could run the handler in a fork instead, but
+    that would lose whatever it does to this process.
     """
-    pid, profiler = os.getpid(), sys.getprofile()
+    pid = os.getpid()
+    earlier_profiler = sys.getprofile()
 
     def on_call(_frame: FrameType, event: str, function: Any) -> None:
+        # A child that the handler has forked may exit as it likes.
         if event == "c_call" and function is os._exit and os.getpid() == pid:
             raise SystemExit
         if event == "c_return" and function.__name__ == "signal":
-            registry.reclaim(warn=False)
+            registry.reclaim(warn=False)  # Now the signal cannot kill us when the handler sends it again.
 
     sys.setprofile(on_call)
     try:
@@ -103,11 +126,14 @@ def run_without_exit(handler: Callable[..., object], signum: int) -> None:
     except Exception:
         log.exception("%s failed", _registry.describe(handler))
     finally:
-        sys.setprofile(profiler if callable(profiler) else None)
+        sys.setprofile(earlier_profiler if callable(earlier_profiler) else None)
 
 
 def absorb_sigterm() -> Callable[[], object]:
-    """Make SIGTERM harmless from now on, whenever nobody claims it. Returns the undo."""
+    """Make SIGTERM do nothing whenever nobody claims it. Return a function that undoes this.
+
+    Off the main thread, where Python cannot set handlers, this has no effect.
+    """
     if not _registry.on_main_thread():
         return lambda: None
     previous = registry.replace_previous(signal.SIGTERM, _absorb)
@@ -116,16 +142,21 @@ def absorb_sigterm() -> Callable[[], object]:
 
 
 def _absorb(_signum: int, _frame: FrameType | None) -> None:
-    """SIG_IGN would do, except that programs which we start would inherit it."""
+    """Do nothing. SIG_IGN would do the same, but every program that we start would inherit it."""
 
 
 def ignore_at_exit(*signums: int) -> None:
-    # Python drops its handlers before it unloads torch, and a signal then would replace our exit code.
+    """Ignore these signals once Python begins to exit.
+
+    Python drops its handlers before it unloads torch. A signal in that time would kill the process, and so
+    replace our exit code.
+    """
     for signum in signums:
         atexit.register(signal.signal, signum, signal.SIG_IGN)
 
 
 def _reset_in_child() -> None:
+    """A forked child has had none of its parent's signals, and SIGTERM must be able to end it."""
     _deferred.clear()
     if signal.getsignal(signal.SIGTERM) is _absorb:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,4 +1,9 @@
-"""Running Slurm's commands safely from inside a job, also while a file system or the controller stalls."""
+"""Runs Slurm's commands from inside a job, even while a file system or the controller stalls.
+
+A job needs `scontrol requeue` most when the cluster is in trouble. But starting a command can itself hang on
+a stalled file system. So `prepare` does all that needs a disk while the job is still healthy: it looks up the
+commands, and starts the process of `runner.py`. After that, `run_command` only talks to that process.
+"""
 
 from __future__ import annotations
 
@@ -12,101 +17,143 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from preempt._job.slurm import runner
+from preempt._job.slurm.runner import NOT_FOUND, RunnerResult
 
-# Users export these, and they change what the commands select and print.
-_MISLEADING = ("SQUEUE_", "SCONTROL_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
-# These may name folders on a stalled file system, in which a command would look for its libraries.
-_SEARCHED = ("LD_LIBRARY_PATH", "LD_PRELOAD", "BASH_ENV")
-_SILENCE = re.compile(r"timed out|unable to contact|zero bytes|standby|temporarily|communication", re.I)
+_COMMANDS = ("squeue", "scontrol", "sinfo")
+_MISLEADING_PREFIXES = ("SQUEUE_", "SCONTROL_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
+"""Users export such variables, and they change what the commands select and print. We leave them out."""
+_SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "BASH_ENV")
+"""These variables may send a command to a stalled file system, to look for its libraries."""
+_CONTROLLER_IS_SILENT = re.compile(
+    r"timed out|unable to contact|zero bytes|standby|temporarily|communication", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
+    """What one of Slurm's commands has answered."""
+
     ok: bool
+    """The command has exited with 0."""
     out: str
     err: str
     missing: bool = False
-    """The command is not installed, so that trying again is pointless."""
+    """The command is not installed, so there is no point in trying again."""
     silent: bool = False
-    """The controller gave no answer, and may give one later."""
+    """The controller gave no answer, but may give one later."""
 
 
-class _Prepared:
-    """All that needs a file system, done at the start: finding the commands, and starting the `runner`."""
+class _PreparedCommands:
+    """The paths of Slurm's commands, and the runner process that starts them."""
 
     def __init__(self) -> None:
-        found = {name: shutil.which(name) for name in ("squeue", "scontrol", "sinfo")}
-        self.paths = {name: os.path.abspath(path) for name, path in found.items() if path}
+        self.paths: dict[str, str] = {}
+        for name in _COMMANDS:
+            path = shutil.which(name)
+            if path:
+                self.paths[name] = os.path.abspath(path)
         self.process: subprocess.Popen[str] | None = None
+        """The runner. There is none if no command is installed, or if it could not be started."""
         self._needs_bare_env = False
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with theirs, contextlib.suppress(OSError):
-            if self.paths:
-                command = [sys.executable, "-I", "-S", runner.__file__]
-                self.process = runner.start(command, stdin=theirs, cwd="/", **quiet)
+        """Whether a command has hung with the user's search paths, and has worked without them."""
 
-    def execute(self, argv: list[str], env: dict[str, str], timeout_s: float) -> dict[str, Any] | None:
-        """As `runner.execute`. If the command hangs, it is tried without the user's search paths."""
+        self._socket, runners_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with runners_end, contextlib.suppress(OSError):
+            if self.paths:
+                self.process = runner.start(
+                    [sys.executable, "-I", "-S", runner.__file__],
+                    stdin=runners_end,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                )
+
+    def execute(self, argv: list[str], env: dict[str, str], timeout_s: float) -> RunnerResult | None:
+        """Like `runner.execute`. A command that hangs is tried once more, without the user's search paths."""
         if argv[0] not in self.paths:
-            return {"code": 127, "out": "", "err": f"{argv[0]} cannot be run: No such file or directory"}
+            error = f"{argv[0]} cannot be run: No such file or directory"
+            return {"code": NOT_FOUND, "out": "", "err": error}
         argv = [self.paths[argv[0]], *argv[1:]]
-        bare = {name: value for name, value in env.items() if name not in _SEARCHED} | {"PATH": os.defpath}
-        result = self._ask_runner(argv, bare if self._needs_bare_env else env, timeout_s)
-        if result is None and not self._needs_bare_env:
-            second = self._ask_runner(argv, bare, timeout_s)
-            if second is not None and second["code"] == 0:
-                self._needs_bare_env, result = True, second
+        bare_env = {name: value for name, value in env.items() if name not in _SEARCH_PATHS}
+        bare_env["PATH"] = os.defpath
+        if self._needs_bare_env:
+            return self._ask_runner(argv, bare_env, timeout_s)
+
+        result = self._ask_runner(argv, env, timeout_s)
+        if result is not None or self._needs_bare_env:  # Another thread may have set the flag meanwhile.
+            return result
+        result = self._ask_runner(argv, bare_env, timeout_s)
+        if result is None or result["code"] != 0:
+            return None  # The command may need those paths, so this error says nothing about Slurm.
+        self._needs_bare_env = True
         return result
 
-    def _ask_runner(self, argv: list[str], env: dict[str, str], timeout_s: float) -> dict[str, Any] | None:
-        ours, theirs = socket.socketpair()
+    def _ask_runner(self, argv: list[str], env: dict[str, str], timeout_s: float) -> RunnerResult | None:
+        """Have the runner execute a command. Each has its own connection, so any thread may call this."""
+        request = {"argv": argv, "env": env, "timeout_s": timeout_s}
+        our_end, runners_end = socket.socketpair()
         try:
-            with ours, ours.makefile("rb") as lines:
-                with theirs:
-                    socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-                ours.settimeout(timeout_s + 2)
-                ours.sendall(json.dumps({"argv": argv, "env": env, "timeout_s": timeout_s}).encode() + b"\n")
-                result: dict[str, Any] | None = json.loads(lines.readline())
+            with our_end, our_end.makefile("rb") as lines:
+                with runners_end:
+                    socket.send_fds(self._socket, [b"."], [runners_end.fileno()])
+                our_end.settimeout(timeout_s + 2)
+                our_end.sendall(json.dumps(request).encode() + b"\n")
+                result: RunnerResult | None = json.loads(lines.readline())
         except TimeoutError:
             return None
-        except (OSError, ValueError):  # The script has killed its children, say.
+        except (OSError, ValueError):
+            # The runner is gone, perhaps because the script has killed all its children.
             return runner.execute(argv, env, timeout_s)
         return result
 
 
-_prepared: _Prepared | None = None
+_prepared: _PreparedCommands | None = None
 _answers: set[bool] = set()
+"""Holds True once a command of this process has succeeded, and False once one has failed."""
 
 
-def is_out_of_reach() -> bool:
-    """Whether Slurm has been asked from this process, and has never answered, as in many a container."""
+def has_never_answered() -> bool:
+    """Whether this process has called Slurm, but never with success. That is common in containers."""
     return _answers == {False}
 
 
 def prepare() -> int | None:
-    """Make later commands independent of the file systems. Returns the pid of the process that runs them."""
+    """Make later commands independent of the file systems. Return the runner's pid, if there is a runner."""
     global _prepared
-    _prepared = _prepared or _Prepared()
+    if _prepared is None:
+        _prepared = _PreparedCommands()
     return _prepared.process.pid if _prepared.process else None
 
 
 def run_command(argv: Sequence[str], timeout_s: float = 8.0, env: Mapping[str, str] = os.environ) -> Reply:
-    """Run one of Slurm's commands. Never raises, and gives each try `timeout_s`."""
-    env = {name: value for name, value in env.items() if not name.startswith(_MISLEADING)}
+    """Run one of Slurm's commands. A failure is reported in the reply, and is never raised.
+
+    `timeout_s` holds for each try, and a command that hangs may be tried twice.
+    """
+    clean_env = {name: value for name, value in env.items() if not name.startswith(_MISLEADING_PREFIXES)}
+    clean_env["SLURM_TIME_FORMAT"] = "%s"  # Slurm then prints times as seconds since 1970.
     execute = _prepared.execute if _prepared else runner.execute
-    result = execute(list(argv), {**env, "SLURM_TIME_FORMAT": "%s"}, timeout_s)
-    _answers.add(result is not None and result["code"] == 0)
+    result = execute(list(argv), clean_env, timeout_s)
     if result is None:
-        return Reply(False, "", f"{argv[0]} gave no answer in {timeout_s:g} s", silent=True)
-    code, err = result["code"], result["err"]
-    return Reply(code == 0, result["out"], err, code == 127, code != 0 and bool(_SILENCE.search(err)))
+        _answers.add(False)
+        return Reply(ok=False, out="", err=f"{argv[0]} gave no answer in {timeout_s:g} s", silent=True)
+
+    ok = result["code"] == 0
+    _answers.add(ok)
+    return Reply(
+        ok=ok,
+        out=result["out"],
+        err=result["err"],
+        missing=result["code"] == NOT_FOUND,
+        silent=not ok and bool(_CONTROLLER_IS_SILENT.search(result["err"])),
+    )
 
 
 def cluster_settings() -> dict[str, str]:
-    """`scontrol show config`, or nothing if it cannot be asked."""
+    """Return the settings that `scontrol show config` prints, or none if Slurm cannot be asked."""
     reply = run_command(["scontrol", "show", "config"])
-    return dict(re.findall(r"^(\w+) *= *(.*?) *$", reply.out, re.MULTILINE)) if reply.ok else {}
+    if not reply.ok:
+        return {}
+    return dict(re.findall(r"^(\w+) *= *(.*?) *$", reply.out, re.MULTILINE))

@@ -1,4 +1,7 @@
-"""Which Slurm job this process belongs to, and the questions that all of the job's tasks have about it."""
+"""Finds the Slurm job that this process belongs to, and lets all of its tasks share one query about it.
+
+This is the only module through which the core of the library reaches `_job/slurm/`.
+"""
 
 from __future__ import annotations
 
@@ -10,49 +13,65 @@ from typing import Any
 from preempt._base.launch_context import RunContext, slurm_variables
 from preempt._base.scheduler import Job, JobInfo, JobState
 from preempt._job.slurm.job import Allocation
-from preempt._job.state import run_dir
+from preempt._job.state import identity
+from preempt._job.state.file_names import tag
 from preempt._job.state.journal import Journal
 from preempt._job.state.turns import answer_once
 
 _SAME_MOMENT_S = 3.0
+"""For this long, the job's state as one task has learned it is good enough for the other tasks."""
 
 
 def current_job() -> Job | None:
-    """A job inherits the variables of the job that submits it. Where that could mislead, Slurm is asked.
+    """Return the Slurm job of this process. The result is None outside Slurm, and in a dry run.
 
-    It is asked once for all tasks of a step, and the processes that they start inherit the answer.
+    A job inherits the variables of the job that submits it. Where that could mislead us, we ask Slurm. One
+    task asks for all tasks of its step, and the processes that they start inherit the answer.
     """
     context = RunContext.current()
-    claimed = None if context.dry_run else Allocation.from_environment(slurm_variables())
-    if claimed is None or not claimed.is_in_doubt:
-        return claimed
+    if context.dry_run:
+        return None
+    from_variables = Allocation.from_environment(slurm_variables())
+    if from_variables is None or not from_variables.is_in_doubt:
+        return from_variables
+
     facts = context.job_facts
     if facts is None:
-        facts = _confirm(claimed)
+        facts = _ask_for_facts(from_variables)
         os.environ.update(context.to_env(job_facts=facts))
-    return dataclasses.replace(claimed, **facts)
+    return dataclasses.replace(from_variables, **facts)
 
 
 @functools.cache
-def _confirm(claimed: Allocation) -> dict[str, Any]:
-    if claimed.tasks == 1 and "WORLD_SIZE" not in os.environ:
-        return claimed.ask_for_facts()
-    # With an inherited restart count, two starts can claim to be the same one. Their srun's port differs.
+def _ask_for_facts(job: Allocation) -> dict[str, Any]:
+    """Like `job.ask_for_facts`, but only one process of the step calls Slurm."""
+    is_alone = job.tasks == 1 and "WORLD_SIZE" not in os.environ
+    if is_alone:
+        return job.ask_for_facts()
+    # If the restart count is inherited, two starts can look like the same one, and the second would read the
+    # first one's answer. So the question includes values that differ, such as the port of their srun.
     slurm = slurm_variables()
-    launch = [slurm.get(name, "") for name in ("SLURM_JOB_START_TIME", "SLURM_SRUN_COMM_PORT")]
-    launch.append(os.environ.get("TORCHELASTIC_RUN_ID", ""))
-    question = f"which job {claimed.own_id} is, in step {claimed.step} ({run_dir.tag(*launch)})"
-    return dict(answer_once(Journal(claimed), question, claimed.ask_for_facts))
+    launch = tag(
+        slurm.get("SLURM_JOB_START_TIME", ""),
+        slurm.get("SLURM_SRUN_COMM_PORT", ""),
+        os.environ.get("TORCHELASTIC_RUN_ID", ""),
+    )
+    question = f"which job {job.own_id} is, in step {job.step} ({launch})"
+    return dict(answer_once(Journal(job), question, job.ask_for_facts))
 
 
 def question_of_step(job: Job, topic: str) -> str:
-    """Names a question that the tasks of one step share, for `answer_once`."""
-    command, start = RunContext.current().command, run_dir.this_start(job).number
+    """Return a `question` for `answer_once` that is the same in all tasks of this step, and nowhere else."""
+    command = RunContext.current().command
+    start = identity.this_start(job).number
     return f"{topic}, for command {command} in step {job.step} of start {start}"
 
 
 def shared_query(job: Job, topic: str, since: float = 0.0, patience_s: float = 0.0) -> JobInfo:
-    """As `job.query`, for a moment at which all tasks want to know. One of them asks for all."""
+    """Like `job.query`, for a moment at which all tasks want to know. One of them asks for all.
+
+    Tasks share an answer if they give the same `topic` within a few seconds. No task has to take part.
+    """
 
     def ask() -> dict[str, Any]:
         return vars(job.query(since, patience_s))

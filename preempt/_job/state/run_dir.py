@@ -1,4 +1,13 @@
-"""Where a run's folder is, and which job a process counts as."""
+"""Works out where a run's folder is, from the options and from the order of the trainings.
+
+If the user gives `dir` or `name`, the folder follows from those. Otherwise we derive a name from the script,
+its arguments and the number of the training, and put that folder into the job's folder. Every rank can do
+this alone, and a requeued job comes to the same result.
+
+One script may train several times, and each training needs a folder of its own. Those folders form a
+*series*, and `locate` returns the first one whose run has not just finished. That is only a first guess:
+`_run/series.py` then compares fingerprints, and may choose another run of the series.
+"""
 
 from __future__ import annotations
 
@@ -10,217 +19,226 @@ import os
 import re
 import sys
 import time
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from preempt._base.launch_context import RunContext
 from preempt._base.own_files import OwnJson
 from preempt._base.scheduler import Job
-from preempt._job.state import start
-from preempt._job.state.start import Start
+
+# Callers outside `_job` also use the names of these two imports through this module.
+from preempt._job.state.file_names import tag as tag
+from preempt._job.state.file_names import tidy as tidy
+from preempt._job.state.identity import RUNS as RUNS
+from preempt._job.state.identity import folder_prefix as folder_prefix
+from preempt._job.state.identity import job_folder as job_folder
+from preempt._job.state.identity import job_key as job_key
+from preempt._job.state.identity import new_folder as new_folder
+from preempt._job.state.identity import restart_number as restart_number
+from preempt._job.state.identity import slurm_folder as slurm_folder
+from preempt._job.state.identity import this_start as this_start
 from preempt._run import finished_marker
 from preempt.config import Config
 
-RUNS = "preempt-runs"
 IDENTITY = OwnJson("run.json", ("run_id", "script"))
+"""The file in a run's folder that says which run this is."""
+
 _ordinals: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+"""For each `RunContext.scope`, the counter of this process's trainings."""
 
 
 @dataclasses.dataclass(frozen=True)
 class RunDir:
+    """The folder for a run, and the series that it belongs to."""
+
     dir: Path
     in_job_folder: bool
-    """The folder's name was derived, so a requeued job must derive the same one."""
+    """The path comes from the job's folder, so a requeued job must come to the same path by itself."""
     resume_with: str
-    """The `dir` with which a new job goes on from this folder."""
+    """The value of the option `dir` with which a new job goes on from this folder."""
     is_derived: bool = False
     """The user has given neither a `dir` nor a `name`."""
     first: Path | None = None
-    """The folder of the first training, if later ones get a number. See `in_order`."""
+    """The folder of the first training, if later trainings get a number. See `in_order`."""
     stem: Path | None = None
     """A later training's folder is this path, followed by its number."""
     pattern: str = ""
-    """Matches the names of the other runs of the series, which lie beside `stem`."""
+    """A regular expression for the names of the other runs of the series, which lie beside `stem`."""
 
     def in_order(self) -> Iterator[Path]:
-        """The folders that one training after another gets."""
+        """Yield the folders of the first training, the second, and so on. With a `stem`, there is no end."""
         yield self.first or self.dir
         if self.stem is not None:
-            yield from (Path(f"{self.stem}{number}") for number in itertools.count(2))
+            for number in itertools.count(2):
+                yield Path(f"{self.stem}{number}")
+
+
+# The trainings of this process
 
 
 def script() -> str:
+    """Return a short name for the program, such as "train" for `train.py` or `python -m train`."""
     path = Path(sys.argv[0] if sys.argv else "")
     stem = path.parent.name if path.stem == "__main__" else path.stem
     return tidy(RunContext.current().label or stem) or "python"
 
 
 def next_ordinal() -> str:
-    """Numbers the trainings of this process, within those of the parent that spawned it."""
+    """Count a new training, and return its number.
+
+    The number is "0" for the first training of a process. In a child of `preempt.spawn`, it begins with the
+    number of that call in the parent, as in "2.0".
+    """
     scope = RunContext.current().scope
     return f"{scope}{next(_ordinals[scope])}"
 
 
 def has_had_a_guard() -> bool:
+    """Whether this process has counted a training already."""
     return RunContext.current().scope in _ordinals
 
 
 def first_guard_at() -> float:
-    """When this program came to its first training. A run that was opened since then is its own."""
+    """Return when this program came to its first training. Any run that was opened since is its own."""
     return RunContext.current().first_guard_at or _first_call_at(os.getpid())
 
 
 @functools.cache
 def _first_call_at(_pid: int) -> float:
+    """Return the time of the first call. The pid is in the key so that a forked child has its own time."""
     return time.time()
 
 
 def derived_name(ordinal: str, words: Iterable[str] | None = None) -> str:
-    """The digest of the arguments lets each rank name a new run alone, while other commands start theirs.
+    """Return the name for a run that the user has not named: `<script>-<digest of arguments>-<ordinal>`.
 
-    It has no say in which run a training goes on with. `series.py` decides that.
+    With the digest, each rank can name a new run alone, even while other commands of the job start theirs.
+    The digest does not decide which earlier run a training goes on with. `_run/series.py` does that.
     """
+    words = words or sys.argv[1:]
     # torch.distributed.launch gives each rank an argument of its own.
-    arguments = [word for word in words or sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
+    arguments = [word for word in words if not re.match(r"--local[-_]rank=", word)]
     return f"{script()}-{tag(*arguments)}-{ordinal}"
 
 
-def tag(*words: str | Path) -> str:
-    """Eight characters that stand for `words` in a file's name."""
-    return f"{zlib.crc32(bytes(1).join(map(os.fsencode, words))):08x}"
-
-
 def number_in_sweep(which: str) -> str:
-    """From a value of `RunContext.sweep`."""
+    """Return the job's number from a value of `RunContext.sweep`, or "" outside a sweep."""
     return which.partition("/")[2]
 
 
-def folder_prefix(job_name: str) -> str:
-    return f"{tidy(job_name) or 'job'}-"
-
-
-def slurm_folder(job: Job) -> Path:
-    return job.submit_dir / RUNS / f"{folder_prefix(job.name)}{job.id}"
-
-
-def job_folder(job: Job | None) -> Path | None:
-    """The folder that all attempts of this job share, or None if nothing will start it again."""
-    if root := RunContext.current().root:
-        return Path(root)
-    return slurm_folder(job) if job and job.is_batch() else None
-
-
-def job_folder_in_use(job: Job | None) -> Path | None:
-    """As `job_folder`, but it reads the disk, to find the runs of a job that `scontrol` has renamed."""
-    folder = job_folder(job)
-    if folder is None or job is None or not job.restarts or RunContext.current().root:
-        return folder
-    named_alike = itertools.chain([folder], folder.parent.glob(f"*-{job.id}"))
-    marks = ("*/*record.jsonl", "*/*/*record.jsonl")
-    return next((each for each in named_alike if any(any(each.glob(mark)) for mark in marks)), folder)
-
-
-def new_folder(label: str) -> Path:
-    return Path.cwd() / RUNS / f"{tidy(label)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+# Choosing the folder
 
 
 def locate(config: Config, job: Job | None, name: str, *, is_a_trial: bool = False) -> RunDir | None:
-    """The folder that the order of the trainings suggests, if every rank can work it out alone.
+    """Return the folder that the order of the trainings suggests.
 
-    `name` is used unless the user has set one.
+    `name` comes from `derived_name`, and is used unless the user has set `dir` or `name`. The result is None
+    if there is neither a `dir` nor a job's folder. One rank must then `invent` a folder for all.
     """
     context = RunContext.current()
-    part = context.subfolder
     if config.dir is not None:
         base = Path(context.cwd, config.dir).absolute()
-        return _given(RunDir(base / part / (config.name or ""), False, str(base)), config, is_a_trial)
-    root = job_folder_in_use(job)
+        folder = base / context.subfolder / (config.name or "")
+        return _in_given_series(
+            RunDir(folder, in_job_folder=False, resume_with=str(base)), config, is_a_trial
+        )
+
+    root = _job_folder_in_use(job)
     if root is None:
         return None
     if not config.name:
-        return _derived(root / part / name, job)
-    if not part:  # A name from code, which all jobs of a sweep may have.
-        root /= number_in_sweep(context.sweep)
-    return _given(RunDir(root / part / config.name, True, str(root)), config, is_a_trial)
-
-
-def _derived(first: Path, job: Job | None) -> RunDir:
-    """A job may run one script twice with the same arguments, as in `for SEED in 1 2`. That is two runs."""
-    command, ordinal, task = re.split(r"-[0-9a-f]{8}-([\d.]+)(?=(?:-task\d+)?$)", first.name)
-    # Hydra numbers the jobs of a sweep, and each has a series of its own.
-    job_of_sweep = ordinal[: ordinal.find(".") + 1] if RunContext.current().sweep else ""
-    pattern = rf"{re.escape(command)}-[0-9a-f]{{8}}-{re.escape(job_of_sweep)}[\d.]+{task}(-run\d+)?"
-    series = RunDir(first, True, "", True, first, Path(f"{first}-run"), pattern)
-
-    def is_done(folder: Path) -> bool:
-        marked = finished_marker.read(folder)
-        return marked is not None and this_start(job).includes(marked[0])
-
-    folder = next(itertools.filterfalse(is_done, series.in_order()))
-    return dataclasses.replace(series, dir=folder, resume_with=str(folder))
-
-
-def _given(where: RunDir, config: Config, is_a_trial: bool) -> RunDir:
-    """A later training in a folder that the user has given gets a number, or it would not train.
-
-    A plain guard with a `name` gets none, so that a script can open that run again.
-    """
-    method = RunContext.current().method
-    if config.name and not (method or is_a_trial):
-        return where
-    stem = Path(f"{where.dir}-") if config.name else where.dir / f"{method or 'train'}-"
-    series = dataclasses.replace(where, first=where.dir, stem=stem, pattern=rf"{re.escape(stem.name)}\d+")
-
-    def is_done(folder: Path) -> bool:
-        return finished_marker.was_written_since(folder, first_guard_at())
-
-    folder = next(itertools.filterfalse(is_done, series.in_order()))
-    return series if folder == where.dir else dataclasses.replace(series, dir=folder, resume_with=str(folder))
+        return _in_derived_series(root / context.subfolder / name, job)
+    if not context.subfolder:
+        root /= number_in_sweep(context.sweep)  # All jobs of a sweep may have the same name in their code.
+    folder = root / context.subfolder / config.name
+    return _in_given_series(RunDir(folder, in_job_folder=True, resume_with=str(root)), config, is_a_trial)
 
 
 def invent(config: Config) -> RunDir:
+    """Return a new folder, for a run that has no `dir` and belongs to no job."""
     root = new_folder(script())
-    return RunDir(root / (config.name or ""), False, str(root))
+    return RunDir(root / (config.name or ""), in_job_folder=False, resume_with=str(root))
 
 
-def job_key(job: Job | None) -> str | None:
-    """The same for all attempts that one submission leads to."""
-    return RunContext.current().root or (job.id if job else None)
+def _job_folder_in_use(job: Job | None) -> Path | None:
+    """Like `job_folder`, but also finds the runs of a job that `scontrol` has renamed. Reads the disk."""
+    folder = job_folder(job)
+    if folder is None or job is None:
+        return folder
+    if not job.restarts or RunContext.current().root:
+        return folder
+    if _holds_a_run(folder):
+        return folder
+    for other in folder.parent.glob(f"*-{job.id}"):
+        if _holds_a_run(other):
+            return other
+    return folder
 
 
-def start_name(job: Job | None) -> str:
-    """Names this start of the Slurm job. A retry in place does not change it."""
-    return f"{job.id}.{job.restarts}" if job else "local"
+def _holds_a_run(folder: Path) -> bool:
+    return any(folder.glob("*/*record.jsonl")) or any(folder.glob("*/*/*record.jsonl"))
 
 
-def slurm_restarts(job: Job | None) -> int:
-    """How often Slurm has started this submission before. In a chain, that is the number of earlier links."""
-    context = RunContext.current()
-    return context.place if context.link else job.restarts if job else 0
+def _in_derived_series(first: Path, job: Job | None) -> RunDir:
+    """Return the next folder of the series that begins with the derived name `first`.
+
+    A job may run one script twice with the same arguments, as in `for SEED in 1 2; do python train.py; done`.
+    Those are two runs, and the second one's name ends with "-run2".
+    """
+    script_name, ordinal, task_suffix = re.split(r"-[0-9a-f]{8}-([\d.]+)(?=(?:-task\d+)?$)", first.name)
+    sweep_prefix = ""
+    if RunContext.current().sweep:
+        # Hydra numbers the jobs of a sweep, and each has a series of its own. The ordinal begins with that.
+        sweep_prefix = ordinal[: ordinal.find(".") + 1]
+    pattern = (
+        rf"{re.escape(script_name)}-[0-9a-f]{{8}}-{re.escape(sweep_prefix)}[\d.]+{task_suffix}(-run\d+)?"
+    )
+    series = RunDir(
+        first,
+        in_job_folder=True,
+        resume_with="",
+        is_derived=True,
+        first=first,
+        stem=Path(f"{first}-run"),
+        pattern=pattern,
+    )
+
+    def has_finished_in_this_start(folder: Path) -> bool:
+        marker = finished_marker.read(folder)
+        return marker is not None and this_start(job).includes(marker[0])
+
+    folder = _first_free_folder(series, has_finished_in_this_start)
+    return dataclasses.replace(series, dir=folder, resume_with=str(folder))
 
 
-def restart_number(job: Job | None) -> int:
-    """How often Slurm, or the launcher of this command, has started it before."""
-    return slurm_restarts(job) + RunContext.current().restarts
+def _in_given_series(given: RunDir, config: Config, is_a_trial: bool) -> RunDir:
+    """Return the folder that the user has `given`, or a numbered one if this program has finished that run.
+
+    Without the number, a program's second training would find a finished run, and would not train. But a
+    plain guard with a `name` never gets a number, so that a script can open that run again.
+    """
+    trainer_method = RunContext.current().method
+    is_a_plain_guard = not trainer_method and not is_a_trial
+    if config.name and is_a_plain_guard:
+        return given
+
+    # Later trainings go to "<dir>/<name>-2", or with no name to "<dir>/fit-2" or "<dir>/train-2".
+    label = trainer_method or "train"
+    stem = Path(f"{given.dir}-") if config.name else given.dir / f"{label}-"
+    series = dataclasses.replace(given, first=given.dir, stem=stem, pattern=rf"{re.escape(stem.name)}\d+")
+
+    def has_finished_in_this_program(folder: Path) -> bool:
+        return finished_marker.was_written_since(folder, first_guard_at())
+
+    folder = _first_free_folder(series, has_finished_in_this_program)
+    if folder == given.dir:
+        return series
+    return dataclasses.replace(series, dir=folder, resume_with=str(folder))
 
 
-def this_start(job: Job | None, environ: Mapping[str, str] = os.environ) -> Start:
-    """A supervisor gives the `environ` of a process below it, where torchrun may have counted restarts."""
-    context = RunContext.current()
-    of_torchrun = int(environ.get("TORCHELASTIC_RESTART_COUNT", 0)), _torchrun_name(job, environ)
-    number = start.number(slurm_restarts(job), (context.restarts, context.launcher), of_torchrun)
-    return Start(job_key(job), number)
-
-
-def _torchrun_name(job: Job | None, environ: Mapping[str, str]) -> str:
-    """The same for all workers of one torchrun, on all of its nodes, and another for the job's next one."""
-    if "TORCHELASTIC_RUN_ID" not in environ:
-        return ""
-    is_on_one_node = environ.get("GROUP_WORLD_SIZE") == "1"
-    agents_folder = environ.get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")[0]
-    return tag(environ["TORCHELASTIC_RUN_ID"], job.step if job else "", agents_folder * is_on_one_node)
-
-
-def tidy(text: str) -> str:
-    return re.sub(r"[^\w.+=-]+", "_", text, flags=re.ASCII).strip("._-")[:80]
+def _first_free_folder(series: RunDir, is_taken: Callable[[Path], bool]) -> Path:
+    folders = series.in_order()
+    folder = next(folders)
+    while is_taken(folder):
+        folder = next(folders)
+    return folder

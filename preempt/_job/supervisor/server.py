@@ -1,4 +1,11 @@
-"""The supervisor's side of the channel, which `_job/state/channel.py` describes."""
+"""The supervisor's side of the channel, which `_job/state/channel.py` describes.
+
+The server has a socket and a folder. It sends each signal both ways, since it cannot know which way a guard
+will use. The entries that arrive over the socket are called *local*, and those in the folder *remote*. The
+folder is read only on demand, so that an idle job puts no load on the shared disk.
+
+Any user of the node can connect to the socket, so the server talks only to its own user and to root.
+"""
 
 from __future__ import annotations
 
@@ -20,188 +27,263 @@ from preempt._base import process_info, threads
 from preempt._base.json_files import read_json, write_json
 from preempt._base.launch_context import RunContext, slurm_variables
 from preempt._base.supervisor_search import MAX_MESSAGE, peer_of
-from preempt._job.state import channel, run_dir
+from preempt._job.state import channel, identity
 from preempt._job.state.job import current_job
 from preempt._job.supervisor.seeds import Seeds
 
-_FOLDER_S = 0.5
-_KEPT_SIGNALS = 1000
-_OF_SLURM = re.compile(r"SLURM_(JOB|ARRAY|STEP|SUBMIT|RESTART|PROCID|LOCALID|NODEID|TASK_PID)|ENVIRONMENT$")
+_REREAD_FOLDER_S = 0.5
+_MAX_KEPT_SIGNALS = 1000
+"""One message must hold all signals so far. Only a signal that asks for a save can come this often."""
+_SLURM_VARIABLES_TO_OFFER = re.compile(
+    r"SLURM_(JOB|ARRAY|STEP|SUBMIT|RESTART|PROCID|LOCALID|NODEID|TASK_PID)|ENVIRONMENT$"
+)
 
 
-class Hub:
-    """Any thread may use it. It looks at its folder only when asked, so an idle job spares the disk."""
+class ChannelServer:
+    """Keeps a supervisor's signals for the guards, and the guards' entries for the supervisor.
+
+    Any thread may use it.
+    """
 
     def __init__(self) -> None:
-        self._offered: Mapping[str, str] = {}
         self._disk = threads.Timebox()
-        self.folder = self._make_folder()
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(channel.address(self.folder))
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
+        self.folder = _make_folder()
+        """Its name is also that of the socket. The processes below get its path in `channel.ENV`."""
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.bind(channel.address(self.folder))
+        self._socket.listen(socket.SOMAXCONN)
+        self._socket.setblocking(False)
         self._peers: dict[socket.socket, set[str]] = {}
-        """Each connection, with the entries that go when it does."""
-        self._local: dict[str, Any] = {}
-        self._remote: dict[str, Any] = {}
-        self._remote_at = -math.inf
+        """Each connection, with the names of the entries that are removed when it closes."""
+
+        self._local_entries: dict[str, Any] = {}
+        self._remote_entries: dict[str, Any] = {}
+        self._folder_read_at = -math.inf
         self._signals: list[tuple[int, float]] = []
+        """The signals so far, with the times of their arrival."""
         self._end_time: float | None = None
-        self._lock, self._closed = threading.RLock(), False
+        self._offered_variables: Mapping[str, str] = {}
+
+        self._lock = threading.RLock()
+        self._closed = False
         self._thread: threading.Thread | None = None
-
-    def _make_folder(self) -> Path:
-        """In a Slurm job it is on the shared disk, which other nodes see too. The socket works without it."""
-        name, job = f".launch-{os.urandom(6).hex()}", current_job()
-        parents = [*([run_dir.slurm_folder(job)] if job else []), Path(os.environ.get("TMPDIR") or "/tmp")]
-
-        def make(folder: Path) -> bool:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            folder.mkdir(mode=0o700)
-            (folder / channel.SIGNALS).touch()  # Now, because NFS remembers that a name was missing.
-            return True
-
-        for parent in parents:
-            folder = parent.absolute() / name
-            if threads.Timebox().run(functools.partial(make, folder)):
-                break
-        return folder
 
     def offer_variables(self) -> None:
         """From now on, tell a descendant whose environment was cleared what it should have inherited."""
         ours = {name: text for name, text in os.environ.items() if name.startswith(("PREEMPT_", "_PREEMPT_"))}
-        slurm = {name: text for name, text in slurm_variables().items() if _OF_SLURM.match(name)}
-        self._offered = {**ours, **RunContext.current().to_env(slurm=slurm), channel.ENV: str(self.folder)}
+        slurms = {
+            name: text for name, text in slurm_variables().items() if _SLURM_VARIABLES_TO_OFFER.match(name)
+        }
+        # Slurm's variables travel inside our context, because the program itself must not get them back.
+        context = RunContext.current().to_env(slurm=slurms)
+        self._offered_variables = {**ours, **context, channel.ENV: str(self.folder)}
 
     def start(self) -> None:
-        """Begin to answer. It is apart from the constructor so that the supervisor can fork in between."""
+        """Start the thread that answers. The constructor does not, so that the supervisor can fork first."""
         self._thread = threads.start("hub", self._run)
 
     def close(self) -> None:
+        """End the thread, close all connections, and remove the folder."""
         self._closed = True
-        self._listener.shutdown(socket.SHUT_RDWR)
+        self._socket.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
         threads.join(self._thread)
-        for each in (self._listener, *self._peers):
-            each.close()
+        for connection in (self._socket, *self._peers):
+            connection.close()
         import shutil
 
         self._disk.run(lambda: shutil.rmtree(self.folder))
 
+    # From the supervisor to the guards
+
     def send(self, signum: int, at: float) -> None:
-        def append() -> None:
+        """Give a signal to all guards, including those that open later."""
+
+        def append_to_file() -> None:
             with (self.folder / channel.SIGNALS).open("ab") as file:
                 file.write(bytes([signum]))
 
         with self._lock:
-            # One message must hold them all. Only saves are asked for that often.
-            if len(self._signals) < _KEPT_SIGNALS or signum not in dict(self._signals):
+            if len(self._signals) < _MAX_KEPT_SIGNALS or signum not in dict(self._signals):
                 self._signals.append((signum, at))
-            self._tell(*self._peers)
-        self._disk.run(append)
+            self._send_news(*self._peers)
+        self._disk.run(append_to_file)
 
     def set_end_time(self, end_time: float) -> None:
+        """Tell all guards when the job reaches its time limit."""
         with self._lock:
             self._end_time = end_time
-            self._tell(*self._peers)
+            self._send_news(*self._peers)
         self._disk.run(lambda: write_json(self.folder / channel.END_TIME, {"at": end_time}))
 
+    def _send_news(self, *peers: socket.socket, offer: dict[str, Any] | None = None) -> None:
+        """Send all that we have to say, so that a peer needs only the latest message."""
+        news = {
+            "signals": self._signals,
+            "end_time": self._end_time,
+            "outcome": self._local_entries.get(channel.OUTCOME),  # For `site/launchers.py`.
+            "offer": offer,
+        }
+        for peer in peers:
+            with contextlib.suppress(OSError):
+                peer.send(json.dumps(news).encode(), socket.MSG_NOSIGNAL)
+
+    # From the guards to the supervisor
+
     def entries(self, prefix: str, *, local_only: bool = False) -> dict[str, Any]:
-        """The entries whose names begin so, by the rest of their names."""
+        """Return the entries whose names begin with `prefix`, each under the rest of its name.
+
+        With `local_only`, the folder is left alone, so a stalled disk cannot delay the answer.
+        """
         self._serve()
-        if not local_only and time.monotonic() - self._remote_at > _FOLDER_S:
+        if not local_only and time.monotonic() - self._folder_read_at > _REREAD_FOLDER_S:
             self.read_folder()
         with self._lock:
-            found = self._local if local_only else {**self._remote, **self._local}
-            return {name[len(prefix) :]: found[name] for name in sorted(found) if name.startswith(prefix)}
+            known = self._local_entries
+            if not local_only:
+                known = {**self._remote_entries, **self._local_entries}
+            return {
+                name.removeprefix(prefix): known[name] for name in sorted(known) if name.startswith(prefix)
+            }
 
     def entry(self, name: str, *, local_only: bool = False) -> Any:
+        """Return the entry with exactly this name, or None."""
         return self.entries(name, local_only=local_only).get("")
 
     def read_folder(self) -> None:
-        def read() -> dict[str, Any]:
-            paths = (path for path in self.folder.iterdir() if not path.name.startswith("."))
-            return {path.name: data for path in paths if (data := read_json(path))}
+        """Read the remote entries now. If the disk does not answer, the earlier ones stay."""
 
-        if (found := self._disk.run(read)) is not None:
-            self._remote = found
-        self._remote_at = time.monotonic()
+        def read() -> dict[str, Any]:
+            found = {}
+            for path in self.folder.iterdir():
+                if path.name.startswith("."):  # This file is still being written.
+                    continue
+                data = read_json(path)
+                if data:
+                    found[path.name] = data
+            return found
+
+        entries = self._disk.run(read)
+        if entries is not None:
+            self._remote_entries = entries
+        self._folder_read_at = time.monotonic()
 
     def has_listener(self, *, trust_remote: bool = True) -> bool:
-        """Whether a guard is up. One that was killed leaves its file, which shows only on this host."""
+        """Whether a guard, or a nested supervisor, is reading the signals.
+
+        A guard that uses the folder leaves its entry behind if it is killed. On this node we can check that
+        its process is alive. On another node we cannot, and it counts as alive if `trust_remote` is true.
+        """
         if self.entries(channel.UP, local_only=True):
             return True
-        states = map(process_info.state, self.entries(channel.UP).values())
-        return any(trust_remote if state is None else state not in process_info.GONE for state in states)
+        for process in self.entries(channel.UP).values():
+            state = process_info.state(process)
+            is_alive = trust_remote if state is None else state not in process_info.GONE
+            if is_alive:
+                return True
+        return False
+
+    # The socket
 
     def _run(self) -> None:
         while not self._closed:
             readable = select.poll()
             with self._lock:
-                for each in (self._listener, *self._peers):
-                    readable.register(each, select.POLLIN)
+                for connection in (self._socket, *self._peers):
+                    readable.register(connection, select.POLLIN)
             readable.poll(500)
             self._serve()
 
     def _serve(self) -> None:
-        """Take all that has arrived. Readers call this too, so that they never miss an entry."""
+        """Take all messages and connections that have arrived. `entries` calls this too, to miss nothing."""
         with self._lock:
             for peer in list(self._peers):
-                self._read(peer)
-            with contextlib.suppress(OSError):
+                self._read_from(peer)
+            with contextlib.suppress(OSError):  # `accept` raises once no more connection is waiting.
                 while True:
-                    self._welcome(self._listener.accept()[0])
+                    peer, _address = self._socket.accept()
+                    self._add_peer(peer)
 
-    def _welcome(self, peer: socket.socket) -> None:
+    def _add_peer(self, peer: socket.socket) -> None:
         pid, is_trusted = peer_of(peer)
         if not is_trusted:
-            return peer.close()
+            peer.close()
+            return
         peer.setblocking(False)
         self._peers[peer] = set()
-        self._tell(peer, offer=self._offer_to(pid))
-        self._read(peer)
+        self._send_news(peer, offer=self._offer_for(pid))
+        self._read_from(peer)
 
-    def _offer_to(self, pid: int) -> dict[str, Any] | None:
-        """For `_base/supervisor_search.py`. Only a descendant gets one."""
+    def _offer_for(self, pid: int) -> dict[str, Any] | None:
+        """Return our variables for a process that searches its supervisor, if it descends from this one.
+
+        With the `distance`, `_base/supervisor_search.py` picks the nearest of several supervisors.
+        """
         distance = 0
         with contextlib.suppress(OSError):
             while pid > 1 and pid != os.getpid():
-                pid, distance = int(process_info.stat(pid)[3]), distance + 1
-        is_descendant = pid == os.getpid()
-        return {"distance": distance, "variables": self._offered} if is_descendant and self._offered else None
+                pid = int(process_info.stat(pid)[3])  # Its parent.
+                distance += 1
+        if pid != os.getpid() or not self._offered_variables:
+            return None
+        return {"distance": distance, "variables": self._offered_variables}
 
-    def _read(self, peer: socket.socket) -> None:
+    def _read_from(self, peer: socket.socket) -> None:
+        """Take a peer's messages. If it has closed the connection, forget it."""
         while True:
             try:
                 message = peer.recv(MAX_MESSAGE)
             except BlockingIOError:
                 return
-            except ConnectionResetError:  # It has left our news unread. What it sent is still there.
-                continue
+            except ConnectionResetError:
+                continue  # The peer has closed with our news unread. What it has sent is still there.
             if not message:
                 break
             with contextlib.suppress(ValueError):
-                self._put(peer, *json.loads(message))
+                self._on_entry(peer, *json.loads(message))
+
         for name in self._peers.pop(peer):
-            self._local.pop(name, None)
+            self._local_entries.pop(name, None)
         peer.close()
 
-    def _put(self, peer: socket.socket, name: str, data: Any) -> None:
+    def _on_entry(self, peer: socket.socket, name: str, data: Any) -> None:
         if name == channel.SEED:
-            self._give_seed(peer, data)
+            self._send_seed(peer, data)
         elif data is None:
-            self._local.pop(name, None)
+            self._local_entries.pop(name, None)
         else:
-            self._local[name] = data
-            self._peers[peer].update([name] if name.startswith(channel.UP) else [])
+            self._local_entries[name] = data
+            if name.startswith(channel.UP):  # A process that has died reads no signals any more.
+                self._peers[peer].add(name)
 
-    def _give_seed(self, peer: socket.socket, process: dict[str, Any]) -> None:
+    def _send_seed(self, peer: socket.socket, process: dict[str, Any]) -> None:
         seed = Seeds(current_job()).for_process(process)
         with contextlib.suppress(OSError):
             peer.send(json.dumps({"seed": seed}).encode(), socket.MSG_NOSIGNAL)
 
-    def _tell(self, *peers: socket.socket, offer: dict[str, Any] | None = None) -> None:
-        outcome = self._local.get(channel.OUTCOME)  # For `site/launchers.py`.
-        news = {"signals": self._signals, "end_time": self._end_time, "outcome": outcome, "offer": offer}
-        for peer in peers:
-            with contextlib.suppress(OSError):
-                peer.send(json.dumps(news).encode(), socket.MSG_NOSIGNAL)
+
+Hub = ChannelServer  # The name under which `_training/spawn.py` imports it.
+
+
+def _make_folder() -> Path:
+    """Make the server's folder. In a Slurm job it is on the shared disk, so that other nodes see it too.
+
+    If no folder can be made, we return a path all the same. The socket needs only its name.
+    """
+    name = f".launch-{os.urandom(6).hex()}"
+    parents = [Path(os.environ.get("TMPDIR") or "/tmp")]
+    job = current_job()
+    if job is not None:
+        parents.insert(0, identity.slurm_folder(job))
+
+    def make(folder: Path) -> bool:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700)
+        # We make this file now, because NFS would remember that a guard has found it missing.
+        (folder / channel.SIGNALS).touch()
+        return True
+
+    for parent in parents:
+        folder = parent.absolute() / name
+        if threads.Timebox().run(functools.partial(make, folder)):
+            break
+    return folder

@@ -9,18 +9,18 @@ import sys
 import pytest
 
 from preempt._job.state import channel
-from preempt._job.supervisor.server import Hub
+from preempt._job.supervisor.server import ChannelServer
 from tests.support.events import hold
 from tests.support.jobs import TRAIN, at
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    hub = Hub()
-    hub.start()
-    yield hub
-    hub.close()
+    server = ChannelServer()
+    server.start()
+    yield server
+    server.close()
 
 
 def test_a_guard_that_cannot_reach_the_socket_uses_the_folder(job):
@@ -32,14 +32,14 @@ def test_a_guard_that_cannot_reach_the_socket_uses_the_folder(job):
     assert (process.wait(), job.checkpoints()) == (75, ["step-3"]), process.output
 
 
-def test_the_entries_of_a_process_outlast_it_but_its_presence_does_not(hub):
+def test_the_entries_of_a_process_outlast_it_but_its_presence_does_not(server):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
-        peer.connect(channel.address(hub.folder))
+        peer.connect(channel.address(server.folder))
         peer.send(json.dumps([f"{channel.UP}a", {}]).encode())
-        assert hub.has_listener()
-        hub.send(signal.SIGTERM, 5.0)  # Left unread, which makes the close a reset.
+        assert server.has_listener()
+        server.send(signal.SIGTERM, 5.0)  # Left unread, which makes the close a reset.
         peer.send(json.dumps([channel.OUTCOME, {"code": 75}]).encode())
-    assert (hub.has_listener(), hub.entry(channel.OUTCOME)) == (False, {"code": 75})
+    assert (server.has_listener(), server.entry(channel.OUTCOME)) == (False, {"code": 75})
 
 
 def test_it_works_with_no_writable_folder(sandbox):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from preempt._job.state import channel
-from preempt._job.supervisor.server import Hub
+from preempt._job.supervisor.server import ChannelServer
 from tests.support.events import awaits_file, say
 from tests.support.jobs import TRAIN
 from tests.support.processes import ROOT, wait_for
@@ -135,14 +135,14 @@ raise group
 def test_the_supervisor_hears_of_all_that_led_to_an_error(sandbox, script, count):
     if sys.version_info < (3, 11):
         script = f"from exceptiongroup import ExceptionGroup{script}"  # pytest needs it there.
-    hub = Hub()
-    hub.start()
+    server = ChannelServer()
+    server.start()
     try:
-        env = {"PYTHONPATH": SITE, channel.ENV: hub.folder}
+        env = {"PYTHONPATH": SITE, channel.ENV: server.folder}
         output_of(sandbox, sys.executable, "-c", script, env=env, code=1)
-        (entry,) = wait_for(lambda: hub.entries(channel.ERROR), "the report", 5).values()
+        (entry,) = wait_for(lambda: server.entries(channel.ERROR), "the report", 5).values()
     finally:
-        hub.close()
+        server.close()
     lines = entry["text"].splitlines()
     assert len(lines) == count and len(json.dumps(entry)) < channel.MAX_MESSAGE
     assert all(f": begin {n} " in line and f" end {n}" in line for n, line in enumerate(lines))

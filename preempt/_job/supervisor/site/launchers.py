@@ -1,4 +1,10 @@
-"""Makes torchrun and `accelerate launch` end quietly after a stop, and with the job's true exit code."""
+"""Makes torchrun and `accelerate launch` end quietly after a stop, and with the job's true exit code.
+
+To these launchers, a worker that exits with 75 has failed. They print a long traceback, and exit with 1.
+The functions here run inside the launcher's own process, and correct that.
+
+`sitecustomize.py` loads this file by its path, so it imports nothing of ours, and must run on Python 3.8.
+"""
 
 from __future__ import annotations
 
@@ -16,57 +22,76 @@ _MODULES = (
     "accelerate.commands.launch",
     "accelerate.commands.accelerate_cli",
 )
-_LOGGERS = ("multiprocessing.api", "multiprocessing.errors.error_handler", "agent.server.api")
+_ELASTIC_LOGGERS = ("multiprocessing.api", "multiprocessing.errors.error_handler", "agent.server.api")
+"""The loggers below `torch.distributed.elastic` that report a worker's failure."""
+_KILLED_BY_SIGTERM = -15
 
 
 def is_launcher(argv: Sequence[str]) -> bool:
-    """Whether a Python's command line, interpreter included, starts one of them."""
-    first = next((word for word in argv[1:] if not word.startswith("-")), "")
-    return first in _MODULES or os.path.basename(first) in _PROGRAMS
+    """Whether a Python's command line, which begins with the interpreter, starts one of these launchers."""
+    for word in argv[1:]:
+        if not word.startswith("-"):
+            return word in _MODULES or os.path.basename(word) in _PROGRAMS
+    return False
 
 
 def stay_stopped(read_outcome: Callable[[], dict[str, Any] | None]) -> None:
-    """In a worker that `--max-restarts` has started again: leave at once if the job was stopped for good."""
+    """Exit at once if the job was stopped for good. For a worker that `--max-restarts` has started again.
+
+    `read_outcome` returns the latest outcome of a guard, as `Outcome.to_json` gives it.
+    """
     outcome = read_outcome()
-    if outcome and outcome["code"] and (notice := outcome["context"]["notice"]) and not notice["requeue"]:
+    if not outcome or not outcome["code"]:
+        return
+    notice = outcome["context"]["notice"]
+    if notice and not notice["requeue"]:
         os._exit(outcome["code"])
 
 
 def silence_after_a_stop(read_outcome: Callable[[], dict[str, Any] | None]) -> None:
-    shown = sys.excepthook
+    """In a launcher: use the workers' exit code, and do not repeat what their guards have reported."""
+    earlier_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        code, outcome = _exit_code(error), read_outcome()
-        if code is None or outcome is None:
-            shown(kind, error, traceback)
-        if code is not None:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            stopped = outcome is not None and outcome["code"] not in (0, 1)
-            os._exit(outcome["code"] if outcome and stopped else code)
+        code = _exit_code(error)
+        outcome = read_outcome()
+        if code is None or outcome is None:  # No guard has explained this error.
+            earlier_hook(kind, error, traceback)
+        if code is None:
+            return
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if outcome is not None and outcome["code"] not in (0, 1):  # The job was stopped.
+            code = outcome["code"]
+        os._exit(code)
 
     def should_log(record: logging.LogRecord) -> bool:
-        relays_a_signal = "death signal" in str(record.msg) or "closing signal" in str(record.msg)
-        return not relays_a_signal and not (read_outcome() or {}).get("code")
+        message = str(record.msg)
+        if "death signal" in message or "closing signal" in message:
+            return False  # The launcher only says that it passes a signal on.
+        outcome = read_outcome()
+        return not outcome or not outcome.get("code")
 
     sys.excepthook = hook
-    for name in _LOGGERS:
+    for name in _ELASTIC_LOGGERS:
         logging.getLogger(f"torch.distributed.elastic.{name}").addFilter(should_log)
 
 
 def close_in_time(close: Any, context: Any, /, death_sig: Any = None, *args: Any, **options: Any) -> Any:
-    """Wraps torchrun's `PContext.close`.
+    """Stands in for torchrun's `PContext.close`, to give the workers the time to save after a signal.
 
-    Older torchruns know no `TORCH_ELASTIC_SHUTDOWN_TIMEOUT`, and kill a save 30 s after their SIGTERM.
+    Older torchruns do not read `TORCH_ELASTIC_SHUTDOWN_TIMEOUT`, and kill a save 30 s after their SIGTERM.
     """
-    if death_sig is not None and not (args or options):  # With no signal, a worker has ended first.
+    # With no `death_sig`, torchrun closes because a worker has ended, and the short timeout is right.
+    caller_chose_a_timeout = bool(args or options)
+    if death_sig is not None and not caller_chose_a_timeout:
         options = {"timeout": int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))}
     return close(context, death_sig, *args, **options)
 
 
 def _exit_code(error: Any) -> int | None:
-    """A shell's code for what the launcher has raised about its workers. None for an error of its own."""
-    name = type(error).__name__
+    """Return the exit code for what a launcher has raised about its workers, or None for any other error."""
+    name = type(error).__name__  # By name, since this file must not import torch.
     if name == "SignalException":
         return 128 + int(error.sigval)
     if name == "KeyboardInterrupt":
@@ -77,6 +102,7 @@ def _exit_code(error: Any) -> int | None:
         codes = [int(failure.exitcode) for failure in error.failures.values()]
     else:
         return None
-    # Most telling first: the other workers end with 1, or by the launcher's own SIGTERM.
-    code = min(codes, key=lambda each: (each == -15, each == 1))
+    # After one worker has died, the others end with 1, or by the launcher's own SIGTERM. So we prefer any
+    # other code to those two.
+    code = min(codes, key=lambda each: (each == _KILLED_BY_SIGTERM, each == 1))
     return 128 - code if code < 0 else code

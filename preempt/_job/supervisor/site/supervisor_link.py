@@ -1,4 +1,10 @@
-"""As much of `_job/state/channel.py` as a Python needs that may not have `preempt` installed."""
+"""A small client for the supervisor's channel, for a Python that may not have `preempt` installed.
+
+It repeats as much of `_job/state/channel.py` as the start-up hook needs. In each function, `folder` is the
+supervisor's folder. None of them raises if the supervisor cannot be reached.
+
+`sitecustomize.py` loads this file by its path, so it imports nothing of ours, and must run on Python 3.8.
+"""
 
 from __future__ import annotations
 
@@ -11,74 +17,94 @@ from typing import Any
 
 _MAX_MESSAGE = 1 << 16
 _MAX_ERRORS = 20
-_SEED_S = 20  # The supervisor may wait for a stalled disk.
+_SEED_TIMEOUT_S = 20
+"""This is long because the supervisor may wait for a stalled disk."""
 
 
 def _connect(folder: str) -> tuple[socket.socket, dict[str, Any]]:
-    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    """Return a connection to the supervisor, and its first message. Raises `OSError` or `ValueError`."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
-        link.settimeout(5)
-        link.connect(f"\0preempt{os.path.basename(folder)}")
-        return link, json.loads(link.recv(_MAX_MESSAGE))
+        connection.settimeout(5)
+        connection.connect(f"\0preempt{os.path.basename(folder)}")
+        return connection, json.loads(connection.recv(_MAX_MESSAGE))
     except (OSError, ValueError):
-        link.close()
+        connection.close()
         raise
 
 
 def outcome(folder: str) -> dict[str, Any] | None:
-    """The latest that a guard has reported."""
+    """Return the latest outcome that a guard has reported, or None if there is none."""
     with contextlib.suppress(OSError, ValueError):
-        link, news = _connect(folder)
-        link.close()
-        return news["outcome"] and dict(news["outcome"])
+        connection, news = _connect(folder)
+        connection.close()
+        latest: dict[str, Any] | None = news["outcome"]
+        return latest
+    # The supervisor is on another node, so the guards here have written into its folder.
     with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, "outcome")) as file:
         return dict(json.load(file))
     return None
 
 
 def seed(folder: str) -> int | None:
-    """This process's seed from `_job/supervisor/seeds.py`. None if the supervisor cannot be reached."""
-    # A process that multiprocessing has spawned has a name, and has been given its parent's arguments.
-    module = sys.modules.get("multiprocessing.process")
-    name = module.current_process().name if module else "MainProcess"
-    words = getattr(sys, "orig_argv", [""])[1:] if name == "MainProcess" else sys.argv
-    named = {"RANK", "LOCAL_RANK", "GROUP_WORLD_SIZE", *_quoted_names(words)}
-    environ = {key: text[:500] for key, text in os.environ.items() if key in named or "TORCHELASTIC" in key}
-    process = {"name": name, "words": [word[:200] for word in words[:200]], "environ": environ}
-    message = json.dumps(["seed", process]).encode()
-    with contextlib.suppress(OSError, ValueError), _connect(folder)[0] as link:
-        link.settimeout(_SEED_S)
-        link.send(message)
-        while True:  # News of a signal may come first.
-            answer = json.loads(link.recv(_MAX_MESSAGE))
-            if "seed" in answer:
-                return int(answer["seed"])
+    """Return this process's seed from `_job/supervisor/seeds.py`, or None if there is no answer."""
+    message = json.dumps(["seed", _describe_this_process()]).encode()
+    with contextlib.suppress(OSError, ValueError):
+        connection, _news = _connect(folder)
+        with connection:
+            connection.settimeout(_SEED_TIMEOUT_S)
+            connection.send(message)
+            while True:  # The news of a signal may come before the answer.
+                answer = json.loads(connection.recv(_MAX_MESSAGE))
+                if "seed" in answer:
+                    return int(answer["seed"])
     return None
 
 
-def _quoted_names(words: list[str]) -> list[str]:
-    """A loop in a batch script may pass its fold in a variable, which the script's text then names."""
-    script = next((word for word in words if word.endswith(".py")), "")
-    with contextlib.suppress(OSError), open(script, errors="replace") as file:
+def _describe_this_process() -> dict[str, Any]:
+    """Return what lets the supervisor recognize this process in a later start. It must fit in one message."""
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    name = multiprocessing.current_process().name if multiprocessing else "MainProcess"
+    # The real command line of a child of `multiprocessing` says nothing. It is given its parent's `sys.argv`.
+    words = getattr(sys, "orig_argv", [""])[1:] if name == "MainProcess" else sys.argv
+
+    wanted = {"RANK", "LOCAL_RANK", "GROUP_WORLD_SIZE", *_quoted_texts(words)}
+    environ = {key: text[:500] for key, text in os.environ.items() if key in wanted or "TORCHELASTIC" in key}
+    return {"name": name, "words": [word[:200] for word in words[:200]], "environ": environ}
+
+
+def _quoted_texts(words: list[str]) -> list[str]:
+    """Split the script's source at its quotes, to find the environment variables that it may read.
+
+    A loop in a batch script may pass the number of a fold in a variable, and not as an argument.
+    """
+    scripts = [word for word in words if word.endswith(".py")]
+    if not scripts:
+        return []
+    with contextlib.suppress(OSError), open(scripts[0], errors="replace") as file:
         return file.read().replace("'", '"').split('"')
     return []
 
 
 def report_error(folder: str, errors: list[BaseException]) -> None:
-    """An exit code of 1 does not tell a bug from a broken GPU, which shows most often before any guard.
+    """Send the exception that has ended this process, followed by those that have led to it.
 
-    `errors` are the one that has ended the process, and those that have led to it.
+    An exit code of 1 does not tell a bug from a broken GPU, but the words of the error do. And a broken GPU
+    most often shows before any guard is open.
     """
-    with contextlib.suppress(Exception):  # Even `str` may fail, on an exception of the program's own.
-        text = "\n".join(_shorten(f"{type(each).__name__}: {each}") for each in errors[:_MAX_ERRORS])
-        link, _ = _connect(folder)
-        with link:
-            link.send(json.dumps([f"error-{os.getpid()}", {"text": text}]).encode())
+    with contextlib.suppress(Exception):  # Even `str` may fail, on an exception class of the program's own.
+        text = "\n".join(_shorten(f"{type(error).__name__}: {error}") for error in errors[:_MAX_ERRORS])
+        connection, _news = _connect(folder)
+        with connection:
+            connection.send(json.dumps([f"error-{os.getpid()}", {"text": text}]).encode())
 
 
 def _shorten(text: str) -> str:
-    """Cut out the middle until the text fits its share. In JSON one character may take 12 bytes."""
-    short, keep = text, 1500
-    while len(json.dumps(short)) > _MAX_MESSAGE // (_MAX_ERRORS + 1):
-        short, keep = f"{text[:keep]} ... {text[keep:][-keep:]}", keep * 3 // 4
+    """Cut out the middle of an error's text until it fits into its share of one message."""
+    share = _MAX_MESSAGE // (_MAX_ERRORS + 1)
+    short = text
+    keep = 1500  # Characters at each end.
+    while len(json.dumps(short)) > share:  # In JSON, one character may take 12 bytes.
+        short = f"{text[:keep]} ... {text[keep:][-keep:]}"
+        keep = keep * 3 // 4
     return short

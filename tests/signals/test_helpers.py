@@ -300,3 +300,26 @@ def test_the_drill_signals_the_whole_tree(sandbox, needs_a_program):
     command = cli.warm(JOB.with_name("drilled_job.py"), "program" if needs_a_program else "")
     output = cli.run("drill", "--steps", 12, "--stops", 2, "--", *command, code=int(needs_a_program))
     assert ("raised BrokenPipeError" in output) == needs_a_program, output
+
+
+def map_a_dataset():
+    import datasets
+
+    def signal_the_job(row):
+        subprocess.run(["sh", "-c", "trap '' TERM; kill 0"], check=True)
+        return {"worker": os.getpid()}
+
+    with preempt.Guard(dir="run") as guard:
+        guard.resume()
+        while guard.steps < 1000:
+            if guard.steps == 2:
+                mapped = datasets.Dataset.from_dict({"x": [1, 2]}).map(signal_the_job, num_proc=2)
+                assert len(mapped) == 2 and os.getpid() not in list(mapped["worker"])
+            guard.step()
+
+
+def test_the_workers_of_datasets_map_outlive_the_jobs_signals(sandbox):
+    pytest.importorskip("datasets")
+    job = sandbox.call(map_a_dataset)
+    assert job.wait() == 143 and saved_steps(sandbox) == [3], job.output
+    assert "Traceback" not in job.output

@@ -110,7 +110,7 @@ class Registry:
     def claim(self, signum: int, handler: Handler, *, owner: str, weak: bool = False) -> Undo:
         """Run `handler` for `signum` until the result is closed. See `preempt.signals.claim`."""
         existing = self._slots.get(signum)
-        if existing and existing.claims and not existing.claims[-1].weak:
+        if existing is not None and existing.is_owned:
             raise PreemptError(
                 f"{owner} cannot claim {name(signum)}: {existing.claims[-1].owner} owns it. "
                 "To listen without owning it, use preempt.signals.subscribe."

@@ -90,7 +90,8 @@ class _Shield:
         for signum in self._signums:
             inherited = signal.getsignal(signum)
             self._inherited[signum] = inherited
-            if signum == signal.SIGTERM and (self._is_loader_worker or not callable(inherited)):
+            has_no_handler_to_keep = self._is_loader_worker or not callable(inherited)
+            if signum == signal.SIGTERM and has_no_handler_to_keep:
                 # torch has set a native handler in a loader's worker, and our weak claim would give way.
                 inherited = signal.SIG_DFL
                 self._inherited[signum] = inherited
@@ -141,7 +142,8 @@ class _Shield:
         """The handler of the job's signals."""
         inherited = self._inherited[signum]
         shield_is_needed = self._is_always_up or self._owner_has_a_guard()
-        if callable(inherited) and (self._terminated or not shield_is_needed):
+        lets_it_through = self._terminated or not shield_is_needed
+        if lets_it_through and callable(inherited):
             inherited(signum, frame)  # Thus Ctrl-C outside a guard raises KeyboardInterrupt as usual.
         elif signum != signal.SIGINT:
             _stops.defer(signum)  # The worker's task may be a training with a guard of its own.

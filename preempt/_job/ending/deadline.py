@@ -142,11 +142,13 @@ class Deadline:
 
     def is_up(self, stops: Stops) -> bool:
         """Whether the job, which has had these `stops`, must be requeued now, saved or not."""
-        was_due = time.time() >= self._give_up_at
+        if time.time() >= self._give_up_at:
+            self._plan_to_give_up(stops, was_due=True)  # The limit may have been extended since we asked.
+            return time.time() >= self._give_up_at
         has_a_new_stop = stops.keys() != self._stops.keys()
-        if was_due or has_a_new_stop or time.time() >= self._ask_again_at:
-            self._plan_to_give_up(stops, was_due=was_due)
-        return was_due and time.time() >= self._give_up_at
+        if has_a_new_stop or time.time() >= self._ask_again_at:
+            self._plan_to_give_up(stops, was_due=False)
+        return False
 
     def _plan_to_give_up(self, stops: Stops, *, was_due: bool) -> None:
         """Ask Slurm what is happening to the job, and work out `_give_up_at` anew."""
@@ -158,7 +160,9 @@ class Deadline:
         else:
             self._info = dataclasses.replace(info, end_time=self._end_time(info))
         self._give_up_at = give_up_at(self._stops, self._info, self._lead_s, self._kill_wait_s, self._reserve)
-        self._ask_again_at = time.time() + _ASK_AGAIN_S if info.silent else math.inf
+        self._ask_again_at = math.inf
+        if info.silent:
+            self._ask_again_at = time.time() + _ASK_AGAIN_S
 
     def _kill_wait_s(self) -> float:
         return self._job.kill_wait_s() if self._job else 0.0
@@ -178,11 +182,13 @@ class Deadline:
             slurm_is_ending_it = self._info.state in ENDS_UNLESS_REQUEUED
             if not slurm_is_ending_it and not self._info.silent:
                 return False
+            if not time_is_up:
+                time.sleep(_TICK_S)
+                continue
             # If the controller is silent, a SIGTERM is our only sign that the job is being ended.
-            if time_is_up and (slurm_is_ending_it or Cause.TERMINATED in known_stops):
+            if slurm_is_ending_it or Cause.TERMINATED in known_stops:
                 return is_needed()
-            # Once the time is up, each call of `is_up` asks Slurm, so we make fewer calls.
-            time.sleep(_ASK_AGAIN_S if time_is_up else _TICK_S)
+            time.sleep(_ASK_AGAIN_S)  # From now on each call of `is_up` asks Slurm, so we make fewer calls.
         return False
 
     def _learn_the_limit(self, job: Job) -> float:

@@ -74,7 +74,8 @@ def finalize(
         outcome = decided()
         if is_retried(outcome):
             outcome = dataclasses.replace(outcome, to_requeue=False, problem="")
-        if job is not None and outcome.to_requeue and not at_once:
+        may_wait = outcome.to_requeue and not at_once
+        if job is not None and may_wait:
             outcome = _wait_for_other_trainings(job, journal, outcome, config.lead_s)
         outcome = requeue_if_decided(job, outcome)
         if job is not None and outcome.comes_back:
@@ -133,8 +134,9 @@ def query_and_decide(
 ) -> Outcome:
     """Ask Slurm what is happening to the job, and return the decision. This does not requeue yet."""
     info = _query_if_it_matters(job, context)
-    if info.state is JobState.CANCELLED and info.was_preempted and chain.is_link(job):
-        # Slurm has cancelled the job in order to preempt it. The next link goes on, and needs no requeue.
+    was_cancelled_to_preempt = info.state is JobState.CANCELLED and info.was_preempted
+    if was_cancelled_to_preempt and chain.is_link(job):
+        # The chain's next link goes on without a requeue, so this must not count as a stop for good.
         info = dataclasses.replace(info, state=JobState.PREEMPTED)
     decision = decide(context, info.state)
     return Outcome(
@@ -153,11 +155,12 @@ def query_and_decide(
 
 def _query_if_it_matters(job: Job | None, context: ExitContext) -> JobInfo:
     """Ask Slurm about the job, unless no answer could change the decision."""
-    notice = context.notice
-    failed_by_itself = context.failure is FailureKind.FAILED and notice is None
-    if job is None or failed_by_itself or context.failure is FailureKind.ABORTED:
+    if job is None or context.failure is FailureKind.ABORTED:
         return JobInfo(JobState.NO_SLURM)
+    notice = context.notice
     if notice is None:
+        if context.failure is FailureKind.FAILED:
+            return JobInfo(JobState.NO_SLURM)  # The job has failed by itself, with no signal before.
         return job.query(time.time(), waits.controller_s)
     if notice.cause is Cause.INTERRUPTED or not notice.requeue:
         return job.query(notice.at, 0)  # The job ends for good, so a silent controller is not worth a wait.
@@ -216,16 +219,22 @@ def requeue_if_decided(job: Job | None, outcome: Outcome) -> Outcome:
 
 def _prepare_next_start(job: Job, journal: Journal, outcome: Outcome, config: Config) -> None:
     """After a requeue, keep the job off the nodes that have failed, and give it its full time limit back."""
-    has_failed = outcome.context.failure is not None
-    # If ranks vanish while Slurm ends the job, that says nothing about their nodes.
-    slurm_was_ending_it = outcome.context.notice is not None and outcome.state is not JobState.RUNNING
-    if config.avoid_failed_nodes and has_failed and not slurm_was_ending_it:
+    if config.avoid_failed_nodes and _may_blame_nodes(outcome):
         history = fold(journal.read_this_start())
         _exclude_nodes(job, history.faulty_nodes(identity.this_start(job)))
 
     why_not = job.restore_time_limit()
     if why_not:
         log_in_time(logging.WARNING, "job %s may keep a shortened time limit: %s", job.id, why_not)
+
+
+def _may_blame_nodes(outcome: Outcome) -> bool:
+    """Whether the job has had a failure that may be the fault of a node."""
+    if outcome.context.failure is None:
+        return False
+    # If ranks vanish while Slurm ends the job, that says nothing about their nodes.
+    slurm_was_ending_it = outcome.context.notice is not None and outcome.state is not JobState.RUNNING
+    return not slurm_was_ending_it
 
 
 def _exclude_nodes(job: Job, nodes: list[str]) -> None:

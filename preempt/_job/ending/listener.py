@@ -228,11 +228,14 @@ class _Listener:
         # Python sets `last_value` after an uncaught exception. And if the script has a handler, we cannot
         # tell whether it has ended because its work is done, or because that handler has told it to.
         has_raised = getattr(sys, "last_value", None) is not None
-        may_have_ended_early = not script.is_alive() and (script_has_a_handler or has_raised)
+        exit_is_suspect = script_has_a_handler or has_raised
+        may_have_ended_early = not script.is_alive() and exit_is_suspect
+        is_unfinished = time_is_up or may_have_ended_early
         with self._answering:
             stops = self._pending_stops()
-            is_unfinished = time_is_up or may_have_ended_early
-            if stops and is_unfinished and state_after(self._job, stops) in BEING_ENDED:
+            if not stops or not is_unfinished:
+                return
+            if state_after(self._job, stops) in BEING_ENDED:
                 self._end_the_job(stops)
 
     def _end_the_job(self, stops: Stops) -> Outcome:

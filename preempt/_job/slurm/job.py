@@ -80,7 +80,8 @@ class Allocation(Job):
         A job inherits the variables of the job that submits it. An array's id or a restart count may thus be
         those of the other job. Or the variables may not say whether this is a batch job.
         """
-        return self.id != self.own_id or self.restarts > 0 or self.batch is None
+        may_be_inherited = self.id != self.own_id or self.restarts > 0
+        return may_be_inherited or self.batch is None
 
     def ask_for_facts(self) -> dict[str, Any]:
         """Return the true values of the fields `id`, `restarts` and `batch`, or {} if Slurm does not tell."""
@@ -131,7 +132,8 @@ class Allocation(Job):
         patient_until = time.monotonic() + _useful_patience_s(patience_s)
         for tries in itertools.count(1):
             reply = run_command(_squeue_command(self.id, _STATE_COLUMNS), timeout_s=5)
-            if reply.ok or reply.missing or "Invalid job id" in reply.err:
+            is_hopeless = reply.missing or "Invalid job id" in reply.err
+            if reply.ok or is_hopeless:
                 break
             may_answer_later = reply.silent and time.monotonic() < patient_until
             if tries >= 2 and not may_answer_later:

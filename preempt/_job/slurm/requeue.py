@@ -46,9 +46,10 @@ def requeue_job(job: Job, state: JobState, patience_s: float = 0.0) -> RequeueRe
         elif reply.ok or "pending execution" in reply.err:
             return RequeueResult(comes_back=True)  # `squeue` cannot confirm it, so we believe `scontrol`.
 
-        repeat_last_try = len(pauses_s) == 1 and reply.silent and time.monotonic() < patient_until
-        if not repeat_last_try:
-            del pauses_s[0]
+        may_answer_later = reply.silent and time.monotonic() < patient_until
+        if len(pauses_s) == 1 and may_answer_later:
+            continue  # We repeat the last try.
+        del pauses_s[0]
 
     error = reply.err.splitlines()[-1] if reply.err else "scontrol had no effect"
     return RequeueResult(problem=f"{error}. To go on, run: scontrol requeue {job.id}", unreachable=True)

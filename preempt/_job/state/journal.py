@@ -140,7 +140,8 @@ def _file_of_process(pid: int) -> str:
 def _read_entries(place: Path, pattern: str) -> list[Entry]:
     """Return the entries in the files that match `pattern`. Files that cannot be read are skipped."""
     # NFS remembers that a name was missing, until the folder above it is listed.
-    os.listdir(place if place.is_dir() else place.parent)
+    folder_to_refresh = place if place.is_dir() else place.parent
+    os.listdir(folder_to_refresh)
     entries = []
     for path in place.glob(pattern):
         with contextlib.suppress(OSError):

@@ -78,9 +78,11 @@ class RunDir:
 
 def script() -> str:
     """Return a short name for the program, such as "train" for `train.py` or `python -m train`."""
-    path = Path(sys.argv[0] if sys.argv else "")
-    stem = path.parent.name if path.stem == "__main__" else path.stem
-    return tidy(RunContext.current().label or stem) or "python"
+    name = RunContext.current().label
+    if not name and sys.argv:
+        path = Path(sys.argv[0])
+        name = path.parent.name if path.stem == "__main__" else path.stem
+    return tidy(name) or "python"
 
 
 def next_ordinal() -> str:

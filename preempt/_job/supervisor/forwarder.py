@@ -210,8 +210,10 @@ class SignalForwarder:
         """Pass on the signals and the job's end time that the supervisor above has for us."""
         for signum, at in above.receive():
             self.on_signal(signum, at, forwarded=True)
-        if self._job is None or self._end_time_passed_on or this_rank.task() != 0:
+        if self._job is None or self._end_time_passed_on:
             return
+        if this_rank.task() != 0:
+            return  # Only rank 0 watches the time limit.
         end_time = above.end_time()
         if end_time:
             self.server.set_end_time(end_time)

@@ -164,15 +164,15 @@ class JobEnd:
             own_outcome = self._end_without_a_guard(seen, outcome)
             outcome = own_outcome or outcome
 
+        if outcome is None:
+            return None
+
         # Outside Slurm there is nobody to ask, and we leave the last word to the outermost supervisor.
         may_decide = self._job is not None or self._is_outermost
-        if outcome is not None and outcome.unreachable and may_decide:
+        if outcome.unreachable and may_decide:
             outcome = self._decide_and_finalize(outcome, self._question("how the supervisors end"))
-
-        if own_outcome is not None and own_outcome.detail and this_rank.task() == 0:
-            # No guard has logged what has happened, so we do.
-            level = logging.ERROR if own_outcome.context.failure else logging.INFO
-            log_in_time(level, "%s", own_outcome.detail)
+        if own_outcome is not None:
+            _log_detail(own_outcome)
         return outcome
 
     def requeue_now(self, notice: Notice | None) -> None:
@@ -209,7 +209,9 @@ class JobEnd:
         notice = merge(seen.stops.values())
         if seen.code == AGAIN:
             notice = merge([notice, Notice(Cause.REQUESTED, "exit code 75", time.time())])
-        guard_has_failed = reported is not None and reported.code != 0 and attempt is None
+        guard_has_failed = False
+        if attempt is None and reported is not None:  # With an open attempt, the report is an older one's.
+            guard_has_failed = reported.code != 0
         diagnosis = self._diagnose(seen, notice, attempt, guard_has_failed)
         if diagnosis is None:
             return None
@@ -264,15 +266,17 @@ class JobEnd:
             return None
 
         # SIGABRT says nothing about this node: NCCL's watchdog aborts the ranks that wait, not the late one.
-        if self._job is not None and attempt.ranks != 1 and seen.killed_by != signal.SIGABRT:
+        points_at_this_node = attempt.ranks != 1 and seen.killed_by != signal.SIGABRT
+        if self._job is not None and points_at_this_node:
             Journal(self._job).add("death", node=process_info.host())
         how = f"was killed by {name(seen.killed_by)}" if seen.has_crashed else "died with no exception"
         return f"a rank {how} after step {attempt.so_far.progress.step}"
 
     def _crash_outside_a_guard(self, seen: SupervisedExit, guard_has_failed: bool) -> str | None:
         """Describe what has ended the command of a batch job, if that was no error of the command's own."""
-        is_batch_job = self._job is not None and self._job.is_batch()
-        if seen.code == 0 or not self._is_command or not is_batch_job:
+        if seen.code == 0 or not self._is_command:
+            return None
+        if self._job is None or not self._job.is_batch():
             return None
 
         errors = [entry["text"] for entry in self._server.entries(channel.ERROR).values()]
@@ -284,10 +288,12 @@ class JobEnd:
             if fault.is_the_clusters:
                 return fault.explain(text.splitlines()[0][:300])
 
-        # A crash after an exception, or while Python exits, would only happen again.
-        was_done = self._server.entries(channel.COMPLETE) or self._server.entries(channel.EXITING)
-        if not seen.has_crashed or guard_has_failed or errors or was_done:
+        if not seen.has_crashed:
             return None
+        if guard_has_failed or errors:
+            return None  # The crash has followed an error of the script's own, which would happen again.
+        if self._server.entries(channel.COMPLETE) or self._server.entries(channel.EXITING):
+            return None  # The script had done its work, and has crashed on its way out.
         return f"the command was killed by {name(seen.killed_by)}"
 
     def _may_have_left_early(self, seen: SupervisedExit) -> bool:
@@ -333,7 +339,8 @@ class JobEnd:
             progress = reported.progress if reported else AttemptProgress()
             stalled = knows_of_all_saves and not progress.progressed
             context = context_outside_guard(self._job, config, notice, failure, stalled=stalled)
-            if not detail and reported is not None and reported.code == 0:
+            guard_has_finished = reported is not None and reported.code == 0
+            if guard_has_finished and not detail:
                 detail = "the script was outside its guard"
         context = dataclasses.replace(context, is_a_nodes_fault=self._is_a_nodes_fault)
         return dataclasses.replace(query_and_decide(None, context, progress, detail), unreachable=True)
@@ -369,3 +376,11 @@ class JobEnd:
             # An inner supervisor may lack Slurm's commands, so the outer one must not reuse its answer.
             topic = f"{topic} below another"
         return question_of_step(self._job, topic)
+
+
+def _log_detail(outcome: Outcome) -> None:
+    """Log what has happened to the processes, since no guard has done that. Task 0 speaks for all."""
+    if not outcome.detail or this_rank.task() != 0:
+        return
+    level = logging.ERROR if outcome.context.failure else logging.INFO
+    log_in_time(level, "%s", outcome.detail)

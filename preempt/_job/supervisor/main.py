@@ -165,7 +165,8 @@ def _run_once(
 ) -> WatchResult:
     """Start the command, and watch it until all of its processes are gone."""
     server = ChannelServer()
-    _change_context(launched_at=time.time(), mounts=process_info.mounts(), step=job.step if job else "")
+    step = job.step if job else ""
+    _change_context(launched_at=time.time(), mounts=process_info.mounts(), step=step)
     server.offer_variables()
     env = environment.for_command(server.folder, _warning_signals(config))
     subreaper = Subreaper(command, env, server.folder)
@@ -179,8 +180,10 @@ def _run_once(
 
 def _may_restart(stop: Outcome | None) -> bool:
     """Whether `--restart` applies: the command wants to run again, and the job is not about to end."""
-    if stop is None or stop.code != os.EX_TEMPFAIL or stop.comes_back:
+    if stop is None or stop.code != os.EX_TEMPFAIL:
         return False
+    if stop.comes_back:
+        return False  # The job has been requeued, so Slurm will run the command again.
     notice = stop.context.notice
     if notice is not None and notice.cause is Cause.DEADLINE:
         return False

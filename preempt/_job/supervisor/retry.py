@@ -75,7 +75,8 @@ class RetryRound:
         The supervisor of every task calls this once, and all of them get the same answer. Only a task whose
         training has a single rank decides by itself.
         """
-        is_ready = outcome is not None and is_retried(outcome) and not forwarder.stops()
+        wants_a_retry = outcome is not None and is_retried(outcome)
+        is_ready = wants_a_retry and not forwarder.stops()  # A signal to stop rules out a retry.
         job = self._job
         if job is None or self._tasks == 1:
             return is_ready

@@ -177,8 +177,10 @@ class ChannelServer:
             return True
         for process in self.entries(channel.UP).values():
             state = process_info.state(process)
-            is_alive = trust_remote if state is None else state not in process_info.GONE
-            if is_alive:
+            if state is None:  # The process is on another node.
+                if trust_remote:
+                    return True
+            elif state not in process_info.GONE:
                 return True
         return False
 

@@ -166,8 +166,10 @@ class CommandWatch:
         # We cannot see whether a process on another node is alive, or whether a Python will ever open a
         # guard. So we wait for those only for `lead_s`.
         has_just_ended = now - self._command_alive_at < self._config.lead_s
-        a_guard_is_open = self._server.has_listener(trust_remote=has_just_ended)
-        if a_guard_is_open or (has_just_ended and self._ranks_may_yet_save(code)):
+        may_still_save = self._server.has_listener(trust_remote=has_just_ended)
+        if not may_still_save and has_just_ended:
+            may_still_save = self._ranks_may_yet_save(code)
+        if may_still_save:
             self._work_seen_at = now
             return False
 
@@ -208,7 +210,9 @@ class CommandWatch:
         if not frozen:
             return
         outcome = self._forwarder.end.reported()
-        if outcome is not None and outcome.context.failure is not None and outcome.is_a_stop:
+        if outcome is None or outcome.context.failure is None:
+            return  # The user, or Slurm, may have suspended them on purpose.
+        if outcome.is_a_stop:
             process_tree.send(frozen, signal.SIGKILL)
 
     def _warn_if_no_trainer(self, when: str) -> None:
@@ -226,7 +230,8 @@ class CommandWatch:
     def _tell_end_time(self) -> None:
         """Ask Slurm for the time limit, for guards that cannot ask. One supervisor of the job does this."""
         job = current_job()
-        if job is None or not self._forwarder.is_outermost or this_rank.task() != 0:
+        is_the_one_to_ask = self._forwarder.is_outermost and this_rank.task() == 0
+        if job is None or not is_the_one_to_ask:
             return
 
         def ask() -> None:

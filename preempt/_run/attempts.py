@@ -58,6 +58,8 @@ class AttemptSummary:
     """The time between its last safe point and the end of a hang."""
     saving_s: float = 0.0
     """The time that its periodic saves have cost."""
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings on which `advice` depends. It is empty in a record of release 0.2 or earlier."""
 
 
 def summarize_attempt(number: int, events: list[Mapping[str, Any]]) -> AttemptSummary:
@@ -78,6 +80,7 @@ def summarize_attempt(number: int, events: list[Mapping[str, Any]]) -> AttemptSu
         launched_at=min(number_in(start, "launched_at") or math.inf, started_at),
         job=start.get("job"),
         nodes=start.get("nodes"),
+        settings=start.get("settings", {}),
         world_size=count_in(start, "world_size"),
         notice=stop.get("what"),
         cause=end.get("cause"),

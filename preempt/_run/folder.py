@@ -180,7 +180,7 @@ class RunFolder:
         run_id = None
         if self._preview is not None and self._preview.dir == str(where.dir):
             run_id = self._preview.run_id  # The script may have given this id to a tracker already.
-        self.held = Run(where, self._job, self._world_size, process_info.host(), run_id)
+        self.held = Run(where, self._job, self._world_size, process_info.host(), run_id, self._config)
         return self.held.info
 
     def _warn_of_an_unset_variable(self) -> None:

@@ -30,6 +30,7 @@ from preempt._run import finished_marker, record
 from preempt._run.earlier_run import has_checkpoints
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
+from preempt.config import Config
 from preempt.errors import PreemptError
 
 _RESERVED_ID_FILE = ".preempt-run-id"
@@ -116,7 +117,7 @@ class Run:
     """A run's folder, as rank 0 holds it from the start of an attempt to its end."""
 
     def __init__(
-        self, where: RunDir, job: Job | None, world_size: int, host: str, run_id: str | None
+        self, where: RunDir, job: Job | None, world_size: int, host: str, run_id: str | None, config: Config
     ) -> None:
         """Lock the folder, and begin an attempt in its record. `run_id` is used if the run is new.
 
@@ -145,7 +146,7 @@ class Run:
         self.beat(0)
         self.mailbox = Mailbox(self.dir, self.info.attempt)
         self.record = record.Record(self.dir, self.info.attempt)
-        self._record_start(world_size, host)
+        self._record_start(world_size, host, config)
 
     def beat(self, step: int) -> None:
         """Write a heartbeat to the lock file, which shows that this attempt is alive and at `step`."""
@@ -197,7 +198,7 @@ class Run:
         if heartbeat.get("attempt") == previous and not has_ended:
             record.Record(self.dir, previous).add("died", step=heartbeat["step"], at=heartbeat["at"])
 
-    def _record_start(self, world_size: int, host: str) -> None:
+    def _record_start(self, world_size: int, host: str, config: Config) -> None:
         job_id = None
         nodes = host
         if self._job is not None:
@@ -216,6 +217,11 @@ class Run:
             run_id=self.info.run_id,
             sweep=context.sweep or None,
             launched_at=context.launched_at or psutil.Process().create_time(),
+            settings={
+                "hang_timeout_s": config.hang_timeout_s,
+                "save_every_steps": config.save_every_steps,
+                "retries_left": context.retries_left,
+            },
         )
 
 

@@ -1,15 +1,19 @@
+import contextlib
 import json
+import os
 import re
 import shutil
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
 from preempt._base.waits import waits
 from preempt._run import history, lock, record
 from preempt._tools.cli import main
+from preempt.errors import PreemptError
 from tests.support.docs import blocks
 from tests.support.events import hold, raises
 from tests.support.jobs import at, send
@@ -81,6 +85,33 @@ def test_bad_input(cli, sandbox):
     assert "holds no run" in cli.run("status", ".", code=2)
     (sandbox.folder / record.FILE).write_text('{"format": 2}\n')
     assert "Upgrade" in cli.run("status", ".", code=2)
+
+
+@pytest.fixture
+def as_an_ordinary_user(tmp_path, monkeypatch):
+    """The result is a context manager. Root may read any folder, so inside it the test is not root."""
+    tmp_path.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+
+    @contextlib.contextmanager
+    def as_user():
+        before = os.geteuid()
+        os.seteuid(before or 65534)
+        try:
+            yield
+        finally:
+            os.seteuid(before)
+
+    return as_user
+
+
+@pytest.mark.parametrize("name", ["sweep", "sweep/closed", "sweep/closed/train"])
+def test_a_folder_that_cannot_be_read_is_not_called_empty(as_an_ordinary_user, name):
+    shutil.copytree(FIXTURE, "sweep/closed/train")
+    os.chmod("sweep/closed", 0)
+    with as_an_ordinary_user(), pytest.raises(PreemptError, match="cannot be read: Permission denied"):
+        history.find(Path(name))
+    os.chmod("sweep/closed", 0o755)
 
 
 def test_running_is_told_from_killed_and_the_manual_has_every_field(cli, job):

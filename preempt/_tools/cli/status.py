@@ -26,7 +26,9 @@ from preempt._run.history import History
 from preempt._tools.cli._figures import duration, glyphs, show_table, table
 from preempt._tools.cli._output import add_json_option, console, print_json, progress, text
 
+# The colour of each state that is no failure. All other states are red.
 _HEALTHY = {"finished": "green", "running": "cyan", "requeued": "yellow", "stopped": "yellow", "empty": "dim"}
+# The colour of each phase in the timeline.
 _PHASES = {"kept": "green", "lost": "red", "start-up, saving": "yellow", "queue": "dim"}
 
 
@@ -59,7 +61,10 @@ def run(args: argparse.Namespace) -> int:
                 _show_run(out, found[0])
             else:
                 show_table(out, _sweep(folder, found))
-    return int(args.check and any(each.state not in _HEALTHY for each in runs))
+    has_failed = any(each.state not in _HEALTHY for each in runs)
+    if args.check and has_failed:
+        return 1
+    return 0
 
 
 def _show_run(out: Console, run: History) -> None:
@@ -70,47 +75,61 @@ def _show_run(out: Console, run: History) -> None:
         out.print(text(f"Also saved, since the loops change them: {', '.join(map(str, run.found))}"))
     if not run.attempts:
         return
+    out.print()
+    show_table(out, _attempts_table(run.attempts))
+    for attempt in run.attempts:
+        if attempt.detail:
+            out.print(text(f"attempt {attempt.number}: ", "red"), text(attempt.detail), sep="")
+    if run.kept_share is not None:
+        _show_timeline(out, run.attempts)
+        _show_kept_share(out, run)
+    if run.advice is not None:
+        gain = f"up to {duration(run.advice.saves_s)}, in {run.advice.why}"
+        out.print(text(f"The setting that would have saved the most is {run.advice.setting}: {gain}."))
+
+
+def _attempts_table(attempts: Sequence[AttemptSummary]) -> Table:
     rows = table(
         ">#", "job", "nodes", ">steps", "ended", ">signal\nto saved", ">steps\nlost", ">queue", ">start-\nup"
     )
-    for each in run.attempts:
+    for attempt in attempts:
+        steps = "-"
+        if attempt.first_step is not None:
+            steps = f"{attempt.first_step}-{attempt.last_step}"
         rows.add_row(
-            str(each.number),
-            text(each.job or "-"),
-            text(each.nodes or "-"),
-            "-" if each.first_step is None else f"{each.first_step}-{each.last_step}",
-            text(_short_reason(each), "" if each.outcome in _HEALTHY else "red"),
-            duration(each.signal_to_saved_s),
-            text(each.lost_steps, "red" if each.lost_steps else ""),
-            duration(each.queue_s),
-            duration(each.startup_s),
+            str(attempt.number),
+            text(attempt.job or "-"),
+            text(attempt.nodes or "-"),
+            steps,
+            text(_short_reason(attempt), "" if attempt.outcome in _HEALTHY else "red"),
+            duration(attempt.signal_to_saved_s),
+            _lost_steps(attempt.lost_steps),
+            duration(attempt.queue_s),
+            duration(attempt.startup_s),
         )
+    return rows
+
+
+def _show_timeline(out: Console, attempts: Sequence[AttemptSummary]) -> None:
+    symbols = dict(zip(_PHASES, glyphs("█▒▄·", "#x=."), strict=True))
+    cells = [(symbols[phase], _PHASES[phase]) for phase in _timeline(attempts, min(out.width, 80))]
+    legend = [Text.assemble((symbols[phase], colour), f" {phase}") for phase, colour in _PHASES.items()]
     out.print()
-    show_table(out, rows)
-    for each in run.attempts:
-        if each.detail:
-            out.print(text(f"attempt {each.number}: ", "red"), text(each.detail), sep="")
-    if run.kept_share is not None:
-        marks = dict(zip(_PHASES, glyphs("█▒▄·", "#x=."), strict=True))
-        cells = _timeline(run.attempts, min(out.width, 80))
-        out.print()
-        out.print(Text.assemble(*((marks[phase], _PHASES[phase]) for phase in cells)))
-        out.print(
-            *(Text.assemble((marks[name], style), f" {name}") for name, style in _PHASES.items()), sep="   "
-        )
-        out.print()
-        on_nodes_s = run.wall_s - run.queue_s
-        share_on_nodes = (
-            f" ({min(run.kept_s / on_nodes_s, 1):.0%} of the time on nodes)"
-            if run.queue_s and on_nodes_s > 0
-            else ""
-        )
-        out.print(
-            text(f"{run.kept_share:.0%} of {duration(run.wall_s)} went into kept work{share_on_nodes}.")
-        )
-    if (advice := run.advice) is not None:
-        saved = f"up to {duration(advice.saves_s)}, in {advice.why}"
-        out.print(text(f"The setting that would have saved the most is {advice.setting}: {saved}."))
+    out.print(Text.assemble(*cells))
+    out.print(*legend, sep="   ")
+    out.print()
+
+
+def _show_kept_share(out: Console, run: History) -> None:
+    sentence = f"{run.kept_share:.0%} of {duration(run.wall_s)} went into kept work"
+    on_nodes_s = run.wall_s - run.queue_s
+    if run.queue_s and on_nodes_s > 0:
+        sentence += f" ({min(run.kept_s / on_nodes_s, 1):.0%} of the time on nodes)"
+    out.print(text(f"{sentence}."))
+
+
+def _lost_steps(count: int) -> Text:
+    return text(count, "red" if count else "")
 
 
 def _state(run: History) -> Text:
@@ -120,12 +139,14 @@ def _state(run: History) -> Text:
 def _short_reason(attempt: AttemptSummary) -> str:
     """The record's `reason`, shortened for the column "ended"."""
     why = attempt.reason.removeprefix("was ").removeprefix("is ").removeprefix("got the ")
-    return why + ", requeued" * (attempt.requeued and "requeued" not in why)
+    if attempt.requeued and "requeued" not in why:
+        return f"{why}, requeued"
+    return why
 
 
 def _timeline(attempts: Sequence[AttemptSummary], width: int) -> list[str]:
-    """The phase that each of `width` equal stretches of the run's time was in."""
-    ends = []
+    """Cut the run's time into `width` equal cells, and return the phase in the middle of each."""
+    ends = []  # The time at which each phase has ended, in order.
     for each in attempts:
         began = each.training_at or each.ended_at
         ends += [
@@ -135,21 +156,29 @@ def _timeline(attempts: Sequence[AttemptSummary], width: int) -> list[str]:
             (began + each.training_s, "lost" if each.lost_steps else "start-up, saving"),
             (each.ended_at, "start-up, saving"),
         ]
-    start, span = ends[0][0], ends[-1][0] - ends[0][0]
-    moments = (start + span * (cell + 0.5) / width for cell in range(width))
-    return [next((phase for end, phase in ends if moment < end), "queue") for moment in moments]
+
+    def phase_at(moment: float) -> str:
+        for end, phase in ends:
+            if moment < end:
+                return phase
+        return "queue"
+
+    start = ends[0][0]
+    span_s = ends[-1][0] - start
+    return [phase_at(start + span_s * (cell + 0.5) / width) for cell in range(width)]
 
 
 def _sweep(folder: Path, runs: Sequence[History]) -> Table:
     rows = table("run", "job", "state", ">step", ">attempts", ">steps\nlost", ">queue", ">kept")
     for each in runs:
+        last_job = each.attempts[-1].job if each.attempts else None
         rows.add_row(
             text(os.path.relpath(each.dir, folder)),
-            text(each.attempts[-1].job or "-" if each.attempts else "-"),
+            text(last_job or "-"),
             _state(each),
             str(each.step),
             str(len(each.attempts)),
-            text(each.lost_steps, "red" if each.lost_steps else ""),
+            _lost_steps(each.lost_steps),
             duration(each.queue_s or None),
             "-" if each.kept_share is None else f"{each.kept_share:.0%}",
         )

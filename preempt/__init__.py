@@ -1,14 +1,22 @@
 """PyTorch jobs that survive Slurm preemption and resume to the same bits.
 
-The names in `__all__`, here and in `signals` and `integrations`, are public. All else is private.
-Importing this package changes nothing in the process. Each name is loaded when it is first used.
+When a job is preempted or nears its time limit, `preempt` stops all ranks at one step, saves a checkpoint and
+requeues the job. The next start goes on from that step. Most scripts need only `Guard`.
+
+The names in `__all__` are public, here and in the subpackages `signals` and `integrations`. Everything else
+is private. Importing this package changes nothing in the process, and does not import torch: each name is
+loaded when it is first used.
+
+To read the code, begin with `guard.py` and `config.py`, and go on with the package `_training`.
 """
 
 from __future__ import annotations
 
 import importlib
 
-TYPE_CHECKING = False  # Spares `preempt run` the import of `typing`.
+# Type checkers treat any constant of this name as true. We do not take it from `typing`, because importing
+# that module would slow down the start of `preempt run`.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from preempt import integrations, signals
     from preempt._checkpoint.marks import ignore, per_rank, pickled
@@ -36,7 +44,7 @@ __all__ = [
     "spawn",
 ]
 
-_HOMES = {
+_MODULE_OF_NAME = {
     "Config": "config",
     "Guard": "guard",
     "PreemptError": "errors",
@@ -49,11 +57,14 @@ _HOMES = {
     "shield_worker": "signals._workers",
     "spawn": "_training.spawn",
 }
+"""The module that defines each public class and function. The other public names are subpackages."""
 
 
 def __getattr__(name: str) -> object:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"preempt.{_HOMES[name]}"), name)
+    """Import a public name when it is used. Python calls this for names that the module does not have."""
+    if name in _MODULE_OF_NAME:
+        module = importlib.import_module(f"preempt.{_MODULE_OF_NAME[name]}")
+        return getattr(module, name)
     if name in __all__:
         return importlib.import_module(f"preempt.{name}")
     raise AttributeError(f"module 'preempt' has no attribute {name!r}")

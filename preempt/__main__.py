@@ -1,4 +1,4 @@
-"""`python -m preempt`."""
+"""Lets `python -m preempt` do the same as the command `preempt`."""
 
 import sys
 

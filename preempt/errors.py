@@ -1,4 +1,8 @@
-"""What the library raises."""
+"""The exceptions that the library raises.
+
+There are two families. `PreemptError` and its subclasses report that something is wrong. `Preempted` and
+`Aborted` are subclasses of `SystemExit`: they end the process with a chosen exit code, and with no traceback.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,14 @@ from preempt._base.notice import Cause
 
 
 class PreemptError(Exception):
-    """Base of the library's errors."""
+    """The base class of the library's errors, such as a bad option or a checkpoint that cannot be loaded.
+
+    The message says what is wrong and how to mend it. A stop is not an error, and raises `Preempted` instead.
+    """
 
 
 class ConfigError(PreemptError, ValueError):
-    """An option or argument that cannot work."""
+    """An option or an argument has a value that cannot work."""
 
 
 class CheckpointError(PreemptError):
@@ -20,19 +27,34 @@ class CheckpointError(PreemptError):
 
 
 class ChildFailed(PreemptError):
-    """A child process that the guard watches has died."""
+    """A child process that was given to `guard.watch` has died."""
 
 
 class Preempted(SystemExit):
-    """Raised on every rank at the agreed safe point, once the checkpoint is committed.
+    """Ends the script after a stop. Every rank gets it at the same step, once the checkpoint is saved.
 
-    It is a `SystemExit`, so `except Exception` lets it pass and Python prints no traceback.
+    You normally do not catch it. It is a `SystemExit`, so `except Exception` lets it pass, `finally` clauses
+    run, and Python exits with its code and prints no traceback. If you catch it inside the guard's block and
+    go on, the guard raises it again.
 
     Attributes:
-        code: The exit code: 75 for "run me again", 130, 143, or 1 at a requeue cap.
+        code: The exit code. It is 75 if the job should run again, 130 after Ctrl-C, and 143 if the job was
+            cancelled or stopped for good. It is 1 if the job has used up `max_requeues`, or keeps making no
+            progress.
         step: The number of steps done.
-        checkpoint: The newest committed checkpoint, if there is one.
-        cause: What stopped the job, as a string enum.
+        checkpoint: The folder of the newest checkpoint, or None if the guard has saved none.
+        cause: What stopped the job. It is a string enum that equals "warning", "deadline", "terminated",
+            "interrupted" or "requested".
+
+    Example:
+        ::
+
+            try:
+                with preempt.Guard() as guard:
+                    train(guard)
+            except preempt.Preempted as stop:
+                print(f"stopped after step {stop.step}: {stop.cause}")
+                raise
     """
 
     def __init__(self, code: int, step: int, checkpoint: Path | None, cause: Cause) -> None:
@@ -42,6 +64,7 @@ class Preempted(SystemExit):
         self.cause = cause
 
     def __reduce__(self) -> tuple[type[Preempted], tuple[object, ...]]:
+        """Support pickle, which would otherwise call the constructor with the code alone."""
         return type(self), (self.code, self.step, self.checkpoint, self.cause)
 
     def __str__(self) -> str:
@@ -49,13 +72,17 @@ class Preempted(SystemExit):
 
 
 class Aborted(SystemExit):
-    """Ends a rank, without a traceback, over a failure that lies elsewhere and was logged already."""
+    """Ends a rank because of a failure elsewhere, such as on another rank.
+
+    That failure is in the log already. A traceback from this rank would only hide it.
+    """
 
     def __init__(self, code: int, reason: str) -> None:
         super().__init__(code)
         self.reason = reason
 
     def __reduce__(self) -> tuple[type[Aborted], tuple[object, ...]]:
+        """Support pickle, which would otherwise call the constructor with the code alone."""
         return type(self), (self.code, self.reason)
 
     def __str__(self) -> str:

@@ -1,11 +1,19 @@
-"""The ranks as one attempt: how they meet, agree, watch each other, and report a failure."""
+"""Connects the ranks of one attempt, so that they can exchange values, agree on a stop, and report failures.
+
+The protocols themselves are in `_ranks/`. This module picks the ones that fit the job, and gives the other
+parts of the attempt one place to call.
+
+The ranks have two ways to talk: the collectives of the process group, and its key-value store. We prefer the
+store, because any thread can use it, and a wait on it ends when a rank fails. The ranks keep one ordered log
+of events there. If the group has no usable store, everything goes through collectives.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from preempt._base import stacks, this_rank
 from preempt._base.log import log
@@ -22,175 +30,225 @@ from preempt._ranks.independent import Independent
 from preempt._ranks.peers import Alone, Combine, GroupPeers, StorePeers
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
-from preempt._training.lifecycle import Lifecycle
 from preempt._training.phases import Finished, Joined
-from preempt._training.watched_processes import Children
+from preempt._training.state import AttemptState
+from preempt._training.watched_processes import WatchedProcesses
 from preempt.errors import ConfigError, PreemptError
 from preempt.signals._registry import registry
 
-_MUST_MATCH = ("mode", "sync", "save_every_steps", "keep_every_steps")
+_OPTIONS_THAT_MUST_MATCH = ("mode", "sync", "save_every_steps", "keep_every_steps")
+"""Ranks that differed in one of these would not make the same collective calls."""
 
 
-class Coordinator:
-    """Until `join`, it acts for this rank alone."""
+class _StoreAddress(NamedTuple):
+    """Where the ranks of this attempt find each other in the store."""
 
-    def __init__(self, lifecycle: Lifecycle, children: Children) -> None:
-        self._lifecycle, self._children = lifecycle, children
+    prefix: str | None
+    """The start of all their keys. It is None if some rank has no store."""
+    host: str
+    """The host of rank 0, where the store is."""
+
+
+class RankCoordinator:
+    """This rank's connection to the others. Until `join` is called, it acts for this rank alone."""
+
+    def __init__(self, state: AttemptState, children: WatchedProcesses) -> None:
+        self._state = state
+        self._children = children
         self.peers: Peers = Alone()
+        """Carries the exchanges of the training thread."""
         self.save_peers: Peers = self.peers
-        """Apart from `peers`, since a save may run behind training."""
-        self.agreement: Notify | Broadcast | Independent = Broadcast(lifecycle.inbox, self.peers)
-        self._had_group = self._agreeing = False
+        """Carries the exchanges of a save. It is separate from `peers`, as a save may run behind training."""
+        self.agreement: Notify | Broadcast | Independent = Broadcast(state.inbox, self.peers)
+        """The protocol by which the ranks agree on a notice. The option `sync` chooses it."""
+        self._had_group = False
+        self._is_agreeing = False
+        """Whether the training thread is at a safe point, in `agree_on_notice`."""
         self._store: store.Store | None = None
         self._event_log: EventLog | None = None
         self._liveness: Liveness | None = None
+        """The heartbeats. Like the event log, they exist only for several ranks that have a store."""
 
-    def join(self, folder: RunFolder, clock: Callable[[], float]) -> None:
-        """Collective: rank 0 takes the run's folder, and the ranks begin to watch each other."""
-        life, (rank, size) = self._lifecycle, this_rank.rank_and_size()
+    # The first meeting.
+
+    def join(self, folder: RunFolder) -> None:
+        """Collective: rank 0 opens the run's folder, and the ranks begin to watch each other."""
+        state = self._state
+        rank, size = this_rank.rank_and_size()
         self._had_group = this_rank.is_up()
-        self.peers = self.save_peers = GroupPeers() if size > 1 else Alone()
-        # Held to the end: the store's server may live in this object, and the user may destroy the group.
+        group_peers: Peers = GroupPeers() if size > 1 else Alone()
+        self.peers = self.save_peers = group_peers
+        # We hold this to the end. The store's server may live in it, and the script may destroy the group.
         self._store = store.of_group() if size > 1 else None
-        self.agreement = Broadcast(life.inbox, self.peers)
+        self.agreement = Broadcast(state.inbox, group_peers)
         if self._store is not None and group.device_kind() != "cpu":
+            # A collective would need this rank's device, and no tensor has shown us yet which that is.
             self.peers = FirstMeeting(self._store)
         try:
-            prefix, first_host = self._open_folder(folder)
-            if prefix is not None and self._store is not None:
-                self._connect(self._store, prefix, first_host, clock)
+            address = self._open_folder(folder)
+            if address.prefix is not None and self._store is not None:
+                self._connect_through_store(self._store, address.prefix, address.host)
             else:
-                self.peers = self.save_peers
+                self.peers = group_peers
         except BaseException:
             self.peers = self.save_peers
-            folder.close(life.gate.steps, comes_back=False)
+            folder.close(state.gate.steps, comes_back=False)
             raise
-        if life.independent:
+        if state.is_independent:
             self.save_peers = Alone()
-            if self._event_log is None:  # Each rank then goes by its own signals.
-                self.agreement = Broadcast(life.inbox, self.save_peers)
-        life.post(Joined(rank, size))
+            if self._event_log is None:  # The ranks cannot tell each other, so each obeys its own signals.
+                self.agreement = Broadcast(state.inbox, self.save_peers)
+        state.post(Joined(rank, size))
         if self._event_log is not None:
             self._event_log.start()
-        elif rank == 0 and size > 1 and life.config.sync == "notify":
+        elif rank == 0 and size > 1 and state.config.sync == "notify":
             log.warning("this process group has no usable store, so the ranks agree with sync=broadcast")
 
-    def _open_folder(self, folder: RunFolder) -> tuple[str | None, str]:
-        """Returns the prefix of this attempt's keys, if all ranks have a store, and rank 0's host."""
+    def _open_folder(self, folder: RunFolder) -> _StoreAddress:
+        """Collective: rank 0 checks the ranks' options and opens the folder. All ranks learn the result."""
 
-        def on_rank_0(values: list[Any]) -> dict[str, Any]:
+        def on_rank_0(ranks: list[Any]) -> dict[str, Any]:
             try:
-                _check_alike([value["config"] for value in values])
-                run = folder.open(len(values))
+                _check_same_options([rank["config"] for rank in ranks])
+                run = folder.open(len(ranks))
             except PreemptError as error:
                 return {"error": str(error)}
-            # A new prefix each time: the store outlives a guard, and under torchrun the workers too.
-            prefix = f"preempt/{os.urandom(6).hex()}" if all(value["store"] for value in values) else None
-            return {"run": vars(run), "prefix": prefix, "host": self._lifecycle.host}
+            prefix = None
+            if all(rank["store"] for rank in ranks):
+                # The prefix is new each time. The store outlives a guard, and under torchrun the workers too.
+                prefix = f"preempt/{os.urandom(6).hex()}"
+            return {"run": vars(run), "prefix": prefix, "host": self._state.host}
 
-        config = {name: getattr(self._lifecycle.config, name) for name in _MUST_MATCH}
-        reply = self.exchange("the start", {"store": self._store is not None, "config": config}, on_rank_0)
+        options = {name: getattr(self._state.config, name) for name in _OPTIONS_THAT_MUST_MATCH}
+        reply = self.exchange("the start", {"store": self._store is not None, "config": options}, on_rank_0)
         if "error" in reply:
             raise PreemptError(reply["error"])
         folder.adopt(RunInfo(**reply["run"]))
-        return reply["prefix"], reply["host"]
+        return _StoreAddress(reply["prefix"], reply["host"])
 
-    def _connect(self, shared: store.Store, prefix: str, host: str, clock: Callable[[], float]) -> None:
-        life = self._lifecycle
-        # Now rather than after a notice: opening a connection can stall for seconds on a name look-up.
-        sender, reader = (store.connect(shared, prefix) for _ in range(2))
-        event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, life.post, host)
+    def _connect_through_store(self, group_store: store.Store, prefix: str, store_host: str) -> None:
+        """Collective: set up the event log and the heartbeats, and use the store for all later exchanges."""
+        state = self._state
+        # We connect now and not after a notice, because a connection can stall for seconds on a name look-up.
+        sender = store.connect(group_store, prefix)
+        reader = store.connect(group_store, prefix)
+        event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, state.post, store_host)
         peers = StorePeers(event_log, "main")
         liveness = Liveness(
             event_log,
             peers,
-            life.gate,
-            life.config.peer_timeout_s,
-            clock,
-            self.own_failure,
-            lambda: self._agreeing,
-            in_step=not life.independent,
+            state.gate,
+            state.config.peer_timeout_s,
+            state.clock.now,
+            self.describe_own_error,
+            lambda: self._is_agreeing,
+            in_step=not state.is_independent,
         )
         liveness.introduce()
-        self.barrier("the introductions")  # On Gloo, this notices a rank that died before it was watched.
+        self._barrier("the introductions")  # On Gloo, this notices a rank that died before it was watched.
         liveness.start()
-        self.peers, self.save_peers = peers, StorePeers(event_log, "save")
-        if life.config.sync == "notify":
-            self.agreement = Notify(life.gate, life.inbox, event_log, peers, life.remember, self._patience_s)
-        elif life.independent:
-            self.agreement = Independent(life.gate, life.inbox, event_log, life.remember)
-        self._event_log, self._liveness = event_log, liveness
+        self.peers = peers
+        self.save_peers = StorePeers(event_log, "save")
+        if state.config.sync == "notify":
+            self.agreement = Notify(
+                state.gate, state.inbox, event_log, peers, state.remember, self._patience_s
+            )
+        elif state.is_independent:
+            self.agreement = Independent(state.gate, state.inbox, event_log, state.remember)
+        self._event_log = event_log
+        self._liveness = liveness
 
-    def use_group_once(self) -> None:
+    def _patience_s(self) -> float:
+        """Return how long a rank waits at the gate for one that does not answer, before it goes on.
+
+        Going on may cost one more step before the stop, so it pays to wait for about as long as a step takes.
+        """
+        step_s = min(self._state.pace.step_s, self._state.config.peer_timeout_s / 10)
+        return max(step_s, waits.gate_s)
+
+    def warm_up_default_group(self) -> None:
         """Collective: have NCCL set up the default group now, while the device still has free memory.
 
-        Under HSDP or tensor parallelism the script uses only other groups. Our verdict would then be this
-        group's first collective, and NCCL would allocate its buffers on a full device.
+        Under HSDP or tensor parallelism the script uses only other groups. Our agreement on a stop would then
+        be this group's first collective, and NCCL would have to allocate its buffers on a full device.
         """
-        if self.peers.size == 1 or self._lifecycle.independent or group.device_kind() == "cpu":
+        if self.peers.size == 1 or self._state.is_independent:
+            return
+        if group.device_kind() == "cpu":
             return
         # A collective on a wrongly guessed device would make the script's own first collective hang.
         if self.exchange("the choice of devices", group.knows_its_device(), all):
             group.broadcast(None)
 
-    def _patience_s(self) -> float:
-        """At the gate, for a rank that does not answer. Going on may cost a step, so wait as long as one."""
-        return max(min(self._lifecycle.pace.step_s, self._lifecycle.config.peer_timeout_s / 10), waits.gate_s)
+    # Exchanges. They are for the training thread.
 
     @property
-    def independent(self) -> Independent | None:
+    def independent_ranks(self) -> Independent | None:
+        """The link between independent ranks. It is None in other jobs, and in those that have no store."""
         return self.agreement if isinstance(self.agreement, Independent) else None
 
     @property
-    def group_destroyed(self) -> bool:
+    def is_group_destroyed(self) -> bool:
+        """Whether the script has called `destroy_process_group` since the ranks met."""
         return self._had_group and not this_rank.is_up()
 
     def exchange(self, topic: str, value: Any, combine: Combine) -> Any:
-        """As `Peers.gather_and_broadcast`. With neither a store nor a group left, each rank acts alone."""
-        alone = self.group_destroyed and isinstance(self.peers, GroupPeers)
-        return (Alone() if alone else self.peers).gather_and_broadcast(topic, value, combine)
+        """Collective: send `value` to rank 0, which calls `combine` on all values. Return its result.
 
-    def verdict(self, scheduled: Notice | None) -> Notice | None:
-        """Collective: the notice that all ranks obey at this safe point, if any."""
-        self._agreeing = True
-        try:
-            return self.agreement.verdict(
-                f"the safe point after step {self._lifecycle.gate.steps}", scheduled
-            )
-        finally:
-            self._agreeing = False
+        Values and results must be JSON. All ranks must give the same `topic`, or they get `OutOfStep`.
+        """
+        peers = self.peers
+        if self.is_group_destroyed and isinstance(peers, GroupPeers):
+            peers = Alone()  # There is neither a store nor a group left, so each rank acts alone.
+        return peers.gather_and_broadcast(topic, value, combine)
 
-    def barrier(self, topic: str) -> None:
+    def _barrier(self, topic: str) -> None:
         self.exchange(topic, None, lambda _: None)
 
-    def meet_to_save(self) -> None:
-        """Collective, among the ranks that save together."""
-        if not self._lifecycle.independent:
-            self.barrier(f"save() after step {self._lifecycle.gate.steps}")
+    def agree_on_notice(self, scheduled: Notice | None) -> Notice | None:
+        """Collective: return the notice that all ranks obey at this safe point, if there is one.
 
-    def late_stop(self) -> Notice | None:
-        """Collective, among the same: a stop that one of them has heard of since the verdict."""
-        life = self._lifecycle
-        return share(self.save_peers if life.independent else self.peers, "the end of a save", life.notice)
+        `scheduled` is a notice that every rank has without being told, such as that of `save_every_steps`.
+        """
+        self._is_agreeing = True
+        try:
+            return self.agreement.verdict(f"the safe point after step {self._state.gate.steps}", scheduled)
+        finally:
+            self._is_agreeing = False
+
+    def meet_to_save(self) -> None:
+        """Collective: wait for the ranks that save together with this one."""
+        if not self._state.is_independent:
+            self._barrier(f"save() after step {self._state.gate.steps}")
+
+    def share_late_stop(self) -> Notice | None:
+        """Collective, among the ranks that save together: return a stop that came during their save."""
+        peers = self.save_peers if self._state.is_independent else self.peers
+        return share(peers, "the end of a save", self._state.strongest_stop)
 
     def final_barrier(self, topic: str, finalize: Callable[[], Outcome]) -> Outcome:
-        """Collective, and the last one: once all ranks are here, rank 0 finalizes for all."""
+        """The last collective. When all ranks are here, rank 0 calls `finalize`. All ranks get its result."""
 
-        def combine(_values: list[Any]) -> dict[str, Any]:
+        def on_rank_0(_values: list[Any]) -> dict[str, Any]:
             return finalize().to_json()
 
         if isinstance(self.peers, StorePeers):
-            return Outcome.from_json(self.peers.gather_and_broadcast(topic, None, combine, last=True))
-        return Outcome.from_json(self.exchange(topic, None, combine))
+            # This ends the event log, so that a rank that exits now is not taken for dead.
+            reply = self.peers.gather_and_broadcast(topic, None, on_rank_0, last=True)
+        else:
+            reply = self.exchange(topic, None, on_rank_0)
+        return Outcome.from_json(reply)
 
     def close(self) -> None:
-        if self._event_log is not None and self._event_log.ended.is_set():
-            self._event_log.close(patience_s=1.0 if self._event_log.failure else 10.0)
+        """Let go of the store. After a failure we wait only briefly for the other ranks."""
+        event_log = self._event_log
+        if event_log is not None and event_log.ended.is_set():
+            event_log.close(patience_s=1.0 if event_log.failure else 10.0)
         self._store = None
 
-    # Failures. Any thread may call these.
+    # Failures. Any thread may call these methods.
 
-    def report(
+    def report_failure(
         self,
         kind: FailureKind | None,
         text: str,
@@ -198,51 +256,86 @@ class Coordinator:
         *,
         is_a_nodes_fault: bool = False,
     ) -> None:
-        """End the job over something seen on this rank. Returns once the job's first failure is known.
+        """Tell all ranks of a failure that this rank has seen. Return once the job's first failure is known.
 
-        `kind` is None for a broken collective. A roll call then tells a vanished rank from a hung one.
+        `kind` is None for a collective that has raised. We then ask every rank to answer, which shows
+        whether one of them has vanished or all are alive and the job hangs.
         """
-        registry.flush()
-        kind = kind or (FailureKind.HUNG if self._liveness else FailureKind.LOST)
-        life = self._lifecycle
-        node = life.host if is_a_nodes_fault else ""
-        failure = Failure(kind, text, life.rank, life.notice, origin, node, is_a_nodes_fault=is_a_nodes_fault)
+        registry.flush()  # A signal that came before the failure must count as earlier.
+        state = self._state
+        if kind is None:
+            kind = FailureKind.LOST if self._liveness is None else FailureKind.HUNG
+        node = state.host if is_a_nodes_fault else ""
+        failure = Failure(
+            kind, text, state.rank, state.strongest_stop, origin, node, is_a_nodes_fault=is_a_nodes_fault
+        )
         if self._liveness is not None and kind in (FailureKind.HUNG, FailureKind.LATE):
             self._liveness.investigate(failure)
         elif self._event_log is not None:
-            self._event_log.report(failure, 0.3 if kind is FailureKind.ABORTED else 1.5)
-        self._lifecycle.post(failure)  # It is the first only if the ranks have not met, or have parted.
+            patience_s = 0.3 if kind is FailureKind.ABORTED else 1.5
+            self._event_log.report(failure, patience_s)
+        # The event log has normally posted the first failure by now, and this one is then dropped. It counts
+        # only if the ranks have not met, or have parted already.
+        state.post(failure)
 
     def check_children(self) -> None:
-        life = self._lifecycle
-        if not (life.event(Failure) or life.event(Finished)) and (deaths := self._children.deaths()):
-            self.report(FailureKind.FAILED, f"{life.name} failed: {deaths}", Origin.CHILD)
+        """Report a failure if a child that was given to `guard.watch` has died before the end of training."""
+        state = self._state
+        if state.has_seen(Failure) or state.has_seen(Finished):
+            return
+        deaths = self._children.describe_deaths()
+        if deaths:
+            self.report_failure(FailureKind.FAILED, f"{state.rank_name} failed: {deaths}", Origin.CHILD)
 
-    def check(self) -> None:
-        """Send a heartbeat, and report a dead child or a silent neighbour. Call it several times a second."""
+    def check_liveness(self) -> None:
+        """Send a heartbeat, and report a dead child or a silent neighbour. The watchdog calls this."""
         if self._event_log is not None and self._event_log.ended.is_set():
             return
         self.check_children()
-        if self._event_log and self._liveness and (failure := self._liveness.check()):
+        if self._event_log is None or self._liveness is None:
+            return
+        failure = self._liveness.check()
+        if failure is not None:
             registry.flush()
-            # Through the log alone, which knows if that neighbour has only left after the final barrier.
-            self._event_log.report(dataclasses.replace(failure, notice=self._lifecycle.notice))
+            # We leave it to the event log to post this failure. Only the log knows whether the neighbour has
+            # simply left, after the final barrier.
+            self._event_log.report(dataclasses.replace(failure, notice=self._state.strongest_stop))
 
-    def standing(self) -> Standing:
-        """How this rank compares with its neighbour, in a job that makes no progress."""
-        return self._liveness.standing() if self._liveness else Standing()
+    def compare_with_neighbour(self) -> Standing:
+        """In a job that stands still: return whether this rank waits for the next one, or the reverse."""
+        if self._liveness is None:
+            return Standing()
+        return self._liveness.standing()
 
-    def own_failure(self) -> str | None:
-        """The error over which this rank has left its group: a `finally` does that before we see it."""
-        if not self.group_destroyed or (error := group.error_in_flight()) is None:
+    def describe_own_error(self) -> str | None:
+        """Describe the exception because of which this rank has destroyed its process group, if there is one.
+
+        A `finally` clause of the script's destroys the group before the exception reaches the guard. The
+        other ranks then see a broken collective, and this text tells them the real reason.
+        """
+        if not self.is_group_destroyed:
             return None
-        return f"{self._lifecycle.name} failed: {stacks.summary(error)}"
+        error = group.error_in_flight()
+        if error is None:
+            return None
+        return f"{self._state.rank_name} failed: {stacks.summary(error)}"
 
 
-def _check_alike(configs: list[dict[str, Any]]) -> None:
-    for rank, config in enumerate(configs):
-        for name, value in config.items():
-            if value != configs[0][name]:
+def first_true_of_each(rows: list[list[Any]]) -> list[Any]:
+    """Combine one list of values from each rank: take the first true value in each column, or else None."""
+    combined: list[Any] = []
+    for column in zip(*rows, strict=True):
+        true_values = [value for value in column if value]
+        combined.append(true_values[0] if true_values else None)
+    return combined
+
+
+def _check_same_options(options_of_ranks: list[dict[str, Any]]) -> None:
+    on_rank_0 = options_of_ranks[0]
+    for rank, options in enumerate(options_of_ranks):
+        for name, value in options.items():
+            if value != on_rank_0[name]:
                 raise ConfigError(
-                    f"{name}={value} on rank {rank}, but {configs[0][name]} on rank 0. Make them equal."
+                    f"{name}={value} on rank {rank}, but {on_rank_0[name]} on rank 0. The ranks could not "
+                    "agree on when to save or stop. Give all of them the same value."
                 )

@@ -1,18 +1,34 @@
-"""The way out when the ranks cannot reach an agreed end: every rank exits, promptly, with the true reason.
+"""Ends the job after an exception, a dead rank, a hang or a second Ctrl-C.
 
-The training thread may be stuck, so each rank handles the job's first failure on a thread. That thread
-finalizes the attempt, and then gets the training thread out in up to three steps. It waits a moment for
-it to leave by itself; then it raises an exception in it, so that its `finally` clauses run; and if the
-guard is still open after that, it ends the process by force.
+The ranks cannot stop and save together then. Each must still exit soon, and with the true reason. Only the
+job's first failure counts, because the later ones are usually its effects. The event log tells all ranks
+which one that was.
+
+The training thread may be stuck in a collective, so each rank handles the failure on a thread of its own.
+That thread first finalizes the attempt, which requeues the job if the cluster was at fault. Then it gets the
+training thread out of the guard's block, in up to three steps:
+
+1. It waits a moment, in case the training thread leaves by itself.
+2. It raises an exception in the training thread, so that the script's `finally` clauses run.
+3. If the guard is still open after that, it ends the process by force.
+
+Two more timers cover what is left. The thread `last-resort` ends the process if the first thread hangs, and
+an alarm ends it if it hangs after the guard has closed.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import dataclasses
+import math
 import multiprocessing
+import os
+import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from preempt._base import faults, stacks, this_rank, threads
@@ -24,209 +40,359 @@ from preempt._base.waits import waits
 from preempt._job.ending.forced_exit import force_exit
 from preempt._job.state import run_dir
 from preempt._ranks import group
-from preempt._training import hung_exit
-from preempt._training.coordinator import Coordinator
-from preempt._training.finalizer import Finalizer
-from preempt._training.lifecycle import Lifecycle
+from preempt._ranks.event_log import WaitAborted
+from preempt._ranks.peers import OutOfStep
+from preempt._training.coordinator import RankCoordinator
 from preempt._training.phases import Closed, Finalized
+from preempt._training.reporting import OutcomeReporter
+from preempt._training.requeuer import Requeuer
+from preempt._training.saver import Saver
 from preempt._training.signal_handlers import SignalHandlers
-from preempt._training.watched_processes import Children
-from preempt.errors import Aborted, ChildFailed, Preempted
+from preempt._training.state import AttemptState
+from preempt._training.watched_processes import WatchedProcesses
+from preempt.errors import Aborted, ChildFailed, Preempted, PreemptError
+from preempt.signals._registry import on_main_thread
 
-_ASKING_SLURM_S = 80.0  # All its timeouts and retries together.
+_ASKING_SLURM_S = 80.0
+"""The longest time that asking Slurm can take, with all timeouts and retries."""
 
 
 class FailureHandler:
+    """Handles the job's first failure on this rank. It is the `FailureListener` of the attempt's state."""
+
     def __init__(
         self,
-        lifecycle: Lifecycle,
-        coordinator: Coordinator,
-        finalizer: Finalizer,
-        handlers: SignalHandlers,
-        children: Children,
+        state: AttemptState,
+        signals: SignalHandlers,
+        children: WatchedProcesses,
+        coordinator: RankCoordinator,
+        reporter: OutcomeReporter,
+        saver: Saver,
+        requeuer: Requeuer,
     ) -> None:
-        self._lifecycle, self._coordinator, self._finalizer = lifecycle, coordinator, finalizer
-        self._handlers, self._children = handlers, children
+        self._state = state
+        self._signals = signals
+        self._children = children
+        self._coordinator = coordinator
+        self._reporter = reporter
+        self._saver = saver
+        self._requeuer = requeuer
         self._failed_at = 0.0
-        self._unwinding = False
-        self._aborting = threading.Lock()
-        self._disk = threads.Timebox()
-        """The log, and the source files that a stack shows, may be on the very disk that hangs."""
+        """When this rank learned of the failure, on the monotonic clock."""
+        self._training_thread_is_leaving = False
+        self._abort_lock = threading.Lock()
+        """Is taken by the first abort, and never released."""
+        self._timebox = threads.Timebox()
+        """Limits the time for logging. The log, and the sources that a stack shows, may be on a hung disk."""
         self._threads: list[threading.Thread] = []
 
-    def start(self, failure: Failure) -> None:
-        """The `Lifecycle` calls this once, with the job's first failure. It does not block."""
+    # The two calls from `AttemptState`. They come on any thread, and do not block.
+
+    def on_first_failure(self, failure: Failure) -> None:
+        """Start the threads that end this rank."""
         self._failed_at = time.monotonic()
         self._threads = [threads.start("failure", lambda: self._handle_failure(failure))]
-        if self._lifecycle.managed:
-            self._threads.append(threads.start("last-resort", lambda: self._last_resort(failure)))
+        if self._state.is_managed:
+            self._threads.append(threads.start("last-resort", lambda: self._exit_if_still_open(failure)))
 
-    def abort(self) -> None:
-        """A second Ctrl-C, on this rank or another: exit within a second."""
-        if self._aborting.acquire(blocking=False):
+    def on_second_ctrl_c(self) -> None:
+        """Exit within a second, with no save. The Ctrl-C may have come to this rank or to another."""
+        if self._abort_lock.acquire(blocking=False):
             threads.start("abort", lambda: force_exit(INTERRUPTED, self._finalize_abort, within_s=1.0))
-
-    def join(self) -> None:
-        for thread in self._threads:
-            threads.join(thread)
 
     # On the training thread.
 
+    @contextlib.contextmanager
+    def waiting_for_ranks(self) -> Iterator[None]:
+        """Wrap anything that waits for other ranks. A failure ends such a wait, and we raise its error."""
+        try:
+            yield
+        except WaitAborted:
+            raise self._error_to_raise() from None
+        except PreemptError as error:
+            # Training cannot go on after these two. If the script catches one, the run is not finished.
+            if isinstance(error, OutOfStep) or error is self._saver.error:
+                self._state.remember_fatal_error(error)
+            raise
+
     def spare_training_thread(self) -> None:
-        """It is on its way out, where a further exception would only cut the script's teardown short."""
-        self._unwinding = True
+        """Note that the training thread is on its way out. Another exception would spoil its clean-up."""
+        self._training_thread_is_leaving = True
 
-    def error(self) -> BaseException:
-        """What to raise over the failure. Waits until the outcome is final."""
-        self.spare_training_thread()
-        outcome = self._outcome()
-        if outcome.code == FAILED and self._origin() is Origin.CHILD:
-            return ChildFailed(outcome.detail)
-        notice, progress = outcome.context.notice, outcome.progress
-        if outcome.context.failure is None and notice and notice.cause and self._is_only_a_stop():
-            checkpoint = Path(progress.checkpoint) if progress.checkpoint else None
-            return Preempted(outcome.code, progress.step, checkpoint, notice.cause)
-        return Aborted(outcome.code, outcome.detail)
+    def leave_block(self, error: BaseException | None) -> BaseException:
+        """Leave the guard's block after a failure, and return the exception to raise.
 
-    def _is_only_a_stop(self) -> bool:
-        failure = self._lifecycle.event(Failure)
-        return failure is not None and failure.kind is FailureKind.NOTHING_TO_SAVE
+        `error` is the exception that is leaving the block. It is None if the failure happened elsewhere.
+        """
+        self._coordinator.check_children()
+        # Before the ranks have met, we cannot tell a rank that raised from one that vanished.
+        is_broken_collective = self._state.size > 1 and group.is_broken_collective(error)
+        if error is not None and not self._state.has_seen(Failure):
+            self._wait_for_a_signal()
+            self._report_exception(error, is_broken_collective=is_broken_collective)
+        to_raise = self._choose_exception(error, is_broken_collective=is_broken_collective)
+        if self._exit_could_hang():
+            _limit_exit_time(to_raise, self._state.config.peer_timeout_s)
+        return to_raise
 
-    def exit_over(self, error: BaseException | None) -> BaseException:
-        """The block is left over `error`, or over a failure elsewhere. Returns what leaves it in the end."""
-        life, coordinator = self._lifecycle, self._coordinator
-        coordinator.check_children()
-        ours = error is None or isinstance(error, Aborted | ChildFailed | Preempted)
-        # Before the ranks have met, a peer that raised cannot be told from one that vanished.
-        broken = life.size > 1 and group.is_broken_collective(error)
-        if error is not None and life.event(Failure) is None:
-            self._await_a_signal()
-            if broken:
-                coordinator.report(None, f"a collective failed on {life.name}: {stacks.summary(error)}")
-            else:
-                self._report(error, Origin.NOTICED if ours else Origin.RAISED)
-        outcome = self._outcome()
-        if error is not None and not ours and not broken and self._origin() is not Origin.CHILD:
-            if outcome.code == FAILED or not life.managed:
-                return error
-            if not isinstance(error, SystemExit):
-                when = " while the job was stopping" if outcome.context.notice else ""
-                log.error("%s failed%s", life.name, when, exc_info=error)
-        elif life.size > 1 and self._has_a_traceback():
-            time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))
-        return error if error is not None and ours else self.error()
-
-    def watch_exit(self, error: BaseException) -> BaseException:
-        """Bound the rest of this process's exit over `error`, if a process group could hold it up."""
-        life = self._lifecycle
-        if life.managed and (life.size > 1 or (this_rank.is_up() and group.device_kind() != "cpu")):
-            hung_exit.bound(error, life.config.peer_timeout_s)
-        return error
-
-    def _await_a_signal(self) -> None:
-        """The error may come of a child that Slurm's signal has killed, just before ours arrives."""
-        life, until = self._lifecycle, time.monotonic() + waits.same_signal_s
-        while life.job and not (life.stops or life.event(Failure)) and time.monotonic() < until:
+    def _wait_for_a_signal(self) -> None:
+        """Wait briefly. Slurm signals children first, so the error may only be a sign of a stop to come."""
+        state = self._state
+        if state.job is None:
+            return
+        until = time.monotonic() + waits.same_signal_s
+        while time.monotonic() < until:
+            if state.stops or state.has_seen(Failure):
+                return
             time.sleep(0.01)
 
-    def _report(self, error: BaseException, origin: Origin) -> None:
-        """Only the script's own errors end the job for good."""
-        life, fault = self._lifecycle, faults.of_error(error)
-        kind, text = FailureKind.FAILED, f"{life.name} failed: {stacks.summary(error)}"
+    def _report_exception(self, error: BaseException, *, is_broken_collective: bool) -> None:
+        """Tell all ranks of an exception on this one. Only the script's own errors end the job for good."""
+        state = self._state
+        if is_broken_collective:
+            text = f"a collective failed on {state.rank_name}: {stacks.summary(error)}"
+            self._coordinator.report_failure(None, text)
+            return
+        fault = faults.of_error(error)
+        kind = FailureKind.FAILED
+        text = f"{state.rank_name} failed: {stacks.summary(error)}"
         if isinstance(error, SystemExit) and error.code == AGAIN:
-            life.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
-            text = f"{life.name} exited with 75, which saves nothing: request_stop() does"
-        elif fault.is_the_clusters and run_dir.job_folder(life.job):  # Else nothing would start it again.
-            kind, text = FailureKind.LOST, fault.explain(text)
-        self._coordinator.report(kind, text, origin, is_a_nodes_fault=fault is Fault.NODE)
+            state.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
+            text = f"{state.rank_name} exited with 75, which saves nothing. To save first, use request_stop()"
+        elif fault.is_the_clusters and run_dir.job_folder(state.job) is not None:
+            # The job gets another try. Without a job's folder, nothing would start it again.
+            kind = FailureKind.LOST
+            text = fault.explain(text)
+        origin = Origin.NOTICED if _is_ours(error) else Origin.RAISED
+        self._coordinator.report_failure(kind, text, origin, is_a_nodes_fault=fault is Fault.NODE)
 
-    def _has_a_traceback(self) -> bool:
-        """Whether some rank is about to show one, which a launcher must not cut off."""
-        failure = self._lifecycle.event(Failure)
-        return failure is None or failure.kind is FailureKind.FAILED or failure.origin is not Origin.NOTICED
+    def _choose_exception(self, error: BaseException | None, *, is_broken_collective: bool) -> BaseException:
+        """Wait for the outcome, and return the exception with which this rank leaves the block."""
+        state = self._state
+        outcome = self._wait_for_outcome()
+        is_only_an_effect = is_broken_collective or self._own_origin() is Origin.CHILD
+        if error is None or _is_ours(error) or is_only_an_effect:
+            self._give_the_failed_rank_a_head_start()
+            if error is not None and _is_ours(error):
+                return error
+            return self._error_to_raise()
 
-    def _outcome(self) -> Outcome:
-        finalized = self._lifecycle.wait_for(Finalized)  # `_last_resort` bounds this wait.
+        if outcome.code == FAILED or not state.is_managed:
+            return error
+        # The job needs another exit code than this exception would give. So we show it, and raise ours.
+        if not isinstance(error, SystemExit):
+            when = " while the job was stopping" if outcome.context.notice else ""
+            log.error("%s failed%s", state.rank_name, when, exc_info=error)
+        return self._error_to_raise()
+
+    def _give_the_failed_rank_a_head_start(self) -> None:
+        """A launcher kills all ranks when the first one exits, which could cut off the real traceback."""
+        if self._state.size > 1 and self._some_rank_shows_a_traceback():
+            time.sleep(max(self._failed_at + waits.head_start_s - time.monotonic(), 0))
+
+    def _error_to_raise(self) -> BaseException:
+        """Wait until the outcome is final, and return our exception for it."""
+        self.spare_training_thread()
+        outcome = self._wait_for_outcome()
+        if outcome.code == FAILED and self._own_origin() is Origin.CHILD:
+            return ChildFailed(outcome.detail)
+        stop = outcome.context.notice
+        is_a_plain_stop = outcome.context.failure is None and self._had_nothing_to_save()
+        if is_a_plain_stop and stop is not None and stop.cause is not None:
+            progress = outcome.progress
+            checkpoint = Path(progress.checkpoint) if progress.checkpoint else None
+            return Preempted(outcome.code, progress.step, checkpoint, stop.cause)
+        return Aborted(outcome.code, outcome.detail)
+
+    def _wait_for_outcome(self) -> Outcome:
+        finalized = self._state.wait_for(Finalized)  # The thread `last-resort` limits this wait.
         assert finalized is not None
         return finalized.outcome
 
-    def _origin(self) -> Origin:
-        """How the job's first failure came about on this rank. Another rank's was only noticed."""
-        failure = self._lifecycle.event(Failure)
-        return failure.origin if failure and failure.rank == self._lifecycle.rank else Origin.NOTICED
+    def _exit_could_hang(self) -> bool:
+        """Whether a process group could hold up the rest of this process's exit."""
+        if not self._state.is_managed:
+            return False
+        if self._state.size > 1:
+            return True
+        return this_rank.is_up() and group.device_kind() != "cpu"
 
-    # On threads of their own.
+    def join_threads(self) -> None:
+        for thread in self._threads:
+            threads.join(thread)
+
+    # What kind of failure it was.
+
+    def _had_nothing_to_save(self) -> bool:
+        """Whether this is only a stop that needed no safe point, and no real failure."""
+        failure = self._state.event(Failure)
+        return failure is not None and failure.kind is FailureKind.NOTHING_TO_SAVE
+
+    def _some_rank_shows_a_traceback(self) -> bool:
+        failure = self._state.event(Failure)
+        if failure is None:
+            return True
+        return failure.kind is FailureKind.FAILED or failure.origin is not Origin.NOTICED
+
+    def _own_origin(self) -> Origin:
+        """Return how this rank came to know of the first failure. Another rank's failure is only NOTICED."""
+        failure = self._state.event(Failure)
+        if failure is None or failure.rank != self._state.rank:
+            return Origin.NOTICED
+        return failure.origin
+
+    # On the thread `failure`.
 
     def _handle_failure(self, failure: Failure) -> None:
-        life = self._lifecycle
+        """Finalize the attempt, say why it ends, and get the training thread out of the guard's block."""
+        state = self._state
         if failure.kind is FailureKind.ABORTED:
-            return self.abort()
+            self.on_second_ctrl_c()
+            return
         try:
-            if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
-                self._disk.run(lambda: log.error("%s is at:\n%s", life.name, stacks.dump()))
-            # An error counts with the stops known before it. A launcher's SIGTERM after it is no preemption.
-            notice = merge([failure.notice, None if failure.kind is FailureKind.FAILED else life.notice])
-            trouble = None if self._is_only_a_stop() else failure
-            outcome = self._finalizer.finalize(lambda: self._finalizer.decide(notice, trouble))
+            outcome = self._finalize(failure)
         except BaseException:
             log.exception("%s; and then the guard itself failed", failure.text)
             force_exit(FAILED)
-        # A stop may have been finalized just before the failure, and its outcome names none.
-        outcome = dataclasses.replace(outcome, detail=outcome.detail or failure.text)
-        if self._is_only_a_stop():
-            if life.rank == 0:
-                self._disk.run(lambda: log.info("%s, so there was nothing new to save", failure.text))
-        elif self._origin() is Origin.NOTICED:  # Else a traceback will say it.
-            seen_by = f" [seen by rank {life.rank}]" if life.size > 1 else ""
-            self._disk.run(lambda: log.error("%s%s", outcome.detail, seen_by))
-        life.post(Finalized(outcome))
-        if life.managed or self._origin() is Origin.CHILD:  # Else a handler of the user's may be at work.
-            self._interrupt_main_thread(outcome)
+        if not outcome.detail:  # A stop may have been finalized just before the failure.
+            outcome = dataclasses.replace(outcome, detail=failure.text)
+        self._log_reason(failure, outcome)
+        state.post(Finalized(outcome))
+        # In the other modes, a signal handler of the user's may be at work, and we must not interrupt it.
+        if state.is_managed or self._own_origin() is Origin.CHILD:
+            self._get_training_thread_out(outcome)
 
-    def _interrupt_main_thread(self, outcome: Outcome) -> None:
-        life, child_died = self._lifecycle, self._origin() is Origin.CHILD
-        if life.wait_for(Closed, waits.head_start_s if self._has_a_traceback() and not child_died else 0):
+    def _finalize(self, failure: Failure) -> Outcome:
+        state = self._state
+        if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
+            self._timebox.run(lambda: log.error("%s is at:\n%s", state.rank_name, stacks.dump()))
+        stops = [failure.notice]
+        # After an error, only the stops that came before it count. A launcher answers the error with a
+        # SIGTERM for the other ranks, and that is no preemption.
+        if failure.kind is not FailureKind.FAILED:
+            stops.append(state.strongest_stop)
+        stop = merge(stops)
+        real_failure = None if self._had_nothing_to_save() else failure
+        return self._requeuer.finalize_after_failure(lambda: self._requeuer.decide(stop, real_failure))
+
+    def _log_reason(self, failure: Failure, outcome: Outcome) -> None:
+        state = self._state
+        if self._had_nothing_to_save():
+            if state.rank == 0:
+                self._timebox.run(lambda: log.info("%s, so there was nothing new to save", failure.text))
+        elif self._own_origin() is Origin.NOTICED:  # Otherwise this rank's traceback will give the reason.
+            seen_by = f" [seen by rank {state.rank}]" if state.size > 1 else ""
+            self._timebox.run(lambda: log.error("%s%s", outcome.detail, seen_by))
+
+    def _get_training_thread_out(self, outcome: Outcome) -> None:
+        """Take the three steps of the module's docstring, until the guard has closed."""
+        state = self._state
+        child_died = self._own_origin() is Origin.CHILD
+        awaits_traceback = self._some_rank_shows_a_traceback() and not child_died
+        if state.wait_for(Closed, waits.head_start_s if awaits_traceback else 0):
             return
-        self._handlers.raise_on_main_thread(lambda: None if self._is_unwinding() else self.error())
-        if life.wait_for(Closed, waits.forced_exit_s - waits.head_start_s):
+
+        self._signals.raise_on_main_thread(self._error_unless_leaving)
+        if state.wait_for(Closed, waits.forced_exit_s - waits.head_start_s):
             return
-        # Nobody waits for a lone rank, so once it has left its loop its teardown may take a while.
-        if life.size == 1 and self._unwinding and life.wait_for(Closed, life.config.peer_timeout_s):
+        # Nobody waits for a lone rank. So once it has left its loop, its clean-up may take a while.
+        may_take_its_time = state.size == 1 and self._training_thread_is_leaving
+        if may_take_its_time and state.wait_for(Closed, state.config.peer_timeout_s):
             return
-        if child_died:
+
+        self._log_the_error_that_a_forced_exit_hides(outcome)
+        force_exit(outcome.code, lambda: self._clean_up_before_forced_exit(outcome), within_s=10.0)
+
+    def _error_unless_leaving(self) -> BaseException | None:
+        """In a signal handler on the training thread: return what to raise there, if anything."""
+        current_error = sys.exc_info()[1]
+        has_own_error = self._coordinator.describe_own_error() or group.is_broken_collective(current_error)
+        if self._training_thread_is_leaving or has_own_error:
+            return None
+        # An exception that leaves a loop closes the loop's generator. There, Python would only print ours.
+        if isinstance(current_error, GeneratorExit):
+            return None
+        return self._error_to_raise()
+
+    def _log_the_error_that_a_forced_exit_hides(self, outcome: Outcome) -> None:
+        if self._own_origin() is Origin.CHILD:
             log.error("%s", outcome.detail)
-        elif error := group.error_in_flight():
-            log.error("%s was still handling an error", life.name, exc_info=error)
-        force_exit(outcome.code, lambda: self._clean_up(outcome), within_s=10.0)
+            return
+        error = group.error_in_flight()
+        if error:
+            log.error("%s was still handling an error", self._state.rank_name, exc_info=error)
 
-    def _is_unwinding(self) -> bool:
-        """Runs on the training thread, in a signal handler."""
-        error = sys.exc_info()[1]
-        own_error = self._coordinator.own_failure() or group.is_broken_collective(error)
-        # An error that leaves a loop drops its generator, in which Python would only print ours.
-        return self._unwinding or bool(own_error) or isinstance(error, GeneratorExit)
-
-    def _last_resort(self, failure: Failure) -> None:
-        """Another rank may be finalizing for all, and may wait for Slurm for a long time."""
-        life = self._lifecycle
-        if life.job is not None:
-            life.wait_for(Finalized, waits.controller_s)
-        if not life.wait_for(Closed, _ASKING_SLURM_S + life.config.peer_timeout_s):
-            force_exit(FAILED if failure.kind is FailureKind.FAILED else AGAIN)
-
-    def _finalize_abort(self) -> None:
-        life, failure = self._lifecycle, Failure(FailureKind.ABORTED, "a second Ctrl-C")
-        if life.event(Failure) is None:
-            self._coordinator.report(failure.kind, failure.text)
-        outcome = self._finalizer.decide(life.notice, failure)
-        if life.rank == 0 and not self._finalizer.has_begun:
-            self._finalizer.finalize(lambda: outcome)
-            time.sleep(0.1 if life.size > 1 else 0)  # The others have yet to read the failure in our store.
-        self._clean_up(outcome)
-
-    def _clean_up(self, outcome: Outcome) -> None:
-        self._finalizer.publish(outcome, forced=True)
+    def _clean_up_before_forced_exit(self, outcome: Outcome) -> None:
+        """Do what Python and the guard would have done on a normal exit: report, and end the children."""
+        self._reporter.publish(outcome, forced=True)
         for child in multiprocessing.active_children():
             if child.daemon:
                 child.terminate()
         self._children.end()
+
+    # On the thread `last-resort`.
+
+    def _exit_if_still_open(self, failure: Failure) -> None:
+        """End the process by force if the thread `failure` has not got the guard closed in time."""
+        state = self._state
+        if state.job is not None:
+            # Another rank may be finalizing for all, and may have to wait a long time for Slurm to answer.
+            state.wait_for(Finalized, waits.controller_s)
+        if not state.wait_for(Closed, _ASKING_SLURM_S + state.config.peer_timeout_s):
+            force_exit(FAILED if failure.kind is FailureKind.FAILED else AGAIN)
+
+    # On the thread `abort`.
+
+    def _finalize_abort(self) -> None:
+        """Tell the other ranks of a second Ctrl-C, and record the end, as far as one second allows."""
+        state = self._state
+        failure = Failure(FailureKind.ABORTED, "a second Ctrl-C")
+        if not state.has_seen(Failure):
+            self._coordinator.report_failure(failure.kind, failure.text)
+        outcome = self._requeuer.decide(state.strongest_stop, failure)
+        if state.rank == 0 and not self._requeuer.has_begun_to_finalize:
+            self._requeuer.finalize_after_failure(lambda: outcome)
+            if state.size > 1:
+                time.sleep(0.1)  # The other ranks have yet to read the failure from the store, which we hold.
+        self._clean_up_before_forced_exit(outcome)
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Whether the guard has raised `error` to end this rank, so that it is not the script's own error."""
+    return isinstance(error, Aborted | ChildFailed | Preempted)
+
+
+# The alarm that limits the exit of a rank whose guard has closed after a failure.
+#
+# On NCCL, `destroy_process_group()` waits forever behind a collective that a dead rank will never join.
+# Scripts call it in a `finally` clause, and Lightning in an exit hook. We use SIGALRM with its default
+# action, because that ends the process with no need for the GIL or for Python.
+
+_alarm_is_set = False
+
+
+def _limit_exit_time(error: BaseException, seconds: float) -> None:
+    """Give the process `seconds` for its exit. `error` is the exception that is leaving the guard."""
+    if isinstance(error, SystemExit):
+        _set_alarm(seconds, os.getpid())
+    else:
+        # The script may catch its own error and go on, so the time runs only once Python exits. The exit hook
+        # that was registered last runs first, so ours comes before any that could hang.
+        atexit.register(_set_alarm, seconds, os.getpid())
+
+
+def _set_alarm(seconds: float, pid: int) -> None:
+    global _alarm_is_set
+    if on_main_thread() and os.getpid() == pid:  # A forked child inherits the exit hook.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(math.ceil(seconds))
+        _alarm_is_set = True
+
+
+def cancel_exit_alarm() -> None:
+    """Undo the time limit on the exit, because the script has recovered and opens another guard."""
+    global _alarm_is_set
+    atexit.unregister(_set_alarm)
+    if _alarm_is_set:
+        signal.alarm(0)
+    _alarm_is_set = False

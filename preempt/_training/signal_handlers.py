@@ -1,8 +1,12 @@
-"""The guard's signal handlers: which signals it owns, and what each one means.
+"""The guard's signal handlers. The path of a SIGTERM begins here.
 
-The handler itself only closes the gate. The registry's thread then calls `on_signal`, which turns the
-signal into a notice, so that it gets out while the main thread sits in a collective. A handler of the
-user's that ours has displaced is remembered, and runs once the job is saved and requeued.
+Python runs a signal handler on the main thread, between two bytecodes. While that thread waits in a
+collective, the handler does not run at all. So the handler itself, `_close_gate`, does almost nothing. The
+real work is done by the signal registry's thread, which learns of each signal through Python's wake-up pipe.
+That thread calls `_on_any_signal`, and `on_signal` then turns the signal into a notice for all ranks.
+
+The script may have had a handler of its own for a signal that we take. Such a handler usually exits, which
+would prevent the save. So we remember it as *displaced*, and run it after the job is saved and requeued.
 """
 
 from __future__ import annotations
@@ -15,132 +19,216 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from preempt._base import stacks
 from preempt._base.log import log
 from preempt._base.notice import Cause
 from preempt._base.outcome import Outcome
-from preempt._training.lifecycle import Lifecycle
+from preempt._training.state import AttemptState
 from preempt.signals import _registry, _stops
 from preempt.signals._registry import registry
 
 OWNER = "preempt"
-# Their handlers checkpoint and requeue, which is ours to do while we manage.
-_NEVER_RUN = ("submitit.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "preempt.")
-_INTERRUPT = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
-# Their handlers hear of each worker that ends, or of SIGCONT, and never exit with 0.
-_HARMLESS = ("torch.", "submitit.")
+"""The name under which the guard claims its signals."""
+
+_REQUEUEING_PACKAGES = ("submitit.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "preempt.")
+"""Their handlers save and requeue. The guard does that itself, so it never runs them."""
+
+_HARMLESS_PACKAGES = ("torch.", "submitit.")
+"""Their handlers only hear of workers that end, or of SIGCONT. They never exit with code 0."""
+
+_INTERRUPT_SIGNAL = int(signal.SIGRTMAX) - 2 if hasattr(signal, "SIGRTMAX") else None
+"""A real-time signal that we send to our own main thread, to raise an exception there after a failure."""
+
+_CAUSES_FROM_SLURM = (Cause.WARNING, Cause.TERMINATED)
+
+
+class _ForeignSignal(NamedTuple):
+    """A signal that went to a handler that is not ours."""
+
+    signum: int
+    handler: Any
+    point: int
+    """The number of the last safe point before the signal."""
 
 
 class SignalHandlers:
-    def __init__(self, lifecycle: Lifecycle, on_second_ctrl_c: Callable[[], None]) -> None:
-        self._lifecycle, self._on_second_ctrl_c = lifecycle, on_second_ctrl_c
-        self.meanings = _stops.meanings(lifecycle.config.signal)
+    """Owns the signals while a guard is open, and turns each of them into a notice."""
+
+    def __init__(self, state: AttemptState) -> None:
+        self._state = state
+        self.meanings = _stops.meanings(state.config.signal)
+        """The signals that we handle, and the stop that each asks for. None asks only for a save."""
         self.last_seen: dict[int, float] = {}
         """When each of those signals last arrived, on the monotonic clock."""
-        self._presses = _stops.CtrlCCounter()
+        self._ctrl_c_presses = _stops.CtrlCCounter()
         self._displaced: dict[int, list[Any]] = {}
-        self._foreign: tuple[int, Any, int] | None = None
-        """The latest signal that went to someone else's handler, that one, and the safe point before it."""
-        self._error: Callable[[], BaseException | None] = lambda: None
+        """For each stop signal that has arrived: the script's handlers that would have run without us."""
+        self._last_foreign_signal: _ForeignSignal | None = None
+        self._make_error: Callable[[], BaseException | None] = lambda: None
+        """What `raise_on_main_thread` was last given."""
         self._undo: contextlib.ExitStack | None = None
+        """Restores the earlier handlers. It is None if ours were never installed."""
+
+    # Taking the signals.
 
     def install(self) -> None:
+        """Take the signals, and act on those that arrived before the guard was entered."""
         if not _registry.on_main_thread():
+            stop_signals = [_registry.name(signum) for signum, cause in self.meanings.items() if cause]
             log.warning(
                 "this guard was entered on the thread %s, where it cannot catch %s: Python sets "
                 "handlers on the main thread only. Its deadline timer and request_stop() still work.",
                 threading.current_thread().name,
-                ", ".join(_registry.name(signum) for signum, cause in self.meanings.items() if cause),
+                ", ".join(stop_signals),
             )
             return
-        taken = registry.owners()
-        with contextlib.ExitStack() as undo:
-            # The listener first, so that no signal finds an owner and nobody to hear it.
-            undo.enter_context(registry.monitor(self._on_any_signal, self._lifecycle.gate.close))
-            for signum, cause in self.meanings.items():
-                if cause is not None or signum not in taken:
-                    undo.enter_context(registry.claim(signum, self._handle, owner=OWNER, weak=cause is None))
-            if _INTERRUPT is not None:
-                undo.enter_context(registry.claim(_INTERRUPT, self._raise, owner=OWNER, weak=True))
-            # A launcher may have blocked them, to keep one that arrives during imports for us.
-            blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, self.meanings) & self.meanings.keys()
-            undo.callback(signal.pthread_sigmask, signal.SIG_BLOCK, blocked)
-            self._undo = undo.pop_all()
+        self._undo = self._claim_signals()
         for signum, at in _stops.take_deferred().items():
             self.on_signal(signum, at=at)
 
-    def uninstall(self, outcome: Outcome | None) -> None:
-        """Restore the handlers. After a success, a stop that came too late is kept for the next guard."""
-        if self._undo is None:
-            return
-        life, absorb = self._lifecycle, outcome is not None and self._expects_sigterm(outcome)
-        if absorb:
-            _stops.absorb_sigterm()
-        self._undo.close()
-        keep = outcome is not None and outcome.code == 0 and bool(life.job or life.channel)
-        for signum in self.last_seen if keep else ():
-            if (cause := self.meanings[signum]) in (Cause.WARNING, Cause.TERMINATED):
-                _stops.defer(signum, at=life.stops[cause].at)
-        if absorb or keep:
-            _stops.ignore_at_exit(*self.meanings.keys() - {signal.SIGINT})
+    def _claim_signals(self) -> contextlib.ExitStack:
+        """Set our handlers, and return what undoes that. After an error, none of them stays set."""
+        owned_by_others = registry.owners()
+        with contextlib.ExitStack() as undo:
+            # Listen before claiming. Otherwise a signal could find our handler, and nobody to act on it.
+            undo.enter_context(registry.monitor(self._on_any_signal, self._state.gate.close))
+            for signum, cause in self.meanings.items():
+                # A signal that only asks for a save is not essential, so others may keep it or take it.
+                only_saves = cause is None
+                if only_saves and signum in owned_by_others:
+                    continue
+                undo.enter_context(registry.claim(signum, self._close_gate, owner=OWNER, weak=only_saves))
+            if _INTERRUPT_SIGNAL is not None:
+                undo.enter_context(registry.claim(_INTERRUPT_SIGNAL, self._raise, owner=OWNER, weak=True))
+            # A launcher may have blocked the signals, to keep one that arrives during the imports.
+            old_mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, self.meanings)
+            undo.callback(signal.pthread_sigmask, signal.SIG_BLOCK, old_mask & self.meanings.keys())
+            return undo.pop_all()
+
+    # A signal arrives.
+
+    def _close_gate(self, _signum: int, _frame: FrameType | None) -> None:
+        """The signal handler. It makes the next `guard.step()` look for a notice."""
+        # `on_signal` closes the gate too, but only after a thread switch, and short steps would run on.
+        self._state.gate.close()
+
+    def _on_any_signal(self, signum: int) -> None:
+        """The registry calls this for every signal that has a Python handler, whoever has set that."""
+        is_ours = registry.holds(signum, self._close_gate)
+        asks_for_a_stop = self.meanings.get(signum) is not None
+        if is_ours and asks_for_a_stop:
+            handlers = registry.displaced(signum)
+            self._displaced[signum] = [each for each in handlers if not _is_from(each, _REQUEUEING_PACKAGES)]
+        if not is_ours:
+            handler = signal.getsignal(signum)
+            if not _is_from(handler, _HARMLESS_PACKAGES):
+                self._last_foreign_signal = _ForeignSignal(signum, handler, self._state.gate.point)
+        # A stop counts even if someone has replaced our handler since we set it.
+        if is_ours or asks_for_a_stop:
+            self.on_signal(signum)
+
+    def take_forwarded_signals(self) -> None:
+        """Act on the signals that the supervisor has received and passed on to this process."""
+        state = self._state
+        if state.channel is not None and state.is_managed:
+            for signum, at in state.channel.receive():
+                self.on_signal(signum, forwarded=True, at=at)
 
     def on_signal(self, signum: int, *, forwarded: bool = False, at: float | None = None) -> None:
-        """Act on a signal, which a supervisor has `forwarded` or this process has had itself."""
-        if signum in self.meanings:
-            self.last_seen[signum], cause = time.monotonic(), self.meanings[signum]
-            if cause is Cause.INTERRUPTED and self._presses.add(forwarded=forwarded) > 1:
-                self._on_second_ctrl_c()
-            self._lifecycle.notify(_stops.notice_for(signum, cause, at))
+        """Turn a signal into a notice. It came to this process, or a supervisor has `forwarded` it."""
+        if signum not in self.meanings:
+            return
+        self.last_seen[signum] = time.monotonic()
+        cause = self.meanings[signum]
+        if cause is Cause.INTERRUPTED:
+            presses = self._ctrl_c_presses.add(forwarded=forwarded)
+            if presses > 1:
+                self._state.report_second_ctrl_c()
+        self._state.notify(_stops.notice_for(signum, cause, at))
 
-    def signal_behind(self, error: BaseException) -> str | None:
-        """The name of a signal since the last safe point whose handler may have raised `error`."""
-        signum, handler, point = self._foreign or (0, None, -1)
-        if point == self._lifecycle.gate.point and stacks.may_come_from_handler(error, handler):
-            return _registry.name(signum)
-        return None
+    # Handlers that are not ours.
 
-    def others_had_a_stop(self) -> bool:
-        """Outside `managed`: whether the script's own handler may have ended its loop. A supervisor knows."""
-        life = self._lifecycle
-        sent = life.channel.receive() if life.channel is not None and not life.managed else []
-        return any(self.meanings.get(signum) in (Cause.WARNING, Cause.TERMINATED) for signum, _ in sent)
+    def signal_that_raised(self, error: BaseException) -> str | None:
+        """Return the name of a signal since the last safe point whose handler may have raised `error`."""
+        foreign = self._last_foreign_signal
+        if foreign is None or foreign.point != self._state.gate.point:
+            return None
+        if not stacks.may_come_from_handler(error, foreign.handler):
+            return None
+        return _registry.name(foreign.signum)
 
-    def raise_on_main_thread(self, error: Callable[[], BaseException | None]) -> None:
-        """Raise `error()`, unless it is None, even out of a blocking system call."""
-        if _INTERRUPT is not None and registry.holds(_INTERRUPT, self._raise):
-            self._error = error
-            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+    def stop_went_to_another_handler(self) -> bool:
+        """Whether a stop signal came while the guard did not own the signals.
+
+        The script's own handler may then have ended the loop early. Only a supervisor can tell us of that.
+        """
+        state = self._state
+        if state.channel is None or state.is_managed:
+            return False
+        return any(self.meanings.get(signum) in _CAUSES_FROM_SLURM for signum, _ in state.channel.receive())
 
     def run_displaced(self) -> None:
+        """Run the script's own handlers for the stop signals that came. They cannot change the exit code."""
         for signum, handlers in list(self._displaced.items()):
             for handler in handlers:
                 _stops.run_without_exit(handler, signum)
 
-    def _handle(self, _signum: int, _frame: FrameType | None) -> None:
-        self._lifecycle.gate.close()  # `on_signal` may lag by a thread switch, and short steps run on.
+    # Interrupting the main thread.
+
+    def raise_on_main_thread(self, make_error: Callable[[], BaseException | None]) -> None:
+        """Have the main thread call `make_error`, and raise the result unless it is None.
+
+        We use a signal for this, because a signal also ends a blocking system call.
+        """
+        if _INTERRUPT_SIGNAL is not None and registry.holds(_INTERRUPT_SIGNAL, self._raise):
+            self._make_error = make_error
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT_SIGNAL)
 
     def _raise(self, _signum: int, _frame: FrameType | None) -> None:
-        if (error := self._error()) is not None:
+        """The handler of the signal that `raise_on_main_thread` sends."""
+        error = self._make_error()
+        if error is not None:
             raise error
 
-    def _on_any_signal(self, signum: int) -> None:
-        ours, stops = registry.holds(signum, self._handle), self.meanings.get(signum) is not None
-        if ours and stops:
-            self._displaced[signum] = [
-                each
-                for each in registry.displaced(signum)
-                if not _registry.describe(each).startswith(_NEVER_RUN)
-            ]
-        elif not ours and not _registry.describe(signal.getsignal(signum)).startswith(_HARMLESS):
-            self._foreign = signum, signal.getsignal(signum), self._lifecycle.gate.point
-        if ours or stops:
-            self.on_signal(signum)
+    # Giving the signals back.
+
+    def uninstall(self, outcome: Outcome | None) -> None:
+        """Restore the earlier handlers, in such a way that a late signal cannot change the exit code."""
+        if self._undo is None:
+            return
+        expects_sigterm = outcome is not None and self._expects_sigterm(outcome)
+        if expects_sigterm:
+            _stops.absorb_sigterm()
+        self._undo.close()
+
+        has_succeeded = outcome is not None and outcome.code == 0
+        can_be_started_again = self._state.job is not None or self._state.channel is not None
+        keeps_stops = has_succeeded and can_be_started_again
+        if keeps_stops:
+            self._keep_stops_for_the_next_guard()
+        if expects_sigterm or keeps_stops:
+            _stops.ignore_at_exit(*self.meanings.keys() - {signal.SIGINT})
+
+    def _keep_stops_for_the_next_guard(self) -> None:
+        """A stop that came too late for this training must still stop the script's next one."""
+        for signum in self.last_seen:
+            cause = self.meanings[signum]
+            if cause in _CAUSES_FROM_SLURM:
+                _stops.defer(signum, at=self._state.stops[cause].at)
 
     def _expects_sigterm(self, outcome: Outcome) -> bool:
         """Whether a SIGTERM is on its way that would only replace the true exit code."""
-        if outcome.comes_back or (self._lifecycle.job is not None and signal.SIGTERM in self.last_seen):
+        state = self._state
+        if outcome.comes_back:  # Slurm sends one when it requeues a job.
             return True
-        launched = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process() is not None
-        return launched and outcome.code != 0 and self._lifecycle.size > 1
+        if state.job is not None and signal.SIGTERM in self.last_seen:
+            return True
+        # A launcher sends one to all of its workers as soon as the first of them exits with an error code.
+        has_a_launcher = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process() is not None
+        return has_a_launcher and outcome.code != 0 and state.size > 1
+
+
+def _is_from(handler: Any, packages: tuple[str, ...]) -> bool:
+    return _registry.describe(handler).startswith(packages)

@@ -1,4 +1,4 @@
-"""Every use that the tests make of the lifecycle's private names. A change to those is followed here alone.
+"""Every use that the tests make of a guard's private names. A change to those is followed here alone.
 
 Prefer the public API or the run's record. The functions that load torch import it when they are called.
 """
@@ -35,7 +35,7 @@ def waits_env(**seconds):
 
 def stop_was_asked(guard):
     """This rank has heard of a reason to stop, from any rank."""
-    return bool(guard._attempt._lifecycle.stops)
+    return bool(guard._attempt._state.stops)
 
 
 def stop_was_agreed(guard):
@@ -53,7 +53,7 @@ def next_step_is_checked(guard):
 
 
 def failure_is_known(guard):
-    return guard._attempt._lifecycle.event(Failure) is not None
+    return guard._attempt._state.has_seen(Failure)
 
 
 def watches_children(guard):
@@ -63,7 +63,7 @@ def watches_children(guard):
 
 def has_requeued_early(guard):
     """The job was requeued in the middle of a save."""
-    return guard._attempt._finalizer.requeued_early is not None
+    return guard._attempt._requeuer.requeued_early is not None
 
 
 def has_seen_a_request(guard):
@@ -75,11 +75,7 @@ def first_known_end_time(guard):
     """The end of the job as Slurm first gave it to the timer. None until then."""
     from preempt._job.ending.deadline import _first_query
 
-    return (
-        _first_query(guard._attempt._lifecycle.job)[0].end_time
-        if _first_query.cache_info().currsize
-        else None
-    )
+    return _first_query(guard._attempt._state.job)[0].end_time if _first_query.cache_info().currsize else None
 
 
 def wait_for_saves(guard):
@@ -96,7 +92,7 @@ def count_a_step_twice(guard):
 
 def pretend_saves_take(guard, seconds):
     wait_for_saves(guard)
-    guard._attempt._saver.save_s = seconds
+    guard._attempt._saved_work.save_s = seconds
 
 
 def take_idle_steps(guard, count):
@@ -137,14 +133,14 @@ def pretend_collectives_need_a_device():
     import torch
 
     from preempt._ranks import group
-    from preempt._training.coordinator import Coordinator
+    from preempt._training.coordinator import RankCoordinator
 
     def join(*args):
         group._device = None
         stock(*args)
         group._device = lambda: torch.device("cpu")
 
-    stock, Coordinator.join = Coordinator.join, join
+    stock, RankCoordinator.join = RankCoordinator.join, join
     group.device_kind = lambda: "cuda"
 
 

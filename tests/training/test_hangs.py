@@ -2,7 +2,7 @@
 
 import pytest
 
-from preempt._training.pace import Pace
+from preempt._training.timing import Pace
 from tests.support import internals
 from tests.support.events import awaits_file, hang, sleeps
 from tests.support.jobs import at, send

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import types
 
 import pytest
 
@@ -9,8 +10,8 @@ import preempt
 from preempt._base.notice import Failure, FailureKind
 from preempt._ranks.gate import Gate
 from preempt._training import phases
-from preempt._training.lifecycle import Lifecycle
 from preempt._training.phases import TRANSITIONS, Phase
+from preempt._training.state import AttemptState
 
 
 def reachable(start):
@@ -36,18 +37,19 @@ def test_a_stop_never_becomes_a_finish():
 
 def test_of_failures_on_many_threads_one_is_the_first():
     handled, start = [], threading.Barrier(8, timeout=30)
-    lifecycle = Lifecycle(preempt.Config(), Gate(), handled.append)
+    state = AttemptState(preempt.Config(), Gate())
+    state.set_failure_listener(types.SimpleNamespace(on_first_failure=handled.append))
 
     def fail(rank):
         start.wait()
-        lifecycle.post(Failure(FailureKind.LOST, "", rank))
+        state.post(Failure(FailureKind.LOST, "", rank))
 
     threads = [threading.Thread(target=fail, args=(rank,)) for rank in range(8)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(30)
-    assert (handled, lifecycle.phase) == ([lifecycle.event(Failure)], Phase.FAILING)
+    assert (handled, state.phase) == ([state.event(Failure)], Phase.FAILING)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_the_phases_of_a_guard(tmp_path, monkeypatch, action, middle):
         seen.append(phases.next_phase(*args))
         return seen[-1]
 
-    monkeypatch.setattr("preempt._training.lifecycle.next_phase", next_phase)
+    monkeypatch.setattr("preempt._training.state.next_phase", next_phase)
     with contextlib.suppress(preempt.Preempted, ZeroDivisionError), preempt.Guard(dir=tmp_path) as guard:
         guard.resume()
         action(guard)

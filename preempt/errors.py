@@ -7,8 +7,12 @@ There are two families. `PreemptError` and its subclasses report that something 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from preempt._base.notice import Cause
+
+if TYPE_CHECKING:  # Every Hydra app imports this module through our plug-in, so it must load quickly.
+    from preempt._base.outcome import Outcome
 
 
 class PreemptError(Exception):
@@ -69,6 +73,12 @@ class Preempted(SystemExit):
 
     def __str__(self) -> str:
         return f"stopped after step {self.step} ({self.cause}); exit code {self.code}"
+
+
+def preempted_from(outcome: Outcome, step: int, cause: Cause) -> Preempted:
+    """Return the `Preempted` that has the exit code and the checkpoint of `outcome`."""
+    checkpoint = outcome.progress.checkpoint
+    return Preempted(outcome.code, step, Path(checkpoint) if checkpoint else None, cause)
 
 
 class Aborted(SystemExit):

@@ -19,7 +19,8 @@ If a rank crashes or hangs, the ranks cannot take this path together. `failures.
 The files, in reading order
 ---------------------------
 
-A part calls only the parts that stand below it in this list. `AttemptState` describes the one exception.
+A part calls only the parts that stand below it in this list. There is one exception: `AttemptState` passes
+the job's first failure up to `failures.py` at once, because the training thread may be stuck.
 
 The interface:
 

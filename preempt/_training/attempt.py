@@ -271,11 +271,13 @@ class Attempt:
         self._gate.set_steps(max(self.steps, steps))
 
     def on_epoch_start(self) -> None:
+        """An epoch begins."""
         self.claim.on_epoch_start()
         for observer in self._state.observers:
             observer.on_epoch_start()
 
     def on_batch(self, name: str, batch: Any) -> None:
+        """The loader called `name` is about to give this batch to the script."""
         for observer in self._state.observers:
             if observer.every_step:
                 observer.on_batch(name, batch)

@@ -49,6 +49,7 @@ class Chores:
             self._look_after_folder(held_run)
 
     def _read_signals_from_the_disk(self) -> None:
+        """Take the signals of a supervisor that no socket reaches. The watchdog reads those of any other."""
         state = self._state
         if state.channel is None or state.channel.is_local:
             return

@@ -101,7 +101,9 @@ class RankCoordinator:
         state.post(Joined(rank, size))
         if self._event_log is not None:
             self._event_log.start()
-        elif rank == 0 and size > 1 and state.config.sync == "notify":
+            return
+        wanted_the_store = size > 1 and state.config.sync == "notify"
+        if wanted_the_store and rank == 0:
             log.warning("this process group has no usable store, so the ranks agree with sync=broadcast")
 
     def _open_folder(self, folder: RunFolder) -> _StoreAddress:
@@ -331,6 +333,7 @@ def first_true_of_each(rows: list[list[Any]]) -> list[Any]:
 
 
 def _check_same_options(options_of_ranks: list[dict[str, Any]]) -> None:
+    """Raise `ConfigError` if some rank has another value for an option than rank 0."""
     on_rank_0 = options_of_ranks[0]
     for rank, options in enumerate(options_of_ranks):
         for name, value in options.items():

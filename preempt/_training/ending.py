@@ -229,6 +229,7 @@ class AttemptEnding:
         return _FinalSave(why_unsaved, self._signals.stop_went_to_another_handler())
 
     def _log_finish(self, final_save: _FinalSave) -> None:
+        """Tell the user of a stop that came too late, and of a final save that is missing."""
         state = self._state
         late_stop = state.strongest_stop
         if state.rank == 0 and late_stop is not None:

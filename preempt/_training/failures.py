@@ -29,7 +29,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from preempt._base import faults, stacks, this_rank, threads
 from preempt._base.faults import Fault
@@ -50,7 +49,7 @@ from preempt._training.saver import Saver
 from preempt._training.signal_handlers import SignalHandlers
 from preempt._training.state import AttemptState
 from preempt._training.watched_processes import WatchedProcesses
-from preempt.errors import Aborted, ChildFailed, Preempted, PreemptError
+from preempt.errors import Aborted, ChildFailed, Preempted, PreemptError, preempted_from
 from preempt.signals._registry import on_main_thread
 
 _ASKING_SLURM_S = 80.0
@@ -170,13 +169,18 @@ class FailureHandler:
         """Wait for the outcome, and return the exception with which this rank leaves the block."""
         state = self._state
         outcome = self._wait_for_outcome()
-        is_only_an_effect = is_broken_collective or self._own_origin() is Origin.CHILD
-        if error is None or _is_ours(error) or is_only_an_effect:
+        if error is None:
             self._give_the_failed_rank_a_head_start()
-            if error is not None and _is_ours(error):
-                return error
+            return self._error_to_raise()
+        if _is_ours(error):
+            self._give_the_failed_rank_a_head_start()
+            return error
+        if is_broken_collective or self._own_origin() is Origin.CHILD:
+            # This exception is only an effect of the real failure, so we raise one that names the cause.
+            self._give_the_failed_rank_a_head_start()
             return self._error_to_raise()
 
+        # This is the script's own exception. Python will show it, and exit with code 1.
         if outcome.code == FAILED or not state.is_managed:
             return error
         # The job needs another exit code than this exception would give. So we show it, and raise ours.
@@ -196,12 +200,11 @@ class FailureHandler:
         outcome = self._wait_for_outcome()
         if outcome.code == FAILED and self._own_origin() is Origin.CHILD:
             return ChildFailed(outcome.detail)
-        stop = outcome.context.notice
         is_a_plain_stop = outcome.context.failure is None and self._had_nothing_to_save()
-        if is_a_plain_stop and stop is not None and stop.cause is not None:
-            progress = outcome.progress
-            checkpoint = Path(progress.checkpoint) if progress.checkpoint else None
-            return Preempted(outcome.code, progress.step, checkpoint, stop.cause)
+        if is_a_plain_stop:
+            stop = outcome.context.notice
+            if stop is not None and stop.cause is not None:
+                return preempted_from(outcome, outcome.progress.step, stop.cause)
         return Aborted(outcome.code, outcome.detail)
 
     def _wait_for_outcome(self) -> Outcome:
@@ -218,6 +221,7 @@ class FailureHandler:
         return this_rank.is_up() and group.device_kind() != "cpu"
 
     def join_threads(self) -> None:
+        """Wait briefly for the threads `failure` and `last-resort`. They end once the guard has closed."""
         for thread in self._threads:
             threads.join(thread)
 
@@ -229,6 +233,7 @@ class FailureHandler:
         return failure is not None and failure.kind is FailureKind.NOTHING_TO_SAVE
 
     def _some_rank_shows_a_traceback(self) -> bool:
+        """Whether the failure began with an exception on some rank, which that rank is about to print."""
         failure = self._state.event(Failure)
         if failure is None:
             return True
@@ -263,6 +268,7 @@ class FailureHandler:
             self._get_training_thread_out(outcome)
 
     def _finalize(self, failure: Failure) -> Outcome:
+        """See that the job is requeued if it should be, and return the outcome that all ranks share."""
         state = self._state
         if failure.kind in (FailureKind.HUNG, FailureKind.LATE):
             self._timebox.run(lambda: log.error("%s is at:\n%s", state.rank_name, stacks.dump()))
@@ -306,8 +312,10 @@ class FailureHandler:
     def _error_unless_leaving(self) -> BaseException | None:
         """In a signal handler on the training thread: return what to raise there, if anything."""
         current_error = sys.exc_info()[1]
-        has_own_error = self._coordinator.describe_own_error() or group.is_broken_collective(current_error)
-        if self._training_thread_is_leaving or has_own_error:
+        if self._training_thread_is_leaving:
+            return None
+        # If an exception is on its way to the guard already, ours would only hide it.
+        if self._coordinator.describe_own_error() or group.is_broken_collective(current_error):
             return None
         # An exception that leaves a loop closes the loop's generator. There, Python would only print ours.
         if isinstance(current_error, GeneratorExit):
@@ -315,6 +323,7 @@ class FailureHandler:
         return self._error_to_raise()
 
     def _log_the_error_that_a_forced_exit_hides(self, outcome: Outcome) -> None:
+        """Python prints no traceback on a forced exit, so we log the reason ourselves."""
         if self._own_origin() is Origin.CHILD:
             log.error("%s", outcome.detail)
             return

@@ -7,6 +7,7 @@ requeue, and write the record. So the guard keeps the supervisor up to date whil
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -51,17 +52,20 @@ class SavedWork:
     # What the `Saver` tells it.
 
     def on_loading(self, tracked: Tracked, lock: Lock | None, last_save_s: float) -> None:
+        """The load begins. `last_save_s` is what an earlier attempt has measured."""
         self._tracked = tracked
         self._lock = lock
         self.save_s = last_save_s
 
     def on_resumed(self, restored: Restored | None, least_step: int) -> None:
+        """The load is over. The run has reached `least_step`, even if `restored` is older or missing."""
         if restored is not None:
             self.checkpoint = restored.path
             self.saved_step = restored.step
         self.first_step = max(self.saved_step, least_step)
 
     def on_background_save(self, done: Future[None]) -> None:
+        """A background save has begun."""
         self._background_save = done
 
     def on_committed(self, saved: Saved) -> None:
@@ -70,6 +74,7 @@ class SavedWork:
         self.save_s = saved.seconds
 
     def on_own_save(self, step: int) -> None:
+        """The script has written a periodic checkpoint of its own."""
         self._own_saved_step = step
 
     # What follows from that.
@@ -83,27 +88,29 @@ class SavedWork:
 
     def progress(self) -> AttemptProgress:
         """Return how far the attempt has got, as plain values that can go to other processes."""
-        run = self._folder.agreed
         steps = self._state.gate.steps
         stop = self._state.event(StopAgreed)
         # We cannot see the files of a script that saves by itself, so we trust that it saves at a stop.
         self_saved = stop is not None and stop.self_saved
         saved_step = steps if self_saved else max(self.saved_step, self._own_saved_step)
-        # If another job has taken the folder's lock, our end must not be written in that folder's record.
-        has_lost_the_folder = self._lock is not None and self._lock.loss
-        return AttemptProgress(
+        progress = AttemptProgress(
             step=steps,
             checkpoint=str(self.checkpoint) if self.checkpoint else None,
             saved_step=saved_step,
             progressed=saved_step > self.first_step or self._another_rank_has_progressed(),
             self_saved=self_saved,
-            run_dir=run.dir if run and not has_lost_the_folder else None,
-            attempt=run.attempt if run else 0,
             resume_with=self._folder.how_to_resume(),
-            token=run.token if run else "",
         )
+        run = self._folder.agreed
+        if run is None:  # The ranks have not picked a run yet.
+            return progress
+        # If another job has taken the folder's lock, our end must not be written in that folder's record.
+        has_lost_the_folder = self._lock is not None and self._lock.loss is not None
+        folder = None if has_lost_the_folder else run.dir
+        return dataclasses.replace(progress, run_dir=folder, attempt=run.attempt, token=run.token)
 
     def _another_rank_has_progressed(self) -> bool:
+        """Whether some independent rank has saved a new step, which counts for the whole job."""
         independent_ranks = self._coordinator.independent_ranks
         return independent_ranks is not None and independent_ranks.any_progress
 
@@ -161,21 +168,31 @@ class OutcomeReporter:
         """Return all that the job itself knows about an end with this stop and this failure."""
         state = self._state
         run = self._folder.agreed
-        # A script that tracks nothing and exits with code 75 has saved in its own way. That is no stall.
-        was_requested = stop is not None and stop.cause is Cause.REQUESTED
-        has_exited_with_75 = was_requested and failure_kind is FailureKind.FAILED
-        has_saved_itself = has_exited_with_75 and not self._saved_work.tracks_objects
-        # In the other modes, the owner of the signals requeues the job. It is up to us only after a stop of
-        # our own, or if a supervisor requeues for us.
-        is_ours_to_requeue = state.is_managed or stop is not None or state.channel is not None
         return ExitContext(
             stop,
             failure_kind,
-            may_requeue=state.config.requeue and is_ours_to_requeue,
+            may_requeue=self._may_requeue(stop),
             max_requeues=state.config.max_requeues,
             requeues=run.requeues if run else run_dir.restart_number(state.job),
-            stalls=0 if has_saved_itself else self._saved_work.stalls(),
+            stalls=self._stalls(stop, failure_kind),
         )
+
+    def _may_requeue(self, stop: Notice | None) -> bool:
+        state = self._state
+        if not state.config.requeue:
+            return False
+        if state.is_managed:
+            return True
+        # In the other modes, the owner of the signals requeues the job. It is up to us only after a stop of
+        # our own, or if the job has a supervisor.
+        return stop is not None or state.channel is not None
+
+    def _stalls(self, stop: Notice | None, failure_kind: FailureKind | None) -> int:
+        was_requested = stop is not None and stop.cause is Cause.REQUESTED
+        has_exited_with_75 = was_requested and failure_kind is FailureKind.FAILED
+        if has_exited_with_75 and not self._saved_work.tracks_objects:
+            return 0  # Such a script has saved in a way of its own, which we cannot see.
+        return self._saved_work.stalls()
 
     def publish(self, outcome: Outcome, *, forced: bool) -> None:
         """Give the final outcome to those who wait for it: the supervisor, commands and the observers.

@@ -55,10 +55,11 @@ class Requeuer:
         """Ask Slurm what is happening to the job, and return the outcome. This does not requeue the job."""
         progress = self._saved_work.progress()
         context = self._exit_context(stop, failure)
-        detail = failure.text if failure else ""
         if context.failure is FailureKind.HUNG:
             self._record_hang(progress)
+        detail = ""
         if failure is not None:
+            detail = failure.text
             self._note_suspect_node(failure)
         with self._requeue_lock:
             early = self.requeued_early
@@ -67,6 +68,7 @@ class Requeuer:
         return query_and_decide(self._state.job, context, progress, detail)
 
     def _exit_context(self, stop: Notice | None, failure: Failure | None) -> ExitContext:
+        """Return the facts from which the exit code is decided, apart from what Slurm says."""
         kind = failure.kind if failure else None
         if self._state.has_seen(Finished) and kind is not FailureKind.ABORTED:
             # Training is over, so there is nothing to come back for. Any trouble now is a plain failure.
@@ -76,6 +78,7 @@ class Requeuer:
         return dataclasses.replace(self._reporter.exit_context(stop, kind), is_a_nodes_fault=is_a_nodes_fault)
 
     def _record_hang(self, progress: AttemptProgress) -> None:
+        """Write in the run's record how long the job has stood still."""
         if progress.run_dir is None:
             return
         # `RunFolder.record` writes on rank 0 only, but any rank may be the one that decides.

@@ -334,8 +334,9 @@ class Resumer:
         """At the end: raise if the script has skipped training for a finished mark that we took back."""
         steps = self._state.gate.steps
         has_trained = steps != self._saver.saved_work.first_step
-        lacks_steps = steps < self._lost_final_step
-        if self._said_finished_early and lacks_steps and not has_trained:
+        if has_trained or not self._said_finished_early:
+            return
+        if steps < self._lost_final_step:
             error = CheckpointError(
                 "guard.finished was true before guard.resume(), and the script has not trained. But the "
                 f"checkpoint of step {self._lost_final_step} is lost, so its weights are those of step "

@@ -138,6 +138,7 @@ class RunClaim:
         self._earlier_settings = reply["settings"]
 
     def _take_fingerprint(self, world_size: int, objects: Mapping[str, Any] | None) -> None:
+        """On rank 0: work out this training's fingerprint, as far as it is known at `resume()`."""
         self._current = dataclasses.replace(self._folder.at_entry, ranks=world_size)
         if objects is None:
             # The script has relied on `guard.dir` or `guard.finished`, so we must pick the run they named.
@@ -162,7 +163,10 @@ class RunClaim:
         self._earlier_start = Start(*stored.get("trained_in", (None, "0")))
 
         has_nothing_to_do = run.finished_at is not None and not self._folder.job_waits()
-        if has_nothing_to_do and self._job and chain.is_link(self._job):
+        if self._job is None or not has_nothing_to_do:
+            return
+        if chain.is_link(self._job):
+            # A link that was waiting may end quietly. A job that was submitted after the finish is a mistake.
             finished_at = finished_marker.finished_at(self._folder.path())
             chain.refuse_if_fresh(self._job, finished_at or 0)
 
@@ -268,7 +272,8 @@ class RunClaim:
             identity |= fingerprinting.of_optimizers(self._setup.optimizers())
         self._current = self._current.extended(identity=identity, data=self._data.summaries())
         new_changes = set(self._earlier.identity_changes(self._current)) - known_changes
-        if new_changes and self._has_loaded and not self._allows_changes:
+        must_be_unchanged = self._has_loaded and not self._allows_changes
+        if new_changes and must_be_unchanged:
             raise refusals.another_training(self._folder.path(), self._earlier, self._current)
 
     def _refuse_another_length(self) -> None:
@@ -296,7 +301,8 @@ class RunClaim:
             return
         # A run that was stopped after its last step has only to finish, unless this job wants a shorter one.
         has_other_arguments = any(self._earlier.argument_changes(self._current))
-        if self._has_another_length or (self._has_loaded_a_final_checkpoint and has_other_arguments):
+        is_anothers_final_result = self._has_loaded_a_final_checkpoint and has_other_arguments
+        if self._has_another_length or is_anothers_final_result:
             changes = refusals.changes(self._earlier, self._current)
             raise PreemptError(
                 f"this job has trained no step, and would report the weights that another has left in "
@@ -337,7 +343,9 @@ class RunClaim:
         """Whether the same script as before begins its first epoch again, but from other weights."""
         earlier = self._earlier
         current = self._current
-        if not self._length or self._starts_at_a_later_epoch or self._epochs_begun > 1:
+        if not self._length:  # The script has none of our loops that count epochs or steps.
+            return False
+        if self._starts_at_a_later_epoch or self._epochs_begun > 1:
             return False
         earlier_has_stepped = bool(earlier.initial_rng)
         if not earlier_has_stepped or earlier.initial_weights == current.initial_weights:

@@ -179,6 +179,7 @@ class SafePoints:
         self._gate.reopen(self._saver.next_scheduled_step(self._gate.steps), self._must_check_next_step)
 
     def _must_check_next_step(self) -> bool:
+        """Whether the next safe point has work to do, so that the gate must stay closed."""
         registry.flush()
         if any(observer.every_step for observer in self._state.observers):
             return True
@@ -262,6 +263,7 @@ class SafePoints:
         return path
 
     def _warn_of_save_in_step(self) -> None:
+        """Warn once if the script saves after it has taken a batch, and before it has counted the step."""
         if self._has_warned_of_save_in_step or self._state.rank != 0:
             return
         if self._loops.in_a_step:

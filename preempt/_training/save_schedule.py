@@ -85,6 +85,7 @@ class SaveSchedule:
         self.restart_interval()
 
     def restart_interval(self) -> None:
+        """Count the time to the next periodic save from now."""
         self._interval_began_at = time.monotonic()
 
     def on_begin(self, steps: int, stall_s: float) -> None:
@@ -130,7 +131,9 @@ class SaveSchedule:
         """Return the time to leave between two saves, or None if saves by the clock are turned off."""
         config = self._config
         longest_s = config.save_every_s
-        if longest_s is None or put_off or not config.adapts_interval:
+        if longest_s is None:
+            return None
+        if put_off or not config.adapts_interval:
             return longest_s
         assert config.save_overhead is not None
         usual_s = interval_s(config.save_overhead, self.cost_s or 0.0, self._write_s, longest_s)

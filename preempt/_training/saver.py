@@ -277,6 +277,7 @@ class Saver:
             done.set_result(None)
 
     def _on_background_save_failed(self, error: Exception) -> None:
+        """Warn of the failure. If saves keep failing, end training, since its work would be lost anyway."""
         self._failures_in_a_row += 1
         self._schedule.on_end(None)
         if self._failures_in_a_row >= _MOST_FAILURES and self._has_failed_for_long():
@@ -310,6 +311,7 @@ class Saver:
 
     @property
     def awaits_own_save(self) -> bool:
+        """Whether the script was due to save at the last safe point."""
         return self._own_save_request is not None
 
     def is_own_save_due(self) -> bool:
@@ -375,6 +377,7 @@ class Saver:
         return step % every == 0
 
     def _report_found_variables(self) -> None:
+        """Say which variables we save although the script has not given them to `resume()`."""
         names = []
         for name, class_name in self._script.found.items():
             names.append(f"{name} ({class_name})" if class_name else name)
@@ -397,12 +400,13 @@ class Saver:
         if independent_ranks is not None and saved.step > self.saved_work.first_step:
             independent_ranks.tell_progress()
 
+        is_milestone = self._is_milestone(saved.step)
         if state.rank == 0:
             self._record_save(saved, kind, notice)
-        if state.rank == 0 or state.is_independent:
-            self._commit_hooks.submit(saved.path, is_milestone=self._is_milestone(saved.step))
-        if state.rank == 0:
+            self._commit_hooks.submit(saved.path, is_milestone=is_milestone)
             self._log_save(saved)
+        elif state.is_independent:  # Each independent rank has checkpoints of its own to upload.
+            self._commit_hooks.submit(saved.path, is_milestone=is_milestone)
 
     def _record_save(self, saved: Saved, kind: str, notice: Notice | None) -> None:
         fields: dict[str, Any] = {
@@ -423,6 +427,7 @@ class Saver:
         return {"cost_s": self._schedule.cost_s, "pace": self._state.pace.to_json()}
 
     def _log_save(self, saved: Saved) -> None:
+        """Log the save, and warn once if such a save would not fit in the time after Slurm's warning."""
         log.info(
             "saved step %d (%s, %.1f s) to %s", saved.step, size_text(saved.bytes), saved.seconds, saved.path
         )
@@ -477,6 +482,7 @@ class Saver:
             self._manager.keep(path, label)
 
     def find_kept(self, label: str) -> Path | None:
+        """Return the newest checkpoint that was kept with this `label`, if there is one."""
         with self._using_manager():
             return self._manager.find_kept(label)
 

@@ -198,14 +198,16 @@ class SignalHandlers:
         """Restore the earlier handlers, in such a way that a late signal cannot change the exit code."""
         if self._undo is None:
             return
-        expects_sigterm = outcome is not None and self._expects_sigterm(outcome)
+        if outcome is None:  # The guard has failed at its start.
+            self._undo.close()
+            return
+        expects_sigterm = self._expects_sigterm(outcome)
         if expects_sigterm:
             _stops.absorb_sigterm()
         self._undo.close()
 
-        has_succeeded = outcome is not None and outcome.code == 0
         can_be_started_again = self._state.job is not None or self._state.channel is not None
-        keeps_stops = has_succeeded and can_be_started_again
+        keeps_stops = outcome.code == 0 and can_be_started_again
         if keeps_stops:
             self._keep_stops_for_the_next_guard()
         if expects_sigterm or keeps_stops:
@@ -225,9 +227,10 @@ class SignalHandlers:
             return True
         if state.job is not None and signal.SIGTERM in self.last_seen:
             return True
+        if outcome.code == 0 or state.size == 1:
+            return False
         # A launcher sends one to all of its workers as soon as the first of them exits with an error code.
-        has_a_launcher = "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process() is not None
-        return has_a_launcher and outcome.code != 0 and state.size > 1
+        return "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process() is not None
 
 
 def _is_from(handler: Any, packages: tuple[str, ...]) -> bool:

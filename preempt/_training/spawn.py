@@ -18,7 +18,6 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -37,7 +36,7 @@ from preempt._training.spawn_child import ChildError, run_child
 from preempt._training.timing import Throttle
 from preempt._training.watched_processes import describe_exit
 from preempt.config import Config, signal_number
-from preempt.errors import Aborted, ConfigError, Preempted, PreemptError
+from preempt.errors import Aborted, ConfigError, PreemptError, preempted_from
 from preempt.signals import _registry, _stops
 from preempt.signals._registry import registry
 
@@ -292,9 +291,7 @@ def _error_of_outcome(outcome: Outcome) -> BaseException:
         return aborted
     if outcome.context.failure and stop.cause is not Cause.INTERRUPTED:
         return aborted
-    progress = outcome.progress
-    checkpoint = Path(progress.checkpoint) if progress.checkpoint else None
-    return Preempted(outcome.code, progress.step, checkpoint, stop.cause)
+    return preempted_from(outcome, outcome.progress.step, stop.cause)
 
 
 def _error_of_ranks(ranks: _RankProcesses, reported: Outcome | None) -> BaseException | None:

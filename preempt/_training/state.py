@@ -152,6 +152,7 @@ class AttemptState:
         self._failure_listener = listener
 
     def report_second_ctrl_c(self) -> None:
+        """Have the process ended at once."""
         if self._failure_listener is not None:
             self._failure_listener.on_second_ctrl_c()
 
@@ -161,4 +162,5 @@ class AttemptState:
             raise WaitAborted
 
     def remember_fatal_error(self, error: PreemptError) -> None:
+        """Keep `error`, so that `finish` raises it again if the script has caught it."""
         self.fatal_error = error

@@ -7,7 +7,6 @@ yet to run. `ending.py` requeues it when every rank has left the guard's block.
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, NoReturn
 
 from preempt._base.log import log
@@ -22,7 +21,7 @@ from preempt._training.phases import StopAgreed
 from preempt._training.requeuer import Requeuer
 from preempt._training.saver import Saver
 from preempt._training.state import AttemptState
-from preempt.errors import CheckpointError, Preempted
+from preempt.errors import CheckpointError, Preempted, preempted_from
 
 
 class Stopper:
@@ -121,6 +120,7 @@ class Stopper:
         return self.outcome.context.notice
 
     def _decide_on_rank_0(self, stops_of_ranks: list[Any]) -> dict[str, Any] | None:
+        """Return the outcome for the strongest stop of all ranks, as JSON. Return None if there is none."""
         # Stops that came during the save count too, such as a Ctrl-C after Slurm's warning.
         strongest = merge([Notice.from_json(stop) for stop in stops_of_ranks if stop])
         if strongest is None:
@@ -128,6 +128,7 @@ class Stopper:
         return self._requeuer.decide(strongest).to_json()
 
     def set_final_outcome(self, outcome: Outcome) -> None:
+        """Replace the planned outcome by the one after the requeue."""
         self.outcome = outcome
 
     def make_preempted(self, stop: StopAgreed) -> Preempted:
@@ -141,5 +142,4 @@ class Stopper:
         warning_was_sigterm = cause is Cause.WARNING and self._state.config.signal == "TERM"
         if warning_was_sigterm and outcome.state in BEING_KILLED:
             cause = Cause.TERMINATED
-        checkpoint = outcome.progress.checkpoint
-        return Preempted(outcome.code, stop.step, Path(checkpoint) if checkpoint else None, cause)
+        return preempted_from(outcome, stop.step, cause)

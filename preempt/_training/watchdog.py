@@ -135,6 +135,7 @@ class Watchdog:
             self._coordinator.report_failure(FailureKind.HUNG, text)
 
     def _longest_usual_stretch_s(self) -> float:
+        """Return the length above which a stretch may be a hang."""
         least_s = waits.stall_s
         if not self._is_warm:  # The first stretch may have a compilation in it.
             least_s *= _UNUSUAL_FACTOR
@@ -175,6 +176,8 @@ class Watchdog:
         self._coordinator.report_failure(FailureKind.NOTHING_TO_SAVE, reason)
 
     def _why_no_safe_point_is_near(self, stretch_s: float) -> str | None:
+        """Return what keeps this rank from its next safe point, if we know the reason."""
+        # After a resume, some loaders must go through their earlier batches again to find their place.
         replay = source.replay_under_way()
         if replay and replay.is_long():
             return f"loader {replay.name!r} was still being replayed"

@@ -60,6 +60,7 @@ def test_the_public_names_and_their_signatures():
         parameters = inspect.signature(found[name]).parameters.values()
         bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         assert str(bare) == expected, name
+    assert [name for name, value in found.items() if not value.__doc__] == []
 
 
 def test_all_but_the_documented_modules_are_private():
@@ -76,4 +77,11 @@ def test_the_manuals_links_lead_somewhere():
             titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
             assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
-    assert all(f"docs/{page.name}" in pages[0].read_text() for page in pages[1:])
+    not_in_the_readme = {page.name for page in pages[1:] if f"docs/{page.name}" not in pages[0].read_text()}
+    assert not_in_the_readme == {"index.md", "changelog.md"}  # Only the site has these.
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: preempt\.(\S+)", (ROOT / "docs/api.rst").read_text(), re.MULTILINE)
+    top_level = {name for name in SIGNATURES if not name.startswith("Guard.")}
+    assert set(listed) == top_level | {"Preempted", "PreemptError"}

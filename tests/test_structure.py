@@ -141,7 +141,7 @@ def test_three_parties_end_a_job():
         if node.module == "preempt._job.ending.finalize"
         and "finalize" in (alias.name for alias in node.names)
     }
-    assert {name.rpartition(".")[2] for name in callers} == {"finalizer", "job_end", "requeue"}
+    assert {name.rpartition(".")[2] for name in callers} == {"requeuer", "job_end", "requeue"}
 
 
 def test_adapters_and_the_drill_use_only_the_interface():

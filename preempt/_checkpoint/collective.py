@@ -1,7 +1,7 @@
 """Runs one stage of a save or a load on all ranks, so that all of them succeed or all of them fail.
 
-A rank that raised by itself would leave the others waiting. So errors travel as values to rank 0, which
-sends one outcome back.
+If one rank raised an error by itself, the others would wait for it forever. So each rank catches its error
+and sends it to rank 0 as a value. Rank 0 sends one outcome back, and all ranks return it or raise it.
 """
 
 from __future__ import annotations
@@ -13,9 +13,15 @@ from preempt._base.peers import Peers
 from preempt._base.storage_errors import StorageError, may_pass
 from preempt.errors import CheckpointError
 
+_Message = dict[str, Any]
+"""What the ranks exchange as JSON: either `value`, or `error` and `may_pass`."""
+
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+    """Return an error as text. The type's name is left out for our own errors, which explain themselves."""
+    if isinstance(error, CheckpointError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def run_together(
@@ -26,35 +32,61 @@ def run_together(
     on_rank_0: Callable[[list[Any]], Any] = lambda _: None,
     undo: Callable[[], None] = lambda: None,
 ) -> Any:
-    """Collective: every rank does `work`, then `on_rank_0` gets their results. All return its result.
+    """Run `work` on every rank and then `on_rank_0` on rank 0, and return the latter's result on all ranks.
 
-    If either raises anywhere, rank 0 calls `undo`, and all ranks raise the same `CheckpointError`, which
-    starts with `context`. It has the original as its cause on the rank that failed, and is a `StorageError`
-    if all the faults may pass.
+    This is a collective: every rank calls it with the same topics in the same order. All results must be
+    values that JSON can hold.
+
+    Args:
+        peers: The ranks of the job.
+        topic: The name of the stage.
+        context: The start of the error's message, such as "could not save step-3".
+        work: What each rank does.
+        on_rank_0: Gets the results of `work`, in the order of the ranks.
+        undo: Rank 0 calls this if `work` or `on_rank_0` has raised on any rank.
+
+    Raises:
+        CheckpointError: With the same message on all ranks. On a rank that failed, its cause is the original
+            error. It is a `StorageError` if all failures were temporary faults of the file system.
     """
-    cause: Exception | None = None
+    own_error: Exception | None = None
     try:
         report = {"value": work()}
     except Exception as error:
-        cause, report = error, {"error": describe(error), "may_pass": may_pass(error)}
+        own_error = error
+        report = _error_message(error)
 
-    def combine(reports: list[dict[str, Any]]) -> dict[str, Any]:
-        nonlocal cause
-        if failed := [rank for rank, report in enumerate(reports) if "error" in report]:
-            problem, passing = reports[failed[0]]["error"], all(reports[n]["may_pass"] for n in failed)
-            if len(failed) < len(reports) or any(report["error"] != problem for report in reports):
-                others = f" (and {len(failed) - 1} more)" if failed[1:] else ""
-                problem = f"on rank {failed[0]}{others}, {problem}"
+    def combine(reports: list[_Message]) -> _Message:
+        nonlocal own_error
+        if any("error" in each for each in reports):
+            failure = _combine_errors(reports)
         else:
             try:
-                return {"value": on_rank_0([report["value"] for report in reports])}
+                return {"value": on_rank_0([each["value"] for each in reports])}
             except Exception as error:
-                cause, problem, passing = error, describe(error), may_pass(error)
+                own_error = error
+                failure = _error_message(error)
         undo()
-        return {"error": problem, "may_pass": passing}
+        return failure
 
     outcome = peers.gather_and_broadcast(f"checkpoint/{topic}", report, combine)
     if "error" in outcome:
-        kind = StorageError if outcome["may_pass"] else CheckpointError
-        raise kind(f"{context}: {outcome['error']}") from cause
+        error_class = StorageError if outcome["may_pass"] else CheckpointError
+        raise error_class(f"{context}: {outcome['error']}") from own_error
     return outcome["value"]
+
+
+def _error_message(error: Exception) -> _Message:
+    return {"error": describe(error), "may_pass": may_pass(error)}
+
+
+def _combine_errors(reports: list[_Message]) -> _Message:
+    """Return the error of the first rank that failed. It names that rank, unless all ranks failed alike."""
+    failed_ranks = [rank for rank, report in enumerate(reports) if "error" in report]
+    first_rank = failed_ranks[0]
+    problem = reports[first_rank]["error"]
+    all_failed_alike = all(report.get("error") == problem for report in reports)
+    if not all_failed_alike:
+        others = f" (and {len(failed_ranks) - 1} more)" if len(failed_ranks) > 1 else ""
+        problem = f"on rank {first_rank}{others}, {problem}"
+    return {"error": problem, "may_pass": all(reports[rank]["may_pass"] for rank in failed_ranks)}

@@ -1,11 +1,15 @@
-"""Tells in which values two ranks' states differ, from a short message that stands for all of one state.
+"""Finds the values in which this rank's state differs from rank 0's, without sending the state itself.
 
-A state is cut into parts: each tensor is one, and so is each largest branch that has no tensor in it. Every
-byte of every part is hashed. Where there are very many parts, neighbours share a digest.
+Each rank cuts an object's state into parts and hashes every byte of them. Each tensor is a part, and so is
+each largest branch that has no tensor in it. Rank 0 sends its hashes to the other ranks, and those save the
+parts whose hashes differ.
+
+If there are very many parts, neighbours share one hash, so that the message stays short.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,35 +19,42 @@ from preempt._checkpoint import tree
 from preempt._checkpoint.digests import digest
 
 _MOST_DIGESTS = 8192  # For one object.
-_WIDTH = 16  # Of a digest, in hex digits.
+_DIGEST_LENGTH = 16  # In hex digits.
 
 
 class Digests:
-    """Of one object's encoded state."""
+    """The hashes of one object's encoded state."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
-        above_tensors = {keys[:n] for keys in tree.find(state, torch.is_tensor) for n in range(len(keys))}
-        parts = list(_parts(state, (), above_tensors))
-        size = -(-len(parts) // _MOST_DIGESTS)
-        self._groups = [dict(parts[start : start + size]) for start in range(0, len(parts), size)]
-        self.text = digest([keys for keys, _ in parts]) + "".join(
-            digest(list(g.values())) for g in self._groups
-        )
+        tensors = tree.find(state, torch.is_tensor)
+        branches_with_tensors = {keys[:depth] for keys in tensors for depth in range(len(keys))}
+        parts = list(_parts(state, (), branches_with_tensors))
+        group_size = math.ceil(len(parts) / _MOST_DIGESTS)
+        self._groups = [dict(parts[start : start + group_size]) for start in range(0, len(parts), group_size)]
+        digest_of_keys = digest([keys for keys, _ in parts])
+        digests_of_groups = [digest(list(group.values())) for group in self._groups]
+        self.text = digest_of_keys + "".join(digests_of_groups)
+        """The message for the other ranks: the hash of the parts' keys, and then that of each group."""
 
     def differences(self, other: str) -> dict[tree.Keys, Any]:
-        """The values that turn the state whose digests are `other` into this one."""
-        if other[:_WIDTH] != self.text[:_WIDTH]:
+        """Return the values that `tree.replace` must put into another state to turn it into this one.
+
+        `other` is the `text` of that state.
+        """
+        has_other_keys = other[:_DIGEST_LENGTH] != self.text[:_DIGEST_LENGTH]
+        if has_other_keys:
             return {(): self._state}
         found: dict[tree.Keys, Any] = {}
         for number, group in enumerate(self._groups, 1):
-            place = slice(number * _WIDTH, (number + 1) * _WIDTH)
+            place = slice(number * _DIGEST_LENGTH, (number + 1) * _DIGEST_LENGTH)
             if other[place] != self.text[place]:
                 found |= group
         return found
 
 
 def _parts(node: Any, keys: tree.Keys, to_open: set[tree.Keys]) -> Iterator[tuple[tree.Keys, Any]]:
+    """Yield the keys and the value of each part. Only the branches whose keys are in `to_open` are cut up."""
     if keys in to_open:
         for key, child in tree.children(node):
             yield from _parts(child, (*keys, key), to_open)

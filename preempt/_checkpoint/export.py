@@ -1,4 +1,7 @@
-"""Writes the weights in a checkpoint to a safetensors file, one tensor at a time."""
+"""Writes the weights in a checkpoint to a safetensors file, for the command `preempt export`.
+
+It reads and writes one tensor at a time, so the model does not have to fit in memory.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +15,27 @@ from preempt._checkpoint import reading, safetensors_files, tree
 from preempt._checkpoint.codec import TAG, decode, is_any_tensor
 from preempt._checkpoint.digests import is_dense
 from preempt._checkpoint.files import write_parts
-from preempt._checkpoint.frameworks import InPieces
 from preempt._checkpoint.kinds import listed
 from preempt._checkpoint.packing import Packed
+from preempt._checkpoint.sharded import TensorInPieces
 from preempt.errors import CheckpointError
 
 
 def export(checkpoint: Path, out: Path, name: str | None, rank: int) -> int:
-    """Returns the number of tensors. Tied weights are written under each of their names."""
-    if os.path.lexists(out):  # Said first, since verifying a large checkpoint takes a while.
-        raise _taken(out)
+    """Write the tensors of the object `name` to the new file `out`, and return their number.
+
+    Without a `name` we take the model. Tied weights are written under each of their keys.
+    """
+    if os.path.lexists(out):  # We say this first, since verifying a large checkpoint takes a while.
+        raise _exists_error(out)
     with reading.opened(checkpoint, rank) as source:
-        name = _only_model(source) if name is None else name
-        tensors = _tensors(name, source.state(name))
+        if name is None:
+            name = _name_of_model(source)
+        tensors = _tensors_to_export(name, source.state(name))
         try:
-            out.touch(exist_ok=False)  # Now the name is ours, and the finished file can replace this one.
+            out.touch(exist_ok=False)  # This claims the name. The finished file then replaces the empty one.
         except FileExistsError:
-            raise _taken(out) from None
+            raise _exists_error(out) from None
         try:
             write_parts(safetensors_files.parts(tensors, {"format": "pt"}, source.read), out)
         except BaseException:
@@ -37,53 +44,65 @@ def export(checkpoint: Path, out: Path, name: str | None, rank: int) -> int:
     return len(tensors)
 
 
-def _taken(out: Path) -> CheckpointError:
+def _exists_error(out: Path) -> CheckpointError:
     return CheckpointError(f"{out} exists already, and is left as it is. Choose another name, or remove it.")
 
 
-def _only_model(source: reading.OpenCheckpoint) -> str:
+def _name_of_model(source: reading.OpenCheckpoint) -> str:
+    """Return the name of the only module in the checkpoint, or else "model"."""
     modules = source.names("module")
     if len(modules) > 1 and reading.MODEL not in modules:
         raise CheckpointError(
             f"{source.path} holds the modules {listed(modules, 20)}. Choose one with --name."
         )
-    is_only_model = len(modules) == 1 and not source.names("accelerator")
-    return modules[0] if is_only_model else reading.MODEL
+    if len(modules) == 1 and not source.names("accelerator"):
+        return modules[0]
+    return reading.MODEL
 
 
-def _leaves(node: Any, keys: tree.Keys) -> Iterator[tuple[str, Any]]:
-    if type(node) is Packed:
-        node = decode(node)
-    if tree.is_branch(node) and not (isinstance(node, dict) and TAG in node):
-        for key, child in tree.children(node):
-            yield from _leaves(child, (*keys, key))
-    else:
-        yield ".".join(map(str, keys)), node
-
-
-def _tensors(name: str, state: Any) -> dict[str, Any]:
-    tensors, others = {}, []
+def _tensors_to_export(name: str, state: Any) -> dict[str, Any]:
+    """Return the tensors of an encoded state by their dotted keys, and warn of the other values."""
+    tensors = {}
+    left_out = []
     for key, leaf in _leaves(state, ()):
-        if not (is_any_tensor(leaf) or isinstance(leaf, InPieces)):
-            others.append(key)
+        if not (is_any_tensor(leaf) or isinstance(leaf, TensorInPieces)):
+            left_out.append(key)
         elif key in tensors:
             raise CheckpointError(f"two tensors of {name} would get the name {key!r}. Use preempt.load().")
         else:
             tensors[key] = leaf
     if not tensors:
         raise CheckpointError(f"{name} holds no tensor. Choose another object with --name.")
-    usable = set(filter(safetensors_files.can_hold, {each.dtype for each in tensors.values()}))
+    _check_that_safetensors_can_hold(name, tensors)
+    if left_out:
+        log.warning(
+            "the file leaves out what is no tensor, with all that it holds: %s. preempt.load() gives that "
+            "too.",
+            listed(left_out),
+        )
+    return tensors
+
+
+def _leaves(node: Any, keys: tree.Keys) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each leaf. An encoded value, such as an array, is one leaf."""
+    if type(node) is Packed:
+        node = decode(node)
+    is_encoded_value = isinstance(node, dict) and TAG in node
+    if tree.is_branch(node) and not is_encoded_value:
+        for key, child in tree.children(node):
+            yield from _leaves(child, (*keys, key))
+    else:
+        yield ".".join(map(str, keys)), node
+
+
+def _check_that_safetensors_can_hold(name: str, tensors: dict[str, Any]) -> None:
+    dtypes = {leaf.dtype for leaf in tensors.values()}
+    usable_dtypes = set(filter(safetensors_files.can_hold, dtypes))
     for key, leaf in tensors.items():
+        # Only a real tensor has a `layout`. The leaves that stand for tensors in files are always dense.
         is_special = hasattr(leaf, "layout") and not is_dense(leaf)
-        if is_special or leaf.dtype not in usable:
+        if is_special or leaf.dtype not in usable_dtypes:
             raise CheckpointError(
                 f"safetensors cannot hold {tree.spell((name, key))}, which is sparse, quantized, of a "
                 f"subclass or of a rare dtype ({leaf.dtype}). Read it with preempt.load()."
             )
-    if others:
-        log.warning(
-            "the file leaves out what is no tensor, with all that it holds: %s. preempt.load() gives that "
-            "too.",
-            listed(others),
-        )
-    return tensors

@@ -1,7 +1,11 @@
-"""Opens the files of checkpoint format 1, and gives their contents in the form that format 2 has.
+"""Opens the files that `torch.save` and `torch.distributed.checkpoint` write, without reading their tensors.
 
-Format 1 has files of `torch.save`, and a folder of `torch.distributed.checkpoint` for the DTensors. The
-frameworks write both kinds too.
+Checkpoints of format 1 consist of such files, and the frameworks write them too. We return their contents in
+the same form as those of format 2, with a `StoredTensor` for each dense tensor.
+
+To leave the data in the file, we run torch's safe loader as it runs for `torch.load(mmap=True)`. In that mode
+it takes each storage as a slice of the file's mapping. We give it a fake mapping, whose slices are storages
+on the meta device, and remember the place in the file that each of them stands for.
 """
 
 from __future__ import annotations
@@ -21,77 +25,105 @@ import torch
 
 from preempt._base import storage_errors
 from preempt._checkpoint import tree
-from preempt._checkpoint.codec import TAG, Sharded
+from preempt._checkpoint.codec import TAG, ShardedRef
 from preempt._checkpoint.digests import is_dense
 from preempt._checkpoint.files import naming
-from preempt._checkpoint.sharded import Piece
-from preempt._checkpoint.stored import CPU, Extent, Reader, Stored, layout_of
+from preempt._checkpoint.sharded import Piece, TensorInPieces
+from preempt._checkpoint.stored import CPU, Reader, StoredStorage, StoredTensor, layout_of
 from preempt._torch import private_api as private
 from preempt.errors import CheckpointError
 
 _LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
-_RECORDS = [
-    f"torch.distributed.checkpoint.{name}" for name in ("metadata", "planner", "storage", "filesystem")
-]
+_DCP = "torch.distributed.checkpoint"
+# The modules whose dataclasses and enums a `.metadata` file may name.
+_METADATA_MODULES = [f"{_DCP}.{name}" for name in ("metadata", "planner", "storage", "filesystem")]
+
+
+# Files of `torch.save`.
 
 
 def open_file(path: Path, reader: Reader, span: range | None = None) -> Any:
-    """The encoded state in a file, or in a `span` of it, with a `Stored` for each plain tensor."""
+    """Return the encoded state in a file of `torch.save`, or in the range of bytes `span` of a larger file.
+
+    If the tensors cannot be left in the file, they are read to the CPU.
+    """
     if private.LAZY_LOAD.available():
-        with contextlib.suppress(RuntimeError, TypeError):  # Some kinds of tensors are built from data.
-            return _with_sharded(_open_lazily(path, reader, span))
+        # Some kinds of tensors cannot be built without their data.
+        with contextlib.suppress(RuntimeError, TypeError):
+            return _with_sharded_refs(_open_lazily(path, reader, span))
     with _opened(path, span) as file:
-        return _with_sharded(torch.load(file, map_location="cpu", weights_only=True))
+        return _with_sharded_refs(torch.load(file, map_location="cpu", weights_only=True))
 
 
-def _with_sharded(node: Any) -> Any:
+def _with_sharded_refs(node: Any) -> Any:
+    """Return the tree with a `ShardedRef` for each DTensor, which format 1 stores as a dict with a tag."""
     if not tree.is_branch(node):
         return node
     if isinstance(node, dict) and node.get(TAG) == "sharded":
-        return Sharded(*node["value"])
-    return tree.like(node, [_with_sharded(child) for _, child in tree.children(node)])
+        return ShardedRef(*node["value"])
+    return tree.rebuild(node, [_with_sharded_refs(child) for _, child in tree.children(node)])
 
 
-class _Mapping:
-    """Takes the place of a file's mapping. Its storages have no data, but for the offsets in `wanted`."""
+class _FakeMapping:
+    """Takes the place of a file's mapping. Its slices have no data, except those at the offsets `to_read`."""
 
-    def __init__(self, path: Path, start: int, reader: Reader, wanted: Collection[int]) -> None:
-        self._path, self._start, self._reader, self._wanted = path, start, reader, wanted
-        self.empty: dict[int, torch.UntypedStorage] = {}
-        self.uses = Counter[int]()
+    def __init__(self, path: Path, start: int, reader: Reader, to_read: Collection[int]) -> None:
+        self._path = path
+        self._start = start
+        self._reader = reader
+        self._to_read = to_read
+        self.meta_storages: dict[int, torch.UntypedStorage] = {}
+        """The storages without data that torch has got, by their offsets."""
+        self.requests = Counter[int]()
+        """How often torch has asked for each of those. It asks once for each tensor."""
 
-    def extent(self, at: int, size: int) -> Extent:
-        return Extent(self._reader, self._path, self._start + at, size)
+    def stored_at(self, offset: int, size: int) -> StoredStorage:
+        return StoredStorage(self._reader, self._path, self._start + offset, size)
 
     def __getitem__(self, span: slice) -> torch.UntypedStorage:
-        at, size = span.start, span.stop - span.start
-        if at in self._wanted or not size:
-            return self.extent(at, size).storage(CPU)
-        self.uses[at] += 1
-        return self.empty.setdefault(at, torch.UntypedStorage(size, device="meta"))
+        offset = span.start
+        size = span.stop - span.start
+        if offset in self._to_read or size == 0:
+            return self.stored_at(offset, size).read(CPU)
+        self.requests[offset] += 1
+        return self.meta_storages.setdefault(offset, torch.UntypedStorage(size, device="meta"))
 
 
 def _open_lazily(path: Path, reader: Reader, span: range | None) -> Any:
-    def load(wanted: Collection[int]) -> tuple[Any, _Mapping]:
-        mapping = _Mapping(path, span.start if span else 0, reader, wanted)
+    def load(to_read: Collection[int]) -> tuple[Any, _FakeMapping]:
+        mapping = _FakeMapping(path, span.start if span else 0, reader, to_read)
         with _opened(path, span) as file:
             return private.load_from(file, mapping), mapping
 
     state, mapping = load(())
-    distinct = {id(each): each for each in tree.find(state, _has_no_data).values()}
-    uses = Counter(id(each.untyped_storage()) for each in distinct.values())
-    # What is inside a subclass or an object could not be put there later.
-    inside = {at for at, each in mapping.empty.items() if uses[id(each)] < mapping.uses[at]}
-    if inside:
-        state, mapping = load(inside)
-    extents = {id(each): mapping.extent(at, each.nbytes()) for at, each in mapping.empty.items()}
+    # We cannot replace a tensor that is inside a subclass or an object. So we load again, with their data.
+    hidden = _offsets_of_hidden_tensors(state, mapping)
+    if hidden:
+        state, mapping = load(hidden)
 
-    def stored(tensor: Any) -> Stored:
+    storages = {
+        id(storage): mapping.stored_at(offset, storage.nbytes())
+        for offset, storage in mapping.meta_storages.items()
+    }
+    replacements = {}
+    for keys, tensor in tree.find(state, _has_no_data).items():
         dtype, shape, stride, is_conj, is_neg = layout_of(tensor)
-        extent = extents[id(tensor.untyped_storage())]
-        return Stored(dtype, shape, stride, is_conj, is_neg, extent, tensor.storage_offset())
+        storage = storages[id(tensor.untyped_storage())]
+        replacements[keys] = StoredTensor(
+            dtype, shape, stride, is_conj, is_neg, storage, tensor.storage_offset()
+        )
+    return tree.replace(state, replacements)
 
-    return tree.replace(state, {keys: stored(each) for keys, each in tree.find(state, _has_no_data).items()})
+
+def _offsets_of_hidden_tensors(state: Any, mapping: _FakeMapping) -> set[int]:
+    """Return the offsets of the storages from which torch has made more tensors than the tree shows."""
+    visible_tensors = {id(tensor): tensor for tensor in tree.find(state, _has_no_data).values()}
+    visible_uses = Counter(id(tensor.untyped_storage()) for tensor in visible_tensors.values())
+    return {
+        offset
+        for offset, storage in mapping.meta_storages.items()
+        if visible_uses[id(storage)] < mapping.requests[offset]
+    }
 
 
 def _has_no_data(value: Any) -> bool:
@@ -99,16 +131,21 @@ def _has_no_data(value: Any) -> bool:
 
 
 class _FilePart(io.RawIOBase):
+    """Presents a range of a file's bytes as a whole file."""
+
     def __init__(self, file: io.BufferedReader, span: range) -> None:
-        self._file, self._span, self.name = file, span, file.name
+        self._file = file
+        self._span = span
+        self.name = file.name
         file.seek(span.start)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        base = (self._span.start, self._file.tell(), self._span.stop)[whence]
-        return self._file.seek(base + offset) - self._span.start
+        bases = {io.SEEK_SET: self._span.start, io.SEEK_CUR: self._file.tell(), io.SEEK_END: self._span.stop}
+        return self._file.seek(bases[whence] + offset) - self._span.start
 
     def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(memoryview(buffer)[: max(self._span.stop - self._file.tell(), 0)])
+        bytes_left = max(self._span.stop - self._file.tell(), 0)
+        return self._file.readinto(memoryview(buffer)[:bytes_left])
 
 
 @contextlib.contextmanager
@@ -117,8 +154,35 @@ def _opened(path: Path, span: range | None) -> Iterator[Any]:
         yield file if span is None else _FilePart(file, span)
 
 
+# Folders of `torch.distributed.checkpoint`.
+
+
+def distributed_tensors(folder: Path, reader: Reader) -> dict[str, TensorInPieces]:
+    """Return the tensors in a folder of `torch.distributed.checkpoint`, by key. No data is read yet."""
+    with _opened(folder / ".metadata", None) as file:
+        metadata = _MetadataUnpickler(file).load()
+    places = {(index.fqn, tuple(index.offset or ())): place for index, place in metadata.storage_data.items()}
+
+    def piece(key: str, chunk: Any) -> Piece:
+        """Each chunk is a whole file of `torch.save`, somewhere inside a larger file."""
+        place = places[key, tuple(chunk.offsets)]
+        span = range(place.offset, place.offset + place.length)
+        open_chunk = functools.partial(open_file, folder / place.relative_path, reader, span)
+        return Piece(tuple(chunk.offsets), tuple(chunk.sizes), open_chunk)
+
+    tensors = {}
+    for key, item in metadata.state_dict_metadata.items():
+        if hasattr(item, "chunks"):  # Any other item is a pickle, which we do not load.
+            pieces = [piece(key, chunk) for chunk in item.chunks if chunk.sizes.numel()]
+            tensors[key] = TensorInPieces(tuple(item.size), item.properties.dtype, pieces)
+    return tensors
+
+
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch's own reader unpickles anything, which would undo `weights_only`."""
+    """Reads a `.metadata` file, and allows only the types that belong in it.
+
+    torch's own reader unpickles anything. A checkpoint could then run code in spite of `weights_only`.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch", "Size"):
@@ -129,9 +193,9 @@ class _MetadataUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module.startswith("pathlib") and name == "PosixPath":
             return PosixPath
-        if (module, name) == (_RECORDS[-1], "_StorageInfo"):
+        if (module, name) == (f"{_DCP}.filesystem", "_StorageInfo"):
             return _ShardPlace
-        if module in _RECORDS and "." not in name:
+        if module in _METADATA_MODULES and "." not in name:  # A dotted name could reach any other object.
             found = super().find_class(module, name)
             if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta):
                 return found
@@ -139,28 +203,8 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _ShardPlace:
-    """Gets the fields of torch's private class for this, as they are in the stored files."""
+    """Takes the place of torch's private class `_StorageInfo`. The unpickler sets these fields."""
 
     relative_path: str
     offset: int
     length: int
-
-
-def distributed_tensors(folder: Path, reader: Reader) -> dict[str, tuple[Any, torch.dtype, list[Piece]]]:
-    """The shape, the dtype and the pieces of each tensor in a folder of `torch.distributed.checkpoint`."""
-    with _opened(folder / ".metadata", None) as file:
-        metadata = _MetadataUnpickler(file).load()
-
-    def piece(key: str, chunk: Any) -> Piece:
-        place = places[key, tuple(chunk.offsets)]
-        span = range(place.offset, place.offset + place.length)
-        data = functools.partial(open_file, folder / place.relative_path, reader, span)
-        return Piece(tuple(chunk.offsets), tuple(chunk.sizes), data)
-
-    places = {(index.fqn, tuple(index.offset or ())): place for index, place in metadata.storage_data.items()}
-    found = {}
-    for key, item in metadata.state_dict_metadata.items():
-        if hasattr(item, "chunks"):  # Any other item is a pickle.
-            pieces = [piece(key, chunk) for chunk in item.chunks if chunk.sizes.numel()]
-            found[key] = tuple(item.size), item.properties.dtype, pieces
-    return found

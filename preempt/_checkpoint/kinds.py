@@ -1,9 +1,16 @@
-"""How each kind of tracked object gives its state, checks a saved one, and loads it."""
+"""The base class of all handlers, and the handler for modules.
+
+Each tracked object gets a handler, which knows how to take the object's state, how to check that a saved
+state fits, and how to load it. Saving and loading only talk to handlers, so they need no special cases for
+DDP, optimizers or frameworks.
+
+A save calls `write_files`, `get` and `describe`. A resume calls `check` on all handlers first, and then for
+each one `read_targets`, `release_old_items`, `restore` and `read_files`.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,146 +20,151 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from preempt._checkpoint import tree
+from preempt._checkpoint.aliasing import UseCounts
 from preempt._checkpoint.codec import is_any_tensor
 from preempt._checkpoint.digests import is_dense, memory_layout
-from preempt._checkpoint.refill import Uses, address, long_containers, refill, written_into
 from preempt._torch import private_api as private
 from preempt.errors import CheckpointError
 
 Tensors = dict[tree.Keys, Any]
+"""The tensors of one object's state, by their keys."""
 
 
 def listed(items: Collection[Any], most: int = 5) -> str:
+    """Join the first `most` items for a message, as in "a, b and 3 more"."""
     shown = ", ".join(map(str, list(items)[:most]))
-    return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+    if len(items) > most:
+        return f"{shown} and {len(items) - most} more"
+    return shown
 
 
 class Stateful:
-    """Anything with `state_dict` and `load_state_dict`.
+    """The handler for any object with `state_dict` and `load_state_dict`, and the base of all handlers.
 
-    A saved state is not checked: a replay buffer or a metric may well have grown other keys and shapes.
+    This class does not check a saved state. A replay buffer or a metric may well have other keys and shapes
+    after some training than at the start.
+
+    Several methods take `notes`. That is a dict which is stored beside the object's state. It has the result
+    of `describe`, the handler's `kind`, and the devices of the tensors.
     """
 
     kind = "object"
-    partitioned = False  # Whether the ranks hold disjoint parts, which `merge` can join.
-    keeps_what_it_loads = False  # Whether the tensors that `load` is given become its own.
-    fills_in_place = False  # Whether `load` only copies into the tensors that `get` returned.
-    needs_process_group = False  # Whether saving it is a collective.
-    open_levels = 0  # How many levels of its state `check` and `load` look into, while it is still encoded.
-    loads_pickles = False  # Whether `read_files`, or its framework, unpickles without restrictions.
+    """The name of the handler in a checkpoint. A state can only be loaded by a handler of the same kind."""
+    partitioned = False
+    """Whether each rank has a different part of one optimizer's state, as with ZeRO."""
+    keeps_loaded_tensors = False
+    """Whether the object keeps the very tensors that `load` is given, and does not copy them."""
+    fills_in_place = False
+    """Whether `load` only copies values into the tensors that `get` returns."""
+    needs_process_group = False
+    """Whether saving the object is a collective over torch's process group."""
+    open_levels = 0
+    """How many top levels of the state are never packed, because `check` and `load` need their keys."""
+    loads_pickles = False
+    """Whether `read_files`, or the object's framework, unpickles files without restrictions."""
 
     def __init__(self, name: str, obj: Any) -> None:
-        self.name, self.obj = name, obj
+        self.name = name
+        self.obj = obj
 
-    def get(self) -> Any:
-        return self.obj.state_dict()
-
-    def peek(self) -> Any:
-        """The state before training has started, if asking for it changes nothing."""
-        # torchdata's loader would start its workers for this, and draw from the global RNG.
-        return {} if isinstance(self.obj, torch.utils.data.DataLoader) else self.get()
+    # What the object consists of.
 
     def parts(self) -> dict[str, Any]:
-        """The models, optimizers and so on that it stands for, by name."""
+        """Return the object by its name. An `Accelerator` gives its models and optimizers instead."""
         return {self.name: self.obj}
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        """The tensors in it that can be trained, by name. Not a collective, as `get` may be."""
+        """Return the object's parameters with their names. Unlike `get`, this is never a collective."""
         return ()
 
     def saved_parts(self) -> Iterable[Any]:
-        """The modules, optimizers and states that it is sure to save. Not a collective."""
+        """Return the modules, optimizers and states that this handler is sure to save.
+
+        The search for the script's variables leaves those out. This is never a collective.
+        """
         return [self.peek()]
 
-    def write_files(self, folder: Path) -> None:
-        """Collective: save what only the object itself can, in its own format."""
+    # Saving.
 
-    def read_files(self, folder: Path) -> None:
-        """Collective: load that."""
+    def get(self) -> Any:
+        """Return the object's state, without copying its tensors. This is a collective for some objects."""
+        return self.obj.state_dict()
 
-    @property
-    def shows_what_it_loaded(self) -> bool:
-        """Loaders, samplers and streams keep a loaded state aside until their next pass begins."""
-        return self.kind != "object" or not isinstance(self.obj, Iterable)
+    def peek(self) -> Any:
+        """Return the state before training has started, or `{}` if asking for it would have side effects."""
+        if isinstance(self.obj, torch.utils.data.DataLoader):
+            # torchdata's loader would start its workers, and draw from the global random generator.
+            return {}
+        return self.get()
 
     def describe(self) -> dict[str, Any]:
-        """What `check` needs to know beside the state."""
+        """Return the notes that a later `check` or `load` needs besides the state."""
         return {}
 
-    def counterpart(self, keys: tree.Keys, live: dict[tree.Keys, Any]) -> Any:
-        """The live tensor that shows how the one saved at `keys` is to be sharded."""
+    def write_files(self, folder: Path) -> None:
+        """Let the object save files in its own format into the staging folder. All ranks call this."""
+
+    # Loading.
+
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        """Raise `CheckpointError` if `saved` does not fit the object. This changes nothing.
+
+        `saved` is still encoded, and its tensors have not been read yet.
+        """
+
+    def own_partition(self, whole: Any) -> Any:
+        """Return what this rank needs of a state that was merged from the parts of all ranks."""
+        return whole
+
+    def layout_template(self, keys: tree.Keys, live: Tensors) -> Any:
+        """Return the live tensor whose sharding the saved tensor at `keys` should get, or None."""
         return live.get(keys)
 
     def home(self, keys: tree.Keys) -> torch.device | None:
-        """The device for the tensor at `keys`, unless the checkpoint names one. None if `load` sees to it."""
+        """Return the default device of the tensor at `keys`, or None if `load` moves the tensor by itself.
+
+        The notes name a device only for the tensors that were somewhere else at the save.
+        """
         return torch.device("cpu")
 
-    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
-        """Those of its tensors whose values a load is sure to drop, so that the saved ones can be read there.
+    def read_targets(self, live: Tensors, uses: UseCounts) -> Tensors:
+        """Return those of the `live` tensors that the saved values can be read straight into.
 
-        `uses` counts how often the tracked states have each piece of memory.
+        These are the tensors whose present values a load is sure to drop. Using them spares a second copy.
         """
         return {}
 
-    def make_room(self, notes: dict[str, Any], uses: Uses) -> None:
-        """Before packed containers are read: let go of what the load is sure to replace."""
+    def release_old_items(self, notes: dict[str, Any], uses: UseCounts) -> None:
+        """Free the items that the load is sure to replace, before the saved long containers are read."""
 
-    def part_of(self, whole: Any) -> Any:
-        """What this rank needs of a merged state."""
-        return whole
-
-    def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        """Raise if `saved`, which is still encoded, does not fit. Changes nothing."""
-
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        self.obj.load_state_dict(saved)
-
-    def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
-        """`load`, for a kind that has to know which memory the tracked objects share."""
+    def restore(self, saved: Any, notes: dict[str, Any], uses: UseCounts) -> None:
+        """Call `load`. A handler overrides this instead if it has to know which memory has aliases."""
         self.load(saved, notes)
 
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        """Give the decoded state to the object."""
+        self.obj.load_state_dict(saved)
 
-class Dict(Stateful):
-    kind = "dict"
+    def read_files(self, folder: Path) -> None:
+        """Let the object load what `write_files` has saved. All ranks call this."""
 
-    def get(self) -> Any:
-        return dict(self.obj)
+    @property
+    def shows_what_it_loaded(self) -> bool:
+        """Whether `get` should return the loaded state right after a load, so that we can compare the two.
 
-    def saved_parts(self) -> Iterable[Any]:
-        return [self.obj]
-
-    def _trained(self) -> dict[tree.Keys, Any]:
-        return tree.find(self.get(), _is_trainable, by_samples=True)
-
-    def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return [(tree.spell((self.name, *keys)), weight) for keys, weight in self._trained().items()]
-
-    def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        # Other tensors are simply replaced, but an optimizer holds on to these.
-        if problems := _wrong_shapes(self.name, tree.find(saved, _has_shape), self._trained()):
-            raise CheckpointError("; ".join(problems))
-
-    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
-        addresses = set(written_into(self.obj, uses))
-        return {keys: tensor for keys, tensor in live.items() if address(tensor) in addresses}
-
-    def make_room(self, notes: dict[str, Any], uses: Uses) -> None:
-        for place, container in list(long_containers(self.obj, uses)):
-            is_replaced = isinstance(container, deque) or uses.has_its_items_alone(container)
-            if is_replaced and place in notes.get("long", ()):
-                container.clear()
-
-    def describe(self) -> dict[str, Any]:
-        with contextlib.suppress(RecursionError):  # A dict that contains itself.
-            return {"long": [place for place, _ in long_containers(self.obj, Uses())]}
-        return {}
-
-    def put(self, saved: Any, notes: dict[str, Any], uses: Uses) -> None:
-        refill(self.obj, saved, uses)
+        Loaders, samplers and streams do not. They put a loaded state aside until their next pass begins.
+        """
+        is_source_of_data = self.kind == "object" and isinstance(self.obj, Iterable)
+        return not is_source_of_data
 
 
 class Module(Stateful):
-    """A module, under the keys that it would have without DDP and `torch.compile` around any part of it."""
+    """The handler for an `nn.Module`.
+
+    DDP adds "module." to the keys of a `state_dict`, and `torch.compile` adds a prefix of its own. We save
+    the state under its plain keys, which it would have without those wrappers around any part of the module.
+    So a script can add or remove the wrappers between two starts.
+    """
 
     kind = "module"
     fills_in_place = True
@@ -160,55 +172,116 @@ class Module(Stateful):
 
     def __init__(self, name: str, obj: Any) -> None:
         super().__init__(name, obj)
-        self._can_check = private.LOAD_HOOKS.available()
-        # These two only warn: where their names are gone, the code below finds nothing to do.
+        self._can_see_load_hooks = private.LOAD_HOOKS.available()
+        # These two are called only for their warnings. If torch has dropped the private names, the code
+        # below simply finds no versions and no compiled modules.
         private.LAYER_VERSIONS.available()
         for module in filter(private.is_compiled, obj.modules()):
             private.COMPILED_MODULE.available(OptimizedModule=module)
 
-    def _wrappers(self) -> set[tuple[str, ...]]:
-        """The paths of the children that DDP has added. `AveragedModel` has a "module" of its own."""
-        kinds = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-        modules = self.obj.named_modules(remove_duplicate=False)
-        paths = (f"{path}.module".split(".") for path, module in modules if isinstance(module, kinds))
-        return {tuple(part for part in path if part not in ("", private.COMPILED_CHILD)) for path in paths}
-
-    def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
-        """Looking for wrappers is slow in a large model, so we do that only if a key may show one."""
-        has_module = any("module" in key for key in keys)
-        added = self._wrappers() if has_module else set()
-
-        def plain(key: str) -> str:
-            parts = tuple(part for part in key.split(".") if part != private.COMPILED_CHILD)
-            return ".".join(
-                part for i, part in enumerate(parts) if part != "module" or parts[: i + 1] not in added
-            )
-
-        return {key: plain(key) if added or private.COMPILED_CHILD in key else key for key in keys}
-
     def get(self) -> Any:
         state = self.obj.state_dict()
-        plain: Any = OrderedDict((new, state[key]) for key, new in self._plain_keys(state).items())
-        if versions := private.layer_versions(state):
-            private.set_layer_versions(
-                plain, {new: versions[key] for key, new in self._plain_keys(versions).items()}
-            )
-        return plain
+        plain_state: Any = OrderedDict((plain, state[key]) for key, plain in self._plain_keys(state).items())
+        versions = private.layer_versions(state)
+        if versions:
+            plain_versions = {plain: versions[key] for key, plain in self._plain_keys(versions).items()}
+            private.set_layer_versions(plain_state, plain_versions)
+        return plain_state
 
     def weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        found = dict(self.obj.named_parameters())
-        return [(tree.spell((self.name, new)), found[key]) for key, new in self._plain_keys(found).items()]
+        parameters = dict(self.obj.named_parameters())
+        plain_keys = self._plain_keys(parameters)
+        return [(tree.spell((self.name, plain)), parameters[key]) for key, plain in plain_keys.items()]
 
     def saved_parts(self) -> Iterable[Any]:
-        picks_weights = any(
-            type(module).state_dict is not nn.Module.state_dict for module in self.obj.modules()
-        )
-        return self.get().values() if picks_weights else [self.obj]
+        # A layer with a `state_dict` method of its own may leave out some of its weights.
+        if any(type(module).state_dict is not nn.Module.state_dict for module in self.obj.modules()):
+            return list(self.get().values())
+        return [self.obj]
 
-    def _adaptable(self) -> tuple[str, ...]:
-        """The prefixes of layers with their own way to load, which may resize or rename what they get."""
-        if not self._can_check:
-            return ("",)
+    def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        unchecked = self._prefixes_with_custom_loading()
+        live = {key: value for key, value in self.get().items() if not key.startswith(unchecked)}
+        problems = wrong_shapes(
+            self.name,
+            {(key,): value for key, value in saved.items()},
+            {(key,): value for key, value in live.items()},
+        )
+        missing = [repr(key) for key in live if key not in saved]
+        if missing:
+            problems.append(f"the checkpoint lacks {listed(missing)} of {self.name}")
+        unexpected = [repr(key) for key in saved if key not in live and not key.startswith(unchecked)]
+        if unexpected:
+            problems.append(f"the checkpoint has {listed(unexpected)}, which {self.name} lacks")
+        if problems:
+            raise CheckpointError("; ".join(problems))
+
+    def home(self, keys: tree.Keys) -> torch.device | None:
+        # `load_state_dict` copies parameters and buffers to their devices, but passes extra state on as it
+        # is.
+        is_weight = len(keys) == 1 and not str(keys[0]).endswith("_extra_state")
+        return None if is_weight else torch.device("cpu")
+
+    def read_targets(self, live: Tensors, uses: UseCounts) -> Tensors:
+        custom = self._prefixes_with_custom_loading()
+        return {
+            keys: tensor
+            for keys, tensor in live.items()
+            if self.home(keys) is None and not keys[0].startswith(custom)
+        }
+
+    def load(self, saved: Any, notes: dict[str, Any]) -> None:
+        if not self._is_loaded_already(saved):
+            self.obj.load_state_dict(self._with_live_keys(saved))
+
+    def _is_loaded_already(self, saved: Any) -> bool:
+        """Return whether `saved` consists of the module's own tensors, and no hook needs to see the load.
+
+        That is the usual case, since the values were read straight into those tensors. `load_state_dict`
+        would then change nothing, and its time grows with the square of the number of layers.
+        """
+        if self._prefixes_with_custom_loading():
+            return False
+        if any(map(private.has_module_load_hooks, self.obj.modules())):
+            return False
+        own = dict(self.obj.named_parameters(remove_duplicate=False))
+        own.update(self.obj.named_buffers(remove_duplicate=False))
+        by_plain_key = {plain: own[key] for key, plain in self._plain_keys(own).items()}
+        return all(_is_same_memory(value, by_plain_key.get(key)) for key, value in saved.items())
+
+    def _with_live_keys(self, saved: Any) -> Any:
+        """Return a saved state under the keys that the module expects with the wrappers that it has now."""
+        plain_paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
+        # A wrapper and the module inside it have the same plain path. The inner one comes later, so it wins.
+        live_paths = {plain: path for path, plain in plain_paths.items()}
+
+        def derive_live_key(plain_key: str) -> str:
+            """Find the deepest module that the key starts with, and put that module's live path there."""
+            parts = plain_key.split(".")
+            depth = max(n for n in range(len(parts)) if ".".join(parts[:n]) in live_paths)
+            owner = live_paths[".".join(parts[:depth])]
+            return ".".join(filter(None, [owner, *parts[depth:]]))  # The path of the root is empty.
+
+        # A module's hooks may rename its keys. So we derive a key only if the module does not give it now.
+        live_keys = {plain: key for key, plain in self._plain_keys(self.obj.state_dict()).items()}
+        state: Any = OrderedDict(
+            (live_keys.get(key) or derive_live_key(key), value) for key, value in saved.items()
+        )
+        versions = private.layer_versions(saved)
+        if versions:
+            live_versions = {
+                path: versions[plain] for path, plain in plain_paths.items() if plain in versions
+            }
+            private.set_layer_versions(state, live_versions)
+        return state
+
+    def _prefixes_with_custom_loading(self) -> tuple[str, ...]:
+        """Return the plain prefixes of the layers that have their own code for loading.
+
+        Such code may resize or rename what it gets, so we cannot tell whether a state fits those layers.
+        """
+        if not self._can_see_load_hooks:
+            return ("",)  # Every key starts with this.
         paths = [
             path
             for path, module in self.obj.named_modules(remove_duplicate=False)
@@ -217,77 +290,51 @@ class Module(Stateful):
         ]
         return tuple(f"{path}." if path else "" for path in self._plain_keys(paths).values())
 
-    def check(self, saved: Any, notes: dict[str, Any]) -> None:
-        adaptable = self._adaptable()
-        live = {key: value for key, value in self.get().items() if not key.startswith(adaptable)}
-        problems = _wrong_shapes(self.name, *({(k,): v for k, v in side.items()} for side in (saved, live)))
-        if missing := [repr(key) for key in live if key not in saved]:
-            problems.append(f"the checkpoint lacks {listed(missing)} of {self.name}")
-        if extra := [repr(key) for key in saved if key not in live and not key.startswith(adaptable)]:
-            problems.append(f"the checkpoint has {listed(extra)}, which {self.name} lacks")
-        if problems:
-            raise CheckpointError("; ".join(problems))
+    def _plain_keys(self, keys: Collection[str]) -> dict[str, str]:
+        """Return a dict from each of the module's keys or paths to its plain form."""
+        # Looking for DDP is slow in a large model, so we do it only if a key may come from DDP.
+        may_have_ddp = any("module" in key for key in keys)
+        ddp_children = self._paths_inside_ddp() if may_have_ddp else set()
 
-    def home(self, keys: tree.Keys) -> torch.device | None:
-        is_weight = len(keys) == 1 and not str(keys[0]).endswith("_extra_state")
-        return None if is_weight else torch.device("cpu")
+        def plain(key: str) -> str:
+            parts = tuple(part for part in key.split(".") if part != private.COMPILED_CHILD)
+            return ".".join(
+                part for n, part in enumerate(parts) if part != "module" or parts[: n + 1] not in ddp_children
+            )
 
-    def overwritten(self, live: Tensors, uses: Uses) -> Tensors:
-        adaptable = self._adaptable()
-        return {k: t for k, t in live.items() if self.home(k) is None and not k[0].startswith(adaptable)}
+        return {key: plain(key) if ddp_children or private.COMPILED_CHILD in key else key for key in keys}
 
-    def _has_already(self, saved: Any) -> bool:
-        """Whether `saved` is made of the module's own tensors, and loading would run no code but torch's.
+    def _paths_inside_ddp(self) -> set[tuple[str, ...]]:
+        """Return the path of each child named "module" that belongs to DDP or `DataParallel`.
 
-        `load_state_dict` would then change nothing, in a time that grows with the square of the layers.
+        Removing every "module" from the keys would be wrong, since `AveragedModel` has such a child too.
         """
-        if self._adaptable() or any(map(private.has_module_load_hooks, self.obj.modules())):
-            return False
-        own = dict(self.obj.named_parameters(remove_duplicate=False))
-        own.update(self.obj.named_buffers(remove_duplicate=False))
-        plain = {new: own[key] for key, new in self._plain_keys(own).items()}
-        return all(_is_same_memory(value, plain.get(key)) for key, value in saved.items())
-
-    def load(self, saved: Any, notes: dict[str, Any]) -> None:
-        if self._has_already(saved):
-            return
-        paths = self._plain_keys([path for path, _ in self.obj.named_modules(remove_duplicate=False)])
-        # Wrappers come before what they wrap, so the innermost of the modules with one plain path wins.
-        wrapped = {plain: path for path, plain in paths.items()}
-
-        def live_key(key: str) -> str:
-            parts = key.split(".")
-            depth = max(n for n in range(len(parts)) if ".".join(parts[:n]) in wrapped)
-            return ".".join(filter(None, [wrapped[".".join(parts[:depth])], *parts[depth:]]))
-
-        # A module's hooks may have renamed its keys, so the keys that it gives now come first.
-        known = {plain: key for key, plain in self._plain_keys(self.obj.state_dict()).items()}
-        state: Any = OrderedDict((known.get(key) or live_key(key), value) for key, value in saved.items())
-        if versions := private.layer_versions(saved):
-            known_versions = {path: versions[plain] for path, plain in paths.items() if plain in versions}
-            private.set_layer_versions(state, known_versions)
-        self.obj.load_state_dict(state)
+        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        paths = set()
+        for path, module in self.obj.named_modules(remove_duplicate=False):
+            if isinstance(module, wrappers):
+                parts = f"{path}.module".split(".")
+                paths.add(tuple(part for part in parts if part not in ("", private.COMPILED_CHILD)))
+        return paths
 
 
-def _has_shape(value: Any) -> bool:
+def has_shape(value: Any) -> bool:
+    """Return whether this is a tensor, or stands for one. A lazy parameter has no shape yet."""
     return is_any_tensor(value) and not is_lazy(value)
 
 
-def _is_trainable(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not is_lazy(value)
+def wrong_shapes(name: str, saved: Tensors, live: Tensors) -> list[str]:
+    """Return one text that names the tensors whose shapes differ, or an empty list if there are none."""
+    wrong = [
+        f"{tree.spell((name, *keys))} has shape {tuple(saved[keys].shape)} in the checkpoint "
+        f"and {tuple(value.shape)} now"
+        for keys, value in live.items()
+        if has_shape(value) and has_shape(saved.get(keys)) and tuple(value.shape) != saved[keys].shape
+    ]
+    return [listed(wrong, 3)] if wrong else []
 
 
 def _is_same_memory(first: Any, second: Any) -> bool:
     if not (is_dense(first) and is_dense(second)):
         return False
     return memory_layout(first) == memory_layout(second)
-
-
-def _wrong_shapes(name: str, saved: dict[tree.Keys, Any], live: dict[tree.Keys, Any]) -> list[str]:
-    wrong = [
-        f"{tree.spell((name, *keys))} has shape {tuple(saved[keys].shape)} in the checkpoint "
-        f"and {tuple(value.shape)} now"
-        for keys, value in live.items()
-        if _has_shape(value) and _has_shape(saved.get(keys)) and tuple(value.shape) != saved[keys].shape
-    ]
-    return [listed(wrong, 3)] if wrong else []

@@ -1,11 +1,16 @@
-"""Reads one rank's state from a verified checkpoint, and fits it to the tracked objects.
+"""Loads one rank's state from a verified checkpoint into the tracked objects.
 
-Reading and checking come first, on all ranks, and change nothing. So a checkpoint that does not fit leaves no
-object half loaded. After a change of the world size a rank starts from rank 0's state, and DTensors are read
-in the layout that the live tensors have now.
+A load has three stages, and all ranks finish each stage before any begins the next:
 
-The data of large tensors stays in the files until an object is filled. It then goes straight into the live
-tensors, where the object would have copied it there anyway, so a resume needs no second copy of the state.
+1. Making a `Load` finds each object's saved state, and checks that it fits. This changes nothing, so a
+   checkpoint that does not fit leaves no object half loaded.
+2. `apply` fills the objects. The data of the tensors stays in the files until then. Where the object would
+   only copy a value into a live tensor, we read it straight into that tensor. So a resume needs no memory for
+   a second copy of the state.
+3. `verify` takes each object's state again, and compares it with what was loaded.
+
+If the world size has changed, each rank starts from rank 0's state, and DTensors are read in the sharding
+that the live tensors have now. For a `per_rank` object, rank `r` gets the state of rank `r % old_size`.
 """
 
 from __future__ import annotations
@@ -14,213 +19,270 @@ import contextlib
 import functools
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from preempt._checkpoint import sharded, stored, tree
-from preempt._checkpoint.codec import Encoder, Sharded, decode, is_any_tensor, is_dtensor
+from preempt._checkpoint.aliasing import UseCounts, can_overwrite, data_address
+from preempt._checkpoint.codec import Encoder, ShardedRef, decode, is_any_tensor, is_dtensor
 from preempt._checkpoint.collective import describe
-from preempt._checkpoint.comparison import mismatches, summarized
+from preempt._checkpoint.comparison import mismatches, summarize
 from preempt._checkpoint.contents import Contents
 from preempt._checkpoint.digests import is_dense
 from preempt._checkpoint.kinds import Stateful, Tensors, listed
 from preempt._checkpoint.manifest import Manifest
+from preempt._checkpoint.optimizers import optimizers_inside
 from preempt._checkpoint.packing import Packed
-from preempt._checkpoint.refill import Uses, address, is_sole_owner
 from preempt._checkpoint.state import Tracked
 from preempt._checkpoint.stored import CPU, is_stored
 from preempt._torch import rank_device
 from preempt.errors import CheckpointError
 
-_LARGE = 1 << 20
+_SMALL_COPY_BYTES = 1 << 20  # We assume that there is always memory for a copy of this size.
+_MOST_MISMATCHES = 3  # That many keys of each object are named in the warning.
+
+
+class _SavedObject(NamedTuple):
+    """What the checkpoint has for one object."""
+
+    state: Any
+    """It is still encoded, and its tensors are still in the files."""
+    notes: dict[str, Any]
 
 
 class Load:
-    """Construction reads and checks, and changes nothing. `apply` fills the objects, and `verify` looks."""
+    """One rank's load of one checkpoint. `size` is the world size of this job.
+
+    The constructor raises `CheckpointError` if the checkpoint does not fit the objects. It and the methods
+    are collectives if the `state_dict` or the `load_state_dict` of any object is one.
+    """
 
     def __init__(self, path: Path, manifest: Manifest, tracked: Tracked, rank: int, size: int) -> None:
-        self._path, self._tracked, self._rank = path, tracked, rank
-        self._old_size, self._resized = manifest.world_size, manifest.world_size != size
-        self._contents, self._old_rank = Contents(path, manifest), 0 if self._resized else rank
+        self._path = path
+        self._tracked = tracked
+        self._rank = rank
+        self._old_size = manifest.world_size
+        self._is_resized = manifest.world_size != size
+        self._source_rank = 0 if self._is_resized else rank  # The rank whose file we start from.
+        self._contents = Contents(path, manifest)
         with contextlib.closing(self._contents):
-            self._own = self._contents.of_rank(self._old_rank)
-            self.private = decode(self._own["private"])
-        self._states = {}
-        self._loaded: dict[str, Any] = {}
-        extras = {name: item for name, item in tracked.extras.items() if name in self._own["notes"]}
-        self._items = tracked.items | extras
-        for name, item in self._items.items():
-            state, notes = self._find(name, item)
-            if notes["kind"] != item.kind:
-                raise CheckpointError(f"{name} is a {notes['kind']} in the checkpoint and a {item.kind} now")
-            item.check(state, notes)
-            self._states[name] = state, notes
+            self._own_file = self._contents.of_rank(self._source_rank)
+            self.private = decode(self._own_file["private"])
+            """The guard's own state that was saved beside the objects."""
+
+        saved_extras = {
+            name: each for name, each in tracked.extras.items() if name in self._own_file["notes"]
+        }
+        self._handlers = tracked.items | saved_extras
+        self._saved: dict[str, _SavedObject] = {}  # `apply` takes each one out.
+        self._summaries: dict[str, Any] = {}  # What each object was given, for `verify`.
+        for name, handler in self._handlers.items():
+            saved = self._find(name, handler)
+            if saved.notes["kind"] != handler.kind:
+                raise CheckpointError(
+                    f"{name} is a {saved.notes['kind']} in the checkpoint and a {handler.kind} now"
+                )
+            handler.check(saved.state, saved.notes)
+            self._saved[name] = saved
         self._contents.close()
 
-    def _find(self, name: str, item: Stateful) -> tuple[Any, dict[str, Any]]:
-        rank, notes = self._old_rank, self._own["notes"][name]
-        if notes["partitioned"] and (self._resized or not item.partitioned):
-            return item.part_of(self._contents.merged_state(name)), notes
-        if name in self._own["objects"] or name in self._tracked.per_rank or name in self._tracked.extras:
+    def _find(self, name: str, handler: Stateful) -> _SavedObject:
+        """Return the state that this rank should get for an object."""
+        notes = self._own_file["notes"][name]
+        partitions_still_fit = handler.partitioned and not self._is_resized
+        if notes["partitioned"] and not partitions_still_fit:
+            return _SavedObject(handler.own_partition(self._contents.merged_state(name)), notes)
+        was_per_rank = name in self._own_file["objects"]
+        if was_per_rank or name in self._tracked.per_rank or name in self._tracked.extras:
             rank = self._rank % self._old_size
-        return self._contents.state(name, rank), self._contents.of_rank(rank)["notes"][name]
+        else:
+            rank = self._source_rank
+        return _SavedObject(self._contents.state(name, rank), self._contents.of_rank(rank)["notes"][name])
+
+    # Filling the objects.
 
     def apply(self, spare: int) -> None:
-        """`spare` is the memory that this rank may take for a copy of one object's state."""
-        uses = Uses()
-        # All at once, so that no two of their objects can have the same id.
-        uses.count_in([item.peek() for item in self._tracked.items.values()])
+        """Fill all objects. This rank may take `spare` bytes of memory for a copy of one object's state."""
+        uses = UseCounts()
+        # All states are alive at once here. Otherwise Python could give two of their containers the same id.
+        uses.count_in([handler.peek() for handler in self._tracked.items.values()])
         try:
-            for name in self._order():
-                item, (state, notes) = self._items[name], self._states.pop(name)
+            for name in sorted(self._saved, key=self._turn):
+                handler = self._handlers[name]
+                saved = self._saved.pop(name)
                 try:
-                    self._load(item, state, notes, uses, spare)
-                    item.read_files(self._path)
+                    self._load_object(handler, saved, uses, spare)
+                    handler.read_files(self._path)
                 except Exception as error:
                     raise CheckpointError(f"{name} refused its state: {describe(error)}") from error
         finally:
             self._contents.close()
 
-    def _order(self) -> list[str]:
-        """Modules first, whatever the order in `resume()`: loading gives lazy parameters their shapes.
+    def _turn(self, name: str) -> int:
+        """Return a key that sorts the objects for loading, whatever their order in `resume()`."""
+        handler = self._handlers[name]
+        if name in self._tracked.extras:
+            return 3
+        if handler.kind == "module":  # Loading gives lazy parameters the shapes that an optimizer needs.
+            return 0
+        # An object of an unknown class needs memory for a copy of its tensors. There is more of that before
+        # the optimizers have got their moments. An object that has an optimizer inside waits with those.
+        needs_large_copy = (
+            handler.kind == "object" and _unread_bytes(self._saved[name].state) > _SMALL_COPY_BYTES
+        )
+        if needs_large_copy and not optimizers_inside(handler.obj):
+            return 1
+        return 2
 
-        An object with large tensors needs a copy of them, so it comes while no optimizer has its moments.
-        """
-
-        def place(name: str) -> int:
-            item = self._items[name]
-            if name in self._tracked.extras:
-                return 3
-            is_copied = item.kind == "object" and _bytes(self._states[name][0]) > _LARGE
-            return 0 if item.kind == "module" else 1 if is_copied and not self._wraps_optimizer(item) else 2
-
-        return sorted(self._states, key=place)
-
-    @staticmethod
-    def _wraps_optimizer(item: Stateful) -> bool:
-        held = getattr(item.obj, "__dict__", {}).values()
-        return any(isinstance(value, torch.optim.Optimizer) for value in held)
-
-    def _load(self, item: Stateful, saved: Any, notes: dict[str, Any], uses: Uses, spare: int) -> None:
-        leaves = tree.find(saved, lambda leaf: type(leaf) is Packed or is_any_tensor(leaf))
-        live = _live_tensors(item) if any(map(is_any_tensor, leaves.values())) else {}
-
+    def _load_object(self, handler: Stateful, saved: _SavedObject, uses: UseCounts, spare: int) -> None:
+        leaves = tree.find(saved.state, lambda leaf: type(leaf) is Packed or is_any_tensor(leaf))
+        live = _live_tensors(handler) if any(map(is_any_tensor, leaves.values())) else {}
         has_packed = Packed in map(type, leaves.values())
-        # Our own code fills a dict, so its long containers are not worth packing again for a comparison.
-        is_checked = item.shows_what_it_loaded and not (has_packed and item.kind == "dict")
+        # Our own code fills a dict. Packing its long containers again for a comparison is not worth the time.
+        is_dict_with_packed = has_packed and handler.kind == "dict"
+        will_be_compared = handler.shows_what_it_loaded and not is_dict_with_packed
 
-        def load_with(targets: Tensors) -> None:
+        def load_into(targets: Tensors) -> None:
+            """Read all leaves, into the live tensors `targets` where possible, and load the state."""
             read = {
-                keys: self._read(item, keys, leaf, notes, live, targets.get(keys))
+                keys: self._read_leaf(handler, keys, leaf, saved.notes, live, targets.get(keys))
                 for keys, leaf in leaves.items()
             }
-            if is_checked:
-                self._loaded[item.name] = summarized(saved, read, read if item.keeps_what_it_loads else ())
-            item.put(decode(tree.replace(saved, read)), notes, uses)
+            if will_be_compared:
+                summary = summarize(saved.state, read, keep_tensors=handler.keeps_loaded_tensors)
+                self._summaries[handler.name] = summary
+            handler.restore(decode(tree.replace(saved.state, read)), saved.notes, uses)
 
-        targets = item.overwritten(live, uses)
+        safe_targets = handler.read_targets(live, uses)
         if has_packed:
-            item.make_room(notes, uses)
-        may_lack_room = item.kind in ("object", "module")
-        if may_lack_room and _bytes([leaves[keys] for keys in leaves.keys() - targets]) > max(spare, _LARGE):
-            # We do not know what its own code does with a state that is made of its own tensors. So we look.
-            load_with({keys: each for keys, each in live.items() if is_sole_owner(each, uses)} | targets)
-            if not any(self._mismatches(item)):
-                return
-        load_with(targets)
+            handler.release_old_items(saved.notes, uses)
+        if handler.kind in ("object", "module"):
+            copied_bytes = _unread_bytes([leaves[keys] for keys in leaves.keys() - safe_targets])
+            if copied_bytes > max(spare, _SMALL_COPY_BYTES):
+                # There is no memory for a copy, so we read into the object's own tensors. That goes wrong if
+                # its `load_state_dict` clears them first, for example. We then load again, with the copy.
+                risky_targets = {keys: tensor for keys, tensor in live.items() if can_overwrite(tensor, uses)}
+                load_into(risky_targets | safe_targets)
+                if not any(self._mismatches(handler)):
+                    return
+        load_into(safe_targets)
 
-    def verify(self) -> list[str]:
-        """A few keys of each object whose live value is not the saved one. Collective if `state_dict` is."""
-        with contextlib.closing(self._contents):
-            found = [key for item in self._tracked.items.values() for key in self._mismatches(item)]
-        self._loaded.clear()
-        return found
-
-    def _mismatches(self, item: Stateful) -> list[str]:
-        if item.name not in self._loaded:
-            return []
-        try:
-            saved, live = self._loaded[item.name], item.get()
-            if item.kind == "module":  # `check` lets other keys pass only if a hook may rename them.
-                saved = {key: value for key, value in saved.items() if key in live}
-            return list(itertools.islice(mismatches(item.name, saved, live, item.open_levels), 3))
-        except CheckpointError:  # No later save could hold this state.
-            raise
-        except Exception as error:
-            return [f"{item.name} (whose state cannot be taken now: {describe(error)})"]
-
-    @functools.cached_property
-    def _mesh(self) -> Any:
-        """A mesh for DTensors that have no live counterpart, if this job shards anything."""
-        for item in self._tracked.items.values():
-            for tensor in filter(is_dtensor, _live_tensors(item).values()):
-                return tensor.device_mesh
-        return None
-
-    def _read(
-        self, item: Stateful, keys: tree.Keys, leaf: Any, notes: dict[str, Any], live: Tensors, target: Any
+    def _read_leaf(
+        self, handler: Stateful, keys: tree.Keys, leaf: Any, notes: dict[str, Any], live: Tensors, target: Any
     ) -> Any:
-        """A leaf with its data, on its device, and sharded like the live one. It may be the `target`."""
+        """Return a saved leaf with its data, on its device, and sharded like the live tensor.
+
+        If there is a `target` that fits, the data is read into it, and the result is that tensor.
+        """
         if type(leaf) is Packed:
             return leaf.in_memory()
-        model = item.counterpart(keys, live)
+        template = handler.layout_template(keys, live)
         if target is not None and (target.shape, target.dtype) != (leaf.shape, leaf.dtype):
             target = None
-        if type(leaf) is Sharded:
-            return self._read_sharded(leaf, model, is_in_place=item.fills_in_place or _has_data(target))
-        # An optimizer's step count stays whole, even beside a parameter without dimensions.
-        if is_dtensor(model) and model.shape == leaf.shape and (leaf.shape or keys in live):
-            return sharded.split(stored.read(leaf), model)
+        if type(leaf) is ShardedRef:
+            is_in_place = handler.fills_in_place or (target is not None and data_address(target) != 0)
+            return self._read_sharded(leaf, template, is_in_place=is_in_place)
+
+        # The tensor was saved whole, but it may have to be a DTensor now.
+        if is_dtensor(template) and template.shape == leaf.shape:
+            # An optimizer's step count stays whole, even if its parameter is a DTensor without dimensions.
+            is_step_count = not leaf.shape and keys not in live
+            if not is_step_count:
+                return sharded.distribute_like(stored.read(leaf), template)
         if is_stored(leaf) and target is not None and is_dense(target):
             leaf.read_into(target)
             return target
-        return stored.read(leaf, _device_of(item, keys, notes))
+        return stored.read(leaf, _device_for(handler, keys, notes))
 
-    def _read_sharded(self, saved: Sharded, model: Any, *, is_in_place: bool) -> Any:
-        if model is None or model.shape != saved.shape:  # Such as an optimizer's statistics for each row.
-            mesh = self._mesh if model is None else getattr(model, "device_mesh", None)
-            target = sharded.blank(saved, mesh)
+    def _read_sharded(self, saved: ShardedRef, template: Any, *, is_in_place: bool) -> Any:
+        """Return a tensor that was saved as a DTensor. With `is_in_place`, read it into `template`."""
+        if template is None:
+            target = sharded.empty_for(saved, self._any_mesh)
+        elif template.shape != saved.shape:  # An optimizer may keep a statistic for each row of a parameter.
+            target = sharded.empty_for(saved, getattr(template, "device_mesh", None))
         else:
-            shard = None if self._resized else self._own.get("shards", {}).get(saved.key)
-            if shard is not None and is_dtensor(model) and sharded.fits(shard, saved, model):
-                return sharded.around(shard, model)
+            # A shard of a tensor subclass was also saved as it is. That keeps its class, if it still fits.
+            shard = None if self._is_resized else self._own_file.get("shards", {}).get(saved.key)
+            if shard is not None and is_dtensor(template) and sharded.shard_fits(shard, saved, template):
+                return sharded.around(shard, template)
             if not is_in_place:
-                target = torch.empty_like(model, dtype=saved.dtype)
+                target = torch.empty_like(template, dtype=saved.dtype)
+            elif template.requires_grad:
+                target = template.detach()
             else:
-                target = model.detach() if model.requires_grad else model
-        self._contents.fill(target, saved, self._old_rank)
+                target = template
+        self._contents.fill(target, saved, self._source_rank)
         return target
 
+    @functools.cached_property
+    def _any_mesh(self) -> Any:
+        """A mesh for the saved DTensors that match no live tensor, or None if this job has no DTensors."""
+        for handler in self._tracked.items.values():
+            for tensor in _live_tensors(handler).values():
+                if is_dtensor(tensor):
+                    return tensor.device_mesh
+        return None
 
-def _has_data(target: Any) -> bool:
-    return target is not None and address(target) != 0
+    # Comparing.
+
+    def verify(self) -> list[str]:
+        """Return a few keys of each object whose live value is not the saved one after `apply`."""
+        found = []
+        with contextlib.closing(self._contents):
+            for handler in self._tracked.items.values():
+                found += self._mismatches(handler)
+        self._summaries.clear()
+        return found
+
+    def _mismatches(self, handler: Stateful) -> list[str]:
+        if handler.name not in self._summaries:
+            return []
+        try:
+            summary = self._summaries[handler.name]
+            live = handler.get()
+            if handler.kind == "module":  # `check` has allowed other keys only where a hook may rename them.
+                summary = {key: value for key, value in summary.items() if key in live}
+            found = mismatches(handler.name, summary, live, handler.open_levels)
+            return list(itertools.islice(found, _MOST_MISMATCHES))
+        except CheckpointError:
+            raise  # The new state cannot be encoded, so every later save would fail.
+        except Exception as error:
+            return [f"{handler.name} (whose state cannot be taken now: {describe(error)})"]
 
 
-def _bytes(state: Any) -> int:
-    """Of the tensors that have yet to be read."""
+def _unread_bytes(state: Any) -> int:
+    """Return the size of the tensors of an encoded state that are still in the files."""
     return sum(tensor.nbytes for tensor in tree.find(state, is_stored).values())
 
 
-def _live_tensors(item: Stateful) -> Tensors:
-    """An object's tensors, under the keys that they have in its encoded state."""
+def _live_tensors(handler: Stateful) -> Tensors:
+    """Return an object's tensors, under the keys that they have in its encoded state."""
     encoder = Encoder()
-    found = tree.find(encoder.encode(item.name, item.peek(), item.open_levels), is_any_tensor)
-    return {keys: encoder.sharded[t.key] if type(t) is Sharded else t for keys, t in found.items()}
+    state = encoder.encode(handler.name, handler.peek(), handler.open_levels)
+    return {
+        keys: encoder.dtensors[leaf.key] if type(leaf) is ShardedRef else leaf
+        for keys, leaf in tree.find(state, is_any_tensor).items()
+    }
 
 
-def _device_of(item: Stateful, keys: tree.Keys, notes: dict[str, Any]) -> torch.device:
-    if kind := notes["devices"].get(keys):
-        return rank_device.at(kind, notes.get("device_distances", {}).get(keys, 0))
-    return item.home(keys) or CPU
+def _device_for(handler: Stateful, keys: tree.Keys, notes: dict[str, Any]) -> torch.device:
+    """Return the device that the notes name for a tensor, or else the handler's default."""
+    device_type = notes["devices"].get(keys)
+    if device_type:
+        return rank_device.at(device_type, notes.get("device_distances", {}).get(keys, 0))
+    return handler.home(keys) or CPU
 
 
 def check_names(saved: list[str], tracked: list[str]) -> None:
+    """Raise `CheckpointError` unless the checkpoint has exactly the names that `resume()` was given."""
     problems = []
-    if missing := [repr(name) for name in tracked if name not in saved]:
+    missing = [repr(name) for name in tracked if name not in saved]
+    if missing:
         problems.append(f"it has nothing for {listed(missing)}")
-    if extra := [repr(name) for name in saved if name not in tracked]:
-        problems.append(f"it holds {listed(extra)}, which resume() was not given")
+    unexpected = [repr(name) for name in saved if name not in tracked]
+    if unexpected:
+        problems.append(f"it holds {listed(unexpected)}, which resume() was not given")
     if problems:
         raise CheckpointError(
             f"{', and '.join(problems)}. Track what the run tracked ({', '.join(saved) or 'nothing'}), "

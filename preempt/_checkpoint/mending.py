@@ -1,8 +1,8 @@
-"""Writes a damaged file of frozen weights again, from the weights that the resumed script has built.
+"""Repairs a damaged file of frozen weights, from the weights that the resumed script has built.
 
-All checkpoints of a run may share that file, so an older one is no help. But a script usually loads its
-frozen weights by itself before it resumes. If those have the checksum that the manifest names, they are the
-very bytes that were lost.
+All checkpoints of a run may share that file through hard links, so an older checkpoint is no help. But a
+script usually loads its frozen weights by itself before it calls `resume()`. If those weights have the
+checksum that the manifest lists, they are exactly the bytes that were lost, and we write the file again.
 """
 
 from __future__ import annotations
@@ -12,34 +12,47 @@ from pathlib import Path
 
 from preempt._base.log import log
 from preempt._checkpoint import trust
+from preempt._checkpoint.archive import FileContents
+from preempt._checkpoint.capture import Capture
 from preempt._checkpoint.files import checksum_of_parts, write_parts
 from preempt._checkpoint.manifest import Damaged, Manifest
-from preempt._checkpoint.state import Capture, Tracked
+from preempt._checkpoint.state import Tracked
 from preempt.errors import CheckpointError
 
 
 def mend(path: Path, tracked: Tracked, rank: int) -> bool:
-    """Returns whether this rank has mended any of its files. Collective if a `state_dict` is."""
-    capture = Capture(tracked, None, trial=True)
-    archives = [capture.own_archive(rank, {}), *([capture.shared_archive()] if rank == 0 else [])]
-    ours = [file for archive in archives for file in archive.shared_files]
-    is_mended = False
+    """Repair those files of the checkpoint at `path` that this rank can, and return whether there were any.
+
+    This is a collective if the `state_dict` of any object is one.
+    """
+    files = _files_of_frozen_weights(tracked, rank)
+    has_repaired = False
     with contextlib.suppress(CheckpointError, OSError):  # The checkpoint then stays damaged.
         manifest = Manifest.read(path)
-        for file in ours:
+        for file in files:
             checksum = checksum_of_parts(file.parts())
-            # A frozen copy of a frozen model has files with the same bytes.
-            for name in (name for name, listed in manifest.files.items() if listed == checksum):
-                if not _is_whole(manifest, path, name):
+            # Several files can have the same bytes, if the script has a frozen copy of a frozen model.
+            names = [name for name, expected in manifest.files.items() if expected == checksum]
+            for name in names:
+                if not _is_intact(manifest, path, name):
                     write_parts(file.parts(), path / name)
                     trust.protect(path / name)
                     log.warning("%s was damaged, and has been written again from this script", path / name)
-                    is_mended = True
-    return is_mended
+                    has_repaired = True
+    return has_repaired
 
 
-def _is_whole(manifest: Manifest, path: Path, name: str) -> bool:
-    if not (path / name).exists():
+def _files_of_frozen_weights(tracked: Tracked, rank: int) -> list[FileContents]:
+    """Return the linkable files that this rank would write if it saved now."""
+    capture = Capture(tracked, None, trial=True)
+    files = capture.own_archive(rank, {}).linkable_files
+    if rank == 0:
+        files += capture.shared_archive().linkable_files
+    return files
+
+
+def _is_intact(manifest: Manifest, path: Path, name: str) -> bool:
+    if not (path / name).exists():  # `verify` would wait for a missing file to appear.
         return False
     try:
         manifest.verify(path, name)

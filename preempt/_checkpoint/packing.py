@@ -1,11 +1,15 @@
 """Packs a long container of small values, such as a replay buffer or a history, into one pickle.
 
-The rest of a state is a tree that a save and a load walk several times, in Python. That is too slow for
-100,000 items. So such a container is gone through once, by the pickler, and is then a single leaf of the
-tree. Objects that occur twice in it are one object again after a load.
+A save and a load walk the tree of a state several times, in Python. That is too slow for 100,000 items. So
+the pickler goes through such a container once, in C, and the result is a single `Packed` leaf of the tree. It
+is one of our safe pickles, which cannot run code. An object that occurs twice in the container is one object
+again after a load.
 
-The pickle holds a copy of the smallest arrays only. Larger ones, and all tensors, stay in the user's memory
-until they are written.
+The pickle has a copy of the smallest arrays only. It refers to larger arrays and to all tensors by number,
+and those stay in the user's memory until they are written.
+
+If a container holds anything that does not suit this, the packer raises `Unpackable`, and the encoder saves
+that container item by item. The packer's methods run for every item, so they avoid calls.
 """
 
 from __future__ import annotations
@@ -21,18 +25,19 @@ import torch
 
 from preempt._checkpoint import stored, tree, values
 from preempt._checkpoint.digests import digest_of_buffers, is_dense
-from preempt._checkpoint.pickles import Maker, SafePickler, SafeUnpickler
+from preempt._checkpoint.pickles import Maker, Makers, Reducer, SafePickler, SafeUnpickler
 from preempt._torch import rank_device
 from preempt.errors import CheckpointError
 
-# From these sizes on, a tensor or an array is never packed. It keeps its keys, and so can be loaded in place.
+# From these sizes on, a tensor or an array is never packed. It keeps its keys, so it can be loaded in place.
 _LARGE_TENSOR_BYTES = 1 << 12
 _LARGE_ARRAY_BYTES = 1 << 16
-_COPIED_BYTES = 512
+_MOST_COPIED_BYTES = 512  # An array up to this size is copied into the pickle.
 _CONTAINERS = frozenset({list, tuple, dict, OrderedDict, defaultdict, deque, set, frozenset})
-_SEARCHED_LEVELS = 3
-_NUMBERS = {np.dtype(code).type: code for code in "?bBhHiIlLqQefd"}
-# An unpickler can call these methods of any object that it has made.
+_SEARCHED_LEVELS = 3  # How deep `is_worth_packing` looks for a long container inside a short one.
+# NumPy's scalar types that a Python number can hold exactly, with their type codes.
+_NUMBER_CODES = {np.dtype(code).type: code for code in "?bBhHiIlLqQefd"}
+# A pickle can make the unpickler call these methods of any object that it has made.
 _CALLED_BY_PICKLES = ("__call__", "__getattr__", "__setitem__", "append", "extend", "add")
 
 
@@ -42,210 +47,242 @@ class Unpackable(Exception):
 
 @dataclasses.dataclass(eq=False)
 class Buffers:
-    """Stretches of bytes that are stored one after another."""
+    """Several buffers of bytes, which a checkpoint stores one after another."""
 
     sizes: list[int]
     read: Callable[[], list[Any]]
+    """Returns the buffers. If they are still in a file, each call reads them."""
 
     @classmethod
     def of(cls, buffers: list[Any]) -> Buffers:
+        """Wrap buffers that are in memory."""
         return cls([memoryview(each).nbytes for each in buffers], buffers.copy)
 
     def __reduce__(self) -> Any:
-        """For `digest`."""
+        """Let `digest`, which hashes a value's pickle, hash the bytes. This pickle is never loaded."""
         return str, (digest_of_buffers(self.read()),)
 
 
 @dataclasses.dataclass(eq=False)
 class Packed:
+    """A packed container, as a leaf of an encoded state."""
+
     buffers: Buffers
     """The pickle, and then the arrays that it refers to."""
     tensors: list[Any]
+    """The tensors that the pickle refers to."""
     devices: list[tuple[str, int]]
-    """For each tensor: the type of its device, and the distance of that from the rank's own."""
+    """For each tensor, the type of its device and the distance of that device from the rank's own."""
     is_in_memory: bool = True
+    """False while the buffers and the tensors are still in a checkpoint's file."""
 
     def in_memory(self, *, on_host: bool = False) -> Packed:
-        """With all of it read from its file."""
-        places = {each: stored.CPU if on_host else rank_device.at(*each) for each in set(self.devices)}
+        """Return a `Packed` with everything read. The tensors go to their devices, unless `on_host`."""
+        devices = {saved: stored.CPU if on_host else rank_device.at(*saved) for saved in set(self.devices)}
         pairs = zip(self.tensors, self.devices, strict=True)
-        tensors = [stored.read(tensor, places[device]) for tensor, device in pairs]
-        return Packed(Buffers(self.buffers.sizes, self.buffers.read().copy), tensors, self.devices)
+        tensors = [stored.read(tensor, devices[saved]) for tensor, saved in pairs]
+        buffers = self.buffers.read()
+        return Packed(Buffers(self.buffers.sizes, buffers.copy), tensors, self.devices)
 
     def unpack(self) -> Any:
-        """For one that is in memory. The value uses its arrays and tensors, and no copies of them."""
+        """Return the container, which gets our arrays and tensors themselves. They must be in memory."""
         return unpickler(self.buffers.read(), self.tensors).load()
 
     def __reduce__(self) -> Any:
-        """For `digest`."""
+        """Let `digest`, which hashes a value's pickle, hash the contents. This pickle is never loaded."""
         return list, ([self.buffers, *self.tensors],)
 
 
 def is_worth_packing(node: Any, levels: int = _SEARCHED_LEVELS) -> bool:
-    """Whether `node` is a long container, or a short one with such in it and no tensor beside those.
+    """Return whether `node` is a long container, or a short one that has a long one in it and no tensor.
 
-    The second kind is packed whole because its containers may share their items.
+    We pack such a short container whole, because the long containers in it may share their items.
     """
     if type(node) not in _CONTAINERS:
         return False
     if len(node) > tree.LONG:
         return True
-    parts = node.values() if isinstance(node, dict) else node
-    kinds = set(map(type, parts))
-    if not levels or kinds.isdisjoint(_CONTAINERS) or any(issubclass(cls, torch.Tensor) for cls in kinds):
+    items = node.values() if isinstance(node, dict) else node
+    item_types = set(map(type, items))
+    if levels == 0 or item_types.isdisjoint(_CONTAINERS):
         return False
-    return any(is_worth_packing(part, levels - 1) for part in parts)
+    if any(issubclass(cls, torch.Tensor) for cls in item_types):
+        return False
+    return any(is_worth_packing(item, levels - 1) for item in items)
 
 
 def pack(value: Any) -> Packed:
-    """Raises `Unpackable`."""
+    """Return `value` packed, or raise `Unpackable`."""
     packer = Packer()
     buffers = packer.buffers(value)
-    places = [tensor.device for tensor in packer.tensors]
-    names = {device: (device.type, rank_device.distance(device)) for device in set(places)}
-    return Packed(buffers, packer.tensors, [names[device] for device in places])
+    devices = [tensor.device for tensor in packer.tensors]
+    saved_as = {device: (device.type, rank_device.distance(device)) for device in set(devices)}
+    return Packed(buffers, packer.tensors, [saved_as[device] for device in devices])
 
 
 class Packer(SafePickler):
-    """It refuses a dataclass that has one of the `refused_fields`."""
+    """The pickler for long containers. It refuses a dataclass that has one of the `refused_fields`."""
 
     def __init__(self, refused_fields: Collection[str] = ()) -> None:
         super().__init__()
         self.tensors: list[torch.Tensor] = []
-        self._arrays: list[Any] = []
-        self._taken_apart: dict[int, Any] = {}
+        """The tensors that it has met. The pickle has only their numbers in this list."""
+        self._arrays: list[Any] = []  # The same for the arrays that are too large to copy.
+        self._split_values: dict[int, Any] = {}  # By id. Holding them keeps their ids from being reused.
         self._refused_fields = frozenset(refused_fields)
-        self._array_makers: dict[tuple[Any, ...], Maker] = {}
-        self._tensor_maker, self._value_maker = Maker("tensor"), Maker("value")
+        self._array_makers: dict[tuple[Any, ...], Maker] = {}  # By dtype and shape.
+        self._tensor_maker = Maker("tensor")
+        self._value_maker = Maker("value")
 
     def buffers(self, value: Any) -> Buffers:
-        """Of `value`, and of the values of earlier calls. Raises `Unpackable`."""
+        """Pack `value`, and return the buffers of all values so far. Raises `Unpackable`."""
         try:
             return Buffers.of([self.dumps(value), *self._arrays])
         except (CheckpointError, RecursionError) as error:
             raise Unpackable from error
 
-    def reducer_for(self, cls: type) -> Callable[[Any, Any], Any]:
+    def reducer_for(self, cls: type) -> Reducer:
         if cls is torch.Tensor:
-            return Packer._tensor
+            return Packer._reduce_tensor
         if cls is np.ndarray:
-            return Packer._array
-        if cls in _NUMBERS:
-            return functools.partial(_number, Maker("number", _NUMBERS[cls]))
-        if issubclass(cls, torch.Tensor):
+            return Packer._reduce_array
+        if cls in _NUMBER_CODES:
+            return functools.partial(_reduce_number, Maker("number", _NUMBER_CODES[cls]))
+        if issubclass(cls, torch.Tensor):  # A parameter, or another subclass.
             raise Unpackable
         if not self._refused_fields.isdisjoint(getattr(cls, "__dataclass_fields__", ())):
             raise Unpackable
-        name = f"{cls.__module__}:{cls.__qualname__}"
         if values.is_namedtuple(cls):
-            make = _checked_maker(cls, "namedtuple", name)
+            make = _maker_of_class(cls, "namedtuple")
             return lambda _, value: (make, (tuple(value),))
         if _is_simple_dataclass(cls):
-            make = _checked_maker(cls, "dataclass", name)
-            return lambda _, value: (make, (), vars(value))
-        return Packer._value
+            make = _maker_of_class(cls, "dataclass")
+            return lambda _, value: (make, (), vars(value))  # The unpickler fills the new `__dict__`.
+        return Packer._reduce_other_value
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_meta or not is_dense(tensor) or tensor.nbytes >= _LARGE_TENSOR_BYTES:
             raise Unpackable
-        if tensor.requires_grad and tensor.is_leaf:  # An optimizer holds on to it.
+        if tensor.requires_grad and tensor.is_leaf:  # An optimizer refers to it, so it is loaded in place.
             raise Unpackable
         self.tensors.append(tensor)
         return self._tensor_maker, (len(self.tensors) - 1,)
 
-    def _array(self, array: Any) -> Any:
+    def _reduce_array(self, array: Any) -> Any:
         layout = array.dtype, array.shape
         make = self._array_makers.get(layout)
-        if make is None:
+        if make is None:  # The slower tests are needed only for the first array of each layout.
             if array.nbytes >= _LARGE_ARRAY_BYTES:
                 raise Unpackable
-            if array.dtype.kind not in "biufc":
-                return self._value(array)
-            kind = "array" if array.nbytes <= _COPIED_BYTES else "outside array"
-            make = self._array_makers[layout] = Maker(kind, array.dtype.str, array.shape)
-        if array.nbytes <= _COPIED_BYTES:
+            if array.dtype.kind not in "biufc":  # It holds no numbers, but texts or objects, for example.
+                return self._reduce_other_value(array)
+            tag = "array" if array.nbytes <= _MOST_COPIED_BYTES else "outside array"
+            make = Maker(tag, array.dtype.str, array.shape)
+            self._array_makers[layout] = make
+        if array.nbytes <= _MOST_COPIED_BYTES:
             return make, (array.tobytes(),)
         self._arrays.append(np.ascontiguousarray(array))
-        return make, (len(self._arrays),)
+        return make, (len(self._arrays),)  # The arrays count from 1, because buffer 0 is the pickle.
 
-    def _value(self, value: Any) -> Any:
-        # The pickler asks again only for a value that contains itself. Its parts would be unfinished.
-        if id(value) in self._taken_apart:
+    def _reduce_other_value(self, value: Any) -> Any:
+        # The pickler asks twice only for a value that contains itself. We could not join that from its parts.
+        if id(value) in self._split_values:
             raise Unpackable
-        self._taken_apart[id(value)] = value
-        split = values.split(value)
-        if split is None or _has_own_behaviour(value):
+        self._split_values[id(value)] = value
+        tag_and_parts = values.split(value)
+        if tag_and_parts is None or _could_run_code(value):
             raise Unpackable
-        if split[0] == "defaultdict" and split[1][0] is None:  # Its factory is code.
+        tag, parts = tag_and_parts
+        if (
+            tag == "defaultdict" and parts[0] is None
+        ):  # We cannot store its factory, so the live dict must stay.
             raise Unpackable
-        return self._value_maker, split
+        return self._value_maker, tag_and_parts
 
 
-def _number(make: Maker, packer: Packer, number: Any) -> Any:
-    if number != number:  # Python's own float would not keep all bits of a NaN.
-        return packer._value(number)
+def _reduce_number(make: Maker, packer: Packer, number: Any) -> Any:
+    """Store a NumPy scalar as a Python number."""
+    if number != number:  # It is a NaN, and a Python float would not keep all of its bits.
+        return packer._reduce_other_value(number)
     return make, (number.item(),)
 
 
-def _has_own_behaviour(value: Any) -> bool:
-    """Whether a pickle could make this object run code of its class."""
+# Which of the user's classes a packed container may hold. The packer and the unpickler both test this, since
+# the unpickler cannot know that we have written the pickle.
+
+
+def _could_run_code(value: Any) -> bool:
+    """Return whether a forged pickle could use this object to run code of the user's class."""
     cls: Any = type(value)
-    return not values.is_standard(cls) and _can_be_driven(cls)
+    return not values.is_standard(cls) and _has_methods_that_pickles_call(cls)
 
 
 @functools.lru_cache(maxsize=1024)
-def _can_be_driven(cls: type) -> bool:
+def _has_methods_that_pickles_call(cls: type) -> bool:
     set_state = getattr(cls, "__setstate__", None)
-    sets_own_state = set_state is not None and getattr(set_state, "__module__", "") != "dataclasses"
-    return sets_own_state or any(name in vars(base) for base in cls.__mro__ for name in _CALLED_BY_PICKLES)
+    # The `__setstate__` that the module `dataclasses` adds to some classes only sets the fields.
+    if set_state is not None and getattr(set_state, "__module__", "") != "dataclasses":
+        return True
+    return any(name in vars(base) for base in cls.__mro__ for name in _CALLED_BY_PICKLES)
 
 
 def _is_simple_dataclass(cls: Any) -> bool:
-    """Whether all of its state is in its `__dict__`."""
+    """Return whether this is a harmless dataclass that has all of its state in its `__dict__`."""
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    is_plain = cls.__new__ is object.__new__ and "__dict__" in dir(cls) and not has_slots
-    return is_plain and not _can_be_driven(cls) and dataclasses.is_dataclass(cls)
+    if has_slots or cls.__new__ is not object.__new__ or "__dict__" not in dir(cls):
+        return False
+    return not _has_methods_that_pickles_call(cls) and dataclasses.is_dataclass(cls)
 
 
 def _is_simple_namedtuple(cls: type) -> bool:
-    return values.is_namedtuple(cls) and not _can_be_driven(cls)
+    return values.is_namedtuple(cls) and not _has_methods_that_pickles_call(cls)
 
 
-_FITS = {"namedtuple": _is_simple_namedtuple, "dataclass": _is_simple_dataclass}
+_TEST_BY_TAG = {"namedtuple": _is_simple_namedtuple, "dataclass": _is_simple_dataclass}
 
 
-def _checked_maker(cls: type, kind: str, name: str) -> Maker:
-    if values.find_class(name, _FITS[kind]) is not cls:
+def _maker_of_class(cls: type, tag: str) -> Maker:
+    """Return the `Maker` for a namedtuple or a dataclass, if the unpickler will find that very class."""
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    if values.find_class(name, _TEST_BY_TAG[tag]) is not cls:
         raise Unpackable
-    return Maker(kind, name)
-
-
-def _join(kind: str, parts: Any) -> Any:
-    value = values.join(kind, parts)
-    if _has_own_behaviour(value):
-        raise CheckpointError(f"the checkpoint has a packed {type(value).__name__}, which ours never do")
-    return value
+    return Maker(tag, name)
 
 
 def unpickler(buffers: list[Any], tensors: Sequence[Any]) -> SafeUnpickler:
-    """Gives the values that a `Packer` has made these `buffers` of."""
+    """Return an unpickler for the values that a `Packer` has turned into these buffers and tensors."""
 
-    def array(code: str, shape: tuple[int, ...]) -> Callable[[bytes], Any]:
-        dtype = np.dtype(code)
-        if len(shape) == 1:
-            return lambda data: np.frombuffer(data, dtype).copy()
-        return lambda data: np.frombuffer(data, dtype).reshape(shape).copy()
+    def outside_array_maker(dtype: str, shape: tuple[int, ...]) -> Callable[[int], Any]:
+        return lambda number: np.frombuffer(buffers[number], dtype).reshape(shape)
 
-    def instances(base: type, kind: str, name: str) -> Callable[..., Any]:
-        return functools.partial(base.__new__, values.find_class(name, _FITS[kind]))
-
-    makers: dict[str, Callable[..., Any]] = {
-        "array": array,
-        "outside array": lambda code, shape: lambda at: np.frombuffer(buffers[at], code).reshape(shape),
-        "number": {code: cls for cls, code in _NUMBERS.items()}.__getitem__,
-        "namedtuple": functools.partial(instances, tuple, "namedtuple"),
-        "dataclass": functools.partial(instances, object, "dataclass"),
+    number_types = {code: cls for cls, code in _NUMBER_CODES.items()}
+    makers: Makers = {
+        "array": _copied_array_maker,
+        "outside array": outside_array_maker,
+        "number": number_types.__getitem__,
+        "namedtuple": functools.partial(_instance_maker, tuple, "namedtuple"),
+        "dataclass": functools.partial(_instance_maker, object, "dataclass"),
         "tensor": lambda: tensors.__getitem__,
-        "value": lambda: functools.partial(_join),  # A pickle can change the attributes of a function.
+        # A pickle can set the attributes of what it gets, so it gets a new `partial` and not our function.
+        "value": lambda: functools.partial(_join_harmless_value),
     }
     return SafeUnpickler(buffers[0], makers)
+
+
+def _copied_array_maker(dtype_name: str, shape: tuple[int, ...]) -> Callable[[bytes], Any]:
+    dtype = np.dtype(dtype_name)
+    if len(shape) == 1:  # This spares a `reshape` for each array.
+        return lambda data: np.frombuffer(data, dtype).copy()
+    return lambda data: np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _instance_maker(base: type, tag: str, class_name: str) -> Callable[..., Any]:
+    """Return a function that makes instances of the user's class without calling its constructor."""
+    return functools.partial(base.__new__, values.find_class(class_name, _TEST_BY_TAG[tag]))
+
+
+def _join_harmless_value(tag: str, parts: Any) -> Any:
+    value = values.join(tag, parts)
+    if _could_run_code(value):
+        raise CheckpointError(f"the checkpoint has a packed {type(value).__name__}, which ours never do")
+    return value

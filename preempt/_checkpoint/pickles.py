@@ -1,9 +1,12 @@
-"""Pickles that cannot run code, written and read by Python's pickler in C.
+"""Pickles that cannot run code, and that are still written and read by Python's fast pickler in C.
 
-torch's safe loader is written in Python, and takes fifty times as long. Ours is safe because such a pickle
-can name only three of Python's own types, and `maker`. Any other value is pickled as a call of a `Maker`,
-which is no more than a kind and its settings. The reader has a table that says what function each kind stands
-for.
+An ordinary pickle can name any function, and loading it calls that function. torch's safe loader prevents
+that, but it is written in Python and takes fifty times as long.
+
+Our pickles may name only `complex`, `OrderedDict`, `deque` and the function `maker` of this module. Numbers,
+texts, lists and the like need no name. Any other value is pickled as `maker(tag, *settings)(*parts)`. For
+example, a small array is `maker("array", "<f4", (3,))(its_bytes)`. The reader never calls the real `maker`.
+It looks the tag up in a table that its caller supplies, so a pickle can only call what that table offers.
 """
 
 from __future__ import annotations
@@ -19,74 +22,89 @@ from typing import Any, NoReturn
 from preempt.errors import CheckpointError
 
 Makers = Mapping[str, Callable[..., Callable[..., Any]]]
-"""For each kind, a function that takes a `Maker`'s settings and returns the function that makes values."""
+"""For each tag, a function that takes the settings, and returns the function that makes values from parts."""
+Reducer = Callable[[Any, Any], Any]
+"""A function of a pickler and a value. It returns a `Maker` and the value's parts, as `__reduce__` would."""
 
-_NATIVE = {(cls.__module__, cls.__name__): cls for cls in (complex, OrderedDict, deque)}
+_ALLOWED_CLASSES = {(cls.__module__, cls.__name__): cls for cls in (complex, OrderedDict, deque)}
 
 
-def maker(kind: str, *settings: Any) -> NoReturn:
-    """Only its name is used. `SafeUnpickler` puts a look-up in its own table in its place."""
+def maker(tag: str, *settings: Any) -> NoReturn:
+    """The function that our pickles name. It runs only if someone loads one with `pickle.load`.
+
+    The name "maker" is part of the checkpoint format.
+    """
     raise CheckpointError("read this file with preempt.load()")
 
 
 class Maker:
-    """A pickle holds each one once, however many values it makes."""
+    """Is pickled as the call `maker(tag, *settings)`.
 
-    def __init__(self, kind: str, *settings: Any) -> None:
-        self.arguments = (kind, *settings)
+    Use one `Maker` for all values with the same settings. The pickle then has the settings only once.
+    """
+
+    def __init__(self, tag: str, *settings: Any) -> None:
+        self.arguments = (tag, *settings)
 
     def __call__(self, *parts: Any) -> NoReturn:
-        """The pickler accepts only something that can be called."""
+        """This exists only because the pickler checks that a reducer returns something callable."""
         maker(*self.arguments)
 
 
 class SafePickler(pickle.Pickler):
-    """Subclasses say how to store the values that are not plain numbers, texts or containers."""
+    """Writes such pickles. A subclass says in `reducer_for` how to store the values that need a `Maker`."""
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
-        self._reducers: dict[type, Callable[[Any, Any], Any]] = {
-            **dict.fromkeys(_NATIVE.values(), lambda _pickler, _value: NotImplemented),
+        # The reducer of each type that we have met. `NotImplemented` asks for the pickler's usual way.
+        self._reducers: dict[type, Reducer] = {
+            **dict.fromkeys(_ALLOWED_CLASSES.values(), lambda _pickler, _value: NotImplemented),
             Maker: lambda _pickler, value: (maker, value.arguments),
         }
 
-    def reducer_for(self, cls: type) -> Callable[[Any, Any], Any]:
-        """A function of this pickler and a value of that class, which returns a `Maker` and its arguments."""
+    def reducer_for(self, cls: type) -> Reducer:
+        """Return the reducer for the instances of a class. This is asked once for each class."""
         raise NotImplementedError
 
     def reducer_override(self, value: Any) -> Any:
+        """Python's pickler calls this for each value that is not a number, a text or a basic container."""
         reducer = self._reducers.get(type(value))
         if reducer is None:
-            if any(value is each for each in (maker, *_NATIVE.values())):
-                return NotImplemented
+            if any(value is allowed for allowed in (maker, *_ALLOWED_CLASSES.values())):
+                return NotImplemented  # These are pickled by their names.
             reducer = self.reducer_for(type(value))
-            if type(value) not in (type, type(maker)):  # Those must come by the test above each time.
+            # We cache no reducer for classes and functions, since each of them must pass the test above.
+            if type(value) not in (type, type(maker)):
                 self._reducers[type(value)] = reducer
         return reducer(self, value)
 
     def dumps(self, value: Any) -> bytes:
-        """All that has been pickled so far. A later value may refer to the objects in an earlier one."""
+        """Pickle `value`, and return the pickles of all values so far, one after another.
+
+        A later value may refer to the objects in an earlier one.
+        """
         with gc_paused():
             self.dump(value)
         return self._file.getvalue()
 
 
 class SafeUnpickler(pickle.Unpickler):
-    """Each call of `load` gives the next of the pickled values."""
+    """Reads what a `SafePickler` has written. Each call of `load` returns the next value."""
 
     def __init__(self, data: Any, makers: Makers) -> None:
         super().__init__(io.BufferedReader(io.BytesIO(data)))  # It reads ahead only in a buffered file.
         self._makers = makers
 
     def find_class(self, module: str, name: str) -> Any:
-        makers = self._makers
-        # A file names the module where `maker` was when it was written. We never import that module.
+        """Python's unpickler calls this for each name in the pickle."""
+        makers = self._makers  # If the lambda referred to `self`, the two would form a reference cycle.
+        # A file names the module where `maker` was when the file was written. We never import that module.
         if module.startswith("preempt.") and name == "maker":
-            return lambda kind, *settings: makers[kind](*settings)
-        if (module, name) not in _NATIVE:
+            return lambda tag, *settings: makers[tag](*settings)
+        if (module, name) not in _ALLOWED_CLASSES:
             raise CheckpointError(f"the checkpoint refers to {module}.{name}, which ours never do")
-        return _NATIVE[module, name]
+        return _ALLOWED_CLASSES[module, name]
 
     def load(self) -> Any:
         with gc_paused():
@@ -95,7 +113,10 @@ class SafeUnpickler(pickle.Unpickler):
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Making many small objects sets off collections of the whole heap, which take longer than the work."""
+    """Turn the garbage collector off for the time of the block.
+
+    Making many small objects sets off collections of the whole heap, which take longer than the work itself.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,15 +1,18 @@
-"""Saves DTensors in pieces, and fills tensors of any layout from those pieces.
+"""Saves DTensors in pieces, and fills tensors of any sharding from those pieces.
 
-A piece is a box: the part of a tensor that one rank holds, with its offsets in the whole. Each rank writes
-its pieces to its own file, and rank 0 joins the ranks' lists of them into one index. To load, a rank copies
-what the stored boxes have in common with its own. None of this is a collective.
+The part of a DTensor that one rank holds is a box: a block of the whole tensor, which begins at some offset
+in each dimension. At a save, each rank writes its boxes to its own file, and we call a saved box a piece.
+Rank 0 joins the ranks' lists of pieces into one index, `shards.json`. At a load, a rank copies from each
+piece the elements that lie in its own box. So the world size and the sharding may change between the two.
 
-`torch.distributed.checkpoint` works alike. But it plans over the process group, so it cannot run behind
-training, and it takes a millisecond for each tensor.
+None of this is a collective. `torch.distributed.checkpoint` works in a similar way, but it plans over the
+process group, so it cannot run on a thread while training goes on. It also takes a millisecond for each
+tensor.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import json
 import math
@@ -22,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 
 from preempt._checkpoint import stored
-from preempt._checkpoint.codec import Sharded, is_dtensor, local_part
+from preempt._checkpoint.codec import ShardedRef, is_dtensor, local_part
 from preempt._checkpoint.digests import is_dense
 from preempt._checkpoint.files import Writer, naming
 from preempt._checkpoint.manifest import OURS, SHARD_INDEX
@@ -30,172 +33,218 @@ from preempt._torch import versions
 from preempt.errors import CheckpointError
 
 Box = tuple[tuple[int, ...], torch.Tensor]
-"""The offsets of a part in the whole tensor, and that part."""
+"""The offsets of a block in the whole tensor, and that block. It is stored, so it must be a plain tuple."""
 
 
 class Piece(NamedTuple):
+    """A saved block of a tensor."""
+
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     open: Callable[[], Any]
-    """Gives the tensor, or a `Stored`."""
+    """Returns the block as a tensor or a `StoredTensor`. This may open another rank's file."""
 
     @classmethod
     def of(cls, offsets: tuple[int, ...], tensor: Any) -> Piece:
+        """Return the piece for a block whose file is open already."""
         return cls(offsets, tuple(tensor.shape), lambda: tensor)
 
 
-class Layouts:
-    """Tells which part of a tensor this rank holds. Asking torch is slow, and many tensors are alike."""
+@dataclasses.dataclass(frozen=True)
+class TensorInPieces:
+    """A saved tensor with the list of its pieces, from which it can be gathered."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: list[Piece]
+
+
+class BoxFinder:
+    """Finds the boxes of a tensor that this rank holds.
+
+    Asking torch is slow, and many tensors have the same shape and sharding. So we remember the answers.
+    """
 
     def __init__(self) -> None:
-        self._offsets: dict[tuple[Any, ...], tuple[int, ...]] = {}
+        self._offsets_by_layout: dict[tuple[Any, ...], tuple[int, ...]] = {}
 
     def boxes(self, tensor: Any) -> list[Box]:
+        """Return this rank's boxes. A tensor that is no DTensor is a single box."""
         if not is_dtensor(tensor):
             return [((0,) * tensor.dim(), tensor)]
-        if tensor.device_mesh.get_coordinate() is None:
+        if tensor.device_mesh.get_coordinate() is None:  # This rank is not in the tensor's mesh.
             return []
         local = local_part(tensor)
-        if not is_dense(local):  # A subclass may hold several boxes.
-            return _ask_torch(tensor)
+        if not is_dense(local):  # A shard of a tensor subclass may hold several boxes.
+            return _ask_torch_for_boxes(tensor)
         layout = tensor.shape, tensor.placements, tensor.device_mesh
-        if layout not in self._offsets:
-            self._offsets[layout] = _ask_torch(tensor)[0][0]
-        return [(self._offsets[layout], local)]
+        if layout not in self._offsets_by_layout:
+            offsets, _ = _ask_torch_for_boxes(tensor)[0]
+            self._offsets_by_layout[layout] = offsets
+        return [(self._offsets_by_layout[layout], local)]
 
 
-def _ask_torch(tensor: Any) -> list[Box]:
+def _ask_torch_for_boxes(tensor: Any) -> list[Box]:
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     planner = DefaultSavePlanner(flatten_state_dict=False)
     planner.set_up_planner({"tensor": tensor})
     items: list[Any] = planner.create_local_plan().items
     with torch.no_grad():
-        return [(tuple(each.index.offset), planner.lookup_object(each.index).detach()) for each in items]
+        return [(tuple(item.index.offset), planner.lookup_object(item.index).detach()) for item in items]
 
 
-def _is_writer(key: str, tensor: Any) -> bool:
-    """Whether this rank is the one, among those with the same shard, that writes it."""
-    mesh = tensor.device_mesh
-    replicated = [dim for dim, how in enumerate(tensor.placements) if how.is_replicate()]
+# Saving.
+
+
+class OwnPieces:
+    """The pieces that this rank writes, given all of its DTensors by their keys."""
+
+    def __init__(self, dtensors: dict[str, Any]) -> None:
+        self.boxes: dict[str, list[Box]] = {}
+        """The boxes to write, by the key of their DTensor."""
+        finder = BoxFinder()
+        for key, dtensor in dtensors.items():
+            if _is_written_by_this_rank(key, dtensor):
+                boxes = finder.boxes(dtensor)
+                self.boxes[key] = [
+                    (offsets, _with_own_storage(block)) for offsets, block in boxes if block.numel()
+                ]
+        self._whole_sizes = {key: dtensor.numel() for key, dtensor in dtensors.items()}
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [block for boxes in self.boxes.values() for _, block in boxes]
+
+    def write_report(self, writer: Writer, rank: int) -> None:
+        """Tell rank 0's `write_index` which pieces this rank has.
+
+        The report is a file, because on a thousand ranks the reports add up to more than the store can carry.
+        """
+        places = {}
+        for key, boxes in self.boxes.items():
+            places[key] = [(offsets, block.shape) for offsets, block in boxes]
+        path = _report_path(writer, rank)
+        with naming(path):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps([self._whole_sizes, places]))
+
+
+def _is_written_by_this_rank(key: str, dtensor: Any) -> bool:
+    """Return whether this rank writes its shard. Among ranks that have the same shard, exactly one does."""
+    mesh = dtensor.device_mesh
+    replicated_dims = [dim for dim, placement in enumerate(dtensor.placements) if placement.is_replicate()]
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return False
-    # Replicas take turns. A wholly replicated tensor may be a metric that only the first rank keeps.
-    turn = 0 if len(replicated) == mesh.ndim else zlib.crc32(key.encode())
-    return all(coordinate[dim] == turn % mesh.size(dim) for dim in replicated)
+    # The replicas share the work, by a hash of the key. But a tensor that is replicated over the whole mesh
+    # may be a metric that only the first rank keeps up to date, so that rank writes it.
+    is_fully_replicated = len(replicated_dims) == mesh.ndim
+    turn = 0 if is_fully_replicated else zlib.crc32(key.encode())
+    return all(coordinate[dim] == turn % mesh.size(dim) for dim in replicated_dims)
 
 
-class Shards:
-    """The pieces that one rank writes, of the DTensors that it has by key."""
-
-    def __init__(self, tensors: dict[str, Any]) -> None:
-        layouts = Layouts()
-        self.boxes = {
-            key: [(offsets, _by_itself(part)) for offsets, part in layouts.boxes(tensor) if part.numel()]
-            for key, tensor in tensors.items()
-            if _is_writer(key, tensor)
-        }
-        self._sizes = {key: tensor.numel() for key, tensor in tensors.items()}
-
-    def tensors(self) -> list[torch.Tensor]:
-        return [part for boxes in self.boxes.values() for _, part in boxes]
-
-    def report(self, writer: Writer, rank: int) -> None:
-        """For `index`. In a file, since on a thousand ranks these add up to more than the store carries."""
-        places = {key: [(at, part.shape) for at, part in boxes] for key, boxes in self.boxes.items()}
-        path = _report(writer, rank)
-        with naming(path):
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(json.dumps([self._sizes, places]))
+def _with_own_storage(block: torch.Tensor) -> torch.Tensor:
+    """Return the block with a storage that has only its own elements, since a storage is saved whole."""
+    if not is_dense(block) or block.untyped_storage().nbytes() == block.nbytes:
+        return block
+    if not block.is_contiguous() or block.is_conj() or block.is_neg():
+        return block.clone()
+    start = int(block.storage_offset()) * block.element_size()
+    same_memory = block.untyped_storage()[start : start + block.nbytes]  # A slice of a storage is no copy.
+    return block.new_empty(0).set_(same_memory, 0, block.shape, block.stride())
 
 
-def _by_itself(part: torch.Tensor) -> torch.Tensor:
-    """A storage is saved whole, so a view of a larger one gets a storage of its own."""
-    if not is_dense(part) or part.untyped_storage().nbytes() == part.nbytes:
-        return part
-    if not part.is_contiguous() or part.is_conj() or part.is_neg():
-        return part.clone()
-    start = int(part.storage_offset()) * part.element_size()
-    same_memory = part.untyped_storage()[start : start + part.nbytes]
-    return part.new_empty(0).set_(same_memory, 0, part.shape, part.stride())
-
-
-def _report(writer: Writer, rank: int) -> Path:
+def _report_path(writer: Writer, rank: int) -> Path:
     return writer.folder / OURS / f"report-{rank}"
 
 
-def index(writer: Writer, ranks: list[int]) -> None:
-    """Write where each piece is, once `ranks` have made their reports."""
-    sizes: dict[str, int] = {}
+def write_index(writer: Writer, ranks: list[int]) -> None:
+    """On rank 0: join the reports of these ranks into the index of all pieces, and delete the reports."""
+    whole_sizes: dict[str, int] = {}
     pieces: dict[str, list[Any]] = defaultdict(list)
     for rank in ranks:
-        its_sizes, places = json.loads(_report(writer, rank).read_text())
-        _report(writer, rank).unlink()
-        sizes |= its_sizes
+        path = _report_path(writer, rank)
+        sizes, places = json.loads(path.read_text())
+        path.unlink()
+        whole_sizes |= sizes
         for key, boxes in places.items():
-            pieces[key] += [(rank, number, *box) for number, box in enumerate(boxes)]
-    for key, size in sizes.items():
-        if sum(math.prod(shape) for *_, shape in pieces[key]) < size:
+            pieces[key] += [(rank, number, offsets, shape) for number, (offsets, shape) in enumerate(boxes)]
+    for key, whole_size in whole_sizes.items():
+        saved_size = sum(math.prod(shape) for *_, shape in pieces[key])
+        if saved_size < whole_size:
             raise CheckpointError(f"the DTensor {key} is not tracked on all ranks of its mesh")
     writer.write(SHARD_INDEX, [json.dumps(pieces).encode()])
 
 
+# Loading.
+
+
 def fill(box: Box, pieces: Iterable[Piece]) -> int:
-    """Copy into `box` what the pieces have of it, and return the number of those elements."""
+    """Copy into `box` the elements that the pieces have of it, and return the number of those elements."""
     offsets, target = box
     count = 0
     for piece in pieces:
+        # In each dimension, the overlap begins at the later start and ends at the earlier end.
         starts = list(map(max, offsets, piece.offsets))
-        sides = zip(offsets, target.shape, piece.offsets, piece.shape, starts, strict=True)
-        lengths = [min(mine + size, its + length) - start for mine, size, its, length, start in sides]
-        if min(lengths, default=1) <= 0:
+        dimensions = zip(offsets, target.shape, piece.offsets, piece.shape, starts, strict=True)
+        lengths = [
+            min(box_offset + box_size, piece_offset + piece_size) - start
+            for box_offset, box_size, piece_offset, piece_size, start in dimensions
+        ]
+        if min(lengths, default=1) <= 0:  # They do not overlap. Two scalars, with no dimensions, always do.
             continue
         source = _narrowed(piece.open(), piece.offsets, starts, lengths)
-        part = _narrowed(target, offsets, starts, lengths)
-        if stored.is_stored(source) and is_dense(part):
-            source.read_into(part)
+        destination = _narrowed(target, offsets, starts, lengths)
+        if stored.is_stored(source) and is_dense(destination):
+            source.read_into(destination)
         else:
-            part.copy_(stored.read(source))
+            destination.copy_(stored.read(source))
         count += math.prod(lengths)
     return count
 
 
-def _narrowed(tensor: Any, offsets: tuple[int, ...], starts: list[int], lengths: list[int]) -> Any:
+def _narrowed(block: Any, offsets: tuple[int, ...], starts: list[int], lengths: list[int]) -> Any:
+    """Return a view of a part of the block at `offsets`. `starts` are positions in the whole tensor."""
     for dim, length in enumerate(lengths):
-        if length != tensor.shape[dim]:
-            tensor = tensor.narrow(dim, starts[dim] - offsets[dim], length)
-    return tensor
+        if length != block.shape[dim]:
+            block = block.narrow(dim, starts[dim] - offsets[dim], length)
+    return block
 
 
-def _dtensors() -> Any:
-    """Imported only when there are any, since that takes most of a second."""
+def _dtensor_module() -> Any:
+    """Import this module only when there are DTensors, since that takes most of a second."""
     return importlib.import_module("torch.distributed.tensor")
 
 
-def blank(saved: Sharded, mesh: Any) -> Any:
-    """An empty tensor to load `saved` into: sharded as it was if `mesh` allows, and whole without a mesh."""
+def empty_for(saved: ShardedRef, mesh: Any) -> Any:
+    """Return an empty tensor to load `saved` into.
+
+    It is sharded as before if `mesh` has as many dimensions as the old mesh, and otherwise replicated.
+    Without a mesh it is a whole tensor on the CPU.
+    """
     if mesh is None:
         return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
-    module = _dtensors()
-    dims = saved.placements if len(saved.placements) == mesh.ndim else [None] * mesh.ndim
-    placements = [module.Replicate() if dim is None else module.Shard(dim) for dim in dims]
+    module = _dtensor_module()
+    sharded_dims = saved.placements
+    if len(sharded_dims) != mesh.ndim:
+        sharded_dims = (None,) * mesh.ndim
+    placements = [module.Replicate() if dim is None else module.Shard(dim) for dim in sharded_dims]
     return module.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
 
 
-def fits(shard: torch.Tensor, saved: Sharded, model: Any) -> bool:
-    """Whether `model` is laid out as the tensor was of which this rank saved `shard`."""
-    dims = tuple(getattr(how, "dim", None) for how in model.placements)
-    return dims == saved.placements and shard.shape == local_part(model).shape
+def shard_fits(shard: torch.Tensor, saved: ShardedRef, template: Any) -> bool:
+    """Return whether the `shard` that this rank has saved can be its shard of a DTensor like `template`."""
+    sharded_dims = tuple(getattr(placement, "dim", None) for placement in template.placements)
+    return sharded_dims == saved.placements and shard.shape == local_part(template).shape
 
 
 def around(shard: torch.Tensor, model: Any) -> Any:
-    """A DTensor like `model`, with `shard` as this rank's part."""
-    return _dtensors().DTensor.from_local(
+    """Return a DTensor that is laid out like the DTensor `model`, and has `shard` as this rank's part."""
+    return _dtensor_module().DTensor.from_local(
         shard.to(model.device), model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )
 
 
-def split(whole: torch.Tensor, model: Any) -> Any:
-    """This rank's part of a tensor that was saved whole, laid out like `model`."""
-    return versions.split_locally(whole, model.device_mesh, model.placements)
+def distribute_like(whole: torch.Tensor, template: Any) -> Any:
+    """Return a tensor that was saved whole as a DTensor like `template`. This is not a collective."""
+    return versions.split_locally(whole, template.device_mesh, template.placements)

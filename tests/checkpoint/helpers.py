@@ -69,7 +69,15 @@ def frozen(**objects):
         leaf = leaf.full_tensor() if is_dtensor(leaf) else leaf
         return (leaf.dtype, leaf.tolist()) if torch.is_tensor(leaf) else repr(leaf)
 
-    return {keys: freeze(leaf) for keys, leaf in tree.leaves(Tracked(objects).local_state())}
+    return {keys: freeze(leaf) for keys, leaf in leaves(Tracked(objects).local_state())}
+
+
+def leaves(node, keys=()):
+    if tree.is_branch(node) and node:
+        for key, child in tree.children(node):
+            yield from leaves(child, (*keys, key))
+    else:
+        yield keys, node
 
 
 def flip_bit(path, offset=None):

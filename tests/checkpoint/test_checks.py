@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from preempt._checkpoint import digests, tree
+from preempt._checkpoint.dicts import Dict
 from preempt._checkpoint.differences import Digests
 from preempt._checkpoint.digests import digest, digest_of_beginning
-from preempt._checkpoint.kinds import Dict
 from preempt._checkpoint.state import Tracked
 from tests.checkpoint.helpers import Run, network, train
 

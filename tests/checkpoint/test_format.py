@@ -56,7 +56,7 @@ def test_each_format_loads(folder):
 
 def test_each_format_is_as_the_manual_says(folder):
     recipe = {"model": torch.nn.Linear(2, 3, bias=False)}
-    exec(python_blocks("docs/checkpoints.md")[0], recipe)
+    exec(python_blocks("docs/checkpoints.md")[1], recipe)
     assert torch.equal(recipe["model"].weight, WEIGHT)
     for name, count in (("optimizer", 1), ("zero", 2)):
         state = preempt.load("run/step-3", name)["state"]
@@ -73,6 +73,16 @@ def test_each_format_is_as_the_manual_says(folder):
     for name, entry in fields["files"].items():
         data = (folder / "step-3" / name).read_bytes()
         assert entry == {"bytes": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
+
+
+@pytest.mark.parametrize(("block", "file"), [(0, "preempt/state.bin"), (2, "notes.txt")])
+def test_the_manuals_scripts_save_and_resume(sandbox, block, file):
+    script = sandbox.folder / "train.py"
+    script.write_text(python_blocks("docs/checkpoints.md")[block])
+    for _ in range(2):
+        process = sandbox.python(script)
+        assert process.wait() == 0, process.output
+        assert (sandbox.folder / "run/step-3" / file).is_file()
 
 
 def test_the_metadata_of_shards_may_name_only_its_own_types(tmp_path):

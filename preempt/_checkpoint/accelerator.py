@@ -131,6 +131,7 @@ class AcceleratorHandler(Stateful):
         }
 
     def _warn_if_gradients_are_lost(self) -> None:
+        """Warn once, on the main process, if a sharding backend has the gradients that are accumulating."""
         if not self._is_sharded or self._has_warned_of_gradients:
             return
         if self.obj.is_main_process:
@@ -206,6 +207,7 @@ class AcceleratorHandler(Stateful):
         self._loaded_state = saved
 
     def read_files(self, folder: Path) -> None:
+        """Let Accelerate load its files, and then put this rank's own state in the place of rank 0's."""
         with self._without_numbering_and_loaders():
             self.obj.load_state(str(storage_errors.require_name(folder / self.name)))
         self._read_registered_objects(folder)
@@ -214,6 +216,7 @@ class AcceleratorHandler(Stateful):
         self._apply_own_state(state)
 
     def _read_registered_objects(self, folder: Path) -> None:
+        """Load this rank's own registered objects. If it has no file, rank 0's were the same."""
         registered = self._prepared("registered objects")
         path = self._registered_objects_file(folder)
         if registered and storage_errors.exists(path):

@@ -51,6 +51,7 @@ class Arena:
         return piece
 
     def _allocate(self, size: int) -> memoryview:
+        """Return the next `size` bytes of the current block. If they do not fit, go on to the next block."""
         if size > len(self._rest_of_block):
             number = self._next_block
             if number == len(self._blocks) or size > len(self._blocks[number]):
@@ -66,6 +67,7 @@ class Arena:
         return piece
 
     def _new_block(self, least_bytes: int) -> memoryview:
+        """Map new memory. Raises `MemoryError` if the system refuses."""
         size = max(least_bytes, min(self.used, _BLOCK))  # Each block about doubles what we have.
         try:
             # We do not ask for huge pages. That stalls on a node whose memory is full of page cache.

@@ -137,12 +137,14 @@ class Encoder:
         return {TAG: tag, "value": self._encode(parts, keys, may_pack=False)}
 
     def _pack(self, container: Any) -> Packed:
+        """Pack a container, and collect its tensors and its size. Raises `Unpackable`."""
         packed = packing.pack(container)
         self.tensors += packed.tensors
         self.packed_bytes += sum(packed.buffers.sizes)
         return packed
 
     def _encode_tensor(self, tensor: torch.Tensor, keys: tree.Keys) -> Any:
+        """Return the tensor itself, or what stands for a DTensor or for a lazy parameter."""
         # Nearly all tensors of a `state_dict` are ordinary, and this lets them skip the slower tests.
         is_ordinary = type(tensor) is torch.Tensor and not tensor.requires_grad
         if not is_ordinary and torch.nn.parameter.is_lazy(tensor):

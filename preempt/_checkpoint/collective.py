@@ -57,6 +57,7 @@ def run_together(
         report = _error_message(error)
 
     def combine(reports: list[_Message]) -> _Message:
+        """On rank 0: return the outcome for all ranks. This must not raise, or they would wait forever."""
         nonlocal own_error
         if any("error" in each for each in reports):
             failure = _combine_errors(reports)

@@ -134,8 +134,10 @@ def _are_equal(saved: Any, live: Any) -> bool:
         return saved.text == digest(live)
     if saved is live:
         return True
-    if type(saved) in tree.PRIMITIVES and type(live) in tree.PRIMITIVES and saved == live:
+    are_primitives = type(saved) in tree.PRIMITIVES and type(live) in tree.PRIMITIVES
+    if are_primitives and saved == live:
         return True
-    if is_dense(saved) and is_dense(live) and memory_layout(saved) == memory_layout(live):
+    are_tensors = is_dense(saved) and is_dense(live)
+    if are_tensors and memory_layout(saved) == memory_layout(live):
         return True  # An optimizer keeps the tensors that it is given.
     return digest(saved) == digest(live)  # This also finds two NaNs equal.

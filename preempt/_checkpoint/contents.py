@@ -76,6 +76,7 @@ class Contents:
                 raise CheckpointError(f"the checkpoint lacks a part of the sharded tensor {saved.key}")
 
     def _open(self, name: str) -> Any:
+        """Return the encoded contents of a file, given the name that it has in format 2."""
         if name in self._opened:
             return self._opened[name]
         path = self._path / name

@@ -119,6 +119,7 @@ def waiting_for_deepspeed() -> contextlib.AbstractContextManager[Any]:
 
 
 def _save_and_wait(save: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Take the place of the engine's `save_checkpoint`, which is passed as `save`."""
     if not _has_decoupled_writer(engine):
         return save(engine, *args, **kwargs)
     if private_names.missing(engine, [_WAIT_FOR_WRITER]):

@@ -72,7 +72,11 @@ class Dict(Stateful):
 
 
 def _is_trainable(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf and not is_lazy(value)
+    """Return whether this is a tensor that an optimizer could train."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    is_parameter = value.requires_grad and value.is_leaf
+    return is_parameter and not is_lazy(value)
 
 
 def _is_filled_in_place(tensor: torch.Tensor, uses: UseCounts) -> bool:
@@ -85,9 +89,10 @@ def _refill_dict(live: dict[Any, Any], saved: dict[Any, Any], uses: UseCounts) -
     """Make `live` equal to `saved`, with the same order of keys."""
     filled = saved
     if live and not uses.owns_its_items(live):
-        filled = {
-            key: _refill(live[key], value, uses) if key in live else value for key, value in saved.items()
-        }
+        filled = dict(saved.items())
+        for key, value in saved.items():
+            if key in live:
+                filled[key] = _refill(live[key], value, uses)
     live.clear()
     for key, value in filled.items():  # Not `update`, which for a `Counter` adds the counts.
         live[key] = value

@@ -153,7 +153,9 @@ def _bytes_of(tensor: torch.Tensor) -> Iterator[bytes | memoryview]:
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield contiguous tensors on the CPU, which together have the elements of `tensor` in order."""
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    is_contiguous_on_cpu = tensor.is_cpu and tensor.is_contiguous()
+    # With `is_conj` or `is_neg`, torch changes the values as it reads them, so we need a copy.
+    if is_contiguous_on_cpu and not (tensor.is_conj() or tensor.is_neg()):
         yield tensor
         return
     tensor = tensor.detach()

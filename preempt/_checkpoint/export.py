@@ -96,6 +96,7 @@ def _leaves(node: Any, keys: tree.Keys) -> Iterator[tuple[str, Any]]:
 
 
 def _check_that_safetensors_can_hold(name: str, tensors: dict[str, Any]) -> None:
+    """Raise before anything is written, and name the first tensor that the format cannot hold."""
     dtypes = {leaf.dtype for leaf in tensors.values()}
     usable_dtypes = set(filter(safetensors_files.can_hold, dtypes))
     for key, leaf in tensors.items():

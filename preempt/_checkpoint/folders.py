@@ -242,7 +242,8 @@ def prune(
     try:
         survivors = _Survivors(keep, step, Manifest.read(newest).info)
         for entry in entries(newest.parent):
-            if entry.path == newest or entry.step > step or entry.path.is_symlink():
+            is_older = entry.path != newest and entry.step <= step
+            if not is_older or entry.path.is_symlink():  # A link is the user's, since we make none.
                 continue
             try:
                 manifest = Manifest.read(entry.path)

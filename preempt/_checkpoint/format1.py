@@ -90,6 +90,8 @@ class _FakeMapping:
 
 
 def _open_lazily(path: Path, reader: Reader, span: range | None) -> Any:
+    """Load a file through a `_FakeMapping`, and put a `StoredTensor` in the place of each empty tensor."""
+
     def load(to_read: Collection[int]) -> tuple[Any, _FakeMapping]:
         mapping = _FakeMapping(path, span.start if span else 0, reader, to_read)
         with _opened(path, span) as file:

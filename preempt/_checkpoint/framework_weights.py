@@ -89,6 +89,7 @@ def _read_file(path: Path, checkpoint: Path, reader: Reader) -> Any:
 
 
 def _load_without_restrictions(path: Path, checkpoint: Path) -> Any:
+    """Unpickle a whole file, which can run code. This raises unless the checkpoint passes `trust`."""
     trust.require(checkpoint, f"the Python objects in {path.name}")
     try:
         return torch.load(path, map_location="cpu", weights_only=False)

@@ -55,6 +55,7 @@ class FullyShardedModule(Module):
             yield
 
     def get(self) -> Any:
+        """Return the state, with this rank's shard in the place of each `ShardedTensor`."""
         with self._state_dict_settings():
             state = super().get()
         sharded = _sharded_tensors(state)
@@ -87,7 +88,9 @@ class FullyShardedModule(Module):
     def load(self, saved: Any, notes: dict[str, Any]) -> None:
         """FSDP expects `ShardedTensor`s. So we copy each saved shard into the live one, and load that."""
         with self._state_dict_settings(), torch.no_grad():
-            sharded = _sharded_tensors(super().get()) if self._ranks_with_shards else {}
+            sharded = {}
+            if self._ranks_with_shards:
+                sharded = _sharded_tensors(super().get())
             for key, tensor in sharded.items():
                 _local_shard(tensor).copy_(saved[key])
             super().load(tree.replace(saved, {(key,): tensor for key, tensor in sharded.items()}), notes)

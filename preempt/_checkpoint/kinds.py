@@ -200,6 +200,7 @@ class Module(Stateful):
         return [self.obj]
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        """Raise if keys are missing or unexpected, or if shapes differ. The error names all of them."""
         unchecked = self._prefixes_with_custom_loading()
         live = {key: value for key, value in self.get().items() if not key.startswith(unchecked)}
         problems = wrong_shapes(
@@ -223,6 +224,7 @@ class Module(Stateful):
         return None if is_weight else torch.device("cpu")
 
     def read_targets(self, live: Tensors, uses: UseCounts) -> Tensors:
+        """Return the parameters and buffers, except in layers with their own code for loading."""
         custom = self._prefixes_with_custom_loading()
         return {
             keys: tensor
@@ -302,7 +304,9 @@ class Module(Stateful):
                 part for n, part in enumerate(parts) if part != "module" or parts[: n + 1] not in ddp_children
             )
 
-        return {key: plain(key) if ddp_children or private.COMPILED_CHILD in key else key for key in keys}
+        if ddp_children:
+            return {key: plain(key) for key in keys}
+        return {key: plain(key) if private.COMPILED_CHILD in key else key for key in keys}
 
     def _paths_inside_ddp(self) -> set[tuple[str, ...]]:
         """Return the path of each child named "module" that belongs to DDP or `DataParallel`.
@@ -325,12 +329,15 @@ def has_shape(value: Any) -> bool:
 
 def wrong_shapes(name: str, saved: Tensors, live: Tensors) -> list[str]:
     """Return one text that names the tensors whose shapes differ, or an empty list if there are none."""
-    wrong = [
-        f"{tree.spell((name, *keys))} has shape {tuple(saved[keys].shape)} in the checkpoint "
-        f"and {tuple(value.shape)} now"
-        for keys, value in live.items()
-        if has_shape(value) and has_shape(saved.get(keys)) and tuple(value.shape) != saved[keys].shape
-    ]
+    wrong = []
+    for keys, value in live.items():
+        if not (has_shape(value) and has_shape(saved.get(keys))):
+            continue
+        live_shape = tuple(value.shape)
+        saved_shape = tuple(saved[keys].shape)
+        if live_shape != saved_shape:
+            path = tree.spell((name, *keys))
+            wrong.append(f"{path} has shape {saved_shape} in the checkpoint and {live_shape} now")
     return [listed(wrong, 3)] if wrong else []
 
 

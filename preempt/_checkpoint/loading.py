@@ -94,10 +94,10 @@ class Load:
         if notes["partitioned"] and not partitions_still_fit:
             return _SavedObject(handler.own_partition(self._contents.merged_state(name)), notes)
         was_per_rank = name in self._own_file["objects"]
-        if was_per_rank or name in self._tracked.per_rank or name in self._tracked.extras:
+        is_per_rank = name in self._tracked.per_rank or name in self._tracked.extras
+        rank = self._source_rank
+        if was_per_rank or is_per_rank:
             rank = self._rank % self._old_size
-        else:
-            rank = self._source_rank
         return _SavedObject(self._contents.state(name, rank), self._contents.of_rank(rank)["notes"][name])
 
     # Filling the objects.
@@ -136,8 +136,11 @@ class Load:
         return 2
 
     def _load_object(self, handler: Stateful, saved: _SavedObject, uses: UseCounts, spare: int) -> None:
+        """Read one object's tensors and packed containers, and give the object its state."""
         leaves = tree.find(saved.state, lambda leaf: type(leaf) is Packed or is_any_tensor(leaf))
-        live = _live_tensors(handler) if any(map(is_any_tensor, leaves.values())) else {}
+        live: Tensors = {}
+        if any(map(is_any_tensor, leaves.values())):  # Otherwise we spare ourselves encoding the live state.
+            live = _live_tensors(handler)
         has_packed = Packed in map(type, leaves.values())
         # Our own code fills a dict. Packing its long containers again for a comparison is not worth the time.
         is_dict_with_packed = has_packed and handler.kind == "dict"
@@ -181,8 +184,10 @@ class Load:
         if target is not None and (target.shape, target.dtype) != (leaf.shape, leaf.dtype):
             target = None
         if type(leaf) is ShardedRef:
-            is_in_place = handler.fills_in_place or (target is not None and data_address(target) != 0)
-            return self._read_sharded(leaf, template, is_in_place=is_in_place)
+            if handler.fills_in_place:
+                return self._read_sharded(leaf, template, is_in_place=True)
+            has_dense_target = target is not None and data_address(target) != 0
+            return self._read_sharded(leaf, template, is_in_place=has_dense_target)
 
         # The tensor was saved whole, but it may have to be a DTensor now.
         if is_dtensor(template) and template.shape == leaf.shape:
@@ -203,8 +208,9 @@ class Load:
             target = sharded.empty_for(saved, getattr(template, "device_mesh", None))
         else:
             # A shard of a tensor subclass was also saved as it is. That keeps its class, if it still fits.
-            shard = None if self._is_resized else self._own_file.get("shards", {}).get(saved.key)
-            if shard is not None and is_dtensor(template) and sharded.shard_fits(shard, saved, template):
+            shard = self._own_file.get("shards", {}).get(saved.key)
+            has_own_shard = shard is not None and not self._is_resized
+            if has_own_shard and is_dtensor(template) and sharded.shard_fits(shard, saved, template):
                 return sharded.around(shard, template)
             if not is_in_place:
                 target = torch.empty_like(template, dtype=saved.dtype)
@@ -236,6 +242,7 @@ class Load:
         return found
 
     def _mismatches(self, handler: Stateful) -> list[str]:
+        """Return a few keys at which one object's state differs from what it was given."""
         if handler.name not in self._summaries:
             return []
         try:

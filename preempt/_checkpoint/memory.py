@@ -137,6 +137,7 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
 
 
 def _free_in_cgroup(cgroup: Path, files: _CgroupFiles) -> Iterator[int]:
+    """Yield the free bytes under each limit that this one cgroup has."""
     for limit_file in files.limits:
         # A container may not show this cgroup, and the file says "max" if there is no limit.
         with contextlib.suppress(OSError, ValueError):

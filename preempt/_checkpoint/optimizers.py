@@ -84,6 +84,7 @@ class Optimizer(Stateful):
         return notes
 
     def check(self, saved: Any, notes: dict[str, Any]) -> None:
+        """Raise unless the class, the groups and the parameters' shapes are those in the notes."""
         live = self.describe()
         if live["class"] != notes["class"]:
             raise CheckpointError(
@@ -144,8 +145,10 @@ class Optimizer(Stateful):
             return torch.device("cpu")
         # torch itself decides where a step count belongs. A class with its own `load_state_dict` decides
         # that for all of its state.
+        if keys[-1] == "step" or not self._uses_torchs_loading:
+            return None
         parameter = self.layout_template(keys, {})
-        if parameter is None or not self._uses_torchs_loading or keys[-1] == "step":
+        if parameter is None:
             return None
         device: torch.device = parameter.device
         return device
@@ -214,6 +217,7 @@ class ZeroOptimizer(Optimizer):
         return [numbers[id(parameter)] for parameter in _parameters(self._inner)]
 
     def get(self) -> Any:
+        """Return this rank's part of the state, with the parameters under their global numbers."""
         global_numbers = self._global_numbers()
         part = self._inner.state_dict()
         # A scheduler changes the outer groups, and the inner ones get those changes only at the next step.
@@ -230,6 +234,7 @@ class ZeroOptimizer(Optimizer):
         return {**whole, "state": own_states}
 
     def _load_state(self, saved: Any) -> None:
+        """Give this rank's part to the inner optimizer, and the options to both optimizers."""
         part = self._inner.state_dict()
         part["state"] = {
             local: saved["state"][number]

@@ -142,6 +142,7 @@ class Packer(SafePickler):
             raise Unpackable from error
 
     def reducer_for(self, cls: type) -> Reducer:
+        """`unpickler` has the other half of each of these cases."""
         if cls is torch.Tensor:
             return Packer._reduce_tensor
         if cls is np.ndarray:
@@ -161,6 +162,7 @@ class Packer(SafePickler):
         return Packer._reduce_other_value
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        """Store a small tensor as its number in `tensors`."""
         if tensor.is_meta or not is_dense(tensor) or tensor.nbytes >= _LARGE_TENSOR_BYTES:
             raise Unpackable
         if tensor.requires_grad and tensor.is_leaf:  # An optimizer refers to it, so it is loaded in place.
@@ -169,6 +171,7 @@ class Packer(SafePickler):
         return self._tensor_maker, (len(self.tensors) - 1,)
 
     def _reduce_array(self, array: Any) -> Any:
+        """Store a tiny array as its bytes, and a larger one as the number of its buffer."""
         layout = array.dtype, array.shape
         make = self._array_makers.get(layout)
         if make is None:  # The slower tests are needed only for the first array of each layout.
@@ -185,6 +188,7 @@ class Packer(SafePickler):
         return make, (len(self._arrays),)  # The arrays count from 1, because buffer 0 is the pickle.
 
     def _reduce_other_value(self, value: Any) -> Any:
+        """Store a value as the tag and the parts that `values.split` gives."""
         # The pickler asks twice only for a value that contains itself. We could not join that from its parts.
         if id(value) in self._split_values:
             raise Unpackable
@@ -229,7 +233,9 @@ def _has_methods_that_pickles_call(cls: type) -> bool:
 def _is_simple_dataclass(cls: Any) -> bool:
     """Return whether this is a harmless dataclass that has all of its state in its `__dict__`."""
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    if has_slots or cls.__new__ is not object.__new__ or "__dict__" not in dir(cls):
+    if has_slots or "__dict__" not in dir(cls):
+        return False
+    if cls.__new__ is not object.__new__:  # The unpickler makes the instances with `object.__new__`.
         return False
     return not _has_methods_that_pickles_call(cls) and dataclasses.is_dataclass(cls)
 

@@ -142,6 +142,7 @@ class OpenCheckpoint:
         return whole
 
     def _find(self, name: str) -> Any:
+        """Return the state of that name, from our own files or from a framework's."""
         accelerators = self.names("accelerator")
         if name in accelerators:
             return self._weights_of_framework(name, subfolders=[name])

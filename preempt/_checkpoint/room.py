@@ -92,11 +92,12 @@ def sizes(tracked: Tracked) -> Sizes:
     """
     frozen, trained = _frozen_and_trained(tracked)
     found = Sizes()
-    archive_sizes = Counter[str]()
+    archive_sizes = Counter[bool]()
     seen: set[Hashable] = set()
     for handler in tracked.items.values():
         is_in_our_files = handler.kind in ("module", "optimizer", "dict") and not handler.needs_process_group
-        archive = "this rank's" if tracked.is_saved_per_rank(handler) else "shared"
+        # An object that is saved per rank goes to the rank's own file, and any other to the shared file.
+        is_per_rank = tracked.is_saved_per_rank(handler)
         tensors = _tensors_of_state(handler) if is_in_our_files else _trained_tensors(handler)
         for tensor in tensors:
             memory = memory_identity(tensor)
@@ -111,7 +112,7 @@ def sizes(tracked: Tracked) -> Sizes:
                 continue
             changes_at_every_step = handler.kind == "optimizer" or memory in trained
             if is_in_our_files and changes_at_every_step:
-                archive_sizes[archive] += size
+                archive_sizes[is_per_rank] += size
             else:  # Such tensors may be spread over several files, but no single one is split.
                 found.largest_file = max(found.largest_file, size)
     found.largest_file = max([found.largest_file, *archive_sizes.values()])

@@ -199,6 +199,7 @@ class Save:
     # Stage 1: open.
 
     def _open(self) -> None:
+        """Agree on the staging folder, and make this rank's `Writer` for it. This is a collective."""
         opening: _Opening = self._run_together(
             "open", lambda: memory.room(measure=self.in_background), self._open_on_rank_0
         )
@@ -211,6 +212,7 @@ class Save:
             self._writer.hold_in(self._copy_buffer, self._touched_before + opening["share"])
 
     def _open_on_rank_0(self, rooms: list[memory.Room]) -> _Opening:
+        """Make the staging folder, and share out the free memory."""
         self._rooms = rooms
         self._check_owner()
         staging = folders.scratch(self._folder, "staging")
@@ -275,6 +277,7 @@ class Save:
         return errors
 
     def _report(self, capture: Capture, names: list[str]) -> _RankReport:
+        """Return this rank's report, with an estimate of the memory that a copy of its state needs."""
         if self._copy_buffer is not None:
             state_bytes = capture.size(with_shared=self._peers.rank == 0)
             # The files that the last save has linked will probably be linked again, and need no copy.
@@ -288,6 +291,7 @@ class Save:
         }
 
     def _plan_on_rank_0(self, reports: list[_RankReport]) -> _SavePlan:
+        """Check the ranks' objects and the hooks' files, and decide whether the copies fit in memory."""
         check_same_objects([report["objects"] for report in reports])
         written = Counter(name for report in reports for name in report["written"])
         present = folders.files_below(self._staging)
@@ -341,7 +345,8 @@ class Save:
 
         # Another thread would read a device's memory without waiting for this thread's stream.
         is_on_cpu = capture.is_on_cpu and all(weight.is_cpu for weight in weights.values())
-        if self._peers.rank == 0 and is_on_cpu and self._peers.any_thread:
+        can_use_a_thread = is_on_cpu and self._peers.any_thread
+        if self._peers.rank == 0 and can_use_a_thread:
             threads.start("inspect", inspect)
         else:
             inspect()
@@ -357,6 +362,7 @@ class Save:
         return differences
 
     def _differences_from_rank_0(self, capture: Capture) -> Differences:
+        """Get rank 0's hashes, and return this rank's values that have other ones. This is a collective."""
         digests = {name: Digests(state) for name, state in capture.shared.items()}
         message = None
         if self._peers.rank == 0:
@@ -386,6 +392,7 @@ class Save:
     def _commit_on_rank_0(
         self, results: list[_RankResult], info: dict[str, Any], prune: Callable[[Path, int], None]
     ) -> _CommitResult:
+        """Write the index of the shards and the manifest, rename the staging folder, and prune."""
         non_finite = next((result["non_finite"] for result in results if result["non_finite"]), None)
         if non_finite:
             info = {**info, NON_FINITE: non_finite}

@@ -85,6 +85,7 @@ class BoxFinder:
 
 
 def _ask_torch_for_boxes(tensor: Any) -> list[Box]:
+    """Return this rank's boxes of a DTensor, as `torch.distributed.checkpoint` would write them."""
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     planner = DefaultSavePlanner(flatten_state_dict=False)

@@ -53,6 +53,7 @@ class Reader:
             self._read_once(view, storage_errors.require_name(path), start)
 
     def _read_once(self, view: memoryview, path: Path, start: int) -> None:
+        """Fill `view` without another try. One read may return fewer bytes than we ask for, so we loop."""
         # We test identity, because comparing paths is slow. An equal path that is another object only costs
         # a new `open`.
         if self._file is None or self._path is not path:

@@ -216,8 +216,9 @@ def _split_mapping(mapping: Any) -> tuple[Any, ...]:
 
 def _join_mapping(parts: tuple[str, tuple[Any, ...]]) -> Any:
     """Build an instance of a subclass of dict, with the methods of its base class only."""
-    name, (items, attributes) = parts
+    name, contents = parts
     cls = find_class(name, _is_mapping)
+    items, attributes = contents
     base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
     mapping = base.__new__(cls)
     for key, value in items:

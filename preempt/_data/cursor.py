@@ -1,77 +1,96 @@
 """One loader's position, in a form that a checkpoint can hold.
 
-A `Cursor` counts the passes over a loader and the batches of the newest pass. The count alone is not enough
-to go on: the order of a pass depends on the random state in which it began, and on state that the loader's
-parts keep. So a cursor also saves those, and leaves the way back into a pass to `passes`. It notices when a
-saved position no longer fits, because the length of the loader or the number of ranks has changed.
+A pass is one iteration over a loader, which is usually one epoch. A `Cursor` counts the passes, and the
+batches of the newest pass. These counts alone are not enough to go on after a stop. The order of a pass also
+depends on the random state in which the pass began, and on state that the loader's sampler and dataset keep
+for themselves (see `owned`). So a cursor saves those too.
+
+For each pass the cursor makes a `Pass` of the class that suits the loader, and that object finds the way back
+into the middle of the pass. The cursor itself notices if a saved position no longer fits, because the length
+of the loader or the number of ranks has changed.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from preempt._base.log import log
 from preempt._base.this_rank import rank_and_size
 from preempt._checkpoint.digests import stable_digest
-from preempt._data import parts, set_epoch, stored, webdataset_stages
+from preempt._data import parts, stored
+from preempt._data.base_pass import Pass, PassContext, PassStart
 from preempt._data.counted_pass import CountedPass
 from preempt._data.loader_adapter import LoaderAdapter
+from preempt._data.loader_checks import LoaderLog, check_loader, check_order
 from preempt._data.lookahead_pass import LookaheadPass
-from preempt._data.passes import MapPass, Pass, PassContext, UnpatchedMapPass
+from preempt._data.map_pass import MapPass, UnpatchedMapPass
 from preempt._data.rng import State
 from preempt._data.source import END
 from preempt._data.stream_pass import StreamPass, find_state_holder
 from preempt._data.wrapped_pass import WrappedPass
-from preempt.errors import ConfigError, PreemptError
+from preempt.errors import PreemptError
 
-Lasting = Callable[[], Iterable[object]]
-"""Returns the objects that the script's variables held when its loops began, and still hold."""
+LastingObjects = Callable[[], Iterable[object]]
+"""A function that returns the objects that the script held when its loops began, and that it still holds.
 
+A sampler or dataset that none of these objects leads to was built for one epoch only.
+"""
 
-def check_loader(loader: object) -> None:
-    if isinstance(loader, str | bytes) or not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
-        raise ConfigError(f"cannot take batches from {loader!r:.80}. Pass a DataLoader or another iterable.")
+# A sampler that sorts by length makes a few batches more or less in each epoch. Up to this fraction, we do
+# not take such a difference for a new batch size.
+_USUAL_CHANGE_OF_LENGTH = 0.2
 
 
 class SavedPass(NamedTuple):
-    """What a cursor's state says of its newest pass. The order of the fields is stored."""
+    """What a cursor's saved state says about its newest pass. Checkpoints hold the fields in this order."""
 
     batches: int | None
+    """The length of the loader, if it has one."""
     samples: int | None
+    """The length of its dataset, if that is map-style."""
     ranks: int
     passes: int
+    """How many passes had begun."""
     position: int | None
-    """None if the pass is over."""
+    """The batches that were done in the newest pass, or None if that pass was over."""
 
     @classmethod
     def of(cls, state: State) -> SavedPass:
+        """Read these facts from the result of `Cursor.state_dict`."""
         saved = stored.decode(stored.CURSOR, state)
-        size, position = saved["size"], None if saved["open_pass"] is None else saved["position"]
+        size = saved["size"]
+        position = None if saved["open_pass"] is None else saved["position"]
         return cls(size["batches"], size["samples"], size["ranks"], saved["passes"], position)
 
 
 class Cursor:
-    """Iterates over one loader, says where it stands, and goes on from there in another process.
+    """Iterates over one loader, says where it stands, and can go on from there in another process.
 
-    It needs no `Progress`. A framework's callback uses it so:
+    It needs no `Progress`. The adapter for a framework uses it like this:
 
-        cursor = Cursor(loader, prefetched=True)  # True if the framework may fetch a batch ahead
+        cursor = Cursor(loader, prefetched=True)
         cursor.load_state_dict(saved)             # on resume, before the first pass
         batches = cursor.open(epoch)              # in the wrapper's `__iter__`; starts at `cursor.position`
         saved = cursor.state_dict(consumed=k)     # after k batches of this pass, the skipped ones included
         saved = cursor.state_dict(between=True)   # or: this pass is over, and the next `open` begins anew
         cursor.close()                            # ends the workers
 
-    `open` goes on with a pass that was loaded as unfinished (`cursor.resuming`), even if no batch of it is
-    left; otherwise it begins a new one, which draws from the global generators what the bare loader would.
-    Going on draws nothing, so the caller may restore those (`rng.restore`) before or after `open`.
+    If the loaded state is from the middle of a pass, `open` goes on with that pass, even if no batch of it is
+    left. That draws no random numbers, so the caller may call `rng.restore` before or after `open`. Otherwise
+    `open` begins a new pass, and draws from the global generators what the bare loader would draw.
 
-    With `exact=False` the loader is only iterated, and a pass is resumed by reading it again. Without
-    `lasting`, all its parts are taken to last from one epoch to the next.
+    Args:
+        loader: A `DataLoader`, or any other iterable.
+        name: The loader's name in messages.
+        prefetched: The caller may fetch a batch before it has trained on the previous one.
+        exact: If this is false, the loader is only iterated, and a pass is resumed by reading it again.
+        lasting: Tells which objects the script keeps. Without it, we assume that it keeps all of them.
+
+    Attributes:
+        position: The batches of the newest pass that were handed out or skipped.
+        passes: The passes that have begun, over all attempts.
+        is_open: Whether the newest pass has begun and has not ended yet.
     """
 
     def __init__(
@@ -81,140 +100,154 @@ class Cursor:
         name: str = "train",
         prefetched: bool = False,
         exact: bool = True,
-        lasting: Lasting | None = None,
+        lasting: LastingObjects | None = None,
     ) -> None:
         check_loader(loader)
-        self.name, self._prefetched, self._exact = name, prefetched, exact
-        self._lasting, self._may_refuse = lasting, name.startswith("train")
-        self._looks_inside = True  # Not in a run that an earlier release began, which has other seeds.
-        self._inner: Cursor | None = None  # That of a `DataLoader` inside a wrapper.
-        self.position = 0  # Batches of the newest pass that were handed out or skipped.
-        self.passes = 0  # Passes begun, over all attempts.
+        self.name = name
+        self.position = 0
+        self.passes = 0
         self.is_open = False
-        self._epoch = 0
+        self._prefetched = prefetched
+        self._exact = exact
+        self._lasting = lasting
+        self._log = LoaderLog(name)
+        self._may_refuse = name.startswith("train")
+        # Whether we look for a `DataLoader` inside a wrapper. That changes the seeds, so it is false in a
+        # run that was begun by a release which did not look.
+        self._looks_inside = True
+        self._inner: Cursor | None = None  # The cursor of such a `DataLoader`.
+
+        self._epoch = 0  # The value for `set_epoch` in the newest pass.
         self._had_workers = False  # Whether persistent workers had been started before the newest pass.
         self._pass: Pass | None = None
-        self._draw: Callable[[], Any] = _no_batch
+        self._draw: Callable[[], Any] = _no_batch  # What `draw` calls, so that it need not test anything.
         self._loaded: State | None = None  # A loaded state, until the next pass begins.
-        self._next_stream_state: Any = None
-        self._log_once = functools.partial(_log_once, name, set())
-        self._initial_digests: dict[str, int] = {}  # Of the loader's own state, in the first attempt.
-        self._carried: dict[str, int] = {}  # The digests of what a load between two epochs has replaced.
-        self._withheld_in = 0  # The epoch that followed that load.
+        self._next_stream_state: Any = None  # The state in which a stream is to begin its next pass.
+
+        # By path: a digest of each piece of the loader's own state, as it was built in the first attempt.
+        self._initial_digests: dict[str, int] = {}
+        # The same digests for those pieces that a load between two epochs has replaced with saved values.
+        self._replaced_digests: dict[str, int] = {}
+        # The paths that such a load has left as they were built, and the epoch that came next.
+        self._withheld: set[str] = set()
+        self._withheld_in_epoch = 0
         self._bind(loader)
 
+    # The loader.
+
     def rebind(self, loader: Any) -> None:
-        """Go on with a loader that was built anew."""
+        """Go on with a loader that the script has built anew."""
         self.close()
         self._bind(loader)
 
     def _bind(self, loader: Any) -> None:
         self.loader = loader
-        self._ranks = rank_and_size()[1]  # The final save may come after the process group is destroyed.
-        self._adapter = adapter = LoaderAdapter(loader, exact=self._exact, looks_inside=self._looks_inside)
-        self._owned = owned = adapter.find_owned_state()
+        # We ask now, since the final save may come after the script has destroyed the process group.
+        rank, self._ranks = rank_and_size()
+        self._adapter = LoaderAdapter(loader, exact=self._exact, looks_inside=self._looks_inside)
+        self._owned = self._adapter.find_owned_state()
         is_lasting = functools.partial(_is_lasting, self._lasting)
         self._context = PassContext(
-            self.name, adapter, owned, rank_and_size()[0], self._prefetched, self._log_once, is_lasting
+            self.name, self._adapter, self._owned, rank, self._prefetched, self._log, is_lasting
         )
-        self._bind_inner(adapter.inner)
-        # `load_state_dict` takes a value that has its initial digest for one that the script did not set.
-        # If each new loader starts with the same value, the script does set it, so we forget that digest.
-        fresh = owned.initial_digests
-        kept = {path: digest for path, digest in self._initial_digests.items() if fresh.get(path) != digest}
-        self._initial_digests = kept if self.passes else fresh
-        self._pass = self._loaded = None
-        self._withheld: set[str] = set()  # What a load between two epochs has left as it was built.
+        self._bind_inner(self._adapter.inner)
+
+        new_digests = self._owned.initial_digests
+        if self.passes == 0:
+            self._initial_digests = new_digests
+        else:
+            # `load_state_dict` assumes that the script has not set a value which has its initial digest. But
+            # if each new loader starts with that same value, the script does set it. So we forget the digest.
+            self._initial_digests = {
+                path: digest
+                for path, digest in self._initial_digests.items()
+                if new_digests.get(path) != digest
+            }
+        self._pass = None
+        self._loaded = None
+        self._withheld = set()
         self._is_checked = False
 
-    def _check(self) -> None:
-        """Before a loader's first pass: refuse, or else name, what will keep it from resuming exactly."""
-        adapter, self._is_checked = self._adapter, True
-        if not adapter.is_in_order and adapter.patched:
-            self._log_once(logging.INFO, "in_order=False is ignored, since that order could not be resumed")
-        elif not adapter.is_in_order:
-            self._warn_on_rank_0(
-                "with in_order=False its order depends on timing, so a resumed run may repeat or miss a few "
-                "batches. Set in_order=True."
-            )
-        if type(self.loader) in (list, tuple, range):
-            return
-        unseeded = webdataset_stages.find_unseeded(adapter.stream)
-        if unseeded and self._may_refuse and self._exact and not self.passes:
-            raise ConfigError(f"loader {self.name!r}: {unseeded} To accept that instead, set exact=False.")
-        if unseeded:
-            self._warn_on_rank_0(unseeded)
-        if webdataset_stages.may_shuffle_uncounted(adapter.stream):
-            self._warn_on_rank_0(
-                "its WebDataset may repeat inside persistent workers, where nobody counts the shuffles, so "
-                "a run that is resumed after its first epoch is not bit-exact. Call with_epoch() on the "
-                "WebLoader, or set persistent_workers=False."
-            )
-
-    def allow_refusals(self, allowed: bool) -> None:
-        """Only a loader that trains is refused, and only in a new run."""
-        self._may_refuse = allowed
-
     def _bind_inner(self, inner: LoaderAdapter | None) -> None:
+        """Give the `DataLoader` inside a wrapper a cursor of its own."""
         if inner is None:
             self._inner = None
         elif self._inner is None:
-            # A wrapper may read ahead, so each batch is seeded by its position. A stream cannot be.
-            self._inner = Cursor(
-                inner.loader, name=self.name, prefetched=not inner.streams, lasting=self._lasting
-            )
+            # A wrapper may read ahead, so each batch is seeded by its position. A stream's batches cannot be.
+            prefetched = not inner.is_stream
+            self._inner = Cursor(inner.loader, name=self.name, prefetched=prefetched, lasting=self._lasting)
         elif self._inner.loader is not inner.loader:
             self._inner.rebind(inner.loader)
 
-    def _warn_on_rank_0(self, text: str) -> None:
-        if not rank_and_size()[0]:  # The ranks have loaders of one kind.
-            self._log_once(logging.WARNING, text)
+    def allow_refusals(self, allowed: bool) -> None:
+        """Say whether a loader that cannot be exact may be refused. That is only for training a new run."""
+        self._may_refuse = allowed
 
     def check_rebuilt(self, loader: Any) -> None:
-        """Before `rebind`, for a script that resumes between two epochs with the next epoch's loader.
+        """Warn if building the loader anew keeps a stop between two epochs from being exact.
 
-        We then give the new loader the old one's state, since we cannot tell that it is another.
+        Call this before `rebind`. A script that resumes between two epochs shows us only the next epoch's
+        loader. We cannot tell that it is another one, so we give it the state of the old one.
         """
         if self._pass is None:
             return
+        old = self._adapter
         new = LoaderAdapter(loader, exact=False)
-        if self._adapter.persistent and new.persistent and new.core is not self._adapter.core:
-            self._warn_on_rank_0(
+        if old.has_persistent_workers and new.has_persistent_workers and new.dataloader is not old.dataloader:
+            self._log.warning_on_rank_0(
                 "it is built anew and has persistent workers, so a run that stops between two epochs is not "
                 "bit-exact. Build it once, or set persistent_workers=False."
             )
-        carried, self._carried = self._carried, {}
-        if carried and carried.items() & new.find_owned_state().initial_digests.items():
-            self._warn_on_rank_0(
+        replaced = self._replaced_digests
+        self._replaced_digests = {}
+        # If the new loader starts with a value that our load has replaced, every epoch should start with it.
+        if replaced and replaced.items() & new.find_owned_state().initial_digests.items():
+            self._log.warning_on_rank_0(
                 "it is built anew for each epoch, but the first epoch after the stop took over the state of "
                 "the one before, so the run is not bit-exact. Build it once."
             )
 
     def length(self) -> int | None:
+        """Return the number of batches in a pass, or None if the loader has no length."""
         return self._adapter.length()
 
     def __len__(self) -> int:
         return len(self.loader)
 
+    def _size(self) -> State:
+        """Return the numbers that must stay the same for a saved position to fit."""
+        adapter = self._adapter
+        has_samples = not adapter.is_stream and hasattr(adapter.dataset, "__len__")
+        samples = len(adapter.dataset) if has_samples else None
+        return {
+            "batches": adapter.length(),
+            "samples": samples,
+            "ranks": self._ranks,
+            "workers": adapter.workers,
+        }
+
     def was_resized_since(self, saved: SavedPass) -> bool:
-        """Whether it has another length, and not only because the script gives each epoch its own."""
+        """Return whether the loader has another length now, and not only because each epoch has its own."""
         size = self._size()
         if not saved.batches or not size["batches"] or saved.batches == size["batches"]:
             return False
-        if saved.ranks != size["ranks"] or saved.position is not None:
+        is_same_pass = saved.position is not None
+        if is_same_pass or saved.ranks != size["ranks"]:
             return True
-        # A sampler that sorts by length makes a few batches more or less in each epoch.
-        differs_much = abs(size["batches"] - saved.batches) > 0.2 * saved.batches
-        return differs_much and saved.samples == size["samples"] and _is_lasting(self._lasting, self.loader)
+        differs_much = abs(size["batches"] - saved.batches) > _USUAL_CHANGE_OF_LENGTH * saved.batches
+        has_same_data = saved.samples == size["samples"]
+        return differs_much and has_same_data and _is_lasting(self._lasting, self.loader)
 
     @property
     def can_skip(self) -> bool:
-        """Whether a pass can be resumed at any batch without loading the earlier ones."""
+        """Whether the newest pass can be resumed at any batch, without loading the earlier ones."""
         return isinstance(self._pass, MapPass)
 
     def undoer(self) -> Callable[[], None]:
-        """A function that puts the global generators and the loader's own state back to what they are now."""
+        """Return a function that resets the global generators and the loader's own state to their present."""
         return functools.partial(self._owned.rewind, self._owned.snapshot())
+
+    # Passes.
 
     @property
     def resuming(self) -> bool:
@@ -222,7 +255,7 @@ class Cursor:
         return self._loaded is not None and self._loaded["open_pass"] is not None
 
     def open(self, epoch: int | None = None) -> Iterator[Any]:
-        """Begin or go on with a pass.
+        """Begin a pass or go on with the loaded one, and return an iterator over its batches.
 
         `epoch` goes to `set_epoch`, unless the script calls that itself. By default it counts the passes.
         """
@@ -230,66 +263,86 @@ class Cursor:
         return self._batches(self._pass)
 
     def _batches(self, current: Pass | None) -> Iterator[Any]:
+        """Yield the batches of the `current` pass, until that ends or another pass begins."""
         while self._pass is current and (batch := self.draw()) is not END:
             yield batch
 
     def begin(self, epoch: int | None = None) -> None:
-        """`open`, for a caller that takes the batches from `draw`."""
+        """Do what `open` does, for a caller that takes the batches from `draw`."""
         self.end()
         if not self._is_checked:
-            self._check()
-        saved, self._loaded = self._loaded and self._loaded["open_pass"], None
-        if saved is None:
+            self._is_checked = True
+            may_refuse = self._may_refuse and self._exact and self.passes == 0
+            check_order(self._adapter, self._log, may_refuse=may_refuse)
+
+        saved_pass = None if self._loaded is None else self._loaded["open_pass"]
+        self._loaded = None
+        if saved_pass is None:
             self._epoch = self.passes if epoch is None else epoch
             self.passes += 1
             self.position = 0
-        if self._withheld and self._pass is not None and self._epoch > self._withheld_in:
-            self._initial_digests |= {path: self._owned.initial_digests[path] for path in self._withheld}
-            self._warn_on_rank_0(
-                f"{min(self._withheld).replace(':', '.')} started over after the stop, since the data seemed "
-                "to be built anew for each epoch, so the run is not bit-exact. Build it above the epochs "
-                "loop, with no unused copy."
-            )
+        self._warn_if_withheld_wrongly()
         self._had_workers = self._adapter.worker_start_state is not None
         with self._adapter.epochs.while_loading():
-            self._pass = self._make_pass(saved)
-        self._next_stream_state, self.is_open, self._draw = None, True, self._draw_first
+            self._pass = self._make_pass(saved_pass)
+        self._next_stream_state = None
+        self.is_open = True
+        self._draw = self._draw_first
 
-    def _make_pass(self, saved: State | None) -> Pass:
-        adapter = self._adapter
-        previous = None if self._pass is None else self._pass.state_for_replay()
-        adapter.begin_pass(self.passes, self._epoch)
-        if adapter.epochs.is_left_to_script:
-            self._log_once(logging.INFO, "the script sets its epoch, so the guard does not call set_epoch")
-        if adapter.persistent and adapter.patched:
-            self._restart_workers_if_outdated()
-        common = self._context, self.passes, self.position, saved
-        if self._inner is not None:
-            return WrappedPass(*common, self._inner, self._next_stream_state, self._pass)
-        if adapter.counted is not None:
-            return CountedPass(*common, self._next_stream_state)
-        if adapter.looks_ahead and find_state_holder(adapter) is not None:
-            return LookaheadPass(*common, self._next_stream_state, previous)
-        if adapter.streams or adapter.custom or not adapter.transparent:
-            return StreamPass(*common, self._next_stream_state, previous)
-        return MapPass(*common) if adapter.patched else UnpatchedMapPass(*common)
-
-    def _restart_workers_if_outdated(self) -> None:
-        """Let the workers see a change that the script has made, since those of a resumed run will see it."""
-        changed = self._adapter.find_changed_field()
-        if changed is None or self._pass is None or self._adapter.iterator is None:
+    def _warn_if_withheld_wrongly(self) -> None:
+        """Warn if data that seemed to be built for one epoch is used in a further one. See `_withhold`."""
+        is_used_again = self._pass is not None and self._epoch > self._withheld_in_epoch
+        if not (self._withheld and is_used_again):
             return
-        self._log_once(logging.INFO, f"{changed} has changed, so its persistent workers are started again")
-        self._next_stream_state = self._pass.next_stream_state()
-        self._adapter.close()
-        # They start from what a checkpoint would hold, which leaves out the counters that the script sets.
-        start = self._adapter.worker_start_state
-        self._adapter.load_worker_start_state(
-            start and {**start, "owned": self._owned.prune([start["owned"]])[0]}
+        self._initial_digests |= {path: self._owned.initial_digests[path] for path in self._withheld}
+        self._log.warning_on_rank_0(
+            f"{parts.readable(min(self._withheld))} started over after the stop, since the data seemed to be "
+            "built anew for each epoch, so the run is not bit-exact. Build it above the epochs loop, with no "
+            "unused copy."
         )
 
+    def _make_pass(self, saved_pass: State | None) -> Pass:
+        """Set the loader's epoch, and make a pass of the class that suits the loader."""
+        adapter = self._adapter
+        replay_state = None if self._pass is None else self._pass.state_for_replay()
+        adapter.begin_pass(self.passes, self._epoch)
+        if adapter.epochs.is_left_to_script:
+            self._log.info("the script sets its epoch, so the guard does not call set_epoch")
+        if adapter.has_persistent_workers and adapter.is_patched:
+            self._restart_workers_if_outdated()
+
+        context = self._context
+        start = PassStart(self.passes, self.position, saved_pass)
+        if self._inner is not None:
+            return WrappedPass(context, start, self._inner, self._next_stream_state, self._pass)
+        if adapter.counted is not None:
+            return CountedPass(context, start, self._next_stream_state)
+        if adapter.looks_ahead and find_state_holder(adapter) is not None:
+            return LookaheadPass(context, start, self._next_stream_state, replay_state)
+        if adapter.is_stream or adapter.has_own_iter or not adapter.passes_each_batch_on:
+            return StreamPass(context, start, self._next_stream_state, replay_state)
+        if adapter.is_patched:
+            return MapPass(context, start)
+        return UnpatchedMapPass(context, start)
+
+    def _restart_workers_if_outdated(self) -> None:
+        """End the persistent workers if the script has changed an attribute of the dataset.
+
+        They keep their copy of the dataset, so they would not see the change. But the new workers of a
+        resumed run would see it, and the two runs would differ.
+        """
+        adapter = self._adapter
+        changed = adapter.find_changed_field()
+        if changed is None or self._pass is None or adapter.iterator is None:
+            return
+        self._log.info(f"{changed} has changed, so its persistent workers are started again")
+        self._next_stream_state = self._pass.next_stream_state()
+        adapter.close()
+        # They start from what a checkpoint would hold, which leaves out the counters that the script sets.
+        adapter.load_worker_start_state(self._worker_start_state_to_save())
+
     def draw(self) -> Any:
-        """The next batch, or `END`."""
+        """Return the next batch, or `END`. This runs for every batch."""
         batch = self._draw()
         if batch is END:
             self.end()
@@ -298,87 +351,118 @@ class Cursor:
         return batch
 
     def _draw_first(self) -> Any:
-        """A loader whose `__iter__` is a generator begins its pass only now."""
+        """Draw the first batch. A loader whose `__iter__` is a generator begins its pass only now."""
         assert self._pass is not None
         self._draw = self._pass.draw
         with self._adapter.epochs.while_loading():
             return self._draw()
 
     def end(self) -> None:
-        """Give up the rest of the pass."""
+        """Give up the rest of the pass. Persistent workers live on."""
         if self.is_open and self._pass is not None:
-            self.is_open, self._draw = False, _no_batch
-            self._pass.watch_counters()
+            self.is_open = False
+            self._draw = _no_batch
+            self._pass.note_changed_counters()
             self._pass.end()
 
     def close(self) -> None:
+        """Give up the rest of the pass, and end all workers."""
         self.end()
         self._adapter.close()
         if self._inner is not None:
             self._inner.close()
 
-    def state_dict(self, consumed: int | None = None, *, between: bool = False) -> State:
-        """A snapshot of the newest pass after `consumed` batches; by default, of where the cursor stands."""
-        return stored.encode(stored.CURSOR, self._state(consumed, between))
+    # Saving.
 
-    def _state(self, consumed: int | None, between: bool) -> State:
-        owned = self._owned
+    def state_dict(self, consumed: int | None = None, *, between: bool = False) -> State:
+        """Return the state from which `load_state_dict` goes on.
+
+        Args:
+            consumed: The batches of the newest pass that count as done. By default all that were handed out.
+            between: The newest pass counts as over, so the next `open` will begin a new one.
+        """
+        return stored.encode(stored.CURSOR, self._state(consumed, between=between))
+
+    def _state(self, consumed: int | None, *, between: bool) -> State:
+        """Return the state under the names on the left side of `stored.CURSOR`."""
         if self._loaded is not None:
-            if self.resuming and not between:
-                return self._loaded
-            current = {
-                "owned": owned.prune([owned.capture()])[0],
-                "set_epoch_calls": self._adapter.epochs.capture(),
-            }
-            return {**self._loaded, **current, "open_pass": None}
+            return self._state_before_first_pass(self._loaded, between=between)
         position = self.position if consumed is None else consumed
         if not 0 <= position <= self.position:
             raise PreemptError(f"loader {self.name!r} gave {self.position} batches, not consumed={consumed}")
-        open_pass, next_stream_state = None, None
-        if self._pass is not None and self.is_open:
-            self._pass.watch_counters()
-        if self._pass is not None and not between and (self.is_open or consumed is not None):
-            open_pass = dict(self._pass.state_dict(position))
-        elif self._pass is not None:
-            next_stream_state = self._pass.next_stream_state()
-        # A pass that started the persistent workers starts them again when it is resumed.
-        start = self._adapter.worker_start_state if open_pass is None or self._had_workers else None
-        snapshots = {key: at for key in ("at_iter", "at_first_item") if (at := (open_pass or {}).get(key))}
-        now, *pruned = owned.prune([owned.capture(), *(at["owned"] for at in snapshots.values())])
-        for (key, at), part in zip(snapshots.items(), pruned, strict=True):
-            open_pass = {**(open_pass or {}), key: {**at, "owned": part}}
-        digests = dict(self._initial_digests)
-        if between and self._lasting and _is_of_one_epoch({"passes": self.passes, "epoch": self._epoch}):
-            for path in owned.built_for_one_epoch(self._lasting()):  # As in `_bind`.
-                digests.pop(path, None)
+
+        open_pass = None
+        next_stream_state = None
+        if self._pass is not None:
+            if self.is_open:
+                self._pass.note_changed_counters()
+            is_mid_pass = not between and (self.is_open or consumed is not None)
+            if is_mid_pass:
+                open_pass = dict(self._pass.state_dict(position))
+            else:
+                next_stream_state = self._pass.next_stream_state()
+        owned_now = self._capture_and_prune(open_pass or {})
+        # A pass that has started the persistent workers starts them again when it is resumed.
+        restarts_workers = open_pass is not None and not self._had_workers
         return {
             "passes": self.passes,
             "epoch": self._epoch,
             "position": position,
             "size": self._size(),
             "open_pass": open_pass,
-            "owned": now,
-            "initial_digests": digests,
-            "worker_start_state": start and {**start, "owned": owned.prune([start["owned"]])[0]},
+            "owned": owned_now,
+            "initial_digests": self._initial_digests_to_save(between=between),
+            "worker_start_state": None if restarts_workers else self._worker_start_state_to_save(),
             "next_stream_state": next_stream_state,
             "set_epoch_calls": self._adapter.epochs.capture(),
             "looks_inside": self._looks_inside,
         }
 
+    def _state_before_first_pass(self, loaded: State, *, between: bool) -> State:
+        """Return the state of a cursor that has been loaded, and has not begun a pass since."""
+        if self.resuming and not between:
+            return loaded
+        return {
+            **loaded,
+            "owned": self._capture_and_prune({}),
+            "set_epoch_calls": self._adapter.epochs.capture(),
+            "open_pass": None,
+        }
+
+    def _capture_and_prune(self, open_pass: State) -> State:
+        """Return the loader's present own state, and prune the snapshots in `open_pass` together with it.
+
+        A value may be left out only if it is unchanged in all of them, so they cannot be pruned one by one.
+        """
+        keys = [key for key in ("at_iter", "at_first_item") if open_pass.get(key)]
+        earlier_states = [open_pass[key]["owned"] for key in keys]
+        now, *pruned_states = self._owned.prune([self._owned.capture(), *earlier_states])
+        for key, pruned in zip(keys, pruned_states, strict=True):
+            open_pass[key] = {**open_pass[key], "owned": pruned}
+        return now
+
+    def _worker_start_state_to_save(self) -> State | None:
+        start = self._adapter.worker_start_state
+        return None if start is None else self._owned.prune_snapshot(start)
+
+    def _initial_digests_to_save(self, *, between: bool) -> dict[str, int]:
+        digests = dict(self._initial_digests)
+        if between and self._lasting is not None and self._has_seen_only_one_epoch():
+            # The next epoch will build these parts anew, so we forget their digests, as `_bind` would then.
+            for path in self._owned.built_for_one_epoch(self._lasting()):
+                digests.pop(path, None)
+        return digests
+
+    def _has_seen_only_one_epoch(self) -> bool:
+        """Return whether it is too early to have seen if the script builds its data anew for each epoch."""
+        return self.passes == 1 or self._epoch == 0
+
+    # Loading.
+
     def seek(self, epoch: int, position: int) -> None:
-        """Have the next `open` go on at a place that a framework has worked out, with no snapshot of it."""
+        """Have the next `open` go on at a place that a framework has worked out, and that has no snapshot."""
         place = {"epoch": epoch, "passes": epoch + 1, "position": position, "open_pass": {}}
         self.load_state_dict(stored.encode(stored.CURSOR, self._state(None, between=True) | place))
-
-    def _size(self) -> State:
-        adapter = self._adapter
-        samples = None if adapter.streams or not hasattr(adapter.dataset, "__len__") else len(adapter.dataset)
-        return {
-            "batches": adapter.length(),
-            "samples": samples,
-            "ranks": self._ranks,
-            "workers": adapter.workers,
-        }
 
     def load_state_dict(
         self,
@@ -388,146 +472,115 @@ class Cursor:
         in_place: bool = True,
         back_since: int = 0,
     ) -> None:
-        """Take over a snapshot.
+        """Take over a saved state. The next `open` goes on from it.
 
         Args:
-            resized: The snapshot is rank 0's, from a job with another number of ranks.
-            in_place: The script has only come back to where it stopped. If it has gone on instead, a
-                generator that it has seeded anew for the next epoch keeps that seed.
-            back_since: When it came back, on the clock of `set_epoch`. Its later calls are for the next pass.
+            state: A result of `state_dict`.
+            resized: The state is rank 0's, from a job with another number of ranks.
+            in_place: The script has just come back to where it stopped, so it gets all the saved values. If
+                this is false, the script has gone on into the next epoch, and what it has set for that
+                epoch stays. For example, it may have seeded a generator anew.
+            back_since: When the script came back, on the clock of `set_epoch`. The calls that it has made
+                since are for the next pass.
         """
         self.close()
         saved = stored.decode(stored.CURSOR, state)
         self._looks_inside = saved.get("looks_inside", False)
         if self._inner is not None and not self._looks_inside:
             self._bind(self.loader)
-        owned = self._owned
-        self.passes, self._epoch, self.position = saved["passes"], saved["epoch"], saved["position"]
-        old, new, open_pass = saved["size"], self._size(), saved["open_pass"]
-        resized = resized or saved.get("resized", False)
-        if resized or (old["batches"], old["samples"]) != (new["batches"], new["samples"]):
-            if open_pass is not None:
-                open_pass = {}
-                self.position = _same_fraction(self.position, old, new)
-                if not resized:
-                    self._log_once(
-                        logging.WARNING,
-                        f"its length changed from {_text(old)} to {_text(new)}, so the epoch goes on from "
-                        f"the same fraction (batch {self.position}), and the run is no longer bit-exact",
-                    )
-            saved |= {"owned": {}, "initial_digests": owned.initial_digests}
-            saved |= {"worker_start_state": None, "next_stream_state": None}
-        elif self._adapter.streams and old["workers"] != new["workers"]:
-            self._log_once(
-                logging.WARNING,
-                f"num_workers changed from {old['workers']} to {new['workers']}, which changes a stream's "
-                "order, so samples may repeat or be missed in this epoch, and the run is no longer bit-exact",
-            )
-            saved["next_stream_state"], open_pass = None, open_pass and {}
-        self._initial_digests = first = saved["initial_digests"]
-        untouched = owned.untouched(first)
-        force = in_place or open_pass is not None
-        if self._lasting and not force and _is_of_one_epoch(saved):
-            # One epoch does not show whether the script builds its data anew for each.
-            rebuilt = owned.built_for_one_epoch(self._lasting()) & untouched
-            rebuilt |= owned.initial_digests.keys() - first.keys()
-            self._withheld = rebuilt & saved["owned"].keys()
-            self._withheld_in = self._epoch + 1
-            untouched -= self._withheld
-            self._initial_digests = {path: first[path] for path in first.keys() - self._withheld}
-        taken = {path: value for path, value in saved["owned"].items() if force or path in untouched}
+        self.passes = saved["passes"]
+        self._epoch = saved["epoch"]
+        self.position = saved["position"]
+        size = self._size()
+        self._drop_what_does_not_fit(saved, size, resized=resized or saved.get("resized", False))
+
+        is_mid_pass = saved["open_pass"] is not None
+        takes_everything = in_place or is_mid_pass
+        owned_values = self._choose_owned_values(saved, takes_everything=takes_everything)
         epochs = self._adapter.epochs
-        if open_pass is not None and "set_epoch_calls" not in saved:
-            epochs.forget_presets()  # The release that began this pass set every part's epoch itself.
-        epochs.load(saved.get("set_epoch_calls", {}), None if force else back_since)
-        before = stable_digest(owned.capture())
-        owned.load(taken)
-        if stable_digest(owned.capture()) != before:
-            epochs.repeat_new_calls()
-        changed = (path for path, value in taken.items() if stable_digest(value) != first.get(path))
-        self._carried = {} if force else {path: first[path] for path in changed}
+        if is_mid_pass and "set_epoch_calls" not in saved:
+            epochs.forget_presets()  # The release that began this pass set the epoch of every part itself.
+        epochs.load(saved.get("set_epoch_calls", {}), None if takes_everything else back_since)
+        self._load_owned_values(owned_values)
         self._adapter.load_worker_start_state(saved["worker_start_state"])
         self._next_stream_state = saved["next_stream_state"]
-        self._loaded = saved | {
-            "open_pass": open_pass,
-            "position": self.position,
-            "size": new,
-            "resized": False,
-        }
+        self._loaded = saved | {"position": self.position, "size": size, "resized": False}
+
+    def _drop_what_does_not_fit(self, saved: State, size: State, *, resized: bool) -> None:
+        """Change `saved` in place if the loader now has another `size`, and move the position to match.
+
+        An `open_pass` that is an empty dict means that the pass goes on at its position with no snapshot.
+        """
+        old_size = saved["size"]
+        is_mid_pass = saved["open_pass"] is not None
+        has_other_length = old_size["batches"] != size["batches"] or old_size["samples"] != size["samples"]
+        if resized or has_other_length:
+            saved["owned"] = {}
+            saved["initial_digests"] = self._owned.initial_digests
+            saved["worker_start_state"] = None
+            if is_mid_pass:
+                self.position = _same_fraction(self.position, old_size, size)
+            if is_mid_pass and not resized:  # A new number of ranks has its own warning.
+                self._log.warning(
+                    f"its length changed from {_describe_size(old_size)} to {_describe_size(size)}, so the "
+                    f"epoch goes on from the same fraction (batch {self.position}), and the run is no longer "
+                    "bit-exact"
+                )
+        elif self._adapter.is_stream and old_size["workers"] != size["workers"]:
+            self._log.warning(
+                f"num_workers changed from {old_size['workers']} to {size['workers']}, which changes a "
+                "stream's order, so samples may repeat or be missed in this epoch, and the run is no longer "
+                "bit-exact"
+            )
+        else:
+            return
+        saved["next_stream_state"] = None
+        if is_mid_pass:
+            saved["open_pass"] = {}
+
+    def _choose_owned_values(self, saved: State, *, takes_everything: bool) -> State:
+        """Return those saved values of the loader's own state that are to replace the present ones."""
+        first_digests = saved["initial_digests"]
+        self._initial_digests = first_digests
+        self._replaced_digests = {}
+        if takes_everything:
+            return dict(saved["owned"])
+
+        # The script has gone on into the next epoch. A value that differs from the one which the first
+        # attempt began with was set for this epoch, so it stays.
+        untouched = self._owned.untouched(first_digests)
+        if self._lasting is not None and self._has_seen_only_one_epoch():
+            untouched -= self._withhold(saved, untouched, self._lasting())
+        values = {path: value for path, value in saved["owned"].items() if path in untouched}
+        for path, value in values.items():
+            if stable_digest(value) != first_digests[path]:
+                self._replaced_digests[path] = first_digests[path]
+        return values
+
+    def _withhold(self, saved: State, untouched: set[str], lasting: Iterable[object]) -> set[str]:
+        """Return the paths that keep their values because their parts seem to be built for each epoch.
+
+        One epoch does not show whether the script builds its data anew for each. So we judge by whether the
+        script held these parts when its loops began. `_warn_if_withheld_wrongly` checks that guess later.
+        """
+        first_digests = saved["initial_digests"]
+        rebuilt = self._owned.built_for_one_epoch(lasting) & untouched
+        rebuilt |= self._owned.initial_digests.keys() - first_digests.keys()
+        self._withheld = rebuilt.intersection(saved["owned"])
+        self._withheld_in_epoch = self._epoch + 1
+        self._initial_digests = {path: first_digests[path] for path in first_digests.keys() - self._withheld}
+        return self._withheld
+
+    def _load_owned_values(self, values: State) -> None:
+        before = stable_digest(self._owned.capture())
+        self._owned.load(values)
+        if stable_digest(self._owned.capture()) != before:
+            # The saved values may have overwritten what the script's new calls of `set_epoch` have set.
+            self._adapter.epochs.repeat_new_calls()
 
 
-class Cursors:
-    """The cursors of one guard by name, and the saved states of loaders that the script has yet to use."""
-
-    def __init__(self, *, exact: bool, lasting: Lasting | None) -> None:
-        self._exact, self._lasting = exact, lasting
-        self._cursors: dict[str, Cursor] = {}
-        self._saved: dict[str, State] = {}
-        self._back_since = 0
-        self._undo = contextlib.ExitStack()
-        self._undo.enter_context(set_epoch.watching())
-
-    def __getitem__(self, name: str) -> Cursor:
-        return self._cursors[name]
-
-    def bind(self, name: str, loader: Any) -> Cursor:
-        """The cursor of this name, over `loader`."""
-        if name not in self._cursors:
-            self._cursors[name] = Cursor(loader, name=name, exact=self._exact, lasting=self._lasting)
-            self[name].allow_refusals(name not in self._saved)
-        elif self[name].loader is not loader:
-            self[name].check_rebuilt(loader)
-            self[name].rebind(loader)
-        return self[name]
-
-    def restore(self, name: str, loader: Any, *, in_place: bool) -> Cursor:
-        """`bind`, and load the saved state if the cursor has not had it yet."""
-        cursor = self.bind(name, loader)
-        if name in self._saved:
-            cursor.load_state_dict(self._saved.pop(name), in_place=in_place, back_since=self._back_since)
-        return cursor
-
-    def begin_loops(self) -> None:
-        """The script starts its first loop. It may have defined or imported samplers inside the guard."""
-        set_epoch.watch_from_now()
-
-    def resume_between_epochs(self) -> None:
-        """The script is back between two epochs. Its calls of `set_epoch` from now on are for the next."""
-        self._back_since = set_epoch.watch_from_now()
-
-    def keep_for_later(self, name: str) -> None:
-        """Have the next `restore` bring the cursor back to where it is now."""
-        self._saved[name] = self[name].state_dict()
-
-    def saved_mid_pass(self, name: str) -> bool:
-        return (
-            name in self._saved and stored.decode(stored.CURSOR, self._saved[name])["open_pass"] is not None
-        )
-
-    def state_dict(self, between: Collection[str]) -> dict[str, State]:
-        """The loaders in `between` are saved as between two passes."""
-        states = {name: cursor.state_dict(between=name in between) for name, cursor in self._cursors.items()}
-        return states | self._saved
-
-    def load_state_dict(self, states: dict[str, State]) -> None:
-        self._saved = dict(states)
-        self._back_since = set_epoch.watch_from_now()
-
-    @staticmethod
-    def resized(states: dict[str, State]) -> dict[str, State]:
-        """`states`, marked as coming from a job with another number of ranks."""
-        return {
-            name: state | stored.encode(stored.CURSOR, {"resized": True}) for name, state in states.items()
-        }
-
-    def close(self) -> None:
-        # Let go of the loaders too. Torch takes 5 s to end persistent workers from the garbage collector.
-        with self._undo as undo:
-            while self._cursors:
-                undo.callback(self._cursors.popitem()[1].close)
-
-
-def _is_lasting(lasting: Lasting | None, value: object) -> bool:
+def _is_lasting(lasting: LastingObjects | None, value: object) -> bool:
+    """Return whether the script keeps `value` from one epoch to the next."""
     return lasting is None or id(value) in parts.reachable_from(lasting())
 
 
@@ -535,23 +588,17 @@ def _no_batch() -> Any:
     return END
 
 
-def _is_of_one_epoch(state: State) -> bool:
-    return bool(state["passes"] == 1 or state["epoch"] == 0)
+def _same_fraction(position: int, old_size: State, new_size: State) -> int:
+    """Return the position at which a pass of the new size is as far along as the old pass was."""
+    old_batches = old_size["batches"]
+    new_batches = new_size["batches"]
+    if old_batches and new_batches is not None:
+        return int(min(position * new_batches // old_batches, new_batches))
+    # A stream has no length. We assume that the ranks share it out, and that the batch size is the same.
+    return int(position * old_size["ranks"] // new_size["ranks"])
 
 
-def _log_once(name: str, logged: set[str], level: int, text: str) -> None:
-    if text not in logged and (level > logging.INFO or not rank_and_size()[0]):
-        logged.add(text)
-        log.log(level, "loader %r: %s", name, text)
-
-
-def _same_fraction(position: int, old: State, new: State) -> int:
-    if old["batches"] and new["batches"] is not None:
-        return int(min(position * new["batches"] // old["batches"], new["batches"]))
-    return int(position * old["ranks"] // new["ranks"])
-
-
-def _text(size: State) -> str:
-    return f"{size['batches']} batches" + (
-        "" if size["samples"] is None else f" of {size['samples']} samples"
-    )
+def _describe_size(size: State) -> str:
+    if size["samples"] is None:
+        return f"{size['batches']} batches"
+    return f"{size['batches']} batches of {size['samples']} samples"

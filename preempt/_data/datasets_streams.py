@@ -1,12 +1,14 @@
 """The streams of Hugging Face `datasets`, whose `state_dict` is not always enough to go on from.
 
-A stream is a chain of stages, and its state is their positions. A shuffle stage leaves its buffer out, so
-loading that state skips every sample that was in the buffer. `is_whole` tells such a state from one that can
-be trusted, wherever in a loader's state it lies. A pass that has no whole state is replayed.
+Such a stream is a series of stages, and its state holds their positions. A shuffle stage leaves its buffer
+out of the state, so loading that state skips every sample that was in the buffer. We call a stream with such
+a stage "lossy". `is_complete` tells whether a loader's state can be trusted, wherever in it the stream's
+state lies. A pass that has no complete state is replayed.
 
-Even a whole state needs care, since a stream looks at it only as it begins to iterate. See `FollowedStream`.
+Even a complete state needs care, since a stream looks at it only when it begins to iterate. `PatchedStream`
+deals with that.
 
-All private names that we use of `datasets` are here. Nothing here imports it.
+All the private names of `datasets` that we use are in this module, which never imports that package.
 """
 
 from __future__ import annotations
@@ -22,155 +24,208 @@ from torch.utils.data import get_worker_info
 from preempt._base import private_names
 from preempt._data import parts
 
-_STAGES, _START, _PREPARE = "_ex_iterable", "_starting_state_dict", "_prepare_ex_iterable_for_iteration"
-MODULE = "datasets.iterable_dataset"  # Not just the package, since many projects have one of that name.
-_ITERATOR = re.compile(r"(^|_)(it|iter|iterator)$")
-_POSITION = "examples_iterable"
-_SIGNS_OF_A_STATE = (_POSITION, "shard_example_idx")
-# A stage that is not listed counts as lossy, so that a new one costs time and never samples.
-_WHOLE_STAGES = {
-    f"{kind}Iterable"
-    for kind in (
-        *("Examples", "ArrowExamples", "RebatchedArrowExamples", "FormattedExamples", "SelectColumns"),
-        *("MappedExamples", "FilteredExamples", "SkipExamples", "TakeExamples", "StepExamples"),
-        *("RepeatExamples", "CyclingMultiSourcesExamples", "RandomlyCyclingMultiSourcesExamples"),
-        *("VerticallyConcatenatedMultiSourcesExamples", "HorizontallyConcatenatedMultiSourcesExamples"),
-    )
+MODULE = "datasets.iterable_dataset"  # The package's name is not enough, since many projects have one too.
+
+# The private attributes of a stream.
+_LAST_STAGE = "_ex_iterable"
+_LOADED_STATE = "_starting_state_dict"
+_PREPARE = "_prepare_ex_iterable_for_iteration"  # The method that applies the loaded state as a pass begins.
+
+_POSITION = "examples_iterable"  # The key of the stages' positions in a stream's state.
+_KEYS_OF_A_STREAMS_STATE = (_POSITION, "shard_example_idx")
+_NAME_OF_AN_ITERATOR = re.compile(r"(^|_)(it|iter|iterator)$")
+# A stage that is not listed counts as lossy. So a new kind of stage may cost time, but never samples.
+_STAGES_WITH_COMPLETE_STATE = {
+    "ArrowExamplesIterable",
+    "CyclingMultiSourcesExamplesIterable",
+    "ExamplesIterable",
+    "FilteredExamplesIterable",
+    "FormattedExamplesIterable",
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable",
+    "MappedExamplesIterable",
+    "RandomlyCyclingMultiSourcesExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "RepeatExamplesIterable",
+    "SelectColumnsIterable",
+    "SkipExamplesIterable",
+    "StepExamplesIterable",
+    "TakeExamplesIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
 
 
 def find(holder: object) -> list[Any]:
-    """The streams in a dataset or a loader, which may be one itself."""
+    """Return the streams in a dataset or a loader. `holder` may be such a stream itself."""
     if MODULE not in sys.modules:
         return []
-    found = (part for _, part in parts.walk({"": holder}))
-    return [part for part in found if parts.is_from(part, MODULE, "IterableDataset")]
+    return [part for _, part in parts.walk({"": holder}) if parts.is_from(part, MODULE, "IterableDataset")]
 
 
-def is_whole(state: Any, streams: list[Any]) -> bool:
-    """Whether a loader with these `streams` can go on from `state`.
-
-    A dataset that keeps its position in a way of its own is trusted, whatever streams it reads.
-    """
-    return not _mentions_a_stream(state) or (bool(streams) and not any(map(is_lossy, streams)))
+def is_complete(state: Any, streams: list[Any]) -> bool:
+    """Return whether a loader with these `streams` can go on from `state` without losing samples."""
+    if not _has_a_streams_state(state):
+        return True  # The dataset keeps its position in a way of its own, and we trust that.
+    if not streams:
+        return False  # The state is from a stream that we cannot see, and that may be lossy.
+    return not any(is_lossy(stream) for stream in streams)
 
 
 def is_lossy(stream: Any) -> bool:
+    """Return whether the stream's state may leave out samples that it has read but not handed out."""
     if not _has_private_names(stream):
         return True
-    return any(type(stage).__name__ not in _WHOLE_STAGES for stage in _stages(getattr(stream, _STAGES)))
+    stages = _stages(getattr(stream, _LAST_STAGE))
+    return any(type(stage).__name__ not in _STAGES_WITH_COMPLETE_STATE for stage in stages)
 
 
-def goes_on(holder: object) -> bool:
-    """Whether `holder` may read on in its streams from one pass to the next, and their states are whole."""
-    return keeps_an_iterator(holder) and not any(map(is_lossy, find(holder)))
+def continues_across_passes(holder: object) -> bool:
+    """Return whether `holder` may read on in its streams from one pass to the next, and none is lossy."""
+    return keeps_an_iterator(holder) and not any(is_lossy(stream) for stream in find(holder))
 
 
 def keeps_an_iterator(holder: object) -> bool:
-    return any(
-        isinstance(value, Iterator) or (value is None and _ITERATOR.search(name))
-        for name, value in parts.attributes(holder).items()
-    )
-
-
-def _has_private_names(stream: Any) -> bool:
-    return not private_names.missing(stream, (_STAGES, _START, _PREPARE))
-
-
-def _stages(stage: Any) -> Iterator[Any]:
-    yield stage
-    for inner in [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ()):
-        yield from _stages(inner)
-
-
-def _mentions_a_stream(state: Any) -> bool:
-    if isinstance(state, dict):
-        return any(sign in state for sign in _SIGNS_OF_A_STATE) or _mentions_a_stream(list(state.values()))
-    if isinstance(state, list | tuple):
-        return any(map(_mentions_a_stream, state))
-    if isinstance(state, str | bytes):  # Some loaders hand their state over pickled, or as JSON.
-        text = state if isinstance(state, bytes) else state.encode(errors="replace")
-        return any(sign.encode() in text for sign in _SIGNS_OF_A_STATE)
+    """Return whether an attribute of `holder` is an iterator, or is still None but is named like one."""
+    for name, value in parts.attributes(holder).items():
+        if isinstance(value, Iterator):
+            return True
+        if value is None and _NAME_OF_AN_ITERATOR.search(name):
+            return True
     return False
 
 
 def rewound(state: Any) -> Any:
-    """`state` with every stream in it at its start, for a new pass."""
+    """Return a copy of `state` in which every stream is at its start, as for a new pass."""
     if type(state) is dict:
         return {key: {} if key == _POSITION else rewound(value) for key, value in state.items()}
-    return type(state)(map(rewound, state)) if type(state) in (list, tuple) else state
+    if type(state) in (list, tuple):
+        return type(state)(rewound(item) for item in state)
+    return state
 
 
-class FollowedStream:
-    """Has one stream use a loaded state exactly once, and tell its true position before it has begun.
+def _has_private_names(stream: Any) -> bool:
+    return not private_names.missing(stream, (_LAST_STAGE, _LOADED_STATE, _PREPARE))
 
-    Left alone, a stream starts from the loaded state again in every later pass that has the same epoch,
-    ignores a state of another epoch, and reports its last pass's position until it is asked for a sample.
+
+def _stages(stage: Any) -> Iterator[Any]:
+    """Yield this stage, and all the stages that it reads from."""
+    yield stage
+    sources = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
+    for source in sources:
+        yield from _stages(source)
+
+
+def _has_a_streams_state(state: Any) -> bool:
+    """Return whether the state of a stream lies anywhere inside `state`."""
+    if isinstance(state, dict):
+        if any(key in state for key in _KEYS_OF_A_STREAMS_STATE):
+            return True
+        return any(_has_a_streams_state(value) for value in state.values())
+    if isinstance(state, list | tuple):
+        return any(_has_a_streams_state(item) for item in state)
+    if isinstance(state, str | bytes):  # Some loaders hand their state over pickled, or as JSON.
+        text = state if isinstance(state, bytes) else state.encode(errors="replace")
+        return any(key.encode() in text for key in _KEYS_OF_A_STREAMS_STATE)
+    return False
+
+
+def patch(holder: object) -> list[PatchedStream]:
+    """Patch each stream in a dataset or a loader, unless it is patched already or lacks the private names."""
+    streams = [
+        stream for stream in find(holder) if _PREPARE not in vars(stream) and _has_private_names(stream)
+    ]
+    return [PatchedStream(stream, continues=continues_across_passes(holder)) for stream in streams]
+
+
+class PatchedStream:
+    """Makes one stream use a loaded state exactly once, and tell its true position before it has begun.
+
+    A stream that is left alone has three faults for our purpose. It starts from the loaded state again in
+    every later pass that has the same epoch. It ignores a state from another epoch. And it reports the
+    position of its last pass until it is asked for a sample. So we replace two of its methods until `close`.
+
+    Args:
+        stream: An `IterableDataset` of the package `datasets`.
+        continues: The dataset around it may read on in it from one pass to the next.
     """
 
-    def __init__(self, stream: Any, *, goes_on: bool) -> None:
-        self._stream, self._goes_on = stream, goes_on
-        self._used: Any = None
-        self._begun, self._resumed, self._empty = goes_on, False, False
+    def __init__(self, stream: Any, *, continues: bool) -> None:
+        self._stream = stream
+        self._continues = continues
+        self._used_state: Any = None  # The loaded state from which the stream last began to iterate.
+        self._has_begun = continues  # Whether the stream's own position belongs to this pass.
+        self._is_resumed = False  # Whether this pass goes on from a loaded state.
+        self._gives_nothing_next = False
         vars(stream).update({"state_dict": self.state_dict, _PREPARE: self.prepare})
 
     def begin_pass(self, *, resumed: bool) -> None:
-        if self._resumed and not self._goes_on:  # A pass that was resumed at its end has not used its state.
+        """Note that the loader begins a pass. If it is `resumed`, the stream gets a state for it."""
+        if self._is_resumed and not self._continues:
+            # If the last pass was resumed at its very end, it has not used its state.
             self.drop_loaded_state()
-        self._begun, self._resumed, self._empty = self._goes_on, resumed, False
+        self._has_begun = self._continues
+        self._is_resumed = resumed
+        self._gives_nothing_next = False
 
     def end_at_once(self) -> None:
         """Give no samples the next time, so that the dataset around the stream ends its last pass."""
-        self._empty = not self._goes_on
+        self._gives_nothing_next = not self._continues
 
     @property
-    def is_left_over(self) -> bool:
-        """Whether this pass has not begun the stream, which cannot be resumed in its middle."""
-        return not self._begun and is_lossy(self._stream)
+    def is_lossy_and_not_begun(self) -> bool:
+        """Whether the stream cannot be resumed in its middle, and this pass has not begun it anew."""
+        return not self._has_begun and is_lossy(self._stream)
 
     def drop_loaded_state(self) -> None:
-        setattr(self._stream, _START, None)
+        setattr(self._stream, _LOADED_STATE, None)
 
     def close(self) -> None:
+        """Give the stream its own methods back, and leave no state in it that it has used."""
         self.begin_pass(resumed=False)
-        self._waiting()
+        self._drop_state_if_used()
         for name in ("state_dict", _PREPARE):
             vars(self._stream).pop(name, None)
 
+    def _drop_state_if_used(self) -> None:
+        if getattr(self._stream, _LOADED_STATE) is self._used_state:
+            self.drop_loaded_state()
+
+    # The methods that the stream gets.
+
     def state_dict(self) -> Any:
+        """Return the state from which the stream's next sample comes."""
         stream = self._stream
-        if (start := getattr(stream, _START)) and start is not self._used:
-            return copy.deepcopy(start)
-        return type(stream).state_dict(stream) if self._begun else {_POSITION: {}, "epoch": stream.epoch}
+        loaded = getattr(stream, _LOADED_STATE)
+        if loaded and loaded is not self._used_state:
+            return copy.deepcopy(loaded)
+        if self._has_begun:
+            return type(stream).state_dict(stream)
+        return {_POSITION: {}, "epoch": stream.epoch}
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        stream, self._used, self._begun = self._stream, self._waiting(), True
-        if self._resumed and self._used and self._used.get(_POSITION):
-            stream.set_epoch(self._used["epoch"])  # The dataset around the stream may count the epochs.
-        if self._empty:
-            stream, self._empty = stream.take(0), False
-        stock = getattr(type(stream), _PREPARE)
+        """Build the stages for a new iteration, from the loaded state if the stream has not used that yet."""
+        stream = self._stream
+        self._drop_state_if_used()
+        loaded = getattr(stream, _LOADED_STATE)
+        self._used_state = loaded
+        self._has_begun = True
+        if self._is_resumed and loaded and loaded.get(_POSITION):
+            # The dataset around the stream may count the epochs, and may have set the next one already.
+            stream.set_epoch(loaded["epoch"])
+        if self._gives_nothing_next:
+            stream = stream.take(0)
+            self._gives_nothing_next = False
+
+        original = getattr(type(stream), _PREPARE)
         try:
-            return stock(stream, *args, **kwargs)
+            return original(stream, *args, **kwargs)
         except (LookupError, TypeError):
             if args or kwargs or get_worker_info() is None:
                 raise
-        # A worker loads its state twice: here into the stages of all shards, which a concatenation has more
-        # of, and then into those of its own.
-        start = getattr(stream, _START)
-        setattr(stream, _START, None)
+        # A worker loads its state twice: here into the stages of all shards, and later into those of its own
+        # shards. A concatenation has more of the former, so the first load has failed. We can do without it.
+        loaded = getattr(stream, _LOADED_STATE)
+        setattr(stream, _LOADED_STATE, None)
         try:
-            return stock(stream)
+            return original(stream)
         finally:
-            setattr(stream, _START, start)
-
-    def _waiting(self) -> Any:
-        """The loaded state that the stream has yet to use. One that it has used is dropped."""
-        if getattr(self._stream, _START) is self._used:
-            self.drop_loaded_state()
-        return getattr(self._stream, _START)
-
-
-def follow(holder: object) -> list[FollowedStream]:
-    free = [stream for stream in find(holder) if _PREPARE not in vars(stream) and _has_private_names(stream)]
-    return [FollowedStream(stream, goes_on=goes_on(holder)) for stream in free]
+            setattr(stream, _LOADED_STATE, loaded)

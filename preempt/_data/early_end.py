@@ -1,9 +1,14 @@
-"""What a new job does with a run that the script itself has ended, as early stopping does."""
+"""Decides what a new job does with a run that the script itself has ended, as early stopping does.
+
+A new job with more epochs usually extends a finished run. But a run that was ended early would have ended at
+the same step if it had had those epochs from its start. So it stays ended, unless the script's condition has
+changed too. `EarlyExit` handles a plain script, and `Patience` handles Lightning and the `Trainer`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from preempt._base.log import log
 from preempt._base.this_rank import rank_and_size
@@ -11,14 +16,14 @@ from preempt._script import exits
 from preempt._script.position import Position
 from preempt._script.route import Role, RunningLoop
 
-_PATIENCE = ("patience", "early_stopping_patience")  # Lightning's name, and that of transformers.
+_PATIENCE_NAMES = ("patience", "early_stopping_patience")  # In Lightning, and in transformers.
 
 
 def stays_ended_early(step: int, on_change: str) -> bool:
-    """More epochs change nothing, since a run that had them from its start would have ended here too."""
+    """Return whether a run that was ended early at `step` stays ended. If so, rank 0 tells the user why."""
     if on_change == "continue":
         return False
-    if not rank_and_size()[0]:
+    if rank_and_size()[0] == 0:
         log.info(
             "the script has ended this run early, at step %d, so nothing is trained. To train on, set "
             "on_change='continue'.",
@@ -28,14 +33,15 @@ def stays_ended_early(step: int, on_change: str) -> bool:
 
 
 class EarlyExit:
-    """How a plain script has left its newest outermost loop."""
+    """Remembers the conditions under which a plain script has left its newest outermost loop."""
 
     def __init__(self, position: Position, on_change: str) -> None:
-        self._position, self._on_change = position, on_change
+        self._position = position
+        self._on_change = on_change
         self._exit: exits.Exit | None = None
 
     def note(self) -> None:
-        """The script is leaving one of the guard's loops with `break` or `return`."""
+        """Note which conditions hold now, as the script leaves a loop of the guard by `break` or `return`."""
         running = self._position.outermost
         if running is not None and running.role is not Role.OWN:
             self._exit = exits.describe(running)
@@ -44,34 +50,51 @@ class EarlyExit:
         self._exit = None
 
     def describe(self, *, has_cut_a_pass: bool) -> exits.Exit | None:
-        """For the final checkpoint."""
-        running = self._position.last_own_loop()
-        if running is None:
+        """Return the conditions for the final checkpoint, or None if the script has not left a loop early."""
+        own_loop = self._position.last_own_loop()
+        if own_loop is None:
             return self._exit
-        return exits.describe_own(running, has_cut_a_pass=has_cut_a_pass)
+        return exits.describe_own(own_loop, has_cut_a_pass=has_cut_a_pass)
 
     def would_recur(self, running: RunningLoop | None, saved: exits.Exit | None, step: int) -> bool:
-        """For a new job that is back at the loop which the script had left: whether it would leave again."""
+        """Return whether the run stays ended, because the `saved` conditions still hold.
+
+        A new job calls this when it is back at the loop that the script had left.
+        """
         self.forget()
-        if running is None or saved is None or not exits.would_recur(running, saved):
+        if running is None or saved is None:
             return False
-        return stays_ended_early(step, self._on_change)
+        return exits.would_recur(running, saved) and stays_ended_early(step, self._on_change)
+
+
+class _PatienceAsBuilt(NamedTuple):
+    callback: Any
+    attribute: str
+    value: int
 
 
 class Patience:
-    """That of a trainer's callbacks. Make it before a checkpoint overrides what the script has set."""
+    """The patience that the script has given to a trainer's early-stopping callbacks.
+
+    Make it before the checkpoint is loaded, since the checkpoint overrides these values with the old ones.
+    """
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
-        self._as_built = [
-            (callback, name, vars(callback)[name])
-            for callback in callbacks
-            for name in _PATIENCE
-            if isinstance(vars(callback).get(name), int)
-        ]
+        self._as_built: list[_PatienceAsBuilt] = []
+        for callback in callbacks:
+            for attribute in _PATIENCE_NAMES:
+                value = vars(callback).get(attribute)
+                if isinstance(value, int):
+                    self._as_built.append(_PatienceAsBuilt(callback, attribute, value))
 
     def apply_if_raised(self) -> bool:
-        """After a final checkpoint is loaded. With more patience the run would not have ended there."""
-        raised = [(each, name, built) for each, name, built in self._as_built if built > getattr(each, name)]
-        for callback, name, built in raised:
-            setattr(callback, name, built)
-        return bool(raised)
+        """Put back each patience that the script has raised, and return whether there was one.
+
+        Call this after a final checkpoint is loaded. With more patience, the run would not have ended there.
+        """
+        is_raised = False
+        for callback, attribute, value in self._as_built:
+            if value > getattr(callback, attribute):
+                setattr(callback, attribute, value)
+                is_raised = True
+        return is_raised

@@ -1,4 +1,9 @@
-"""Gradients that wait for an optimizer step, as where an epoch ends in the middle of an accumulation."""
+"""Saves and restores gradients that are still waiting for an optimizer step.
+
+A checkpoint usually needs no gradients, because it is saved straight after an optimizer step. But a script
+that accumulates gradients may end an epoch in the middle of an accumulation, and carry the gradients over
+into the next epoch. A stop between those two epochs must not lose them.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +16,60 @@ from preempt._base.log import log
 from preempt._base.this_rank import rank_and_size
 from preempt._torch import private_api as private
 
-_HAZARD = -1  # The stored key for the reason why these gradients are not enough to go on from.
+# Under this key, a checkpoint names the setting because of which its gradients are not enough to go on from.
+_INEXACT_SETTING = -1
+
+
+def are_waiting(objects: list[Any]) -> bool:
+    """Return whether any optimizer in `objects` has a gradient that is sparse or is not all zeros."""
+    for parameter in _parameters(objects):
+        if parameter.grad is not None:
+            gradient = _local_shard(parameter.grad)
+            if gradient.is_sparse or gradient.any():
+                return True
+    return False
 
 
 def capture(objects: list[Any]) -> dict[int, Any]:
-    """This rank's gradients, by the parameter's number among those of the optimizers in `objects`."""
-    gradients = (parameter.grad for parameter in _parameters(objects))
-    saved = {number: _local(each).detach() for number, each in enumerate(gradients) if each is not None}
-    hazard = _what_is_not_saved(objects)
-    return saved if hazard is None else {**saved, _HAZARD: hazard}
+    """Return this rank's gradients. The key is the parameter's index in all the optimizers of `objects`."""
+    saved: dict[int, Any] = {}
+    for index, parameter in enumerate(_parameters(objects)):
+        if parameter.grad is not None:
+            saved[index] = _local_shard(parameter.grad).detach()
+    setting = _find_inexact_setting(objects)
+    if setting is not None:
+        saved[_INEXACT_SETTING] = setting
+    return saved
 
 
-def _what_is_not_saved(objects: Iterable[Any]) -> str | None:
-    """The setting, if any, under which the gradients alone do not hold an unfinished accumulation."""
-    for each in objects:
-        if not getattr(getattr(each, "gradient_state", None), "sync_with_dataloader", True):
+@torch.no_grad()
+def restore(objects: Iterable[Any], saved: dict[int, Any]) -> None:
+    """Give the parameters the gradients that `capture` has returned."""
+    if _INEXACT_SETTING in saved and rank_and_size()[0] == 0:
+        log.warning(
+            "the run stopped inside a gradient accumulation, which with %s cannot be resumed bit-exactly. "
+            "Take an optimizer step on each epoch's last batch.",
+            saved[_INEXACT_SETTING],
+        )
+    for index, parameter in enumerate(_parameters(objects)):
+        if index not in saved:
+            continue
+        if hasattr(parameter, "to_local"):  # The gradient of a DTensor must be sharded in the same way.
+            parameter.grad = torch.zeros_like(parameter)
+            _local_shard(parameter.grad).copy_(saved[index])
+        else:
+            parameter.grad = saved[index].to(parameter.device, copy=True)
+
+
+def _find_inexact_setting(objects: Iterable[Any]) -> str | None:
+    """Name the setting, if any, under which `.grad` alone does not hold an unfinished accumulation."""
+    for obj in objects:
+        gradient_state = getattr(obj, "gradient_state", None)
+        if not getattr(gradient_state, "sync_with_dataloader", True):
             return "Accelerate's sync_with_dataloader=False"
-        for module in each.modules() if isinstance(each, torch.nn.Module) else ():
+        if not isinstance(obj, torch.nn.Module):
+            continue
+        for module in obj.modules():
             if private.fsdp_holds_gradients(module):
                 return "FSDP2's set_requires_gradient_sync(False)"
             if rank_and_size()[1] > 2 and getattr(module, "gradient_as_bucket_view", False):
@@ -35,33 +77,15 @@ def _what_is_not_saved(objects: Iterable[Any]) -> str | None:
     return None
 
 
-def are_waiting(objects: list[Any]) -> bool:
-    gradients = (_local(each.grad) for each in _parameters(objects) if each.grad is not None)
-    return any(each.is_sparse or each.any() for each in gradients)
-
-
-@torch.no_grad()
-def restore(objects: Iterable[Any], saved: dict[int, Any]) -> None:
-    if _HAZARD in saved and not rank_and_size()[0]:
-        log.warning(
-            "the run stopped inside a gradient accumulation, which with %s cannot be resumed bit-exactly. "
-            "Take an optimizer step on each epoch's last batch.",
-            saved[_HAZARD],
-        )
-    for number, parameter in enumerate(_parameters(objects)):
-        if number not in saved:
-            continue
-        if hasattr(parameter, "to_local"):
-            parameter.grad = torch.zeros_like(parameter)
-            _local(parameter.grad).copy_(saved[number])
-        else:
-            parameter.grad = saved[number].to(parameter.device, copy=True)
-
-
 def _parameters(objects: Iterable[Any]) -> list[Any]:
-    groups = (group for each in objects for group in getattr(each, "param_groups", ()))
-    return [parameter for group in groups for parameter in group["params"]]
+    """Return the parameters of all the optimizers in `objects`, in a fixed order."""
+    parameters: list[Any] = []
+    for obj in objects:
+        for group in getattr(obj, "param_groups", ()):
+            parameters.extend(group["params"])
+    return parameters
 
 
-def _local(tensor: Any) -> Any:
+def _local_shard(tensor: Any) -> Any:
+    """Return this rank's part of a DTensor. Any other tensor is returned as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -1,9 +1,11 @@
-"""The phases that the user's loops go through in one attempt.
+"""The phases that the script's loops go through in one attempt.
+
+A new run takes the upper way, and a resumed run takes the lower one:
 
     NEW ------------------------------------> RUNNING ---> FROZEN
      `--> LOADED --> RESTORING <--> SKIPPING ----^
 
-`Progress` has one phase, and changes it only through `TRANSITIONS`.
+`Progress` is always in one phase. It changes the phase only by looking up an event in `TRANSITIONS`.
 """
 
 from __future__ import annotations
@@ -12,15 +14,19 @@ import enum
 
 
 class LoopPhase(enum.Enum):
+    """How far the loops have come. The value of each member says what it means."""
+
     NEW = "No loop has started, and there is no resume point."
     LOADED = "No loop has started, and a checkpoint has given a resume point."
     RESTORING = "The script is on its way to the resume point. Loops that were over are empty."
-    SKIPPING = "As RESTORING, and an empty loop has been started but not yet asked for a batch."
+    SKIPPING = "As RESTORING, and the script has started an empty loop but has not asked it for a batch yet."
     RUNNING = "The loops hand out batches, and their positions follow the script."
     FROZEN = "The job is stopping. Leaving a loop no longer changes any position."
 
 
 class LoopEvent(enum.Enum):
+    """Something that may change the phase. The value of each member says when it happens."""
+
     LOAD = "A checkpoint with a resume point was loaded."
     START = "The script starts a loop."
     BEGIN_SKIP = "The script was given an empty loop."
@@ -40,6 +46,6 @@ TRANSITIONS = {
     (LoopPhase.SKIPPING, LoopEvent.FINISH_RESTORE): LoopPhase.RUNNING,
     **{(phase, LoopEvent.FREEZE): LoopPhase.FROZEN for phase in LoopPhase},
 }
-"""An event that has no row for a phase leaves that phase as it is."""
+"""The next phase for each phase and event. If a pair is not listed, the phase stays as it is."""
 
 BEFORE_ANY_LOOP = (LoopPhase.NEW, LoopPhase.LOADED)

@@ -1,6 +1,8 @@
-"""Copies of values in the types that `torch.load(weights_only=True)` accepts.
+"""Copies values into the "plain" types that `torch.load(weights_only=True)` accepts, and back.
 
-The tags and keys that `encode` writes are part of checkpoint format 1.
+The state of a sampler or a stream may hold NumPy arrays, sets and deques, which only pickle could load. So
+`encode` writes each of those as a dict with a tag. The tags and keys are part of the checkpoint format, and
+cannot change.
 """
 
 from __future__ import annotations
@@ -15,39 +17,46 @@ import torch
 from preempt._checkpoint.digests import ATOMS
 
 _TAG = "preempt.type"
+_PLAIN_DTYPE_KINDS = "biufcUS"  # NumPy's letters for booleans, numbers and strings.
 
 
 class NotPlain(TypeError):
-    """A value that only pickle could save."""
+    """Raised for a value that only pickle could save."""
 
 
 def encode(value: Any) -> Any:
-    """A deep copy made of dicts, lists, tuples, tensors and primitives."""
+    """Return a deep copy made of dicts, lists, tuples, tensors and primitives, or raise `NotPlain`."""
     if type(value) in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUS":
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _PLAIN_DTYPE_KINDS:
+        # We store the bytes, since torch lacks some of NumPy's types.
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {_TAG: kind, "dtype": value.dtype.str, "shape": value.shape, "raw": raw}
-    if isinstance(value, Mapping) and set(map(type, value)) <= ATOMS | {tuple}:
+    if isinstance(value, Mapping) and set(map(type, value)) <= ATOMS | {tuple}:  # All its keys are plain.
         return {key: encode(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(value if set(map(type, value)) <= ATOMS else map(encode, value))
+        if set(map(type, value)) <= ATOMS:  # This saves a call for each item of a long list of indices.
+            return type(value)(value)
+        return type(value)(map(encode, value))
     if type(value) is deque:
         return {_TAG: "deque", "items": encode(list(value)), "maxlen": value.maxlen}
     if type(value) is set:
+        # The order of a set differs between processes, but its digest must not.
         return {_TAG: "set", "items": encode(sorted(value, key=repr))}
     raise NotPlain(f"a value of type {type(value).__name__}")
 
 
 def decode(value: Any) -> Any:
-    """A fresh copy of what `encode` was given."""
+    """Return a new copy of what `encode` was given."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, list | tuple):
-        return type(value)(value if set(map(type, value)) <= ATOMS else map(decode, value))
+        if set(map(type, value)) <= ATOMS:
+            return type(value)(value)
+        return type(value)(map(decode, value))
     if not isinstance(value, dict):
         return value
     kind = value.get(_TAG)
@@ -58,4 +67,6 @@ def decode(value: Any) -> Any:
     if kind == "set":
         return set(decode(value["items"]))
     array = np.frombuffer(value["raw"].numpy().tobytes(), value["dtype"]).reshape(value["shape"]).copy()
-    return array if kind == "array" else array[()]
+    if kind == "array":
+        return array
+    return array[()]  # This turns an array with no dimensions into a scalar.

@@ -1,10 +1,12 @@
-"""The keys under which the loops and loaders are saved in checkpoint format 1.
+"""The keys under which the state of the loops and loaders is stored in a checkpoint.
 
-The code uses the names on the left, and checkpoints hold those on the right. The left side may change with
-the code. The right side never changes, since the checkpoints of earlier releases must load. `Progress` and
-`Cursor` translate in their `state_dict` and `load_state_dict`, and saving a name that is not here fails.
+Each table here is a "layout". The code uses the names on its left side, and checkpoints hold the keys on its
+right side. The left side may change with the code. The right side must never change, since the checkpoints of
+earlier releases must still load. `Progress` and `Cursor` translate between the two in their `state_dict` and
+`load_state_dict`. Saving a name that is in no layout fails, so nobody can add to the format by accident.
 
-A value with no layout of its own is stored as it is: `rng.capture()`, `plain.encode()`, and dicts by name.
+A value that has no layout of its own is stored as it is. Examples are the results of `rng.capture()` and
+`plain.encode()`, and dicts whose keys are the names of loaders.
 """
 
 from __future__ import annotations
@@ -12,7 +14,9 @@ from __future__ import annotations
 from typing import Any
 
 Layout = dict[str, "str | tuple[str, Layout]"]
-"""For each name: its stored key, and the layout of its value if that has one."""
+"""For each name: its stored key, or that key together with the layout of its value."""
+
+# The loops. The first three layouts are for the classes of `resume_point`.
 
 _EPOCH_LOOP: Layout = {
     "ordinal": "loop",
@@ -37,6 +41,7 @@ _RESUME_POINT: Layout = {
     "ended_outside": "outside",
     "ended_inside": "inside",
 }
+# The state of a `Progress`.
 PROGRESS: Layout = {
     "steps": "steps",
     "rng": "rng",
@@ -46,23 +51,28 @@ PROGRESS: Layout = {
     "gradients": "gradients",
     "epoch_loop": ("epochs", _EPOCH_LOOP),
     "ended_loops": "ended",
-    "loaders": "loaders",  # By name, each as `CURSOR` says.
+    "loaders": "loaders",  # By name. Each is already encoded with `CURSOR`.
     "resume_point": ("route", _RESUME_POINT),
     "untracked_steps": "astray",
     "schedules": "schedules",
-    "pass_sizes": "pass_sizes",  # By name, each as `SavedPass` has it.
+    "pass_sizes": "pass_sizes",  # By name. Each is a list of the fields of a `SavedPass`.
     "early_exit": "early_exit",
 }
 
+# The loaders.
+
+# A result of `OwnedState.snapshot`.
 _SNAPSHOT: Layout = {"rng": "rng", "owned": "owned", "set_epoch_calls": "set_epoch"}
+# A place from which the `DataLoader` inside a wrapper can go on. See `wrapped_pass`.
 RESTART: Layout = {
     "inner_pass": "inner_pass",
     "inner_state": "inner",
     "snapshot": ("snapshot", _SNAPSHOT),
     "given": "given",
     "held_back": "held_back",
-    "witness": "witness",
+    "reference_batch": "witness",
 }
+# A `WrapperHistory`.
 _WRAPPER_HISTORY: Layout = {
     "inner_passes": "inner_passes",
     "requests": "requests",
@@ -71,27 +81,31 @@ _WRAPPER_HISTORY: Layout = {
     "given": "given",
     "lookahead": "lookahead",
     "is_regular": "regular",
-    "starts": "starts",  # Each as `RESTART` says.
-    "witness": "witness",
+    "starts": "starts",  # Each is already encoded with `RESTART`.
+    "reference_batch": "witness",
 }
+# The state of a `Pass`. Each class of pass uses only some of the names.
 _PASS: Layout = {
+    # These are from its `Source`.
     "at_iter": ("opened", _SNAPSHOT),
     "at_first_item": ("first", _SNAPSHOT),
     "drawn": "drawn",
     "exhausted": "exhausted",
     "first_batch_digest": "witness",
     "isolated_rng": ("aside", {"rng": "rng", "shared_origins": "twins"}),
+    # These are for a stream.
     "stream_state": "own",
     "stream_ended": "ran_out",
     "start_state": "start_state",
     "before_request": "before_request",
-    # Of a pass over a wrapper.
+    # These are for a wrapper.
     "offset": "offset",
-    "inner_state": "inner",  # As `CURSOR` says.
+    "inner_state": "inner",  # This is already encoded with `CURSOR`.
     "wrapper": ("wrapper", _WRAPPER_HISTORY),
     "wrapper_digest": "wrapper_digest",
-    "restarts": "restarts",  # Each as `RESTART` says.
+    "restarts": "restarts",  # Each is already encoded with `RESTART`.
 }
+# The state of a `Cursor`.
 CURSOR: Layout = {
     "passes": "passes",
     "epoch": "epoch",
@@ -109,12 +123,14 @@ CURSOR: Layout = {
     "set_epoch_calls": "set_epoch",
     "looks_inside": "looks_inside",
 }
+
+# Where a wrapper stands between two passes.
 WRAPPER_BETWEEN_PASSES: Layout = {"inner_state": "inner", "unfinished": ("unfinished", _PASS)}
 
 # Where one of the `counted_streams` stands between two passes.
 COUNTED_STREAM: Layout = {"epoch_counts": "epochs", "loader_state": "loader"}
 
-# The first part of each path in the state that a loader owns.
+# The first part of each path in a loader's `OwnedState`.
 ROOTS: Layout = {
     "loader": "loader",
     "generator": "generator",
@@ -128,23 +144,30 @@ WORKER: Layout = {"dataset_state": "own", "ended": "done", "rng": "preempt.rng"}
 
 
 def encode(layout: Layout, state: dict[str, Any]) -> dict[str, Any]:
-    """`state` under its stored keys."""
+    """Return `state` with its stored keys in place of its names."""
     encoded = {}
     for name, value in state.items():
-        key, inner = _entry(layout[name])
-        encoded[key] = encode(inner, value) if inner and value else value
+        key, inner_layout = _split_entry(layout[name])
+        if inner_layout and value:  # A value that has a layout may also be None or empty.
+            value = encode(inner_layout, value)
+        encoded[key] = value
     return encoded
 
 
 def decode(layout: Layout, saved: dict[str, Any]) -> dict[str, Any]:
-    """Undo `encode`."""
-    entries = ((name, *_entry(entry)) for name, entry in layout.items())
-    return {
-        name: decode(inner, saved[key]) if inner and saved[key] else saved[key]
-        for name, key, inner in entries
-        if key in saved
-    }
+    """Undo `encode`. Keys that the layout does not know are dropped, and missing keys stay missing."""
+    decoded = {}
+    for name, entry in layout.items():
+        key, inner_layout = _split_entry(entry)
+        if key not in saved:
+            continue
+        value = saved[key]
+        if inner_layout and value:
+            value = decode(inner_layout, value)
+        decoded[name] = value
+    return decoded
 
 
-def _entry(entry: str | tuple[str, Layout]) -> tuple[str, Layout]:
+def _split_entry(entry: str | tuple[str, Layout]) -> tuple[str, Layout]:
+    """Return the stored key and the layout of the value. That layout is empty if the value has none."""
     return (entry, {}) if isinstance(entry, str) else entry

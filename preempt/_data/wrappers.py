@@ -1,7 +1,8 @@
-"""Looks into an iterable around a `DataLoader`: a prefetcher, say, or a generator that repeats the loader.
+"""Looks into a wrapper: an iterable around a `DataLoader`, such as a prefetcher or an endless generator.
 
-Such a wrapper may have several layers, each an object or a generator. We find the `DataLoader` below them,
-read the state that they keep, and can put them back to their start.
+A wrapper may have several layers, and each layer is an object or a Python generator. The functions here find
+the `DataLoader` below the layers, read the state that the layers keep, and put the layers back to their
+start. `wrapped_pass` uses them to resume a wrapper.
 """
 
 from __future__ import annotations
@@ -20,82 +21,105 @@ from preempt._checkpoint.digests import ATOMS, stable_digest
 from preempt._data import owned, parts
 from preempt._script import data
 
-_DEPTH, _OBJECTS = 6, 500
-_NO_LAYERS = (type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module, Dataset)
-_CONTAINERS = (list, deque, dict, set)
+_MOST_DEPTH = 6
+_MOST_OBJECTS = 500
+_NEVER_A_LAYER = (type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module, Dataset)
+_MUTABLE_CONTAINERS = (list, deque, dict, set)
 
 
 def is_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__")
 
 
-def _is_loader(value: object) -> bool:
-    return issubclass(type(value), DataLoader)  # Not `isinstance`, which Accelerate's wrappers pass too.
-
-
-def _is_closed_to_us(value: object) -> bool:
-    """WebDataset's loaders resume as streams. Only one rank reads from a dispatcher's `DataLoader`."""
-    is_dispatcher = parts.is_from(value, "accelerate.", "DataLoaderDispatcher")
-    return is_dispatcher or parts.is_from(value, ("webdataset.", "preempt."))
-
-
-def _variables(layer: Any) -> dict[str, Any]:
-    return data.variables_of(layer) if isinstance(layer, types.GeneratorType) else parts.attributes(layer)
-
-
-def _held_by(value: Any) -> list[Any]:
-    if type(value) in (list, tuple, dict):
-        items = value.values() if type(value) is dict else value
-        return list(items) if len(value) <= parts.WIDTH else []
-    held = list(_variables(value).values())
-    if isinstance(value, types.GeneratorType):
-        held += data.globals_used_by(value)
-    return held + data.iterators_in(value) if is_iterator(value) else held
-
-
-def _chains(*roots: Any) -> Iterator[tuple[Any, ...]]:
-    """For each object that can be reached: the way from a root to it. The shortest come first."""
-    seen: dict[int, Any] = {}
-    queue: deque[tuple[Any, ...]] = deque((root,) for root in roots)
-    while queue and len(seen) < _OBJECTS:
-        chain = queue.popleft()
-        value = chain[-1]
-        if id(value) in seen or _is_closed_to_us(value):
-            continue
-        seen[id(value)] = value
-        yield chain
-        if len(chain) < _DEPTH and not _is_loader(value):
-            held = (each for each in _held_by(value) if type(each) not in ATOMS)
-            queue.extend((*chain, each) for each in held if not issubclass(type(each), _NO_LAYERS))
-
-
 def find_loader(wrapper: object) -> Any:
-    """The `DataLoader` that is nearest to the surface. None if there is none, or there are several."""
-    chains = [chain for chain in _chains(wrapper) if _is_loader(chain[-1])]
-    nearest = [chain[-1] for chain in chains if len(chain) == len(chains[0])]
+    """Return the `DataLoader` that is nearest to the surface, or None if there is none or several are."""
+    trails = [trail for trail in _trails(wrapper) if _is_dataloader(trail[-1])]
+    nearest = [trail[-1] for trail in trails if len(trail) == len(trails[0])]
     return nearest[0] if len(nearest) == 1 else None
 
 
 def layers(loader: object, *roots: Any) -> list[Any]:
-    """The iterators below `roots`, and the iterables between them and `loader`."""
+    """Return the iterators below `roots`, and the iterables on the way to those or to `loader`."""
     found: dict[int, Any] = {}
-    for chain in _chains(*roots):
-        if is_iterator(chain[-1]) or chain[-1] is loader:
-            found |= {id(each): each for each in chain if hasattr(type(each), "__iter__")}
-    return [each for each in found.values() if each is not loader and type(each) not in (list, tuple, dict)]
+    for trail in _trails(*roots):
+        if not (is_iterator(trail[-1]) or trail[-1] is loader):
+            continue
+        for value in trail:
+            is_iterable = hasattr(type(value), "__iter__")
+            if is_iterable and value is not loader and type(value) not in (list, tuple, dict):
+                found[id(value)] = value
+    return list(found.values())
+
+
+def _trails(*roots: Any) -> Iterator[tuple[Any, ...]]:
+    """For each object that can be reached, yield the objects from a root up to it, the nearest first."""
+    seen: dict[int, Any] = {}
+    queue: deque[tuple[Any, ...]] = deque((root,) for root in roots)
+    while queue and len(seen) < _MOST_OBJECTS:
+        trail = queue.popleft()
+        value = trail[-1]
+        if id(value) in seen or _must_stay_out_of(value):
+            continue
+        seen[id(value)] = value
+        yield trail
+        if len(trail) >= _MOST_DEPTH or _is_dataloader(value):
+            continue
+        for held in _held_by(value):
+            if type(held) not in ATOMS and not issubclass(type(held), _NEVER_A_LAYER):
+                queue.append((*trail, held))
+
+
+def _is_dataloader(value: object) -> bool:
+    return issubclass(type(value), DataLoader)  # `isinstance` would be true for Accelerate's wrappers too.
+
+
+def _must_stay_out_of(value: object) -> bool:
+    """Return whether this is an object whose `DataLoader` we must not serve, or one of our own.
+
+    WebDataset's loaders resume as streams. Of the `DataLoader` in Accelerate's dispatcher, only one rank
+    reads.
+    """
+    is_dispatcher = parts.is_from(value, "accelerate.", "DataLoaderDispatcher")
+    return is_dispatcher or parts.is_from(value, ("webdataset.", "preempt."))
+
+
+def _held_by(value: Any) -> list[Any]:
+    """Return the objects that a small container, an object or a generator refers to."""
+    if type(value) in (list, tuple, dict):
+        if len(value) > parts.WIDTH:
+            return []
+        return list(value.values() if type(value) is dict else value)
+    held = list(_variables(value).values())
+    if isinstance(value, types.GeneratorType):
+        held += data.globals_used_by(value)
+    if is_iterator(value):
+        held += data.iterators_in(value)
+    return held
+
+
+def _variables(layer: Any) -> dict[str, Any]:
+    """Return the local variables of a generator, or the attributes of any other object."""
+    if isinstance(layer, types.GeneratorType):
+        return data.variables_of(layer)
+    return parts.attributes(layer)
 
 
 def digest_state(layers: list[Any], *, with_batches: bool, handed_out: object) -> int:
-    """A digest of the layers' counters and random generators, and of where each stands in its code.
+    """Return a digest of the layers' counters and random generators, and of where each stands in its code.
 
-    `with_batches` adds the batches that they hold back. Other numbers are left out, as they may be times.
+    Floats are left out, since they may be times. Checkpoints hold the result, so it must not change.
+
+    Args:
+        layers: The layers of a wrapper.
+        with_batches: Also cover the lists in which the layers hold batches back.
+        handed_out: The newest batch. It is left out even if it is a list, since the script may change it.
     """
     state: list[Any] = []
     for layer in layers:
         if isinstance(layer, types.GeneratorType):
             state.append(data.instruction_of(layer))
         elif isinstance(layer, itertools.count):
-            state.append(repr(layer))
+            state.append(repr(layer))  # Only this shows its count.
         for name, value in sorted(_variables(layer).items()):
             if type(value) in (int, bool):
                 state.append((name, value))
@@ -107,42 +131,58 @@ def digest_state(layers: list[Any], *, with_batches: bool, handed_out: object) -
 
 
 def limited_iterators(layers: list[Any]) -> list[Any]:
-    """What the layers read through an `islice`, whose count nobody can see."""
-    limits = (layer for layer in layers if isinstance(layer, itertools.islice))
-    return [each for limit in limits for each in data.iterators_in(limit)]
+    """Return the iterators that the layers read through an `islice`, whose count nobody can see."""
+    limited = []
+    for layer in layers:
+        if isinstance(layer, itertools.islice):
+            limited.extend(data.iterators_in(layer))
+    return limited
 
 
-def starter(wrapper: Any, loader: object) -> Callable[[], Any] | None:
-    """A function that returns the wrapper as it is now. None if it holds an iterator that cannot go back."""
-    found = layers(loader, wrapper)
-    calls = {id(each): data.call_behind(each) for each in found if isinstance(each, types.GeneratorType)}
-    for layer in found:
-        is_foreign = type(layer).__module__.startswith(("builtins", "itertools", "torch."))
-        if calls.get(id(layer)) is None and is_foreign:
-            return None
-    variables = {id(layer): _copied(_variables(layer)) for layer in found}
+def make_resetter(wrapper: Any, loader: object) -> Callable[[], Any] | None:
+    """Return a function that puts the wrapper back to how it is now, and returns it.
 
-    def start(value: Any, started: dict[int, Any]) -> Any:
+    An object gets its present attributes back. A generator cannot go back, so it is made anew from its
+    function and arguments. The result is None if a layer allows neither, such as a generator that has begun.
+    """
+    all_layers = layers(loader, wrapper)
+    generator_makers = {}
+    for layer in all_layers:
+        maker = data.call_behind(layer) if isinstance(layer, types.GeneratorType) else None
+        if maker is not None:
+            generator_makers[id(layer)] = maker
+        elif type(layer).__module__.startswith(("builtins", "itertools", "torch.")):
+            return None  # Its position is not in attributes that we could set.
+    first_variables = {id(layer): _copy_containers(_variables(layer)) for layer in all_layers}
+
+    def reset(value: Any, done: dict[int, Any]) -> Any:
+        """Reset `value` if it is a layer, and return what takes its place. `done` has that for each layer."""
         key = id(value)
-        if key in variables and key not in started:
-            started[key] = value
-            own = {name: start(each, started) for name, each in _copied(variables[key]).items()}
-            call = calls.get(key)
-            if call is None:
-                parts.attributes(value).clear()
-                parts.attributes(value).update(own)
-            else:
-                started[key] = call(own)
-        return started.get(key, value)
+        if key not in first_variables:
+            return value
+        if key in done:
+            return done[key]
+        done[key] = value  # Layers may refer to each other in a circle.
+        variables = {name: reset(held, done) for name, held in _copy_containers(first_variables[key]).items()}
+        if key in generator_makers:
+            done[key] = generator_makers[key](variables)
+        else:
+            parts.attributes(value).clear()
+            parts.attributes(value).update(variables)
+        return done[key]
 
-    def start_all() -> Any:
-        started: dict[int, Any] = {}
-        for layer in found:
-            start(layer, started)
-        return started.get(id(wrapper), wrapper)
+    def reset_all() -> Any:
+        done: dict[int, Any] = {}
+        for layer in all_layers:
+            reset(layer, done)
+        return done.get(id(wrapper), wrapper)
 
-    return start_all
+    return reset_all
 
 
-def _copied(variables: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.copy(each) if type(each) in _CONTAINERS else each for name, each in variables.items()}
+def _copy_containers(variables: dict[str, Any]) -> dict[str, Any]:
+    """Return `variables` with a shallow copy of each container, since a layer may fill that with batches."""
+    return {
+        name: copy.copy(value) if type(value) in _MUTABLE_CONTAINERS else value
+        for name, value in variables.items()
+    }

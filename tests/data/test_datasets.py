@@ -229,7 +229,7 @@ def test_a_shuffled_stream_of_files_gives_each_sample_once(tmp_path):
 def test_a_checkpoint_that_holds_a_shuffled_streams_own_state_is_replayed(how, monkeypatch):
     script = epochs_of(lambda: DataLoader(shuffled(), 3, **how))
     with monkeypatch.context() as patch:  # As version 0.1.0 saved it.
-        patch.setattr(datasets_streams, "is_whole", lambda *_: True)
+        patch.setattr(datasets_streams, "is_complete", lambda *_: True)
         (saved,) = Attempt(stop_at=7).run(script).checkpoints
     assert saved[2]["loaders"]["train"]["pass"]["own"]
     assert Attempt(saved).run(script).trace == Attempt().run(script).trace

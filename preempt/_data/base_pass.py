@@ -127,6 +127,10 @@ class Pass:
         """Return the stream's own state from the middle of this pass, or None if the checkpoint has none."""
         return self._saved.get("stream_state") if self._saved else None
 
+    def _has_saved_stream_state_for(self, position: int) -> bool:
+        """Return whether the checkpoint has the stream's state, and nothing was trained since the resume."""
+        return position == self._start and self._saved_stream_state() is not None
+
     def _replay(self, saved: State, reason: str) -> bool:
         """Load and drop the batches before the start. Return whether they came as before the stop."""
         context = self._context

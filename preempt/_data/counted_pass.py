@@ -129,13 +129,14 @@ class CountedPass(Pass):
             return self._source.draw()
 
     def state_dict(self, position: int) -> State:
-        if self._saved and self._saved_stream_state() is not None and position == self._start:
-            return self._saved  # Nothing was trained since the resume.
+        if self._saved and self._has_saved_stream_state_for(position):
+            return self._saved
         # With no `stream_state`, a resume replays the pass from `start_state`.
         state = {**self._source.state_dict(), "start_state": self._start_state, "stream_state": None}
         # `drawn` also counts the request that found the end.
         handed_out = state["drawn"] - 1 if state["exhausted"] else state["drawn"]
-        if position == 0 or position != handed_out or not self._knows_position():
+        is_after_newest_batch = 0 < position == handed_out
+        if not is_after_newest_batch or not self._knows_position():
             return state
         if state["exhausted"] or self._was_last_batch(position):
             return {**state, "stream_state": self.next_stream_state(), "stream_ended": True}
@@ -149,8 +150,11 @@ class CountedPass(Pass):
     def _knows_position(self) -> bool:
         """Return whether the stream can tell its position, and no loader holds back or drops its batches."""
         adapter = self._adapter
-        count_is_right = self._stream.loader_counts or not adapter.has_own_iter
-        return self._stream.tells_position and count_is_right and not adapter.looks_ahead
+        if adapter.looks_ahead:
+            return False
+        if adapter.has_own_iter and not self._stream.loader_counts:
+            return False  # We count the loader's batches, and those may not be the stream's.
+        return self._stream.tells_position
 
     def _was_last_batch(self, position: int) -> bool:
         """Return whether the pass has no batch left. The stream may then count itself as in the next one."""

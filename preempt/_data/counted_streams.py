@@ -82,8 +82,10 @@ class CountedStream:
     @property
     def tells_position(self) -> bool:
         """Whether that state leads back into the middle of a pass."""
+        if self.is_single:
+            return True
         # The state of a mix adds up what its workers took from each stream, and cannot share that out again.
-        return self.is_single or (self.loader_counts and self._loader.num_workers < 2)
+        return self.loader_counts and self._loader.num_workers < 2
 
     def state_after(self, batches: int) -> Any:
         """Return the state after this many batches. A loader that counts knows only its present state."""
@@ -104,7 +106,8 @@ class CountedStream:
         holder = self._loader if self.loader_counts else self._dataset
         if _NEXT_WORKER in vars(holder):
             setattr(holder, _NEXT_WORKER, None)
-        if self.loader_counts and "current_epoch" in state and hasattr(self._dataset, "set_epoch"):
+        is_of_litdatas_loader = self.loader_counts and "current_epoch" in state
+        if is_of_litdatas_loader and hasattr(self._dataset, "set_epoch"):
             # litdata's dataset ignores this call once it has a state, and would then save the wrong epoch.
             self._dataset.set_epoch(state["current_epoch"])
         holder.load_state_dict(plain.decode(state))

@@ -193,7 +193,8 @@ class Cursor:
             return
         old = self._adapter
         new = LoaderAdapter(loader, exact=False)
-        if old.has_persistent_workers and new.has_persistent_workers and new.dataloader is not old.dataloader:
+        both_are_persistent = old.has_persistent_workers and new.has_persistent_workers
+        if both_are_persistent and new.dataloader is not old.dataloader:
             self._log.warning_on_rank_0(
                 "it is built anew and has persistent workers, so a run that stops between two epochs is not "
                 "bit-exact. Build it once, or set persistent_workers=False."
@@ -229,7 +230,9 @@ class Cursor:
     def was_resized_since(self, saved: SavedPass) -> bool:
         """Return whether the loader has another length now, and not only because each epoch has its own."""
         size = self._size()
-        if not saved.batches or not size["batches"] or saved.batches == size["batches"]:
+        if not saved.batches or not size["batches"]:
+            return False  # We cannot tell.
+        if saved.batches == size["batches"]:
             return False
         is_same_pass = saved.position is not None
         if is_same_pass or saved.ranks != size["ranks"]:
@@ -333,8 +336,10 @@ class Cursor:
         """
         adapter = self._adapter
         changed = adapter.find_changed_field()
-        if changed is None or self._pass is None or adapter.iterator is None:
+        if changed is None:
             return
+        if self._pass is None or adapter.iterator is None:
+            return  # No workers are running yet.
         self._log.info(f"{changed} has changed, so its persistent workers are started again")
         self._next_stream_state = self._pass.next_stream_state()
         adapter.close()
@@ -396,8 +401,9 @@ class Cursor:
         if self._pass is not None:
             if self.is_open:
                 self._pass.note_changed_counters()
-            is_mid_pass = not between and (self.is_open or consumed is not None)
-            if is_mid_pass:
+            # With `consumed`, the caller wants to go on in the newest pass even if that has been ended.
+            goes_on_in_pass = self.is_open or consumed is not None
+            if goes_on_in_pass and not between:
                 open_pass = dict(self._pass.state_dict(position))
             else:
                 next_stream_state = self._pass.next_stream_state()
@@ -447,7 +453,9 @@ class Cursor:
 
     def _initial_digests_to_save(self, *, between: bool) -> dict[str, int]:
         digests = dict(self._initial_digests)
-        if between and self._lasting is not None and self._has_seen_only_one_epoch():
+        if not between or self._lasting is None:
+            return digests
+        if self._has_seen_only_one_epoch():
             # The next epoch will build these parts anew, so we forget their digests, as `_bind` would then.
             for path in self._owned.built_for_one_epoch(self._lasting()):
                 digests.pop(path, None)

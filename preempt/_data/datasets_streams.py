@@ -208,7 +208,8 @@ class PatchedStream:
         loaded = getattr(stream, _LOADED_STATE)
         self._used_state = loaded
         self._has_begun = True
-        if self._is_resumed and loaded and loaded.get(_POSITION):
+        has_position = loaded and loaded.get(_POSITION)
+        if self._is_resumed and has_position:
             # The dataset around the stream may count the epochs, and may have set the next one already.
             stream.set_epoch(loaded["epoch"])
         if self._gives_nothing_next:
@@ -219,7 +220,8 @@ class PatchedStream:
         try:
             return original(stream, *args, **kwargs)
         except (LookupError, TypeError):
-            if args or kwargs or get_worker_info() is None:
+            is_in_worker = get_worker_info() is not None
+            if args or kwargs or not is_in_worker:
                 raise
         # A worker loads its state twice: here into the stages of all shards, and later into those of its own
         # shards. A concatenation has more of the former, so the first load has failed. We can do without it.

@@ -181,9 +181,12 @@ class FollowedWrapper:
 
     def _has_unfinished_feed(self, besides: _Feed) -> bool:
         """Return whether the wrapper still reads another feed. A cursor can serve only one at a time."""
-        earlier = None if self._feed is None else self._feed()
-        has_batches_left = self.inner.is_open and self.inner.position != self.inner.length()
-        return earlier is not None and earlier is not besides and has_batches_left
+        if self._feed is None:
+            return False
+        earlier = self._feed()  # This is None if the wrapper has dropped that feed.
+        if earlier is None or earlier is besides:
+            return False
+        return bool(self.inner.is_open and self.inner.position != self.inner.length())
 
     def _note_start(self) -> None:
         """Note all that a resume needs to begin again with the inner pass that begins now."""

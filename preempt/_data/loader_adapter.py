@@ -73,7 +73,9 @@ class LoaderAdapter:
         self._field_values: dict[str, str] | None = None  # As `find_changed_field` last saw them.
 
         self.counted = self._find_counted_stream()
-        self.inner = self._find_inner() if exact and looks_inside else None
+        self.inner: LoaderAdapter | None = None
+        if exact and looks_inside:
+            self.inner = self._find_inner()
         inner_parts = {} if self.inner is None else self.inner.parts_with_epochs()
         self.epochs = EpochSetter(self.parts_with_epochs(), inner_parts)
 
@@ -116,7 +118,9 @@ class LoaderAdapter:
         if loader is None or is_torchdata(loader):
             return None
         inner = LoaderAdapter(loader, exact=True)
-        return inner if inner.is_patched and not inner.has_own_iter else None
+        if not inner.is_patched or inner.has_own_iter:
+            return None
+        return inner
 
     # What kind of loader it is.
 

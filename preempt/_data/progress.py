@@ -188,8 +188,9 @@ class Progress(ProgressState):
         """Yield the numbers of the epochs that are left, with a safe point between each two."""
         while True:
             epochs = self._epochs
-            has_begun_a_later_loop = epochs.ordinal != ordinal
-            if has_begun_a_later_loop or epochs.epoch >= n or epochs.left_by_break:
+            if epochs.ordinal != ordinal:
+                return  # The script has begun another `epochs` loop in the meantime.
+            if epochs.epoch >= n or epochs.left_by_break:
                 return
             self._enter_epoch(epochs)
             left_by_break = True  # It stays true if the `yield` raises `GeneratorExit`.
@@ -271,7 +272,8 @@ class Progress(ProgressState):
         generator = self._run_batches(loop, numbered)
         # Run it up to its first `yield`, so that its `finally` block runs even if the script drops it unused.
         next(generator)
-        if point is not None and name == point.position.name and counts_batches:
+        is_interrupted_loop = point is not None and name == point.position.name
+        if is_interrupted_loop and counts_batches:
             # We cannot wait for the first request: an `islice` around the loop may have none left to make.
             self._enter_batch_loop(loop)
         return generator
@@ -354,7 +356,10 @@ class Progress(ProgressState):
             self._advance(LoopEvent.FINISH_RESTORE)
         # An iterator that was made before this epoch is only read in its body, and is not the epoch's loop.
         is_older_than_epoch = self._current_epoch is not None and loop.epoch is not self._epochs
-        if self._outermost is None and self._running.get(loop.name) is loop and not is_older_than_epoch:
+        if is_older_than_epoch:
+            return
+        is_still_running = self._running.get(loop.name) is loop
+        if is_still_running and self._outermost is None:
             self._outermost = loop
 
     # Running a loop over batches.

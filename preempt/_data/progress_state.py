@@ -231,7 +231,9 @@ class ProgressState:
 
     def _make_resume_point(self, position: LoopPosition, epochs: EpochLoop, *, final: bool) -> ResumePoint:
         passes = self._script.position.passes
-        replays = self._script.replays_rounds or (final and passes.ends_with_a_lone_pass)
+        # A longer run must not take a last pass with no loop around it for its next round.
+        repeats_last_pass = final and passes.ends_with_a_lone_pass
+        replays = self._script.replays_rounds or repeats_last_pass
         return ResumePoint.at(
             position,
             epochs,
@@ -300,8 +302,11 @@ class ProgressState:
 
     def _restore_rng_above_loops(self, saved: rng.State) -> None:
         """Set the global generators for the lines between `resume()` and the first loop."""
-        # The script of a finished run may never come to its loops, if it asks whether it has finished.
-        if not saved["resume_point"] or (self._host.finished and source_has("finished", "finish")):
+        if not saved["resume_point"]:
+            rng.restore(saved["rng"])
+            return
+        if self._host.finished and source_has("finished", "finish"):
+            # A script that asks whether it has finished may never come to its loops.
             rng.restore(saved["rng"])
             return
         # Above its loops the script must draw what the first attempt drew there, for a random split, say.

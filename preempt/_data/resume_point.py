@@ -221,14 +221,16 @@ class ResumePoint:
         is_like_goal = name == goal.name and not is_early and in_epoch == epochs.in_progress
 
         if until_step is not None and until_step <= goal.steps:  # The run has reached this loop's last step.
-            if is_like_goal and goal.until_step is not None and until_step >= goal.until_step:
+            reaches_goal = goal.until_step is not None and until_step >= goal.until_step
+            if is_like_goal and reaches_goal:
                 return LoopAction.SKIP_AND_FINISH
             return LoopAction.SKIP
 
         left_to_skip = self.ended_inside if in_epoch else self.ended_outside
         if until_step is None and left_to_skip.get(name):
             left_to_skip[name] -= 1
-            if is_like_goal and goal.after_loop and not left_to_skip[name]:
+            is_last_before_goal = goal.after_loop and left_to_skip[name] == 0
+            if is_like_goal and is_last_before_goal:
                 return LoopAction.SKIP_AND_FINISH
             state_is_for_a_later_loop = is_early or mid_pass or is_like_goal
             return LoopAction.SKIP if state_is_for_a_later_loop else LoopAction.SKIP_AND_LOAD

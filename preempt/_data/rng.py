@@ -93,8 +93,10 @@ def restore(state: State) -> None:
 
 def _restore_accelerator(saved: State | None) -> None:
     kind, module = _accelerator()
-    if module is None or not saved or saved["type"] != kind:
+    if module is None or not saved:
         return
+    if saved["type"] != kind:
+        return  # The state is from another kind of accelerator.
     if hasattr(module, "init"):
         module.init()  # torch delays `manual_seed` until this call, and that seed would replace our state.
     # The rank may have another device now. Its own state goes to that one, and the others move with it.
@@ -147,8 +149,10 @@ def _own_device_generator() -> torch.Generator | None:
     """Return the generator of this rank's device, or None if none is in use or its kind does not show it."""
     kind, module = _accelerator()
     generators = getattr(module, "default_generators", ())  # CUDA fills this when it is first used.
-    if not generators or not module.is_initialized() or rank_device.is_capturing():
+    if not generators or not module.is_initialized():
         return None
+    if rank_device.is_capturing():
+        return None  # A generator's state cannot be read while a CUDA graph is being captured.
     own: torch.Generator = generators[rank_device.own(kind)]
     return own
 

@@ -264,7 +264,8 @@ class Schedules:
         is_resized = size.old_batches != size.new_batches
         count_still_fits = not is_resized or size.ends_by_steps or self._counts_for_all_ranks(size)
         counts_steps = self._counts_steps(built, size)
-        if counts_steps and (is_rebuilt or not count_still_fits):
+        is_affected = is_rebuilt or not count_still_fits
+        if counts_steps and is_affected:
             steps_ahead = min(_EPOCHS_AHEAD * size.new_batches, _MOST_STEPS_AHEAD)
             if is_resized and built.stays_level(steps_ahead):
                 return  # It is a warm-up that is over.

@@ -42,7 +42,9 @@ def find_state_holder(adapter: LoaderAdapter) -> Any:
     is_in_this_process = not adapter.workers and not is_torchdata(dataloader)
     if adapter.has_own_iter:
         # With workers, its state would lack their random generators. Only a replay brings those back.
-        return dataloader if is_stateful(dataloader) and is_in_this_process else None
+        if is_stateful(dataloader) and is_in_this_process:
+            return dataloader
+        return None
     if is_stateful(adapter.dataset) and is_in_this_process:
         return adapter.dataset
     if not adapter.is_patched:
@@ -179,7 +181,8 @@ class StreamPass(Pass):
             return "the checkpoint has no state of its dataset for this place"
         has_dataloader = adapter.dataloader is not None
         may_hold_batches = adapter.looks_ahead and not adapter.is_patched
-        if may_hold_batches or (has_dataloader and adapter.has_own_iter):
+        may_change_batches = has_dataloader and adapter.has_own_iter
+        if may_hold_batches or may_change_batches:
             return f"a {type(adapter.loader).__name__} does not tell where its dataset stands"
         if has_dataloader and is_stateful(adapter.dataset):
             if not adapter.is_patched:
@@ -302,13 +305,15 @@ class StreamPass(Pass):
 
     def _state_at(self, position: int) -> State:
         """Return the source's state, with the stream's state after `position` batches if we know that."""
-        if self._saved and self._saved_stream_state() is not None and position == self._start:
-            return self._saved  # Nothing was trained since the resume.
+        if self._saved and self._has_saved_stream_state_for(position):
+            return self._saved
         if position == self._source.drawn:
             return self._snapshot()
         state = self._source.state_dict()
         earlier = self._before_newest
-        if earlier is None or earlier["stream_state"] is None or position != earlier["drawn"]:
+        if earlier is None or earlier["stream_state"] is None:
+            return state
+        if position != earlier["drawn"]:
             return state
         # The newest batch was only prefetched, so a resume must load it again, with the same random numbers.
         if state["isolated_rng"]:
@@ -321,7 +326,9 @@ class StreamPass(Pass):
         ended = private.stream_has_ended(adapter.iterator if adapter.is_patched else self._batches)
         # A dataset's state is of use only if we can also tell whether the dataset has run out.
         can_tell_end = adapter.is_patched or adapter.dataloader is None or ended is not None
-        state = self._stream_state() if self._source.drawn and can_tell_end else None
+        state = None
+        if self._source.drawn and can_tell_end:
+            state = self._stream_state()
         return {**self._source.state_dict(), "stream_state": state, "stream_ended": bool(ended)}
 
     def _stream_state(self) -> Any:

@@ -9,8 +9,7 @@ Read it from the top down, in the order in which a request for a batch travels:
 
 1. `loops/` runs `guard.epochs()` and `guard.batches()`, and leads a resumed script back into the right loop.
 2. `cursor` is the position of one loader. The adapters for Lightning and the `Trainer` start here, since
-those
-   frameworks have their own loops. `named_cursors` holds the cursors of one guard.
+   those frameworks have their own loops. `named_cursors` holds the cursors of one guard.
 3. `passes/` has a class for each kind of loader, which finds the way back into the middle of a pass.
 4. `loaders/` looks into the script's loader. It finds the `DataLoader`, the samplers and the random
    generators, seeds the workers, and knows the streams of other packages.

@@ -1,6 +1,6 @@
 """How a start of a job ends: ask Slurm what is happening, decide, requeue, and write it down.
 
-Three parties can end a job. Inside a guard's block, the guard does it (`_training/finalizer.py`). Outside,
+Three parties can end a job. Inside a guard's block, the guard does it (`_training/requeuer.py`). Outside,
 the supervisor does it (`_job/supervisor/job_end.py`). With no supervisor, the process does it by itself. All
 three use the same code, so that a cause always leads to the same exit code and the same requeue.
 

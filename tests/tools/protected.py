@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from preempt._tools.drill import orders
+from preempt._tools.drill.instructions import FOLDER_VARIABLE
 from preempt._tools.drill.protection import entry
 
-if entry.has_escaped(Path(os.environ[orders.ENV])):
-    entry.enter(Path(os.environ[orders.ENV]))
+if entry.has_escaped(Path(os.environ[FOLDER_VARIABLE])):
+    entry.enter(Path(os.environ[FOLDER_VARIABLE]))
     tempfile.tempdir = None  # The fork server has chosen one before.
 del sys.argv[0]
 sys.path[0] = str(Path(sys.argv[0]).absolute().parent)

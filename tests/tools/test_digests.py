@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from preempt._tools.drill.digests import values
+from preempt._tools.drill.digests import digests_by_key
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,4 +42,4 @@ def circle(n):
     ],
 )
 def test_equal_state_reads_alike_and_any_change_shows(make):
-    assert values("x", make(1)) == values("x", make(1)) != values("x", make(2))
+    assert digests_by_key("x", make(1)) == digests_by_key("x", make(1)) != digests_by_key("x", make(2))

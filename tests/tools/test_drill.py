@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from preempt._tools.drill import orders
+from preempt._tools.drill.instructions import FOLDER_VARIABLE
 from tests.integrations.lightning.conftest import PRELOAD
 from tests.support.processes import ROOT, wait_for
 from tests.tools.conftest import HERE
@@ -173,7 +173,7 @@ def test_what_cannot_be_drilled_is_said_and_leaves_nothing(cli, sandbox, script,
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_drill_leaves_nothing(cli, sandbox, signum):
-    drill = cli.start("drill", "--", "sh", "-c", f"touch ${orders.ENV}/up; sleep 600")
+    drill = cli.start("drill", "--", "sh", "-c", f"touch ${FOLDER_VARIABLE}/up; sleep 600")
     wait_for(lambda: list(sandbox.folder.glob(".preempt-drill-*/undisturbed/up")), "the command")
     drill.signal(signum)
     assert drill.wait() == 128 + signum

@@ -158,7 +158,7 @@ def test_a_guard_that_a_service_has_started_is_refused(sandbox):
 
 
 def test_a_copy_links_to_a_large_folder_and_to_what_lies_above(tmp_path, monkeypatch):
-    monkeypatch.setattr(working_copy, "_MOST_ENTRIES", 4)
+    monkeypatch.setattr(working_copy, "_MAX_ENTRIES", 4)
     for name in ("data/x", "code/out/model.pt", *(f"code/images/{number}" for number in range(5))):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(OLD)

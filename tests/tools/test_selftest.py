@@ -10,8 +10,9 @@ import sys
 import pytest
 
 from preempt._job.slurm.client import Reply
-from preempt._tools.selftest import checks, jobs, plan
-from preempt._tools.selftest.checks import Evidence
+from preempt._tools.doctor import cluster
+from preempt._tools.selftest import checks, jobs, sbatch_options
+from preempt._tools.selftest.checks import SelftestRun
 from tests.support.processes import calling, wait_for
 
 
@@ -81,9 +82,9 @@ def test_an_ordinary_user_finds_jobs_and_nodes_in_a_hidden_partition(slurm, sand
         os.chdir(folder)
         if os.getuid() == 0:  # Slurm hides nothing from root.
             os.setuid(65534)
-        chosen = plan.make("secret", ["--hold"], {})
+        chosen = sbatch_options.choose("secret", ["--hold"], {})
         assert "--nodes=2" in chosen.options
-        with jobs.Jobs(folder, chosen.options, os.environ) as submitted:
+        with jobs.SelftestJobs(folder, chosen.options, os.environ) as submitted:
             submitted.submit("one", folder / "job.sh")
             submitted.refresh()
             assert submitted.by_name["one"].state == "PENDING"
@@ -143,9 +144,9 @@ def test_bad_input_submits_nothing(slurm, sandbox):
     ],
 )
 def test_the_jobs_fit_the_partition(monkeypatch, nodes, given, options):
-    monkeypatch.setattr(plan, "run_command", lambda *_, **__: Reply(True, nodes, ""))
-    monkeypatch.setattr(plan.site, "ask", lambda *_: plan.site.Site())
-    chosen = plan.make(None, given.split(), {})
+    monkeypatch.setattr(sbatch_options, "run_command", lambda *_, **__: Reply(True, nodes, ""))
+    monkeypatch.setattr(cluster, "ask", lambda *_: cluster.ClusterInfo())
+    chosen = sbatch_options.choose(None, given.split(), {})
     assert chosen.options == [*options.split(), "--time=10", *given.split(), "--requeue"]
     assert chosen.wants_gpus == ("gpu" in nodes)
 
@@ -162,7 +163,7 @@ def test_with_no_slurm_it_runs_here_and_its_checks_can_fail(cli, sandbox):
     (scratch,) = sandbox.folder.glob(".preempt-selftest-*")
 
     def judge(spoil):
-        reference, run = Evidence(scratch / "undisturbed"), Evidence(scratch / "warning")
+        reference, run = SelftestRun(scratch / "undisturbed"), SelftestRun(scratch / "warning")
         spoil(run)
         check = checks.stop_and_resume("warning", reference, run)
         return f"{check.result}: {check.detail}"
@@ -177,7 +178,7 @@ def test_with_no_slurm_it_runs_here_and_its_checks_can_fail(cli, sandbox):
     assert re.match("failed: .*no checkpoint", judge(lambda run: setattr(run.attempts[0], "saved_step", 10)))
     assert re.match("failed: .*did not finish", judge(lambda run: run.trace.pop()))
     assert re.match("skipped: .*other hardware", judge(lambda run: run.ranks[-1].update(device="another")))
-    saved = Evidence(scratch / "save")
+    saved = SelftestRun(scratch / "save")
     assert checks.cancel(saved, "CANCELLED", was_sent=True).result == "failed"
     assert checks.gpus([saved], wanted=True).result == "failed"
     shutil.rmtree(scratch)

@@ -1,4 +1,4 @@
-"""How commands print: for people with `rich`, for programs as versioned JSON."""
+"""Prints the output of a subcommand: with the library rich for people, or as JSON for programs."""
 
 from __future__ import annotations
 
@@ -15,33 +15,46 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-_CONTROLS = {
-    code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"
-}
+_CONTROL_CHARACTERS = [chr(code) for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"]
+_ESCAPES = {ord(character): repr(character)[1:-1] for character in _CONTROL_CHARACTERS}
+"""A table for `str.translate` that writes each control character as Python does in a string literal."""
+_UNLIMITED_WIDTH = 10_000
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        # rich would exit 1, which our commands use for a verdict.
+        # By default rich exits with 1 here, but our commands use that code for a verdict.
         raise BrokenPipeError
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints brackets literally, not as rich's markup. Piped, it neither colours nor wraps."""
-    piped = not (sys.stderr if stderr else sys.stdout).isatty()
-    return _Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=10_000 if piped else None
-    )
+    """Return a console that prints brackets as they are, and does not read them as rich's markup.
+
+    If the output goes to a pipe or a file, the console neither colours nor wraps it.
+    """
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _UNLIMITED_WIDTH
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 def text(value: object, style: str = "") -> Text:
-    """Users' text, with control characters and what the terminal cannot encode spelled out."""
+    """Return `value` as text that is safe to print, even if it comes from a user's file.
+
+    Control characters, and characters that the terminal cannot encode, become backslash escapes.
+    """
     encoding = sys.stdout.encoding or "utf-8"
-    return Text(str(value).translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding), style)
+    escaped = str(value).translate(_ESCAPES)
+    return Text(escaped.encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def print_indented(out: Console, lines: str) -> None:
+    """Print the output of another program, with each line indented and not wrapped."""
+    for line in lines.splitlines():
+        out.print(text(f"  {line}"), soft_wrap=True)
 
 
 def progress() -> Progress:
-    """A progress display on standard error, which shows only on a terminal and leaves nothing behind."""
+    """Return a progress display on standard error. It shows only on a terminal, and is erased at its end."""
     columns = (
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),
@@ -52,21 +65,28 @@ def progress() -> Progress:
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the report as JSON, with a version")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, for other programs")
 
 
 def print_json(command: str, report: Mapping[str, Any]) -> None:
-    """Print one object. Increase its `version` when a key goes or changes its meaning."""
-    print(json.dumps(_plain({"command": command, "version": 1, **report}), indent=2), flush=True)
+    """Print the report as one JSON object.
+
+    Other programs rely on its `version`. Increase that number when a key is removed or changes its meaning.
+    """
+    document = {"command": command, "version": 1, **report}
+    print(json.dumps(_to_json_types(document), indent=2), flush=True)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_types(value: Any) -> Any:
+    """Convert the dataclasses, tuples and paths in `value` to dicts, lists and strings."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json_types(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return None  # JSON has no NaN or infinity, whatever Python's module lets pass.
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return None  # Python's `json` would write NaN or Infinity, which are not valid JSON.
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value

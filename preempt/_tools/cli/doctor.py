@@ -1,8 +1,9 @@
 """Say what would happen to a job on preemption, at the time limit and on scancel.
 
-Reads the cluster's settings and the script, which it never runs, and gives the
-lines to change. With no script it reports on the cluster alone; with no Slurm
-it checks what it can. A line that it cannot follow gets a warning.
+The doctor reads the cluster's settings and your sbatch script, and prints the
+lines that you should change. It never runs the script, and it warns of each
+line that it cannot follow. With no script, it reports on the cluster alone.
+With no Slurm, it assumes Slurm's defaults.
 
 exit codes: 0 no loss was found, 1 work or logs would be lost, 2 bad input
 """
@@ -11,23 +12,30 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
+from rich.console import Console
+from rich.text import Text
+
+from preempt._tools.cli._figures import counted
 from preempt._tools.cli._output import add_json_option, console, print_json, text
 from preempt._tools.doctor.examine import examine
-from preempt._tools.doctor.report import WHEN, Finding, Report
+from preempt._tools.doctor.report import EVENT_LABELS, DoctorReport, Finding
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_FINDINGS_SHOWN = 100
-_KEYS = ("severity", "code", "message", "line", "edits")
+_MAX_FINDINGS_SHOWN = 100
+_FIELDS_IN_JSON = ("severity", "code", "message", "line", "edits")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", nargs="?", type=Path, metavar="SCRIPT", help="the file given to sbatch")
+    parser.add_argument("script", nargs="?", type=Path, metavar="SCRIPT", help="the file you give to sbatch")
     parser.add_argument("--signal", help="the warning signal, if your code or its configuration chooses it")
     parser.add_argument("--mode", help="the guard's mode, if your code or its configuration chooses it")
     parser.add_argument("-p", "--partition", help="the partition, if you give it on sbatch's command line")
-    parser.add_argument("--run-dir", type=Path, metavar="DIR", help="a run whose save times to check against")
-    parser.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
+    parser.add_argument(
+        "--run-dir", type=Path, metavar="DIR", help="an earlier run, which tells how long your saves take"
+    )
+    parser.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
     add_json_option(parser)
 
 
@@ -36,49 +44,63 @@ def run(args: argparse.Namespace) -> int:
         args.script, signal=args.signal, mode=args.mode, partition=args.partition, run_dir=args.run_dir
     )
     if args.json:
-        findings = [{key: getattr(finding, key) for key in _KEYS} for finding in report.findings]
-        verdict = {"ok": not report.count("error"), "followed": report.followed}
-        print_json("doctor", {**verdict, **vars(report), "findings": findings})
+        print_json("doctor", _as_json(report))
     else:
-        _show(report)
-    return int(bool(report.count("error") or (args.strict and report.count("warning"))))
+        _show_report(console(), report)
+    if report.count("error"):
+        return 1
+    if args.strict and report.count("warning"):
+        return 1
+    return 0
 
 
-def _show(report: Report) -> None:
-    out = console()
+def _as_json(report: DoctorReport) -> dict[str, Any]:
+    findings = []
+    for finding in report.findings:
+        findings.append({field: getattr(finding, field) for field in _FIELDS_IN_JSON})
+    return {
+        "ok": not report.count("error"),
+        "followed": report.followed,
+        **vars(report),
+        "findings": findings,
+    }
+
+
+def _show_report(out: Console, report: DoctorReport) -> None:
+    """Print the facts, the three outcomes, the findings and the verdict, in that order."""
     for label, fact in report.facts.items():
         out.print(text(f"{label.capitalize() + ':':9}", "dim"), text(fact), sep="")
     out.print()
     for event, outcome in report.outcomes.items():
-        out.print(text(f"{WHEN[event]}: ", "bold"), text(outcome.text), sep="")
-    for finding in report.findings[:_FINDINGS_SHOWN]:
+        out.print(text(f"{EVENT_LABELS[event]}: ", "bold"), text(outcome.text), sep="")
+    for finding in report.findings[:_MAX_FINDINGS_SHOWN]:
         out.print()
-        _show_finding(finding, report.script)
-    if len(report.findings) > _FINDINGS_SHOWN:
+        _show_finding(out, finding, report.script)
+    total = len(report.findings)
+    if total > _MAX_FINDINGS_SHOWN:
         out.print()
-        out.print(
-            text(f"Only {_FINDINGS_SHOWN} of {len(report.findings)} findings are shown. --json has all.")
-        )
-    errors, warnings = report.count("error"), report.count("warning")
-    verdict, style = "Found nothing that would lose work or logs", "bold green"
-    if errors:
-        verdict, style = "Work or logs would be lost", _STYLES["error"]
-    elif not report.followed:
-        verdict, style = "Cannot tell whether work would be lost", _STYLES["warning"]
+        out.print(text(f"Only {_MAX_FINDINGS_SHOWN} of {total} findings are shown. Use --json to see all."))
     out.print()
-    out.print(text(f"{verdict} ({_counted(errors, 'error')}, {_counted(warnings, 'warning')}).", style))
+    out.print(_verdict(report))
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+def _verdict(report: DoctorReport) -> Text:
+    counts = f"({counted(report.count('error'), 'error')}, {counted(report.count('warning'), 'warning')})"
+    if report.count("error"):
+        return text(f"Work or logs would be lost {counts}.", _STYLES["error"])
+    if not report.followed:
+        return text(f"Cannot tell whether work would be lost {counts}.", _STYLES["warning"])
+    return text(f"Found nothing that would lose work or logs {counts}.", "bold green")
 
 
-def _show_finding(finding: Finding, script: Path | None) -> None:
-    out = console()
-    place = f"{script}:{finding.line}: " if finding.line else ""
-    out.print(text(f"{finding.severity}: ", _STYLES[finding.severity]), text(place + finding.message), sep="")
+def _show_finding(out: Console, finding: Finding, script: Path | None) -> None:
+    """Print a finding, and below it each of its edits as a small diff."""
+    message = finding.message
+    if finding.line:
+        message = f"{script}:{finding.line}: {message}"
+    out.print(text(f"{finding.severity}: ", _STYLES[finding.severity]), text(message), sep="")
     for edit in finding.edits:
-        # The lines are left to the terminal to wrap, so that they can be copied in one piece.
+        # `soft_wrap` leaves long lines to the terminal, so that the user can copy each in one piece.
         if edit.old is None:
             out.print(text(f"  add as line {edit.line}:", "dim"))
         else:

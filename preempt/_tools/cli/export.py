@@ -1,8 +1,11 @@
-"""Write the weights in a checkpoint to a safetensors file. The checkpoint is
-verified first. Shards are gathered, and no process group or GPU is needed.
+"""Write the weights in a checkpoint to a safetensors file.
 
-The keys are those of the model without DDP and torch.compile. Tied weights are
-written under each of their names. An existing file is never overwritten.
+The checkpoint is verified first. Sharded weights are joined into whole tensors,
+and that needs no process group and no GPU.
+
+The keys are those that the model has without DDP and torch.compile. Tied
+weights are written under each of their names. An existing file is never
+overwritten.
 
 exit codes: 0 written, 2 bad input, a damaged checkpoint or a failed write
 """
@@ -20,13 +23,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder such as run/step-300")
     parser.add_argument("out", type=Path, metavar="OUT.safetensors", help="the file to write")
     parser.add_argument("--name", help="the object's name in guard.resume() (default: the model)")
-    parser.add_argument("--rank", type=int, default=0, help="whose state, if the ranks differ (default: 0)")
+    parser.add_argument(
+        "--rank",
+        type=int,
+        default=0,
+        help="the rank to read, if the ranks saved different state (default: 0)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if args.out.suffix != ".safetensors":
-        raise PreemptError(f"{args.out} does not end in .safetensors, which is the only format of export.")
-    from preempt._checkpoint.export import export  # It imports torch, which `--help` must not wait for.
+        raise PreemptError(
+            f"{args.out} does not end in .safetensors, but export writes only that format. Choose a name "
+            "with that ending."
+        )
+    # This import loads torch, which takes seconds. At the top of the file it would slow `--help` down.
+    from preempt._checkpoint.export import export
 
     try:
         count = export(args.checkpoint, args.out, args.name, args.rank)

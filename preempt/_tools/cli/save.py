@@ -1,5 +1,7 @@
-"""Ask a running job for a checkpoint, and wait until it is committed. Training
-goes on. The checkpoint is never pruned: delete it when you no longer need it.
+"""Ask a running job for a checkpoint, and wait until it is on disk.
+
+Training goes on afterwards. This checkpoint is never deleted to make room for
+newer ones, so delete it yourself when you no longer need it.
 
 The request goes through the run's folder, so this works from a login node.
 
@@ -11,12 +13,12 @@ from __future__ import annotations
 
 import argparse
 
-from preempt._tools.cli._waiting import configure_request, request
+from preempt._tools.cli._requests import add_request_options, send_request
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    configure_request(parser)
+    add_request_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return request(args, "save")
+    return send_request(args, "save")

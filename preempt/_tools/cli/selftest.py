@@ -1,13 +1,15 @@
-"""Prove on your own cluster that jobs stop, come back and resume exactly.
+"""Test on your own cluster that jobs stop, come back and resume exactly.
 
   preempt selftest
   preempt selftest --partition gpu -- --account=lab --qos=short
 
-Submits three small jobs of two ranks, on GPUs if the partition has them. One
-is warned, one loses a rank, and one is cancelled. Whatever follows `--` goes
-to sbatch, and replaces the selftest's own choice. It touches no other job, and
-removes its jobs and files, also on Ctrl-C. With no Slurm it runs what it can
-on this machine.
+The selftest submits three small jobs of two ranks each, on GPUs if the
+partition has them. The first gets the warning signal, the second loses a rank,
+and the third is cancelled. The options after `--` go to sbatch, and replace
+the selftest's own choices.
+
+The selftest touches no other job. It removes its jobs and files at the end,
+also after Ctrl-C. With no Slurm, it runs what it can on this machine.
 
 exit codes: 0 nothing failed, 1 a check failed, 2 bad input,
             3 the jobs did not end in time
@@ -22,16 +24,18 @@ import shlex
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import TaskID
+from rich.progress import Progress, TaskID
 
 from preempt._base.log import size_text
 from preempt._job.slurm.client import run_command
+from preempt._tools.cli._arguments import int_at_least, positive_seconds
 from preempt._tools.cli._figures import duration, show_table, table
-from preempt._tools.cli._output import add_json_option, console, print_json, progress, text
-from preempt._tools.cli._waiting import at_least, exiting_on_signals, seconds
-from preempt._tools.drill.stage import scratch_folder
-from preempt._tools.selftest import plan, selftest
+from preempt._tools.cli._output import add_json_option, console, print_indented, print_json, progress, text
+from preempt._tools.cli._signals import exiting_on_signals
+from preempt._tools.drill.runner import scratch_folder
+from preempt._tools.selftest import plan, sbatch_options, selftest
 from preempt._tools.selftest.report import SelftestReport
+from preempt._tools.selftest.sbatch_options import SbatchChoice
 from preempt.errors import ConfigError
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim", "unfinished": "bold yellow"}
@@ -40,25 +44,42 @@ _VERDICTS = {
     1: ("A check failed. For a bug report, attach the output of --json.", "bold red"),
     3: ("The jobs did not end in time. Raise --timeout, or try another partition.", "bold yellow"),
 }
+"""The report's last line and its style, for each exit code."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "preempt selftest [options] [-- SBATCH_OPTIONS]"
-    add, usual = parser.add_argument, " (default: %(default)g)"
-    add("-p", "--partition", help="the partition (default: the cluster's)")
-    add("--scratch", type=Path, metavar="DIR", help="where to write; use your runs' disk (default: here)")
-    add("--size", type=at_least(1), default=256, metavar="MIB", help="of the save that is timed" + usual)
-    add("--timeout", type=seconds, default=1800, metavar="SECONDS", help="the longest wait for jobs" + usual)
-    add("--local", action="store_true", help="run on this machine's devices, even if it has Slurm")
-    add("--dry-run", action="store_true", help="only say what would be submitted")
-    add("--keep", action="store_true", help="keep the scratch folder, with each job's output")
+    parser.add_argument("-p", "--partition", help="the partition (default: the cluster's default partition)")
+    parser.add_argument(
+        "--scratch",
+        type=Path,
+        metavar="DIR",
+        help="where to write; choose the file system that your runs use (default: here)",
+    )
+    parser.add_argument(
+        "--size",
+        type=int_at_least(1),
+        default=256,
+        metavar="MIB",
+        help="the size of the checkpoint whose save is timed (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=positive_seconds,
+        default=1800,
+        metavar="SECONDS",
+        help="the longest wait for the jobs (default: %(default)g)",
+    )
+    parser.add_argument("--local", action="store_true", help="run on this machine, even if it has Slurm")
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be submitted")
+    parser.add_argument("--keep", action="store_true", help="keep the scratch folder, with each job's output")
     add_json_option(parser)
-    add("sbatch", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("sbatch", nargs="*", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    notes = console(stderr=True)
-    chosen = _announce(notes, args)
+    notes = console(stderr=True)  # Standard output has only the report, which may be JSON.
+    choice = _choose_and_announce(notes, args)
     if args.dry_run:
         return 0
     with (
@@ -66,71 +87,86 @@ def run(args: argparse.Namespace) -> int:
         scratch_folder(args.scratch, keep=args.keep, prefix=".preempt-selftest-") as scratch,
         progress() as display,
     ):
-        tasks: dict[str, TaskID] = {}
-        said: dict[str, str] = {}
-
-        def show(name: str, doing: str) -> None:
-            if name not in tasks:
-                tasks[name] = display.add_task("", total=None)
-            display.update(tasks[name], description=f"{name}: {doing}")
-            if display.disable and (brief := doing.partition("at step")[0].rstrip(", ")) not in (
-                "",
-                said.get(name),
-            ):
-                notes.print(text(f"{name}: {brief}"))  # In a log, a line for each change of state.
-                said[name] = brief
-
-        if chosen is None:
-            report = selftest.locally(scratch, args.size, show)
+        show_status = _JobStatusDisplay(display, notes).update
+        if choice is None:
+            report = selftest.run_locally(scratch, args.size, show_status)
         else:
-            report = selftest.on_slurm(chosen, scratch, args.size, args.timeout, show)
-    report = dataclasses.replace(report, scratch=scratch if args.keep else None)
+            report = selftest.run_on_slurm(choice, scratch, args.size, args.timeout, show_status)
+    if args.keep:
+        report = dataclasses.replace(report, scratch=scratch)
     if args.json:
         print_json("selftest", {"ok": report.exit_code == 0, **vars(report)})
     else:
-        _show(console(), report)
+        _show_report(console(), report)
     return report.exit_code
 
 
-def _announce(out: Console, args: argparse.Namespace) -> plan.Plan | None:
-    reply = None if args.local else run_command(["scontrol", "ping"], timeout_s=30)
-    if reply is None or not reply.ok:
-        why = "--local was given" if reply is None else "there is no Slurm here"
-        if reply is not None and not reply.missing:
-            why = f"Slurm does not answer ({(reply.err or reply.out).strip().splitlines()[-1]})"
+class _JobStatusDisplay:
+    """Shows what each job is doing: as a live line on a terminal, or else as a line for each change."""
+
+    def __init__(self, display: Progress, log: Console) -> None:
+        self._display = display
+        self._log = log
+        self._tasks: dict[str, TaskID] = {}
+        self._last_logged: dict[str, str] = {}
+
+    def update(self, name: str, status: str) -> None:
+        if name not in self._tasks:
+            self._tasks[name] = self._display.add_task("", total=None)
+        self._display.update(self._tasks[name], description=f"{name}: {status}")
+        if not self._display.disable:
+            return
+        # A line for each step would fill the log, so the step is left out.
+        state = status.partition("at step")[0].rstrip(", ")
+        if state and state != self._last_logged.get(name):
+            self._log.print(text(f"{name}: {state}"))
+            self._last_logged[name] = state
+
+
+def _choose_and_announce(out: Console, args: argparse.Namespace) -> SbatchChoice | None:
+    """Print what the selftest will do. Return the options for sbatch, or None if it runs on this machine."""
+    reason = _reason_to_run_locally(args)
+    if reason is not None:
         if args.partition or args.sbatch:
-            raise ConfigError(f"{shlex.join(args.sbatch) or '--partition'} is for sbatch, but {why}.")
-        out.print(text(f"Nothing is submitted, since {why}."))
+            raise ConfigError(f"{shlex.join(args.sbatch) or '--partition'} is for sbatch, but {reason}.")
+        out.print(text(f"Nothing is submitted, since {reason}."))
         out.print("A small training is warned and killed on this machine, and a save is timed.")
         return None
-    chosen = plan.make(args.partition, args.sbatch, os.environ)
-    out.print(text(f"Three jobs, each with: sbatch {shlex.join(chosen.options)}"), soft_wrap=True)
+    choice = sbatch_options.choose(args.partition, args.sbatch, os.environ)
+    out.print(text(f"Three jobs, each with: sbatch {shlex.join(choice.options)}"), soft_wrap=True)
     for name, purpose in plan.PURPOSES.items():
         out.print(text(f"  {name:9}", "bold"), text(purpose.format(mib=args.size)), sep="")
     out.print("Each runs for about a minute, and Slurm holds a requeued job for about two.")
-    return chosen
+    return choice
 
 
-def _show(out: Console, report: SelftestReport) -> None:
+def _reason_to_run_locally(args: argparse.Namespace) -> str | None:
+    """Return why no job is submitted, or None if Slurm is to be used."""
+    if args.local:
+        return "--local was given"
+    reply = run_command(["scontrol", "ping"], timeout_s=30)
+    if reply.ok:
+        return None
+    if reply.missing:
+        return "there is no Slurm here"
+    last_line = (reply.err or reply.out).strip().splitlines()[-1]
+    return f"Slurm does not answer ({last_line})"
+
+
+def _show_report(out: Console, report: SelftestReport) -> None:
     for name, output in report.output.items():
         out.print(text(f"\nThe last output of {name}:", "dim"))
-        for line in output.splitlines():
-            out.print(text(f"  {line}"), soft_wrap=True)
+        print_indented(out, output)
+
     rows = table("check", "result", "")
     for check in report.checks:
         rows.add_row(check.name, text(check.result, _STYLES[check.result]), text(check.detail))
-    rate = report.save_bytes_per_s
-    figures = {
-        "save rate": rate and f"{size_text(int(rate))}/s",
-        "signal to saved": report.signal_to_saved_s and duration(report.signal_to_saved_s),
-        "requeue delay": report.requeue_delay_s and duration(report.requeue_delay_s),
-    }
-    for name, figure in figures.items():
-        if figure:
-            rows.add_row(name, text("measured", "cyan"), figure)
+    for name, figure in _measurements(report).items():
+        rows.add_row(name, text("measured", "cyan"), figure)
     out.print()
     show_table(out, rows)
     out.print()
+
     facts = {
         "Versions": ", ".join(f"{name} {value}" for name, value in report.versions.items()),
         "Settings": "; ".join(f"{name}: {value}" for name, value in report.settings.items()),
@@ -141,3 +177,15 @@ def _show(out: Console, report: SelftestReport) -> None:
             out.print(text(f"{label + ':':10}", "dim"), text(fact), sep="")
     out.print()
     out.print(text(*_VERDICTS[report.exit_code]))
+
+
+def _measurements(report: SelftestReport) -> dict[str, str]:
+    """Return the figures that the selftest could measure, by their names in the report."""
+    figures = {}
+    if report.save_bytes_per_s:
+        figures["save rate"] = f"{size_text(int(report.save_bytes_per_s))}/s"
+    if report.signal_to_saved_s:
+        figures["signal to saved"] = duration(report.signal_to_saved_s)
+    if report.requeue_delay_s:
+        figures["requeue delay"] = duration(report.requeue_delay_s)
+    return figures

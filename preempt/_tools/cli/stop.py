@@ -1,7 +1,8 @@
-"""Ask a running job to save and stop, and wait until it has.
+"""Ask a running job to save and stop, and wait until it has done so.
 
 The request goes through the run's folder, so this works from a login node. It
-is meant for the attempt that runs now, and never stops a later one.
+reaches only the attempt that is running now. If the job is started again
+meanwhile, the request does not stop that later attempt.
 
 exit codes: 0 stopped, 1 not running, not saved or not requeued, 2 bad input,
             3 no answer in time
@@ -11,13 +12,15 @@ from __future__ import annotations
 
 import argparse
 
-from preempt._tools.cli._waiting import configure_request, request
+from preempt._tools.cli._requests import add_request_options, send_request
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--requeue", action="store_true", help="go back into the queue, and resume later")
-    configure_request(parser)
+    parser.add_argument(
+        "--requeue", action="store_true", help="put the job back into the queue, to resume later"
+    )
+    add_request_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return request(args, "stop", requeue=args.requeue)
+    return send_request(args, "stop", requeue=args.requeue)

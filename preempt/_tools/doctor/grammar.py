@@ -1,7 +1,8 @@
 """Parses a script with tree-sitter-bash, and finds the places where that grammar and bash disagree.
 
-The grammar takes some scripts that bash refuses. It sometimes reads two lines as one command, and overlooks a
-command substitution. Any of these could hide a command from the doctor, so they count as syntax errors.
+The grammar takes some scripts that bash refuses. It sometimes reads two lines as one command, and it
+sometimes overlooks a command substitution. Any of these could hide a command from the doctor, so we count
+them as syntax errors.
 """
 
 from __future__ import annotations
@@ -14,53 +15,71 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tree_sitter import Node
 
+# These are groups of the grammar's node types.
 COMMANDS = ("command", "declaration_command", "unset_command")
 SEQUENCES = ("program", "compound_statement", "do_group", "subshell", "command_substitution")
 BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_statement", "case_item")
+
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
+"""Matches what may stand between two words of one command."""
 _SUBSTITUTION = re.compile(r"(?<!\\)(`|\$\()")
 _HARMLESS_SUBSTITUTION = re.compile(r"(`|\$\()(date|hostname|pwd|whoami)\b[^`$;|&()\n]*[`)]")
 _LINE_END = re.compile(r"\n|[ \t]+[\n#]")
 _EMPTY_BODY = re.compile(r"(?:then|else|do|\{)\s*(?:#.*\n\s*)*(?:fi|else|elif|done|\})(?![^\s;])")
+"""Matches a branch or a loop with no command in it, as in `then fi`. Bash refuses that."""
+_CHUNK_BYTES = 1024
 
 
 def parse(text: str) -> tuple[Node | None, str]:
-    """The root of the tree, and the text that it stands for, which has the same offsets as the given one."""
-    root = _tree(text)
-    if root and text.count("|") >= 2:
+    """Return the root of the syntax tree, and the text that the tree stands for.
+
+    That text may have a few added semicolons, but it has the same offsets as the given one. The root is None
+    if the parser has taken too long.
+    """
+    root = _parse_with_deadline(text)
+    may_have_long_pipeline = text.count("|") >= 2
+    if root and may_have_long_pipeline:
         text = _with_lines_kept_apart(root, text)
-        root = _tree(text)
+        root = _parse_with_deadline(text)
     return root, text
 
 
-def _tree(text: str) -> Node | None:
-    """The root of the tree. None if the parser has taken too long."""
+def _parse_with_deadline(text: str) -> Node | None:
+    # The parser is imported only here, so that code which needs just our other modules does not load it.
     import tree_sitter
     import tree_sitter_bash
 
-    # With one byte for each character, the tree's offsets are also offsets in the text.
+    # The tree counts bytes. With one byte for each character, its offsets are also offsets in the text.
     data = text.encode("ascii", "replace")
-    # Some broken scripts take the parser quadratic time. A sound one needs a tenth of this allowance.
+    # Some broken scripts take the parser quadratic time. A valid one needs a tenth of this allowance.
     deadline = time.thread_time() + 1 + len(data) * 1e-5
 
     def read(offset: int, _point: object) -> bytes:
-        return data[offset : offset + 1024] if time.thread_time() < deadline else b""
+        if time.thread_time() >= deadline:
+            return b""  # The parser takes this for the end of the text, and stops.
+        return data[offset : offset + _CHUNK_BYTES]
 
     tree = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language())).parse(read)
-    return tree.root_node if time.thread_time() < deadline else None
+    if time.thread_time() >= deadline:
+        return None
+    return tree.root_node
 
 
 def _with_lines_kept_apart(root: Node, text: str) -> str:
-    """The text with a semicolon in place of a blank, wherever the grammar has joined two lines.
+    """Return the text with a semicolon in place of a blank, wherever the grammar has joined two lines.
 
-    It does that to the line after a pipeline of three commands, unless a semicolon ends the pipeline.
+    The grammar does that to the line after a pipeline of three commands, unless a semicolon ends the
+    pipeline.
     """
-    characters, stack = list(text), [root]
+    characters = list(text)
+    stack = [root]
     while stack:
         node = stack.pop()
         children = [child for child in node.children if child.type != "comment"]
         stack += children
-        for left, right in itertools.pairwise(children if node.type == "command" else []):
+        if node.type != "command":
+            continue
+        for left, right in itertools.pairwise(children):
             if _LINE_END.match(text, left.end_byte, right.start_byte):
                 characters[left.end_byte] = ";"
                 break
@@ -68,6 +87,7 @@ def _with_lines_kept_apart(root: Node, text: str) -> str:
 
 
 def first_error(node: Node) -> int:
+    """Return the offset of the first syntax error below a node that has one."""
     while True:
         broken = [child for child in node.children if child.has_error and not child.is_missing]
         if not broken:
@@ -76,32 +96,43 @@ def first_error(node: Node) -> int:
 
 
 def misread_parts(node: Node, text: str) -> list[Node]:
-    """The parts of a node that bash would refuse, or read in another way than the grammar does."""
-    children = node.children
-    if node.type in (*COMMANDS, "file_redirect", "redirected_statement"):
-        return [
-            left
-            for left, right in itertools.pairwise(children)
-            if text.startswith("\n", right.start_byte)
-            or not _BLANKS.fullmatch(text, left.end_byte, right.start_byte)
-        ]
-    if node.type == "regex" and _SUBSTITUTION.search(text, node.start_byte, node.end_byte):
+    """Return the parts of a node that bash would refuse, or would read differently from the grammar."""
+    kind = node.type
+    if kind in COMMANDS or kind in ("file_redirect", "redirected_statement"):
+        return _words_at_line_ends(node, text)
+    if kind == "regex" and _SUBSTITUTION.search(text, node.start_byte, node.end_byte):
+        return [node]  # The grammar does not look for commands inside a pattern.
+    if kind == "heredoc_redirect" and _hides_a_command(node, text):
         return [node]
-    if node.type == "heredoc_redirect":
-        parts = {child.type: child for child in children}
-        is_literal = text[parts["heredoc_start"].start_byte] in "'\"\\"
-        if not is_literal and "heredoc_body" in parts and _hides_a_command(parts["heredoc_body"], text):
-            return [node]
-    if node.type in (*SEQUENCES, *BRANCHES):
-        stray_ends = [child for child in children if child.type == ";;" and node.type != "case_item"]
-        return stray_ends + [child for child in children if _EMPTY_BODY.match(text, child.start_byte)]
+    if kind in SEQUENCES or kind in BRANCHES:
+        misread = []
+        if kind != "case_item":  # Only an item of `case` may end with two semicolons.
+            misread += [child for child in node.children if child.type == ";;"]
+        misread += [child for child in node.children if _EMPTY_BODY.match(text, child.start_byte)]
+        return misread
     return []
 
 
-def _hides_a_command(body: Node, text: str) -> bool:
-    """Whether a here-document has a command substitution that the grammar has taken for plain text."""
-    seen = [child for child in body.children if child.type != "heredoc_content"]
-    starts = [body.start_byte, *(child.end_byte for child in seen)]
-    ends = [*(child.start_byte for child in seen), body.end_byte]
+def _words_at_line_ends(command: Node, text: str) -> list[Node]:
+    """Return the words after which bash would end this command, although the grammar goes on."""
+    words = []
+    for left, right in itertools.pairwise(command.children):
+        only_blanks_between = _BLANKS.fullmatch(text, left.end_byte, right.start_byte)
+        if not only_blanks_between or text.startswith("\n", right.start_byte):
+            words.append(left)
+    return words
+
+
+def _hides_a_command(heredoc: Node, text: str) -> bool:
+    """Return whether a here-document has a command substitution that the grammar has taken for plain text."""
+    parts = {child.type: child for child in heredoc.children}
+    is_literal = text[parts["heredoc_start"].start_byte] in "'\"\\"  # After <<'END', bash expands nothing.
+    if is_literal or "heredoc_body" not in parts:
+        return False
+    body = parts["heredoc_body"]
+    parsed = [child for child in body.children if child.type != "heredoc_content"]
+    # The plain text is what lies between the parts that the grammar has parsed.
+    starts = [body.start_byte, *(child.end_byte for child in parsed)]
+    ends = [*(child.start_byte for child in parsed), body.end_byte]
     plain = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
     return bool(_SUBSTITUTION.search(_HARMLESS_SUBSTITUTION.sub("", plain)))

@@ -1,4 +1,8 @@
-"""A line that starts training, and the processes that stand between Slurm and Python on it."""
+"""Describes a line that starts training, and the processes that stand between Slurm and Python on that line.
+
+For example, `srun preempt run -- torchrun train.py` has three layers: srun, the supervisor and a launcher.
+Which of them gets Slurm's signals decides whether the job can save.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,29 @@ import dataclasses
 import re
 from typing import Literal
 
-from preempt._tools.doctor.code import TrainingCode
-from preempt._tools.doctor.directives import Option
 from preempt._tools.doctor.shell import Place
+from preempt._tools.doctor.slurm_options import SlurmOption
+from preempt._tools.doctor.training_code import TrainingCode
 from preempt._tools.doctor.variables import Word
 from preempt.config import Config
 
-DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-SETTINGS = ("PWD", *DEVICES, *(f"PREEMPT_{field.name.upper()}" for field in dataclasses.fields(Config)))
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_OPTION_VARIABLES = [f"PREEMPT_{field.name.upper()}" for field in dataclasses.fields(Config)]
+RELEVANT_VARIABLES = ("PWD", *DEVICE_VARIABLES, *_OPTION_VARIABLES)
 """The variables that a `Launch` takes from its shell."""
-Kind = Literal["exec", "srun", "supervisor", "python", "launcher", "container", "wrapper"]
-"""The supervisor is `preempt run`. A wrapper, such as a shell, may stay alive above its command."""
+LayerKind = Literal["exec", "srun", "supervisor", "python", "launcher", "container", "wrapper"]
+"""The supervisor is `preempt run`. A wrapper is any other program that may stay alive above its command."""
+
+_SUPERVISOR_OPTION = re.compile(r"--(signal|dir|lead-s|max-requeues)[=\0]([^\0]+)")
+"""Matches an option of `preempt run` with its value, in words that are joined by null characters."""
+_HYDRA_OVERRIDE = re.compile(r"^\+*preempt\.(\w+)=(?!null$)([^,]*)$")
+"""Matches an argument such as `preempt.signal=USR1`. A value with commas is a sweep, and is left out."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Command:
+class ShellCommand:
+    """One command of a script, with its expanded words and the offset at which it begins."""
+
     words: list[str]
     start: int
     place: Place
@@ -28,57 +40,84 @@ class Command:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    kind: Kind
+    """One of the programs on a launch line."""
+
+    kind: LayerKind
     program: Word
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    command: Command
-    """The batch script's own command."""
+    """One line that starts training. It is built up layer by layer as the line is read."""
+
+    command: ShellCommand
+    """The command in the batch script itself, also if that only calls another script that trains."""
     layers: tuple[Layer, ...] = ()
-    """The outermost first."""
+    """The programs from the outermost one down to Python or its launcher."""
     env: dict[str, str] = dataclasses.field(default_factory=dict)
-    srun_options: tuple[Option, ...] = ()
+    """The variables that the innermost program gets, as far as they matter to us."""
+    srun_options: tuple[SlurmOption, ...] = ()
     run_options: tuple[str, ...] = ()
     """The options of `preempt run`."""
     arguments: tuple[str, ...] = ()
     """The Python file or module, and its arguments."""
     code: TrainingCode = dataclasses.field(default_factory=TrainingCode)
 
-    def under(self, kind: Kind, program: Word) -> Launch:
+    def with_layer(self, kind: LayerKind, program: Word) -> Launch:
+        """Return a copy that has one more layer, below the others."""
         return dataclasses.replace(self, layers=(*self.layers, Layer(kind, program)))
 
-    def has(self, kind: Kind) -> bool:
+    def has(self, kind: LayerKind) -> bool:
         return any(layer.kind == kind for layer in self.layers)
 
     @property
     def first_of_task(self) -> Layer:
-        """The layer below srun, or else the one below `exec`, or else the first."""
-        outer = [at for at, layer in enumerate(self.layers) if layer.kind in ("exec", "srun")]
-        return self.layers[max(outer, default=-1) + 1]
+        """The first program of Slurm's task: the layer below srun or `exec`, or else the first layer."""
+        index_below = 0
+        for index, layer in enumerate(self.layers):
+            if layer.kind in ("exec", "srun"):
+                index_below = index + 1
+        return self.layers[index_below]
 
     @property
-    def receiver(self) -> Kind | None:
-        """The process at which Slurm's signals arrive. None if they arrive only at the batch shell."""
+    def receiver(self) -> LayerKind | None:
+        """The kind of process at which Slurm's signals arrive.
+
+        It is None if only the batch shell gets them.
+        """
         if not self.has("srun") and not self.has("exec"):
             return None
-        above = self.layers[: self.layers.index(self.first_of_task)]
+        first = self.first_of_task
+        above = self.layers[: self.layers.index(first)]
         if any(layer.kind == "supervisor" for layer in above):
-            return "supervisor"  # Before srun, it puts another supervisor into each task.
-        return self.first_of_task.kind
+            return "supervisor"  # A `preempt run` before srun puts another supervisor into each task.
+        return first.kind
 
-    def options(self) -> dict[str, str]:
-        """The `Config` options that the line sets. A value may hold a variable that we cannot expand."""
-        options = {}
+    @property
+    def receiver_handles_signals(self) -> bool:
+        """Whether the signals arrive at the guard's own process, or at one that passes them on to it."""
+        return self.receiver in ("supervisor", "python")
+
+    @property
+    def has_auto(self) -> bool:
+        """Whether the line has `preempt run --auto`, which adds the callback to a trainer."""
+        return "--auto" in self.run_options
+
+    def guard_options(self) -> dict[str, object]:
+        """Return the guard's options that this line and its Python code set.
+
+        A later source overrides an earlier one: the variables, the options of `preempt run`, Hydra's
+        overrides and the code. A value may hold a variable that we cannot expand.
+        """
+        options: dict[str, object] = {}
         for variable, value in self.env.items():
             if variable.startswith("PREEMPT_") and value.strip():
                 options[variable.removeprefix("PREEMPT_").lower()] = value
-        flags = "\0".join(self.run_options)
-        for name, value in re.findall(r"--(signal|dir|lead-s|max-requeues)[=\0]([^\0]+)", flags):
+        for name, value in _SUPERVISOR_OPTION.findall("\0".join(self.run_options)):
             options[name.replace("-", "_")] = value
         if "--chain" in self.run_options:
             options["chain"] = "true"
-        for argument in (*self.command.words, *self.arguments):  # A wrapper script may pass its own on.
-            options.update(re.findall(r"^\+*preempt\.(\w+)=(?!null$)([^,]*)$", argument))
-        return options
+        # The outer command's words count too, since a wrapper script may pass its own arguments on.
+        for argument in (*self.command.words, *self.arguments):
+            options.update(_HYDRA_OVERRIDE.findall(argument))
+        return options | self.code.options

@@ -1,251 +1,357 @@
 """Goes once through the commands of a script, and sorts them into three groups.
 
 A command is harmless, or it starts training, or it is not followed. Only the programs that `programs` lists
-count as harmless, so whatever we have not thought of is reported. A file that the script sources, and a shell
-that it starts, get a reader of their own. What that reader finds is reported at the line that calls it.
+count as harmless, so whatever we have not thought of is reported. Any method may raise `NotFollowed`, which
+becomes a warning at the current statement. The reader then goes on with the next one.
+
+A file that the script sources, and a shell that it starts, get a reader of their own. What that reader finds
+is reported at the line that calls it.
 """
 
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import itertools
 import os
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from preempt._tools.doctor import programs, shell
-from preempt._tools.doctor.code import PythonFiles
-from preempt._tools.doctor.launch import DEVICES, SETTINGS, Command, Launch
+from preempt._tools.doctor.launch import DEVICE_VARIABLES, RELEVANT_VARIABLES, Launch, ShellCommand
 from preempt._tools.doctor.report import Finding, TextChange
 from preempt._tools.doctor.shell import Place
 from preempt._tools.doctor.source import ScriptText
-from preempt._tools.doctor.variables import NEW_EACH_TIME, SUBSTITUTED, ShellScope, Word
+from preempt._tools.doctor.training_code import PythonFiles
+from preempt._tools.doctor.variables import COMMAND_OUTPUT, NEW_EACH_START, ShellScope, Word
 from preempt._tools.doctor.wrappers import NotFollowed, unwrap
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
 _MAX_DEPTH = 5
+_SHEBANG = re.compile(r"#! *(?:\S*/env +(?:-S +)?)?(?:\S*/)?(?P<interpreter>\S+)")
+_DECLARATION = re.compile(r"(?P<name>[A-Za-z_]\w*)(?:(?P<operator>=|\+=|\[)(?P<value>.*))?", re.DOTALL)
 _CHANGES_THE_STOP = re.compile(r"preempt\.(mode|signal|requeue|chain|dir)=|(^|[\s(])timeout\s")
+"""Matches a value that would change how training stops, if a launch line used it."""
+_SHELL_FLAG = re.compile(r"[-+].*|pipefail|errexit")
+_APPEND_FLAG_OF_TEE = re.compile(r"(^| )(-\w*a|--append)")
 _RECIPE = "It can follow the form `srun preempt run -- python train.py`, which docs/doctor.md explains."
 
 
-@dataclasses.dataclass
+class _TruncatedFile(NamedTuple):
+    """A file that `>` or `tee` empties each time the script runs."""
+
+    name: str
+    span: tuple[int, int]
+    """The offsets of the code whose output goes to the file."""
+    fix: TextChange
+    """The change that would append to the file instead."""
+
+
 class ScriptReader:
-    source: ScriptText
-    python: PythonFiles
-    scope: ShellScope
-    caller: Launch | None = None
-    """The command that has started this shell, unless it is the batch shell."""
-    depth: int = 0
-    launches: list[Launch] = dataclasses.field(default_factory=list)
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    commands: list[Command] = dataclasses.field(default_factory=list)
-    comments: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    has_own_handling: bool = False
-    _launch_starts: list[int] = dataclasses.field(default_factory=list)
-    _emptied: list[tuple[str, Place, TextChange]] = dataclasses.field(default_factory=list)
+    """Reads one script. Call `read`, and then take the results from the attributes.
+
+    `scope` has the variables of the shell that runs the script. `caller` is the command that has started that
+    shell. It is None for the batch shell.
+    """
+
+    def __init__(
+        self, source: ScriptText, python: PythonFiles, scope: ShellScope, caller: Launch | None = None
+    ) -> None:
+        self.source = source
+        self.launches: list[Launch] = []
+        self.findings: list[Finding] = []
+        self.commands: list[ShellCommand] = []
+        """All commands of this script in order, except for those in a substitution such as `$(...)`."""
+        self.comments: list[tuple[int, int]] = []
+        self.stops_or_requeues_itself = False
+        """Whether the script has its own way to stop or come back, such as a trap."""
+        self._python = python
+        self._files = python.files
+        self._scope = scope
+        self._caller = caller
+        self._depth = 0
+        """How many scripts lie between the batch script and this one."""
+        self._launch_offsets: list[int] = []
+        self._truncated_files: list[_TruncatedFile] = []
 
     def read(self, *, is_certain: bool = True) -> ScriptReader:
-        self.scope.count(len(self.source.text))
-        interpreter = re.match(r"#! *(?:\S*/env +(?:-S +)?)?(?:\S*/)?(\S+)", self.source.text)
-        if interpreter and interpreter[1] not in programs.SHELLS:
-            self._doubt(0, f"This is a script for {interpreter[1]}, and not for bash or sh.")
+        """Read the script, and return this reader. `is_certain` says whether the script runs exactly once."""
+        text = self.source.text
+        self._scope.count_text(len(text))
+        shebang = _SHEBANG.match(text)
+        if shebang and shebang["interpreter"] not in programs.SHELLS:
+            self._report_not_followed(
+                0, f"This is a script for {shebang['interpreter']}, and not for bash or sh."
+            )
             return self
-        syntax = shell.parse(self.source.text, is_certain=is_certain)
-        if syntax.unreadable_at is not None:
-            self._doubt(syntax.unreadable_at, "There is a syntax error here, or a rare form of syntax.")
-        self.comments = syntax.comments
-        self.scope.uncertain |= syntax.uncertain_variables
-        for node, place in syntax.statements:
+        script = shell.parse(text, is_certain=is_certain)
+        if script.error_at is not None:
+            self._report_not_followed(
+                script.error_at, "There is a syntax error here, or a rare form of syntax."
+            )
+        self.comments = script.comments
+        self._scope.uncertain |= script.uncertain_variables
+        for node, place in script.statements:
             try:
-                self._statement(node, place)
+                self._read_statement(node, place)
             except NotFollowed as reason:
-                self._doubt(node.start_byte, str(reason))
-        self._report_emptied_files()
+                self._report_not_followed(node.start_byte, str(reason))
+        self._report_truncated_logs()
         return self
 
-    def _doubt(self, at: int, why: str) -> None:
+    def _report_not_followed(self, offset: int, why: str) -> None:
         message = f"{why} So the doctor has not followed this line. {_RECIPE}"
-        self.findings.append(Finding("warning", "not-followed", message, self.source.line(at)))
+        self.findings.append(Finding("warning", "not-followed", message, self.source.line(offset)))
 
-    def _statement(self, node: Node, place: Place) -> None:
-        scope, text = self.scope, self.source.text
+    def _words(self, nodes: list[Node]) -> list[Word]:
+        return self._scope.words(nodes, self.source.text)
+
+    # Statements of all kinds.
+
+    def _read_statement(self, node: Node, place: Place) -> None:
         if node.type == "variable_assignment":
-            self._declare(scope.words([node], text), place, exports=False)
+            self._set_variables(self._words([node]), place, exports=False)
         elif node.type == "file_redirect":
-            self._redirection(node, place)
+            self._read_redirection(node, place)
         elif node.type == "function_definition":
-            name = scope.words(node.named_children[:1], text)[0].text
+            name = self._words(node.named_children[:1])[0].text
             if programs.is_program(name):
                 raise NotFollowed(f"This function takes the place of the program {name}.")
-            scope.functions.add(name)
+            self._scope.functions.add(name)
         else:
-            parts = [child for child in node.children if not child.type.endswith("_redirect")]
-            words = scope.words(parts, text)
-            starts = {part.start_byte for part in parts if part.type == "variable_assignment"}
-            assignments = list(itertools.takewhile(lambda word: word.start in starts, words))
-            words = words[len(assignments) :]
+            assignments, words = self._split_off_assignments(node)
             if not words:
-                self._declare(assignments, place, exports=False)
-            elif words[0].text not in scope.functions:  # We read a function where it is defined.
-                self._command(words, assignments, place)
+                self._set_variables(assignments, place, exports=False)
+            elif words[0].text not in self._scope.functions:  # We read a function where it is defined.
+                self._read_command(words, assignments, place)
 
-    def _command(self, words: list[Word], assignments: list[Word], place: Place) -> None:
+    def _split_off_assignments(self, command: Node) -> tuple[list[Word], list[Word]]:
+        """Return the assignments at the start of a command, as in `A=1 python`, and then its other words."""
+        parts = [child for child in command.children if not child.type.endswith("_redirect")]
+        words = self._words(parts)
+        offsets = {part.start_byte for part in parts if part.type == "variable_assignment"}
+        assignments = list(itertools.takewhile(lambda word: word.start in offsets, words))
+        return assignments, words[len(assignments) :]
+
+    def _read_command(self, words: list[Word], assignments: list[Word], place: Place) -> None:
         written = [word.text for word in words]
-        if written[0] == "time" and written[1:]:  # It is a keyword of the shell, and no process.
+        if (
+            written[0] == "time" and len(written) > 1
+        ):  # This is a keyword of the shell, and starts no process.
             words = words[1:]
-        command = Command(written, words[0].start, place)
-        name, *arguments = (word.text for word in words)
-        if "substitution" not in place.obstacle:
+        command = ShellCommand(written, words[0].start, place)
+        if not place.is_in_substitution:
             self.commands.append(command)
+
+        name, *arguments = (word.text for word in words)
         if name in programs.DECLARE:
-            self._declare(words[1:], place, exports=name == "export")
+            self._set_variables(words[1:], place, exports=name == "export")
         elif name in programs.SET_VARIABLES:
-            self.scope.uncertain.update(arguments)
+            self._scope.uncertain.update(arguments)
         elif name in ("cd", "pushd", "popd"):
             self._change_folder(name, arguments, place)
         elif name in ("source", ".") and arguments:
-            self._sourced_file(arguments[0], command)
-        elif name == "tee" and arguments and not re.search(r"(^| )(-\w*a|--append)", " ".join(arguments)):
-            self._emptied.append((arguments[-1], place, TextChange(words[0].end, words[0].end, " -a")))
+            self._read_sourced_file(arguments[0], command)
+        elif name == "tee" and arguments and not _APPEND_FLAG_OF_TEE.search(" ".join(arguments)):
+            fix = TextChange(words[0].end, words[0].end, " -a")
+            self._truncated_files.append(_TruncatedFile(arguments[-1], place.span, fix))
         elif not programs.is_harmless([name, *arguments]):
-            self._possible_training(words, assignments, command)
+            self._read_possible_launch(words, assignments, command)
 
-    def _possible_training(self, words: list[Word], assignments: list[Word], command: Command) -> None:
-        scope, place = self.scope, command.place
-        env = {variable: scope.value(variable) for variable in SETTINGS if variable in scope.exported}
-        env |= {variable: scope.value(variable) for variable in DEVICES if variable in scope.values}
-        env.update(word.text.partition("=")[::2] for word in assignments)
-        words, launch = unwrap(words, replace(self.caller or Launch(command), env=env))
-        launches = self._program(words, launch, command)
-        if not launches:
-            return
-        if place.obstacle:
-            raise NotFollowed(f"Training starts {place.obstacle}.")
-        if self.caller and place.in_background:
-            raise NotFollowed("Training starts in the background.")
-        self.launches += launches
-        self._launch_starts.append(command.start)
+    # Variables and the working folder.
 
-    def _declare(self, words: list[Word], place: Place, *, exports: bool) -> None:
+    def _set_variables(self, words: list[Word], place: Place, *, exports: bool) -> None:
+        """Take in plain assignments, or the arguments of a command such as `export` or `declare`."""
+        scope = self._scope
         for word in words:
             if re.fullmatch("-[aAgirx]+", word.text):
-                exports = exports or "x" in word.text
+                if "x" in word.text:  # `declare -x` is the same as `export`.
+                    exports = True
                 continue
-            found = re.fullmatch(r"([A-Za-z_]\w*)(?:(=|\+=|\[)(.*))?", word.text, re.DOTALL)
-            if not found:
+            declaration = _DECLARATION.fullmatch(word.text)
+            if not declaration:
                 raise NotFollowed(f"The doctor cannot tell which variables {word.text} sets.")
-            name, operator, value = found.groups()
+            name, operator, value = declaration.groups()
             if exports:
-                self.scope.exported.add(name)
+                scope.exported.add(name)
             if not operator:
                 continue
-            self.scope.values[name] = value
-            is_plain = operator == "=" and not value.startswith("(")
+            scope.values[name] = value
+            is_plain = operator == "=" and not value.startswith("(")  # We follow neither arrays nor `+=`.
             if not is_plain or not place.is_certain:
-                self.scope.uncertain.add(name)
-            if name in self.scope.uncertain and _CHANGES_THE_STOP.search(value):
+                scope.uncertain.add(name)
+            if name in scope.uncertain and _CHANGES_THE_STOP.search(value):
                 raise NotFollowed(f"The value of {name} is not certain, and may change how training stops.")
 
     def _change_folder(self, name: str, arguments: list[str], place: Place) -> None:
-        if "substitution" in place.obstacle:
+        """Take in a `cd`, `pushd` or `popd`."""
+        if place.is_in_substitution:  # It changes only the folder of that subshell.
             return
         folder = os.path.expanduser(arguments[-1] if arguments else "~")
-        is_known = place.is_certain and name != "popd" and folder != "-"
-        self.scope.values["PWD"] = os.path.join(self.scope.value("PWD"), folder) if is_known else "$PWD"
+        goes_back = name == "popd" or folder == "-"
+        if goes_back or not place.is_certain:
+            self._scope.values["PWD"] = "$PWD"  # From here on the folder is unknown.
+        else:
+            self._scope.values["PWD"] = os.path.join(self._scope.value("PWD"), folder)
 
-    def _redirection(self, node: Node, place: Place) -> None:
+    # Log files that a restart would empty.
+
+    def _read_redirection(self, node: Node, place: Place) -> None:
         operator = next(child for child in node.children if not child.is_named)
-        targets = self.scope.words(node.children_by_field_name("destination"), self.source.text)
+        targets = self._words(node.children_by_field_name("destination"))
         if len(targets) > 1:
             raise NotFollowed("This command goes on after a redirection.")
         if targets and operator.type in (">", "&>", ">|"):
-            self.python.files.written.add(os.path.basename(targets[0].text))
-            change = TextChange(operator.start_byte, operator.end_byte, operator.type.rstrip("|") + ">")
-            self._emptied.append((targets[0].text, place, change))
+            name = targets[0].text
+            self._files.written.add(os.path.basename(name))
+            appending_operator = operator.type.rstrip("|") + ">"
+            fix = TextChange(operator.start_byte, operator.end_byte, appending_operator)
+            self._truncated_files.append(_TruncatedFile(name, place.span, fix))
 
-    def _report_emptied_files(self) -> None:
-        for name, place, change in self._emptied:
-            first, after = (bisect.bisect_left(self._launch_starts, offset) for offset in place.span)
-            is_kept = name.startswith(("/dev/", "$(tee.")) or NEW_EACH_TIME.search(name)
-            if first < after and not is_kept:
-                message = f"Each restart empties {name}. Append to it, with `>>` or `tee -a`."
-                line = self.source.line(change.start)
-                self.findings.append(Finding("error", "logs-truncated", message, line, (change,)))
+    def _report_truncated_logs(self) -> None:
+        """Report the truncated files that take the output of a training."""
+        for name, (start, end), fix in self._truncated_files:
+            launches_before_start = bisect.bisect_left(self._launch_offsets, start)
+            launches_before_end = bisect.bisect_left(self._launch_offsets, end)
+            if launches_before_start >= launches_before_end:  # No training writes to this file.
+                continue
+            # In `> >(tee log)`, it is the `tee` that writes the file, and that gets a finding of its own.
+            if name.startswith(("/dev/", "$(tee.")) or NEW_EACH_START.search(name):
+                continue
+            message = f"Each restart empties {name}. Append to it, with `>>` or `tee -a`."
+            self.findings.append(
+                Finding("error", "logs-truncated", message, self.source.line(fix.start), (fix,))
+            )
 
-    def _program(self, words: list[Word], launch: Launch, command: Command) -> list[Launch]:
-        """The trainings that the innermost program of a command starts."""
+    # Commands that may start training.
+
+    def _read_possible_launch(
+        self, words: list[Word], assignments: list[Word], command: ShellCommand
+    ) -> None:
+        outer = self._caller or Launch(command)
+        words, launch = unwrap(words, replace(outer, env=self._environment_of_command(assignments)))
+        launches = self._launches_of_program(words, launch, command)
+        if not launches:
+            return
+        if command.place.why_not_followed:
+            raise NotFollowed(f"Training starts {command.place.why_not_followed}.")
+        if self._caller and command.place.in_background:  # We look for a `wait` only in the batch script.
+            raise NotFollowed("Training starts in the background.")
+        self.launches += launches
+        self._launch_offsets.append(command.start)
+
+    def _environment_of_command(self, assignments: list[Word]) -> dict[str, str]:
+        """Return the variables that matter to us and that a command with these assignments gets."""
+        scope = self._scope
+        env = {name: scope.value(name) for name in RELEVANT_VARIABLES if name in scope.exported}
+        # Slurm may have exported these already, so they count even if the script does not export them.
+        env |= {name: scope.value(name) for name in DEVICE_VARIABLES if name in scope.values}
+        for assignment in assignments:
+            name, _, value = assignment.text.partition("=")
+            env[name] = value
+        return env
+
+    def _launches_of_program(self, words: list[Word], launch: Launch, command: ShellCommand) -> list[Launch]:
+        """Return the trainings that the innermost program of a command starts."""
         texts = [word.text for word in words]
         if not words or programs.is_harmless(texts):
             return []
-        name, target = programs.name_of(texts[0]), programs.python_target(texts)
-        if name in programs.OWN_HANDLING:
-            self.has_own_handling = True
+        name = programs.name_of(texts[0])
+        if name in programs.STOP_OR_REQUEUE:
+            self.stops_or_requeues_itself = True
             raise NotFollowed(f"With `{name}`, the script may stop training or bring the job back by itself.")
         if name in programs.SHELLS or name.endswith(".sh"):
-            return self._shell(texts, launch.under("wrapper", words[0]), command)
-        runs_a_file = name in programs.LAUNCHERS or programs.PYTHON.fullmatch(name) or name.endswith(".py")
-        if runs_a_file and not target:
-            raise NotFollowed("The doctor cannot tell which Python file runs here.")
-        is_for_auto = "--auto" in launch.run_options and programs.is_plain_program(texts)
-        if not runs_a_file and not is_for_auto:
+            return self._launches_of_shell(texts, launch.with_layer("wrapper", words[0]), command)
+
+        target = programs.python_target(texts)
+        is_python = programs.PYTHON.fullmatch(name) or name.endswith(".py")
+        if is_python or name in programs.LAUNCHERS:
+            if not target:
+                raise NotFollowed("The doctor cannot tell which Python file runs here.")
+        elif not (launch.has_auto and programs.is_plain_program(texts)):
+            # With --auto, the user has told us that an unknown program such as `trl` trains.
             raise NotFollowed(f"The doctor cannot tell whether {texts[0]} trains, or what it starts.")
-        is_launcher = name in programs.LAUNCHERS
-        if " ".join(target[:2]).removeprefix("-m ") in programs.LAUNCHER_MODULES:
-            is_launcher, target = True, programs.python_target(target[2:])
-        launch = launch.under("launcher" if is_launcher else "python", words[0])
-        code = self.python.read(target, launch.env.get("PWD", "$PWD"))
-        is_protected = code.has_guard or launch.has("supervisor")
-        if not is_protected and programs.SIDE_WORK.match(programs.name_of(code.name)):
+        return self._launches_of_python(words[0], target, launch, command)
+
+    def _launches_of_python(
+        self, program: Word, target: list[str], launch: Launch, command: ShellCommand
+    ) -> list[Launch]:
+        """Return the launch for Python or a launcher that runs `target`, or none if that does not train."""
+        is_launcher = programs.name_of(program.text) in programs.LAUNCHERS
+        module = " ".join(target[:2]).removeprefix("-m ")
+        if module in programs.LAUNCHER_MODULES:  # This is a form such as `python -m torch.distributed.run`.
+            is_launcher = True
+            target = programs.python_target(target[2:])
+        launch = launch.with_layer("launcher" if is_launcher else "python", program)
+        code = self._python.read(target, _folder_of(launch))
+        uses_preempt = code.has_guard or launch.has("supervisor")
+        if not uses_preempt and programs.NOT_TRAINING.match(programs.name_of(code.name)):
             message = f"{code.name} does not look like training. After a stop it runs again from its start."
             self.findings.append(Finding("note", "no-guard", message, self.source.line(command.start)))
             return []
         return [replace(launch, arguments=tuple(target), code=code)]
 
-    def _shell(self, words: list[str], launch: Launch, command: Command) -> list[Launch]:
+    # Other scripts that this one calls.
+
+    def _launches_of_shell(self, words: list[str], launch: Launch, command: ShellCommand) -> list[Launch]:
+        """Return the trainings that a command such as `bash go.sh`, `./go.sh` or `bash -c TEXT` starts."""
         arguments = words if words[0].endswith(".sh") else words[1:]
-        flags = list(itertools.takewhile(re.compile(r"[-+].*|pipefail|errexit").fullmatch, arguments))
+        flags = list(itertools.takewhile(_SHELL_FLAG.fullmatch, arguments))
         if len(flags) == len(arguments) or "-s" in flags:
             raise NotFollowed("This shell reads its commands from its input.")
-        name = arguments[len(flags)]
+        argument = arguments[len(flags)]
         if any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in flags):
-            name, text = "the text after -c", SUBSTITUTED.sub("${SUBSTITUTED}", name)
+            name = "the text after -c"
+            # The outer shell has already run these commands. The inner one sees only an unknown value.
+            text = COMMAND_OUTPUT.sub("${SUBSTITUTED}", argument)
         else:
-            text = self._text_of(name, launch.env.get("PWD", "$PWD"))
-        inner = ScriptReader(ScriptText(text), self.python, self.scope.of_child(launch.env), launch)
-        return self._read_inner(name, inner, command)
+            name = argument
+            text = self._text_of_file(name, _folder_of(launch))
+        inner = ScriptReader(ScriptText(text), self._python, self._scope.for_child_shell(launch.env), launch)
+        # A new shell has its own variables. They are certain inside it, even if the shell starts in a branch.
+        self._read_inner_script(name, inner, command, is_certain=True)
+        return inner.launches
 
-    def _sourced_file(self, name: str, command: Command) -> None:
-        folder = self.scope.value("PWD")
+    def _read_sourced_file(self, name: str, command: ShellCommand) -> None:
+        folder = self._scope.value("PWD")
         if programs.ENVIRONMENT_FILE.search(name):
-            file = self.python.files.find(name, folder)
+            # We trust such a file, and only look for the two things that would surely matter.
+            file = self._files.find(name, folder)
             if file and re.search(r"(?m)^[ \t]*(trap\b|(export )?PREEMPT_)", file.text):
                 raise NotFollowed(f"The file {name} sets a trap or an option of preempt.")
             return
-        inner = ScriptReader(ScriptText(self._text_of(name, folder)), self.python, self.scope)
-        if self._read_inner(name, inner, command):
+        inner = ScriptReader(ScriptText(self._text_of_file(name, folder)), self._python, self._scope)
+        self._read_inner_script(name, inner, command, is_certain=command.place.is_certain)
+        if inner.launches:
             raise NotFollowed("Training starts in a sourced file.")
-        if any(one.words[0] == "exec" for one in inner.commands):
+        if any(each.words[0] == "exec" for each in inner.commands):
             raise NotFollowed(f"The file {name} calls exec.")
 
-    def _text_of(self, name: str, folder: str) -> str:
-        file = self.python.files.find(name, folder)
+    def _text_of_file(self, name: str, folder: str) -> str:
+        file = self._files.find(name, folder)
         if not file:
             raise NotFollowed(f"The file {name} cannot be read from here.")
         return file.text
 
-    def _read_inner(self, name: str, inner: ScriptReader, command: Command) -> list[Launch]:
-        if self.depth == _MAX_DEPTH:
+    def _read_inner_script(
+        self, name: str, inner: ScriptReader, command: ShellCommand, *, is_certain: bool
+    ) -> None:
+        """Have `inner` read its script, and report its findings at the line of our `command`."""
+        if self._depth == _MAX_DEPTH:
             raise NotFollowed("The scripts call one another too deeply.")
-        inner.depth = self.depth + 1
-        inner.read(is_certain=command.place.is_certain or inner.scope is not self.scope)
-        self.has_own_handling |= inner.has_own_handling
+        inner._depth = self._depth + 1
+        inner.read(is_certain=is_certain)
+        if inner.stops_or_requeues_itself:
+            self.stops_or_requeues_itself = True
+        line = self.source.line(command.start)
         for finding in inner.findings:
+            # The finding's changes are left out, since their offsets are in the other file.
             message = f"In {name}, line {finding.line}: {finding.message}"
-            self.findings.append(
-                Finding(finding.severity, finding.code, message, self.source.line(command.start))
-            )
-        return inner.launches
+            self.findings.append(Finding(finding.severity, finding.code, message, line))
+
+
+def _folder_of(launch: Launch) -> str:
+    """Return the folder in which the launch's innermost program runs, or "$PWD" if we do not know it."""
+    return launch.env.get("PWD", "$PWD")

@@ -1,8 +1,11 @@
-"""Guesses why two runs differ, and how to fix that. Pure functions over traces.
+"""Guesses why two runs differ, and how to fix that. It works on traces alone.
 
-One object that is not restored soon changes the weights and all else. So these functions look only at the
-first step that differs, and at the state just before the resumed attempt's first batch. They try the likely
-causes in a fixed order, and return the first that fits.
+One object that is not restored soon changes the weights and everything else. So these functions look only at
+the first step that differs, and at the state just before the resumed attempt's first batch. They try the
+likely causes in a fixed order, and return the first that fits.
+
+Many functions take `facts`. That is the first row of an attempt, which says how the script saves its state.
+`Probe._facts_of_attempt` explains its fields.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from preempt._tools.drill.compare import Change, Mismatch, Reference, TracedAttempt, differences
+from preempt._tools.drill.compare import DigestChange, Mismatch, ReferenceRun, TracedAttempt, differences
 from preempt._tools.drill.trace import Event, Part, by_name
 
 _NOUNS = {
@@ -24,25 +27,32 @@ _NOUNS = {
     "variable": "variable",
     "generator": "random generator",
 }
-_SEEDS = {
+"""What a message calls each kind of untracked object. Several objects are named in this order."""
+_SEED_FUNCTIONS = {
     "torch": "torch.manual_seed",
     "accelerator": "torch.manual_seed",
     "numpy": "numpy.random.seed",
     "python": "random.seed",
 }
+"""The function that seeds each of the global random generators."""
+_TIME_OR_PATH = re.compile(r"time|clock|elapsed|sec|date|speed|path|dir", re.IGNORECASE)
+_MAX_NAMES = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
+    """The likely cause of a bad verdict."""
+
     kind: str
+    """A short code for programs, such as "untracked-scheduler"."""
     text: str
     fix: str
 
 
-def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
-    """Why a resumed run differs, where two undisturbed runs are equal."""
-    row, attempt = mismatch.row, mismatch.attempt
-    setting = attempt.first(row["rank"])
+def why_resume_differs(reference: ReferenceRun, mismatch: Mismatch) -> Diagnosis:
+    """Guess why a resumed run differs, although two undisturbed runs are equal."""
+    row = mismatch.row
+    facts = mismatch.attempt.first_row(row["rank"])
     if not mismatch.changes:
         return Diagnosis(
             "own-position",
@@ -50,14 +60,16 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
             "Count with guard.steps, guard.epochs(n) and guard.batches(loader).enumerate().",
         )
     changes = _relevant_changes(reference, row)
-    kinds = {change.part["kind"] for change in changes}
-    lost = _not_restored(reference, setting, changes)
-    overwritten = _wrong_before_first_batch(reference, attempt, row)
-    # A variable such as a sum of losses also differs as a result of the other causes.
+    kinds = {change.kind for change in changes}
+    lost = _parts_not_restored(reference, facts, changes)
+    overwritten = _wrong_before_first_batch(reference, mismatch.attempt, row)
+
+    # A variable such as a sum of losses also differs as a result of the other causes, so those come first.
     has_other_cause = bool(overwritten) or "batches" in kinds
-    only_variables = all(part["kind"] == "variable" for part in lost)
-    if lost and not (only_variables and has_other_cause):
-        return _untracked(lost, setting)
+    if has_other_cause and all(part["kind"] == "variable" for part in lost):
+        lost = []
+    if lost:
+        return _diagnose_lost_parts(lost, facts)
     if overwritten:
         return Diagnosis(
             "changed-after-resume",
@@ -78,12 +90,17 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
             "The global random state differs: the script seeds it, or draws from it, after resume().",
             "Seed and build everything before guard.resume(), and draw each batch in the step that uses it.",
         )
-    if not setting["saves_variables"]:
+    return _diagnose_unknown_loss(facts)
+
+
+def _diagnose_unknown_loss(facts: Event) -> Diagnosis:
+    """Name the usual suspects, for a difference that no object in the trace explains."""
+    if not facts["saves_variables"]:
         return Diagnosis(
             "unknown",
             "Something that outlives a step is lost: perhaps the position of a loader, a batch that was "
             "fetched ahead, or work that comes after the step in the loop's body.",
-            _how_to_track("", setting),
+            _how_to_track([], facts),
         )
     return Diagnosis(
         "unknown",
@@ -93,28 +110,27 @@ def of_resume(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     )
 
 
-def of_repeat(reference: Reference, mismatch: Mismatch) -> Diagnosis:
-    """Why two undisturbed runs differ."""
-    row, changes = mismatch.row, _relevant_changes(reference, mismatch.row)
+def why_not_repeatable(reference: ReferenceRun, mismatch: Mismatch) -> Diagnosis:
+    """Guess why two undisturbed runs differ."""
     keys = [change.key for change in mismatch.changes]
-    if keys and all(re.search(r"time|clock|elapsed|sec|date|speed|path|dir", key, re.I) for key in keys):
+    if keys and all(_TIME_OR_PATH.search(key) for key in keys):
         return Diagnosis(
-            "clock",
-            f"{_listed(keys)} looks like a time or a path.",
-            f'Leave it out: --ignore "{keys[0]}".',
+            "clock", f"{_listed(keys)} looks like a time or a path.", f'Leave it out: --ignore "{keys[0]}".'
         )
-    own = _names(changes, "generator")
-    drawn = [change.key for change in changes if change.part["kind"] == "rng"]
-    if not drawn and not own and any(change.key == "torch" for change in reference.changes(row)):
-        drawn = ["torch"]  # Training does not draw from torch's generator, but the initial weights did.
-    if drawn:
-        calls = " and ".join(dict.fromkeys(f"{_SEEDS[name]}(seed)" for name in drawn))
+
+    changes = _relevant_changes(reference, mismatch.row)
+    global_generators = [change.key for change in changes if change.kind == "rng"]
+    if global_generators:
+        return _diagnose_missing_seeds(global_generators)
+    own_generators = _names_of_kind("generator", changes)
+    if own_generators:
         return Diagnosis(
-            "unseeded", f"The random state of {_listed(drawn)} has no fixed seed.", f"Call {calls} first."
+            "unseeded", f"The generator {_listed(own_generators)} has no fixed seed.", "Give it one."
         )
-    if own:
-        return Diagnosis("unseeded", f"The generator {_listed(own)} has no fixed seed.", "Give it one.")
-    if any(change.part["kind"] == "batches" for change in changes):
+    if any(change.key == "torch" for change in reference.changes(mismatch.row)):
+        # Training does not draw from torch's generator, but the initial weights were drawn from it.
+        return _diagnose_missing_seeds(["torch"])
+    if any(change.kind == "batches" for change in changes):
         return Diagnosis(
             "data-order",
             "The batches differ: the data or its order comes from an unseeded generator, a set or a "
@@ -129,127 +145,188 @@ def of_repeat(reference: Reference, mismatch: Mismatch) -> Diagnosis:
     )
 
 
-def untracked_but_harmless(reference: Reference, attempts: list[TracedAttempt]) -> list[str]:
-    """Notes for an exact drill: what a stop loses, although that made no difference in these few steps."""
+def _diagnose_missing_seeds(generators: list[str]) -> Diagnosis:
+    calls = dict.fromkeys(f"{_SEED_FUNCTIONS[name]}(seed)" for name in generators)
+    return Diagnosis(
+        "unseeded",
+        f"The random state of {_listed(generators)} has no fixed seed.",
+        f"Call {' and '.join(calls)} first.",
+    )
+
+
+def notes_on_unsaved_objects(reference: ReferenceRun, attempts: list[TracedAttempt]) -> list[str]:
+    """Return a note for each object that a stop loses, although that made no difference so far."""
     lost: dict[str, Part] = {}
     for attempt in attempts:
-        setting = attempt.rows[0]
-        for row in attempt.rows[-2 * setting["size"] :]:
+        facts = attempt.rows[0]
+        last_two_rows_of_each_rank = attempt.rows[-2 * facts["size"] :]
+        for row in last_two_rows_of_each_rank:
             for change in reference.changes(row):
-                if change.key in reference.changing and _may_be_lost(change.part, setting):
+                if _is_lost_by_a_stop(reference, change, facts):
                     lost[change.part["name"]] = change.part
-    for first in reference.first_steps.values():
-        lost.update({part["name"]: part for part in _idle_schedulers(reference, first)})
-    return [
-        f"The {_NOUNS[part['kind']]} `{name}` is {'ignored' if part['is_ignored'] else 'not tracked'}. That "
-        "changed nothing else in these steps, but may later: track it, or raise --steps."
-        for name, part in lost.items()
-    ]
+    for facts in reference.first_steps.values():
+        for part in _unsaved_idle_schedulers(reference, facts):
+            lost[part["name"]] = part
+
+    notes = []
+    for name, part in lost.items():
+        state = "ignored" if part["is_ignored"] else "not tracked"
+        notes.append(
+            f"The {_NOUNS[part['kind']]} `{name}` is {state}. That changed nothing else in these steps, but "
+            "may later: track it, or raise --steps."
+        )
+    return notes
 
 
-def _idle_schedulers(reference: Reference, first: Event) -> list[Part]:
-    """Those that nothing saves, and that have not moved so far."""
-    keys = [key for part in first["parts"] if part["role"] == "tracked" for key in part["values"]]
-    if first["style"] != "guard" or any("last_epoch" in key for key in keys):
+def _unsaved_idle_schedulers(reference: ReferenceRun, facts: Event) -> list[Part]:
+    """Return the schedulers that nothing saves, and that have not stepped so far.
+
+    A scheduler that steps once an epoch may never do so in a short drill, so no comparison would show it.
+    """
+    if facts["style"] != "guard":
         return []
-    schedulers = (part for part in first["parts"] if part["kind"] == "scheduler")
-    idle = (part for part in schedulers if reference.changing.isdisjoint(part["values"]))
-    return [part for part in idle if _may_be_lost(part, first)]
+    schedulers = []
+    for part in facts["parts"]:
+        if part["role"] == "tracked" and any("last_epoch" in key for key in part["values"]):
+            return []  # Some tracked object holds a scheduler's state.
+        if part["kind"] == "scheduler":
+            schedulers.append(part)
+    idle = [part for part in schedulers if reference.changing_keys.isdisjoint(part["values"])]
+    return [part for part in idle if _is_unsaved(part, facts)]
 
 
-def _may_be_lost(part: Part, setting: Event) -> bool:
-    """Whether it is a part of the script that the guard does not save."""
-    is_untracked = part["role"] != "tracked" and part["kind"] != "rng"
-    return is_untracked and (part["is_ignored"] or not setting["saves_variables"])
+def _is_unsaved(part: Part, facts: Event) -> bool:
+    """Return whether the part is an object of the script that the guard does not save."""
+    if part["role"] == "tracked" or part["kind"] == "rng":
+        return False
+    return bool(part["is_ignored"] or not facts["saves_variables"])
 
 
-def _relevant_changes(reference: Reference, row: Event) -> list[Change]:
-    """The changes in `row`, without generators that nothing draws from. Those may safely have no seed."""
-    neighbours = (reference.parts(row, row["step"] + offset) for offset in (-1, 1))
-    moving = {change.key for parts in neighbours for change in differences(parts, reference.parts(row))}
-    changes = reference.changes(row)
-    return [each for each in changes if each.part["kind"] not in ("rng", "generator") or each.key in moving]
+def _is_lost_by_a_stop(reference: ReferenceRun, change: DigestChange, facts: Event) -> bool:
+    """Return whether the change is in a value that training updates, and that the guard does not save."""
+    return change.key in reference.changing_keys and _is_unsaved(change.part, facts)
 
 
-def _not_restored(reference: Reference, setting: Event, changes: list[Change]) -> list[Part]:
-    """The untracked parts that differ because they were not restored, and not as a result of another."""
-    lost = [each for each in changes if each.key in reference.changing and _may_be_lost(each.part, setting)]
-    if setting["style"] != "guard":
+def _relevant_changes(reference: ReferenceRun, row: Event) -> list[DigestChange]:
+    """Return the changes in `row`, without the random generators that nothing draws from.
+
+    Such a generator may safely have no seed. We recognise it by its state, which is the same in the steps
+    before and after this one.
+    """
+    keys_in_use = set()
+    for step in (row["step"] - 1, row["step"] + 1):
+        keys_in_use |= {
+            change.key for change in differences(reference.parts(row, step), reference.parts(row))
+        }
+    relevant = []
+    for change in reference.changes(row):
+        is_generator = change.kind in ("rng", "generator")
+        if not is_generator or change.key in keys_in_use:
+            relevant.append(change)
+    return relevant
+
+
+def _parts_not_restored(reference: ReferenceRun, facts: Event, changes: list[DigestChange]) -> list[Part]:
+    """Return the untracked parts that differ because they were not restored, and not because of another."""
+    lost = [change for change in changes if _is_lost_by_a_stop(reference, change, facts)]
+    if facts["style"] != "guard":
         # The script or its framework may have restored them. Wrong weights can result from any other
         # difference, but a wrong count or generator shows that its own object was not restored.
-        lost = [change for change in lost if _is_independent(change)] or lost
-    return list(by_name([_culprit(change) for change in lost]).values())
+        counts_and_generators = [change for change in lost if _is_count_or_generator(change)]
+        if counts_and_generators:
+            lost = counts_and_generators
+    without_repeats = by_name([_part_to_name(change) for change in lost])
+    return list(without_repeats.values())
 
 
-def _culprit(change: Change) -> Part:
-    """Of a variable such as `trainer`, only the attribute that differs is lost."""
+def _part_to_name(change: DigestChange) -> Part:
+    """Return the part to blame for a change. For a variable such as `trainer`, name only the attribute."""
     if change.is_variable and not change.part["is_ignored"]:
         return {**change.part, "name": change.key}
     return change.part
 
 
-def _is_independent(change: Change) -> bool:
-    return change.part["kind"] == "generator" or re.fullmatch(r"\d+(\.0)?", change.expected or "") is not None
+def _is_count_or_generator(change: DigestChange) -> bool:
+    if change.kind == "generator":
+        return True
+    return re.fullmatch(r"\d+(\.0)?", change.expected or "") is not None
 
 
-def _wrong_before_first_batch(reference: Reference, attempt: TracedAttempt, row: Event) -> list[str]:
-    """The names of the tracked objects that were wrong as the attempt drew its first batch."""
-    before = attempt.first(row["rank"]).get("before")
-    if before is None:
+def _wrong_before_first_batch(reference: ReferenceRun, attempt: TracedAttempt, row: Event) -> list[str]:
+    """Return the names of the tracked objects that were wrong before the attempt's first batch."""
+    state = attempt.first_row(row["rank"]).get("before")
+    if state is None:
         return []
-    # Code at the end of an epoch may have moved a value on to what it is in the next step.
-    then, following = (differences(reference.parts(row, attempt.resumed_at + n), before) for n in (0, 1))
-    wrong_later = {change.key for change in following}
-    return _names([change for change in then if change.key in wrong_later], "state")
+    # The state should be that of the saved step. But code at the end of an epoch may have moved a value on to
+    # what it is in the next step. So a value is wrong only if it equals neither.
+    unlike_saved_step = differences(reference.parts(row, attempt.resumed_at), state)
+    unlike_next_step = {
+        change.key for change in differences(reference.parts(row, attempt.resumed_at + 1), state)
+    }
+    return _names_of_kind("state", [change for change in unlike_saved_step if change.key in unlike_next_step])
 
 
-def _untracked(lost: list[Part], setting: Event) -> Diagnosis:
-    lost = sorted(lost, key=lambda part: list(_NOUNS).index(part["kind"]))[:4]
-    named = [f"the {_NOUNS[part['kind']]} `{part['name']}`" for part in lost]
-    subject = " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
-    verb, result = ("are", "they start") if len(lost) > 1 else ("is", "it starts")
+def _diagnose_lost_parts(lost: list[Part], facts: Event) -> Diagnosis:
+    """Name the most important of the objects that were not restored, and say how to save them."""
+    lost = sorted(lost, key=lambda part: list(_NOUNS).index(part["kind"]))[:_MAX_NAMES]
+    first = lost[0]
     if all(part["is_ignored"] for part in lost):
-        state, fix = "ignored", f"Remove preempt.ignore({lost[0]['name']}) from guard.resume()."
+        state = "ignored"
+        fix = f"Remove preempt.ignore({first['name']}) from guard.resume()."
     else:
-        state = "not tracked" if setting["style"] == "guard" else "not restored"
-        fix = _how_to_track(", ".join(filter(None, map(_argument_for, lost))), setting)
-    if lost[0]["kind"] == "variable" and not lost[0]["is_ignored"]:
-        fix += f' If no result depends on it, drill with --ignore "{lost[0]["name"]}".'
-    return Diagnosis(
-        "own-rng" if lost[0]["kind"] == "generator" else f"untracked-{lost[0]['kind']}",
-        f"T{subject[1:]} {verb} {state}, so {result} afresh after a stop.",
-        fix,
-    )
+        state = "not tracked" if facts["style"] == "guard" else "not restored"
+        fix = _how_to_track(lost, facts)
+    if first["kind"] == "variable" and not first["is_ignored"]:
+        fix += f' If no result depends on it, drill with --ignore "{first["name"]}".'
+
+    names = [f"{_NOUNS[part['kind']]} `{part['name']}`" for part in lost]
+    if len(names) == 1:
+        text = f"The {names[0]} is {state}, so it starts afresh after a stop."
+    else:
+        subject = f"The {', the '.join(names[:-1])} and the {names[-1]}"
+        text = f"{subject} are {state}, so they start afresh after a stop."
+    kind = "own-rng" if first["kind"] == "generator" else f"untracked-{first['kind']}"
+    return Diagnosis(kind, text, fix)
 
 
-def _argument_for(part: Part) -> str | None:
-    """None for a plain variable, which may hold a number. `resume()` could not set that."""
-    name, keyword = part["name"], _keyword_for(part["name"])
+def _how_to_track(lost: list[Part], facts: Event) -> str:
+    """Return advice on how to get these parts into the checkpoint. It depends on who saves the state."""
+    if facts["style"] == "self":
+        return "Add it to what the script saves and loads by itself."
+    by_default = 'Use track="all", which is the default'
+    if facts["style"] == "adapter":
+        return f"{by_default}, or add it to the trainer's checkpoint as the state of a callback."
+    # A plain variable may hold a number, which `resume()` could not set. So it cannot be an argument.
+    arguments = [_resume_argument(part) for part in lost if part["kind"] != "variable"]
+    if not arguments:
+        return f"{by_default}, or keep it in a dict that you give to guard.resume()."
+    return f"{by_default}, or name it: guard.resume(..., {', '.join(arguments)})"
+
+
+def _resume_argument(part: Part) -> str:
+    """Return the keyword argument of `resume()` that would track this part, as the user would type it."""
+    name = part["name"]
+    keyword = _keyword_for(name)
     if part["kind"] == "generator":
         return f"{keyword}=preempt.per_rank({{'value': {name}}})"
     if part["kind"] == "weights":
         return f"{keyword}={{'value': {name}}}"
-    return None if part["kind"] == "variable" else f"{keyword}={name}"
+    return f"{keyword}={name}"
 
 
-def _how_to_track(arguments: str, setting: Event) -> str:
-    if setting["style"] == "self":
-        return "Add it to what the script saves and loads by itself."
-    by_default = 'Use track="all", which is the default'
-    if setting["style"] == "adapter":
-        return f"{by_default}, or add it to the trainer's checkpoint as the state of a callback."
-    if not arguments:
-        return f"{by_default}, or keep it in a dict that you give to guard.resume()."
-    return f"{by_default}, or name it: guard.resume(..., {arguments})"
+def _keyword_for(expression: str) -> str:
+    """Return the last identifier in an expression such as `self.schedulers[0]`, to serve as a keyword."""
+    words: list[str] = re.findall(r"\w+", expression)
+    for word in reversed(words):
+        if word.isidentifier():
+            return word
+    return "state"
 
 
-def _names(changes: list[Change], kind: str) -> list[str]:
-    return list(dict.fromkeys(change.part["name"] for change in changes if change.part["kind"] == kind))
-
-
-def _keyword_for(name: str) -> str:
-    return str(next((word for word in reversed(re.findall(r"\w+", name)) if word.isidentifier()), "state"))
+def _names_of_kind(kind: str, changes: list[DigestChange]) -> list[str]:
+    """Return the names of the changed parts of one kind, each once."""
+    return list(dict.fromkeys(change.part["name"] for change in changes if change.kind == kind))
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4])
+    return ", ".join(names[:_MAX_NAMES])

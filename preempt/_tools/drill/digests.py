@@ -1,8 +1,9 @@
-"""Turns any state into short texts by key, which are equal in two processes if the state's bits are.
+"""Turns any state into short texts, called digests, that are equal in two processes if the state's bits are.
 
-`leaves` splits nested dicts and lists into keys such as `model['weight']`. `brief` writes a small value as
-Python would, so that a report can show it, and any other as "#" and a hash. No text depends on an object's
-address or on the order of a set, since those differ between processes.
+`digests_by_key` splits nested dicts and lists into keys such as `model['weight']`, so that a report can say
+which value differs. `digest_of` writes a small value as Python would, so that a report can show it, and any
+other value as "#" and a hash. No digest depends on an object's address or on the order of a set, since those
+differ between processes.
 """
 
 from __future__ import annotations
@@ -20,87 +21,106 @@ import torch
 from preempt._checkpoint import tree
 from preempt._checkpoint.digests import ATOMS, digest
 
-_DEPTH = 12  # This limit also ends the walk through a structure that contains itself.
+_MAX_DEPTH = 12
+"""We look no deeper than this. The limit also ends the walk through a structure that contains itself."""
+_DEPTH_OF_AN_OBJECT = 3
+"""An object's attributes count as this many levels, since they may lead to much of the program."""
 _MAX_ITEMS = 64
 """A longer sequence gets one digest, rather than one for each item."""
+# A value is written out if it is a number, a string or a list of those, within these two limits.
+_MAX_READABLE_ITEMS = 8
+_MAX_READABLE_LENGTH = 48
 
 
-def values(name: str, state: Any) -> dict[str, str]:
-    return {tree.spell(keys): brief(leaf) for keys, leaf in leaves(state, (name,))}
+def digests_by_key(name: str, state: Any) -> dict[str, str]:
+    """Return a digest for each value in a nested state. All keys begin with `name`."""
+    return {tree.spell(keys): digest_of(leaf) for keys, leaf in _leaves(state, (name,))}
 
 
-def leaves(node: Any, keys: tree.Keys = ()) -> Iterator[tuple[tree.Keys, Any]]:
-    if len(keys) < _DEPTH and isinstance(node, Mapping):
+def _leaves(node: Any, keys: tree.Keys) -> Iterator[tuple[tree.Keys, Any]]:
+    """Yield each value that gets a digest of its own, with the keys that lead to it."""
+    if len(keys) >= _MAX_DEPTH:
+        yield keys, node
+    elif isinstance(node, Mapping):
         for key, child in node.items():
-            yield from leaves(child, (*keys, key if type(key) in ATOMS else brief(key)))
-    elif (
-        len(keys) < _DEPTH
-        and isinstance(node, list | tuple)
-        and tree.is_branch(node)
-        and len(node) <= _MAX_ITEMS
-    ):
+            # The `repr` of another kind of key may have an address in it.
+            stable_key = key if type(key) in ATOMS else digest_of(key)
+            yield from _leaves(child, (*keys, stable_key))
+    elif isinstance(node, list | tuple) and tree.is_branch(node) and len(node) <= _MAX_ITEMS:
         for index, child in enumerate(node):
-            yield from leaves(child, (*keys, index))
+            yield from _leaves(child, (*keys, index))
     else:
         yield keys, node
 
 
-def brief(value: Any, depth: int = 0) -> str:
-    simple = _simple(value, depth)
-    if isinstance(simple, torch.Tensor) and simple.dim() == 0:
-        simple = _simple(simple.item())
-    flat = type(simple) in ATOMS or (
-        type(simple) is list and len(simple) <= 8 and set(map(type, simple)) <= ATOMS
-    )
-    if flat and len(text := repr(simple)) <= 48:
-        return text
-    return f"#{digest(simple)}"
+def digest_of(value: Any, depth: int = 0) -> str:
+    """Return a short value as Python writes it, and any other as "#" and a hash."""
+    plain = _to_plain(value, depth)
+    if isinstance(plain, torch.Tensor) and plain.dim() == 0:
+        plain = _to_plain(plain.item())  # So a count such as Adam's step can be read in the report.
+    is_short_list = type(plain) is list and len(plain) <= _MAX_READABLE_ITEMS
+    if type(plain) in ATOMS or (is_short_list and set(map(type, plain)) <= ATOMS):
+        text = repr(plain)
+        if len(text) <= _MAX_READABLE_LENGTH:
+            return text
+    return f"#{digest(plain)}"
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's share of any tensor, as a plain one."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return torch.empty(0)
-    data: Any = tensor.detach()
-    data = data.to_local() if hasattr(data, "to_local") else data
-    data = data.dequantize() if data.is_quantized else data
-    if data.is_nested:
-        data = torch.cat([row.reshape(-1) for row in data.unbind()])
-    dense: torch.Tensor = data.to_dense()
-    return dense if type(dense) is torch.Tensor else dense.as_subclass(torch.Tensor)
+def _to_plain(value: Any, depth: int = 0, ancestors: frozenset[int] = frozenset()) -> Any:
+    """Convert `value` to types whose hash is the same in every process.
 
-
-def _simple(value: Any, depth: int = 0, within: frozenset[int] = frozenset()) -> Any:
-    """`value` in types whose digest is the same in every process."""
+    `ancestors` has the ids of the containers that we are inside. A value that contains itself ends there.
+    """
     if type(value) in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
-        return local(value)
+        return _local_dense_tensor(value)
     if isinstance(value, np.generic):
         return value.item() if type(value.item()) in ATOMS else str(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value
+    # Only subclasses of str, int and float get this far, since the types themselves are in ATOMS.
     if isinstance(value, enum.Enum | os.PathLike | torch.dtype | complex | range | str | int | float):
         return str(value)
-    if depth > _DEPTH or id(value) in within:
+
+    if depth > _MAX_DEPTH or id(value) in ancestors:
         return None
-    within |= {id(value)}
+    ancestors |= {id(value)}
     if isinstance(value, set | frozenset):
-        return sorted(brief(item, depth + 1) for item in value)
+        return sorted(digest_of(item, depth + 1) for item in value)
     if isinstance(value, np.ndarray):
-        return _simple(value.tolist(), depth + 1, within)
+        return _to_plain(value.tolist(), depth + 1, ancestors)
     if isinstance(value, list | tuple | deque):
-        if set(map(type, value)) <= ATOMS:
+        if set(map(type, value)) <= ATOMS:  # This is much faster for a long list of numbers.
             return list(value)
-        return [_simple(item, depth + 1, within) for item in value]
+        return [_to_plain(item, depth + 1, ancestors) for item in value]
     if isinstance(value, Mapping):
-        # Sorted, since a restored dict may have its keys in another order.
-        pairs = ([brief(key, depth + 1), _simple(item, depth + 1, within)] for key, item in value.items())
-        return sorted(pairs, key=lambda pair: pair[0])
-    return _simple(_state_of(value), depth + 3, within)
+        pairs = [
+            [digest_of(key, depth + 1), _to_plain(item, depth + 1, ancestors)] for key, item in value.items()
+        ]
+        return sorted(pairs, key=lambda pair: pair[0])  # A restored dict may have its keys in another order.
+    return _to_plain(_state_of_object(value), depth + _DEPTH_OF_AN_OBJECT, ancestors)
 
 
-def _state_of(value: Any) -> Any:
+def _local_dense_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's share of any kind of tensor, as an ordinary dense tensor."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return torch.empty(0)  # These have no data yet.
+    data: Any = tensor.detach()
+    if hasattr(data, "to_local"):  # It is a DTensor. Gathering its shards would need a collective.
+        data = data.to_local()
+    if data.is_quantized:
+        data = data.dequantize()
+    if data.is_nested:
+        data = torch.cat([row.reshape(-1) for row in data.unbind()])
+    dense: torch.Tensor = data.to_dense()
+    if type(dense) is torch.Tensor:
+        return dense
+    return dense.as_subclass(torch.Tensor)
+
+
+def _state_of_object(value: Any) -> Any:
+    """Return the state of an object that is no container. If it shows none, return the name of its type."""
     if isinstance(value, torch.Generator | np.random.RandomState):
         return value.get_state()
     if isinstance(value, np.random.Generator):
@@ -111,5 +131,8 @@ def _state_of(value: Any) -> Any:
         return value.state_dict()
     if callable(value):
         return type(value).__name__
+    attributes = getattr(value, "__dict__", None)
+    if attributes:
+        return attributes
     slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
-    return getattr(value, "__dict__", None) or slots or type(value).__name__
+    return slots or type(value).__name__

@@ -1,4 +1,11 @@
-"""The drill's part inside the job: digests every step, and sends the signals."""
+"""The part of the drill that runs inside the user's command.
+
+The drill names `make_attempt` in the command's environment, so each guard calls it, and gets a `Probe` as an
+observer. At every step the probe writes the digests of the training state to the trace. It also sends the
+signals of the planned stops, and ends the run at its last step.
+
+The signals come from the probe, and not from the drill's own process, so that each arrives at a known step.
+"""
 
 from __future__ import annotations
 
@@ -22,236 +29,347 @@ from preempt._checkpoint.state import Tracked
 from preempt._data import rng
 from preempt._job.supervisor import process_tree
 from preempt._script.inspection import FoundState, Inspection
-from preempt._tools.drill import digests, orders, reach, trace
+from preempt._tools.drill import coverage
+from preempt._tools.drill.digests import digest_of, digests_by_key
+from preempt._tools.drill.instructions import (
+    FOLDER_VARIABLE,
+    JOB_FOLDER,
+    PlannedStop,
+    ProbeInstructions,
+    fired_marker,
+)
 from preempt._tools.drill.protection import entry
-from preempt._tools.drill.trace import Part, make_part
+from preempt._tools.drill.trace import Part, TraceWriter, make_part
 from preempt._training.attempt import Attempt
 from preempt._training.observers import Observer
 from preempt._training.phases import Phase
 from preempt.config import Config, given, signal_number
 from preempt.errors import ChildFailed, PreemptError
 
-_steps_taken, _guards_made = itertools.count(1), itertools.count()
-_dir_of_name: dict[str, object] = {}
+# A script may run several trainings in one process. These three hold what their probes share.
+_steps_taken = itertools.count(1)
+_guards_made = itertools.count()
+_first_dir_by_name: dict[str, str | None] = {}
 
 
 def make_attempt(config: Config, *rest: Any) -> Attempt:
-    """Each guard of a drilled script calls this in place of `Attempt`."""
-    folder, context = Path(os.environ[orders.ENV]), RunContext.current()
+    """Return an `Attempt` that has a probe.
+
+    Each guard of a drilled script calls this in place of `Attempt`.
+    """
+    folder = Path(os.environ[FOLDER_VARIABLE])
+    context = RunContext.current()
     if entry.has_escaped(folder):
         raise PreemptError(
             "a service outside the drill has started this process, so the drill cannot protect your files "
             "from it. Drill a command that starts the training itself, such as python or torchrun."
         )
-    chosen, number = given(config).get("dir") or os.environ.get("PREEMPT_DIR"), next(_guards_made)
-    real_dir = os.path.abspath(Path(context.cwd, chosen)) if chosen else None
-    if config.name and _dir_of_name.setdefault(config.name, real_dir) != real_dir:
-        # Only the `dir` that the drill has overridden kept this training from an earlier one.
-        config = Config(config, name=f"{config.name}-{context.scope}{number}")
+    guard_number = next(_guards_made)
+    real_dir = _dir_without_the_drill(config, context)
+    if config.name and _first_dir_by_name.setdefault(config.name, real_dir) != real_dir:
+        # An earlier training had the same name in another `dir`. The drill overrides `dir`, so the two would
+        # share one folder unless this one gets a new name.
+        config = Config(config, name=f"{config.name}-{context.scope}{guard_number}")
     attempt = Attempt(config, *rest)
     attempt.observe(Probe(attempt, folder, real_dir))
     return attempt
 
 
+def _dir_without_the_drill(config: Config, context: RunContext) -> str | None:
+    """Return the absolute path of the `dir` that the user has chosen, or None if there is none."""
+    chosen = given(config).get("dir") or os.environ.get("PREEMPT_DIR")
+    if not chosen:
+        return None
+    return os.path.abspath(Path(context.cwd, chosen))
+
+
 @functools.cache
 def _first_step_time() -> float:
-    """The first call comes at this process's first step."""
+    """Return the time of the first call, which comes at this process's first step."""
     return time.monotonic()
 
 
 class Probe(Observer):
+    """Traces one attempt on one rank, and carries out the drill's instructions.
+
+    `folder` is the drill run's.
+    """
+
     every_step = True
 
     def __init__(self, attempt: Attempt, folder: Path, real_dir: str | None) -> None:
-        self._attempt, self._folder, self._real_dir = attempt, folder, real_dir
-        self._orders = orders.Orders.read(folder)
-        self._trace = trace.TraceWriter(folder)
-        # Chosen before the ranks meet, so that one that outlives a stop cannot go on to the next.
-        unfired = (n for n in range(len(self._orders.stops)) if not orders.fired_marker(folder, n).exists())
-        self._due = next(unfired, None)
+        self._attempt = attempt
+        self._folder = folder
+        self._real_dir = real_dir
+        self._instructions = ProbeInstructions.read(folder)
+        self._trace = TraceWriter(folder)
+        # The stop is chosen now, before the ranks meet, so that all ranks choose the same one. If they chose
+        # later, a rank that outlives one stop could go on to the next.
+        self._next_stop = self._first_stop_not_fired()
+        """The index of the stop that this attempt makes, or None if no stop is left for it."""
+        self._has_asked_for_save = False
+
         self._batches: dict[str, list[str]] = {}
-        self._before: list[Part] | None = None
-        self._reach = reach.Reach()
+        """The digests of each loader's batches since the last step."""
+        self._state_before_first_batch: list[Part] | None = None
         self._weights: list[str] = []
-        """Their digests at the last step."""
+        """The digests of the weights at the last step."""
+        self._coverage = coverage.TrainingCoverage()
         self._epochs = 0
-        self._epoch_began_at: int | None = None
+        self._epoch_began_at_step: int | None = None
         self._last_step: int | None = None
-        """Known once the drill has ended the run."""
+        """The step at which the probe has ended the run, once it has."""
         self._stepped_at: float | None = None
-        self._save_asked = False
+        """The time of the last step. It is None until this attempt has taken one."""
         self._trace.add("open")
 
-    def tell(self, event: str, **fields: Any) -> None:
-        attempt = self._attempt
-        number = attempt.run.attempt if self._training else 0
-        self._trace.add(
-            event, training=self._training, attempt=number, rank=attempt.rank, size=attempt.size, **fields
-        )
+    def _first_stop_not_fired(self) -> int | None:
+        for index in range(len(self._instructions.stops)):
+            if not fired_marker(self._folder, index).exists():
+                return index
+        return None
+
+    # The attempt calls the next four methods.
 
     def on_epoch_start(self) -> None:
-        if self._epoch_began_at != self._attempt.steps:  # An epoch with no step does not count.
+        if self._epoch_began_at_step != self._attempt.steps:  # An epoch with no step does not count.
             self._epochs += 1
-        self._epoch_began_at = self._attempt.steps
+        self._epoch_began_at_step = self._attempt.steps
 
     def on_batch(self, name: str, batch: Any) -> None:
-        if self._stepped_at is None and self._before is None and self._attempt.steps:
-            self._before = self._tracked_parts()
-        self._batches.setdefault(name, []).append(digests.brief(batch))
+        is_first_batch = self._stepped_at is None and self._state_before_first_batch is None
+        if is_first_batch and self._attempt.steps:
+            # The attempt has resumed. This state shows whether the script has changed what was loaded.
+            self._state_before_first_batch = self._tracked_parts_or_report()
+        self._batches.setdefault(name, []).append(digest_of(batch))
 
     def on_step(self) -> None:
-        began, step, limit = time.monotonic(), self._attempt.steps, self._limit()
-        is_beyond = limit is not None and step > limit
-        if not is_beyond:
-            self._tell_step(None if self._stepped_at is None else began - self._stepped_at)
-        is_last = self._has_gone_far_enough() if limit is None else step >= limit
-        if is_last:
-            self._last_step = step if limit is None else limit
-            self._end_marker(0).touch()
-            self.tell("beyond" if is_beyond else "limit")
-            self._attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
-        elif self._due is not None and limit is not None and step < limit - 1:
-            self._disturb(self._due, step)
-        self._stepped_at = time.monotonic()
+        now = time.monotonic()
+        step = self._attempt.steps
+        limit = self._step_limit()
+        if limit is None:
+            self._trace_step(now)
+            if self._has_gone_far_enough():
+                self._end_run(step, "limit")
+        elif step > limit:
+            self._end_run(limit, "beyond")
+        else:
+            self._trace_step(now)
+            if step == limit:
+                self._end_run(limit, "limit")
+            elif self._next_stop is not None and step < limit - 1:  # A stop must leave a step to compare.
+                self._make_stop_if_due(self._next_stop, step)
+        self._stepped_at = time.monotonic()  # The time for the digests is not counted as part of a step.
 
-    def _limit(self) -> int | None:
-        """This training's last step. None while the first run has yet to find out."""
-        if self._stepped_at is None and self._end_marker(-1).exists():
-            return 0
-        if self._orders.limits is not None:
-            return self._orders.limits.get(self._training, 1)
+    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
+        error = sys.exc_info()[1]  # This is the exception that is leaving the guard's block, if any.
+        if isinstance(error, PreemptError) and not isinstance(error, ChildFailed):
+            with contextlib.suppress(PreemptError):  # The guard may have refused before it had a folder.
+                self._add_event("error", message=str(error))
+        has_finished = outcome.code == 0 and not forced
+        if has_finished and self._stepped_at is not None:
+            with contextlib.suppress(Exception):  # The process group may be gone.
+                self._add_event("final", step=self._attempt.steps, parts=self._tracked_parts())
+
+    # Ending the run.
+
+    def _step_limit(self) -> int | None:
+        """Return this training's last step, or None while the first run has yet to find it."""
+        if self._stepped_at is None and self._end_marker(self._attempt.run.attempt - 1).exists():
+            return 0  # The drill has ended the previous attempt, and a wrapper has started it again.
+        if self._instructions.limits is not None:
+            return self._instructions.limits.get(self._training, 1)
         return self._last_step
 
     def _has_gone_far_enough(self) -> bool:
-        """Call this once at each step of the first run. The steps of all its trainings count together."""
-        taken, first_step_time = max(next(_steps_taken), self._attempt.steps), _first_step_time()
-        if taken < self._orders.steps:
-            return False
-        is_at_a_bound = taken >= reach.MOST_STEPS or time.monotonic() - first_step_time >= reach.MOST_SECONDS
-        return not self._orders.may_go_on or self._reach.is_enough or is_at_a_bound
+        """Return whether the first run may end. Call this once at each of its steps.
 
-    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
-        error = sys.exc_info()[1]  # The one that is leaving the guard's block.
-        if isinstance(error, PreemptError) and not isinstance(error, ChildFailed):
-            with contextlib.suppress(PreemptError):  # The guard may have refused before it had a folder.
-                self.tell("error", message=str(error))
-        if self._stepped_at is not None and outcome.code == 0 and not forced:
-            with contextlib.suppress(Exception):  # The process group may be gone.
-                self.tell("final", step=self._attempt.steps, parts=self._read_tracked())
+        The steps of all trainings in this process count together.
+        """
+        steps = max(next(_steps_taken), self._attempt.steps)
+        began_at = _first_step_time()
+        if steps < self._instructions.steps:
+            return False
+        if not self._instructions.may_go_on or self._coverage.is_enough:
+            return True
+        return (
+            steps >= coverage.DEFAULT_MAX_STEPS or time.monotonic() - began_at >= coverage.DEFAULT_MAX_SECONDS
+        )
+
+    def _end_run(self, last_step: int, event: str) -> None:
+        """Have the guard stop for good, and tell the drill so by an event of this kind."""
+        self._last_step = last_step
+        self._end_marker(self._attempt.run.attempt).touch()
+        self._add_event(event)
+        self._attempt.notify(Notice(Cause.REQUESTED, "the end of the drill", requeue=False))
+
+    def _end_marker(self, attempt_number: int) -> Path:
+        """Return the path of the file which says that the drill has ended the attempt with this number."""
+        return self._attempt.dir / f".drill-ended-{attempt_number}"
+
+    # Writing the trace.
 
     @property
     def _training(self) -> str:
-        joined = self._attempt.phase is not Phase.ENTERED
-        return os.path.relpath(self._attempt.dir, self._folder / orders.JOB) if joined else ""
+        """The name of this training's folder. It is empty until the ranks have met and chosen one."""
+        if self._attempt.phase is Phase.ENTERED:
+            return ""
+        return os.path.relpath(self._attempt.dir, self._folder / JOB_FOLDER)
 
-    def _end_marker(self, offset: int) -> Path:
-        """Says that the drill has ended this attempt, or the one that is `offset` from it."""
-        return self._attempt.dir / f".drill-ended-{self._attempt.run.attempt + offset}"
+    def _add_event(self, event: str, **fields: Any) -> None:
+        attempt = self._attempt
+        training = self._training
+        number = attempt.run.attempt if training else 0
+        self._trace.add(
+            event, training=training, attempt=number, rank=attempt.rank, size=attempt.size, **fields
+        )
 
-    def _tell_step(self, seconds: float | None) -> None:
+    def _trace_step(self, ended_at: float) -> None:
+        """Write the event for the step that has just ended."""
         attempt = self._attempt
         inspection = Inspection(attempt.script, attempt.tracked or Tracked({}))
-        tracked = self._tracked_parts()
+        tracked = self._tracked_parts_or_report()
         parts = tracked + _untracked_parts(inspection.findings)
         for name, batches in self._batches.items():
-            parts.append(
-                make_part(name, "tracked", "batches", {f"batches[{name!r}]": digests.brief(batches)})
-            )
+            parts.append(make_part(name, "tracked", "batches", {f"batches[{name!r}]": digest_of(batches)}))
         for name, state in rng.capture().items():
-            parts.append(make_part(f"{name} RNG", "hint", "rng", {name: digests.brief(state)}))
-        weights = [digests.brief(weight) for weight in inspection.weights()]
-        # In a script with no weights that we know, the tracked state stands in for them.
-        learned = weights or [digests.brief([part["values"] for part in tracked])]
-        row = {
+            parts.append(make_part(f"{name} RNG", "hint", "rng", {name: digest_of(state)}))
+
+        weights = [digest_of(weight) for weight in inspection.weights()]
+        has_weights = bool(weights)
+        if not has_weights:  # Then any change of the tracked state counts as learning.
+            weights = [digest_of([part["values"] for part in tracked])]
+        progress = {
             "step": attempt.steps,
-            "has_weights": bool(weights),
-            "has_learned": any(old != new for old, new in zip(self._weights, learned, strict=False)),
+            "has_weights": has_weights,
+            "has_learned": any(old != new for old, new in zip(self._weights, weights, strict=False)),
             "epochs": self._epochs,
         }
-        self._reach.add({**row, "size": attempt.size})
-        setting = self._setting(inspection) if seconds is None else {}
-        self.tell("step", **row, parts=parts, seconds=seconds, **setting)
-        self._batches, self._before, self._weights = {}, None, learned
+        self._coverage.add({**progress, "size": attempt.size})
 
-    def _setting(self, inspection: Inspection) -> dict[str, Any]:
-        """What only an attempt's first step tells."""
-        attempt = self._attempt
-        if attempt.saves_itself:
-            style = "self"
-        elif attempt.framework_state:
-            style = "adapter"
+        if self._stepped_at is None:
+            self._add_event(
+                "step", **progress, parts=parts, seconds=None, **self._facts_of_attempt(inspection)
+            )
         else:
-            style = "hooks" if attempt.hooks.before_commit else "guard"
+            self._add_event("step", **progress, parts=parts, seconds=ended_at - self._stepped_at)
+        self._batches = {}
+        self._state_before_first_batch = None
+        self._weights = weights
+
+    def _facts_of_attempt(self, inspection: Inspection) -> dict[str, Any]:
+        """Return the fields that only the first step of an attempt has."""
+        attempt = self._attempt
+        # The style says who saves the state, which decides what advice the drill gives.
+        if attempt.saves_itself:
+            style = "self"  # The script does, with its own code.
+        elif attempt.framework_state:
+            style = "adapter"  # Lightning or the Hugging Face Trainer does.
+        elif attempt.hooks.before_commit:
+            style = "hooks"  # The guard does, but the script's hooks add to the checkpoint.
+        else:
+            style = "guard"
         return {
-            "before": self._before,
+            "before": self._state_before_first_batch,
             "style": style,
             "saves_variables": inspection.guard_saves_variables,
             "mode": attempt.config.mode,
             "lead_s": attempt.config.lead_s,
-            "real_dir": self._real_dir,
+            "real_dir": self._real_dir,  # The folder that the guard would use outside the drill.
         }
 
-    def _tracked_parts(self) -> list[Part]:
+    def _tracked_parts_or_report(self) -> list[Part]:
+        """Return the tracked parts. If they cannot be read, tell the drill why before the error goes on."""
         try:
-            return self._read_tracked()
+            return self._tracked_parts()
         except Exception as error:
-            self.tell("blind", error=f"{type(error).__name__}: {error}")
+            self._add_event("blind", error=f"{type(error).__name__}: {error}")
             raise
 
-    def _read_tracked(self) -> list[Part]:
-        tracked, extra = self._attempt.tracked, self._attempt.framework_state
-        items = tracked.items if tracked else {}
-        # A loader's state tells how far it has prefetched. Its batches are compared instead.
-        saved = {name: item.get() for name, item in items.items() if not isinstance(item.obj, DataLoader)}
-        saved.update(extra() if extra and tracked else {})
+    def _tracked_parts(self) -> list[Part]:
+        """Return a part for each object that was given to `resume()`, or that a framework saves."""
+        tracked = self._attempt.tracked
+        if not tracked:
+            return []
+        # A loader's state depends on how far it has prefetched, so we compare its batches instead.
+        states = {
+            name: item.get() for name, item in tracked.items.items() if not isinstance(item.obj, DataLoader)
+        }
+        read_framework_state = self._attempt.framework_state
+        if read_framework_state:
+            states.update(read_framework_state())
         return [
-            make_part(str(name), "tracked", "state", digests.values(name, state))
-            for name, state in saved.items()
+            make_part(str(name), "tracked", "state", digests_by_key(name, state))
+            for name, state in states.items()
         ]
 
-    def _disturb(self, index: int, step: int) -> None:
-        stop, attempt = self._orders.stops[index], self._attempt
-        chosen, managed = stop.rank % attempt.size == attempt.rank, attempt.config.mode == "managed"
-        # A preemption reaches every rank's children. The other stops, on one rank, test the agreement.
-        if stop.training != self._training or not (chosen or (managed and stop.kind == "SIGTERM")):
+    # Making the stops.
+
+    def _make_stop_if_due(self, index: int, step: int) -> None:
+        """Send this rank's signal for the planned stop, if its step has come."""
+        stop = self._instructions.stops[index]
+        attempt = self._attempt
+        is_chosen_rank = stop.rank % attempt.size == attempt.rank
+        guard_has_the_signals = attempt.config.mode == "managed"
+        # SIGTERM stands for a preemption, which reaches every rank and its children. The other stops reach
+        # one rank only, and so test that the ranks agree.
+        reaches_every_rank = guard_has_the_signals and stop.kind == "SIGTERM"
+        if stop.training != self._training:
+            return
+        if not is_chosen_rank and not reaches_every_rank:
             return
         if step < stop.step:
-            # So that the kill comes during a periodic save, or after one.
-            if stop.kind == "SIGKILL" and not self._save_asked and 2 <= stop.step - step <= 4:
-                self._save_asked = True
-                attempt.notify(Notice(None, "the drill", periodic=True))
+            self._ask_for_save_before_kill(stop, step)
             return
-        self._due = None
+
+        self._next_stop = None
         signum = signal_number(attempt.config.signal) if stop.kind == "warning" else signal.Signals[stop.kind]
-        if not chosen:
-            return _signal_tree(signum)
-        orders.fired_marker(self._folder, index).touch()
-        if managed or signum is signal.SIGKILL:
-            self.tell("fired", index=index, step=step, signal=signum.name)
-            _signal_tree(signum)
-        else:  # The signals belong to someone else, who would ask the real Slurm for a requeue.
-            self.tell("fired", index=index, step=step, signal="request_stop()")
+        if not is_chosen_rank:
+            _signal_own_process_tree(signum)
+            return
+        fired_marker(self._folder, index).touch()
+        if guard_has_the_signals or signum is signal.SIGKILL:
+            self._add_event("fired", index=index, step=step, signal=signum.name)
+            _signal_own_process_tree(signum)
+        else:
+            # The signals belong to other code, such as Lightning, which would ask the real Slurm for a
+            # requeue.
+            self._add_event("fired", index=index, step=step, signal="request_stop()")
             attempt.notify(Notice(Cause.REQUESTED, "request_stop()"))
 
+    def _ask_for_save_before_kill(self, stop: PlannedStop, step: int) -> None:
+        """Ask for a periodic save a few steps before a kill, so that the kill comes during or after it."""
+        if stop.kind != "SIGKILL" or self._has_asked_for_save:
+            return
+        if 2 <= stop.step - step <= 4:
+            self._has_asked_for_save = True
+            self._attempt.notify(Notice(None, "the drill", periodic=True))
 
-def _signal_tree(signum: int) -> None:
-    """Children first, as Slurm does. SIGKILL stands for a crash, which leaves them behind."""
-    if signum != signal.SIGKILL and (below := process_tree.descendants(os.getpid())):
-        # From another process, since a worker obeys the SIGTERM of its owner.
-        pids = [str(each.pid) for each in below]
-        subprocess.run(["/bin/sh", "-c", 'kill "$@"', "sh", f"-{int(signum)}", *pids], capture_output=True)
+
+def _signal_own_process_tree(signum: int) -> None:
+    """Send the signal to this process's descendants and then to the process itself, as Slurm does.
+
+    SIGKILL goes only to this process. It stands for a crash, which leaves the descendants behind.
+    """
+    if signum != signal.SIGKILL:
+        pids = [str(process.pid) for process in process_tree.descendants(os.getpid())]
+        if pids:
+            # The signal must come from another process, since a worker obeys a SIGTERM from its own parent.
+            kill = ["/bin/sh", "-c", 'kill "$@"', "sh", f"-{int(signum)}", *pids]
+            subprocess.run(kill, capture_output=True)
     os.kill(os.getpid(), signum)
 
 
 def _untracked_parts(findings: list[FoundState]) -> list[Part]:
-    """One part for each variable."""
+    """Return one part for each of the script's variables that leads to untracked state."""
     parts: dict[tuple[str, str], Part] = {}
     for found in findings:
-        # A loader may have drawn ahead from a generator. An ignored variable may differ, as the script says.
-        only_explains = found.kind == "generator" or (found.kind == "variable" and found.is_ignored)
-        role = "hint" if only_explains else "loose"
-        new = make_part(found.variable, role, found.kind, {}, is_ignored=found.is_ignored)
-        part = parts.setdefault((role, found.variable), new)
+        # Two kinds of state may rightly differ. A loader may have drawn ahead from a generator, and the
+        # script has said that an ignored variable does not matter.
+        is_ignored_variable = found.kind == "variable" and found.is_ignored
+        role = "hint" if found.kind == "generator" or is_ignored_variable else "loose"
+        empty_part = make_part(found.variable, role, found.kind, {}, is_ignored=found.is_ignored)
+        part = parts.setdefault((role, found.variable), empty_part)
         with contextlib.suppress(Exception):  # Any object may raise when it is read. The drill then skips it.
-            part["values"].update(digests.values(found.name, found.state))
+            part["values"].update(digests_by_key(found.name, found.state))
     return list(parts.values())

@@ -1,4 +1,8 @@
-"""Submits the selftest's jobs, follows them, and sees that none outlives it. It touches no other job."""
+"""Submits the selftest's jobs, follows their states, and cancels those that are left at the end.
+
+The jobs get names with a random prefix, and we ask Slurm only about those names. So we never touch another
+job. We also find a job whose id we never heard, because Ctrl-C came while sbatch was running.
+"""
 
 from __future__ import annotations
 
@@ -14,105 +18,144 @@ from preempt._base.log import log
 from preempt._job.slurm.client import run_command
 from preempt.errors import PreemptError
 
-_OVER = re.compile(
-    "COMPLETED|FAILED|CANCELLED|TIMEOUT|PREEMPTED|NODE_FAIL|OUT_OF_MEMORY|DEADLINE|BOOT_FAIL|gone"
-)
-_ASK_EVERY_S = 3.0, 15.0
-"""At first, and at most while nothing changes."""
-_CLEAN_UP_S = 120.0
-_REFUSED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_CLUSTERS", "SBATCH_NO_REQUEUE", "SBATCH_ERROR")
-
-
-def _literal(path: Path) -> str:
-    """As a pattern for `--output`. Slurm expands no % in one that has a backslash."""
-    text = str(path)
-    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+GONE = "gone"
+"""Our own state for a job that squeue no longer lists."""
+_FINAL_STATES = (
+    "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "OUT_OF_MEMORY", "DEADLINE",
+    "BOOT_FAIL", GONE,
+)  # fmt: skip
+# To spare Slurm's controller, the pause between two calls of squeue grows while no job changes.
+_SHORTEST_PAUSE_S = 3.0
+_LONGEST_PAUSE_S = 15.0
+_PAUSE_GROWTH = 1.2
+_CLEAN_UP_TIMEOUT_S = 120.0
+_DROPPED_VARIABLES = (
+    "SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_CLUSTERS", "SBATCH_NO_REQUEUE", "SBATCH_ERROR",
+)  # fmt: skip
+"""These would set options of sbatch that break the selftest."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Submitted:
+class SubmittedJob:
+    """One of our jobs, as squeue last showed it."""
+
     id: str
     state: str = "PENDING"
-    """Slurm's, or "gone" once it has forgotten the job."""
     restarts: int = 0
     reason: str = ""
+    """Why a pending job waits, in Slurm's words."""
 
     @property
     def is_over(self) -> bool:
-        return bool(_OVER.fullmatch(self.state))
+        return self.state in _FINAL_STATES
 
 
-class Jobs:
-    """A context manager. The jobs have random names, which find one whose sbatch was interrupted."""
+class SelftestJobs:
+    """The jobs of one selftest. Use this in a `with` block, whose end cancels the jobs that are left."""
 
     def __init__(self, scratch: Path, options: Sequence[str], env: Mapping[str, str]) -> None:
-        self._scratch, self._options = scratch, options
-        self._env = {name: value for name, value in env.items() if name not in _REFUSED}
+        self.by_name: dict[str, SubmittedJob] = {}
+        """The jobs, by the short names that were given to `submit`."""
+        self._scratch = scratch
+        self._options = options
+        self._env = {name: value for name, value in env.items() if name not in _DROPPED_VARIABLES}
         self._prefix = f"preempt-selftest-{os.urandom(4).hex()}-"
-        self._names: list[str] = []
-        self._asked_at, self._pause_s = 0.0, _ASK_EVERY_S[0]
-        self.by_name: dict[str, Submitted] = {}
+        self._slurm_names: list[str] = []
+        self._asked_at = 0.0
+        self._pause_s = _SHORTEST_PAUSE_S
 
-    def __enter__(self) -> Jobs:
+    def __enter__(self) -> SelftestJobs:
         return self
 
     def __exit__(self, *_exc: object) -> None:
-        # A second Ctrl-C would leave jobs behind, so it waits until they are cancelled.
+        # A second Ctrl-C would leave jobs behind, so signals are held back until the jobs are cancelled.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
         try:
             self._cancel_all()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        deadline = time.monotonic() + _CLEAN_UP_S
-        while self._unfinished() and time.monotonic() < deadline:  # They still write in the folder.
+
+        # The caller removes the scratch folder next, but a job writes there until it has ended.
+        deadline = time.monotonic() + _CLEAN_UP_TIMEOUT_S
+        while self._unfinished() and time.monotonic() < deadline:
             time.sleep(1)
             self._cancel_all()
-        if left := self._unfinished():
-            log.warning("Slurm has not confirmed the end of all jobs. Run: scancel %s", " ".join(left))
+        ids = [job.id for job in self._unfinished()]
+        if ids:
+            log.warning("Slurm has not confirmed the end of all jobs. Run: scancel %s", " ".join(ids))
 
     def submit(self, name: str, script: Path) -> None:
-        self._names.append(self._prefix + name)
-        output = _literal(self._scratch / f"{name}.log")
-        ours = [f"--job-name={self._names[-1]}", f"--chdir={self._scratch}", f"--output={output}"]
-        command = ["sbatch", *self._options, *ours, "--open-mode=append", "--parsable", str(script)]
+        """Submit a job whose output goes to `NAME.log`. Raise `PreemptError` if sbatch refuses it."""
+        slurm_name = self._prefix + name
+        self._slurm_names.append(slurm_name)  # This comes first, in case we are interrupted in sbatch.
+        command = [
+            "sbatch",
+            *self._options,
+            f"--job-name={slurm_name}",
+            f"--chdir={self._scratch}",
+            f"--output={_escape_for_output(self._scratch / f'{name}.log')}",
+            "--open-mode=append",
+            "--parsable",
+            str(script),
+        ]
         reply = run_command(command, timeout_s=120, env=self._env)
-        if not (reply.ok and (found := re.search(r"^\d+", reply.out, re.MULTILINE))):
+        job_id = re.search(r"^\d+", reply.out, re.MULTILINE)
+        if not reply.ok or job_id is None:
             raise PreemptError(
                 f"sbatch refused the job: {reply.err or reply.out}\n"
                 "Give the options that your site asks for, as in: preempt selftest -- --account=NAME"
             )
-        self.by_name[name] = Submitted(found[0])
+        self.by_name[name] = SubmittedJob(job_id[0])
 
     def cancel(self, name: str) -> None:
         run_command(["scancel", self.by_name[name].id], timeout_s=30)
-        self._pause_s = _ASK_EVERY_S[0]
+        self._pause_s = _SHORTEST_PAUSE_S
 
     def refresh(self) -> None:
-        """Ask Slurm about all jobs at once, if it has not been asked just now."""
-        if time.monotonic() - self._asked_at > self._pause_s:
-            before = dict(self.by_name)
-            self._ask()
-            longer_s = min(1.2 * self._pause_s, _ASK_EVERY_S[1])
-            self._pause_s = longer_s if self.by_name == before else _ASK_EVERY_S[0]
+        """Update `by_name`, unless Slurm was asked only a moment ago. It is cheap to call this often."""
+        if time.monotonic() - self._asked_at <= self._pause_s:
+            return
+        before = dict(self.by_name)
+        self._ask_slurm()
+        if self.by_name == before:
+            self._pause_s = min(_PAUSE_GROWTH * self._pause_s, _LONGEST_PAUSE_S)
+        else:
+            self._pause_s = _SHORTEST_PAUSE_S
 
-    def _ask(self) -> None:
+    def _ask_slurm(self) -> None:
+        """Update all jobs with one call of squeue. If that fails, they keep their last known states."""
         fields = "Name:|,JobId:|,State:|,RestartCnt:|,Reason:|"
-        ours = ["--me", "--all", f"--name={','.join(self._names)}"]  # `--all` is for hidden partitions.
-        command = ["squeue", "-h", *ours, "-t", "all", "-O", fields]
-        reply = run_command(command, timeout_s=30)
+        # Without `--all`, squeue leaves out the jobs in hidden partitions.
+        only_ours = ["--me", "--all", f"--name={','.join(self._slurm_names)}"]
+        reply = run_command(["squeue", "-h", *only_ours, "-t", "all", "-O", fields], timeout_s=30)
         self._asked_at = time.monotonic()
-        if reply.ok:
-            rows = re.findall(rf"^{self._prefix}(\w+)\|(\d+)\|(\w+)\|(\d+)\|(.*)\|", reply.out, re.MULTILINE)
-            gone = {name: dataclasses.replace(job, state="gone") for name, job in self.by_name.items()}
-            over = {name: job for name, job in self.by_name.items() if job.is_over}
-            now = {name: Submitted(id, state, int(count), why) for name, id, state, count, why in rows}
-            self.by_name = gone | over | now
+        if not reply.ok:
+            return
 
-    def _unfinished(self) -> list[str]:
-        return [job.id for job in self.by_name.values() if not job.is_over]
+        # Slurm forgets a job some time after its end. If we have seen how it ended, we keep that state.
+        jobs = dict(self.by_name)
+        for name, job in self.by_name.items():
+            if not job.is_over:
+                jobs[name] = dataclasses.replace(job, state=GONE)
+        rows = re.findall(rf"^{self._prefix}(\w+)\|(\d+)\|(\w+)\|(\d+)\|(.*)\|", reply.out, re.MULTILINE)
+        for name, job_id, state, restarts, reason in rows:
+            jobs[name] = SubmittedJob(job_id, state, int(restarts), reason)
+        self.by_name = jobs
+
+    def _unfinished(self) -> list[SubmittedJob]:
+        return [job for job in self.by_name.values() if not job.is_over]
 
     def _cancel_all(self) -> None:
-        if self._names:
-            self._ask()
-        if ids := [job.id for job in self.by_name.values() if not job.is_over and job.state != "COMPLETING"]:
+        if self._slurm_names:
+            self._ask_slurm()
+        ids = [job.id for job in self._unfinished() if job.state != "COMPLETING"]
+        if ids:
             run_command(["scancel", *ids], timeout_s=30)
+
+
+def _escape_for_output(path: Path) -> str:
+    """Return the path in the form in which `--output` takes it literally, and not as a pattern."""
+    text = str(path)
+    if "\\" in text:
+        return text.replace("\\", "\\\\")  # Slurm expands no % in a pattern that has a backslash.
+    return text.replace("%", "%%")

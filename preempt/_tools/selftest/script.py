@@ -1,4 +1,11 @@
-"""What the selftest runs, on this rank's GPU if it has one: `python -m preempt._tools.selftest.script`."""
+"""The program that the selftest's jobs run. Each rank uses a GPU if it has one.
+
+    python -m preempt._tools.selftest.script [FOLDER] [--init-method URL] [--mib N] [--hold-s SECONDS]
+
+By default it runs the demo's training with the drill's probe, whose instructions are in FOLDER. With `--mib`
+it saves a checkpoint of that size instead, and then waits to be cancelled. Under srun each task is one rank.
+Without `--init-method`, the program starts the ranks by itself.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +14,6 @@ import os
 import platform
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -17,86 +22,105 @@ import torch.distributed as dist
 import preempt
 from preempt._base.launch_context import RunContext
 from preempt._tools.demo import train as demo
-from preempt._tools.drill import orders
+from preempt._tools.drill import instructions
+from preempt._tools.drill.runner import ATTEMPT_FACTORY
 from preempt._tools.drill.trace import TraceWriter
-from preempt._tools.selftest.training import RUN, SAVE_EVERY, STEPS
+from preempt._tools.selftest.training import RUN, SAVE_EVERY_STEPS, STEPS
 
-_HOLD_STEP_S = 0.05
-
-
-def _choose_device(local_rank: int) -> torch.device:
-    if not (torch.cuda.is_available() and dist.is_nccl_available()):
-        return torch.device("cpu")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.cuda.set_device(device := torch.device("cuda", local_rank % torch.cuda.device_count()))
-    return device
-
-
-@contextmanager
-def _group(rank: int, size: int, local_rank: int, meeting: str, folder: Path) -> Iterator[torch.device]:
-    device = _choose_device(local_rank)
-    on_gpu = device.type == "cuda"
-    TraceWriter(folder).add(
-        "rank",
-        host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
-        device=torch.cuda.get_device_name(device) if on_gpu else torch.backends.cpu.get_cpu_capability(),
-        backend="nccl" if on_gpu else "gloo",
-        size=size,
-        versions={
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "cuda": torch.version.cuda if on_gpu else None,
-            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
-        },
-    )
-    dist.init_process_group("nccl" if on_gpu else "gloo", init_method=meeting, rank=rank, world_size=size)
-    yield device
-    dist.destroy_process_group()
-
-
-def _hold(device: torch.device, mib: int, seconds: float) -> None:
-    """Save a state of this size, and then take idle steps, during which the job is cancelled."""
-    torch.manual_seed(0)
-    state = {"weights": [torch.rand(1 << 18, device=device) for _ in range(mib)]}
-    with preempt.Guard(name=RUN) as guard:
-        guard.resume(state=state)
-        guard.save()
-        while guard.steps < seconds / _HOLD_STEP_S:
-            dist.all_reduce(torch.ones(1, device=device))
-            time.sleep(_HOLD_STEP_S)
-            guard.step()
-
-
-def _run(local_rank: int, args: argparse.Namespace, meeting: str, rank: int | None, size: int) -> None:
-    with _group(local_rank if rank is None else rank, size, local_rank, meeting, args.folder) as device:
-        if args.mib:
-            _hold(device, args.mib, args.hold_s)
-        else:
-            demo.train(STEPS, device, name=RUN, save_every_steps=SAVE_EVERY)
+_IDLE_STEP_S = 0.05
+_FLOATS_PER_MIB = 1 << 18
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path, nargs="?", default=os.environ.get(orders.ENV))
-    parser.add_argument(
-        "--meeting", help="where the tasks of an srun meet. Without it, ranks are started here"
-    )
+    parser.add_argument("folder", type=Path, nargs="?", default=os.environ.get(instructions.FOLDER_VARIABLE))
+    parser.add_argument("--init-method", help="the address at which the tasks of an srun meet")
     parser.add_argument("--mib", type=int, default=0)
     parser.add_argument("--hold-s", type=float, default=0.0)
     args = parser.parse_args()
-    factory = "" if args.mib else "preempt._tools.drill.probe:make_attempt"
-    os.environ.update({orders.ENV: str(args.folder), **RunContext.current().to_env(attempt_factory=factory)})
-    if args.meeting:
-        local_rank, rank, size = (
-            int(os.environ[f"SLURM_{name}"]) for name in ("LOCALID", "PROCID", "NTASKS")
-        )
-        _run(local_rank, args, args.meeting, rank, size)
-        return
+
+    # The timed save runs without the probe, which would hash the large state at every step.
+    factory = "" if args.mib else ATTEMPT_FACTORY
+    os.environ[instructions.FOLDER_VARIABLE] = str(args.folder)
+    os.environ.update(RunContext.current().to_env(attempt_factory=factory))
+
+    if args.init_method:
+        local_rank = int(os.environ["SLURM_LOCALID"])
+        rank = int(os.environ["SLURM_PROCID"])
+        size = int(os.environ["SLURM_NTASKS"])
+        _run_rank(args, args.init_method, rank, size, local_rank)
+    else:
+        _start_ranks_here(args)
+
+
+def _start_ranks_here(args: argparse.Namespace) -> None:
+    """Start two ranks on this machine, or only one if it has exactly one GPU."""
     gpus = torch.cuda.device_count()
-    size = min(gpus, 2) or 2
-    meeting = f"file://{args.folder}/meeting-{os.urandom(4).hex()}"
-    demo.start_ranks(_run, (args, meeting, None, size), size, "spawn" if gpus else "fork")
+    size = 1 if gpus == 1 else 2
+    init_method = f"file://{args.folder}/meeting-{os.urandom(4).hex()}"
+    start_method = "spawn" if gpus else "fork"  # CUDA does not work reliably in a forked process.
+    demo.start_ranks(_run_local_rank, (args, init_method, size), size, start_method)
+
+
+def _run_local_rank(rank: int, args: argparse.Namespace, init_method: str, size: int) -> None:
+    _run_rank(args, init_method, rank, size, local_rank=rank)
+
+
+def _run_rank(args: argparse.Namespace, init_method: str, rank: int, size: int, local_rank: int) -> None:
+    device = _choose_device(local_rank)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    # This comes before the ranks meet, so that the checks can tell which ranks could write to the folder.
+    _trace_rank(args.folder, device, backend, size)
+    dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=size)
+    if args.mib:
+        _save_and_wait(device, args.mib, args.hold_s)
+    else:
+        demo.train(STEPS, device, name=RUN, save_every_steps=SAVE_EVERY_STEPS)
+    dist.destroy_process_group()
+
+
+def _choose_device(local_rank: int) -> torch.device:
+    """Return this rank's device. On a GPU, also ask for deterministic kernels, so that runs can be equal."""
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    if not has_nccl:
+        return torch.device("cpu")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # Slurm may show each task only its own GPU.
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _trace_rank(folder: Path, device: torch.device, backend: str, size: int) -> None:
+    """Write this rank's host, hardware and versions to the trace."""
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": None,
+        "nccl": None,
+    }
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+        versions["cuda"] = torch.version.cuda
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    else:
+        hardware = torch.backends.cpu.get_cpu_capability()  # Such as AVX2. It decides which kernels run.
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    TraceWriter(folder).add("rank", host=host, device=hardware, backend=backend, size=size, versions=versions)
+
+
+def _save_and_wait(device: torch.device, mib: int, seconds: float) -> None:
+    """Save a state of this size, and then take idle steps, during which the job is cancelled."""
+    torch.manual_seed(0)
+    state = {"weights": [torch.rand(_FLOATS_PER_MIB, device=device) for _ in range(mib)]}
+    with preempt.Guard(name=RUN) as guard:
+        guard.resume(state=state)
+        guard.save()
+        while guard.steps < seconds / _IDLE_STEP_S:
+            dist.all_reduce(torch.ones(1, device=device))  # It keeps the ranks in step, as training does.
+            time.sleep(_IDLE_STEP_S)
+            guard.step()
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ import pytest
 
 from preempt._job.slurm.times import parse_time
 from preempt._run.record import Record
-from preempt._tools.doctor import site
-from preempt._tools.doctor.directives import Directives, parse_request
+from preempt._tools.doctor import cluster
+from preempt._tools.doctor.directives import Directives
+from preempt._tools.doctor.slurm_options import parse_signal_option
 from preempt._tools.doctor.source import ScriptText
 from tests.tools.doctor.conftest import script
 
@@ -51,7 +52,7 @@ def meaning(value):
     limit = time and parse_time(time)
     return (
         limit,
-        signal and parse_request(signal),
+        signal and parse_signal_option(signal),
         value("job-name"),
         value("no-requeue") not in (None, "requeue"),
     )
@@ -112,7 +113,7 @@ def test_grace_time_can_belong_to_a_qos():
     settings = {"PreemptType": "preempt/qos", "PreemptMode": "GANG,REQUEUE"}
     partitions = "PartitionName=gpu Default=YES GraceTime=5 DefaultTime=NONE MaxTime=UNLIMITED"
     levels = "normal|00:00:00|cluster\nlow|00:02:30|cancel\n"
-    found = [site.read(settings, partitions, levels, None, qos) for qos in ("low", "normal", None)]
+    found = [cluster.parse(settings, partitions, levels, None, qos) for qos in ("low", "normal", None)]
     assert [(one.preempt_mode, one.grace_s) for one in found] == [
         ("CANCEL", 150),
         ("REQUEUE", 0),

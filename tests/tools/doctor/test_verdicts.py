@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from preempt._tools.cli import main
-from preempt._tools.doctor import site
-from preempt._tools.doctor.code import PythonFiles
+from preempt._tools.doctor import cluster as doctor_cluster
+from preempt._tools.doctor.files import ScriptFiles
 from preempt._tools.doctor.reader import ScriptReader
-from preempt._tools.doctor.source import Files, ScriptText
+from preempt._tools.doctor.source import ScriptText
+from preempt._tools.doctor.training_code import PythonFiles
 from preempt._tools.doctor.variables import ShellScope
 from tests.tools.doctor.conftest import GUARDED, RECIPE, script
 
@@ -26,7 +27,9 @@ def cluster(monkeypatch):
     def configure(**settings):
         settings = {"PreemptType": "preempt/partition_prio", **settings}
         partitions = "PartitionName=gpu Default=YES GraceTime=60 PreemptMode=REQUEUE"
-        monkeypatch.setattr(site, "ask", lambda *_: site.read(settings, partitions, "", None, None))
+        monkeypatch.setattr(
+            doctor_cluster, "ask", lambda *_: doctor_cluster.parse(settings, partitions, "", None, None)
+        )
 
     configure()
     return configure
@@ -259,9 +262,9 @@ def test_words_are_those_that_bash_makes():
     line = r"""printf '%s\n' $A "$A" a$A"$B"'$B' $B/$B-c.log ${B}x $E "$E" "a\"\$B\q" a\ b $C " $D" x\
 y"""
     bash = subprocess.run(["bash", "-c", setup + line], capture_output=True, text=True, timeout=60)
-    files = Files(Path(), Path())
+    files = ScriptFiles(Path(), Path())
     reader = ScriptReader(
-        ScriptText(setup + line), PythonFiles(files), ShellScope(files.count, {}, set())
+        ScriptText(setup + line), PythonFiles(files), ShellScope(files.count_text, {}, set())
     ).read()
     assert reader.commands[-1].words[2:] == bash.stdout.splitlines()
 

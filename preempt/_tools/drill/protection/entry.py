@@ -1,6 +1,8 @@
-"""A program that puts itself under a run's protection, and then becomes the given command.
+"""A program that puts itself under a run's protection, and then replaces itself with the given command.
 
-python -m preempt._tools.drill.protection.entry RUN_FOLDER COMMAND ...
+    python -m preempt._tools.drill.protection.entry RUN_FOLDER COMMAND ...
+
+The command and all its descendants inherit the protection.
 """
 
 from __future__ import annotations
@@ -17,17 +19,20 @@ from preempt._tools.drill.protection import kernel, landlock
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """They lie beside the run's folder, where no protected process can write."""
+class ProtectionSettings:
+    """What a process needs to know in order to enter a run's protection.
+
+    The settings are kept in a file beside the run's folder, where no protected process can write.
+    """
 
     store: str
     """The folder that takes what the command writes."""
     temporary: str
-    """TMPDIR under Landlock."""
+    """The folder that serves as TMPDIR under Landlock."""
     holder: int | None = None
-    """The process that holds the copy-on-write view, if there is one."""
+    """The id of the process that holds the copy-on-write view, if there is a view."""
     namespace: str | None = None
-    """Tells that process from one with the same id on another node."""
+    """The holder's `namespace_of`. It tells the holder from a process with the same id on another node."""
 
     def write(self, run_folder: Path) -> None:
         _settings_file(run_folder).write_text(json.dumps(dataclasses.asdict(self)))
@@ -38,6 +43,7 @@ def _settings_file(run_folder: Path) -> Path:
 
 
 def namespace_of(pid: int) -> str | None:
+    """Return this host's name with the id of the process's mount namespace, or None if we cannot see it."""
     try:
         return f"{socket.gethostname()} {os.readlink(f'/proc/{pid}/ns/mnt')}"
     except OSError:
@@ -45,11 +51,15 @@ def namespace_of(pid: int) -> str | None:
 
 
 def command_prefix(run_folder: Path | str) -> list[str]:
+    """Return the words to put before a command so that it runs under the protection of this run."""
     return [sys.executable, "-m", __spec__.name, str(run_folder)]
 
 
 def has_escaped(run_folder: Path) -> bool:
-    """Whether the run has a protection, and this process is not under it."""
+    """Return whether the run has a protection, and this process is not under it.
+
+    Only such a process can open the settings for writing. For a run with no protection, the file is missing.
+    """
     try:
         os.close(os.open(_settings_file(run_folder), os.O_WRONLY))
     except OSError:
@@ -58,8 +68,12 @@ def has_escaped(run_folder: Path) -> bool:
 
 
 def enter(run_folder: Path) -> None:
-    """Call this while the process has only one thread."""
-    settings = Settings(**json.loads(_settings_file(run_folder).read_text()))
+    """Put this process under the run's protection, or exit if that is not possible.
+
+    Call this while the process has only one thread. A task on another node cannot join the copy-on-write
+    view, so it uses Landlock.
+    """
+    settings = ProtectionSettings(**json.loads(_settings_file(run_folder).read_text()))
     if settings.holder is not None and namespace_of(settings.holder) == settings.namespace:
         _join_view(settings.holder)
     elif landlock.is_available():
@@ -75,16 +89,21 @@ def enter(run_folder: Path) -> None:
 
 
 def _join_view(holder: int) -> None:
+    """Enter the namespaces of the process that holds the view.
+
+    It has a user namespace only if it is not root.
+    """
     working_folder = os.getcwd()
     for kind in ("user", "mnt"):
         theirs = f"/proc/{holder}/ns/{kind}"
         if os.readlink(theirs) != os.readlink(f"/proc/self/ns/{kind}"):
             with open(theirs, "rb") as namespace:
                 kernel.call("setns", namespace.fileno(), 0)
-    os.chdir(working_folder)
+    os.chdir(working_folder)  # Entering a mount namespace has moved this process to the root folder.
 
 
-def become(command: list[str]) -> None:
+def exec_command(command: list[str]) -> None:
+    """Replace this process with the command."""
     # Python ignores these two signals, and the command would inherit that.
     for signum in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(signum, signal.SIG_DFL)
@@ -96,4 +115,4 @@ def become(command: list[str]) -> None:
 
 if __name__ == "__main__":
     enter(Path(sys.argv[1]))
-    become(sys.argv[2:])
+    exec_command(sys.argv[2:])

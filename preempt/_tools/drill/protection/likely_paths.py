@@ -1,6 +1,7 @@
 """Guesses which paths a command will use, so that the copy-on-write view can prepare them.
 
-No file's safety depends on these guesses. Where one is missing, the command may fail to read or write.
+No file's safety depends on these guesses. If we miss a path, the command may only fail to read or write
+there.
 """
 
 from __future__ import annotations
@@ -20,29 +21,48 @@ _ABSOLUTE_PATH = re.compile(r"""(?<=[\s"'=])/\w[\w./-]+""")
 
 
 def likely_paths(command: Sequence[str]) -> list[Path]:
-    """The working folder, and the paths that the command, the environment and the nearby sources name.
+    """Return the working folder, and the paths that the command, the environment and nearby code name.
 
-    A path that does not exist yet gives its nearest parent that does. Looking at a path also makes an
-    automounter mount it, which cannot happen later, inside the view.
+    For a path that does not exist yet, the list has its nearest parent that does. Looking at a path also
+    makes an automounter mount it. That cannot happen later, inside the view.
     """
-    words = [".", *(word.rpartition("=")[2] for word in command)]
-    words += [value for value in os.environ.values() if value.startswith("/") and os.pathsep not in value]
-    for path in {*map(Path, words), *nearest_entries(Path.cwd())}:
+    names = ["."]
+    names += [word.rpartition("=")[2] for word in command]  # This takes the path out of `--out=PATH`.
+    for value in os.environ.values():
+        if value.startswith("/") and os.pathsep not in value:
+            names.append(value)
+
+    for path in {*map(Path, names), *nearest_entries(Path.cwd())}:
         with contextlib.suppress(OSError):
-            if path.is_symlink():
-                words.append(str(path))
-            if path.suffix in _SOURCE_SUFFIXES and path.is_file() and path.stat().st_size <= SMALL_FILE_BYTES:
-                words += _ABSOLUTE_PATH.findall(path.read_text(errors="replace"))
-    paths = {Path(os.path.realpath(word)) for word in set(words)}
-    return list({next(filter(os.path.exists, (path, *path.parents))) for path in paths})
+            if path.is_symlink():  # It may lead to another file system.
+                names.append(str(path))
+            if _is_small_source_file(path):
+                names += _ABSOLUTE_PATH.findall(path.read_text(errors="replace"))
+
+    paths = {Path(os.path.realpath(name)) for name in set(names)}
+    return list({_nearest_existing(path) for path in paths})
+
+
+def _is_small_source_file(path: Path) -> bool:
+    if path.suffix not in _SOURCE_SUFFIXES:
+        return False
+    return path.is_file() and path.stat().st_size <= SMALL_FILE_BYTES
+
+
+def _nearest_existing(path: Path) -> Path:
+    """Return an absolute path itself if it exists, or else the nearest of its parents that does."""
+    while not os.path.exists(path):
+        path = path.parent
+    return path
 
 
 def nearest_entries(start: Path) -> list[Path]:
-    """`start`, and the first few hundred entries below it, level by level."""
-    found, waiting = [start], collections.deque([start])
-    while waiting and len(found) < _ENTRIES_TO_SEARCH:
-        with contextlib.suppress(OSError):
-            entries = first_entries(waiting.popleft(), _ENTRIES_TO_SEARCH)
+    """Return `start` and the first few hundred files and folders below it, level by level."""
+    found = [start]
+    to_list = collections.deque([start])
+    while to_list and len(found) < _ENTRIES_TO_SEARCH:
+        with contextlib.suppress(OSError):  # The entry may be a file, or a folder that we may not list.
+            entries = first_entries(to_list.popleft(), _ENTRIES_TO_SEARCH)
             found += entries
-            waiting += [path for path in entries if not path.is_symlink()]
+            to_list += [path for path in entries if not path.is_symlink()]
     return found

@@ -2,12 +2,18 @@
 
     python -m preempt._tools.drill.protection.overlay RUN_FOLDER STORE [WORD OF THE COMMAND ...]
 
-The view is a new root folder in a mount namespace of its own. It starts empty, so whatever it shows has been
-put there by this module: as an overlay whose changes go to STORE, or else read-only. Only RUN_FOLDER and the
-kernel's /dev, /proc and /sys are the real ones.
+The view uses overlayfs. An overlay shows the files of a "lower" folder, but never changes them. When a
+process writes to a file, the kernel first copies it to an "upper" folder. Our upper folders are in STORE.
 
-One overlay of / would not do. An overlay does not show the mounts inside its folder, and Linux lets no
-ordinary user make one of such a folder. So each folder that has a mount below it is rebuilt entry by entry.
+The view is a new root folder, in a mount namespace of its own, which the drilled processes join. It starts
+empty, so whatever it shows has been put there by this module: as an overlay, as a copy, or else read-only.
+Only RUN_FOLDER, the sockets of running services and the kernel's /dev, /proc and /sys are the real ones.
+
+One overlay of / would be simpler, but does not work. An overlay does not show the mounts inside its lower
+folder, and Linux lets no ordinary user make an overlay of a folder that has any. So each folder that has a
+mount below it is rebuilt entry by entry.
+
+The program prints one line, which is `READY` or else the reason why it has failed.
 """
 
 from __future__ import annotations
@@ -27,31 +33,50 @@ from preempt._tools.drill.protection.likely_paths import likely_paths, nearest_e
 from preempt._tools.drill.protection.working_copy import SMALL_FILE_BYTES, path_below
 
 READY = "ready"
-_NEW_MOUNT_NAMESPACE, _NEW_USER_NAMESPACE = 0x20000, 0x10000000
-_READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 32, 1 << 12, 1 << 13, 1 << 14, 1 << 18
+
+# These are the flags of the system calls `unshare` and `mount`, with the names that their manual pages use.
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_MS_RDONLY = 1
+_MS_REMOUNT = 32
+_MS_BIND = 1 << 12
+_MS_MOVE = 1 << 13
+_MS_REC = 1 << 14
+_MS_PRIVATE = 1 << 18
 _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
-"""A user namespace must keep these when it mounts something again."""
+"""In a user namespace, a remount fails unless it keeps these flags of the original mount."""
 _KERNEL_FOLDERS = (Path("/dev"), Path("/proc"), Path("/sys"))
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-class _View:
+class _CopyOnWriteView:
+    """Builds the view below the folder `root`. Make this only in a new mount namespace.
+
+    `likely` has the paths that the command will probably use. `is_privileged` is false if we needed a user
+    namespace, in which overlays have more limits.
+    """
+
     def __init__(self, store: Path, likely: list[Path], *, is_privileged: bool) -> None:
-        self._likely, self._is_privileged = likely, is_privileged
+        self._likely = likely
+        self._is_privileged = is_privileged
         self._above_mounts = {parent for point in _mount_points() for parent in point.parents}
+        """The folders that have a mount somewhere below them, and so cannot be one overlay."""
         self._numbers = itertools.count()
         self._memory = store / "memory"
         self._memory.mkdir()
         _mount("tmpfs", self._memory, kind="tmpfs")
-        # A network file system cannot take an overlay's changes.
-        self._store = store if self._can_take_changes(store) else self._memory
-        if self._store is self._memory and not self._can_take_changes(self._memory):
+        if self._can_hold_upper_folders(store):
+            self._store = store
+        elif self._can_hold_upper_folders(self._memory):  # A network file system cannot hold them.
+            self._store = self._memory
+        else:
             raise OSError("overlayfs cannot be mounted")
         self.root = self._store / "root"
         self.root.mkdir()
-        _mount(self.root, self.root, _BIND)
+        _mount(self.root, self.root, _MS_BIND)  # Only a mount point can later be moved to /.
 
     def build(self, run_folder: Path) -> None:
+        """Fill the view with all of the machine's files."""
         self._add(Path("/"), self._store)
         if _SHARED_MEMORY.is_dir():
             shared = _SHARED_MEMORY.resolve()
@@ -61,18 +86,22 @@ class _View:
         # No one can connect to a socket through an overlay. Slurm's commands and user look-ups need theirs.
         for path in _listening_sockets():
             with contextlib.suppress(OSError):
-                _mount(path, path_below(self.root, path), _BIND)
+                _mount(path, path_below(self.root, path), _MS_BIND)
+        # The drill must see the checkpoints and the trace, so the run's folder is the real one. The rest of
+        # the scratch folder is read-only, which `entry.has_escaped` relies on.
         self._bind_read_only(run_folder.parent)
-        _mount(run_folder, path_below(self.root, run_folder), _BIND)
+        _mount(run_folder, path_below(self.root, run_folder), _MS_BIND)
 
     def _add(self, path: Path, store: Path) -> None:
-        target, status = path_below(self.root, path), path.lstat()
+        """Add a file, a link or a whole folder to the view. Changes to it will go to `store`."""
+        target = path_below(self.root, path)
+        status = path.lstat()
         if stat.S_ISLNK(status.st_mode):
             target.symlink_to(os.readlink(path))
         elif _is_small_writable_file(path, status):
-            shutil.copy2(path, target)
+            shutil.copy2(path, target)  # A single file cannot be an overlay.
         elif not stat.S_ISDIR(status.st_mode):
-            target.touch()
+            target.touch()  # A bind mount needs a file to be mounted on.
             self._bind_read_only(path)
         else:
             target.mkdir(exist_ok=True)
@@ -81,33 +110,43 @@ class _View:
     def _add_folder(self, folder: Path, store: Path) -> None:
         target = path_below(self.root, folder)
         if folder in _KERNEL_FOLDERS:
-            _mount(folder, target, _BIND | _RECURSIVE)
+            _mount(folder, target, _MS_BIND | _MS_REC)
         elif folder in self._above_mounts:
             for path in self._entries(folder):
                 with contextlib.suppress(OSError):  # What we may not read stays empty in the view.
                     self._add(path, store)
         elif os.access(folder, os.X_OK):
             try:
-                self._overlay(folder, target, store)
+                self._mount_overlay(folder, target, store)
             except OSError:
                 self._bind_read_only(folder)
 
     def _entries(self, folder: Path) -> set[Path]:
-        """Where a folder may be entered but not listed, as /home often is, we still know some of them."""
+        """Return the entries of a folder.
+
+        Some folders may be entered but not listed, as /home often is. For those we return the entries that we
+        know from the likely paths and the mount points.
+        """
         with contextlib.suppress(PermissionError):
             return set(folder.iterdir())
-        known = [*self._likely, *_mount_points()]
-        return {each for path in known for each in (path, *path.parents) if each.parent == folder}
+        known = set()
+        for path in (*self._likely, *_mount_points()):
+            known.update([path, *path.parents])
+        return {path for path in known if path.parent == folder}
 
-    def _overlay(self, folder: Path, target: Path, store: Path) -> None:
-        upper, work = (store / f"{name}-{next(self._numbers)}" for name in ("changes", "work"))
+    def _mount_overlay(self, folder: Path, target: Path, store: Path) -> None:
+        """Show `folder` at `target`, as an overlay whose upper folder is a new one in `store`."""
+        upper = store / f"changes-{next(self._numbers)}"
+        work = store / f"work-{next(self._numbers)}"  # Overlayfs needs this beside each upper folder.
         upper.mkdir()
         work.mkdir()
         if not self._is_privileged:
-            self._take_over_what_others_own(folder, upper)
+            self._copy_up_in_advance(folder, upper)
         with contextlib.ExitStack() as opened:
-            # By descriptor, since a comma or a colon in a path would end the option.
+            # "redirect_dir" lets the command rename an older folder, but only root may use it. Any other user
+            # needs "userxattr" to mount an overlay at all.
             options = ["redirect_dir=on" if self._is_privileged else "userxattr"]
+            # We name each folder by a descriptor, since a comma or a colon in its path would end the option.
             for name, path in (("lowerdir", folder), ("upperdir", upper), ("workdir", work)):
                 descriptor = os.open(path, os.O_PATH)
                 opened.callback(os.close, descriptor)
@@ -115,17 +154,18 @@ class _View:
             # Without "volatile", the end of the view would wait until the store's whole disk is synced.
             _mount("overlay", target, kind="overlay", options=",".join([*options, "volatile"]))
 
-    def _can_take_changes(self, store: Path) -> bool:
+    def _can_hold_upper_folders(self, store: Path) -> bool:
+        """Return whether an overlay can keep its changes in `store`. We find out by trying it."""
         trial = store / "trial"
         trial.mkdir()
         try:
-            self._overlay(trial, trial, store)
+            self._mount_overlay(trial, trial, store)
             (trial / "file").touch()
         except OSError:
             return False
         return True
 
-    def _take_over_what_others_own(self, folder: Path, upper: Path) -> None:
+    def _copy_up_in_advance(self, folder: Path, upper: Path) -> None:
         """Copy to `upper` now what the kernel would refuse to copy when the command writes.
 
         A user namespace knows only one user and one group. The kernel cannot copy a file or a folder that has
@@ -133,10 +173,19 @@ class _View:
         """
         starts = [folder, *(path for path in self._likely if path.is_relative_to(folder))]
         # A folder such as /scratch/users has too many entries for the search to come upon the user's own.
-        starts += filter(os.path.isdir, [path / Path.home().name for path in nearest_entries(folder)])
-        for path in {path for start in starts for path in nearest_entries(start)}:
+        # So we look for a folder with the user's name in each folder near the top.
+        for path in nearest_entries(folder):
+            users_folder = path / Path.home().name
+            if os.path.isdir(users_folder):
+                starts.append(users_folder)
+        paths = set()
+        for start in starts:
+            paths.update(nearest_entries(start))
+
+        for path in paths:
             with contextlib.suppress(OSError):
-                status, copy = path.lstat(), upper / path.relative_to(folder)
+                status = path.lstat()
+                copy = upper / path.relative_to(folder)
                 is_ours = (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
                 if stat.S_ISDIR(status.st_mode) and os.access(path, os.W_OK):
                     copy.mkdir(parents=True, exist_ok=True)
@@ -145,12 +194,15 @@ class _View:
                     shutil.copy2(path, copy)
 
     def _bind_read_only(self, path: Path) -> None:
+        """Show the real file or folder in the view, but read-only. Linux needs two calls for that."""
         target = path_below(self.root, path)
-        _mount(path, target, _BIND)
+        _mount(path, target, _MS_BIND)
         try:
-            _mount(None, target, _REMOUNT | _BIND | _READ_ONLY | os.statvfs(target).f_flag & _LOCKED_FLAGS)
+            locked_flags = os.statvfs(target).f_flag & _LOCKED_FLAGS
+            _mount(None, target, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | locked_flags)
         except OSError as error:
-            # Not an OSError, which a caller would pass over. The view must not be used.
+            # The real path is now writable in the view, so the view must not be used. Our callers would pass
+            # over an OSError, so we exit instead.
             raise SystemExit(f"{path} cannot be made read-only: {error}") from error
 
 
@@ -162,28 +214,40 @@ def _mount(
 
 def _mount_points() -> Iterator[Path]:
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), line.split(b" ")[4])
+        escaped = line.split(b" ")[4]
+        # The kernel writes a space and some other characters as a backslash and three octal digits.
+        point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), escaped)
         yield Path(os.fsdecode(point))
 
 
 def _listening_sockets() -> set[Path]:
-    rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_bytes().splitlines())
-    paths = {os.path.realpath(os.fsdecode(row[-1])) for row in rows if row[-1].startswith(b"/")}
-    return {Path(path) for path in paths if os.path.exists(path) and Path(path).is_socket()}
+    """Return the paths of the Unix sockets that are in use on this machine."""
+    names = set()
+    for line in Path("/proc/net/unix").read_bytes().splitlines():
+        last_column = line.split(maxsplit=7)[-1]
+        if last_column.startswith(b"/"):  # Many sockets have no path.
+            names.add(os.path.realpath(os.fsdecode(last_column)))
+    return {Path(name) for name in names if os.path.exists(name) and Path(name).is_socket()}
 
 
 def _is_small_writable_file(path: Path, status: os.stat_result) -> bool:
-    return stat.S_ISREG(status.st_mode) and status.st_size <= SMALL_FILE_BYTES and os.access(path, os.W_OK)
+    is_small_file = stat.S_ISREG(status.st_mode) and status.st_size <= SMALL_FILE_BYTES
+    return is_small_file and os.access(path, os.W_OK)
 
 
-def _leave_the_mount_namespace() -> bool:
-    """Returns whether this process was allowed to do so without a user namespace, as root is."""
+def _enter_new_mount_namespace() -> bool:
+    """Move this process to a new mount namespace, and return whether it was privileged enough to just do so.
+
+    Root is. An ordinary user must make a user namespace too.
+    """
     with contextlib.suppress(PermissionError):
-        kernel.call("unshare", _NEW_MOUNT_NAMESPACE)
+        kernel.call("unshare", _CLONE_NEWNS)
         return True
-    user, group = os.geteuid(), os.getegid()
-    kernel.call("unshare", _NEW_USER_NAMESPACE | _NEW_MOUNT_NAMESPACE)
-    # The command keeps its own ids. As root, it would look for another user's home and caches.
+    user = os.geteuid()
+    group = os.getegid()
+    kernel.call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+    # We map the user's ids to themselves. The usual mapping to root would make the command look for another
+    # user's home and caches.
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
@@ -191,16 +255,18 @@ def _leave_the_mount_namespace() -> bool:
 
 
 def main(run_folder: str, store: str, *command: str) -> None:
-    likely, working_folder = likely_paths(command), Path.cwd()
+    """Build the view, say that it is ready, and keep its namespaces alive until standard input is closed."""
+    likely = likely_paths(command)
+    working_folder = Path.cwd()
     try:
-        is_privileged = _leave_the_mount_namespace()
-        _mount(None, "/", _RECURSIVE | _PRIVATE)  # From here on, no other process sees what we mount.
-        view = _View(Path(store), likely, is_privileged=is_privileged)
+        is_privileged = _enter_new_mount_namespace()
+        _mount(None, "/", _MS_REC | _MS_PRIVATE)  # From here on, no other process sees what we mount.
+        view = _CopyOnWriteView(Path(store), likely, is_privileged=is_privileged)
         view.build(Path(run_folder))
-        path_below(view.root, working_folder).stat()  # Without it, the view is of no use.
+        path_below(view.root, working_folder).stat()  # This raises if the view lacks the working folder.
         os.chdir(view.root)
         # A process that joins the namespace gets the topmost mount on / as its root.
-        _mount(".", "/", _MOVE)
+        _mount(".", "/", _MS_MOVE)
     except OSError as error:
         sys.exit(error.strerror or str(error))
     print(READY, flush=True)

@@ -15,13 +15,16 @@ import stat
 from pathlib import Path
 
 SMALL_FILE_BYTES = 1 << 20
-_MOST_BYTES = 256 << 20
-_MOST_ENTRIES = 5000
+"""Only files up to this size are copied."""
+# These two limits hold for each folder that is copied, with all below it.
+_MAX_BYTES = 256 << 20
+_MAX_ENTRIES = 5000
 _NEVER_WRITTEN = (".git", "site-packages")
+"""Folders with these names are large, and a training does not write there. So they are only linked to."""
 
 
 def make(folders: list[Path], root: Path, scratch: Path) -> None:
-    """Copy each of `folders` to its own path below `root`.
+    """Copy each of `folders` to its own path below `root`. The drill's `scratch` folder is not copied.
 
     The folders above them are filled with links, so that a path such as ../data still leads to its files.
     """
@@ -35,50 +38,62 @@ def make(folders: list[Path], root: Path, scratch: Path) -> None:
 
 
 def path_below(root: Path, path: Path) -> Path:
+    """Return where an absolute path lies in a tree whose top is `root`."""
     return root / path.relative_to("/")
 
 
 def link_entries(folder: Path, copy: Path) -> None:
-    """Add a link to `copy` for each entry of `folder` that it lacks."""
+    """For each entry of `folder` that the folder `copy` lacks, add a symbolic link to the original."""
     with contextlib.suppress(PermissionError, FileNotFoundError):
         for name in set(os.listdir(folder)) - set(os.listdir(copy)):
             (copy / name).symlink_to(folder / name)
 
 
 def first_entries(folder: Path, count: int) -> list[Path]:
-    """It does not list the rest, which may be the millions of files of a dataset."""
+    """Return up to `count` entries of a folder.
+
+    The rest, which may be a dataset's millions of files, is not read.
+    """
     with os.scandir(folder) as entries:
         return [Path(entry.path) for entry in itertools.islice(entries, count)]
 
 
 def _copy_nearest_entries(top: Path, root: Path, scratch: Path) -> None:
-    """Go through `top` level by level, until the bounds on entries and bytes are reached."""
-    waiting, entries_left, bytes_left = collections.deque([top]), _MOST_ENTRIES, _MOST_BYTES
+    """Copy `top` level by level, until the limits on entries and bytes are reached. Link to all the rest."""
+    to_copy = collections.deque([top])
     copied: list[Path] = []
-    while waiting:
-        folder = waiting.popleft()
+    entries_left = _MAX_ENTRIES
+    bytes_left = _MAX_BYTES
+    while to_copy:
+        folder = to_copy.popleft()
         try:
             entries = first_entries(folder, entries_left + 1)
         except OSError:
             continue
         if len(entries) > entries_left:
-            continue
+            continue  # The folder is too large, so its parent's copy gets one link to the whole of it.
         entries_left -= len(entries)
         path_below(root, folder).mkdir(exist_ok=True)
         copied.append(folder)
         for path in entries:
-            copy = path_below(root, path)
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 status = path.lstat()
-                if stat.S_ISDIR(status.st_mode):
-                    if path != scratch and path.name not in _NEVER_WRITTEN:
-                        waiting.append(path)
-                elif os.path.lexists(copy):
-                    continue
-                elif stat.S_ISLNK(status.st_mode):
-                    copy.symlink_to(os.readlink(path))
-                elif stat.S_ISREG(status.st_mode) and status.st_size <= min(SMALL_FILE_BYTES, bytes_left):
-                    shutil.copy2(path, copy)
-                    bytes_left -= status.st_size
+                if not stat.S_ISDIR(status.st_mode):
+                    bytes_left -= _copy_file_or_link(path, status, path_below(root, path), bytes_left)
+                elif path != scratch and path.name not in _NEVER_WRITTEN:
+                    to_copy.append(path)
     for folder in copied:
         link_entries(folder, path_below(root, folder))
+
+
+def _copy_file_or_link(path: Path, status: os.stat_result, copy: Path, bytes_left: int) -> int:
+    """Copy a symbolic link, or a file that is small enough. Return the number of bytes that this has used."""
+    if os.path.lexists(copy):  # One of the folders that we copy may lie inside another.
+        return 0
+    if stat.S_ISLNK(status.st_mode):
+        copy.symlink_to(os.readlink(path))
+        return 0
+    if stat.S_ISREG(status.st_mode) and status.st_size <= min(SMALL_FILE_BYTES, bytes_left):
+        shutil.copy2(path, copy)
+        return status.st_size
+    return 0

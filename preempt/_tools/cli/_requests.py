@@ -14,6 +14,7 @@ _EXIT_CODES = {"done": 0, "failed": 1, "not_running": 1, "no_answer": 3}
 
 
 def add_request_options(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that `send_request` reads."""
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the folder of the run, or of its job")
     parser.add_argument(
         "--timeout",

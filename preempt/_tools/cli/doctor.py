@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _as_json(report: DoctorReport) -> dict[str, Any]:
+    """Return the keys for `--json`. A finding shows only its edits, and not the changes behind them."""
     findings = []
     for finding in report.findings:
         findings.append({field: getattr(finding, field) for field in _FIELDS_IN_JSON})
@@ -85,6 +86,7 @@ def _show_report(out: Console, report: DoctorReport) -> None:
 
 
 def _verdict(report: DoctorReport) -> Text:
+    """Return the report's last line. It calls a script safe only if the doctor has followed all of it."""
     counts = f"({counted(report.count('error'), 'error')}, {counted(report.count('warning'), 'warning')})"
     if report.count("error"):
         return text(f"Work or logs would be lost {counts}.", _STYLES["error"])

@@ -114,6 +114,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _drill_with_progress_bar(command: list[str], options: DrillOptions) -> DrillReport:
+    """Run the drill, and meanwhile show which of its runs is at which step."""
     with exiting_on_signals(), progress() as display:
         task = display.add_task("starting", total=options.steps)
 
@@ -155,6 +156,7 @@ def _show_stops(out: Console, report: DrillReport) -> None:
 
 
 def _cells_of(stop: DrillStop) -> list[RenderableType]:
+    """Return one stop's row of the table, without the column for the training."""
     return [
         f"warning ({stop.signal})" if stop.kind == "warning" else stop.signal,
         str(stop.step),
@@ -221,10 +223,13 @@ def _details(report: DrillReport) -> list[tuple[str, str]]:
 
 
 def _details_of_difference(difference: Difference) -> list[tuple[str, str]]:
+    """Return a line for the first key that differs, and one that sums up the other keys."""
     first = difference.key
     is_a_hash = "#" in f"{difference.expected}{difference.found}"
     if not is_a_hash:  # A hash would tell the user nothing.
-        first += f" is {difference.found or 'missing'}, not {difference.expected or 'missing'}"
+        found = difference.found or "missing"
+        expected = difference.expected or "missing"
+        first += f" is {found}, not {expected}"
     details = [("First key", first)]
 
     other_keys = difference.keys[1:]

@@ -111,6 +111,7 @@ class _JobStatusDisplay:
         self._last_logged: dict[str, str] = {}
 
     def update(self, name: str, status: str) -> None:
+        """Show that the job `name` now has this status. The selftest calls this twice a second."""
         if name not in self._tasks:
             self._tasks[name] = self._display.add_task("", total=None)
         self._display.update(self._tasks[name], description=f"{name}: {status}")
@@ -154,6 +155,7 @@ def _reason_to_run_locally(args: argparse.Namespace) -> str | None:
 
 
 def _show_report(out: Console, report: SelftestReport) -> None:
+    """Print the output of the jobs that did not pass, then the checks, the facts and the verdict."""
     for name, output in report.output.items():
         out.print(text(f"\nThe last output of {name}:", "dim"))
         print_indented(out, output)

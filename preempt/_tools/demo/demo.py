@@ -118,12 +118,14 @@ class Narrator:
         return self._lines_for_step(label, event)
 
     def _lines_for_exit(self, code: int | None) -> list[OutputLine]:
+        """Return the line for a stop. There is none if the script did not exit as a stopped one should."""
         if code != os.EX_TEMPFAIL:
             return []
         ended = f'both ranks stop and save; exit code {code}, for "run me again"'
         return [OutputLine(f"  step {self._step:3}  {ended}", "yellow")]
 
     def _lines_for_step(self, label: str, event: Event) -> list[OutputLine]:
+        """Note the loss of a step. Return a line after a resume, and the mean loss every few steps."""
         step = self._step
         losses = self._losses.setdefault(label, {})
         losses[step] = float(_tracked_values(event, "log")["log['loss']"])

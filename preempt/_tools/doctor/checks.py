@@ -116,7 +116,9 @@ def warning_signal(plan: JobPlan, fix: LaunchFix) -> Iterator[Finding]:
         return plan.directives.with_fix(Finding(severity, code, message), "signal", str(wanted))
 
     if request is None:
-        why = "a --signal with 0 seconds is never sent" if plan.directives.has("signal") else "no --signal"
+        why = "the script has no --signal"
+        if plan.directives.has("signal"):
+            why = "a --signal with 0 seconds is never sent"
         yield finding(severity, "no-signal", f"Slurm gives no warning: {why}. {consequence}")
         return
 
@@ -128,15 +130,19 @@ def warning_signal(plan: JobPlan, fix: LaunchFix) -> Iterator[Finding]:
             f"If your code chooses the signal, say so: preempt doctor --signal {request.signal}."
         )
         # The job survives the other user signal. Any other signal may end it for good.
-        yield finding(severity if request.is_user_signal else "error", "wrong-signal", message)
+        if request.is_user_signal:
+            yield finding(severity, "wrong-signal", message)
+        else:
+            yield finding("error", "wrong-signal", message)
 
+    effect_is_unknown = is_the_guards_signal and plan.warning_effect == "unknown"
     if request.batch and not wanted.batch:
         message = f"With B:, {name} goes to the batch shell alone, and ends the job before Python can save."
         yield finding("error", "signal-unreachable", message)
     elif wanted.batch and not request.batch:
         message = f"Without B:, {name} goes only to what srun starts. {consequence}"
         yield finding(severity, "signal-unreachable", message)
-    elif is_the_guards_signal and plan.warning_effect == "unknown" and plan.launch.has("exec"):
+    elif effect_is_unknown and plan.launch.has("exec"):
         message = f"The doctor cannot tell what {name} does to this line. USR2 is known to work."
         yield Finding("warning", "signal-unverified", message, plan.line)
 
@@ -145,7 +151,10 @@ def warning_signal(plan: JobPlan, fix: LaunchFix) -> Iterator[Finding]:
             f"The warning is due {request.lead_s} s before a time limit of {plan.limit_s:.0f} s, and can be "
             f"{SLURM_POLL_S} s early. It comes as the job starts, so an attempt may stop with no work done."
         )
-        yield finding("error" if request.lead_s >= plan.limit_s else "warning", "lead-too-long", message)
+        if request.lead_s >= plan.limit_s:
+            yield finding("error", "lead-too-long", message)
+        else:  # It comes at the start only if it is early.
+            yield finding("warning", "lead-too-long", message)
     elif plan.save_s > request.lead_s:
         message = f"Saving takes {plan.save_s:.0f} s, but the warning comes {request.lead_s} s ahead."
         yield finding(severity, "lead-too-short", f"{message} {consequence}")
@@ -173,6 +182,7 @@ def requeueing(plan: JobPlan) -> Iterator[Finding]:
 
 
 def _slurm_forbids_requeue(plan: JobPlan) -> Finding:
+    """Return the finding for a job that Slurm would not requeue, with an edit where one is safe."""
     if plan.directives.has("no-requeue"):
         option = "no-requeue"
         why = "--no-requeue forbids requeueing"
@@ -189,7 +199,9 @@ def _slurm_forbids_requeue(plan: JobPlan) -> Finding:
 def expedited_requeue(plan: JobPlan) -> Iterator[Finding]:
     """Warn of `--requeue=expedite`, which few clusters have, and which also requeues jobs that should end."""
     option = plan.directives.get("requeue")
-    if option is None or option.variable or not option.value:
+    if option is None or option.variable:
+        return
+    if not option.value:  # `Directives` has refused every value but "expedite".
         return
     if plan.cluster.name and not plan.cluster.has_expedited_requeue:
         message = "--requeue=expedite needs Slurm 25.11 with enable_expedited_requeue. This cluster lacks it."
@@ -258,7 +270,9 @@ def log_files(plan: JobPlan) -> Iterator[Finding]:
         yield Finding("error", "logs-truncated", message, plan.line)
 
     open_mode = plan.directives.value("open-mode")
-    appends = is_append_mode(open_mode) if open_mode else plan.cluster.appends_by_default
+    appends = plan.cluster.appends_by_default
+    if open_mode:
+        appends = is_append_mode(open_mode)
     has_real_file = any(file not in (None, os.devnull) for file in files)
     if has_real_file and not appends:
         message = "Each restart empties the job's output file, and with it the log of why the job stopped."

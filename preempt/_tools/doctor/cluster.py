@@ -109,10 +109,13 @@ def _parse_partitions(table: str) -> dict[str, dict[str, str]]:
 
 
 def _default_time_limit(partition: dict[str, str]) -> float:
+    """Return the seconds that a job gets in this partition if it asks for no time limit."""
     limit = partition.get("DefaultTime", "NONE")
     if limit == "NONE":
         limit = partition.get("MaxTime", "UNLIMITED")
-    return parse_time(limit) if limit[:1].isdigit() else math.inf
+    if not limit[:1].isdigit():  # It is UNLIMITED.
+        return math.inf
+    return parse_time(limit)
 
 
 def _preemption_settings(

@@ -57,8 +57,10 @@ class Directives:
         self._source = source
         self._options: dict[str, SlurmOption] = {}
         self._header_end = _offset_of_first_command(source.text)
-        self._insert_at = self._start_of_next_line(0) if source.text.startswith("#!") else 0
-        """The offset at which a new directive belongs."""
+        self._insert_at = 0
+        """The offset at which a new directive belongs: after the last one, or else after the `#!` line."""
+        if source.text.startswith("#!"):
+            self._insert_at = self._start_of_next_line(0)
         self._read_header()
         for variable, name in _OPTION_OF_VARIABLE.items():
             if variable in env:
@@ -67,12 +69,14 @@ class Directives:
                     self._set(option)
 
     def get(self, name: str) -> SlurmOption | None:
+        """Return the option with this long name, or None if nothing sets it."""
         return self._options.get(name)
 
     def has(self, name: str) -> bool:
         return name in self._options
 
     def value(self, name: str) -> str | None:
+        """Return the option's value, or None if nothing sets it. A flag has an empty value."""
         option = self.get(name)
         return option.value if option else None
 
@@ -124,6 +128,7 @@ class Directives:
             yield Finding("warning", "ignored-directive", message, self._source.line(start))
 
     def _read_header(self) -> None:
+        """Take in the options of the `#SBATCH` lines, and note where a new line would go."""
         # sbatch joins all directives into one command line, so a value may even be on the next line.
         words = list(self._words_of_header())
         while words:
@@ -139,15 +144,15 @@ class Directives:
             self._insert_at = self._start_of_next_line(option.end)
 
     def _words_of_header(self) -> Iterator[Word]:
+        """Yield the words of all directives before the first command, with their quotes removed."""
         text = self._source.text
         for directive in re.finditer(r"^(?:#SBATCH|#SLURM)(.*)$", text[: self._header_end], re.MULTILINE):
             for token in _TOKEN.finditer(text, directive.start(1), directive.end(1)):
                 if token[0] == "#":  # The rest of the line is a comment.
                     break
                 if token[0] in ('"', "'"):
-                    self._report_refusal(
-                        token.start(), f"the unmatched {token[0]}. Close the quote, or remove it."
-                    )
+                    line = self._source.line(token.start())
+                    self._report_refusal(line, f"the unmatched {token[0]}. Close the quote, or remove it.")
                     break
                 if token[0] != "\\":  # sbatch does not join lines at a backslash. It just drops that.
                     unquoted = _QUOTED_PART.sub(r"\1\2\3", token[0])
@@ -157,6 +162,7 @@ class Directives:
         return min(self._source.line_end(offset) + 1, len(self._source.text))
 
     def _set(self, option: SlurmOption) -> None:
+        """Put an option in force. It replaces an earlier one of the same name, and also its opposite."""
         if option.name in _OPPOSITES:
             self._options.pop(_OPPOSITES[option.name], None)
         self._options[option.name] = option
@@ -165,7 +171,9 @@ class Directives:
         """Return whether sbatch would take this option. If it would not, add a finding."""
         if option.variable:
             written = f"{option.variable}={option.value}"
+            line = None
         else:
+            line = self._source.line(option.start)
             written = self._source.text[option.start : option.end]
         try:
             _check_option(option, written)
@@ -173,12 +181,11 @@ class Directives:
             what = f"{written!r}. {advice}"
             if "$" in written:
                 what += " Variables are not expanded in #SBATCH lines."
-            self._report_refusal(None if option.variable else option.start, what)
+            self._report_refusal(line, what)
             return False
         return True
 
-    def _report_refusal(self, offset: int | None, what: str) -> None:
-        line = None if offset is None else self._source.line(offset)
+    def _report_refusal(self, line: int | None, what: str) -> None:
         self.findings.append(Finding("error", "bad-directive", f"sbatch refuses {what}", line))
 
 

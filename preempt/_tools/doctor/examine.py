@@ -62,7 +62,9 @@ def examine(
     cluster_info = _ask_cluster(directives, partition, findings)
     work_dir = Path(directives.value("chdir") or ".")
     reader = _read_script(text, script, directives, work_dir, findings)
-    launches = _launches_that_train(reader, findings) if script else []
+    launches = []
+    if script:
+        launches = _launches_that_train(reader, findings)
 
     @functools.cache
     def past_save(folder: str) -> PastSave | None:
@@ -135,6 +137,7 @@ def _read_script(
 
 
 def _read_commands(text: ScriptText, files: ScriptFiles, env: dict[str, str]) -> ScriptReader:
+    """Read the commands of a batch script that starts with these variables."""
     scope = ShellScope(files.count_text, values=env, exported=set(env))
     return ScriptReader(text, PythonFiles(files), scope).read()
 
@@ -155,7 +158,8 @@ def _launches_that_train(reader: ScriptReader, findings: list[Finding]) -> list[
     trainings = []
     for launch in reader.launches:
         surely_has_no_guard = launch.code.is_read and not launch.code.has_guard
-        if some_line_has_a_guard and surely_has_no_guard and not launch.has("supervisor"):
+        does_not_use_preempt = surely_has_no_guard and not launch.has("supervisor")
+        if some_line_has_a_guard and does_not_use_preempt:
             message = f"{launch.code.name} has no guard, so a stop loses the work that it has done."
             findings.append(Finding("warning", "no-guard", message, reader.source.line(launch.command.start)))
         else:
@@ -164,6 +168,7 @@ def _launches_that_train(reader: ScriptReader, findings: list[Finding]) -> list[
 
 
 def _recommended_script(config: Config) -> ScriptText:
+    """Return our recipe as a batch script. The doctor judges it if the user names no script."""
     options = f"--signal={config.signal}@{math.ceil(config.lead_s)} --requeue --open-mode=append"
     return ScriptText(f"#!/bin/bash\n#SBATCH {options}\n{_RECIPE}\n")
 
@@ -206,6 +211,7 @@ def _finding_for_bad_option(name: str, error: ConfigError, line: int | None) -> 
 
 
 def _has_read_everything(findings: list[Finding]) -> bool:
+    """Return whether none of the findings so far is about a part that we could not read."""
     return serious_codes(findings).isdisjoint(_CODES_OF_UNREAD_PARTS)
 
 
@@ -258,8 +264,9 @@ def _check_signals_and_requeues(
         has_missed_the_launch_line = plan.line is None and not has_read_everything
         if not has_missed_the_launch_line or plan.signal_request is None:
             found += checks.warning_signal(plan, fix)
-        for finding in found:
-            yield finding if may_edit else replace(finding, changes=())
+        if not may_edit:
+            found = [replace(finding, changes=()) for finding in found]
+        yield from found
 
 
 def _order_in_report(finding: Finding) -> tuple[int, bool, int]:

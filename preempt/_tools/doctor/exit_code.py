@@ -61,6 +61,11 @@ class ExitCodeCheck:
         return self._code_is_hidden(plan, "End the launch line with `|| exit`.")
 
     def _finding_in_background(self, plan: JobPlan) -> Finding | None:
+        """Judge a launch line that ends with `&`.
+
+        The script must wait for the training, and the exit code of `wait` must become the script's. We look
+        only at the script's last `wait`.
+        """
         command = plan.launch.command
         wait = self._last_wait
         message = "Training runs in the background, and the doctor cannot tell whether `wait` waits for it."
@@ -96,7 +101,8 @@ class ExitCodeCheck:
         is_hidden_by_pipe = place.is_piped and command.start < self._pipefail_from
         # `set -e` does not act on a command whose exit code is tested, as by `if` or `&&`.
         errexit_ends_script = command.start >= self._errexit_from and not place.tested_until
-        if not is_hidden_by_pipe and (place.is_last or errexit_ends_script):
+        failure_ends_script = place.is_last or errexit_ends_script
+        if failure_ends_script and not is_hidden_by_pipe:
             return True
 
         # Otherwise the script needs a later `exit`, and something must carry the code there.
@@ -117,7 +123,9 @@ class ExitCodeCheck:
     def _offset_from_which_is_on(self, option: str) -> int:
         """Return the offset from which a shell option surely stays on, or else the script's length."""
         never = len(self._text)
-        offset = 0 if re.match(rf"#!.* -{option}", self._text) else never
+        offset = never
+        if re.match(rf"#!.* -{option}", self._text):  # The first line may set it, as in `#!/bin/bash -e`.
+            offset = 0
         for command in self._commands:
             if command.words[0] != "set":
                 continue
@@ -129,6 +137,7 @@ class ExitCodeCheck:
         return offset
 
     def _code_is_hidden(self, plan: JobPlan, advice: str) -> Finding:
+        """Return the finding for a script that exits with 0 whatever its training does."""
         message = (
             "If training fails or is stopped, the script still exits 0, because a later command's exit "
             "code takes its place. Slurm then calls the unfinished job COMPLETED, and starts the jobs that "

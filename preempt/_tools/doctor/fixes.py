@@ -59,8 +59,11 @@ def are_safe(plans: list[JobPlan], fixes: list[LaunchFix]) -> bool:
 
 
 def _for_line(plan: JobPlan, has_work_in_background: bool) -> LaunchFix:
+    """Return the fix for one line. It has changes only if both parts of the edit are safe."""
     launch = plan.launch
-    line_prefix = "" if launch.receiver else _srun_or_exec(plan, has_work_in_background)
+    line_prefix: str | None = ""
+    if launch.receiver is None:
+        line_prefix = _srun_or_exec(plan, has_work_in_background)
     task_prefix = _supervisor_prefix(plan)
     request = _suitable_signal(plan, adds_exec=line_prefix == _EXEC)
     if line_prefix is None or task_prefix is None:
@@ -101,8 +104,9 @@ def _supervisor_prefix(plan: JobPlan) -> str | None:
     launch = plan.launch
     first = launch.first_of_task
     if launch.has("supervisor"):
-        is_in_the_right_place = "supervisor" in (first.kind, launch.receiver)
-        return "" if is_in_the_right_place else None
+        if "supervisor" in (first.kind, launch.receiver):
+            return ""
+        return None  # The line has `preempt run` below another program, and we do not move it.
     if plan.is_all_in_a_container:
         return None  # The supervisor would be inside the container too.
     if first.program.start == first.program.end:
@@ -126,7 +130,9 @@ def _preempt_command_before(layer: Layer) -> str | None:
             return None  # We could not quote such a path and keep its meaning.
         return f"{shlex.quote(program)} -m preempt"
     # A wrapper may be what brings the training's packages. But the job also inherits our own PATH.
-    return "preempt" if shutil.which("preempt") else None
+    if shutil.which("preempt"):
+        return "preempt"
+    return None
 
 
 def _srun_or_exec(plan: JobPlan, has_work_in_background: bool) -> str | None:
@@ -154,7 +160,8 @@ def _srun_changes_nothing(plan: JobPlan) -> bool:
     # Lightning starts its own ranks only while SLURM_NTASKS is unset, and srun always sets it.
     may_use_lightning = launch.code.uses_lightning or not launch.code.is_read
     ntasks_is_set_already = any(map(directives.has, _TASK_COUNT_OPTIONS))
-    if may_use_lightning and not ntasks_is_set_already and not launch.has("launcher"):
+    lightning_may_start_ranks = may_use_lightning and not launch.has("launcher")
+    if lightning_may_start_ranks and not ntasks_is_set_already:
         return False
     if any(name in launch.env for name in DEVICE_VARIABLES):
         return False  # srun would set these anew.

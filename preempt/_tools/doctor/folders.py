@@ -28,6 +28,7 @@ def check(plan: JobPlan) -> Iterator[Finding]:
 
 
 def _folder_survives_a_restart(plan: JobPlan, folder: str) -> Iterator[Finding]:
+    """Check that the folder has the same name after a restart, and that another node can see it."""
     advice = "Name it after $SLURM_JOB_ID, on a file system that all nodes share, or leave it unset."
     if NEW_EACH_START.search(folder):
         message = f"The run's folder, {folder}, is a new one on each restart, so the job starts from zero."
@@ -58,7 +59,8 @@ def _chain_is_declared(plan: JobPlan) -> Iterator[Finding]:
     """Warn of jobs that look like a chain but lack the option `chain`, so that each would start from zero."""
     # An array whose tasks get different arguments is a sweep, even if it runs one task at a time.
     tasks_differ = any("$" in word for word in plan.launch.arguments)
-    looks_like_a_chain = plan.is_singleton or (plan.array_takes_turns and not tasks_differ)
+    array_repeats_one_command = plan.array_takes_turns and not tasks_differ
+    looks_like_a_chain = plan.is_singleton or array_repeats_one_command
     each_job_has_its_own_folder = not plan.folder or re.search(r"SLURM_JOB_?ID", plan.folder)
     if looks_like_a_chain and each_job_has_its_own_folder:
         message = (

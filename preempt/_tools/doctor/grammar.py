@@ -45,6 +45,7 @@ def parse(text: str) -> tuple[Node | None, str]:
 
 
 def _parse_with_deadline(text: str) -> Node | None:
+    """Return the root of the syntax tree, or None if the parser has used too much CPU time."""
     # The parser is imported only here, so that code which needs just our other modules does not load it.
     import tree_sitter
     import tree_sitter_bash

@@ -52,10 +52,12 @@ def predict(plan: JobPlan) -> dict[str, Prediction]:
 
 
 def same_for_all_events(prediction: Prediction) -> dict[str, Prediction]:
+    """Return the outcomes for a script about which we can say only one thing, whatever happens."""
     return dict.fromkeys(EVENT_LABELS, prediction)
 
 
 def _on_sigterm(plan: JobPlan) -> _SignalResult:
+    """Return whether a SIGTERM from Slurm leads to a save."""
     receiver = plan.launch.receiver
     if receiver is None and plan.cluster.proctrack == "linuxproc":
         # linuxproc loses track of a process whose parent has died, and that process may then finish a save.
@@ -66,18 +68,26 @@ def _on_sigterm(plan: JobPlan) -> _SignalResult:
 
 
 def _on_preemption(plan: JobPlan) -> Prediction:
+    """Predict a preemption.
+
+    If the partition has grace time, Slurm first sends SIGTERM to what srun has started, and lets the job
+    run on. When that time is over, it ends the job and applies the partition's PreemptMode.
+    """
     cluster = plan.cluster
     if not cluster.preempts:
-        verb = "suspends jobs and resumes them" if cluster.preempt_mode == "SUSPEND" else "does not preempt"
+        verb = "does not preempt"
+        if cluster.preempt_mode == "SUSPEND":
+            verb = "suspends jobs and resumes them"
         return Prediction(f"The partition {cluster.partition} {verb}, so nothing is lost.")
-    may_have_grace_time = cluster.grace_s != 0
-    gets_the_warning = cluster.sends_user_signal and may_have_grace_time and plan.signal_request is not None
+    # With `send_user_signal`, Slurm begins the grace time with the job's warning signal, if the job has one.
+    grace_begins_with_warning = cluster.sends_user_signal and cluster.grace_s != 0
+    gets_the_warning = grace_begins_with_warning and plan.signal_request is not None
     if gets_the_warning and plan.warning_effect != "arrives":
         return Prediction("This cluster sends the warning first, and it is not certain what that does.")
 
     saves, text = _on_sigterm(plan)
     if plan.grace_s:  # The job is still running during its grace time, and so must requeue itself.
-        comes_back = _comes_back_after_a_stop(plan) if saves else None
+        comes_back = _comes_back_after_a_stop(plan, saves)
     elif plan.can_be_requeued and cluster.preempt_mode == "REQUEUE":
         comes_back = True
     elif plan.can_be_requeued and cluster.preempt_mode is None:
@@ -96,6 +106,7 @@ def _on_preemption(plan: JobPlan) -> Prediction:
 
 
 def _at_time_limit(plan: JobPlan) -> Prediction:
+    """Predict the end of the time limit. Either the warning or the guard's own timer must stop the job."""
     if plan.has_no_limit:
         return Prediction("The job has no time limit.")
     effect = plan.warning_effect
@@ -111,13 +122,17 @@ def _at_time_limit(plan: JobPlan) -> Prediction:
                 "The warning kills the job, unless the guard's own timer has stopped it before."
             )
     result = _AT_THE_LIMIT[effect]
-    seconds = warning_lead_s if effect == "arrives" else plan.recommended_lead_s
-    comes_back = _comes_back_after_a_stop(plan) if result.saves else None
+    seconds = plan.recommended_lead_s  # This is about the time that the guard's own timer leaves.
+    if effect == "arrives":
+        seconds = warning_lead_s
+    comes_back = _comes_back_after_a_stop(plan, result.saves)
     return _prediction(plan, result, seconds, comes_back)
 
 
-def _comes_back_after_a_stop(plan: JobPlan) -> bool | None:
-    """Return whether the job comes back if its guard saves and exits before Slurm has ended the job."""
+def _comes_back_after_a_stop(plan: JobPlan, saves: bool | None) -> bool | None:
+    """Return whether the job comes back if it ends by itself, before Slurm has ended it."""
+    if not saves:
+        return None  # The guard may not get to requeue the job, and we do not know what happens then.
     if plan.requeues_itself:
         return True
     if plan.config.chain:

@@ -56,7 +56,9 @@ class JobPlan:
         if not text:
             return None
         request = parse_signal_option(text)
-        return request if request.lead_s else None
+        if request.lead_s == 0:
+            return None
+        return request
 
     @property
     def warning_effect(self) -> WarningEffect:
@@ -67,18 +69,26 @@ class JobPlan:
             return "unheard"
         if not request.batch and not launch.has("srun"):
             return "unheard"  # Without B:, Slurm signals only what srun has started.
-        if request.batch and not launch.has("exec"):
-            return "kills" if request.is_user_signal else "unknown"  # It goes to bash, which has no trap.
-        if launch.receiver == "launcher" and request.is_user_signal:
-            return "kills"
-        if not launch.receiver_handles_signals:
+        goes_to_the_shell = request.batch and not launch.has("exec")
+        is_the_guards_signal = request.signal == self.config.signal
+
+        if request.is_user_signal:
+            if goes_to_the_shell or launch.receiver == "launcher":
+                return "kills"  # These processes have no handler for it.
+            if not launch.receiver_handles_signals:
+                return "unknown"
+            if is_the_guards_signal:
+                return "arrives"
+            return "unheard"  # The guard survives the other user signal, but does not stop for it.
+
+        # Of any other signal, we know the effect only if it goes straight to a guard that waits for it.
+        if goes_to_the_shell or not launch.receiver_handles_signals:
             return "unknown"
-        if request.batch and launch.has("srun") and not request.is_user_signal:
+        if request.batch and launch.has("srun"):
             return "unknown"  # After `exec srun`, we rely on srun to pass on only USR1 and USR2.
-        if request.signal == self.config.signal:
+        if is_the_guards_signal:
             return "arrives"
-        # The guard survives the other user signal, but does not stop for it.
-        return "unheard" if request.is_user_signal else "unknown"
+        return "unknown"
 
     @property
     def limit_s(self) -> float:

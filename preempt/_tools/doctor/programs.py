@@ -79,7 +79,8 @@ def is_harmless(words: list[str]) -> bool:
     """Return whether a command surely neither trains nor acts on the job."""
     program, *arguments = words
     # `command NAME ...` runs NAME, but `command -v NAME` only looks it up.
-    if program == "command" and arguments and arguments[0] not in ("-v", "-V"):
+    is_a_look_up = arguments[:1] in ([], ["-v"], ["-V"])
+    if program == "command" and not is_a_look_up:
         program, *arguments = arguments
     if program in ("echo", "printf", "mkdir"):
         return True  # An argument such as "run" is only text for these.

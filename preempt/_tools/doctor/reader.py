@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from preempt._tools.doctor import programs, shell
-from preempt._tools.doctor.launch import DEVICE_VARIABLES, RELEVANT_VARIABLES, Launch, ShellCommand
+from preempt._tools.doctor.launch import DEVICE_VARIABLES, RELEVANT_VARIABLES, Launch, LayerKind, ShellCommand
 from preempt._tools.doctor.report import Finding, TextChange
 from preempt._tools.doctor.shell import Place
 from preempt._tools.doctor.source import ScriptText
@@ -102,6 +102,7 @@ class ScriptReader:
         return self
 
     def _report_not_followed(self, offset: int, why: str) -> None:
+        """Add the warning for a line that we cannot judge. `why` is a whole sentence."""
         message = f"{why} So the doctor has not followed this line. {_RECIPE}"
         self.findings.append(Finding("warning", "not-followed", message, self.source.line(offset)))
 
@@ -111,6 +112,7 @@ class ScriptReader:
     # Statements of all kinds.
 
     def _read_statement(self, node: Node, place: Place) -> None:
+        """Take in an assignment, a redirection, a function definition or a command."""
         if node.type == "variable_assignment":
             self._set_variables(self._words([node]), place, exports=False)
         elif node.type == "file_redirect":
@@ -136,6 +138,7 @@ class ScriptReader:
         return assignments, words[len(assignments) :]
 
     def _read_command(self, words: list[Word], assignments: list[Word], place: Place) -> None:
+        """Take in one command. We handle a few built-ins here, and any unknown program may train."""
         written = [word.text for word in words]
         if (
             written[0] == "time" and len(written) > 1
@@ -154,7 +157,7 @@ class ScriptReader:
             self._change_folder(name, arguments, place)
         elif name in ("source", ".") and arguments:
             self._read_sourced_file(arguments[0], command)
-        elif name == "tee" and arguments and not _APPEND_FLAG_OF_TEE.search(" ".join(arguments)):
+        elif name == "tee" and _tee_truncates(arguments):
             fix = TextChange(words[0].end, words[0].end, " -a")
             self._truncated_files.append(_TruncatedFile(arguments[-1], place.span, fix))
         elif not programs.is_harmless([name, *arguments]):
@@ -199,6 +202,7 @@ class ScriptReader:
     # Log files that a restart would empty.
 
     def _read_redirection(self, node: Node, place: Place) -> None:
+        """Note a redirection that empties its file. We check later whether a training writes to it."""
         operator = next(child for child in node.children if not child.is_named)
         targets = self._words(node.children_by_field_name("destination"))
         if len(targets) > 1:
@@ -230,6 +234,7 @@ class ScriptReader:
     def _read_possible_launch(
         self, words: list[Word], assignments: list[Word], command: ShellCommand
     ) -> None:
+        """Take in a command that is not harmless, and add the trainings that it starts to `launches`."""
         outer = self._caller or Launch(command)
         words, launch = unwrap(words, replace(outer, env=self._environment_of_command(assignments)))
         launches = self._launches_of_program(words, launch, command)
@@ -279,12 +284,14 @@ class ScriptReader:
         self, program: Word, target: list[str], launch: Launch, command: ShellCommand
     ) -> list[Launch]:
         """Return the launch for Python or a launcher that runs `target`, or none if that does not train."""
-        is_launcher = programs.name_of(program.text) in programs.LAUNCHERS
+        kind: LayerKind = "python"
+        if programs.name_of(program.text) in programs.LAUNCHERS:
+            kind = "launcher"
         module = " ".join(target[:2]).removeprefix("-m ")
         if module in programs.LAUNCHER_MODULES:  # This is a form such as `python -m torch.distributed.run`.
-            is_launcher = True
+            kind = "launcher"
             target = programs.python_target(target[2:])
-        launch = launch.with_layer("launcher" if is_launcher else "python", program)
+        launch = launch.with_layer(kind, program)
         code = self._python.read(target, _folder_of(launch))
         uses_preempt = code.has_guard or launch.has("supervisor")
         if not uses_preempt and programs.NOT_TRAINING.match(programs.name_of(code.name)):
@@ -297,7 +304,9 @@ class ScriptReader:
 
     def _launches_of_shell(self, words: list[str], launch: Launch, command: ShellCommand) -> list[Launch]:
         """Return the trainings that a command such as `bash go.sh`, `./go.sh` or `bash -c TEXT` starts."""
-        arguments = words if words[0].endswith(".sh") else words[1:]
+        arguments = words[1:]
+        if words[0].endswith(".sh"):  # `./go.sh` is read like `bash ./go.sh`.
+            arguments = words
         flags = list(itertools.takewhile(_SHELL_FLAG.fullmatch, arguments))
         if len(flags) == len(arguments) or "-s" in flags:
             raise NotFollowed("This shell reads its commands from its input.")
@@ -315,6 +324,7 @@ class ScriptReader:
         return inner.launches
 
     def _read_sourced_file(self, name: str, command: ShellCommand) -> None:
+        """Read a file for `source`. It runs in our own shell, so it shares our variables and folder."""
         folder = self._scope.value("PWD")
         if programs.ENVIRONMENT_FILE.search(name):
             # We trust such a file, and only look for the two things that would surely matter.
@@ -330,6 +340,7 @@ class ScriptReader:
             raise NotFollowed(f"The file {name} calls exec.")
 
     def _text_of_file(self, name: str, folder: str) -> str:
+        """Return the text of a script that this one calls. Raise `NotFollowed` if we cannot read it."""
         file = self._files.find(name, folder)
         if not file:
             raise NotFollowed(f"The file {name} cannot be read from here.")
@@ -350,6 +361,13 @@ class ScriptReader:
             # The finding's changes are left out, since their offsets are in the other file.
             message = f"In {name}, line {finding.line}: {finding.message}"
             self.findings.append(Finding(finding.severity, finding.code, message, line))
+
+
+def _tee_truncates(arguments: list[str]) -> bool:
+    """Return whether `tee` with these arguments empties a file. It does unless it is told to append."""
+    if not arguments:
+        return False
+    return not _APPEND_FLAG_OF_TEE.search(" ".join(arguments))
 
 
 def _folder_of(launch: Launch) -> str:

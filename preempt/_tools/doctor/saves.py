@@ -87,6 +87,7 @@ def _time_of_last_write(runs: list[Path]) -> float:
 
 
 def _slowest_save(runs: list[Path]) -> PastSave | None:
+    """Return the slowest of the latest saves of these runs, or None if they have not saved."""
     saves = []
     for run in runs:
         events = [event for event in record.read(run) if event.get("event") == "save"]

@@ -159,7 +159,9 @@ def _children_of_command(node: Node, place: Place) -> Iterator[tuple[Node, Place
     """Yield the words of a command that may have other commands inside, as `$(...)` does."""
     for child in node.named_children:
         # An assignment in a command belongs to that command, and is no statement of its own.
-        parts = child.named_children if child.type == "variable_assignment" else [child]
+        parts = [child]
+        if child.type == "variable_assignment":
+            parts = child.named_children
         for part in parts:
             if part.child_count:
                 yield part, place

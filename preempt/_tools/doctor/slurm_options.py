@@ -83,7 +83,8 @@ def take_option(words: list[Word], can_be_value: Callable[[str], bool] = lambda 
     if is_complete or not words:
         return SlurmOption(name, value, first.start, first.end)
     following = words[0].text
-    if name in CHECKED_OPTIONS or (not following.startswith("-") and can_be_value(following)):
+    looks_like_a_value = not following.startswith("-") and can_be_value(following)
+    if name in CHECKED_OPTIONS or looks_like_a_value:
         last = words.pop(0)
         return SlurmOption(name, last.text, first.start, last.end)
     return SlurmOption(name, value, first.start, first.end)

@@ -64,6 +64,7 @@ class ScriptText:
         return completed
 
     def _edit_that_adds(self, change: TextChange) -> Edit:
+        """Return the edit for a change that adds a whole line."""
         line = self.line(change.start)
         if change.start > self.line_start(change.start):
             line += 1  # The offset is the end of a last line that has no newline, so the new line follows it.
@@ -94,8 +95,9 @@ def load(path: Path) -> tuple[ScriptText, list[Finding]]:
     on.
     """
     text = _read_text(path)
-    # `sed` would take a name that begins with a hyphen for an option.
-    name = shlex.quote(str(path.absolute() if str(path).startswith("-") else path))
+    if str(path).startswith("-"):  # The `sed` in our advice would take such a name for an option.
+        path = path.absolute()
+    name = shlex.quote(str(path))
     findings = []
 
     if text.startswith("\N{BYTE ORDER MARK}"):

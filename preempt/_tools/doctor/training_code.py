@@ -65,7 +65,10 @@ class PythonFiles:
         return self._cached_training(name, is_module, folder)
 
     def _read_training(self, name: str, is_module: bool, folder: str) -> TrainingCode:
-        paths = _paths_of(name, file_in_package="__main__") if is_module else [name]
+        """Read the main file, and then the user's modules that it imports, directly or through others."""
+        paths = [name]
+        if is_module:
+            paths = _paths_of(name, file_in_package="__main__")
         candidates = [self.files.find(path, folder) for path in paths]
         main = next((file for file in candidates if file is not None), None)
         if main is None:
@@ -104,6 +107,7 @@ def _paths_of(module: str, file_in_package: str = "__init__") -> list[str]:
 
 
 def _is_ours(module: str) -> bool:
+    """Return whether a dotted name or a path begins with the name of our own package."""
     return re.match(r"preempt\b", module) is not None
 
 
@@ -132,6 +136,7 @@ def _summarize(file: NamedFile) -> _ModuleSummary | None:
 
 
 def _calls_of_our_classes(nodes: list[ast.AST], our_names: dict[str, str]) -> list[tuple[str, ast.Call]]:
+    """Return the calls of our classes. `our_names` has the file's names for what it imports from us."""
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     for node in nodes:
         if isinstance(node, ast.ClassDef):  # A subclass of one of our classes counts as a call of it.
@@ -146,7 +151,9 @@ def _calls_of_our_classes(nodes: list[ast.AST], our_names: dict[str, str]) -> li
             first = first.value
         if not isinstance(first, ast.Name) or first.id not in our_names:
             continue
-        class_name = call.func.attr if isinstance(call.func, ast.Attribute) else our_names[first.id]
+        class_name = our_names[first.id]
+        if isinstance(call.func, ast.Attribute):
+            class_name = call.func.attr
         if class_name in _CLASSES_WITH_OPTIONS:
             found.append((class_name, call))
     return found
@@ -164,8 +171,9 @@ def _add_summary(code: TrainingCode, summary: _ModuleSummary) -> None:
             if keyword.arg not in _RELEVANT_OPTIONS or value is None:
                 continue
             # If two calls give different values, we cannot tell which of them this job uses.
-            agrees_with_earlier_calls = code.options.get(keyword.arg, value) == value
-            code.options[keyword.arg] = value if agrees_with_earlier_calls else _COMPUTED
+            if code.options.get(keyword.arg, value) != value:
+                value = _COMPUTED
+            code.options[keyword.arg] = value
 
 
 def _value_of(argument: ast.expr) -> object:

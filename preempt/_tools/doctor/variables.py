@@ -109,6 +109,7 @@ class ShellScope:
         return "".join(pieces)
 
     def _replace_special(self, match: re.Match[str]) -> str:
+        """Return the text for a variable, an escaped character or a joined line."""
         if match["name"]:
             return self._marked_value(match["name"])
         return match["escaped"] or ""  # A backslash before a newline leaves nothing.

@@ -52,8 +52,10 @@ def unwrap(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
             words, launch = _unwrap_supervisor(words, launch)
         elif name in programs.CONTAINERS:
             words, launch = _unwrap_container(words, launch)
-        elif name in programs.WRAPPERS or (name in programs.PACKAGE_MANAGERS and second == "run"):
-            words, launch = _unwrap_other(words, launch)
+        elif name in programs.WRAPPERS:
+            words, launch = _unwrap_other(words, launch, options_start=1)
+        elif name in programs.PACKAGE_MANAGERS and second == "run":
+            words, launch = _unwrap_other(words, launch, options_start=2)
         elif _is_wrapper_in_a_variable(name, second, launch):
             launch = launch.with_layer("wrapper", words[0])
             words = words[1:]
@@ -74,6 +76,7 @@ def _is_wrapper_in_a_variable(name: str, next_word: str, launch: Launch) -> bool
 
 
 def _unwrap_exec(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
+    """Take `exec` off the front. Like all `_unwrap_` functions, return the rest and the new launch."""
     # `exec` matters only if it replaces the batch shell. In a pipe or in the background it replaces a
     # subshell.
     place = launch.command.place
@@ -84,6 +87,7 @@ def _unwrap_exec(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]
 
 
 def _unwrap_supervisor(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
+    """Take off `preempt run` and its options."""
     texts = [word.text for word in words]
     end = _end_of_options(texts, start=2)
     options = texts[2:end]
@@ -95,6 +99,7 @@ def _unwrap_supervisor(words: list[Word], launch: Launch) -> tuple[list[Word], L
 
 
 def _unwrap_container(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
+    """Take off a program such as `apptainer exec`, with its options and its image."""
     # We do not know the options of these programs, so we skip to the first word that is surely a program.
     texts = [word.text for word in words]
     start = 1
@@ -105,13 +110,14 @@ def _unwrap_container(words: list[Word], launch: Launch) -> tuple[list[Word], La
     return words[end:], _with_variables_from(texts[:end], launch)
 
 
-def _unwrap_other(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
+def _unwrap_other(words: list[Word], launch: Launch, *, options_start: int) -> tuple[list[Word], Launch]:
     """Take off a wrapper such as `env` or `nice`, or a package manager's `run`."""
     texts = [word.text for word in words]
     name = programs.name_of(texts[0])
-    is_package_manager = name in programs.PACKAGE_MANAGERS
-    end = _end_of_options(texts, start=2 if is_package_manager else 1)
-    if (name == "env" or is_package_manager) and any(map(_CHANGES_ENV_OR_FOLDER.fullmatch, texts[:end])):
+    end = _end_of_options(texts, options_start)
+    if name in ("env", *programs.PACKAGE_MANAGERS) and any(
+        map(_CHANGES_ENV_OR_FOLDER.fullmatch, texts[:end])
+    ):
         raise NotFollowed(f"{name} changes the environment or the folder of its command.")
     if name not in programs.TRANSPARENT:
         launch = launch.with_layer("wrapper", words[0])
@@ -142,11 +148,14 @@ def _end_of_options(texts: list[str], start: int) -> int:
             return index
         if word == "--" and index + 1 < len(texts):
             return index + 1
-        index += 2 if _OPTION_WITH_VALUE.fullmatch(word) else 1
+        index += 1
+        if _OPTION_WITH_VALUE.fullmatch(word):
+            index += 1  # The next word is the option's value, whatever it looks like.
     raise NotFollowed(f"The doctor cannot tell what {texts[0]} starts here.")
 
 
 def _unwrap_srun(words: list[Word], launch: Launch) -> tuple[list[Word], Launch]:
+    """Take off srun and its options, and apply those that change the task's variables or folder."""
     for layer in launch.layers:
         if layer.program.text not in ("exec", "preempt run"):
             raise NotFollowed("srun is started by another program, and not by the batch script itself.")

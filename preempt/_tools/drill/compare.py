@@ -177,6 +177,7 @@ class ReferenceRun:
         return [change for change in found if not self._is_left_out(change)]
 
     def _is_left_out(self, change: DigestChange) -> bool:
+        """Return whether the key is unrepeatable, or the user has named it with `--ignore`."""
         if change.is_variable and change.key in self.unrepeatable_keys:
             return True
         return any(_matches(change.key, pattern) for pattern in self._ignore)
@@ -233,14 +234,21 @@ def differences(expected: list[Part], found: list[Part]) -> Iterator[DigestChang
         is_in_both_rows = name in expected_parts and name in found_parts
         if part["role"] != "tracked" and not is_in_both_rows:
             continue
-        expected_values = expected_parts[name]["values"] if name in expected_parts else {}
-        found_values = found_parts[name]["values"] if name in found_parts else {}
+        expected_values = _values_of(expected_parts.get(name))
+        found_values = _values_of(found_parts.get(name))
         for key in expected_values | found_values:
             if expected_values.get(key) == found_values.get(key):
                 continue
             is_in_both_parts = key in expected_values and key in found_values
             if is_in_both_parts or part["kind"] != "variable":
                 yield DigestChange(part, key, expected_values.get(key), found_values.get(key))
+
+
+def _values_of(part: Part | None) -> dict[str, str]:
+    """Return a part's digests. A part that a row lacks has none."""
+    if part is None:
+        return {}
+    return part["values"]
 
 
 def _matches(key: str, pattern: str) -> bool:

@@ -126,12 +126,14 @@ def _index_of_milestone(candidates: list[_StopCandidate], trainings: Mapping[str
     """Return the index of the first candidate that is a milestone, or 0 if no stop fits before it."""
     for index, (name, step) in enumerate(candidates):
         if step == trainings[name].milestone:
-            # If the weights have changed from the start, there is no early stretch to test.
-            return index if index >= 2 else 0
+            if index < 2:  # The weights have changed from the start, so there is no early stretch to test.
+                return 0
+            return index
     return 0
 
 
 def _cut_evenly(candidates: list[_StopCandidate], count: int) -> list[list[_StopCandidate]]:
+    """Cut the candidates into `count` stretches of nearly equal length."""
     total = len(candidates)
     return [candidates[total * n // count : total * (n + 1) // count] for n in range(count)]
 

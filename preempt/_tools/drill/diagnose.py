@@ -146,6 +146,7 @@ def why_not_repeatable(reference: ReferenceRun, mismatch: Mismatch) -> Diagnosis
 
 
 def _diagnose_missing_seeds(generators: list[str]) -> Diagnosis:
+    """Tell the user to seed these global generators, which have names such as "torch" and "numpy"."""
     calls = dict.fromkeys(f"{_SEED_FUNCTIONS[name]}(seed)" for name in generators)
     return Diagnosis(
         "unseeded",
@@ -247,6 +248,7 @@ def _part_to_name(change: DigestChange) -> Part:
 
 
 def _is_count_or_generator(change: DigestChange) -> bool:
+    """Return whether the change is in a random generator, or in a whole number such as a step count."""
     if change.kind == "generator":
         return True
     return re.fullmatch(r"\d+(\.0)?", change.expected or "") is not None
@@ -285,8 +287,9 @@ def _diagnose_lost_parts(lost: list[Part], facts: Event) -> Diagnosis:
     else:
         subject = f"The {', the '.join(names[:-1])} and the {names[-1]}"
         text = f"{subject} are {state}, so they start afresh after a stop."
-    kind = "own-rng" if first["kind"] == "generator" else f"untracked-{first['kind']}"
-    return Diagnosis(kind, text, fix)
+    if first["kind"] == "generator":
+        return Diagnosis("own-rng", text, fix)
+    return Diagnosis(f"untracked-{first['kind']}", text, fix)
 
 
 def _how_to_track(lost: list[Part], facts: Event) -> str:

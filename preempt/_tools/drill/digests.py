@@ -58,8 +58,10 @@ def digest_of(value: Any, depth: int = 0) -> str:
     plain = _to_plain(value, depth)
     if isinstance(plain, torch.Tensor) and plain.dim() == 0:
         plain = _to_plain(plain.item())  # So a count such as Adam's step can be read in the report.
-    is_short_list = type(plain) is list and len(plain) <= _MAX_READABLE_ITEMS
-    if type(plain) in ATOMS or (is_short_list and set(map(type, plain)) <= ATOMS):
+    is_flat = type(plain) in ATOMS
+    if type(plain) is list and len(plain) <= _MAX_READABLE_ITEMS:
+        is_flat = set(map(type, plain)) <= ATOMS
+    if is_flat:
         text = repr(plain)
         if len(text) <= _MAX_READABLE_LENGTH:
             return text
@@ -76,7 +78,10 @@ def _to_plain(value: Any, depth: int = 0, ancestors: frozenset[int] = frozenset(
     if isinstance(value, torch.Tensor):
         return _local_dense_tensor(value)
     if isinstance(value, np.generic):
-        return value.item() if type(value.item()) in ATOMS else str(value)
+        item = value.item()
+        if type(item) in ATOMS:
+            return item
+        return str(value)  # It is a date or a complex number, for example.
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value
     # Only subclasses of str, int and float get this far, since the types themselves are in ATOMS.

@@ -145,11 +145,13 @@ class DisturbedRun:
         last_steps = {attempt.training: attempt.rows[-1]["step"] for attempt in self.attempts}
         unfinished = [name for name in trainings if last_steps.get(name, 0) < trainings[name].steps]
         has_other_code = result.code != undisturbed_code
-        if result.has("fired") and (unfinished or has_other_code):
+        is_cut_short = bool(unfinished) or has_other_code
+        if is_cut_short and result.has("fired"):
             return True
 
         ended_early_with_success = result.code == 0 and bool(unfinished)
-        if has_other_code and not ended_early_with_success and not result.has("limit"):
+        has_failed = has_other_code and not ended_early_with_success
+        if has_failed and not result.has("limit"):  # A run that the probe has ended may have any exit code.
             when = "when it was started again" if self._report.stops else "in its second run"
             raise EarlyVerdict(verdict, early_verdicts.failure_message(result, when), result)
         if unfinished:

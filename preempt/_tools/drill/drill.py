@@ -99,6 +99,7 @@ def drill(
 
 
 def _check_command(command: Sequence[str]) -> None:
+    """Raise `ConfigError` unless the command begins with a program that can be run."""
     if not command:
         raise ConfigError(
             "there is nothing to drill. Give a command, as in: preempt drill -- python train.py"
@@ -110,6 +111,7 @@ def _check_command(command: Sequence[str]) -> None:
 
 
 def _report_early_verdict(report: DrillReport, early: EarlyVerdict, protection_advice: str | None) -> None:
+    """Put an early verdict into the report, with the command's last output if that explains it."""
     report.verdict = early.verdict
     report.message = early.message
     if early.result is None:
@@ -132,6 +134,7 @@ class _Drill:
         self._report = report
 
     def run(self) -> None:
+        """Make the two or three runs, and compare them."""
         options = self._options
         steps = options.steps or coverage.DEFAULT_MIN_STEPS
         first = self._run_undisturbed(UNDISTURBED, ProbeInstructions(steps, may_go_on=options.steps is None))
@@ -157,6 +160,7 @@ class _Drill:
             self._compare_with_repeat(attempts, ProbeInstructions(steps, limits))
 
     def _run_undisturbed(self, run_name: str, instructions: ProbeInstructions) -> CommandResult:
+        """Run the command once with no stop. Raise `EarlyVerdict` if it does not train."""
         result = next(self._runner.starts(run_name, instructions))
         check_undisturbed_run(result, self._runner.timeout_s)
         return result
@@ -183,6 +187,7 @@ class _Drill:
             )
 
     def _names_of_compared_objects(self, rows: list[Event]) -> list[str]:
+        """Return the names for the report, each once, in the order in which they first appear."""
         names = []
         for row in rows:
             for part in row["parts"]:
@@ -202,6 +207,7 @@ class _Drill:
         return True
 
     def _plan_stops(self) -> tuple[PlannedStop, ...]:
+        """Return the stops for the disturbed run. Raise `EarlyVerdict` if the script is too short for one."""
         options = self._options
         stops = options.place_stops(self._reference.trainings, options.stops, options.seed)
         if not stops:
@@ -222,6 +228,7 @@ class _Drill:
         return limits
 
     def _note_what_was_not_reached(self) -> None:
+        """Add to the report what these runs and stops could not test."""
         resumed_at: dict[str, list[int]] = {}
         for stop in self._report.stops:
             if stop.resumed_at is not None:
@@ -282,6 +289,7 @@ class _Drill:
         report.message = f"all {report.steps} steps equal the undisturbed run, bit for bit."
 
     def _has_learned_after_a_stop(self, attempts: list[TracedAttempt]) -> bool:
+        """Return whether some resumed attempt has come to a step that changes the weights."""
         for attempt in attempts:
             last_change = self._reference.trainings[attempt.training].last_change or 0
             if attempt.number > 0 and last_change > attempt.resumed_at:

@@ -124,6 +124,7 @@ class Probe(Observer):
         self._trace.add("open")
 
     def _first_stop_not_fired(self) -> int | None:
+        """Return the index of the first planned stop that no earlier start has made, if there is one."""
         for index in range(len(self._instructions.stops)):
             if not fired_marker(self._folder, index).exists():
                 return index
@@ -132,11 +133,13 @@ class Probe(Observer):
     # The attempt calls the next four methods.
 
     def on_epoch_start(self) -> None:
+        """Count an epoch, so that the drill can run until the first one has ended."""
         if self._epoch_began_at_step != self._attempt.steps:  # An epoch with no step does not count.
             self._epochs += 1
         self._epoch_began_at_step = self._attempt.steps
 
     def on_batch(self, name: str, batch: Any) -> None:
+        """Keep the digest of a batch from the loader `name`, for the next step's event."""
         is_first_batch = self._stepped_at is None and self._state_before_first_batch is None
         if is_first_batch and self._attempt.steps:
             # The attempt has resumed. This state shows whether the script has changed what was loaded.
@@ -144,6 +147,7 @@ class Probe(Observer):
         self._batches.setdefault(name, []).append(digest_of(batch))
 
     def on_step(self) -> None:
+        """Trace the step that has just ended. Then end the run or send a signal, if one of those is due."""
         now = time.monotonic()
         step = self._attempt.steps
         limit = self._step_limit()
@@ -162,6 +166,7 @@ class Probe(Observer):
         self._stepped_at = time.monotonic()  # The time for the digests is not counted as part of a step.
 
     def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
+        """Trace the guard's own error if it has raised one, or the final state if training has finished."""
         error = sys.exc_info()[1]  # This is the exception that is leaving the guard's block, if any.
         if isinstance(error, PreemptError) and not isinstance(error, ChildFailed):
             with contextlib.suppress(PreemptError):  # The guard may have refused before it had a folder.
@@ -217,6 +222,7 @@ class Probe(Observer):
         return os.path.relpath(self._attempt.dir, self._folder / JOB_FOLDER)
 
     def _add_event(self, event: str, **fields: Any) -> None:
+        """Write an event to the trace, with the fields that say who has written it."""
         attempt = self._attempt
         training = self._training
         number = attempt.run.attempt if training else 0
@@ -323,7 +329,7 @@ class Probe(Observer):
             return
 
         self._next_stop = None
-        signum = signal_number(attempt.config.signal) if stop.kind == "warning" else signal.Signals[stop.kind]
+        signum = self._signal_for(stop)
         if not is_chosen_rank:
             _signal_own_process_tree(signum)
             return
@@ -336,6 +342,12 @@ class Probe(Observer):
             # requeue.
             self._add_event("fired", index=index, step=step, signal="request_stop()")
             attempt.notify(Notice(Cause.REQUESTED, "request_stop()"))
+
+    def _signal_for(self, stop: PlannedStop) -> signal.Signals:
+        """Return the signal to send. The warning is the one that the script's guard waits for."""
+        if stop.kind == "warning":
+            return signal_number(self._attempt.config.signal)
+        return signal.Signals[stop.kind]
 
     def _ask_for_save_before_kill(self, stop: PlannedStop, step: int) -> None:
         """Ask for a periodic save a few steps before a kill, so that the kill comes during or after it."""
@@ -367,7 +379,9 @@ def _untracked_parts(findings: list[FoundState]) -> list[Part]:
         # Two kinds of state may rightly differ. A loader may have drawn ahead from a generator, and the
         # script has said that an ignored variable does not matter.
         is_ignored_variable = found.kind == "variable" and found.is_ignored
-        role = "hint" if found.kind == "generator" or is_ignored_variable else "loose"
+        role = "loose"
+        if found.kind == "generator" or is_ignored_variable:
+            role = "hint"
         empty_part = make_part(found.variable, role, found.kind, {}, is_ignored=found.is_ignored)
         part = parts.setdefault((role, found.variable), empty_part)
         with contextlib.suppress(Exception):  # Any object may raise when it is read. The drill then skips it.

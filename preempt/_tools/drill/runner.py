@@ -92,7 +92,9 @@ class CommandRunner:
         replacements = _write_replacement_commands(scratch, protects_files=protects_files)
         # PATH has no effect on a full path such as /usr/bin/srun, so we replace the first word ourselves.
         replacement = replacements / os.path.basename(command[0])
-        self._command = [str(replacement), *command[1:]] if replacement.is_file() else command
+        self._command = list(command)
+        if replacement.is_file():
+            self._command[0] = str(replacement)
         self._env = {"PYTHONUNBUFFERED": "1", **env}
         self._env.pop(
             channel.ENV, None

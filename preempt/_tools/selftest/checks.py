@@ -100,6 +100,7 @@ def stop_and_resume(name: str, reference: SelftestRun, run: SelftestRun) -> Chec
 
 
 def _describe(mismatch: Mismatch) -> str:
+    """Say which value differs at which step, and whether that was before or after the stop."""
     key = mismatch.changes[0].key if mismatch.changes else "the number of steps"
     when = "after" if mismatch.attempt.number else "even before"
     return f"{key} differs at step {mismatch.row['step']}, {when} the stop"

@@ -68,6 +68,7 @@ class SelftestJobs:
         return self
 
     def __exit__(self, *_exc: object) -> None:
+        """Cancel the jobs that are left, and wait until Slurm says that they have ended."""
         # A second Ctrl-C would leave jobs behind, so signals are held back until the jobs are cancelled.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
         try:
@@ -146,6 +147,7 @@ class SelftestJobs:
         return [job for job in self.by_name.values() if not job.is_over]
 
     def _cancel_all(self) -> None:
+        """Cancel each job that has not ended, unless Slurm is already ending it."""
         if self._slurm_names:
             self._ask_slurm()
         ids = [job.id for job in self._unfinished() if job.state != "COMPLETING"]

@@ -40,6 +40,7 @@ class SelftestReport:
 
     @property
     def exit_code(self) -> int:
+        """The exit code of `preempt selftest`. A failed check counts for more than an unfinished one."""
         results = {check.result for check in self.checks}
         if "failed" in results:
             return 1

@@ -143,6 +143,7 @@ def _given_ranks_per_node(given: Mapping[str, str]) -> int:
 
 
 def _asks_for_gpus(options: list[str]) -> bool:
+    """Return whether any of these options of sbatch asks for a GPU."""
     # Many partitions are called "gpu", and that name alone asks for none.
     return any(re.search("gpu|^-G", option) for option in options if "partition" not in option)
 

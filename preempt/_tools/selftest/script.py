@@ -32,6 +32,7 @@ _FLOATS_PER_MIB = 1 << 18
 
 
 def main() -> None:
+    """Set up the probe, and run one rank or start all of them."""
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path, nargs="?", default=os.environ.get(instructions.FOLDER_VARIABLE))
     parser.add_argument("--init-method", help="the address at which the tasks of an srun meet")
@@ -67,6 +68,7 @@ def _run_local_rank(rank: int, args: argparse.Namespace, init_method: str, size:
 
 
 def _run_rank(args: argparse.Namespace, init_method: str, rank: int, size: int, local_rank: int) -> None:
+    """Join the process group, and then train, or else save and wait."""
     device = _choose_device(local_rank)
     backend = "nccl" if device.type == "cuda" else "gloo"
     # This comes before the ranks meet, so that the checks can tell which ranks could write to the folder.

@@ -193,6 +193,7 @@ def _run_with_restart(
 def _add_versions_and_measurements(
     report: SelftestReport, runs: Mapping[str, SelftestRun], scratch: Path
 ) -> None:
+    """Add the versions, the type of the file system, and the times that the saves took."""
     versions = {
         "preempt": version("preempt-slurm"),
         **_versions_in_the_jobs(runs),

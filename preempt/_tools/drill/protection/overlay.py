@@ -108,6 +108,7 @@ class _CopyOnWriteView:
             self._add_folder(path, store)
 
     def _add_folder(self, folder: Path, store: Path) -> None:
+        """Add a folder's contents to the view: as one overlay if possible, or else entry by entry."""
         target = path_below(self.root, folder)
         if folder in _KERNEL_FOLDERS:
             _mount(folder, target, _MS_BIND | _MS_REC)
@@ -209,10 +210,12 @@ class _CopyOnWriteView:
 def _mount(
     source: str | Path | None, target: str | Path, flags: int = 0, *, kind: str = "", options: str = ""
 ) -> None:
+    """Call mount(2). `kind` is the type of a new file system, and is left out for a bind or a move."""
     kernel.call("mount", source, target, kind or None, flags, options or None)
 
 
 def _mount_points() -> Iterator[Path]:
+    """Yield every path at which something is mounted in this namespace."""
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         escaped = line.split(b" ")[4]
         # The kernel writes a space and some other characters as a backslash and three octal digits.

@@ -248,7 +248,7 @@ def cancelling_partition(plan: JobPlan) -> Iterator[Finding]:
     if may_have_grace_time:
         return
     if cluster.grace_s:
-        advice = "Start training with srun, since Slurm tells only what srun starts that grace time begins."
+        advice = "Start training with srun, so that it hears when the grace time begins."
     else:
         advice = "Use a partition that requeues preempted jobs."
     message = (

@@ -1,11 +1,13 @@
-"""Applies a `Snapshot` to a resumed script. `encoding` describes its parts.
+"""Applies a `Snapshot` to a resumed script. The module `snapshot` describes the format.
 
 Objects of the baseline are changed in place. A newer object is filled in place too, if the script has made
-one like it in the same variable on its way back, since other code may hold on to that one. Otherwise we build
-it without calling its class, so a checkpoint cannot run code.
+one of the same class in the same variable on its way back, since other code may hold a reference to that one.
+Otherwise we build a new object without calling its class, so that a checkpoint cannot run code.
 
-The work has two stages, because objects may hold each other. First each row gets its object, and then all
-objects are filled.
+Objects may hold each other, so the work has two stages. First each row gets its object, which may still be
+empty. Then all those objects are filled, and the records are applied.
+
+In this file, `live` is what the script has now in the place that a saved value belongs to.
 """
 
 from __future__ import annotations
@@ -24,209 +26,296 @@ import numpy as np
 import torch
 
 from preempt._checkpoint import codec, packing, sharded
+from preempt._checkpoint.tree import Keys
 from preempt._checkpoint.values import join
 from preempt._script import fingerprints, objects
-from preempt._script.baseline import Baseline, ObjectNode, spell
-from preempt._script.encoding import HANDLE, Snapshot, Tag, may_be_named
+from preempt._script.baseline import Baseline, spell, variable_of
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
+from preempt._script.snapshot import HANDLE, Record, Row, Snapshot, Tag, may_be_named
 from preempt._torch import rank_device
 from preempt.errors import CheckpointError
 
 ABSENT: Any = object()
 """No value: the script has none in this place, or the snapshot has none to put there."""
-_BASES = (OrderedDict, defaultdict, dict, list, deque, set, bytearray, SimpleNamespace)
+
+_BUILTIN_BASES = (OrderedDict, defaultdict, dict, list, deque, set, bytearray, SimpleNamespace)
+"""An object of a subclass of one of these must be made by that one's `__new__`. The first match counts."""
+_CATEGORIES_BY_TAG = {
+    Tag.ENTRIES: (Category.OBJECT, Category.MAPPING),
+    Tag.ITEMS: (Category.SEQUENCE, Category.MAPPING),
+    Tag.ORDER: (Category.SEQUENCE,),
+    Tag.ARRAY: (Category.ARRAY,),
+    Tag.GENERATOR: (Category.GENERATOR,),
+    Tag.STATE: (Category.STATEFUL, Category.OBJECT),
+}
+"""The kinds of objects that each kind of record can be applied to."""
 
 
 class Decoding:
-    def __init__(self, snapshot: Snapshot, baseline: Baseline, now: Mapping[str, Scope]) -> None:
-        self._snapshot, self._baseline, self._scopes = snapshot, baseline, now
-        self._made: dict[int, Any] = {}
-        self._taken: set[int] = set()
-        self._unfilled: list[tuple[Any, tuple[Any, ...]]] = []
-        self._waiting: deque[tuple[Any, Any]] = deque()
-        self._unpacked: list[list[Any]] = []
-        self._name = ""
-        self._class = functools.cache(_find_class)
-        self.homeless: list[str] = []
-        """What the snapshot holds, and the script has no place for."""
-        self.incomplete: list[str] = []
-        """The objects that the loops have made, and of which a part is code or a handle."""
+    """One application of a snapshot to the scopes `now`. The baseline must still hold its objects."""
 
-    def apply(self, records: list[tuple[Any, ...]]) -> None:
-        targets = [(record, self._target(record[0])) for record in records]
-        targets = [(record, target) for record, target in targets if self._fits(record, target)]
-        for record, target in targets:
+    def __init__(self, snapshot: Snapshot, baseline: Baseline, now: Mapping[str, Scope]) -> None:
+        self.missing: list[str] = []
+        """The variables that the snapshot holds, and that the script no longer has."""
+        self.incomplete: list[str] = []
+        """The objects that we could not build, because a part of them is code or a handle."""
+
+        self._snapshot = snapshot
+        self._baseline = baseline
+        self._scopes = now
+        self._name = ""
+        """The name of what we are decoding now, for messages."""
+        self._made: dict[int, Any] = {}
+        """The object of each row, by the row's number."""
+        self._reused: set[int] = set()
+        """The ids of the script's objects that we have chosen to fill in place."""
+        self._waiting: deque[tuple[Any, Any]] = deque()
+        """For the first stage: saved values that may lead to more rows, each with its live counterpart."""
+        self._unfilled: list[tuple[Any, Row]] = []
+        """For the second stage: the objects to fill, each with its row."""
+        self._unpacked: list[list[Any]] = []
+        self._find_class = functools.cache(_find_class)
+
+    def apply(self, records: list[Record]) -> None:
+        """Change the script as these records of the snapshot say."""
+        applicable = []
+        for record in records:
+            target = self._object_at(record[0])
+            if self._fits(record, target):
+                applicable.append((record, target))
+
+        for record, target in applicable:
             self._name = spell(record[0])
             self._choose_objects(record, target)
-        # Objects first: they may be the keys of a dict, and their hashes may depend on their attributes.
+
+        # Ordinary objects are filled before containers. They may be the keys of a dict, and their hashes may
+        # depend on their attributes.
         for obj, row in sorted(self._unfilled, key=lambda pair: pair[1][0] != Tag.OBJECT):
             self._fill(obj, row)
-        for record, target in targets:
+        for record, target in applicable:
             self._name = spell(record[0])
-            self._change(record, target)
+            self._apply_record(record, target)
 
-    def _target(self, path: tuple[Any, ...]) -> Any:
-        if not path[1:]:
+    def _object_at(self, path: Keys) -> Any:
+        """The scope, or the object of the baseline, that has this path. `ABSENT` if there is none."""
+        if len(path) == 1:
             return self._scopes.get(path[0], ABSENT)
-        return self._baseline.objects.get(self._baseline.node_at(path), ABSENT)  # type: ignore[arg-type]
-
-    def _fits(self, record: tuple[Any, ...], target: Any) -> bool:
-        path, tag = record[:2]
-        if tag == Tag.SKIPPED or not path[1:]:  # The scope of a function is there only while that runs.
-            return target is not ABSENT and tag != Tag.SKIPPED
         node = self._baseline.node_at(path)
-        if node is not None and node.category is Category.HANDLE:  # It is ignored by now.
+        if node is None:
+            return ABSENT
+        return self._baseline.objects.get(node, ABSENT)
+
+    def _fits(self, record: Record, target: Any) -> bool:
+        """Whether the record can be applied to the target. If an edit is to blame, note it in `missing`."""
+        path, tag = record[:2]
+        if tag == Tag.SKIPPED:
             return False
-        kinds = {
-            Tag.ENTRIES: (Category.OBJECT, Category.MAPPING),
-            Tag.ITEMS: (Category.SEQUENCE, Category.MAPPING),
-            Tag.ORDER: (Category.SEQUENCE,),
-            Tag.ARRAY: (Category.ARRAY,),
-            Tag.GENERATOR: (Category.GENERATOR,),
-            Tag.STATE: (Category.STATEFUL, Category.OBJECT),
-        }
-        fits = node is not None and node.category in kinds[tag] and target is not ABSENT
-        if node is not None and tag == Tag.ORDER:
-            fits &= len(node.items or ()) == len(record[2])
-        is_ignored = not self._baseline.rules.ignored.names.isdisjoint(path[1:])
-        if not (fits or is_ignored):
-            self.homeless.append(spell(path[:3] if path[1] == "self" else path[:2]))
+        if len(path) == 1:  # The scope of a function exists only while that function runs.
+            return target is not ABSENT
+
+        node = self._baseline.node_at(path)
+        fits = False
+        if node is not None:
+            if node.category is Category.HANDLE:  # The user has told us to ignore it since the save.
+                return False
+            fits = target is not ABSENT and node.category in _CATEGORIES_BY_TAG[tag]
+            if tag == Tag.ORDER and len(node.items or ()) != len(record[2]):
+                fits = False
+        if not fits and self._baseline.rules.ignored.names.isdisjoint(path[1:]):
+            self.missing.append(spell(variable_of(path)))
         return fits
 
     def _packed(self) -> list[list[Any]]:
-        """The lists of items that were packed, and the objects in them that have rows."""
+        """Two lists: the lists of items that were packed, and the objects in those that have rows."""
         if not self._unpacked and self._snapshot.packed is not None:
             pickles, *arrays = self._snapshot.packed.read()
-            # Copies, since the script may change them before the snapshot is applied again.
+            # The arrays are copied, since the script may change them before the snapshot is applied again.
             buffers = [pickles, *map(np.copy, arrays)]
-            unpickler = packing.unpickler(buffers, self._now(self._snapshot.packed_tensors))
-            self._unpacked += unpickler.load(), unpickler.load()
+            unpickler = packing.unpickler(buffers, self._complete_value(self._snapshot.packed_tensors))
+            lists_of_items = unpickler.load()
+            objects_with_rows = unpickler.load()
+            self._unpacked += [lists_of_items, objects_with_rows]
         return self._unpacked
 
-    # The first stage.
+    # The first stage: each row gets its object.
 
-    def _choose_objects(self, record: tuple[Any, ...], target: Any) -> None:
+    def _choose_objects(self, record: Record, target: Any) -> None:
+        """Give an object to each row that this record leads to."""
         path, tag, payload = record[:3]
         if tag == Tag.ENTRIES:
             live = _entries(target)
             for key, value in payload.items():
                 self._name = spell((*path, key))
-                self._choose(value, live.get(key, ABSENT))
+                self._waiting.append((value, live.get(key, ABSENT)))
+                self._choose_for_waiting()
         elif tag == Tag.ITEMS:
-            self._pair_items(payload, target)
-            self._choose(None, ABSENT)
+            self._queue_items(payload, target)
+            self._choose_for_waiting()
         elif tag in (Tag.GENERATOR, Tag.STATE):
-            self._choose(payload, ABSENT)
+            self._waiting.append((payload, ABSENT))
+            self._choose_for_waiting()
 
-    def _choose(self, first: Any, live: Any) -> None:
-        """Give each row that `first` leads to its object. `live` is what the script has in its place."""
-        self._waiting.append((first, live))
+    def _choose_for_waiting(self) -> None:
+        """Give an object to each row that the waiting values lead to."""
         while self._waiting:
             value, live = self._waiting.popleft()
             if type(value) is not tuple:
                 continue
             if value[0] == Tag.TUPLE:
-                self._pair_items(value[2], live if is_a(live, tuple) else ())
+                self._queue_items(value[2], live if is_a(live, tuple) else ())
             elif value[0] == Tag.NEW and value[1] not in self._made:
-                self._made[value[1]] = self._make(self._snapshot.rows[value[1]], live)
+                number = value[1]
+                self._made[number] = self._make(self._snapshot.rows[number], live)
 
-    def _pair_items(self, values: Any, live: Any) -> None:
-        if type(values) is tuple:  # They are packed.
+    def _queue_items(self, values: Any, live: Any) -> None:
+        """Queue the saved items of a container, each with the item that `live` has in the same place."""
+        if type(values) is tuple:  # The items are packed, and have no rows.
             return
-        half = len(values) // 2
-        if is_a(live, dict):
-            pairs = zip(values[:half], values[half:], strict=True)
-            beside = [ABSENT] * half + [dict.get(live, _plain(key), ABSENT) for key, _ in pairs]
+        if is_a(live, dict):  # The keys come first, and then the values. Only plain keys can be looked up.
+            keys = values[: len(values) // 2]
+            live_items = [ABSENT] * len(keys)
+            live_items += [ABSENT if type(key) is tuple else dict.get(live, key, ABSENT) for key in keys]
+        elif is_a(live, (list, tuple, deque)):
+            live_items = objects.items(live)
         else:
-            beside = objects.items(live) if is_a(live, (list, tuple, deque)) else []
+            live_items = []
         for index, value in enumerate(values):
             if type(value) is tuple:
-                self._waiting.append((value, beside[index] if index < len(beside) else ABSENT))
+                self._waiting.append((value, live_items[index] if index < len(live_items) else ABSENT))
 
-    def _is_free(self, live: Any) -> bool:
-        """Whether we may fill `live`. One from the baseline may be in use under another name."""
-        node = self._baseline.by_address.get(id(live))
-        is_old = node is not None and self._baseline.objects.get(node) is live
-        if live is ABSENT or is_old or id(live) in self._taken:
+    def _claim(self, live: Any) -> bool:
+        """Reserve `live` for one row, and return whether that was possible.
+
+        An object of the baseline cannot be claimed, since it may still be in use under another name.
+        """
+        if live is ABSENT or id(live) in self._reused:
             return False
-        self._taken.add(id(live))
+        node = self._baseline.by_address.get(id(live))
+        if node is not None and self._baseline.objects.get(node) is live:
+            return False
+        self._reused.add(id(live))
         return True
 
-    def _make(self, row: tuple[Any, ...], live: Any) -> Any:
+    def _make(self, row: Row, live: Any) -> Any:
+        """The object for a row, or `ABSENT`. An ordinary object or a container is filled only later."""
         tag = row[0]
         if tag in (Tag.TENSOR, Tag.NUMPY, Tag.VIEW, Tag.SKIPPED):
             return self._array(row)
         if tag == Tag.PACKED:
-            return self._packed()[1][row[1]]
+            _, objects_with_rows = self._packed()
+            return objects_with_rows[row[1]]
         if tag == Tag.PICKLE:
             return self._unpickle(row[1], live)
         if tag == Tag.METHOD:
-            owner = self._now(row[1])
-            if owner is ABSENT or (row[2] is None and owner[0] is None):
-                return ABSENT
-            return (
-                functools.partial(owner[0], *owner[1], **owner[2])
-                if row[2] is None
-                else _method(owner, row[2])
-            )
+            return self._method(row)
         if tag == Tag.GENERATOR:
-            if objects.category_of(live) is Category.GENERATOR and self._is_free(live):
-                fingerprints.set_generator_state(live, self._now(row[3]))
-                return live
-            return join(row[1], self._now(row[2])) if row[1] else ABSENT
-        is_reused = _has_class(live, row[1]) and self._is_free(live)
+            return self._generator(row, live)
+
+        # The row is an `OBJECT`, a `CONTAINER` or a `STATE`.
+        is_same_class = _has_class(live, row[1])
+        is_reused = is_same_class and self._claim(live)
         if is_reused and is_a(live, deque):
-            is_reused = live.maxlen == row[4]
-        obj = live if is_reused else self._blank(row, live if _has_class(live, row[1]) else None)
+            is_reused = live.maxlen == row[4]  # That cannot be changed.
+        if is_reused:
+            obj = live
+        elif is_same_class:
+            obj = self._blank(row, example=live)
+        else:
+            obj = self._blank(row, example=None)
         if obj is ABSENT:
             self.incomplete.append(self._name)
             return ABSENT
+
         self._unfilled.append((obj, row))
         if tag == Tag.STATE:
             self._waiting.append((row[2], ABSENT))
             return obj
-        own = objects.attributes(obj)
-        self._waiting.extend((value, own.get(name, ABSENT)) for name, value in row[2].items())
+        live_attributes = objects.attributes(obj)
+        for name, value in row[2].items():
+            self._waiting.append((value, live_attributes.get(name, ABSENT)))
         if tag == Tag.CONTAINER:
-            self._pair_items(row[3], obj)
-            self._waiting.append((row[4], ABSENT))
+            items, setting = row[3:]
+            self._queue_items(items, obj)
+            self._waiting.append((setting, ABSENT))
         return obj
 
-    def _blank(self, row: tuple[Any, ...], model: Any) -> Any:
-        """An empty object. It shares the handles of the `model` that the script has in its place, if any."""
-        cls = self._class(row[1])
-        if cls is None or row[0] == Tag.STATE or not objects.may_be_built(cls):
+    def _method(self, row: Row) -> Any:
+        """The bound method or the `functools.partial` for a row, or `ABSENT`."""
+        _, saved_owner, name = row
+        owner = self._complete_value(saved_owner)
+        if owner is ABSENT:
             return ABSENT
-        # A wrapper that an object puts around one of its own methods is no loss.
-        handles = [name for name, value in row[2].items() if value == HANDLE and not hasattr(cls, name)]
-        available = {} if model is None else objects.attributes(model)
+        if name is None:
+            function, args, keywords = owner
+            if function is None:  # It could not be saved, as for a lambda.
+                return ABSENT
+            return functools.partial(function, *args, **keywords)
+        method = getattr(owner, name, ABSENT)
+        if not callable(method) or name.startswith("__"):  # A special method could be misused to run code.
+            return ABSENT
+        return method
+
+    def _generator(self, row: Row, live: Any) -> Any:
+        """The random generator for a row, or `ABSENT`."""
+        _, kind, parts, state = row
+        if objects.category_of(live) is Category.GENERATOR and self._claim(live):
+            fingerprints.set_generator_state(live, self._complete_value(state))
+            return live
+        if not kind:
+            return ABSENT
+        return join(kind, self._complete_value(parts))
+
+    def _blank(self, row: Row, example: Any) -> Any:
+        """A new, empty object for a row, or `ABSENT` if we cannot build one.
+
+        We cannot make a handle, such as a file or a lambda. The new object takes those from the `example`,
+        which is an object of the same class that the script has in this place, or None.
+        """
+        tag, class_name, attributes = row[:3]
+        cls = self._find_class(class_name)
+        if tag == Tag.STATE:  # `load_state_dict` needs an object that its own class has set up.
+            return ABSENT
+        if cls is None or not objects.may_be_built(cls):
+            return ABSENT
+        # If the class has the same name, the attribute was a wrapper around a method, which is no loss.
+        handles = [name for name, value in attributes.items() if value == HANDLE and not hasattr(cls, name)]
+        available = {} if example is None else objects.attributes(example)
         if not available.keys() >= set(handles):
             return ABSENT
-        base: Any = next((each for each in _BASES if issubclass(cls, each)), object)
+
+        base: Any = object
+        for builtin in _BUILTIN_BASES:
+            if issubclass(cls, builtin):
+                base = builtin
+                break
         obj = base.__new__(cls)
         for name in handles:
             objects.set_attribute(obj, name, available[name])
+
         if base is deque:
             deque.__init__(obj, (), row[4])
-        elif base is defaultdict and model is not None:
-            obj.default_factory = model.default_factory
-        elif base is defaultdict and row[4] == HANDLE:
+        elif base is defaultdict and example is not None:
+            obj.default_factory = example.default_factory
+        elif base is defaultdict and row[4] == HANDLE:  # Its factory is a lambda.
             return ABSENT
         return obj
 
-    def _now(self, value: Any) -> Any:
-        """A value with all its parts filled in, which we need before the second stage."""
+    def _complete_value(self, value: Any) -> Any:
+        """Decode a value with all its parts filled in, for use before the second stage."""
         if type(value) is not tuple:
             return value
+        # The copy has its own queues, and shares all else with us, such as the objects of the rows.
         inner = copy.copy(self)
-        inner._waiting, inner._unfilled = deque(), []
-        inner._choose(value, ABSENT)
+        inner._waiting = deque([(value, ABSENT)])
+        inner._unfilled = []
+        inner._choose_for_waiting()
         for obj, row in inner._unfilled:
             inner._fill(obj, row)
         return inner._value(value)
 
     def _unpickle(self, data: bytes, live: Any) -> Any:
+        """Load an object that was marked with `preempt.pickled`, into `live` if that is possible."""
         if not self._baseline.rules.pickled.names:
             raise CheckpointError(
                 f"the checkpoint holds {self._name} as a pickle, which can run code. If you trust it, pass "
@@ -236,108 +325,151 @@ class Decoding:
         if type(live) is not type(obj) or not objects.can_be_refilled(live):
             return obj
         if hasattr(type(obj), "__setstate__"):
-            live.__setstate__(obj.__reduce_ex__(2)[2])
+            state = obj.__reduce_ex__(2)[2]  # This is what pickle would give to `__setstate__`.
+            live.__setstate__(state)
         else:
             vars(live).clear()
             vars(live).update(vars(obj))
         return live
 
-    def _array(self, row: tuple[Any, ...], *, on_host: bool = False) -> Any:
-        """With `on_host`, the result may share its memory with the snapshot."""
+    def _array(self, row: Row, *, on_host: bool = False) -> Any:
+        """The tensor or the NumPy array for a row, or `ABSENT`.
+
+        With `on_host`, the result is only for copying from. It stays on the CPU, and may share its memory
+        with the snapshot.
+        """
         if row[0] == Tag.SKIPPED:
             return ABSENT
         if row[0] == Tag.VIEW:
-            base = self._target(row[1])
-            return base.detach().as_strided(*row[2:]) if is_a(base, torch.Tensor) else ABSENT
-        if row[0] == Tag.NUMPY and row[1] is not None:
-            return np.frombuffer(row[3], row[1]).reshape(row[2]).copy()
+            base = self._object_at(row[1])
+            if not is_a(base, torch.Tensor):
+                return ABSENT
+            shape, strides, offset = row[2:]
+            return base.detach().as_strided(shape, strides, offset)
         if row[0] == Tag.NUMPY:
-            dtype, shape, data = row[3]
-            is_raw = type(data) is int
-            items = self._snapshot.tensors[data] if is_raw else self._now(data)
-            array = join("ndarray", (self._now(dtype), shape, items))
-            return array.copy() if is_raw and not on_host else array
-        _, data, device, (trainable, is_parameter), like = row
-        if type(data) is int:
+            _, dtype, shape, data = row
+            if dtype is not None:
+                return np.frombuffer(data, dtype).reshape(shape).copy()
+            return self._large_or_odd_numpy_array(data, on_host=on_host)
+
+        _, data, device, (trainable, is_parameter), sharded_like = row
+        is_in_snapshot = type(data) is int
+        if is_in_snapshot:
             tensor = self._snapshot.tensors[data]
         else:
-            raw = torch.from_numpy(np.frombuffer(data[2], np.uint8).copy())
-            dtype = join("dtype", data[0])
-            tensor = (
-                raw.view(dtype).view(data[1]) if data[2] else torch.empty(data[1], dtype=dtype, device="cpu")
-            )
+            dtype_name, shape, raw = data
+            dtype = join("dtype", dtype_name)
+            if raw:
+                tensor = torch.from_numpy(np.frombuffer(raw, np.uint8).copy()).view(dtype).view(shape)
+            else:  # An empty tensor cannot be viewed with another dtype.
+                tensor = torch.empty(shape, dtype=dtype, device="cpu")
         if on_host:
             return tensor
-        tensor = tensor.to(rank_device.at(*device), copy=type(data) is int)
-        if like is not None:
-            model = self._target(like)
-            self._check_shape(codec.local_part(model), tensor)
-            tensor = sharded.around(tensor, model)
-        return torch.nn.Parameter(tensor, trainable) if is_parameter else tensor.requires_grad_(trainable)
 
-    # The second stage.
+        # The snapshot may be applied again, so the script must not get the snapshot's own tensor.
+        tensor = tensor.to(rank_device.at(*device), copy=is_in_snapshot)
+        if sharded_like is not None:
+            example = self._object_at(sharded_like)
+            self._check_shape(codec.local_part(example), tensor)
+            tensor = sharded.around(tensor, example)
+        if is_parameter:
+            return torch.nn.Parameter(tensor, trainable)
+        return tensor.requires_grad_(trainable)
+
+    def _large_or_odd_numpy_array(self, fields: tuple[Any, ...], *, on_host: bool) -> Any:
+        """The array for a `NUMPY` row whose bytes are not inline."""
+        dtype, shape, data = fields
+        is_in_snapshot = type(data) is int  # Then it is the number of one of the snapshot's tensors.
+        items = self._snapshot.tensors[data] if is_in_snapshot else self._complete_value(data)
+        array = join("ndarray", (self._complete_value(dtype), shape, items))
+        if is_in_snapshot and not on_host:
+            return array.copy()
+        return array
+
+    # The second stage: the objects are filled, and the records are applied.
 
     def _value(self, value: Any, live: Any = ABSENT) -> Any:
+        """The object that a saved value stands for. `ABSENT` means that the script keeps what it has."""
         if type(value) is not tuple:
             return value
         tag = value[0]
         if tag == Tag.NEW:
             return self._made[value[1]]
         if tag == Tag.OLD:
-            return self._target(value[1])
+            return self._object_at(value[1])
         if tag == Tag.INSIDE:
-            holder = self._target(value[1])
-            return ABSENT if holder is ABSENT else objects.entries(holder).get(value[2], ABSENT)
+            _, path, key = value
+            holder = self._object_at(path)
+            if holder is ABSENT:
+                return ABSENT
+            return objects.entries(holder).get(key, ABSENT)
         if tag == Tag.TUPLE:
-            cls: Any = self._class(value[1])
-            is_named = cls is not None and issubclass(cls, tuple) and hasattr(cls, "_fields")
+            cls: Any = self._find_class(value[1])
             items = self._items(value[2], live if is_a(live, tuple) else ())
             if cls is frozenset:
                 return frozenset(items)
-            return tuple.__new__(cls, items) if is_named else tuple(items)
+            if cls is tuple or cls is None:
+                return tuple(items)
+            if issubclass(cls, tuple) and hasattr(cls, "_fields"):  # It is a named tuple.
+                return tuple.__new__(cls, items)
+            return tuple(items)
         if tag == Tag.VALUE:
-            return _constant(value[1], self._now(value[2]))
+            return _immutable(value[1], self._complete_value(value[2]))
         if tag == Tag.CODE:
             return _find_code(value[1:])
-        if tag == Tag.CLOCK and (live is ABSENT or not live):
+        if tag == Tag.CLOCK:
+            # A script that has read the clock again keeps its new reading. None or 0 is no reading.
+            if live is not ABSENT and live:
+                return ABSENT
             return _no_later_than_now(self._value(value[1]))
-        return ABSENT
+        return ABSENT  # It is `SKIPPED` or a `HANDLE`.
 
     def _items(self, values: Any, live: Any) -> Any:
+        """The items for a container, in the form that `objects.refill` takes."""
         if type(values) is tuple:
-            return self._packed()[0][values[1]]
-        if tuple not in set(map(type, values)):
+            lists_of_items, _ = self._packed()
+            return lists_of_items[values[1]]
+        if tuple not in set(map(type, values)):  # They are all atoms.
             return values
         items = [self._value(value) for value in values]
-        beside = objects.items(live)
+        # In place of an item that we could not save, the container keeps the one that it has there.
+        live_items = objects.items(live)
+        has_same_length = len(live_items) == len(items)
         for index, item in enumerate(items):
             if item is ABSENT:
-                items[index] = beside[index] if len(beside) == len(items) else None
+                items[index] = live_items[index] if has_same_length else None
         return items
 
-    def _fill(self, obj: Any, row: tuple[Any, ...]) -> None:
+    def _fill(self, obj: Any, row: Row) -> None:
+        """Give the object of a row its saved contents."""
         if row[0] == Tag.STATE:
-            obj.load_state_dict(self._now(row[2]))
+            obj.load_state_dict(self._complete_value(row[2]))
             return
-        own = objects.attributes(obj)
+        live_attributes = objects.attributes(obj)
         for name, saved in row[2].items():
-            value = self._value(saved, own.get(name, ABSENT))
+            value = self._value(saved, live_attributes.get(name, ABSENT))
             if value is not ABSENT:
                 objects.set_attribute(obj, name, value)
-        if row[0] == Tag.CONTAINER:
-            if is_a(obj, defaultdict) and callable(self._value(row[4])):
-                obj.default_factory = self._value(row[4])
-            objects.refill(obj, self._items(row[3], obj))
+        if row[0] != Tag.CONTAINER:
+            return
+        items, setting = row[3:]
+        if is_a(obj, defaultdict):
+            factory = self._value(setting)
+            if callable(factory):
+                obj.default_factory = factory
+        objects.refill(obj, self._items(items, obj))
 
-    def _change(self, record: tuple[Any, ...], target: Any) -> None:
+    def _apply_record(self, record: Record, target: Any) -> None:
+        """Change an object of the baseline, or a scope, in place."""
         path, tag, payload = record[:3]
         if tag == Tag.ENTRIES:
             self._change_entries(target, *record[2:])
         elif tag == Tag.ITEMS:
             objects.refill(target, self._items(payload, target))
         elif tag == Tag.ORDER:
-            first = (self._baseline.node_at(path) or ObjectNode(path, Category.SEQUENCE, list, 0)).items or []
-            target[:] = [first[index] for index in payload]
+            node = self._baseline.node_at(path)
+            assert node is not None and node.items is not None  # `_fits` has checked that.
+            target[:] = [node.items[index] for index in payload]
         elif tag == Tag.GENERATOR:
             fingerprints.set_generator_state(target, self._value(payload))
         elif tag == Tag.STATE:
@@ -346,41 +478,49 @@ class Decoding:
             self._change_array(target, *record[2:])
 
     def _change_entries(self, holder: Any, saved: dict[Any, Any], removed: list[Any], order: Any) -> None:
-        live, ignored = _entries(holder), self._baseline.rules.ignored
-        values = {key: self._value(value, live.get(key, ABSENT)) for key, value in saved.items()}
-        put_entries(
-            holder,
-            {
-                key: value
-                for key, value in values.items()
-                if value is not ABSENT and not ignored.has(key, live.get(key))
-            },
-        )
+        """Apply an `ENTRIES` record. What the user ignores by now is left as it is."""
+        live = _entries(holder)
+        ignored = self._baseline.rules.ignored
+        values = {}
+        for key, saved_value in saved.items():
+            value = self._value(saved_value, live.get(key, ABSENT))
+            if value is not ABSENT and not ignored.has(key, live.get(key)):
+                values[key] = value
+        put_entries(holder, values)
         for key in removed:
             objects.remove(holder, key)
-        for key in order or ():
+        for key in order or ():  # Moving each key of a dict to its end gives the saved order.
             if key in holder:
                 holder[key] = holder.pop(key)
 
-    def _change_array(self, target: Any, row: Any, trainable: bool) -> None:
-        data = ABSENT if row is None else self._array(row, on_host=True)
+    def _change_array(self, target: Any, row: Row | None, trainable: bool) -> None:
+        """Apply an `ARRAY` record. It has no row if the tensor has only been frozen or unfrozen."""
+        data = ABSENT
+        if row is not None:
+            data = self._array(row, on_host=True)
         if not is_a(target, torch.Tensor):
             if data is not ABSENT:
                 self._check_shape(target, data)
                 target[...] = data
             return
         if data is not ABSENT:
-            if torch.nn.parameter.is_lazy(target):
-                target.materialize(data.shape)
-            with torch.inference_mode(target.is_inference()), torch.no_grad():
-                local = codec.local_part(target).detach()
-                self._check_shape(local, data)
-                if 0 not in local.stride():  # An expanded tensor has changed through the one that it repeats.
-                    local.copy_(data)
+            self._copy_into_tensor(target, data)
         if target.is_leaf and target.requires_grad != trainable:
             target.requires_grad_(trainable)
 
+    def _copy_into_tensor(self, target: Any, data: torch.Tensor) -> None:
+        if torch.nn.parameter.is_lazy(target):
+            target.materialize(data.shape)
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            local = codec.local_part(target).detach()
+            self._check_shape(local, data)
+            # An expanded tensor cannot be written. It gets its values through the tensor that it repeats.
+            is_expanded = 0 in local.stride()
+            if not is_expanded:
+                local.copy_(data)
+
     def _check_shape(self, live: Any, saved: Any) -> None:
+        """Raise unless the shapes are equal. A copy would otherwise broadcast, or fail with no name."""
         if tuple(live.shape) != tuple(saved.shape):
             raise CheckpointError(
                 f"{self._name} has shape {tuple(saved.shape)} in the checkpoint and {tuple(live.shape)} now. "
@@ -390,11 +530,16 @@ class Decoding:
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
-    return holder.read() if type(holder) is Scope else objects.entries(holder)
+    """The variables of a scope, or the entries of any other object."""
+    if type(holder) is Scope:
+        return holder.read()
+    return objects.entries(holder)
 
 
 def put_entries(holder: Any, values: dict[Any, Any]) -> None:
+    """Set variables of a scope, or entries of any other object."""
     if type(holder) is Scope:
+        # A running `for` loop has just set its own variables, and those values are the right ones.
         running = holder.loop_variables()
         holder.write({name: value for name, value in values.items() if name not in running})
         return
@@ -402,28 +547,30 @@ def put_entries(holder: Any, values: dict[Any, Any]) -> None:
         objects.put(holder, key, value)
 
 
-def _plain(key: Any) -> Any:
-    return ABSENT if type(key) is tuple else key
-
-
-def _method(owner: Any, name: str) -> Any:
-    method = getattr(owner, name, ABSENT)
-    return method if callable(method) and not name.startswith("__") else ABSENT
-
-
-def _constant(kind: str, parts: Any) -> Any:
+def _immutable(kind: str, parts: Any) -> Any:
+    """The path, date, enum member or the like for a `VALUE`."""
     if kind == "member":
-        return getattr(parts[0], "__members__", {}).get(parts[1], ABSENT)
+        enum, name = parts
+        return getattr(enum, "__members__", {}).get(name, ABSENT)
     return join(kind, parts)
 
 
 def _no_later_than_now(reading: Any) -> Any:
-    """Another node's monotonic clock may be far ahead of this one's."""
+    """A saved reading of a clock, made safe for this node.
+
+    Another node's monotonic clock may be far ahead of ours. A timer that began in the future would not fire.
+    """
     if type(reading) is datetime.datetime:
         return reading
-    is_int = type(reading) is int
-    wall, monotonic = (time.time_ns(), time.monotonic_ns()) if is_int else (time.time(), time.monotonic())
-    return reading if reading > wall / 2 else min(reading, monotonic)
+    wall: float = time.time()
+    monotonic: float = time.monotonic()
+    if type(reading) is int:  # It counts nanoseconds.
+        wall = time.time_ns()
+        monotonic = time.monotonic_ns()
+    is_from_wall_clock = reading > wall / 2  # A monotonic clock counts only from the boot of its node.
+    if is_from_wall_clock:
+        return reading
+    return min(reading, monotonic)
 
 
 def _has_class(obj: Any, name: tuple[str, str]) -> bool:
@@ -431,18 +578,27 @@ def _has_class(obj: Any, name: tuple[str, str]) -> bool:
 
 
 def _find_class(name: tuple[str, str]) -> type | None:
-    """Among those that exist already. We import nothing."""
+    """The class with this module and name, among those that exist already. We import nothing."""
     found = objects.by_name(name)
     if isinstance(found, type) and objects.class_name(found) == name:
         return found
-    known, seen = [object], {object}
-    for cls in known:  # It is defined inside a function.
-        more = [each for each in type.__subclasses__(cls) if each not in seen]
+
+    # It may be defined inside a function, so we go through all subclasses of `object`.
+    classes = [object]
+    seen = {object}
+    for cls in classes:  # The list grows as we go.
+        more = [subclass for subclass in type.__subclasses__(cls) if subclass not in seen]
         seen.update(more)
-        known += more
-    return next((cls for cls in reversed(known) if objects.class_name(cls) == tuple(name)), None)
+        classes += more
+    for cls in reversed(classes):  # If that function has run several times, its newest class comes last.
+        if objects.class_name(cls) == tuple(name):
+            return cls
+    return None
 
 
 def _find_code(name: Any) -> Any:
+    """The class or function with this name, or `ABSENT` if it is missing or a snapshot may not name it."""
     found = objects.by_name(name) or _find_class(name)
-    return found if may_be_named(found) else ABSENT
+    if not may_be_named(found):
+        return ABSENT
+    return found

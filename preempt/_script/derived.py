@@ -1,14 +1,16 @@
-"""Finds what a script works out from its weights between `resume()` and its loops, such as a frozen copy.
+"""Finds what a script works out from its weights between `resume()` and its loops.
 
-A resumed script passes those lines with trained weights, and gets other values there. So these values are
-saved although the loops never change them. We know one by the line that assigns it, or because it is equal
-to a tracked tensor.
+An example is `reference = copy.deepcopy(model)`. A resumed script passes that line with trained weights, and
+would get another value. So such *derived* values are saved, although the loops never change them.
+
+We recognize one in two ways. Its line in the source reads the weights, or it is a tensor that equals a
+tracked weight.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -16,91 +18,145 @@ import torch
 
 from preempt._checkpoint.digests import is_dense
 from preempt._checkpoint.tree import Keys
-from preempt._script import fingerprints, loops, source
+from preempt._script import fingerprints, frames, objects, source, syntax
 from preempt._script.baseline import Baseline, ObjectNode
 from preempt._script.objects import Category, is_a
 from preempt._script.scopes import Scope
 
-_NO_VALUES = ("device", "dtype", "shape", "size", "numel", "config")
-_CONTAINERS = (Category.MAPPING, Category.SEQUENCE, Category.TUPLE)
+_METADATA = ("device", "dtype", "shape", "size", "numel", "config")
+"""The attributes of a model or a tensor that do not depend on the values of the weights."""
 _COMPARED_ELEMENTS = 32
 
 
 def find(before: Baseline, now: Baseline, scopes: Mapping[str, Scope], lines: Mapping[str, int]) -> set[Keys]:
-    """The paths of such values. `before` and `lines` are the baseline and the lines of `resume()`."""
+    """The paths of the derived values.
+
+    Args:
+        before: The baseline from `resume()`.
+        now: The baseline at the start of the loops.
+        scopes: The script's scopes now.
+        lines: For each scope, the line that it was at during `resume()`.
+    """
     arrays = [node for node in now.objects if node.category is Category.ARRAY]
-    new = {node for node in arrays if not (node.is_held or _is_as_before(node, now, before))}
-    weights = {_beginning(now.objects[node]) for node in arrays if node.is_held} if new else set()
-    weights.discard(None)
-    found = {node.path for node in new if _beginning(now.objects[node]) in weights}
+    new_arrays = [node for node in arrays if not node.is_tracked and not _is_as_before(node, now, before)]
+    found = _copies_of_weights(new_arrays, arrays, now)
+
     names: set[str] = set()
     for scope in scopes.values():
         if scope.frame is not None:
-            names |= _assigned_from_weights(scope.frame, lines.get(scope.name, 0), now) - scope.temporaries()
-    found |= {node.path for node in new if not names.isdisjoint(node.path[1:])}
-    for node in (*now.roots.values(), *now.objects) if names else ():
+            assigned = _WeightReaders(scope.frame, now).names_assigned_since(lines.get(scope.name, 0))
+            names |= assigned - scope.temporaries()
+    if not names:
+        return found
+
+    found |= {node.path for node in new_arrays if not names.isdisjoint(node.path[1:])}
+    for node in (*now.roots.values(), *now.objects):
         found.update(_new_floats(node, before.node_at(node.path), names))
     return found
 
 
 def _is_as_before(node: ObjectNode, now: Baseline, before: Baseline) -> bool:
+    """Whether the script had this same array, with the same values, at `resume()`."""
     old = before.by_address.get(node.address)
-    return old is not None and old.stands_for(now.objects[node]) and old.fingerprint == node.fingerprint
+    if old is None:
+        return False
+    return old.stands_for(now.objects[node]) and old.checksum == node.checksum
+
+
+def _copies_of_weights(new_arrays: list[ObjectNode], arrays: list[ObjectNode], now: Baseline) -> set[Keys]:
+    """The paths of the new arrays that begin like one of the tracked tensors."""
+    if not new_arrays:
+        return set()  # Then we need not read any weight.
+    weights = {_beginning(now.objects[node]) for node in arrays if node.is_tracked}
+    weights.discard(None)
+    return {node.path for node in new_arrays if _beginning(now.objects[node]) in weights}
 
 
 def _beginning(array: Any) -> Any:
-    """Equal for a tensor and its copy, also on another device."""
-    if not is_a(array, torch.Tensor) or not (is_dense(array) and array.is_floating_point()):
+    """The shape and the first elements of a float tensor, or None. A copy on another device has the same."""
+    if not is_a(array, torch.Tensor) or not is_dense(array):
         return None
-    if not fingerprints.has_data(array):
+    if not array.is_floating_point() or not fingerprints.has_data(array):
         return None
     return array.shape, tuple(array.detach().flatten()[:_COMPARED_ELEMENTS].tolist())
 
 
 def _new_floats(node: ObjectNode, old: ObjectNode | None, names: set[str]) -> Iterator[Keys]:
-    """Those that have one of the names, or are in a container that has."""
-    is_named = node.category in _CONTAINERS and node.path[-1] in names
-    for key, value in enumerate(node.items) if node.items and is_named else node.entries.items():
-        is_new = is_a(value, float) and (old is None or old.entries.get(key) is not value)
-        if is_new and (is_named or key in names):
-            yield (*node.path, key) if node.length is None else node.path
-
-
-def _assigned_from_weights(frame: FrameType, first_line: int, now: Baseline) -> set[str]:
-    """The names that the frame has assigned or filled from the weights since it was at `first_line`."""
-    function, found = loops.function_of(frame), set[str]()
-    helpers = {each.name: each for each in function.file.functions}
-
-    def reads_weights(node: ast.AST, *, into_helpers: bool = True) -> bool:
-        value = source.value_of(node, frame)
-        is_number = type(value) in (int, float) and source.last_name(node) not in found
-        is_setting = isinstance(node, ast.Attribute) and (is_number or node.attr in _NO_VALUES)
-        if is_setting or not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
-            return False
-        if (into_helpers and source.last_name(node) in found) or _has_weights(value, now):
-            return True
-        helper = helpers.get(source.last_name(node)) if into_helpers and isinstance(node, ast.Call) else None
-        if helper is not None and reads_weights(helper, into_helpers=False):
-            return True
-        return any(reads_weights(each, into_helpers=into_helpers) for each in ast.iter_child_nodes(node))
-
-    statements = (each for each in function.nodes if isinstance(each, ast.stmt))
-    for statement in sorted(statements, key=lambda each: each.lineno):
-        if not first_line < statement.lineno < (frame.f_lineno or 0):
+    """The paths of the node's new floats that have one of the names, or are in a container that has one."""
+    is_named_container = node.category in objects.CONTAINERS and node.path[-1] in names
+    contents: Iterable[tuple[Any, Any]] = node.entries.items()
+    if is_named_container and node.items:  # A long list of numbers has no entries.
+        contents = enumerate(node.items)
+    for key, value in contents:
+        if not is_a(value, float):
             continue
-        if isinstance(statement, ast.For) and reads_weights(statement.iter):
-            found |= source.assigned_names(statement.target)
-        elif not hasattr(statement, "body") and reads_weights(statement):
-            found |= source.filled_names(statement)
-    return found
+        if old is not None and old.entries.get(key) is value:
+            continue
+        if not is_named_container and key not in names:
+            continue
+        if node.length is None:
+            yield (*node.path, key)
+        else:  # This container is saved as a whole.
+            yield node.path
 
 
-def _has_weights(value: Any, now: Baseline) -> bool:
-    node = now.by_address.get(id(value))
-    if node is not None and node.category in _CONTAINERS:
-        parts = [each for each in node.entries.values() if type(each) is ObjectNode]
+class _WeightReaders:
+    """Finds the statements of one running function that read the tracked weights, directly or not."""
+
+    def __init__(self, frame: FrameType, baseline: Baseline) -> None:
+        self._frame = frame
+        self._baseline = baseline
+        self._function = syntax.function_of(frame)
+        self._helpers = {each.name: each for each in self._function.file.functions}
+        self._derived_names: set[str] = set()
+
+    def names_assigned_since(self, first_line: int) -> set[str]:
+        """The names that were assigned or filled from the weights, between that line and the current one."""
+        statements = [node for node in self._function.nodes if isinstance(node, ast.stmt)]
+        for statement in sorted(statements, key=lambda each: each.lineno):
+            if not first_line < statement.lineno < frames.line_of(self._frame):
+                continue
+            if isinstance(statement, ast.For) and self._reads_weights(statement.iter):
+                self._derived_names |= source.assigned_names(statement.target)
+            # A statement with a body is skipped, since the statements of that body are in the list too.
+            elif not hasattr(statement, "body") and self._reads_weights(statement):
+                self._derived_names |= source.filled_names(statement)
+        return self._derived_names
+
+    def _reads_weights(self, node: ast.AST, *, in_helper: bool = False) -> bool:
+        """Whether this code reads weights or a derived value.
+
+        We look into the functions of the same file that it calls, but not into those that they call.
+        """
+        name = source.last_name(node)
+        value = source.value_of(node, self._frame)
+        if isinstance(node, ast.Attribute):
+            is_setting = type(value) in (int, float) and name not in self._derived_names
+            if is_setting or node.attr in _METADATA:  # As in `model.hidden_size` and `weight.device`.
+                return False
+        if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            return False
+        if _has_weights(value, self._baseline):
+            return True
+        if not in_helper:
+            if name in self._derived_names:
+                return True
+            is_helper_call = isinstance(node, ast.Call) and name in self._helpers
+            if is_helper_call and self._reads_weights(self._helpers[name], in_helper=True):
+                return True
+        return any(self._reads_weights(child, in_helper=in_helper) for child in ast.iter_child_nodes(node))
+
+
+def _has_weights(value: Any, baseline: Baseline) -> bool:
+    """Whether the value is a tracked tensor, or is a module or a container that has one."""
+    nodes = baseline.by_address
+    node = nodes.get(id(value))
+    if node is not None and node.category in objects.CONTAINERS:
+        parts = [entry for entry in node.entries.values() if type(entry) is ObjectNode]
     elif is_a(value, torch.nn.Module):
-        parts = [now.by_address[id(each)] for each in value.parameters() if id(each) in now.by_address]
+        parts = [nodes[id(weight)] for weight in value.parameters() if id(weight) in nodes]
+    elif node is not None:
+        parts = [node]
     else:
-        parts = [node] if node else []
-    return any(each.is_held and each.category is Category.ARRAY for each in parts)
+        return False
+    return any(part.is_tracked and part.category is Category.ARRAY for part in parts)

@@ -1,24 +1,19 @@
-"""Turns the script's changes into a `Snapshot`, which holds nothing but plain values and tensors.
+"""Turns the script's `Changes` into a `Snapshot`. The module `snapshot` describes the format.
 
-A snapshot has one record for each object of the baseline that has changed. The values in a record are atoms
-(numbers, texts, None) or tuples that begin with a `Tag`. An object that the baseline has is named by its
-path. A newer one gets a row in the snapshot's table, and is named by that row's number. So two variables that
-shared an object do so again after a resume, and an object may hold itself.
+Each changed object gets a record. When a record needs a value for an object that is newer than the baseline,
+that object gets the number of a row at once, and the row is filled later from a queue. So an object may hold
+itself, and a long chain of objects does not overflow Python's stack.
 
-A row for each item of a replay buffer would be too slow. So the items of all long containers are packed into
-one pickle, if they are plain data and none of them belongs to the baseline. A variable that holds such an
-item too gets a row that points into that pickle.
+An object that has changed and cannot be stored raises no error here. It is listed in `unsavable`, and the
+caller decides when to refuse it.
 
-The tags and the order of the fields are part of the checkpoint format.
+`_value` and its helpers run for each stored value, so they are not split into further calls.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import functools
-import gc
-import itertools
 import pickle
 import time
 import types
@@ -29,170 +24,106 @@ import torch
 
 from preempt._checkpoint import codec, tree, values
 from preempt._checkpoint.digests import is_dense
-from preempt._checkpoint.packing import Buffers, Packer, Unpackable
-from preempt._script import fingerprints, frames, loops, objects
-from preempt._script.baseline import ObjectNode, is_alike, spell
+from preempt._checkpoint.packing import Packer, Unpackable
+from preempt._checkpoint.tree import Keys
+from preempt._script import fingerprints, frames, iterators, objects
+from preempt._script.baseline import SHORT_CONTAINER, ObjectNode, is_alike, spell, variable_of
 from preempt._script.changes import Changes, ObjectChange, is_shuffled
 from preempt._script.objects import ATOMS, Category, is_a
 from preempt._script.scopes import GIVEN, Scope
+from preempt._script.snapshot import HANDLE, OTHER_DATA, SKIPPED, Record, Row, Snapshot, Tag, may_be_named
 from preempt._torch import rank_device
 from preempt.errors import CheckpointError
 
-
-class Tag:
-    # Values.
-    OLD = "old"  # The path of an object of the baseline.
-    NEW = "new"  # The number of a row.
-    INSIDE = "inside"  # The path of a tracked dict, and a key of it.
-    VALUE = "value"  # A kind of `codec`, and the parts.
-    TUPLE = "tuple"  # The class and the items.
-    CODE = "code"  # The module and the name of a class or a function.
-    CLOCK = "clock"  # A reading of a clock.
-    SKIPPED = "skipped"  # Something that is not worth saving here.
-    HANDLE = "handle"  # Something that only the script can make.
-    PACKED = "packed"  # In place of a list of values, or of a row: a number among the packed ones.
-    # Rows.
-    OBJECT = "object"
-    CONTAINER = "container"
-    TENSOR = "tensor"
-    NUMPY = "numpy"
-    VIEW = "view"
-    GENERATOR = "generator"
-    PICKLE = "pickle"
-    METHOD = "method"
-    # Records, beside `GENERATOR` and `SKIPPED`.
-    ENTRIES = "entries"
-    ITEMS = "items"
-    ORDER = "order"
-    ARRAY = "array"
-    STATE = "state"
-
-
-SKIPPED, HANDLE = (Tag.SKIPPED,), (Tag.HANDLE,)
-OTHER_DATA = (Tag.HANDLE, "data")
-"""The loops have made a loader or a dataset, and have put it in the place of a different one."""
-_INLINE_BYTES = 1024  # A smaller array is stored among the plain values. A tensor's own record would be slow.
-_LARGE_BYTES = 1 << 20
+_INLINE_BYTES = 1024
+"""An array up to this size is stored among the plain values. A tensor of its own would be slower to write."""
+_SCALAR_BYTES = 8
+_ACTIVATION_BYTES = 1 << 20
 _MOST_QUICK_ROWS = 2048
+_MOST_QUICK_ITEMS = 1024
 _TRIED_ITEMS = 8
-_BEGAN = {"wall": time.time(), "monotonic": time.monotonic()}
-
-
-@dataclasses.dataclass
-class Snapshot:
-    records: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
-    rows: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
-    tensors: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
-    """They share their memory with the script. A quick snapshot has none."""
-    packed: Buffers | None = None
-    """Two pickles: the lists of items, and the objects in those that have rows."""
-    packed_tensors: Any = None
-    """The value of the tuple of tensors that these pickles refer to."""
-
-    def replaced_data(self) -> list[tuple[Any, ...]]:
-        """The paths of the entries that are `OTHER_DATA`."""
-        holders = (record for record in self.records if record[1] == Tag.ENTRIES)
-        return [(*each[0], key) for each in holders for key, value in each[2].items() if value == OTHER_DATA]
+_WALL_AT_START = time.time()
+_MONOTONIC_AT_START = time.monotonic()
 
 
 class Encoding:
-    """Making one does the work. If it `may_pack`, it can raise `Unpackable`."""
+    """A snapshot of some changes, and what we have learnt while making it. Creating it does the work.
+
+    With `may_pack`, the items of long containers are packed. That can raise `Unpackable`, and the caller must
+    then begin again without it.
+    """
 
     def __init__(self, changes: Changes, *, may_pack: bool = False) -> None:
         self.snapshot = Snapshot()
         self.names: dict[str, str] = {}
-        """What the snapshot holds, for people: the variables, each with the name of its class."""
+        """For the log: the variables that the snapshot holds, each with the name of its class."""
         self.keys: set[Any] = set()
-        """The functions, variables and attributes on the paths of what it holds, but for temporaries."""
+        """For `renames`: all names on the paths of what the snapshot holds, except for temporaries."""
         self.unsavable: dict[str, str] = {}
-        """For each variable or attribute that has changed and cannot be stored: why, and the fix."""
+        """For each variable or attribute that has changed and cannot be stored: the reason and the fix."""
         self.weights: dict[str, torch.Tensor] = {}
-        self._changes, self._baseline, self._quick = changes, changes.baseline, changes.quick
-        self._numbers: dict[int, int] = {}
-        self._waiting: deque[tuple[int, Any, Category, tuple[Any, ...]]] = deque()
-        self._alive: list[Any] = []  # So that no other object gets the id of one that has a row.
-        self._path: tuple[Any, ...] = ()
+        """The trainable tensors that the snapshot holds, by name."""
+
+        self._changes = changes
+        self._baseline = changes.baseline
+        self._quick = changes.quick
         self._may_pack = may_pack
+        self._path: Keys = ()
+        """The path of what we are encoding now, for messages."""
+        self._records: dict[ObjectNode, tuple[ObjectChange, Record]] = {}
+        """The finished records, each with the change that it was made from."""
+        self._row_numbers: dict[int, int] = {}
+        """By the id of the object."""
+        self._kept_alive: list[Any] = []
+        """The objects that have rows. If one were freed, another object could get its id."""
+        self._unfilled_rows: deque[tuple[int, Any, Category, Keys]] = deque()
         self._to_pack: list[list[Any]] = []
-        self._done: dict[ObjectNode, tuple[ObjectChange, tuple[Any, ...]]] = {}
+
         self._add_records()
         if self._to_pack:
             self._pack()
-        self.snapshot.records = [record for _, record in self._done.values()]
+        self.snapshot.records = [record for _, record in self._records.values()]
         for node, iterator in changes.iterators:
             self._check_iterator(node.path, iterator)
 
-    def _add_records(self) -> None:
-        changed, done = self._changes.changed, self._done
-        # An object that the script has moved is compared only when we meet it here.
-        while left := [pair for pair in changed.items() if done.get(pair[0], [0])[0] is not pair[1]]:
-            for node, change in left:
-                self._path = node.path
-                done[node] = change, (node.path, *self._record(node, change))
-                self._fill_rows()
-
-    # Long containers.
-
-    def _packer(self) -> Packer:
-        rules = self._baseline.rules
-        return Packer(refused_fields=rules.ignored.names | rules.pickled.names)
-
-    def _looks_packable(self, items: list[Any]) -> bool:
-        """One item that cannot be packed sends all containers the slow way, so we try a few first."""
-        if not self._may_pack or len(items) <= tree.LONG:
-            return False
-        packer = self._packer()
-        try:
-            packer.buffers(items[:: len(items) // _TRIED_ITEMS])
-            self._objects_with_rows(packer)
-        except Unpackable:
-            return False
-        return True
-
-    def _pack(self) -> None:
-        self._may_pack = False
-        packer = self._packer()
-        packer.buffers(self._to_pack)
-        self.snapshot.packed_tensors = self._value(tuple(packer.tensors))
-        self._fill_rows()
-        self._add_records()
-        with_rows = self._objects_with_rows(packer)
-        for number, obj in enumerate(with_rows):
-            self.snapshot.rows[self._numbers[id(obj)]] = Tag.PACKED, number
-        self.snapshot.packed = packer.buffers(with_rows)
-
-    def _objects_with_rows(self, packer: Packer) -> list[Any]:
-        """Among those that the packer has met. Raises `Unpackable` if one must not come back as a copy."""
-        met = packer.memo.copy()
-
-        def among(by_id: dict[int, Any]) -> list[Any]:
-            found = (obj for _, obj in sorted(met[each] for each in met.keys() & by_id.keys()))
-            return [obj for obj in found if not is_a(obj, (torch.Tensor, type))]  # Those are not copied.
-
-        is_held = bool(among(self._changes.inside_held))
-        if is_held or any(map(self._changes.node_of, among(self._baseline.by_address))):
-            raise Unpackable
-        return among(self._numbers)
-
     # Records.
 
+    def _add_records(self) -> None:
+        """Make a record for each change that has none yet.
+
+        An object that the script has moved is compared only when we meet it here. That can add changes or
+        replace them, so we repeat until none is left.
+        """
+        records = self._records
+        while True:
+            left = [
+                (node, change)
+                for node, change in self._changes.changed.items()
+                if node not in records or records[node][0] is not change
+            ]
+            if not left:
+                return
+            for node, change in left:
+                self._path = node.path
+                records[node] = change, (node.path, *self._record(node, change))
+                self._fill_rows()
+
     def _record(self, node: ObjectNode, change: ObjectChange) -> tuple[Any, ...]:
+        """The tag and the fields of the record for this change."""
         obj = change.obj
         if change.entries is not None:
             entries = self._entries(node, obj, change.entries)
-            return (
-                Tag.ENTRIES,
-                entries,
-                change.removed,
-                list(obj) if node.category is Category.MAPPING else None,
-            )
-        self._name(node.path)
+            order_of_keys = list(obj) if node.category is Category.MAPPING else None
+            return Tag.ENTRIES, entries, change.removed, order_of_keys
+
+        self._note_name(node.path)
         if node.category is Category.ARRAY:
             trainable = bool(getattr(obj, "requires_grad", False))
-            if trainable and change.has_new_data:
+            if not change.has_new_data:
+                return Tag.ARRAY, None, trainable
+            if trainable:
                 self.weights[spell(node.path)] = obj
-            data = self._array(codec.local_part(obj)) if change.has_new_data else None
-            return Tag.ARRAY, data, trainable
+            return Tag.ARRAY, self._array(codec.local_part(obj)), trainable
         if node.category is Category.GENERATOR:
             return Tag.GENERATOR, self._value(fingerprints.generator_state(obj))
         if node.category is Category.STATEFUL:
@@ -200,85 +131,124 @@ class Encoding:
         if node.category is Category.OPAQUE:
             self._refuse_opaque(node.path, obj)
             return SKIPPED
-        if self._is_too_large(node.path[-1], obj) or node.category is Category.TUPLE:
+        if node.category is Category.TUPLE or self._is_too_large_for_a_mark(node.path[-1], obj):
             return SKIPPED
-        order = _new_order(node, obj) if change.has_same_items else None
-        return (Tag.ITEMS, self._values(objects.items(obj))) if order is None else (Tag.ORDER, order)
+
+        if change.has_same_items:
+            order = _new_order(node, obj)
+            if order is not None:
+                return Tag.ORDER, order
+        return Tag.ITEMS, self._values(objects.items(obj))
 
     def _entries(self, node: ObjectNode, holder: Any, changed: dict[Any, Any]) -> dict[Any, Any]:
-        temporaries = holder.temporaries() if type(holder) is Scope else set()
-        unlisted = {*temporaries, "training", *(holder.all_loop_variables() if type(holder) is Scope else ())}
-        encoded = {}
+        """The values for the changed entries of a scope, an object or a dict."""
+        is_scope = type(holder) is Scope
+        temporaries = set()
+        not_worth_logging = {"training"}  # `model.eval()` and `model.train()` change this attribute.
+        if is_scope:
+            temporaries = holder.temporaries()
+            not_worth_logging |= temporaries | holder.all_loop_variables()
+
+        encoded: dict[Any, Any] = {}
         for key, value in changed.items():
             self._path = (*node.path, key)
-            if key in temporaries and not self._is_trifle(value):
+            if key in temporaries and not self._is_cheap_to_keep(value):
                 continue
-            if (
-                type(holder) is Scope
-                and objects.category_of(value) is Category.OPAQUE
-                and key in holder.remade()
-            ):
+            if is_scope:
+                if objects.category_of(value) is Category.OPAQUE and key in holder.remade():
+                    continue  # We cannot store it, but the loop makes it again, so we need not refuse.
+            elif key not in node.entries and _is_activation(value):
+                encoded[key] = SKIPPED
                 continue
-            is_activation = key not in node.entries and type(holder) is not Scope and _is_activation(value)
-            encoded[key] = SKIPPED if is_activation else self._entry(key, value, holder)
-            if encoded[key] is HANDLE and self._replaces_data(node.entries.get(key), key, value):
-                encoded[key] = OTHER_DATA
-            is_saved = type(encoded[key]) is not tuple or encoded[key][0] in (Tag.NEW, Tag.VALUE, Tag.TUPLE)
-            if is_saved and key not in unlisted:
-                self._name(self._path, value)
-        if type(holder) is not Scope and any(map(objects.is_resource, changed.values())):
-            # A flag such as `self.is_open` must not come back without its file.
-            return {key: SKIPPED if value is True else value for key, value in encoded.items()}
+
+            entry = self._entry(key, value, holder)
+            if entry is HANDLE and self._replaces_data(node.entries.get(key), key, value):
+                entry = OTHER_DATA
+            encoded[key] = entry
+            is_stored = type(entry) is not tuple or entry[0] in (Tag.NEW, Tag.VALUE, Tag.TUPLE)
+            if is_stored and key not in not_worth_logging:
+                self._note_name(self._path, value)
+
+        if not is_scope and any(map(objects.is_resource, changed.values())):
+            # The object has opened a file. A flag such as `self.is_open` must not come back without it.
+            return {key: SKIPPED if entry is True else entry for key, entry in encoded.items()}
         return encoded
 
     def _replaces_data(self, old: Any, key: Any, value: Any) -> bool:
+        """Whether `value` is a loader or a dataset that differs from the `old` entry of the baseline."""
+        if self._quick or type(old) is not ObjectNode:
+            return False
         rules = self._baseline.rules
         is_data = is_a(value, objects.DATA) or rules.is_loader(value)
-        if self._quick or not is_data or rules.ignored.has(key, value):
+        if not is_data or rules.ignored.has(key, value):
             return False
-        return type(old) is ObjectNode and not is_alike(old, value)
+        return not is_alike(old, value)
 
-    def _is_trifle(self, value: Any) -> bool:
-        """A temporary that costs nothing to keep, in case something that we cannot see reads it."""
-        kind = objects.category_of(value)
-        is_tiny = kind is Category.ARRAY and fingerprints.size_of(value) <= 8 and not codec.is_dtensor(value)
-        return not self._quick and (kind is Category.VALUE or is_tiny)
+    def _is_cheap_to_keep(self, temporary: Any) -> bool:
+        """Whether to save a temporary all the same, in case code that we cannot see reads it."""
+        if self._quick:
+            return False
+        category = objects.category_of(temporary)
+        if category is Category.ARRAY:
+            return fingerprints.size_of(temporary) <= _SCALAR_BYTES and not codec.is_dtensor(temporary)
+        return category is Category.VALUE
 
-    def _name(self, path: tuple[Any, ...], value: Any = None) -> None:
-        self.keys.update(path[1:], [str(path[0]).rpartition(":")[2]])
-        variable = self._baseline.node_at(path[:2])
-        if path[0] == GIVEN and variable and not issubclass(variable.cls, torch.nn.Module):
-            return  # The user has listed it. In a model, a counter or a buffer is news all the same.
-        depth = 3 if path[1] == "self" and path[2:] else 2
-        if depth == 3:
-            variable = self._baseline.node_at(path[:3])
-        cls = type(value) if len(path) == depth and value is not None else variable and variable.cls
-        is_telling = cls is not None and cls.__module__ != "builtins"
-        self.names.setdefault(spell(path[:depth]), cls.__name__ if cls and is_telling else "")
+    def _note_name(self, path: Keys, value: Any = None) -> None:
+        """Add the variable at the beginning of this path to `names` and `keys`. `value` is at its end."""
+        function_name = str(path[0]).rpartition(":")[2]
+        self.keys.update(path[1:], [function_name])
+        if path[0] == GIVEN:
+            # The user has listed this object. But a model's counter or buffer may still be news to them.
+            given = self._baseline.node_at(path[:2])
+            if given is not None and not issubclass(given.cls, torch.nn.Module):
+                return
+
+        variable = variable_of(path)
+        cls: type | None
+        if len(path) == len(variable) and value is not None:
+            cls = type(value)
+        else:
+            node = self._baseline.node_at(variable)
+            cls = node.cls if node else None
+        if cls is None or cls.__module__ == "builtins":  # "best_loss (float)" would tell nothing.
+            self.names.setdefault(spell(variable), "")
+        else:
+            self.names.setdefault(spell(variable), cls.__name__)
 
     # Values.
 
     def _entry(self, key: Any, value: Any, holder: Any) -> Any:
-        """A value that has a name."""
+        """The value for a variable, an attribute or an item. Unlike `_value`, this also goes by its name."""
         rules = self._baseline.rules
         if rules.ignored.has(key, value):
             return HANDLE
         if rules.pickled.has(key, value) and objects.category_of(value) is not Category.VALUE:
-            return SKIPPED if self._quick else self._new(value, Category.OPAQUE)
+            if self._quick:
+                return SKIPPED
+            return self._new_row(value, Category.OPAQUE)
         if self._is_clock(key, value, holder):
             return Tag.CLOCK, self._value(value)
         return self._value(value, key)
 
     def _is_clock(self, key: Any, value: Any, holder: Any) -> bool:
+        """Whether the value is a reading of a clock.
+
+        A reading of `time.time()` shows in the number itself. For any other clock, the number must be large
+        enough, and the source must assign a clock to this name.
+        """
         cls = type(value)
-        if cls is float and _BEGAN["wall"] <= value <= time.time() and not value.is_integer():
-            return True
-        is_possible = cls is datetime.datetime or (cls is float and value >= _BEGAN["monotonic"])
-        if not (is_possible or (cls is int and value >= 1e9 * _BEGAN["monotonic"])):
-            return False
-        return any(key in file.clocks for file in self._baseline.sources(holder))
+        if cls is float:
+            if _WALL_AT_START <= value <= time.time() and not value.is_integer():
+                return True
+            is_possible = value >= _MONOTONIC_AT_START
+        elif cls is int:
+            is_possible = value >= 1e9 * _MONOTONIC_AT_START  # It may count nanoseconds.
+        else:
+            is_possible = cls is datetime.datetime
+        return is_possible and any(key in file.clocks for file in self._baseline.sources(holder))
 
     def _values(self, items: list[Any]) -> Any:
+        """A list with the value for each item, or a `PACKED` tuple in place of that list."""
         if objects.all_atoms(items):
             return items[:]
         if self._looks_packable(items):
@@ -287,179 +257,300 @@ class Encoding:
         return [self._value(item) for item in items]
 
     def _value(self, obj: Any, key: Any = None) -> Any:
+        """The value that stands for any object. `key` is its name, if it has one."""
         if type(obj) in ATOMS:
             return obj
-        if id(obj) in self._numbers:
-            return Tag.NEW, self._numbers[id(obj)]
-        kind = objects.category_of(obj)
-        if kind is Category.VALUE and type(obj) is not tuple:
-            return self._constant(obj)
-        if id(obj) in self._changes.inside_held:
-            holder, place = self._changes.inside_held[id(obj)]
+        if id(obj) in self._row_numbers:
+            return Tag.NEW, self._row_numbers[id(obj)]
+        category = objects.category_of(obj)
+        if category is Category.VALUE and type(obj) is not tuple:
+            return self._immutable(obj)
+
+        # A resumed script has these objects already, so we only say where to find them.
+        if id(obj) in self._changes.inside_tracked:
+            holder, place = self._changes.inside_tracked[id(obj)]
             return Tag.INSIDE, holder.path, place
-        # A wrapper has the name of the function inside it.
-        if may_be_named(obj) and (is_a(obj, type) or objects.by_name(_code(obj)[1:]) is obj):
-            return _code(obj)
+        if may_be_named(obj):
+            name = _name_of_code(obj)
+            # A wrapper may have the name of the function inside it, so we check what the name leads to.
+            if is_a(obj, type) or objects.by_name(name) is obj:
+                return Tag.CODE, *name
         node = self._changes.node_of(obj)
         if node is not None:
             return Tag.OLD, node.path
-        if kind in (Category.TUPLE, Category.VALUE):
+
+        # The object is newer than the baseline.
+        if category in (Category.TUPLE, Category.VALUE):
             return Tag.TUPLE, objects.class_name(type(obj)), self._values(list(obj))
-        if kind is Category.ITERATOR:
-            self._check_iterator(self._path if key is None else (*self._path[:-1], key), obj)
-        elif kind is Category.OPAQUE and fingerprints.of_opaque(obj) is not None:
+        if category is Category.ITERATOR:
+            path = self._path
+            if key is not None:
+                path = (*path[:-1], key)
+            self._check_iterator(path, obj)
+        elif category is Category.OPAQUE and fingerprints.of_opaque(obj) is not None:
             self._refuse_opaque(self._path, obj, is_new=True)
-        is_code = is_a(obj, objects.CODE) and not is_a(obj, (types.MethodType, functools.partial))
-        if (
-            kind in (Category.HANDLE, Category.ITERATOR, Category.OPAQUE)
-            or is_code
-            or is_a(obj, objects.DATA)
-        ):
+        if category in objects.UNREADABLE:
             return HANDLE
-        if self._baseline.rules.is_loader(obj):
+        # We can build a method or a `partial` again, but no other code, and no loader or dataset.
+        if is_a(obj, objects.CODE) and not is_a(obj, (types.MethodType, functools.partial)):
             return HANDLE
-        return SKIPPED if self._is_too_large(key, obj) else self._new(obj, kind)
+        if is_a(obj, objects.DATA) or self._baseline.rules.is_loader(obj):
+            return HANDLE
+        if self._is_too_large_for_a_mark(key, obj):
+            return SKIPPED
+        return self._new_row(obj, category)
 
-    def _constant(self, obj: Any) -> Any:
+    def _immutable(self, obj: Any) -> Any:
+        """The value for a path, a date, an enum member or the like."""
         try:
-            parts = values.split(obj)
-        except CheckpointError:  # An enum that is defined inside a function.
+            kind_and_parts = values.split(obj)
+        except CheckpointError:  # It is a member of an enum that is defined inside a function.
             return Tag.VALUE, "member", self._value((type(obj), obj.name))
-        return HANDLE if parts is None else (Tag.VALUE, parts[0], self._value(parts[1]))
+        if kind_and_parts is None:
+            return HANDLE
+        kind, parts = kind_and_parts
+        return Tag.VALUE, kind, self._value(parts)
 
-    def _is_too_large(self, key: Any, obj: Any) -> bool:
+    def _is_too_large_for_a_mark(self, key: Any, obj: Any) -> bool:
+        """Whether to skip the object, because this is a quick encoding. A checkpoint skips nothing."""
         if not self._quick or is_shuffled(key, self._baseline):
             return False
         if is_a(obj, (torch.nn.Module, torch.optim.Optimizer)) or len(self.snapshot.rows) > _MOST_QUICK_ROWS:
             return True
-        kind = objects.category_of(obj)
-        if kind is Category.ARRAY:
+        category = objects.category_of(obj)
+        if category is Category.ARRAY:
             return fingerprints.size_of(obj) > fingerprints.SMALL_BYTES
-        if kind not in (Category.SEQUENCE, Category.MAPPING):
-            return kind is Category.STATEFUL
-        is_long = len(obj) > _MOST_QUICK_ROWS // 2
-        return is_long or (len(obj) > 64 and not objects.all_atoms(objects.items(obj)))
+        if category not in (Category.SEQUENCE, Category.MAPPING):
+            return category is Category.STATEFUL
+        if len(obj) > _MOST_QUICK_ITEMS:
+            return True
+        return len(obj) > SHORT_CONTAINER and not objects.all_atoms(objects.items(obj))
 
     # Rows.
 
-    def _new(self, obj: Any, kind: Category) -> tuple[str, int]:
-        number = self._numbers[id(obj)] = len(self.snapshot.rows)
+    def _new_row(self, obj: Any, category: Category) -> tuple[str, int]:
+        """Reserve a row for the object, and return the value that names it. `_fill_rows` fills it."""
+        number = len(self.snapshot.rows)
         self.snapshot.rows.append(())
-        self._alive.append(obj)
-        self._waiting.append((number, obj, kind, self._path))
+        self._row_numbers[id(obj)] = number
+        self._kept_alive.append(obj)
+        self._unfilled_rows.append((number, obj, category, self._path))
         return Tag.NEW, number
 
     def _fill_rows(self) -> None:
-        while self._waiting:
-            number, obj, kind, self._path = self._waiting.popleft()
-            self.snapshot.rows[number] = self._row(obj, kind)
+        """Fill all reserved rows. Filling one may reserve more."""
+        while self._unfilled_rows:
+            number, obj, category, self._path = self._unfilled_rows.popleft()
+            self.snapshot.rows[number] = self._row(obj, category)
 
-    def _row(self, obj: Any, kind: Category) -> tuple[Any, ...]:
-        if kind is Category.ARRAY:
+    def _row(self, obj: Any, category: Category) -> Row:
+        """The row that describes an object which is newer than the baseline."""
+        if category is Category.ARRAY:
             return self._view(obj) or self._array(obj)
-        if kind is Category.OPAQUE:
+        if category is Category.OPAQUE:  # Only an object that is marked with `preempt.pickled` comes here.
             return Tag.PICKLE, pickle.dumps(obj)
-        if kind is Category.GENERATOR:
-            generator_kind, parts = values.split(obj) or ("", None)
+        if category is Category.GENERATOR:
+            kind, parts = values.split(obj) or ("", None)
             state = self._value(fingerprints.generator_state(obj))
-            return Tag.GENERATOR, generator_kind, self._value(parts), state
-        if kind is Category.STATEFUL:
+            return Tag.GENERATOR, kind, self._value(parts), state
+        if category is Category.STATEFUL:
             return Tag.STATE, objects.class_name(type(obj)), self._value(obj.state_dict())
         if is_a(obj, types.MethodType):
             return Tag.METHOD, self._value(obj.__self__), obj.__name__
         if is_a(obj, functools.partial):
             return Tag.METHOD, self._value((obj.func, obj.args, obj.keywords)), None
-        path, attributes = self._path, {}
+
+        path = self._path
+        attributes = {}
         for name, value in objects.attributes(obj).items():
             self._path = (*path, name)
             attributes[name] = self._entry(name, value, obj)
         self._path = path
-        if kind is Category.OBJECT:
+        if category is Category.OBJECT:
             return Tag.OBJECT, objects.class_name(type(obj)), attributes
-        setting = obj.default_factory if is_a(obj, defaultdict) else None
-        setting = obj.maxlen if is_a(obj, deque) else setting
+
+        setting = None
+        if is_a(obj, defaultdict):
+            setting = obj.default_factory
+        elif is_a(obj, deque):
+            setting = obj.maxlen
         items = self._values(objects.items(obj))
         return Tag.CONTAINER, objects.class_name(type(obj)), attributes, items, self._value(setting)
 
-    def _view(self, array: Any) -> tuple[Any, ...] | None:
-        """For a slice of the dataset, or for what `model.state_dict()` gives."""
-        if not is_a(array, torch.Tensor) or not is_dense(array) or array.grad_fn is not None:
+    # Arrays.
+
+    def _view(self, array: Any) -> Row | None:
+        """The row for a view of a tensor of the baseline, or None if the array is no such view.
+
+        Examples are a slice of the dataset, and the tensors that `model.state_dict()` gives.
+        """
+        if not is_a(array, torch.Tensor) or not is_dense(array):
+            return None
+        # A view comes back as a plain, detached tensor.
+        if array.grad_fn is not None or is_a(array, torch.nn.Parameter):
             return None
         storage = fingerprints.storage_of(array)
-        node = self._baseline.by_storage.get(storage) if storage else None
-        base = node.reference() if node and node.reference else None
-        if base is None or not is_dense(base) or base.dtype != array.dtype:
+        if storage is None:
             return None
-        if fingerprints.storage_of(base) != storage or is_a(array, torch.nn.Parameter):
+        node = self._baseline.by_storage.get(storage)
+        if node is None or node.reference is None:
+            return None
+        base = node.reference()
+        if base is None or not is_dense(base):
+            return None
+        # The base may have got another dtype, or other memory, since the baseline.
+        if base.dtype != array.dtype or fingerprints.storage_of(base) != storage:
             return None
         known = self._changes.node_of(base)
-        place = tuple(array.shape), tuple(array.stride()), int(array.storage_offset())
-        return (Tag.VIEW, known.path, *place) if known else None
+        if known is None:
+            return None
+        return Tag.VIEW, known.path, tuple(array.shape), tuple(array.stride()), int(array.storage_offset())
 
-    def _array(self, array: Any) -> tuple[Any, ...]:
+    def _array(self, array: Any) -> Row:
+        """The row with the data of a tensor or a NumPy array."""
+        # A mark must be a copy, so all its data is stored among the plain values.
         is_inline = self._quick or fingerprints.size_of(array) <= _INLINE_BYTES
         if not is_a(array, torch.Tensor):
-            if is_inline and array.dtype.kind in "biufc":
+            if is_inline and array.dtype.kind in "biufc":  # These are the kinds of plain numbers.
                 return Tag.NUMPY, array.dtype.str, array.shape, array.tobytes()
-            dtype, shape, items = values.split_array(array)
-            is_raw = is_a(items, torch.Tensor)
-            if is_raw and self._quick:
-                return SKIPPED
-            stored = self._add_tensor(items) if is_raw else self._value(items)
-            return Tag.NUMPY, None, None, (self._value(dtype), shape, stored)
+            return self._large_or_odd_numpy_array(array)
         if not fingerprints.has_data(array):
             return SKIPPED
+
         local = codec.local_part(array).detach()
         data: Any
         if is_inline and is_dense(local):
             flat = torch.empty(local.numel(), dtype=local.dtype, device="cpu").copy_(local.reshape(-1))
-            data = (
-                values.dtype_name(local.dtype),
-                tuple(local.shape),
-                flat.view(torch.uint8).numpy().tobytes(),
-            )
+            raw = flat.view(torch.uint8).numpy().tobytes()
+            data = values.dtype_name(local.dtype), tuple(local.shape), raw
         elif self._quick:
             return SKIPPED
         else:
+            # torch saves a tensor's whole storage, so a small slice of a large tensor is copied first.
             is_slice = is_dense(local) and local.untyped_storage().nbytes() > 2 * local.nbytes
             data = self._add_tensor(local.clone() if is_slice else local)
         device = local.device.type, rank_device.distance(local.device)
-        flags = array.requires_grad and array.is_leaf, is_a(array, torch.nn.Parameter)
-        return Tag.TENSOR, data, device, flags, self._sharded_like(array)
+        trainable = array.requires_grad and array.is_leaf
+        is_parameter = is_a(array, torch.nn.Parameter)
+        return Tag.TENSOR, data, device, (trainable, is_parameter), self._sharded_like(array)
+
+    def _large_or_odd_numpy_array(self, array: Any) -> Row:
+        """The row for an array that is too large to be inline, or that holds texts, records or objects."""
+        dtype, shape, items = values.split_array(array)
+        if not is_a(items, torch.Tensor):
+            data = self._value(items)
+        elif self._quick:
+            return SKIPPED
+        else:
+            data = self._add_tensor(items)
+        return Tag.NUMPY, None, None, (self._value(dtype), shape, data)
 
     def _add_tensor(self, tensor: torch.Tensor) -> int:
+        """Add a tensor to the snapshot without copying it, and return its number."""
         number = len(self.snapshot.tensors)
         self.snapshot.tensors[number] = tensor
         return number
 
     @functools.cached_property
-    def _layouts(self) -> dict[Any, tuple[Any, ...]]:
-        known = ((node.reference(), node.path) for node in self._baseline.by_storage.values())
-        return {_layout(tensor): path for tensor, path in known if codec.is_dtensor(tensor)}
+    def _paths_by_layout(self) -> dict[Any, Keys]:
+        """For each way in which the baseline's DTensors are sharded: the path of one of them."""
+        found = {}
+        for node in self._baseline.by_storage.values():
+            tensor = node.reference()
+            if codec.is_dtensor(tensor):
+                found[_layout(tensor)] = node.path
+        return found
 
-    def _sharded_like(self, tensor: Any) -> Any:
-        """For a DTensor: the path of one in the baseline that is laid out in the same way."""
+    def _sharded_like(self, tensor: Any) -> Keys | None:
+        """For a DTensor: the path of one in the baseline that is sharded in the same way.
+
+        A checkpoint cannot hold a device mesh, so a resume takes the mesh from that other tensor.
+        """
         if not codec.is_dtensor(tensor):
             return None
-        if _layout(tensor) not in self._layouts:
+        path = self._paths_by_layout.get(_layout(tensor))
+        if path is None:
             fix = "Keep it in a dict that you give to guard.resume()"
             self.unsavable[spell(self._path)] = f"is a DTensor that no weight is sharded like. {fix}"
-        return self._layouts.get(_layout(tensor))
+        return path
+
+    # Packing the items of long containers.
+
+    def _new_packer(self) -> Packer:
+        """A packer that refuses objects with an ignored or pickled attribute, since those need rows."""
+        rules = self._baseline.rules
+        return Packer(refused_fields=rules.ignored.names | rules.pickled.names)
+
+    def _looks_packable(self, items: list[Any]) -> bool:
+        """Whether to pack these items. We try a few of them first.
+
+        If `_pack` later meets one item that cannot be packed, all containers have to go the slow way.
+        """
+        if not self._may_pack or len(items) <= tree.LONG:
+            return False
+        packer = self._new_packer()
+        try:
+            packer.buffers(items[:: len(items) // _TRIED_ITEMS])
+            self._packed_objects_with_rows(packer)
+        except Unpackable:
+            return False
+        return True
+
+    def _pack(self) -> None:
+        """Pickle all the lists that `_values` has put aside."""
+        self._may_pack = False
+        packer = self._new_packer()
+        packer.buffers(self._to_pack)
+        # The pickle only refers to its tensors. They are stored like any others, which may add records.
+        self.snapshot.packed_tensors = self._value(tuple(packer.tensors))
+        self._fill_rows()
+        self._add_records()
+        # An object that is in the pickle and also has a row must come back as one object. So its row is
+        # replaced by a pointer into a second pickle, which shares its objects with the first.
+        with_rows = self._packed_objects_with_rows(packer)
+        for number, obj in enumerate(with_rows):
+            self.snapshot.rows[self._row_numbers[id(obj)]] = Tag.PACKED, number
+        self.snapshot.packed = packer.buffers(with_rows)
+
+    def _packed_objects_with_rows(self, packer: Packer) -> list[Any]:
+        """The objects that the packer has pickled, and that also have rows.
+
+        Raises:
+            Unpackable: If it has pickled an object that a resumed script has already. That object would come
+                back as a copy.
+        """
+        memo = packer.memo.copy()  # By id: the object's number in the pickle, and the object.
+
+        def pickled_among(by_id: dict[int, Any]) -> list[Any]:
+            in_order = sorted(memo[address] for address in memo.keys() & by_id.keys())
+            # The pickle only refers to tensors and classes, and does not copy them.
+            return [obj for _, obj in in_order if not is_a(obj, (torch.Tensor, type))]
+
+        if pickled_among(self._changes.inside_tracked):
+            raise Unpackable
+        if any(map(self._changes.node_of, pickled_among(self._baseline.by_address))):
+            raise Unpackable
+        return pickled_among(self._row_numbers)
 
     # What cannot be stored.
 
-    def _refuse_opaque(self, path: tuple[Any, ...], obj: Any, *, is_new: bool = False) -> None:
+    def _refuse_opaque(self, path: Keys, obj: Any, *, is_new: bool = False) -> None:
+        """List an object that has changed, and that we cannot look into, as unsavable."""
         name = spell(path)
+        keyword = [key for key in path if isinstance(key, str)][-1]
         argument = "None" if is_new else name  # A new one may not exist yet where `resume()` is called.
         self.unsavable[name] = (
             f"is a {type(obj).__name__}, which the loops change and a checkpoint cannot hold. If pickle can "
-            f"store it, pass {_keyword(path)}=preempt.pickled({argument}) to guard.resume(). Otherwise "
+            f"store it, pass {keyword}=preempt.pickled({argument}) to guard.resume(). Otherwise "
             "give it state_dict() and load_state_dict()"
         )
 
-    def _check_iterator(self, path: tuple[Any, ...], iterator: Any) -> None:
+    def _check_iterator(self, path: Keys, iterator: Any) -> None:
+        """List the iterator as unsavable if the script calls `next()` on it, and a stop would rewind it."""
+        if self._quick:
+            return
         is_advanced = any(path[-1] in file.advanced for file in self._baseline.sources())
-        if not self._quick and is_advanced and _has_own_position(iterator):
+        if is_advanced and iterators.has_own_position(iterator):
             self.unsavable[spell(path)] = (
                 "is an iterator, which would begin at its first item again after a stop. If it counts, use "
                 f"a plain number. If it gives batches, write `{spell(path)} = iter(guard.batches(loader, "
@@ -467,70 +558,36 @@ class Encoding:
             )
 
 
-def _keyword(path: tuple[Any, ...]) -> str:
-    return next(key for key in reversed(path) if isinstance(key, str))
+def _layout(dtensor: Any) -> Any:
+    return tuple(dtensor.shape), tuple(dtensor.placements), dtensor.device_mesh
 
 
-def _layout(tensor: Any) -> Any:
-    return tuple(tensor.shape), tuple(tensor.placements), tensor.device_mesh
-
-
-def _code(obj: Any) -> tuple[str, ...]:
+def _name_of_code(obj: Any) -> tuple[str, str]:
+    """The module and the name under which a class or a function can be found again."""
     name = obj.__name__ if is_a(obj, types.BuiltinFunctionType) else obj.__qualname__
-    return Tag.CODE, frames.module_name({"__name__": obj.__module__}), name
-
-
-def may_be_named(obj: Any) -> bool:
-    """Whether a checkpoint may refer to this class or function. One that could name any could run code."""
-    if not is_a(obj, (type, types.FunctionType, types.BuiltinFunctionType)):
-        return False
-    if not is_a(obj, type) and "<" in obj.__qualname__:  # A lambda, or one that is made inside another.
-        return False
-    module = str(obj.__module__)
-    if is_a(obj, types.BuiltinFunctionType):
-        return module in ("torch", "torch._C._nn")
-    is_container = obj in (int, float, list, dict, set, deque)
-    is_layer = module.startswith(("torch.nn.", "torch.optim."))
-    return is_container or is_layer or frames.is_users(objects.namespace_of(obj))
+    return frames.module_name({"__name__": obj.__module__}), name
 
 
 def _is_activation(value: Any) -> bool:
+    """Whether it is a large result of a forward pass, such as the attention map that a layer keeps."""
     is_result = is_a(value, torch.Tensor) and value.grad_fn is not None
-    return is_result and fingerprints.size_of(value) > _LARGE_BYTES
+    return is_result and fingerprints.size_of(value) > _ACTIVATION_BYTES
 
 
 def _new_order(node: ObjectNode, container: Any) -> list[int] | None:
-    """For a wide list of samples that has only been shuffled: where each item was in the baseline."""
+    """For a long list of samples that has only been shuffled: the index that each item had in the baseline.
+
+    Saving that order is much cheaper than saving the samples. Returns None for any other container.
+    """
     items = node.items
-    is_comparable = items is not None and type(container) is list and len(container) == len(items)
-    if items is None or not is_comparable or node.stride > 1 or type(items[0]) in (int, float, bool):
+    if items is None or node.stride > 1:
         return None
-    places = {id(item): index for index, item in enumerate(items)}
-    order = list(map(places.get, map(id, container)))
-    return None if None in order else order  # type: ignore[return-value]
-
-
-def _has_own_position(iterator: Any) -> bool:
-    """False if `guard.batches` feeds it, and for a generator that makes each item from nothing."""
-    found, has_position = [iterator], False
-    for each in itertools.islice(found, 64):
-        if is_a(each, itertools.cycle):  # It keeps what it has seen, and repeats only that.
-            return True
-        if is_a(each, types.GeneratorType):
-            frame = each.gi_frame
-            if frame is not None and frames.package_name(frame.f_globals) == "preempt":
-                return False
-            has_position |= frame is not None and loops.function_of(frame).counts_something
-        elif str(type(each).__module__).startswith("preempt."):
-            return False
-        else:
-            has_position |= not is_a(each, (types.FrameType, tuple, zip, map, filter))
-        inner = gc.get_referents(each)
-        found += (part for part in inner if _may_feed(part))
-    return has_position
-
-
-def _may_feed(part: Any) -> bool:
-    is_ours = str(type(part).__module__).startswith("preempt._data.")
-    is_link = is_a(part, types.FrameType) or (type(part) is tuple and len(part) < 8)
-    return is_ours or is_link or objects.category_of(part) is Category.ITERATOR
+    if type(container) is not list or len(container) != len(items):
+        return None
+    if type(items[0]) in (int, float, bool):  # Numbers are as cheap to save as their indices.
+        return None
+    index_by_id = {id(item): index for index, item in enumerate(items)}
+    order = list(map(index_by_id.get, map(id, container)))
+    if None in order:
+        return None
+    return order  # type: ignore[return-value]

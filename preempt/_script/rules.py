@@ -1,4 +1,8 @@
-"""What a search for the script's state leaves out, because the user says so or a tracked object saves it."""
+"""What the search for the script's state leaves out.
+
+It leaves out what the user has told us to ignore. It also leaves out whatever a tracked object saves, such as
+the weights of a model that was given to `resume()`, so that a checkpoint holds nothing twice.
+"""
 
 from __future__ import annotations
 
@@ -12,108 +16,138 @@ import torch
 
 from preempt._checkpoint.kinds import Stateful
 from preempt._script import fingerprints, objects
-from preempt._script.objects import is_a
+from preempt._script.objects import Category, is_a
 
-_DEPTH, _WIDTH = 6, 256
+_DEPTH = 6
+"""How many levels of a tracked object's state we look into."""
+_WIDTH = 256
+"""Of a longer container in such a state, we look only at the first and the last item."""
 
 
 class Choice:
-    """Variables and attributes, chosen by their name or by the object that they hold."""
+    """The variables and attributes that the user has chosen, as with `resume(x=preempt.ignore(x))`.
+
+    One is chosen if it has a chosen name, or if it holds a chosen object.
+    """
 
     def __init__(self, chosen: Mapping[str, Any]) -> None:
         self.names = set(chosen)
-        mutable = (obj for obj in chosen.values() if objects.category_of(obj) is not objects.Category.VALUE)
+        # Values do not count by their identity, since unrelated variables share the same `0` or `None`.
+        mutable = [obj for obj in chosen.values() if objects.category_of(obj) is not Category.VALUE]
         self._objects = {id(obj): obj for obj in mutable}
 
     def has(self, key: Any, obj: Any) -> bool:
+        """Whether the variable, attribute or item `key`, which holds `obj`, is chosen."""
         return id(obj) in self._objects or (type(key) is str and key in self.names)
 
 
 @dataclasses.dataclass
 class Rules:
+    """The rules for one search. They serve for its baseline and for all later comparisons."""
+
     ignored: Choice = dataclasses.field(default_factory=lambda: Choice({}))
     pickled: Choice = dataclasses.field(default_factory=lambda: Choice({}))
     tracked: Iterable[Stateful] = ()
+    """The objects that the checkpoint layer saves by itself."""
     saved_by_name: Iterable[Any] = ()
-    """The ordinary objects that were given to `resume()`."""
+    """The ordinary objects that were given to `resume()`. `Given` saves those."""
     opened: set[int] = dataclasses.field(default_factory=set)
-    """The ids of a framework's objects on which users keep attributes of their own."""
+    """The ids of a framework's objects that we look into, since users keep their own attributes on them."""
     loaders: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What the script has given to `guard.batches`, by the name that it has there."""
-    _held: set[object] = dataclasses.field(default_factory=set)
+
+    _tracked_keys: set[object] = dataclasses.field(default_factory=set)
+    """During `searching`: the ids of all that the tracked objects save, and the storages of their tensors."""
+    _kept_alive: list[Any] = dataclasses.field(default_factory=list)
+    """The states that those ids come from. If one were freed, another object could get one of its ids."""
     _unreadable: set[int] = dataclasses.field(default_factory=set)
-    _states: list[Any] = dataclasses.field(default_factory=list)
+    """The ids of the layers of a model that FSDP1 has wrapped."""
 
     def leaves_out(self, key: Any, obj: Any) -> bool:
+        """Whether the baseline should not look into `obj`, which it has found under the name `key`."""
         return id(obj) in self._unreadable or self.ignored.has(key, obj) or self.pickled.has(key, obj)
 
     def is_loader(self, obj: Any) -> bool:
+        """Whether the script has given `obj` to `guard.batches`."""
         return any(obj is loader for loader in self.loaders.values())
 
-    def holds(self, obj: Any) -> bool:
-        """Whether a tracked object saves `obj`. Ask this within `looking`."""
-        if id(obj) in self._held:
+    def is_tracked(self, obj: Any) -> bool:
+        """Whether a tracked object saves `obj`. Outside `searching`, the answer is always False."""
+        if id(obj) in self._tracked_keys:
             return True
-        return bool(self._held) and is_a(obj, torch.Tensor) and fingerprints.storage_of(obj) in self._held
+        if not self._tracked_keys or not is_a(obj, torch.Tensor):
+            return False
+        return fingerprints.storage_of(obj) in self._tracked_keys
 
-    def holds_items_of(self, container: Any) -> bool:
-        """Whether a tracked object saves a copy of the container, as with `list(self.buffer)`."""
-        values = container.values() if is_a(container, dict) else container
+    def are_items_tracked(self, container: Any) -> bool:
+        """Whether a tracked object saves a copy of the container, as with `list(self.buffer)`.
+
+        We judge by the first and the last item. A list of a model's parameters is no such copy.
+        """
         if len(container) < 2 or is_a(container, set):
             return False
+        values = container.values() if is_a(container, dict) else container
         ends = next(iter(values)), next(reversed(values))
-        return all(id(each) in self._held and not is_a(each, torch.nn.Parameter) for each in ends)
+        return all(id(each) in self._tracked_keys and not is_a(each, torch.nn.Parameter) for each in ends)
 
     @contextlib.contextmanager
-    def looking(self) -> Iterator[None]:
-        """Around a search. It asks the tracked objects what they hold now."""
+    def searching(self) -> Iterator[None]:
+        """Wrap a search in this. It asks the tracked objects what they would save now."""
         try:
             for item in self.tracked:
-                self._ask(item)
-            self._held.update(map(id, self.saved_by_name))
-            self._held.discard(None)
+                self._add_tracked(item)
+            self._tracked_keys.update(map(id, self.saved_by_name))
+            self._tracked_keys.discard(None)  # `storage_of` gives None for unrelated tensors.
             yield
         finally:
-            self._held, self._states = set(), []
+            self._tracked_keys = set()
+            self._kept_alive = []
 
-    def _ask(self, item: Stateful) -> None:
-        if objects.category_of(item.obj) is objects.Category.STATEFUL:
-            self._held.add(id(item.obj))
+    def _add_tracked(self, item: Stateful) -> None:
+        if objects.category_of(item.obj) is Category.STATEFUL:
+            self._tracked_keys.add(id(item.obj))
         for part in item.saved_parts():
             if is_a(part, torch.nn.Module):
                 self._add_module(part)
             elif is_a(part, torch.optim.Optimizer):
                 self._add_optimizer(part)
             else:
-                self._states.append(part)  # So that no other object gets one of its ids meanwhile.
+                self._kept_alive.append(part)
                 self._add_state(part, _DEPTH)
 
     def _add_module(self, module: Any) -> None:
+        """Add the tensors of its `state_dict`, without calling that, since it may be a collective."""
         layers = list(module.modules())
-        if any(type(each).__name__ == "FullyShardedDataParallel" for each in layers):
+        if any(type(layer).__name__ == "FullyShardedDataParallel" for layer in layers):
             self._unreadable.update(map(id, layers))
             return
-        for each in layers:
-            unsaved = vars(each)["_non_persistent_buffers_set"]
-            tensors = itertools.chain(vars(each)["_parameters"].items(), vars(each)["_buffers"].items())
-            for name, tensor in tensors:
+        for layer in layers:
+            own = vars(layer)
+            unsaved = own["_non_persistent_buffers_set"]
+            for name, tensor in itertools.chain(own["_parameters"].items(), own["_buffers"].items()):
                 if tensor is not None and name not in unsaved:
                     self._add_state(tensor, 1)
 
     def _add_optimizer(self, optimizer: Any) -> None:
-        self._held.update((id(optimizer.state), id(optimizer.param_groups)))
+        self._tracked_keys.update((id(optimizer.state), id(optimizer.param_groups)))
         for group in optimizer.param_groups:
-            self._held.update(map(id, (group, *filter(torch.is_tensor, group.values()))))
+            self._tracked_keys.add(id(group))
+            # The learning rate may be a tensor.
+            self._tracked_keys.update(id(value) for value in group.values() if torch.is_tensor(value))
 
     def _add_state(self, node: Any, depth: int) -> None:
-        if type(node) in objects.ATOMS or not depth:
+        """Add a part of a state, and what it holds down to this depth."""
+        if type(node) in objects.ATOMS or depth == 0:
             return
-        self._held.add(id(node))
+        self._tracked_keys.add(id(node))
         if is_a(node, torch.Tensor):
-            self._held.add(fingerprints.storage_of(node))
+            self._tracked_keys.add(fingerprints.storage_of(node))
             return
         category = objects.category_of(node)
-        if category in (objects.Category.MAPPING, objects.Category.SEQUENCE, objects.Category.TUPLE):
-            values = list(node.values()) if category is objects.Category.MAPPING else objects.items(node)
-            for child in values if len(values) <= _WIDTH else (values[0], values[-1]):
-                self._add_state(child, depth - 1)
+        if category not in objects.CONTAINERS:
+            return
+        children = list(node.values()) if category is Category.MAPPING else objects.items(node)
+        if len(children) > _WIDTH:
+            children = [children[0], children[-1]]
+        for child in children:
+            self._add_state(child, depth - 1)

@@ -1,8 +1,8 @@
 """Decides where the search for the script's state begins, and when its baseline is taken.
 
-The baseline should show the script at the moment when its loops start. The guard's own loops tell us of that
-moment. For a `while` or a `range` loop we follow the script's lines from `resume()` to its head. Until then,
-and if we never see such a head, the baseline is that of `resume()`.
+The baseline should show the script at the moment when its loops start. The guard's loops tell us of that
+moment. For a `while` or a `range` loop, we trace the script's lines from `resume()` to the loop's head. Until
+then, and if we never see such a head, the baseline is the one from `resume()`.
 """
 
 from __future__ import annotations
@@ -13,61 +13,85 @@ from typing import Any
 from preempt._checkpoint.tree import Keys
 from preempt._script import derived, objects
 from preempt._script.baseline import ObjectNode, spell
-from preempt._script.encoding import Encoding, Snapshot
+from preempt._script.encoding import Encoding
 from preempt._script.position import Position
 from preempt._script.rules import Rules
 from preempt._script.scopes import GIVEN, Scope
+from preempt._script.snapshot import Snapshot
 from preempt._script.variables import Variables
 
 
 class Search:
-    """Making one takes the first baseline: of what is `given`, and of the frames of a `position`."""
+    """Connects a `Variables` to the running script. Creating it takes the first baseline.
+
+    Args:
+        rules: What to leave out.
+        given: The objects to begin from, beside the script's variables.
+        position: Supplies the script's frames. It is None under a framework.
+    """
 
     def __init__(self, rules: Rules, given: Mapping[str, Any], position: Position | None) -> None:
-        self.rules, self._given, self._position = rules, dict(given), position
+        self.rules = rules
+        self._given = dict(given)
+        self._position = position
         self.variables = Variables(rules, self.scopes())
-        self._first_lines = {name: scope.lines[0] for name, scope in self.scopes().items() if scope.lines}
+        self._lines_at_resume = {name: scope.lines[0] for name, scope in self.scopes().items() if scope.lines}
 
     def scopes(self) -> dict[str, Scope]:
-        running = self._position.scopes() if self._position else {}
-        return {GIVEN: Scope(GIVEN, dict(self._given)), **running}
+        """The scopes that the search begins from now, by name."""
+        found = {GIVEN: Scope(GIVEN, dict(self._given))}
+        if self._position is not None:
+            found.update(self._position.scopes())
+        return found
 
-    def start_anew(self) -> None:
-        before, scopes = self.variables.baseline, self.scopes()
+    def take_new_baseline(self) -> None:
+        """Replace the baseline from `resume()`. Call this when the loops start."""
+        before = self.variables.baseline
+        scopes = self.scopes()
         self.variables = Variables(self.rules, scopes)
         if self._position is not None:
             now = self.variables.baseline
-            now.derived = derived.find(before, now, scopes, self._first_lines)
+            now.derived = derived.find(before, now, scopes, self._lines_at_resume)
 
     def start_from(self, roots: Mapping[str, Any], opened: Collection[Any]) -> None:
-        """For an adapter. Of the framework's `opened` objects, only the user's part is searched."""
-        self._given, self.rules.opened = dict(roots), set(map(id, opened))
+        """Take a new baseline that begins from the `roots` which an adapter names.
+
+        A framework's objects are not searched, except for those that are also in `opened`, such as a
+        `Trainer`. Of those, only the attributes that the user has added count.
+        """
+        self._given = dict(roots)
+        self.rules.opened = set(map(id, opened))
         for root in roots.values():
             objects.adopt(objects.namespace_of(type(root)))
-        self.start_anew()
+        self.take_new_baseline()
 
     def nodes_of(self, cls: type) -> list[ObjectNode]:
+        """The nodes of the baseline whose objects are instances of `cls`."""
         return [node for node in self.variables.baseline.by_address.values() if issubclass(node.cls, cls)]
 
     def lasting_objects(self) -> list[Any]:
+        """The objects of the baseline that the script still has, except for its models."""
         return self.variables.compare(self.scopes(), quick=True).outside_models
 
     def capture(self) -> Encoding:
+        """All that has changed since the baseline, for a checkpoint."""
         return self.variables.capture(self.scopes())
 
     def mark(self) -> bytes:
+        """A copy of the small values that have changed since the baseline."""
         return self.variables.mark(self.scopes())
 
-    def lost_data(self, replaced: list[Keys]) -> str | None:
-        """Why a resumed script must not go on: it trains on data that the loops had `replaced`."""
-        baseline, loaders = self.variables.baseline, list(self.rules.loaders.values())
+    def restore(self, snapshot: Snapshot, mark: bytes | None, *, last: bool) -> None:
+        """Apply a snapshot to the script. See `Variables.restore`."""
+        self.variables.restore(snapshot, self.scopes(), mark=mark, last=last)
+
+    def refusal_of_replaced_data(self, replaced: list[Keys]) -> str | None:
+        """The error for a resumed script that trains on data which the loops had replaced, or None.
+
+        A checkpoint cannot hold a loader or a dataset. It only notes the paths at which one was `replaced`.
+        """
         for path in replaced:
-            old, holder = baseline.node_at(path), baseline.node_at(path[:-1])
-            in_use = [*loaders, *(objects.attributes(loader).get("dataset") for loader in loaders)]
-            if old is None or holder is None or not any(map(old.is_sure_of, in_use)):
-                continue
-            change = self.variables.compare(self.scopes()).changed.get(holder)
-            if change is None or path[-1] not in (change.entries or {}):
+            if self._trains_on_first_data(path):
                 return (
                     f"the loops had replaced {spell(path)}, and the resumed script would train on the first "
                     "one again, since earlier epochs do not run again. Make it at the top of each epoch that "
@@ -76,5 +100,17 @@ class Search:
                 )
         return None
 
-    def restore(self, snapshot: Snapshot, mark: bytes | None, *, last: bool) -> None:
-        self.variables.restore(snapshot, self.scopes(), mark=mark, last=last)
+    def _trains_on_first_data(self, path: Keys) -> bool:
+        """Whether the baseline's loader or dataset at this path is still there, and is being trained on."""
+        first = self.variables.baseline.node_at(path)
+        holder = self.variables.baseline.node_at(path[:-1])
+        if first is None or holder is None:
+            return False
+        loaders = list(self.rules.loaders.values())
+        datasets = [objects.attributes(loader).get("dataset") for loader in loaders]
+        if not any(first.is_sure_of(in_use) for in_use in loaders + datasets):
+            return False
+        change = self.variables.compare(self.scopes()).changed.get(holder)
+        if change is None or change.entries is None:
+            return True
+        return path[-1] not in change.entries

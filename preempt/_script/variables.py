@@ -1,59 +1,78 @@
-"""Takes snapshots of what has changed since a baseline, and makes a resumed script equal to one of them."""
+"""Takes snapshots of what has changed since a baseline, and makes a resumed script equal to one of them.
+
+This joins the steps in `baseline`, `changes`, `encoding` and `decoding`. It knows nothing of the running
+script: each method is given the scopes to work on.
+"""
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
-
-import torch
 
 from preempt._base.log import log
 from preempt._checkpoint.kinds import listed
 from preempt._checkpoint.packing import Unpackable
-from preempt._checkpoint.pickles import SafeUnpickler, gc_paused
-from preempt._script import changes, fingerprints, objects
+from preempt._checkpoint.pickles import gc_paused
+from preempt._script import fingerprints, objects
 from preempt._script.baseline import Baseline, ObjectNode
-from preempt._script.changes import Changes
+from preempt._script.changes import Changes, ObjectChange, is_quick
 from preempt._script.decoding import Decoding, put_entries
-from preempt._script.encoding import Encoding, Snapshot, Tag
+from preempt._script.encoding import Encoding
 from preempt._script.objects import Category
 from preempt._script.rules import Rules
 from preempt._script.scopes import Scope
+from preempt._script.snapshot import Record, Snapshot, Tag, from_mark, to_mark
 from preempt.errors import CheckpointError
 
 Scopes = Mapping[str, Scope]
 
 
 class Variables:
-    """Making one takes the baseline. It keeps all objects alive until `let_go`, and `restore` needs them.
+    """A baseline of the scopes `now`, and the operations on it. Creating it takes the baseline.
 
-    With `follow_modules`, the globals of the user's other modules count too.
+    It keeps all objects of the baseline alive until `release`, because `restore` and `undo` need them.
+
+    Args:
+        rules: What to leave out.
+        now: The scopes to begin from.
+        follow_modules: Whether the globals of the user's other Python modules count too.
+        **limits: Passed on to `Baseline`.
     """
 
     def __init__(self, rules: Rules, now: Scopes, *, follow_modules: bool = True, **limits: int) -> None:
-        self.baseline = baseline = Baseline(rules, **limits)
+        self.baseline = Baseline(rules, **limits)
         self._follows_modules = follow_modules
-        baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
-        with gc_paused(), rules.looking():
+        self._note_files(now)
+        # The search makes many small objects, and the garbage collector would scan them again and again.
+        with gc_paused(), rules.searching():
             for scope in now.values():
-                baseline.add(scope)
+                self.baseline.add(scope)
             if follow_modules:
-                baseline.add_used_modules()
+                self.baseline.add_used_modules()
 
-    def let_go(self) -> None:
-        self.baseline.let_go()
+    def release(self) -> None:
+        """Stop keeping the baseline's objects alive."""
+        self.baseline.release()
 
-    def _all(self, now: Scopes) -> Scopes:
-        others = self.baseline.modules.items() if self._follows_modules else ()
-        return {**now, **{name: scope for name, scope in others if name not in now}}
+    def _note_files(self, now: Scopes) -> None:
+        self.baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
+
+    def _with_modules(self, now: Scopes) -> Scopes:
+        """These scopes, and those of the user's other modules."""
+        found = dict(now)
+        if self._follows_modules:
+            for name, scope in self.baseline.modules.items():
+                found.setdefault(name, scope)
+        return found
 
     def compare(self, now: Scopes, *, quick: bool = False) -> Changes:
-        return Changes(self.baseline, self._all(now), quick=quick)
+        """What has changed since the baseline."""
+        return Changes(self.baseline, self._with_modules(now), quick=quick)
 
     def capture(self, now: Scopes) -> Encoding:
-        self.baseline.add_files(scope.frame for scope in now.values() if scope.frame is not None)
-        with gc_paused(), self.baseline.rules.looking():
+        """A snapshot of all changes, for a checkpoint. Its tensors share their memory with the script."""
+        self._note_files(now)
+        with gc_paused(), self.baseline.rules.searching():
             try:
                 return Encoding(self.compare(now), may_pack=True)
             except Unpackable:
@@ -61,18 +80,28 @@ class Variables:
 
     def mark(self, now: Scopes) -> bytes:
         """A copy of the small values, for a line that a resumed script passes before it is back."""
-        snapshot = Encoding(self.compare(now, quick=True)).snapshot
-        return pack((snapshot.records, snapshot.rows))
+        return to_mark(Encoding(self.compare(now, quick=True)).snapshot)
 
     @gc_paused()
     def restore(self, snapshot: Snapshot, now: Scopes, *, mark: bytes | None = None, last: bool) -> None:
-        """The small values come from the `mark`, if there is one. Only the `last` time must all be there."""
-        now = self._all(now)
-        earlier = Snapshot(*unpack(mark)) if mark else None
+        """Make the scopes equal to the snapshot.
+
+        Args:
+            snapshot: From the checkpoint.
+            now: The script's scopes.
+            mark: If there is one, the small values come from it, and only the large ones from the snapshot.
+            last: Whether the script is at the place of the save. Only then do we undo its other changes, and
+                report what could not be restored. On its way there, it may not have made everything yet.
+
+        Raises:
+            CheckpointError: If a saved object does not fit the script, or cannot be built.
+        """
+        now = self._with_modules(now)
+        earlier = None
         records = snapshot.records
-        if earlier is not None:
-            skipped = {record[0] for record in earlier.records if record[1] == Tag.SKIPPED}
-            records = [each for each in records if each[0] in skipped or not self._is_in_marks(each)]
+        if mark:
+            earlier = from_mark(mark)
+            records = self._records_beside(earlier, snapshot)
         if last:
             self._undo_all_but(snapshot, now, quick=False)
         decoding = Decoding(snapshot, self.baseline, now)
@@ -83,52 +112,86 @@ class Variables:
         if last:
             _report(decoding)
 
-    def _is_in_marks(self, record: tuple[Any, ...]) -> bool:
-        """Whether a mark that lacks this object means that it was as in the baseline, for good."""
-        node = self.baseline.node_at(record[0])
-        is_whole = record[1] in (Tag.ITEMS, Tag.ORDER, Tag.ARRAY, Tag.GENERATOR)
-        return is_whole and node is not None and changes.is_quick(node, self.baseline)
+    def _records_beside(self, mark: Snapshot, snapshot: Snapshot) -> list[Record]:
+        """The records of the snapshot to apply before the mark.
+
+        A small container, array or generator that the mark does not mention was still as in the baseline at
+        that line. The snapshot's later contents must not go into it, since we could not undo that.
+        """
+        skipped_by_mark = {record[0] for record in mark.records if record[1] == Tag.SKIPPED}
+        records = []
+        for record in snapshot.records:
+            path, tag = record[:2]
+            replaces_contents = tag in (Tag.ITEMS, Tag.ORDER, Tag.ARRAY, Tag.GENERATOR)
+            if replaces_contents and path not in skipped_by_mark:
+                node = self.baseline.node_at(path)
+                if node is not None and is_quick(node, self.baseline):
+                    continue
+            records.append(record)
+        return records
 
     def _undo_all_but(self, snapshot: Snapshot, now: Scopes, *, quick: bool) -> None:
-        """A snapshot leaves out what was as in the baseline, and the script may have changed that since."""
+        """Undo the script's changes to everything that the snapshot does not mention.
+
+        A snapshot leaves out what was as in the baseline, but the script may have changed that on its way.
+        """
         saved = {self.baseline.node_at(record[0]): record for record in snapshot.records}
         for node, change in self.compare(now, quick=quick).changed.items():
-            record = saved.get(node)
-            if node.is_held or (record is not None and record[1] != Tag.ENTRIES):
+            if node.is_tracked:
                 continue
-            temporaries = change.obj.temporaries() if node.cls is Scope else ()
-            self.undo(node, change, keep={*(record[2] if record else ()), *temporaries})
+            keep = set()
+            if node in saved:
+                record = saved[node]
+                if record[1] != Tag.ENTRIES:
+                    continue  # The record replaces all its contents.
+                keep.update(record[2])
+            if node.cls is Scope:
+                keep |= change.obj.temporaries()
+            self.undo(node, change, keep=keep)
 
-    def undo(self, node: ObjectNode, change: changes.ObjectChange, *, keep: Iterable[Any] = ()) -> bool:
-        """Put an object back as it was in the baseline. Returns whether that could be done in full."""
+    def undo(self, node: ObjectNode, change: ObjectChange, *, keep: Iterable[Any] = ()) -> bool:
+        """Put an object back as it was in the baseline, except for the entries in `keep`.
+
+        Returns whether that could be done in full. The baseline has no copy of an array or a list, and an
+        entry that has been added is not removed.
+        """
         if node.category is Category.GENERATOR:
-            fingerprints.rewind_generator(change.obj, node.fingerprint)
+            fingerprints.rewind_generator(change.obj, node.checksum)
             return True
         if change.entries is None:
             return False
         keys = {*change.entries, *change.removed}.difference(keep)
-        before = {key: node.entries[key] for key in keys if key in node.entries}
-        for key, entry in before.items():
-            before[key] = self.baseline.objects[entry] if type(entry) is ObjectNode else entry
-        # The script has made these on its way, and may need them: a file that it has opened, say.
-        made = [key for key in before if not _is_state(change.entries.get(key))]
-        put_entries(change.obj, {key: value for key, value in before.items() if key not in made})
-        return len(before) == len(keys)
+        old_values = {}
+        for key in keys:
+            if key not in node.entries:
+                continue
+            entry = node.entries[key]
+            old = self.baseline.objects[entry] if type(entry) is ObjectNode else entry
+            # What is no state stays. The script has made it on its way, and may need it: an open file, say.
+            if _is_state(change.entries.get(key)):
+                old_values[key] = old
+        put_entries(change.obj, old_values)
+        return keys <= node.entries.keys()
 
 
 def refusal(unsavable: Mapping[str, str]) -> str | None:
+    """The error for the first object in an `Encoding.unsavable`, or None if that is empty."""
     for name, why in unsavable.items():
-        last = name.rpartition(".")[2]
-        return f"{name} {why}. If you save it yourself or do not need it, set the option ignore={last!r}."
+        last_name = name.rpartition(".")[2]
+        return (
+            f"{name} {why}. If you save it yourself or do not need it, set the option ignore={last_name!r}."
+        )
     return None
 
 
 def _is_state(value: Any) -> bool:
-    is_machinery = objects.category_of(value) in (Category.HANDLE, Category.ITERATOR, Category.OPAQUE)
-    return not (is_machinery or objects.is_a(value, (*objects.DATA, *objects.CODE)))
+    if objects.category_of(value) in objects.UNREADABLE:
+        return False
+    return not objects.is_a(value, (*objects.DATA, *objects.CODE))
 
 
 def _report(decoding: Decoding) -> None:
+    """Raise for an object that could not be built, and warn of saved variables that have no place."""
     if decoding.incomplete:
         name = decoding.incomplete[0]
         raise CheckpointError(
@@ -136,32 +199,9 @@ def _report(decoding: Decoding) -> None:
             "from the checkpoint. Make it above the loops. If the results do not depend on it, set the "
             f"option ignore={name.rpartition('.')[2]!r}."
         )
-    if decoding.homeless:
+    if decoding.missing:
         log.warning(
             "the checkpoint holds %s, which the script no longer has when its loops start. If you have only "
             "renamed a variable, it now starts afresh.",
-            listed(dict.fromkeys(decoding.homeless)),
+            listed(dict.fromkeys(decoding.missing)),
         )
-
-
-def pack(plain: Any) -> bytes:
-    """Only for atoms, tuples, lists and dicts. torch's own safe loader is a hundred times slower on them."""
-    return pickle.dumps(plain, protocol=4)
-
-
-def unpack(data: bytes) -> Any:
-    return SafeUnpickler(data, {}).load()
-
-
-def to_state(snapshot: Snapshot, notes: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint. The keys are part of its format."""
-    fields = {"records": snapshot.records, "rows": snapshot.rows, "packed_tensors": snapshot.packed_tensors}
-    plain = torch.frombuffer(bytearray(pack({**fields, "notes": notes})), dtype=torch.uint8)
-    return {"plain": plain, "tensors": snapshot.tensors, "packed": snapshot.packed}
-
-
-def from_state(state: dict[str, Any]) -> tuple[Snapshot, dict[str, Any]]:
-    """Format 1 has nothing packed."""
-    plain = unpack(state["plain"].numpy().tobytes())
-    packed = state.get("packed"), plain.get("packed_tensors")
-    return Snapshot(plain["records"], plain["rows"], state["tensors"], *packed), plain["notes"]

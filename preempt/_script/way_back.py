@@ -1,8 +1,12 @@
-"""Leads a resumed script back into its own loops: those that do not run over `guard.epochs` or `batches`.
+"""Leads a resumed script back into its own loops, which do not run over `guard.epochs` or `guard.batches`.
 
-The script runs again from its top, and we follow its lines. At the head of each loop that it had been in, it
-gets its variables back, and its count goes on from where it was. A loop with steps that it had left already
-is made empty. Once the script has come to the innermost loop, we stop following it.
+The script runs again from its top, and we trace its lines. At the head of each loop that was around the save,
+it gets its variables back, and the loop's `range` or `enumerate` goes on from where it was. A training loop
+that had ended before the save is made empty. Once the script has reached the innermost loop of the save, the
+tracing stops.
+
+The script may have been edited since the save, so loops are matched by their text and order, and never by
+their line numbers.
 """
 
 from __future__ import annotations
@@ -15,19 +19,23 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from preempt._script import counts, exits, frames, loops, route, scopes, source
-from preempt._script.counts import StandIn
-from preempt._script.loops import Loop
+from preempt._script import counts, exits, frames, route, scopes, source, syntax
+from preempt._script.counts import SavedNumber, StandIn
 from preempt._script.notes import Place
 from preempt._script.position import Position
 from preempt._script.route import Round
+from preempt._script.syntax import Loop
 from preempt._script.tracing import Tracer
+
+_CountsToMove = dict[ast.Call, tuple[SavedNumber | None, str]]
+"""For each call that is to start later: how far it had counted, and the `Round` in which it goes on."""
 
 
 class WayBack:
-    """Making one begins to follow the script. `Notes` describes the last three arguments.
+    """Traces a resumed script, from its creation until `stop` or `abandon`.
 
-    `at_head` is called at the head of each loop that may train, with its place if we lead the script in.
+    `at_head` is called at the head of each loop that may train. Its argument is the loop's place, or None if
+    we let the loop run as it is. `Notes` describes `places`, `passed` and `wrappers`.
     """
 
     def __init__(
@@ -38,165 +46,222 @@ class WayBack:
         passed: list[Place],
         wrappers: list[Place],
     ) -> None:
-        self._position, self._at_head = position, at_head
-        self._places, self._passed, self._wrappers = places, passed, wrappers
+        self._position = position
+        self._at_head = at_head
+        self._places = places
+        self._passed = passed
+        self._wrappers = wrappers
         self._entered: set[tuple[int, Loop]] = set()
+        """The running loops, each with the id of its frame. A head runs in each round, but we act once."""
         self._stand_ins: list[StandIn] = []
         self._has_stopped = False
         self._tracer = Tracer(self._on_line, position.stack(), self._follows)
 
     def stop(self) -> None:
-        """The script has arrived. A stand-in on the current line removes itself when it is called."""
+        """Stop tracing, because the script has arrived.
+
+        A stand-in for the current line stays in place, and removes itself when it is called.
+        """
         self._has_stopped = True
         self._tracer.stop()
 
     def abandon(self) -> None:
+        """Stop tracing although the script has not arrived, and remove all stand-ins."""
         self.stop()
         self._remove_stand_ins(lambda _: True)
 
     def _follows(self, frame: FrameType) -> bool:
+        """Whether to trace a frame that begins now."""
         if not frames.is_users(frame.f_globals):
             return False
-        function = loops.function_of(frame)
+        # A new frame may have the id of one that has returned. A generator's frame only goes on.
+        if not frames.is_generator(frame):
+            self._entered = {entry for entry in self._entered if entry[0] != id(frame)}
         name = scopes.function_name(frame)
-        is_known = any(place["function"] == name for place in (*self._places, *self._passed, *self._wrappers))
-        self._entered = {
-            entry for entry in self._entered if entry[0] != id(frame) or frames.is_generator(frame)
-        }
-        return is_known or any(loop.may_train for loop in function.loops)
+        if any(place["function"] == name for place in (*self._places, *self._passed, *self._wrappers)):
+            return True
+        return any(loop.may_train for loop in syntax.function_of(frame).loops)
 
     def _on_line(self, frame: FrameType) -> None:
-        line = frame.f_lineno or 0
-        function = loops.function_of(frame)
+        """The script is about to run a line of this frame."""
+        line = frames.line_of(frame)
         self._remove_stand_ins(lambda each: each.frame is frame and not source.spans(each.call, line))
-        heads = []
-        for loop in function.loops:
+        beginning = self._note_beginning_loops(frame, line)
+
+        to_move = self._counts_to_move(frame, line, beginning)
+        for loop in beginning:
+            self._enter(loop, frame)
+        if self._position.left_out in beginning:  # Entering the loop has shown that it must be empty.
+            to_move = self._counts_to_move(frame, line, beginning)
+
+        # The stand-ins come last. Restoring the variables would take one of them for a variable.
+        for call, (saved, where) in to_move.items():
+            if not any(each.call is call and each.is_in_place for each in self._stand_ins):
+                change = functools.partial(counts.later_start, source.last_name(call), saved, where)
+                self._stand_ins.append(StandIn(frame, call, change))
+
+    def _note_beginning_loops(self, frame: FrameType, line: int) -> list[Loop]:
+        """Update which of the frame's loops are running, and return those that begin on this line."""
+        beginning = []
+        for loop in syntax.function_of(frame).loops:
             if not loop.has(line):
                 self._entered.discard((id(frame), loop))
             elif loop.head_has(line) and (id(frame), loop) not in self._entered:
                 self._entered.add((id(frame), loop))
-                heads.append(loop)
-        due = self._changes_on(line, frame, heads)
-        for loop in heads:
-            self._enter(loop, frame)
-        if self._position.left_out in heads:
-            due = self._changes_on(line, frame, heads)
-        # Only now: restoring the variables would take a stand-in for one of them.
-        for call, change in due:
-            if not any(each.call is call and each.is_in_place for each in self._stand_ins):
-                self._stand_ins.append(StandIn(frame, call, change))
+                beginning.append(loop)
+        return beginning
 
-    def _changes_on(self, line: int, frame: FrameType, heads: list[Loop]) -> list[tuple[ast.Call, Any]]:
-        """The counts that this line begins, each with the function that changes its arguments."""
-        function, found = loops.function_of(frame), {}
-        for wrapper in self._wrappers:
-            if wrapper["function"] == scopes.function_name(frame):
-                on_line = (node for node in function.nodes if getattr(node, "lineno", 0) == line)
-                for call in (node for node in on_line if isinstance(node, ast.Call)):
-                    if ast.unparse(call) in wrapper["numbers"]:
-                        found[call] = wrapper["numbers"][ast.unparse(call)], Round.NEXT
-        for loop in function.loops:
-            is_running = (id(frame), loop) in self._entered and loop not in heads
-            begins = [
-                each for each in loop.counts if each.call.lineno == line or each.call in _in(heads, loop)
-            ]
-            place = self._place_of(loop, frame) if begins and not is_running else None
+    def _counts_to_move(self, frame: FrameType, line: int, beginning: list[Loop]) -> _CountsToMove:
+        """The calls of `range`, `enumerate` and the like that this line makes, and that must start later."""
+        found = self._wrappers_on(frame, line)
+        for loop in syntax.function_of(frame).loops:
+            is_beginning = loop in beginning
+            if (id(frame), loop) in self._entered and not is_beginning:
+                continue
+            # The head of a loop may have several lines. A count may also be made on a line above its loop,
+            # as in `bar = trange(n)`.
+            in_head = source.calls([loop.head]) if is_beginning else []
+            due = [count for count in loop.counts if count.call.lineno == line or count.call in in_head]
+            if not due:
+                continue
+            place = self._place_of(loop, frame)
             if place is None or place["round"] == Round.REPLAYED:
                 continue
-            for count in begins:
+            for count in due:
                 saved = _saved_number(count.call, loop, place)
-                if saved is not None or (place["round"] == Round.OVER and count.kind != "count"):
+                # `itertools.count` has no end, so no arguments make it empty.
+                must_be_empty = place["round"] == Round.OVER and count.kind != "count"
+                if saved is not None or must_be_empty:
                     found[count.call] = saved, place["round"]
-        return [
-            (call, functools.partial(counts.later_start, source.last_name(call), *how))
-            for call, how in found.items()
-        ]
+        return found
+
+    def _wrappers_on(self, frame: FrameType, line: int) -> _CountsToMove:
+        """The saved counts around `guard.batches` that this line makes outside the head of a loop."""
+        found: _CountsToMove = {}
+        for wrapper in self._wrappers:
+            if wrapper["function"] != scopes.function_name(frame):
+                continue
+            for call in syntax.function_of(frame).calls:
+                if call.lineno == line and ast.unparse(call) in wrapper["numbers"]:
+                    found[call] = wrapper["numbers"][ast.unparse(call)], Round.NEXT
+        return found
 
     def _enter(self, loop: Loop, frame: FrameType) -> None:
+        """The script is at the head of this loop, before its first round."""
         place = self._place_of(loop, frame)
         if place is None or not place["is_own"] or place["round"] == Round.REPLAYED:
+            # We need not lead the script into this loop. But it may be the first, and a baseline is due.
             if loop.may_train and not loop.is_the_guards:
                 self._at_head(None)
             return
         self._at_head(place)
-        if loop.is_while and loop is self._position.left_out:
-            for line in exits.lines_that_leave(loop)[:1]:
-                self._jump(line, frame)
-        elif loop.is_while and place["round"] == Round.SAME and not isinstance(loop.head, ast.Constant):
-            # The script had passed the test of this `while`. By the save it may have become false.
+
+        # A `for` loop is moved by its counts. A `while` loop has none, so it may need a jump.
+        if not loop.is_while:
+            return
+        if loop is self._position.left_out:
+            exit_lines = exits.lines_that_leave(loop)
+            if exit_lines:
+                self._jump(exit_lines[0], frame)
+        elif place["round"] == Round.SAME and not isinstance(loop.head, ast.Constant):
+            # The script had passed the test of this `while`, which may have become false before the save.
             self._jump(loop.node.body[0].lineno, frame)
 
     def _jump(self, line: int, frame: FrameType) -> None:
-        # Python lets only a traced frame jump, and the tracer has stopped if the script has arrived.
-        trace, frame.f_trace = frame.f_trace, lambda *_: None
+        """Have the frame go on at another line, as a debugger's `jump` does, if Python allows that."""
+        # Python lets only a traced frame jump, and our tracer has stopped if the script has just arrived.
+        trace = frame.f_trace
+        frame.f_trace = lambda *_: None
         with contextlib.suppress(ValueError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of variables that have no value yet.
+            warnings.simplefilter("ignore")  # Python warns of variables that have no value yet.
             frame.f_lineno = line  # type: ignore[misc]
         frame.f_trace = trace
         if frame.f_lineno == line and not self._has_stopped:
             self._on_line(frame)  # Python does not tell us of the line that we have jumped to.
 
     def _place_of(self, loop: Loop, frame: FrameType) -> Place | None:
+        """Where in this loop the script is to go on. None means that the loop runs from its start."""
         if self._position.is_around_the_guard(loop, frame):
             return None
         if loop is self._position.left_out:
             return route.OVER
-        stack = self._position.stack()
-        above = stack[: stack.index(frame)] if frame in stack else []
-        callers = route.caller_texts(above)
-        if any(_names(place, loop, frame) and place["callers"] == callers for place in self._passed):
-            return route.OVER
-        found = next((place for place in self._places if _names(place, loop, frame)), None)
-        if found is not None and found["is_own"] and _is_another_call(found["callers"], callers, above):
-            return None if found["round"] == Round.REPLAYED else route.OVER
-        if found is not None:
-            return found
-        is_replayed = loop.calls_guard("epochs") or (loop.calls_guard("batches") and self._replays(loop))
-        return route.OVER if loop.can_skip_rounds and loop.calls_guard("step") and not is_replayed else None
 
-    def _replays(self, loop: Loop) -> bool:
-        """Whether the guard counts the passes of this loop, which is not around the place of the save."""
+        stack = self._position.stack()
+        calling_frames = stack[: stack.index(frame)] if frame in stack else []
+        callers = route.caller_texts(calling_frames)
+        for place in self._passed:
+            if _is_place_of(place, loop, frame) and place["callers"] == callers:
+                return route.OVER
+        for place in self._places:
+            if not _is_place_of(place, loop, frame):
+                continue
+            if place["is_own"] and _is_another_call(place["callers"], callers, calling_frames):
+                # This call of the function comes before the one that was interrupted, so it had ended.
+                if place["round"] == Round.REPLAYED:
+                    return None
+                return route.OVER
+            return place
+
+        # The checkpoint does not name this loop. If it trains, it must have ended before the save.
+        if self._is_replayed(loop):
+            return None
+        if loop.can_skip_rounds and loop.calls_guard("step"):
+            return route.OVER
+        return None
+
+    def _is_replayed(self, loop: Loop) -> bool:
+        """Whether a loop that was not around the save must run again, so that the guard counts its passes."""
+        if loop.calls_guard("epochs"):
+            return True
+        if not (loop.calls_guard("batches") and self._places):
+            return False
+        if any(place["is_epochs"] for place in self._places):
+            return True
         here = self._position.route()
-        running = (each for each in here.loops if each.loop is loop and self._places)
-        is_in_an_epoch = any(place["is_epochs"] for place in self._places)
-        return is_in_an_epoch or any(here.is_replayed(each, around_batches=True) for each in running)
+        return any(here.is_replayed(each, around_batches=True) for each in here.loops if each.loop is loop)
 
     def _remove_stand_ins(self, is_done: Callable[[StandIn], bool]) -> None:
-        for stand_in in reversed([*filter(is_done, self._stand_ins)]):
+        # The newest goes first, since it may have displaced an older stand-in for the same name.
+        done = [stand_in for stand_in in self._stand_ins if is_done(stand_in)]
+        for stand_in in reversed(done):
             stand_in.remove()
             self._stand_ins.remove(stand_in)
 
 
-def _in(heads: list[Loop], loop: Loop) -> list[ast.Call]:
-    """The counts in the head of a loop that begins now. The head may have several lines."""
-    return source.calls([loop.head]) if loop in heads else []
-
-
-def _names(place: Place, loop: Loop, frame: FrameType) -> bool:
-    """Whether a saved place is this loop, also in a script that has been edited."""
+def _is_place_of(place: Place, loop: Loop, frame: FrameType) -> bool:
+    """Whether a saved place names this loop. The script may have been edited since."""
     if place["function"] != scopes.function_name(frame):
         return False
     siblings = loop.function.loops
-    alike = [each for each in siblings if each.text == place["text"]]
-    if len(alike) == 1:
-        return loop is alike[0]
-    if len(siblings) == place["of"]:
+    with_same_text = [each for each in siblings if each.text == place["text"]]
+    if len(with_same_text) == 1:
+        return loop is with_same_text[0]
+    if len(siblings) == place["of"]:  # No loop has been added or removed.
         return loop is siblings[place["number"]]
-    with_steps = [each for each in alike or siblings if each.calls_guard("step")]
-    return with_steps == [loop]
+    candidates = with_same_text or siblings
+    return [each for each in candidates if each.calls_guard("step")] == [loop]
 
 
-def _is_another_call(saved: Any, now: Any, above: list[FrameType]) -> bool:
-    """Whether the loop's function was called from another line, which the script still has."""
-    for (text, number), current, frame in zip(saved, now, above, strict=False):
+def _is_another_call(saved: Any, now: Any, calling_frames: list[FrameType]) -> bool:
+    """Whether the loop's function is called from another line than at the save.
+
+    `saved` and `now` are from `route.caller_texts`. If the script no longer has the saved line, that line
+    has been edited, and we take the current call for the saved one.
+    """
+    for (text, number), current, frame in zip(saved, now, calling_frames, strict=False):
         if (text, number) != current:
-            return bool(source.read(source.filename_of(frame)).lines.count(text) > number)
+            return bool(source.of_frame(frame).lines.count(text) > number)
     return False
 
 
-def _saved_number(call: ast.Call, loop: Loop, place: Place) -> tuple[str, int] | None:
-    numbers = place["numbers"]
-    if ast.unparse(call) in numbers or len(numbers) != len(loop.counts):
-        return numbers.get(ast.unparse(call))  # type: ignore[no-any-return]
-    position = [count.call for count in loop.counts].index(call)  # Its arguments have been edited.
-    return list(numbers.values())[position]  # type: ignore[no-any-return]
+def _saved_number(call: ast.Call, loop: Loop, place: Place) -> SavedNumber | None:
+    """How far this count in the loop's head had come at the save."""
+    numbers: dict[str, SavedNumber] = place["numbers"]
+    text = ast.unparse(call)
+    if text in numbers:
+        return numbers[text]
+    if len(numbers) != len(loop.counts):
+        return None
+    # The arguments of the call have been edited, so we go by its position in the head.
+    position = [count.call for count in loop.counts].index(call)
+    return list(numbers.values())[position]

@@ -13,7 +13,7 @@ import torch
 
 import preempt
 from preempt._run import history
-from preempt._script import variables
+from preempt._script import snapshot
 from preempt.errors import CheckpointError, ConfigError, PreemptError
 from tests.script.stopping import Job, assert_exact, guarded
 
@@ -605,7 +605,7 @@ def test_a_script_that_never_calls_resume_is_refused(tmp_path):
 def test_saved_variables_cannot_name_code():
     state = {"plain": torch.frombuffer(bytearray(pickle.dumps(os.getcwd)), dtype=torch.uint8), "tensors": {}}
     with pytest.raises(CheckpointError, match="getcwd"):
-        variables.from_state(state)
+        snapshot.from_state(state)
 
 
 @pytest.mark.parametrize("count", [2, 300])

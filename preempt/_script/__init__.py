@@ -1,25 +1,33 @@
-"""The only code of the core that looks into the user's script: its frames, its variables and its source.
+"""Looks into the user's script: its frames, its variables and its source. No other part of the core does.
 
-It answers two questions, so that a resumed script goes on as if it had never stopped. `script` is the
-interface to both, and `restoration` orders the steps of a resume.
+A resumed script must go on as if it had never stopped. The user lists only the model and the optimizer, and
+writes ordinary loops. So this package has to answer two questions by itself: what have the loops changed,
+and where in its loops is the script? A checkpoint stores both answers. A resumed script runs from its top
+again, and we lead it back to that place and give it its variables.
 
-*What have the loops changed?* `search` begins from the `scopes` of the script's `frames`. `baseline` notes
-what they lead to when the loops start, and `objects`, `fingerprints` and `rules` say how to look at each
-thing. At a save, `changes` compares the script with that baseline, and `encoding` turns the differences into
-plain data. A resumed script builds the same baseline, and `decoding` applies the differences to it.
-`variables` joins these steps. `given` and `loaded` use them for the objects that were given to `resume()`.
-`derived` adds what the script has worked out from its first weights. `renames` and `structure` refuse the
-changes that a checkpoint could not follow.
+Read in this order:
 
-*Where in its loops does the script stand?* `loops` and `liveness` read the `source`. `position` follows the
-running script, and gives the `route` of loops around a safe point. `refusals` rejects some routes, and
-`places` describes the others in a checkpoint's `notes`. `way_back` leads a resumed script into them again,
-with `counts` for `range` and its like, and `passes` counts the empty loops that it will meet. `tracing` lets
-us act between two of the script's lines, and `earlier_files` keeps them from writing their files again.
+1. `script` has the class `Script`, through which the rest of the library uses this package. Its docstring
+   lists what happens from `resume()` to a save.
+2. `state/` finds what the loops have changed, and stores and restores it.
+3. `loops/` follows where in its loops the script is, and leads a resumed script back there.
+4. `restoration` orders the steps of a resume, and uses both of these.
+5. `introspection/` has the tools that all the others use to read frames, source files and objects.
 
-The other modules serve other parts of the library. `settings`, `data_summary` and `trials` supply the parts
-of a fingerprint, `data` looks into the generators around a loader, and `inspection` lists the state for
-tools.
+Two more parts use the same tools for other purposes:
+
+- `identity/` reads the settings and the data that tell one training from another, for its fingerprint.
+- `inspection` lists the script's state for tools that compare two runs.
+
+These words are used throughout:
+
+- *Tracked objects* are the models, optimizers and so on that `preempt._checkpoint` saves by itself.
+- The *baseline* is what the script's variables held when its loops started. A *snapshot* has all that has
+  changed since.
+- A *mark* is a snapshot of only the small values. It is taken at a line that a resumed script passes again.
+- The *guard's loops* run over `guard.epochs` or `guard.batches`. All other loops are the script's *own*.
+- A *round* is one iteration of a loop.
+- A resumed script is *on its way* until it *arrives* at the place of the save.
 """
 
 __all__: list[str] = []

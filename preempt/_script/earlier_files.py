@@ -23,6 +23,7 @@ import functools
 import inspect
 import io
 import os
+import pathlib
 import shutil
 import stat
 import sys
@@ -85,13 +86,14 @@ class EarlierFiles:
         self._is_active = True
         self._patch(builtins, "open", self._open)
         self._patch(io, "open", self._open)
-        self._patch(os, "replace", self._rename)
-        self._patch(os, "rename", self._rename)
         self._patch(os, "remove", self._remove)
-        self._patch(os, "unlink", self._remove)
         self._patch(shutil, "rmtree", self._remove_tree)
-        self._patch(os, "rmdir", functools.partial(self._change_folder, errno.ENOTEMPTY))
-        self._patch(os, "mkdir", functools.partial(self._change_folder, errno.EEXIST))
+        self._patch_os_functions(os)
+        # In Python 3.10, `pathlib` calls `io.open` and the functions of `os` through its own references.
+        accessor = getattr(pathlib, "_normal_accessor", None)
+        if accessor is not None:
+            self._patch(accessor, "open", self._open)
+            self._patch_os_functions(accessor)
         # These functions do not write through `builtins.open`.
         self._patch(torch, "save", functools.partial(self._save, 1, "f"))
         self._patch(np, "savetxt", functools.partial(self._save, 0, "fname"))
@@ -110,6 +112,13 @@ class EarlierFiles:
 
     def _patch(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._patches.enter_context(wrapped(owner, name, wrapper))
+
+    def _patch_os_functions(self, owner: Any) -> None:
+        self._patch(owner, "replace", self._rename)
+        self._patch(owner, "rename", self._rename)
+        self._patch(owner, "unlink", self._remove)
+        self._patch(owner, "rmdir", functools.partial(self._change_folder, errno.ENOTEMPTY))
+        self._patch(owner, "mkdir", functools.partial(self._change_folder, errno.EEXIST))
 
     # The decisions.
 

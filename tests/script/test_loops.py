@@ -589,6 +589,7 @@ def test_lines_that_delete_or_rename_a_file_do_not_act_again(tmp_path):
                             print(learn(x, guard), file=file)
                     guard.step()
             os.rename("latest.txt", f"fold{fold}.txt")
+            pathlib.Path(f"bias{fold}.txt").write_text(str(model[2].bias.item()))
             if fold < 2:
                 pathlib.Path("notes.txt").unlink()
             if fold == 0:

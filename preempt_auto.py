@@ -1,6 +1,7 @@
-"""`preempt run --auto`: gives the callback to the trainers of a program that knows nothing of it.
+"""Gives our callback to the trainers of an unchanged program, for `preempt run --auto`.
 
-Lightning imports this for every `Trainer` once we are installed. So it does nothing without the flag.
+Once we are installed, Lightning imports this module for every `Trainer`, in any program. So it is outside the
+package `preempt`, and imports nothing of ours unless the flag is set.
 """
 
 from __future__ import annotations
@@ -9,15 +10,16 @@ import os
 from typing import Any
 
 ENV = "_PREEMPT_AUTO"
+"""`preempt run --auto` sets this variable for the program."""
 
 
 def lightning_callbacks() -> list[Any]:
-    """The entry point `callbacks_factory`."""
+    """Return the callbacks to add to a `Trainer`. Lightning calls this as a `callbacks_factory` entry point."""
     if not os.environ.get(ENV):
         return []
     from preempt._base import job_variables
 
-    if job_variables.are_another_jobs():  # The flag is that of the job that has submitted this one.
+    if job_variables.are_another_jobs():  # We have inherited the flag from the job that submitted this one.
         return []
     from preempt.integrations.lightning import PreemptCallback
 
@@ -25,13 +27,16 @@ def lightning_callbacks() -> list[Any]:
 
 
 def patch_transformers(module: Any) -> None:
-    """`sitecustomize` calls this with `transformers.trainer`, which has no such entry point."""
+    """Make each Hugging Face `Trainer` get our callback. transformers has no entry point for that.
+
+    The start-up hook of `preempt run` calls this with `transformers.trainer`, once that is imported.
+    """
     from preempt._base.patches import wrapped
 
-    def init(stock: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    def init(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         from preempt.integrations.transformers import PreemptCallback
 
-        stock(trainer, *args, **kwargs)
+        original(trainer, *args, **kwargs)
         trainer.callback_handler.callbacks.append(PreemptCallback.automatic())
 
     wrapped(module.Trainer, "__init__", init)

@@ -1,7 +1,9 @@
-"""What Hydra pickles when it submits a job: the resolver, and the type of the group's node.
+"""The names that Hydra pickles when it submits a job: the resolver, and the type of the group's node.
 
-Hydra runs the plug-in's other modules anew at each scan, which would break the pickling of their names. A
-checkpoint of release 0.1 that holds a Hydra config looks for `Options` here too.
+They cannot be in `group`. Hydra runs that module anew each time that it looks for plug-ins, and pickle
+refuses an object that has been defined again. Hydra skips a module whose name begins with an underscore.
+
+Queued jobs and the checkpoints of release 0.1 look for these names here, so they must not move.
 """
 
 from __future__ import annotations
@@ -14,7 +16,8 @@ __all__ = ["HOOKS", "Options", "resolve"]
 
 
 def resolve(what: str, *, _node_: Any, _root_: Any) -> str:
-    """`${preempt:run_dir}` and `${preempt:run_id}`."""
+    """Resolve `${preempt:run_dir}` or `${preempt:run_id}`. OmegaConf passes the other two arguments."""
+    # This import is late, so that an app that does not use the resolver does not wait for it.
     from preempt.integrations._hydra import resolve
 
     return resolve(what, _node_._get_full_key(""), _root_)

@@ -315,7 +315,7 @@ def test_an_adapters_checkpoint_opens_as_one_and_is_refused_if_it_lacks_trained_
         assert adapter(train("new", 2)) == adapter(
             peft.PeftModel.from_pretrained(make_model(), "new/run/step-2")
         )
-        sys.modules["preempt.integrations._transformers.adapters"].save = lambda *_: None
+        sys.modules["preempt.integrations._transformers.peft_weights"].save = lambda *_: None
         train("old", 2)
         internals.pretend_new_process()
         with pytest.raises(preempt.PreemptError, match=r"has the adapter alone, and lacks .*LayerNorm"):

@@ -1,37 +1,47 @@
-"""What the exact adapter and the one on public hooks have in common."""
+"""The base class of both Lightning adapters: the exact one in `fit`, and the one in `public`."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from preempt._checkpoint.manager import Restored
-from preempt.integrations._lightning import loggers, state
+from preempt.integrations._lightning import loggers
 from preempt.integrations._lightning.checkpoint_files import CheckpointFiles
 from preempt.integrations._trainers import TrainerAdapter, by_class
 
 
 class LightningAdapter(TrainerAdapter):
+    """Names a Lightning trainer's objects for the guard. Subclasses add the safe points and `write`."""
+
     SHARED_KEY = "gradients"
 
     def resume(self) -> Restored | None:
+        """Collective: return the newest checkpoint, and prepare the callbacks for an earlier attempt's files."""
         restored = super().resume()
         if restored is not None or self.attempt.run.requeues:
-            self.enter_context(loggers.saving_config_again(self.trainer))
-        saved = self.own.saved.get("checkpoint_files", {})
+            self.enter_context(loggers.allowing_config_overwrite(self.trainer))
+        saved = self.rank_state.saved.get("checkpoint_files", {})
         self.checkpoint_files = self.enter_context(CheckpointFiles(self.trainer, self.attempt, saved))
         if restored is not None:
             self.checkpoint_files.follow_dirpaths()
         return restored
 
-    def learned(self) -> dict[str, Any]:
-        return state.learned(self.trainer)
+    def watch_variables(self) -> None:
+        trainer = self.trainer
+        roots = {"module": trainer.lightning_module, "datamodule": trainer.datamodule}
+        roots |= by_class(trainer.callbacks)
+        roots |= self._weights_outside_model(trainer.optimizers)
+        self.attempt.script.watch(roots)
 
     def _saved_parts(self) -> list[Any]:
         return [self.trainer.lightning_module, *self.trainer.optimizers]
 
-    def watch_variables(self) -> None:
+    def learned_state(self) -> dict[str, Any]:
         trainer = self.trainer
-        roots = {"module": trainer.lightning_module, "datamodule": trainer.datamodule}
-        self.attempt.script.watch(
-            roots | by_class(trainer.callbacks) | self._loose_weights(trainer.optimizers)
-        )
+        # ZeroRedundancyOptimizer has a state only after a collective, but its own shard is in `optim`.
+        optimizers = [getattr(optimizer, "optim", optimizer) for optimizer in trainer.optimizers]
+        return {
+            "model": trainer.lightning_module.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in optimizers],
+            "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        }

@@ -1,8 +1,9 @@
-"""Lightning's `hpc_ckpt_N.ckpt` files, and which training wrote each.
+"""Writes Lightning's `hpc_ckpt_N.ckpt` files, and remembers which training wrote each.
 
-Lightning loads the one with the highest number in `default_root_dir`, whoever wrote it, and in `test` too.
-The jobs of a sweep often share that folder. So each file that we write has a hidden folder beside it, which
-reserves its number, stages it, and names its owner.
+An *HPC checkpoint* is the file that Lightning's auto-requeue saves. Lightning loads the one with the highest
+number in `default_root_dir`, whoever wrote it, and in `test` too. But the jobs of a sweep often share that
+folder. So each file that we write has a hidden folder beside it. That folder reserves the number, holds the
+file while it is being written, and names its owner.
 """
 
 from __future__ import annotations
@@ -20,16 +21,17 @@ from typing import Any
 from preempt._base.json_files import read_json, write_json
 from preempt._job.state import run_dir
 from preempt._run import steady
-from preempt.integrations._lightning import file, private
+from preempt.integrations._lightning import ckpt_file, private
 
 _NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
-_OWNER = "owner.json"
-_fits: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+_OWNER_FILE = "owner.json"
+_fit_counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+"""One for each `default_root_dir` in this process."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Owner:
-    """The fields' names are stored keys."""
+class HpcOwner:
+    """The training that has written an HPC checkpoint. The fields' names are stored keys."""
 
     job: str
     fit: int
@@ -38,63 +40,85 @@ class Owner:
     """Stands for the script and its arguments, without the dates and node names in those."""
 
     @classmethod
-    def of_next_fit(cls, job: str, trainer: Any) -> Owner:
+    def of_next_fit(cls, job: str, trainer: Any) -> HpcOwner:
+        """Describe the fit that is about to begin. Call this only once for each, since it counts them."""
         command = run_dir.derived_name("", map(steady.part_of, sys.argv[1:]))
-        return cls(job, next(_fits[trainer.default_root_dir]), command)
+        return cls(job, next(_fit_counters[trainer.default_root_dir]), command)
 
     @classmethod
-    def of_file(cls, path: object) -> Owner | None:
-        found = _NAME.fullmatch(os.path.basename(str(path)))
-        stored = found and read_json(_staging(Path(str(path)).parent, int(found[1])) / _OWNER)
-        return cls(stored["job"], stored["fit"], stored["command"]) if stored else None
+    def of_file(cls, path: object) -> HpcOwner | None:
+        """Return the owner of a file, or None if it is no HPC checkpoint that we have written."""
+        number = _number_of(path)
+        if number is None:
+            return None
+        stored = read_json(_hidden_folder(Path(str(path)).parent, number) / _OWNER_FILE)
+        if not stored:
+            return None
+        return cls(stored["job"], stored["fit"], stored["command"])
 
     def is_in_submission_of(self, job: str) -> bool:
-        """Whether it is that job, or another task of its array."""
+        """Return whether the owner's job is that job, or another task of its array."""
         return self.job.partition("_")[0] == job.partition("_")[0]
 
 
 def is_hpc_file(path: object) -> bool:
-    return _NAME.fullmatch(os.path.basename(str(path))) is not None
+    return _number_of(path) is not None
 
 
-def newest_of(owner: Owner, trainer: Any) -> Path | None:
-    files = _numbered(Path(trainer.default_root_dir))
-    return next((files[n] for n in sorted(files, reverse=True) if Owner.of_file(files[n]) == owner), None)
+def newest_of(owner: HpcOwner, trainer: Any) -> Path | None:
+    """Return the newest HPC checkpoint that `owner` has written, if there is one."""
+    files = _files_by_number(Path(trainer.default_root_dir))
+    for number in sorted(files, reverse=True):
+        if HpcOwner.of_file(files[number]) == owner:
+            return files[number]
+    return None
 
 
-def write(trainer: Any, owner: Owner) -> str:
+def write(trainer: Any, owner: HpcOwner) -> str:
     """Collective: write the next HPC checkpoint, and return its path."""
     strategy = trainer.strategy
-    if "://" in trainer.default_root_dir:  # An object store, which has no rename and needs none.
+    if "://" in trainer.default_root_dir:  # An object store has no rename, and needs none.
         path: str = strategy.broadcast(private.next_hpc_file(trainer))
         trainer.save_checkpoint(path)
         return path
     root = Path(trainer.default_root_dir)
-    number = strategy.broadcast(_reserve(root, owner) if trainer.is_global_zero else None)
-    staging, target = _staging(root, number), root / f"hpc_ckpt_{number}.ckpt"
+    number = strategy.broadcast(_reserve_number(root, owner) if trainer.is_global_zero else None)
+    staging = _hidden_folder(root, number)
+    target = root / f"hpc_ckpt_{number}.ckpt"
     # Lightning's own write ends in a copy from the temporary folder, which a kill can cut short.
-    file.write_through_trainer(trainer, staging)
+    ckpt_file.write_through_trainer(trainer, staging)
     if trainer.is_global_zero:
-        (staging / file.NAME).rename(target)
+        (staging / ckpt_file.NAME).rename(target)
     strategy.barrier()
     return str(target)
 
 
-def _reserve(root: Path, owner: Owner) -> int:
-    number = max(_numbered(root), default=0)
+def _reserve_number(root: Path, owner: HpcOwner) -> int:
+    """Take the next free number. Of several jobs that try the same one, only one can make its folder."""
+    number = max(_files_by_number(root), default=0)
     while True:
         number += 1
         try:
-            _staging(root, number).mkdir(parents=True)
+            _hidden_folder(root, number).mkdir(parents=True)
         except FileExistsError:
             continue
-        write_json(_staging(root, number) / _OWNER, vars(owner))
+        write_json(_hidden_folder(root, number) / _OWNER_FILE, vars(owner))
         return number
 
 
-def _staging(root: Path, number: int) -> Path:
+def _hidden_folder(root: Path, number: int) -> Path:
     return root / f".hpc-{number}"  # Lightning would take any name with "ckpt_" in it for a checkpoint.
 
 
-def _numbered(root: Path) -> dict[int, Path]:
-    return {int(found[1]): path for path in root.glob("hpc_ckpt_*") if (found := _NAME.fullmatch(path.name))}
+def _number_of(path: object) -> int | None:
+    match = _NAME.fullmatch(os.path.basename(str(path)))
+    return int(match[1]) if match else None
+
+
+def _files_by_number(root: Path) -> dict[int, Path]:
+    files = {}
+    for path in root.glob("hpc_ckpt_*"):
+        number = _number_of(path)
+        if number is not None:
+            files[number] = path
+    return files

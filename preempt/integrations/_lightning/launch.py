@@ -1,4 +1,13 @@
-"""One `trainer.fit()`, under whichever launcher: the guard around it, and the processes that it starts."""
+"""Opens the guard around one `trainer.fit()`, in each rank, and looks after the ranks that Lightning starts.
+
+Lightning gets its ranks in three ways:
+
+- srun, submitit or torchrun has started them all. Each opens its guard in `_fit_in_guard`.
+- `strategy="ddp"` runs the script again for the other ranks, as children of rank 0. `ChildRanks` keeps
+  signals and Lightning itself from killing them too early.
+- `ddp_spawn` and `ddp_fork` start all ranks from a parent that does not train. That parent becomes their
+  supervisor, as in `preempt.spawn`, and has no guard.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +20,7 @@ import subprocess
 import time
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.multiprocessing
 
@@ -24,41 +33,99 @@ from preempt.errors import Preempted
 from preempt.guard import attempt_of
 from preempt.integrations import _modes
 from preempt.integrations._lightning import private, state
-from preempt.integrations._lightning.fit import Fit
+from preempt.integrations._lightning.fit import ExactFit
 from preempt.integrations._trainers import GuardedCallback
 from preempt.signals import _stops
 
-Work = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-"""The function that Lightning would run in each rank, and its arguments."""
-
 _BLOCKED_ENV = "_PREEMPT_LIGHTNING_BLOCKED"
-_STUCK_S = 3.0
+"""Tells a child rank which signals it has inherited as blocked from us."""
+_WAIT_AFTER_FAILURE_S = 3.0
+"""How long the children get to exit after a failure. It is short, since they may be stuck in a collective."""
+_WAIT_AT_FORCED_EXIT_S = 0.5
 
 
-def unguarded(trainer: Any, work: Work, config: Config) -> Any:
-    """Any other call in `managed` mode. Lightning must not requeue, or load another job's `hpc_ckpt_N`."""
-    function = functools.partial(_without_own_preemption, trainer, work[0])
+class RankCall(NamedTuple):
+    """The function that Lightning would run in each rank, and its arguments."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def fit(trainer: Any, call: RankCall, callback: GuardedCallback, config: Config) -> Any:
+    """Run a `fit` with a guard in each rank."""
+    if not spawns_ranks(trainer):
+        return _fit_in_guard(trainer, call, callback, config)
+    # We bind our objects to the function, because Lightning takes the arguments apart in search of modules.
+    function = functools.partial(_fit_in_spawned_rank, trainer, callback, config, call.function)
     with supervising_spawned_ranks(trainer, config):
-        return private.stock_call(trainer, function, *work[1:])
+        return private.launch_call(trainer, function, call.args, call.kwargs)
 
 
-def _without_own_preemption(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with private.without_own_preemption(trainer):
+def _fit_in_spawned_rank(
+    trainer: Any, callback: GuardedCallback, config: Config, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    _modes.apply_for_callback(config)
+    state.unshare_metrics(trainer)
+    # Lightning handles exceptions in the parent alone, so the ranks' loggers would never be finalized. So the
+    # rank goes through Lightning's handling once more, now with no launcher.
+    with private.replace(trainer, "launcher", None):
+        return _fit_in_guard(trainer, RankCall(function, args, kwargs), callback, config)
+
+
+def _fit_in_guard(trainer: Any, call: RankCall, callback: GuardedCallback, config: Config) -> Any:
+    """Do one rank's `fit`. The guard is outside Lightning's exception hooks, and the adapter is inside them."""
+
+    def fit_with_adapter(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with ExactFit(trainer, guard, children.on_joined):
+                return call.function(*args, **kwargs)
+        except BaseException as error:
+            is_failure = not isinstance(error, Preempted)
+            if is_failure and config.mode == "managed" and trainer.world_size > 1:
+                patches.enter_context(_without_collectives(trainer))
+            raise
+
+    children = ChildRanks(trainer, config)
+    with children.watched(), callback._guarding(config) as guard, contextlib.ExitStack() as patches:
+        attempt_of(guard).observe(children)
+        try:
+            return private.launch_call(trainer, fit_with_adapter, call.args, call.kwargs)
+        except Preempted:
+            private.call_teardown_hooks(trainer)  # Lightning skips them after any exception.
+            raise
+
+
+@contextlib.contextmanager
+def _without_collectives(trainer: Any) -> Iterator[None]:
+    """Keep the `on_exception` hooks from waiting for the other ranks, which are elsewhere after a failure."""
+    with contextlib.ExitStack() as patches:
+        for callback in trainer.checkpoint_callbacks:
+            patches.enter_context(replaced(callback, "on_exception", nothing))
+        patches.enter_context(replaced(trainer, "save_checkpoint", nothing))
+        patches.enter_context(replaced(trainer.strategy, "barrier", nothing))
+        yield
+
+
+def run_unguarded(trainer: Any, call: RankCall, config: Config) -> Any:
+    """Run a call that has no guard, such as `test`, in `managed` mode.
+
+    Even there, Lightning must not requeue the job, or load another job's `hpc_ckpt_N`.
+    """
+    function = functools.partial(_call_without_auto_requeue, trainer, call.function)
+    with supervising_spawned_ranks(trainer, config):
+        return private.launch_call(trainer, function, call.args, call.kwargs)
+
+
+def _call_without_auto_requeue(trainer: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with private.without_auto_requeue(trainer):
         return function(*args, **kwargs)
 
 
-def fit(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> Any:
-    if not spawns(trainer):
-        return _guarded(trainer, work, callback, config)
-    # Not among the arguments, which Lightning takes apart in search of modules.
-    function = functools.partial(_in_spawned_rank, trainer, callback, config, work[0])
-    with supervising_spawned_ranks(trainer, config):
-        return private.stock_call(trainer, function, *work[1:])
-
-
-def spawns(trainer: Any) -> bool:
-    kinds = type(trainer.strategy.launcher).__mro__
-    return any(kind.__module__.endswith(".launchers.multiprocessing") for kind in kinds)
+def spawns_ranks(trainer: Any) -> bool:
+    """Return whether the strategy starts its ranks with `multiprocessing`, as `ddp_spawn` does."""
+    classes = type(trainer.strategy.launcher).__mro__
+    return any(cls.__module__.endswith(".launchers.multiprocessing") for cls in classes)
 
 
 @contextlib.contextmanager
@@ -68,104 +135,73 @@ def supervising_spawned_ranks(trainer: Any, config: Config) -> Iterator[None]:
     def start_processes(fn: Any, args: Any, nprocs: int, start_method: str, **_options: Any) -> Any:
         patch.close()  # A forked rank may start processes of its own.
         run_ranks(fn, args, nprocs, start_method, config)
+        # Lightning expects a context to join. The ranks have ended by now.
         return types.SimpleNamespace(processes=[], join=lambda: True)
 
     with contextlib.ExitStack() as patch:
-        if spawns(trainer):
+        if spawns_ranks(trainer):
             patch.enter_context(replaced(torch.multiprocessing, "start_processes", start_processes))
         yield
 
 
-def _in_spawned_rank(
-    trainer: Any, callback: GuardedCallback, config: Config, function: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    _modes.apply_for_callback(config)
-    state.unshare_metrics(trainer)
-    # Lightning handles exceptions in the parent alone, so the ranks' loggers would never be finalized.
-    with private.replace(trainer, "launcher", None):
-        return _guarded(trainer, (function, args, kwargs), callback, config)
-
-
-def _guarded(trainer: Any, work: Work, callback: GuardedCallback, config: Config) -> Any:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with Fit(trainer, guard, children.on_joined):
-                return work[0](*args, **kwargs)
-        except BaseException as error:
-            if not isinstance(error, Preempted) and config.mode == "managed" and trainer.world_size > 1:
-                undo.enter_context(_without_collectives(trainer))
-            raise
-
-    children = ChildRanks(trainer, config)
-    with children.watched(), callback._guarding(config) as guard, contextlib.ExitStack() as undo:
-        attempt_of(guard).observe(children)
-        try:
-            return private.stock_call(trainer, run, *work[1:])
-        except Preempted:
-            private.call_teardown_hooks(trainer)
-            raise
-
-
-@contextlib.contextmanager
-def _without_collectives(trainer: Any) -> Iterator[None]:
-    """For the `on_exception` hooks after a failure, when the other ranks are somewhere else."""
-    with contextlib.ExitStack() as undo:
-        for callback in trainer.checkpoint_callbacks:
-            undo.enter_context(replaced(callback, "on_exception", nothing))
-        undo.enter_context(replaced(trainer, "save_checkpoint", nothing))
-        undo.enter_context(replaced(trainer.strategy, "barrier", nothing))
-        yield
-
-
 class ChildRanks(Observer):
-    """The other ranks, where `strategy="ddp"` starts them as children of this one."""
+    """Looks after the other ranks, where `strategy="ddp"` starts them as children of rank 0.
+
+    Every rank has one. It acts only in `managed` mode.
+    """
 
     def __init__(self, trainer: Any, config: Config) -> None:
-        self._trainer, self._config = trainer, config
-        self._muted = contextlib.ExitStack()
-        self._failed = False
-
-    def on_joined(self) -> None:
-        """The ranks watch each other from here on, and may take their time to end."""
-        if self._config.mode == "managed":
-            self._muted = private.mute_observers()
+        self._trainer = trainer
+        self._config = config
+        self._paused_observers = contextlib.ExitStack()
+        self._has_failed = False
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
+        """Enter this around the guard and the launch."""
         if self._config.mode != "managed":
             yield
             return
-        blocked = [int(signum) for signum in os.environ.pop(_BLOCKED_ENV, "").split()]
+        blocked_by_parent = [int(signum) for signum in os.environ.pop(_BLOCKED_ENV, "").split()]
         try:
-            with private.wrap_script_launch(self._trainer, self._launch):
+            with private.wrap_script_launch(self._trainer, self._launch_with_blocked_signals):
                 yield
         except BaseException:
-            # The job ends with this process, and would take the others along in the middle of their exits.
-            atexit.register(self._wait, _STUCK_S if self._failed else self._config.peer_timeout_s)
+            # The job ends with this process, which would kill the other ranks in the middle of their exits.
+            timeout_s = _WAIT_AFTER_FAILURE_S if self._has_failed else self._config.peer_timeout_s
+            atexit.register(self._wait_or_kill, timeout_s)
             raise
         else:
-            self._muted.close()
+            self._paused_observers.close()
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked_by_parent)
 
-    def _launch(self, launch: Callable[[], None]) -> None:
-        """Children inherit blocked signals, so one that comes during their imports waits for their guards."""
-        held_back = _stops.meanings(self._config.signal)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, held_back)
-        os.environ[_BLOCKED_ENV] = " ".join(str(signum) for signum in held_back if signum not in mask)
+    def on_joined(self) -> None:
+        """Call this once the ranks have met. Their guards watch each other from then on.
+
+        Lightning would kill all ranks when one exits with 75, although the others may need longer to end.
+        """
+        if self._config.mode == "managed":
+            self._paused_observers = private.pause_child_observers()
+
+    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
+        self._has_failed = outcome.context.failure is not None
+        if forced:  # No `atexit` function will run.
+            self._wait_or_kill(_WAIT_AT_FORCED_EXIT_S)
+
+    def _launch_with_blocked_signals(self, launch: Callable[[], None]) -> None:
+        """Start the children with the stop signals blocked, so that one during their imports only waits."""
+        stop_signals = _stops.meanings(self._config.signal)
+        old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
+        os.environ[_BLOCKED_ENV] = " ".join(str(signum) for signum in stop_signals if signum not in old_mask)
         try:
             launch()
         finally:
             del os.environ[_BLOCKED_ENV]
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
-    def on_exit(self, outcome: Outcome, *, forced: bool) -> None:
-        self._failed = outcome.context.failure is not None
-        if forced:
-            self._wait(0.5)
-
-    def _wait(self, patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s
+    def _wait_or_kill(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         for process in private.launched_scripts(self._trainer):
             try:
                 process.wait(max(deadline - time.monotonic(), 0))

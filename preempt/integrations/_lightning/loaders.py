@@ -1,8 +1,11 @@
-"""Where the loaders stand, beneath Lightning's fetcher and its `CombinedLoader`.
+"""Saves and restores the position of each loader, beneath Lightning's fetcher and its `CombinedLoader`.
 
-Lightning iterates a stand-in for each loader, which takes its batches from a `Cursor`. Users still see
-their own loaders. Where a loader has no length Lightning fetches a batch ahead, and the saved position
-leaves that batch out.
+Lightning gets its batches through three layers: its fetcher, a `CombinedLoader`, and the user's loaders. We
+give the `CombinedLoader` a proxy for each loader. The proxy takes its batches from a `Cursor`, which can say
+where it stands and go on from there in another process. Users still see their own loaders.
+
+If a loader has no length, Lightning fetches one batch ahead to find its end. The saved position leaves that
+batch out, since it has not been trained on.
 """
 
 from __future__ import annotations
@@ -19,30 +22,34 @@ from preempt._data.source import END
 from preempt.integrations._lightning import private
 
 
-class _CursorFeed:
+class _LoaderProxy:
     """What Lightning iterates in place of one loader."""
 
-    def __init__(self, cursor: Cursor, epoch: Callable[[], int | None]) -> None:
-        self.cursor, self._epoch = cursor, epoch
-        self.gave = False
-        """Whether the latest request got a batch. In a combination, one loader may run out early."""
+    def __init__(self, cursor: Cursor, get_epoch: Callable[[], int | None]) -> None:
+        """`get_epoch` returns None during a restore. No pass is begun then, so the proxy is empty."""
+        self.cursor = cursor
+        self._get_epoch = get_epoch
+        self.gave_batch = False
+        """Whether the latest request got a batch. One of several combined loaders may run out early."""
 
     def __len__(self) -> int:
         return len(self.cursor)
 
     def __iter__(self) -> Iterator[Any]:
-        if (epoch := self._epoch()) is not None:
+        epoch = self._get_epoch()
+        if epoch is not None:
             self.cursor.begin(epoch)
         return self
 
     def __next__(self) -> Any:
         batch = self.cursor.draw()
-        self.gave = batch is not END
-        if not self.gave:
+        self.gave_batch = batch is not END
+        if not self.gave_batch:
             raise StopIteration
         return batch
 
     def length(self) -> int | None:
+        """Return the number of batches, or None if the loader has no length."""
         try:
             return len(self)
         except (TypeError, NotImplementedError):
@@ -50,11 +57,12 @@ class _CursorFeed:
 
 
 class _Opaque:
-    """A loader that keeps its own position, with nothing for a `Cursor` to reach into."""
+    """Hides all of a loader but its iterator and its state, so that a `Cursor` leaves the position to it."""
 
     def __init__(self, loader: Any) -> None:
         self._loader: Collection[Any] = loader
-        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+        self.state_dict = loader.state_dict
+        self.load_state_dict = loader.load_state_dict
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -63,201 +71,243 @@ class _Opaque:
         return iter(self._loader)
 
 
-class _CursorFeeds(dict[int, _CursorFeed]):
-    """Those of one `CombinedLoader`, by position. They outlive it, if the loaders are made anew."""
+class _LoaderProxies(dict[int, _LoaderProxy]):
+    """The proxies in one `CombinedLoader`, by position. They are kept if Lightning rebuilds the loaders."""
 
     def __init__(
         self,
         name: str,
-        epoch: Callable[[], int | None],
-        wanted: Callable[[Any], bool],
+        get_epoch: Callable[[], int | None],
+        needs_cursor: Callable[[Any], bool],
         make_cursor: Callable[..., Cursor],
     ) -> None:
         super().__init__()
-        self._name, self._epoch, self._wanted = name, epoch, wanted
+        self._name = name
+        self._get_epoch = get_epoch
+        self._needs_cursor = needs_cursor
         self._make_cursor = make_cursor
-        self._bound = contextlib.ExitStack()
+        self._patch = contextlib.ExitStack()
         self.iterator: Any = None
+        """The latest iterator of the `CombinedLoader`."""
         self._next_iterator_state: dict[str, Any] = {}
 
     def bind(self, combined: Any, *, prefetched: bool = False, own_positions: bool = False) -> None:
-        self._bound.close()
-        loaders, earlier = combined.flattened, dict(self)
+        """Have `combined` iterate proxies. With `own_positions`, stateful loaders keep their own position."""
+        self._patch.close()
+        loaders = combined.flattened
+        unused = dict(self)
         self.clear()
         for index, loader in enumerate(loaders):
-            if not self._wanted(loader):
+            if not self._needs_cursor(loader):
                 continue
             if own_positions and is_stateful(loader):
                 loader = _Opaque(loader)
-            name = self._name if len(loaders) == 1 else f"{self._name}[{index}]"
-            if index not in earlier:
-                earlier[index] = _CursorFeed(
-                    self._make_cursor(loader, name, prefetched=prefetched), self._epoch
-                )
-            self[index] = earlier.pop(index)
-            if self[index].cursor.loader is not loader:
-                self[index].cursor.rebind(loader)
-        for feed in earlier.values():
-            feed.cursor.close()
+            if index in unused:
+                proxy = unused.pop(index)
+            else:
+                name = self._name if len(loaders) == 1 else f"{self._name}[{index}]"
+                proxy = _LoaderProxy(self._make_cursor(loader, name, prefetched=prefetched), self._get_epoch)
+            self[index] = proxy
+            if proxy.cursor.loader is not loader:
+                proxy.cursor.rebind(loader)
+        for proxy in unused.values():
+            proxy.cursor.close()
         if self:
-            stand_ins = [self.get(index, loader) for index, loader in enumerate(loaders)]
-            self._bound.enter_context(private.iterating(combined, stand_ins, self._on_iterator))
+            iterables = [self.get(index, loader) for index, loader in enumerate(loaders)]
+            self._patch.enter_context(private.iterating(combined, iterables, self._on_iterator))
 
-    def end(self) -> None:
-        for feed in self.values():
-            feed.cursor.end()
+    def end_pass(self) -> None:
+        for proxy in self.values():
+            proxy.cursor.end()
 
     def close(self) -> None:
-        with self._bound:
-            for feed in self.values():
-                self._bound.callback(feed.cursor.close)
+        with self._patch:  # The stack closes every cursor, even if one of them raises.
+            for proxy in self.values():
+                self._patch.callback(proxy.cursor.close)
 
-    def between_passes(self) -> dict[int, Any]:
-        return {index: feed.cursor.state_dict(between=True) for index, feed in self.items()}
+    def states_between_passes(self) -> dict[int, Any]:
+        return {index: proxy.cursor.state_dict(between=True) for index, proxy in self.items()}
 
-    def load(self, cursors: dict[int, Any], *, resized: bool) -> None:
-        for index in self.keys() & cursors.keys():
-            self[index].cursor.load_state_dict(cursors[index], resized=resized)
+    def load_states(self, states: dict[int, Any], *, resized: bool) -> None:
+        for index in self.keys() & states.keys():
+            self[index].cursor.load_state_dict(states[index], resized=resized)
 
     def restore_next_iterator(self, state: dict[str, Any]) -> None:
+        """Give these attributes to the next iterator that the `CombinedLoader` makes."""
         self._next_iterator_state = state
 
     def _on_iterator(self, iterator: Any) -> None:
         vars(iterator).update(self._next_iterator_state)
-        self.iterator, self._next_iterator_state = iterator, {}
+        self.iterator = iterator
+        self._next_iterator_state = {}
 
 
 def _keeps_random_state(loader: Any) -> bool:
-    """Whether one pass over a loader leaves random state behind for the next."""
+    """Return whether one pass over a loader leaves random state behind for the next."""
     return bool(getattr(loader, "persistent_workers", False) or getattr(loader, "generator", None))
 
 
-class Loaders(contextlib.ExitStack):
-    """The training and validation loaders of one fit. Entering it patches the trainer."""
+class FitLoaders(contextlib.ExitStack):
+    """The training and validation loaders of one fit, on one rank. Entering it patches the trainer.
+
+    No save comes in the middle of a validation. So a validation loader needs a cursor only if it keeps random
+    state from one pass to the next.
+
+    A script may rebuild its loaders every few epochs, and they may then depend on the epoch and on the random
+    state. We call these two the loaders' *origin*. We save it, and rebuild the loaders from the same origin.
+    """
 
     def __init__(self, trainer: Any, make_cursor: Callable[..., Cursor]) -> None:
         super().__init__()
-        self._used = False
-        """A batch was taken in this epoch. Lightning opens the first epoch's loaders before it begins."""
         self._trainer = trainer
-        self._train = _CursorFeeds("train", self._epoch, lambda _loader: True, make_cursor)
-        self._validation = _CursorFeeds("validation", self._epoch, _keeps_random_state, make_cursor)
+        self._train = _LoaderProxies("train", self._epoch, lambda _loader: True, make_cursor)
+        self._validation = _LoaderProxies("validation", self._epoch, _keeps_random_state, make_cursor)
+        self._epoch_had_batch = False
+        """Lightning opens the first epoch's loaders before that epoch begins. That pass must not be ended."""
         self._own_positions = False
-        """Lightning has loaded the loaders' states from `ckpt_path`, which a `Cursor` would override."""
-        self._made: dict[str, Any] = {}
-        """The epoch and the random state in which `train_dataloader()` was last called."""
-        self._making: dict[str, Any] = {}
-        self._validation_made: dict[str, Any] = {}
+        """Whether Lightning has loaded the loaders' states from `ckpt_path`. A `Cursor` would override them."""
+        self._train_origin: dict[str, Any] = {}
+        self._next_train_origin: dict[str, Any] = {}
+        """This becomes `_train_origin` if Lightning really builds new loaders in its current call."""
+        self._validation_origin: dict[str, Any] = {}
         self._saved: dict[str, Any] | None = None
+        """This is set only between `begin_restore` and `finish_restore`."""
 
-    def __enter__(self) -> Loaders:
-        self.enter_context(private.wrap(self._trainer, "load data", self._load))
-        self.enter_context(private.wrap(self._trainer, "data is loaded", self._bind))
-        self.enter_context(private.wrap(self._trainer, "load validation data", self._load_validation))
+    def __enter__(self) -> FitLoaders:
+        self.enter_context(private.wrap(self._trainer, "load data", self._build_train))
+        self.enter_context(private.wrap(self._trainer, "data is loaded", self._bind_train))
+        self.enter_context(private.wrap(self._trainer, "load validation data", self._build_validation))
         self.callback(self._train.close)
         self.callback(self._validation.close)
         return self
 
     def unload(self) -> None:
-        """Drop the training loaders if a hook has had them opened before the checkpoint was restored."""
+        """Drop the training loaders, in case a hook has had them opened before the checkpoint was restored."""
         self._train.close()
         self._train.clear()
         private.put(self._trainer, "loaders", None)
 
     def begin_batch(self) -> None:
-        self._used = True
+        self._epoch_had_batch = True
 
     def end_epoch(self) -> None:
-        if self._used:
-            self._used = False
-            self._train.end()
+        if self._epoch_had_batch:
+            self._epoch_had_batch = False
+            self._train.end_pass()
 
     def end_validation(self) -> None:
-        self._validation.end()
+        self._validation.end_pass()
 
-    def state_dict(self, *, inside: bool) -> dict[str, Any]:
-        """`inside` an epoch, or between two."""
-        trainer, feeds = self._trainer, self._train
-        validates = private.get(trainer, "validation loaders") is not None
+    # Saving and restoring.
+
+    def state_dict(self, *, mid_epoch: bool) -> dict[str, Any]:
+        """Return where the loaders stand, in the middle of an epoch or between two. The keys are stored."""
+        trainer = self._trainer
+        has_validation = private.get(trainer, "validation loaders") is not None
         state = {
-            "made": self._made,
-            "validation_made": self._validation_made,
+            "made": self._train_origin,
+            "validation_made": self._validation_origin,
             "own_positions": self._own_positions,
-            "validation": self._validation.between_passes() if validates else None,
+            "validation": self._validation.states_between_passes() if has_validation else None,
         }
-        if not inside:
-            return {**state, "train": feeds.between_passes()}
+        if not mid_epoch:
+            return {**state, "train": self._train.states_between_passes()}
+
         ahead = private.fetched_ahead(trainer)
+        cursor_states = {}
+        for index, proxy in self._train.items():
+            trained_batches = proxy.cursor.position
+            if proxy.gave_batch:
+                trained_batches -= ahead
+            cursor_states[index] = proxy.cursor.state_dict(trained_batches)
         return {
             **state,
-            "train": {
-                index: feed.cursor.state_dict(feed.cursor.position - (ahead if feed.gave else 0))
-                for index, feed in feeds.items()
-            },
-            "iterator": private.iterator_state(feeds.iterator, ahead),
+            "train": cursor_states,
+            "iterator": private.iterator_state(self._train.iterator, ahead),
             "fetcher": private.fetcher_state(trainer),
             "batches": trainer.num_training_batches,
-            "lengths": [feed.length() for feed in feeds.values()],
+            "lengths": [proxy.length() for proxy in self._train.values()],
         }
 
     def begin_restore(self, saved: dict[str, Any]) -> None:
-        """Until `finish_restore`, the loaders are empty and start no worker."""
-        self._saved, self._own_positions = saved, saved["own_positions"]
+        """Take a saved state. Until `finish_restore`, the loaders are empty and start no worker."""
+        self._saved = saved
+        self._own_positions = saved["own_positions"]
 
-    def finish_restore(self, *, inside: bool, resized: bool) -> None:
-        trainer, saved, self._saved = self._trainer, self._saved, None
-        assert saved is not None
-        self._train.load(saved["train"], resized=resized)
-        self._validation.load(saved["validation"] or {}, resized=resized)
-        if not inside:
-            return
-        self._used = True
-        self._train.restore_next_iterator(saved["iterator"])
-        (fetched, done), old, new = saved["fetcher"], saved["batches"], trainer.num_training_batches
-        lengths = [feed.length() for feed in self._train.values()]
-        if lengths != saved["lengths"] and math.inf not in (old, new):
-            # The cursors go on from the same fraction of the epoch, so Lightning's counters must too.
-            fetched = fetched * new // old
-            private.move_in_epoch(trainer, fetched)
-        private.reopen_fetcher(trainer, fetched, done if new == math.inf else fetched >= new)
-
-    def _load(self, load: Callable[[], None]) -> None:
+    def finish_restore(self, *, mid_epoch: bool, resized: bool) -> None:
+        """Move the loaders to the saved position. `resized` says that the number of ranks has changed."""
         trainer = self._trainer
-        if self._saved is None or self._train or not self._saved["made"]:
-            self._making = self._now()
-            load()
+        saved = self._saved
+        assert saved is not None
+        self._saved = None
+        self._train.load_states(saved["train"], resized=resized)
+        self._validation.load_states(saved["validation"] or {}, resized=resized)
+        if not mid_epoch:
             return
-        if self._saved["validation"] is not None:  # Later, it could draw from training's numbers.
+
+        self._epoch_had_batch = True
+        self._train.restore_next_iterator(saved["iterator"])
+        fetched, is_exhausted = saved["fetcher"]
+        old_batches = saved["batches"]
+        new_batches = trainer.num_training_batches
+        lengths = [proxy.length() for proxy in self._train.values()]
+        if lengths != saved["lengths"] and math.inf not in (old_batches, new_batches):
+            # The cursors go on from the same fraction of the epoch, so Lightning's counters must too.
+            fetched = fetched * new_batches // old_batches
+            private.move_in_epoch(trainer, fetched)
+        if new_batches != math.inf:
+            is_exhausted = fetched >= new_batches
+        private.reopen_fetcher(trainer, fetched, is_exhausted)
+
+    # The wrappers of Lightning's methods.
+
+    def _build_train(self, original: Callable[[], None]) -> None:
+        """Let Lightning build the training loaders if it wants to. In a restore, they get their old origin."""
+        trainer = self._trainer
+        saved = self._saved
+        is_built = bool(self._train)
+        if saved is None or is_built or not saved["made"]:
+            self._next_train_origin = self._current_origin()
+            original()
+            return
+        if saved["validation"] is not None:
+            # If Lightning built these loaders later, they could draw from training's random numbers.
             trainer.validating = True
-            with self._as_when(self._saved.get("validation_made") or self._now()):
+            with self._return_to(saved.get("validation_made") or self._current_origin()):
                 private.get(trainer, "load validation data")()
             trainer.training = True
-        self._making = self._saved["made"]
-        with self._as_when(self._making):
-            load()
+        self._next_train_origin = saved["made"]
+        with self._return_to(saved["made"]):
+            original()
 
-    def _now(self) -> dict[str, Any]:
-        return {"epoch": self._trainer.current_epoch, "rng": rng.capture()}
-
-    def _as_when(self, made: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-        """A loader that is made anew every few epochs may depend on the epoch, and on the random state."""
-        rng.restore(made["rng"])
-        return private.replace(self._trainer, "current epoch", made["epoch"])
-
-    def _bind(self, load_states: Callable[[], None]) -> None:
+    def _bind_train(self, original: Callable[[], None]) -> None:
+        """Put the proxies into new training loaders, right after Lightning has loaded their states."""
         if private.get(self._trainer, "restarting") and private.get(self._trainer, "loader states"):
             self._own_positions = True
-        load_states()
-        combined, self._made = private.get(self._trainer, "loaders"), self._making
+        original()
+        combined = private.get(self._trainer, "loaders")
+        self._train_origin = self._next_train_origin
         self._train.bind(combined, prefetched=math.inf in combined.limits, own_positions=self._own_positions)
 
-    def _load_validation(self, load: Callable[[], None]) -> None:
-        before, making = private.get(self._trainer, "validation loaders"), self._now()
-        load()
-        if (combined := private.get(self._trainer, "validation loaders")) is not None:
+    def _build_validation(self, original: Callable[[], None]) -> None:
+        previous = private.get(self._trainer, "validation loaders")
+        origin = self._current_origin()
+        original()
+        combined = private.get(self._trainer, "validation loaders")
+        if combined is not None:
             self._validation.bind(combined)
-        if combined is not before:
-            self._validation_made = making
+        if combined is not previous:
+            self._validation_origin = origin
+
+    def _current_origin(self) -> dict[str, Any]:
+        return {"epoch": self._trainer.current_epoch, "rng": rng.capture()}
+
+    def _return_to(self, origin: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """Restore the origin's random state, and pretend to be in its epoch until the result is closed."""
+        rng.restore(origin["rng"])
+        return private.replace(self._trainer, "current epoch", origin["epoch"])
 
     def _epoch(self) -> int | None:
-        return None if self._saved is not None else int(private.get(self._trainer, "epoch"))
+        if self._saved is not None:
+            return None
+        return int(private.get(self._trainer, "epoch"))

@@ -1,4 +1,8 @@
-"""Gives `WandbLogger` and `MLFlowLogger` the one run that all attempts log to."""
+"""Makes `WandbLogger` and `MLFlowLogger` log all attempts to one run of their tracker.
+
+The modules `wandb` and `mlflow` of this package do the work. We import them only for a trainer that has such
+a logger, since they need their trackers to be installed.
+"""
 
 from __future__ import annotations
 
@@ -16,28 +20,46 @@ from preempt.integrations._lightning import private
 from preempt.integrations._trackers import stored_id
 
 
-def _loggers(trainer: Any, name: str) -> list[Any]:
-    kind = getattr(private.package(trainer).loggers, name)
-    return [each for each in trainer.loggers if isinstance(each, kind)][:1]
+def suggest_run_ids(trainer: Any, folder: Path) -> None:
+    """Give the loggers the ids that the run in `folder` has in their trackers, if it has any.
 
-
-def before_fit(trainer: Any, folder: Path) -> None:
-    """As the trainer is made: a script may use its loggers before `fit`, which starts their runs."""
-    for tracker, name in (("wandb", "WandbLogger"), ("mlflow", "MLFlowLogger")):
-        for logger in _loggers(trainer, name):
-            if (run_id := stored_id(folder, tracker)) and not os.environ.get(f"{tracker.upper()}_RUN_ID"):
-                private.suggest_run_id(logger, run_id)
+    This happens as the trainer is made, since a script may use a logger before `fit`, which starts its run.
+    """
+    for tracker, class_name in (("wandb", "WandbLogger"), ("mlflow", "MLFlowLogger")):
+        logger = _first_logger(trainer, class_name)
+        if logger is None:
+            continue
+        run_id = stored_id(folder, tracker)
+        user_has_chosen = os.environ.get(f"{tracker.upper()}_RUN_ID")
+        if run_id and not user_has_chosen:
+            private.suggest_run_id(logger, run_id)
 
 
 def follow(trainer: Any, guard: Guard) -> None:
-    """On rank 0, once the guard has resumed."""
-    for logger in _loggers(trainer, "WandbLogger"):
-        wandb, ours = map(importlib.import_module, ("wandb", "preempt.integrations.wandb"))
-        with wrapped(wandb, "init", functools.partial(ours.start, guard)):
-            run = logger.experiment
-        ours.follow(guard, run)  # The script may have started it before the guard.
-    for logger in _loggers(trainer, "MLFlowLogger"):
-        _follow_mlflow(logger, guard)
+    """Start or resume the loggers' runs, and tie them to the guard. Rank 0 calls this after the resume."""
+    wandb_logger = _first_logger(trainer, "WandbLogger")
+    if wandb_logger is not None:
+        _follow_wandb(wandb_logger, guard)
+    mlflow_logger = _first_logger(trainer, "MLFlowLogger")
+    if mlflow_logger is not None:
+        _follow_mlflow(mlflow_logger, guard)
+
+
+def _first_logger(trainer: Any, class_name: str) -> Any:
+    """Return the trainer's first logger of a class, or None. A run has only one id in each tracker."""
+    logger_class = getattr(private.package(trainer).loggers, class_name)
+    for logger in trainer.loggers:
+        if isinstance(logger, logger_class):
+            return logger
+    return None
+
+
+def _follow_wandb(logger: Any, guard: Guard) -> None:
+    wandb = importlib.import_module("wandb")
+    ours = importlib.import_module("preempt.integrations.wandb")
+    with wrapped(wandb, "init", functools.partial(ours.start, guard)):
+        run = logger.experiment  # This calls `wandb.init`, unless the logger has a run already.
+    ours.follow(guard, run)  # The script may have started the run before the guard.
 
 
 def _follow_mlflow(logger: Any, guard: Guard) -> None:
@@ -53,7 +75,8 @@ def _follow_mlflow(logger: Any, guard: Guard) -> None:
     elif private.mlflow_run_id(logger) is not None:
         ours.follow(guard, client, private.mlflow_run_id(logger))
     else:
-        # The logger gets a temporary id. A copy of it makes the real run once the server is back.
-        twin, temporary_id = copy.copy(logger), uuid.uuid4().hex
+        # The logger gets a temporary id. A copy of the logger makes the real run once the server is back.
+        logger_copy = copy.copy(logger)
+        temporary_id = uuid.uuid4().hex
         private.suggest_run_id(logger, temporary_id)
-        ours.follow(guard, client, temporary_id, lambda: twin.run_id)
+        ours.follow(guard, client, temporary_id, lambda: logger_copy.run_id)

@@ -1,4 +1,7 @@
-"""A task of an attached job. Its arguments are its order, and then submitit's own command."""
+"""The command of each task of an attached job. Its arguments are a `JobSpec`, and submitit's own command.
+
+On Slurm this runs twice in each task: first as the supervisor, and then as that supervisor's child.
+"""
 
 import json
 import os
@@ -7,28 +10,29 @@ import sys
 
 
 def main() -> None:
-    order = json.loads(sys.argv[1])
-    warning = order["options"]["signal"]
-    early: list[int] = []
+    spec_fields = json.loads(sys.argv[1])
+    warning = spec_fields["options"]["signal"]
+    early_signals: list[int] = []
 
-    def hold(signum: int, _frame: object) -> None:
-        early.append(signum)
+    def record_signal(signum: int, _frame: object) -> None:
+        early_signals.append(signum)
 
-    # Before any slow import, during which these would kill us.
+    # This comes before the slow imports, during which these signals would kill us.
     for signum in (signal.Signals["SIG" + warning], signal.SIGTERM):
-        signal.signal(signum, hold)
+        signal.signal(signum, record_signal)
     os.environ["SUBMITIT_PREEMPT_SIGNAL"] = warning  # submitit reads it as it is imported.
 
     from preempt.integrations._submitit import supervision
-    from preempt.integrations._submitit.order import Order
+    from preempt.integrations._submitit.job_spec import JobSpec
 
+    spec = JobSpec(**spec_fields)
     folder = sys.argv[sys.argv.index("submitit.core._submit") + 1]
     if supervision.is_needed():
-        sys.exit(supervision.run(Order(**order), folder, early))
+        sys.exit(supervision.run(spec, folder, early_signals))
 
     from preempt.integrations._submitit.task import Task
 
-    Task(Order(**order), early, hold).run(folder)
+    Task(spec, early_signals, record_signal).run(folder)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Stands in for Slurm under the local executor: `python -m ...controller ORDER FOLDER`.
+"""Stands in for Slurm under the local executor: it warns, kills and restarts the tasks of one job.
 
-submitit's own controller starts a job six times at most, knows only its own signal and exit code, and
-gives a cancelled job one second.
+Its arguments are a `JobSpec` and submitit's folder. It replaces submitit's own controller, which starts a job
+six times at most, knows only its own signal and exit code, and gives a cancelled job one second to end.
 """
 
 from __future__ import annotations
@@ -25,20 +25,25 @@ from preempt._job.state import run_dir
 from preempt._job.state.job_history import fold
 from preempt._job.state.journal import Journal
 from preempt.config import signal_number
-from preempt.integrations._submitit.order import Order, resolved
+from preempt.integrations._submitit.job_spec import JobSpec, job_config
 
 _KILL_WAIT_S = 30.0
+"""The longest time that tasks get to end by themselves. It is the default of Slurm's `KillWait`."""
+_POLL_S = 0.04
 
 
 class Controller(local.Controller):
-    def __init__(self, order: Order, folder: Path) -> None:
+    """Runs one local job, over all of its starts."""
+
+    def __init__(self, spec: JobSpec, folder: Path) -> None:
         super().__init__(folder)
         self.pid = str(os.getpid())  # submitit expects a shell above us, which we have replaced.
-        self._config = resolved(order.options)
+        self._config = job_config(spec.options)
         self._warning = signal_number(self._config.signal)
-        self._cancelled = False
+        self._is_cancelled = False
         self._kill_at = math.inf
-        context, root = RunContext.current(), str(run_dir.new_folder(order.label))
+        context = RunContext.current()
+        root = str(run_dir.new_folder(spec.label))
         # Inside an allocation, a guard would requeue the job that submitted us, and all its other work.
         for name in ("SLURM_JOB_ID", "SLURM_JOBID"):
             os.environ.pop(name, None)
@@ -47,6 +52,7 @@ class Controller(local.Controller):
             signal.signal(signum, self._on_signal)
 
     def run(self, max_retry: int = 0) -> None:
+        """Start the tasks until they no longer ask for it. `max_requeues` takes the place of `max_retry`."""
         for restarts in range(self._config.max_requeues + 1):
             os.environ.update(RunContext.current().to_env(restarts=restarts))
             self._kill_at = time.monotonic() + self.timeout_s
@@ -54,49 +60,55 @@ class Controller(local.Controller):
                 self.start_tasks()
                 if restarts:
                     print(f"preempt: started again (restart {restarts})", file=self.stderrs[0], flush=True)
-                self._supervise()
-                again = (
-                    any(map(self._asks_again, range(self.ntasks))) or self._ran_out_of_time_outside_a_guard()
-                )
+                self._wait_for_tasks()
+                is_asked = any(self._asks_for_restart(task) for task in range(self.ntasks))
+                starts_again = is_asked or self._restarts_after_timeout()
             finally:
                 self.kill_tasks()
-            if self._cancelled or not again:
+            if self._is_cancelled or not starts_again:
                 return
 
-    def _supervise(self) -> None:
+    def _wait_for_tasks(self) -> None:
+        """Wait until the tasks have ended or their time is up, and send the warning ahead of that."""
         warn_at = self._kill_at - self.signal_delay_s
         while time.monotonic() < self._kill_at and any(task.poll() is None for task in self.tasks):
             if time.monotonic() >= warn_at:
                 warn_at = math.inf
                 self._forward_signal(self._warning)
-            if self._asks_again(0):  # submitit's handler ends task 0 alone.
+            if self._asks_for_restart(0):  # submitit's handler ends task 0 alone.
                 self._kill_soon()
-            time.sleep(0.04)
+            time.sleep(_POLL_S)
 
-    def _asks_again(self, task: int) -> bool:
+    def _asks_for_restart(self, task: int) -> bool:
         code = self.tasks[task].poll()
         if code == AGAIN and self._config.requeue:  # A guard with `requeue` off has left a result.
             return not JobPaths(self.folder, self.pid, task).result_pickle.exists()
         return code == local.LOCAL_REQUEUE_RETURN_CODE
 
-    def _ran_out_of_time_outside_a_guard(self) -> bool:
-        """Such a job is started again, as a supervisor would do it on Slurm, unless that gains nothing."""
-        journal, start = Journal(None), run_dir.this_start(None)
+    def _restarts_after_timeout(self) -> bool:
+        """Return whether to restart a job that has run out of time outside its guard, and note the timeout.
+
+        Like a supervisor on Slurm, we restart it unless its latest starts have gained nothing.
+        """
+        journal = Journal(None)
+        start = run_dir.this_start(None)
         history = fold(journal.read())
-        if self.tasks[0].poll() is not None or not (self._config.requeue and history.has_had_a_guard):
+        has_timed_out = self.tasks[0].poll() is None
+        if not (has_timed_out and self._config.requeue and history.has_had_a_guard):
             return False
         journal.add("cut short", stalled=True)
         return history.stalls_before(start) + 1 < MAX_STALLS
 
     def _on_signal(self, signum: int, _frame: FrameType | None) -> None:
         if signum in (signal.SIGINT, signal.SIGTERM) and signum != self._warning:
-            self._cancelled = True
+            self._is_cancelled = True
             self._kill_soon()
         self._forward_signal(signal.Signals(signum))
 
     def _kill_soon(self) -> None:
-        self._kill_at = min(self._kill_at, time.monotonic() + min(_KILL_WAIT_S, self._config.lead_s))
+        wait_s = min(_KILL_WAIT_S, self._config.lead_s)
+        self._kill_at = min(self._kill_at, time.monotonic() + wait_s)
 
 
 if __name__ == "__main__":
-    Controller(Order(**json.loads(sys.argv[1])), Path(sys.argv[2])).run()
+    Controller(JobSpec(**json.loads(sys.argv[1])), Path(sys.argv[2])).run()

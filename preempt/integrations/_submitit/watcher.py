@@ -1,4 +1,8 @@
-"""How the caller learns that an attached Slurm job has ended without a result."""
+"""Lets `job.result()` learn that an attached Slurm job has ended without a result.
+
+submitit's own watcher asks only `sacct`, which many clusters lack. It also waits for ever on a job that a
+preemption has cancelled, and gives up on one that is suspended, held or being signalled.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,8 @@ from preempt._job.slurm.client import run_command
 from preempt.integrations._submitit import private
 
 _GONE = "ENDED"
-_FINAL = {
+"""Our own state for a job that Slurm no longer knows."""
+_FINAL_STATES = {
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -27,36 +32,40 @@ _COLUMNS = ("JobID", "State", "NodeList")
 
 
 class Watcher(slurm.SlurmInfoWatcher):
-    """Asks `squeue` first.
-
-    submitit asks only `sacct`, which many clusters lack. It also waits for ever on a job that a
-    preemption has cancelled, and gives up on one that is suspended, held or being signalled.
-    """
+    """Asks `squeue` for the jobs' states, and `sacct` only for the jobs that `squeue` does not list."""
 
     def is_done(self, job_id: str, mode: str = "standard") -> bool:
-        return self.get_state(job_id, mode=mode).split()[0] in _FINAL  # sacct says "CANCELLED by 1000".
+        state = self.get_state(job_id, mode=mode).split()[0]  # sacct says "CANCELLED by 1000".
+        return state in _FINAL_STATES
 
     def update(self) -> None:
-        wanted, sacct = private.watched_jobs(self)
-        if sacct is None:
+        job_ids, sacct_command = private.watched_jobs(self)
+        if sacct_command is None:
             return
-        ids = ",".join(sorted({job_id.partition("_")[0] for job_id in wanted}))
+        array_ids = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
         queue = run_command(
-            ["squeue", "-hra", "-t", "all", "-j", ids, "-O", "JobArrayID:|,State:|,NodeList:|"]
+            ["squeue", "-hra", "-t", "all", "-j", array_ids, "-O", "JobArrayID:|,State:|,NodeList:|"]
         )
-        rows = [[field.strip() for field in line.split("|")] for line in queue.out.splitlines()]
-        found = {row[0]: dict(zip(_COLUMNS, row, strict=False)) for row in rows}
-        if missing := wanted - found.keys():
-            answered = queue.ok or "Invalid job id" in queue.err
-            past = self.read_info(run_command(sacct, timeout_s=30).out)
-            for job_id in missing:
-                # To sacct, a job is also PREEMPTED for a while when it is about to come back.
-                if job_id in past and (answered or past[job_id]["State"] != "PREEMPTED"):
-                    found[job_id] = past[job_id]
-                elif answered:
-                    found[job_id] = {"JobID": job_id, "State": _GONE, "NodeList": ""}
+        found = {}
+        for line in queue.out.splitlines():
+            fields = [field.strip() for field in line.split("|")]
+            found[fields[0]] = dict(zip(_COLUMNS, fields, strict=False))
+
+        unlisted = job_ids - found.keys()
+        if unlisted:
+            squeue_has_answered = queue.ok or "Invalid job id" in queue.err
+            accounting = self.read_info(run_command(sacct_command, timeout_s=30).out)
+            for job_id in unlisted:
+                row = accounting.get(job_id)
+                if squeue_has_answered:  # So the job has left the queue.
+                    found[job_id] = row or {"JobID": job_id, "State": _GONE, "NodeList": ""}
+                elif row is not None and row["State"] != "PREEMPTED":
+                    # To sacct, a job is also PREEMPTED for a while when it is about to come back.
+                    found[job_id] = row
         private.update_watcher(self, found, time.time())
 
 
 class SlurmJob(slurm.SlurmJob[R]):
+    """The job that an attached executor returns. It differs from submitit's only in its watcher."""
+
     watcher = Watcher(delay_s=60)

@@ -1,4 +1,10 @@
-"""Every name that we use and transformers does not document. `missing` looks for them before a training."""
+"""Every name that we use and transformers or TRL does not document.
+
+These names may change in any release. `missing` looks for them before a training begins, so that we fall back
+on public hooks and do not fail in the middle of a run. To support a new release, only this file has to
+change. The other modules reach the Trainer's methods by their keys, through `has`, `get`, `replace` and
+`wrap`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ from preempt._base.patches import replaced, wrapped
 
 TESTED = "5.27"
 
-# The trainer's methods, with the parameters that they must begin with. The other modules know them by key.
+# The Trainer's methods by our keys, each with the parameters that it must begin with.
 _METHODS = {
     "measure": "set_initial_training_values(args dataloader)",
     "init state": "_init_training_state(max_steps)",
@@ -34,7 +40,8 @@ _METHODS = {
     "load rng": "_load_rng_state",
     "load callbacks": "_load_callback_state",
 }
-# What its logged figures depend on, and its checkpoint leaves out. The keys are stored, and never change.
+# The running sums behind the Trainer's logged figures, which its checkpoint leaves out. The keys are stored,
+# and never change. If transformers renames an attribute, change its value here.
 _SUMS = {
     "_tr_loss": "_tr_loss",
     "_total_loss_scalar": "_total_loss_scalar",
@@ -42,8 +49,8 @@ _SUMS = {
     "_initial_global_step": "_initial_global_step",
     "current_flos": "current_flos",
 }
-# What TRL's trainers keep of their own, each only some of it. The keys are stored.
-_OF_TRL = {
+# The state that TRL's trainers keep of their own. Each has only some of these. The keys are stored.
+_TRL_ATTRIBUTES = {
     "micro_steps": "_step",
     "generations": "_buffered_inputs",
     "metrics": "_metrics",
@@ -53,45 +60,42 @@ _OF_TRL = {
 }
 
 
-def trl_state(trainer: Any) -> dict[str, Any]:
-    if not any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
-        return {}
-    if hasattr(trainer.args, "steps_per_generation") and not hasattr(trainer, _OF_TRL["generations"]):
-        loss = "a run that stops between two generations is not exact"
-        private_names.warn_of_missing("TRL", [_OF_TRL["generations"]], loss, "TRL 1.20")
-    return {key: vars(trainer)[name] for key, name in _OF_TRL.items() if name in vars(trainer)}
-
-
-def load_trl_state(trainer: Any, saved: dict[str, Any]) -> None:
-    vars(trainer).update({_OF_TRL[key]: value for key, value in saved.items()})
-
-
 def missing() -> list[str]:
-    names = [*(f"Trainer.{method}" for method in _METHODS.values()), f"Trainer:{' '.join(_SUMS.values())}"]
-    return private_names.missing("transformers", names)
+    """Return the private names that the exact adapter needs, and that the installed transformers lacks."""
+    methods = [f"Trainer.{method}" for method in _METHODS.values()]
+    attributes = f"Trainer:{' '.join(_SUMS.values())}"
+    return private_names.missing("transformers", [*methods, attributes])
 
 
 def has(key: str) -> bool:
+    """Return whether the Trainer has the method with this key."""
     return not private_names.missing(Trainer, [_METHODS[key]])
 
 
-def _name(key: str) -> str:
-    return _METHODS[key].partition("(")[0]
-
-
 def get(trainer: Any, key: str) -> Any:
-    return getattr(trainer, _name(key))
+    """Return the trainer's method with this key."""
+    return getattr(trainer, _method_name(key))
 
 
 def replace(trainer: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
-    return replaced(trainer, _name(key), value)
+    """Replace a method until the result is closed."""
+    return replaced(trainer, _method_name(key), value)
 
 
 def wrap(trainer: Any, key: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return wrapped(trainer, _name(key), wrapper)
+    """Send the calls of a method to `wrapper(original, ...)` until the result is closed."""
+    return wrapped(trainer, _method_name(key), wrapper)
+
+
+def _method_name(key: str) -> str:
+    return _METHODS[key].partition("(")[0]
+
+
+# The running sums.
 
 
 def running_loss(trainer: Any) -> Any:
+    """Return the tensor in which the Trainer adds up the loss since it last logged."""
     return getattr(trainer, _SUMS["_tr_loss"])
 
 
@@ -100,22 +104,48 @@ def sums(trainer: Any) -> dict[str, Any]:
 
 
 def load_sums(trainer: Any, saved: dict[str, Any]) -> None:
+    # The Trainer adds to the loss in place, so it gets a copy, on the device of its own tensor.
     saved = {**saved, "_tr_loss": saved["_tr_loss"].to(running_loss(trainer)).clone()}
     vars(trainer).update({name: saved[key] for key, name in _SUMS.items()})
 
 
+# Saving and uploading.
+
+
 def saving_methods(trainer: Any) -> list[Any]:
-    """Those that a subclass may override. None for one that is gone."""
-    return [getattr(trainer, name, None) for name in ("_save", _name("save optimizer"), _name("save scaler"))]
+    """Return the private save methods that a subclass may override, with None for one that is missing."""
+    names = ("_save", _method_name("save optimizer"), _method_name("save scaler"))
+    return [getattr(trainer, name, None) for name in names]
 
 
 def pushing_methods() -> list[str]:
-    """Those that upload `output_dir`."""
+    """Return the names of the Trainer's methods that upload `output_dir`."""
     return [name for name in ("push_to_hub", "_push_from_checkpoint") if hasattr(Trainer, name)]
 
 
 def save_model(trainer: Any, folder: str) -> None:
-    """Without the flag, `save_model` would push to the Hub. Subclasses go by it too."""
-    flagged = "_internal_call" in inspect.signature(Trainer.save_model).parameters
+    """Save the model as the Trainer does for a checkpoint, without pushing it to the Hub."""
+    options = {}
+    # This flag keeps `save_model` from pushing. Subclasses look at it too.
+    if "_internal_call" in inspect.signature(Trainer.save_model).parameters:
+        options["_internal_call"] = True
     with replaced(trainer.args, "push_to_hub", False):
-        trainer.save_model(folder, **({"_internal_call": True} if flagged else {}))
+        trainer.save_model(folder, **options)
+
+
+# TRL.
+
+
+def trl_state(trainer: Any) -> dict[str, Any]:
+    """Return the state that a TRL trainer keeps of its own. For any other trainer, that is empty."""
+    if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        return {}
+    buffer_name = _TRL_ATTRIBUTES["generations"]
+    if hasattr(trainer.args, "steps_per_generation") and not hasattr(trainer, buffer_name):
+        loss = "a run that stops between two generations is not exact"
+        private_names.warn_of_missing("TRL", [buffer_name], loss, "TRL 1.20")
+    return {key: vars(trainer)[name] for key, name in _TRL_ATTRIBUTES.items() if name in vars(trainer)}
+
+
+def load_trl_state(trainer: Any, saved: dict[str, Any]) -> None:
+    vars(trainer).update({_TRL_ATTRIBUTES[key]: value for key, value in saved.items()})

@@ -1,4 +1,8 @@
-"""Sends the Trainer's large files through our writer, which in a periodic save only copies them."""
+"""Sends the Trainer's large files through our own writer, so that a periodic save can run in the background.
+
+The Trainer writes with `torch.save` and safetensors' `save_file`. We replace both while it saves. In a
+periodic save, our writer only copies the tensors, and writes them later on another thread.
+"""
 
 from __future__ import annotations
 
@@ -17,35 +21,47 @@ from preempt._checkpoint import safetensors_files
 from preempt._checkpoint.files import write_file, write_parts
 
 _SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensors.torch")
+"""These hold `save_file` under names of their own, so it has to be replaced in each."""
 
 
 @contextlib.contextmanager
 def redirected(folder: Path) -> Iterator[None]:
-    """The files appear only at the commit, so nothing in the block may read them."""
+    """Redirect the writes into `folder`. Its files appear only at the commit, so the block must not read them."""
+    original_save: Callable[..., None] = torch.save
+    original_save_file: Callable[..., None] = safetensors.torch.save_file
 
-    def is_ours(path: Any) -> bool:
+    def is_in_folder(path: Any) -> bool:
         return isinstance(path, str | os.PathLike) and Path(path).is_relative_to(folder)
 
     def save(obj: Any, path: Any = None, *args: Any, **kwargs: Any) -> None:
-        if is_ours(path) and not (args or kwargs):
-            return write_file(obj, path)
-        return stock_save(obj, *([] if path is None else [path]), *args, **kwargs)
+        has_options = bool(args or kwargs)
+        if is_in_folder(path) and not has_options:
+            write_file(obj, path)
+        elif path is None:  # The caller has passed the file by keyword.
+            original_save(obj, *args, **kwargs)
+        else:
+            original_save(obj, path, *args, **kwargs)
 
     def save_file(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
-        if is_ours(filename) and all(_is_plain(each) for each in tensors.values()):
-            return write_parts(safetensors_files.parts(tensors, metadata), filename)
-        return stock_save_file(tensors, filename, metadata)
+        if is_in_folder(filename) and all(_is_plain(tensor) for tensor in tensors.values()):
+            write_parts(safetensors_files.parts(tensors, metadata), filename)
+        else:
+            original_save_file(tensors, filename, metadata)
 
-    stock_save: Callable[..., None] = torch.save
-    stock_save_file: Callable[..., None] = safetensors.torch.save_file
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(replaced(torch, "save", save))
-        for module in filter(None, map(sys.modules.get, _SAVING_MODULES)):
-            for name in [name for name, value in vars(module).items() if value is stock_save_file]:
-                undo.enter_context(replaced(module, name, save_file))
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(replaced(torch, "save", save))
+        for module_name in _SAVING_MODULES:
+            module = sys.modules.get(module_name)
+            if module is None:
+                continue
+            aliases = [name for name, value in vars(module).items() if value is original_save_file]
+            for name in aliases:
+                patches.enter_context(replaced(module, name, save_file))
         yield
 
 
 def _is_plain(tensor: Any) -> bool:
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return is_dense and tensor.is_contiguous() and not tensor.is_meta and "float4" not in str(tensor.dtype)
+    """Return whether our writer can store a tensor, which it does by taking its bytes as they are."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_contiguous() and not tensor.is_meta and "float4" not in str(tensor.dtype)

@@ -145,7 +145,7 @@ def test_ranks_that_lightning_starts_are_not_killed_at_a_stop(job):
         atexit.register(time.sleep, 6)  # Lightning looks at its children's exit codes every 5 s.
 
     def loses_a_name(_me):
-        private._ALSO = ("_no_such_name",)
+        private._OTHER_PATHS = ("_no_such_name",)
 
     events = at(2, outlasts_the_watch, rank=0), send("USR2", 3)
     process = job.launch(*events, strategy="ddp", before=loses_a_name)

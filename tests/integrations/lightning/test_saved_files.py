@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 import preempt
 from preempt import PreemptError
-from preempt.integrations._lightning import file
+from preempt.integrations._lightning import ckpt_file
 from tests.integrations.lightning.conftest import needs_newest, undisturbed
 from tests.integrations.lightning.test_callback import fit, in_tmp_path, stopped  # noqa: F401
 from tests.integrations.lightning.test_public_hooks import one_name_is_gone  # noqa: F401
@@ -37,7 +37,7 @@ def test_python_objects_are_loaded_only_from_a_private_file(
     if on_public_hooks:
         request.getfixturevalue("one_name_is_gone")
     monkeypatch.setattr(Model, "hparams", {"cfg": OmegaConf.create({"width": 16})})
-    path = stopped(send("USR2", 3), **PLAIN).checkpoint / file.NAME
+    path = stopped(send("USR2", 3), **PLAIN).checkpoint / ckpt_file.NAME
     mode = path.stat().st_mode
     path.chmod(0o664)
     with pytest.raises(PreemptError, match="chmod -R go-w"):
@@ -61,13 +61,13 @@ def test_frozen_weights_that_are_split_off_are_written_once(request, monkeypatch
     last = stopped(send("USR2", 4 if on_public_hooks else 3), **spec, options=options).checkpoint
     assert (last / "lightning-frozen-tensors-1.bin").samefile("run/step-2/lightning-frozen-tensors-1.bin")
     with pytest.raises(KeyError, match="state_dict"):
-        FineTuned.load_from_checkpoint(last / file.NAME)
+        FineTuned.load_from_checkpoint(last / ckpt_file.NAME)
     saved = preempt.load(last, "model")
     FineTuned().load_state_dict(saved)
     if on_public_hooks:
         request.getfixturevalue("one_name_is_gone")
     fit(**spec, options=options)
-    final = FineTuned.load_from_checkpoint(f"run/step-8/{file.NAME}")
+    final = FineTuned.load_from_checkpoint(f"run/step-8/{ckpt_file.NAME}")
     assert torch.equal(final.body[0].weight, saved["body.0.weight"])
     assert on_public_hooks or results(".") == results(".", "calm")
 
@@ -80,7 +80,7 @@ def test_other_files_with_frozen_weights_load_by_themselves(monkeypatch, options
     last = stopped(
         send("USR2", 3), **{**PLAIN, "model": FineTuned}, options={"dir": "run", **options}
     ).checkpoint
-    loaded = FineTuned.load_from_checkpoint(last / file.NAME)
+    loaded = FineTuned.load_from_checkpoint(last / ckpt_file.NAME)
     assert torch.equal(loaded.body[0].weight, preempt.load(last, "model")["body.0.weight"])
 
 
@@ -88,20 +88,20 @@ def test_weights_are_read_beside_python_objects_only_from_a_private_file(monkeyp
     monkeypatch.setattr(Model, "hparams", {"cfg": OmegaConf.create({"width": 16})})
     path = stopped(send("USR2", 3), **PLAIN).checkpoint
     Model().load_state_dict(preempt.load(path, "model"))
-    (path / file.NAME).chmod(0o664)
+    (path / ckpt_file.NAME).chmod(0o664)
     with pytest.raises(PreemptError, match="chmod -R go-w"):
         preempt.load(path, "model")
 
 
 @needs_newest
 def test_a_file_of_tensors_resumes_whoever_can_write_to_it():
-    (stopped(send("USR2", 3), **PLAIN).checkpoint / file.NAME).chmod(0o666)
+    (stopped(send("USR2", 3), **PLAIN).checkpoint / ckpt_file.NAME).chmod(0o666)
     assert fit(**PLAIN).global_step == 8
 
 
 def test_an_hpc_checkpoint_is_trusted_whatever_the_umask(group_may_write):
-    file.write_through_trainer(fit(stock=True, epochs=1, **PLAIN), Path("staging"))
-    assert file.is_trusted(Path("staging", file.NAME))
+    ckpt_file.write_through_trainer(fit(stock=True, epochs=1, **PLAIN), Path("staging"))
+    assert ckpt_file.is_trusted(Path("staging", ckpt_file.NAME))
 
 
 def fill_the_disk_for_the_last_step(_me):

@@ -14,7 +14,7 @@ ENV = "_PREEMPT_AUTO"
 
 
 def lightning_callbacks() -> list[Any]:
-    """Return the callbacks to add to a `Trainer`. Lightning calls this as a `callbacks_factory` entry point."""
+    """Return the callbacks to add to a `Trainer`. This is Lightning's entry point `callbacks_factory`."""
     if not os.environ.get(ENV):
         return []
     from preempt._base import job_variables

@@ -47,7 +47,7 @@ _PER_JOB_KEYS = {"hydra.job.num", "hydra.job.id", "hydra.job.override_dirname", 
 
 
 class Hooks(Callback):
-    """Our Hydra callback. It is pickled with the launcher, so it keeps its name, and instances hold no state."""
+    """Our Hydra callback. It is pickled with the launcher, so it must keep its name and hold no state."""
 
     running: ClassVar[DictConfig | None] = None
     """The whole config of the job under way. The task function's copy lacks the `hydra` node."""

@@ -68,7 +68,7 @@ def _launch(
 
 
 def _shared_options(jobs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return the options for the one array that holds all jobs. In each job, its own options override these."""
+    """Return the options for the array that holds all jobs. In a job, its own options override these."""
     configs = [job_config(options) for options in jobs]
     signals = sorted({config.signal for config in configs})
     if len(signals) > 1:

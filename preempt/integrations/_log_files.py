@@ -33,7 +33,7 @@ LogSnapshot = dict[str, Any]
 """Has the event files' `sizes` by path, and the texts of the CSV `tables` by name."""
 EventWriter = list[Any]
 """One process that writes event files: their folder, the host and process id as they appear in the files'
-names, and the time at which the process began. It is a list, because it is compared with what JSON returns."""
+names, and the time at which the process began. It is a list, so that it equals what JSON gives back."""
 
 
 class LogFiles:

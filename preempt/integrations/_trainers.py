@@ -301,7 +301,7 @@ class TrainerAdapter(contextlib.ExitStack):
 
 
 def by_class(callbacks: Iterable[object]) -> dict[str, object]:
-    """Name each callback after its class. Unlike positions, these names survive the adding of another kind."""
+    """Name each callback after its class. Unlike a position, that stays the same if others are added."""
     named: dict[str, object] = {}
     for callback in callbacks:
         name = type(callback).__name__

@@ -16,7 +16,7 @@ class LightningAdapter(TrainerAdapter):
     SHARED_KEY = "gradients"
 
     def resume(self) -> Restored | None:
-        """Collective: return the newest checkpoint, and prepare the callbacks for an earlier attempt's files."""
+        """Collective: return the newest checkpoint, and prepare the callbacks for files that exist."""
         restored = super().resume()
         if restored is not None or self.attempt.run.requeues:
             self.enter_context(loggers.allowing_config_overwrite(self.trainer))

@@ -49,7 +49,7 @@ _latest_fits: weakref.WeakKeyDictionary[Any, HpcOwner] = weakref.WeakKeyDictiona
 def choose_checkpoint(
     job: Job, _config: Config, original: Callable[..., Any], connector: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Return the file that a call of the trainer loads. A requeued fit goes on from its own HPC checkpoint."""
+    """Return the file that a trainer's call loads. A requeued fit goes on from its own HPC checkpoint."""
     trainer = connector.trainer
     chosen = original(connector, *args, **kwargs)
     writer = HpcOwner.of_file(chosen)
@@ -254,7 +254,7 @@ class AutoRequeue(contextlib.ExitStack):
             return JobState.UNKNOWN
 
     def _save(self, signal_name: str) -> bool:
-        """Collective: write the HPC checkpoint. A failure only returns False, so the job is still requeued."""
+        """Collective: write the HPC checkpoint. A failure returns False, so the job is still requeued."""
         trainer = self._trainer
         if trainer not in _latest_fits or private.is_trial(trainer):  # It has trained nothing.
             return True

@@ -35,7 +35,7 @@ NOTE = "lightning-files.json"
 
 
 class CheckpointFiles(contextlib.ExitStack):
-    """The files of a trainer's `ModelCheckpoint`s. Every rank has one of these, but only rank 0 touches files.
+    """The files of a trainer's `ModelCheckpoint`s. Every rank has one, but only rank 0 touches files.
 
     A path that is a `str` is spelled as the callback spells it. A `Path` has been through `_absolute`.
     """
@@ -66,7 +66,7 @@ class CheckpointFiles(contextlib.ExitStack):
     # Resuming.
 
     def follow_dirpaths(self) -> None:
-        """Bring each callback's files to its `dirpath` when it is restored. Call this before Lightning loads."""
+        """Have each callback's files brought to its `dirpath`. Call this before Lightning loads."""
         for callback in self._callbacks:
             self.enter_context(wrapped(callback, "load_state_dict", functools.partial(self._load, callback)))
 
@@ -165,7 +165,7 @@ class CheckpointFiles(contextlib.ExitStack):
         return _have_same_content(source, target)
 
     def _may_move_files(self) -> bool:
-        """A copy of the run's folder must not take files from the original, nor anyone from a finished run."""
+        """Files are only copied if the run has finished, or if its folder is a copy of another run's."""
         is_original = self._saved.get("run_dir") == os.path.realpath(self._attempt.dir)
         return is_original and not self._saved["final"]
 

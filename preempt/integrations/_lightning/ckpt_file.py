@@ -78,7 +78,7 @@ def write_through_trainer(trainer: Any, folder: Path) -> None:
 
 
 def _synchronous_io(trainer: Any) -> Any:
-    """Return the `CheckpointIO` without its asynchronous wrapper, which would still write after the commit."""
+    """Return the `CheckpointIO` without an asynchronous wrapper, which would write after the commit."""
     checkpoint_io = trainer.strategy.checkpoint_io
     if isinstance(checkpoint_io, private.package(trainer).plugins.AsyncCheckpointIO):
         return checkpoint_io.checkpoint_io

@@ -48,7 +48,7 @@ _MID_EPOCH = (Before.BATCH, Before.VALIDATION)
 
 
 class ExactFit(LightningAdapter):
-    """Patches one trainer's loops for one `fit`. Enter it on every rank, before Lightning sets anything up."""
+    """Patches one trainer's loops for one `fit`. Every rank enters it before Lightning sets up."""
 
     def __init__(self, trainer: Any, guard: Guard, on_joined: Callable[[], None]) -> None:
         """`on_joined` is called once the guards of all ranks have met."""
@@ -112,7 +112,7 @@ class ExactFit(LightningAdapter):
             trackers.follow(trainer, self.guard)
 
     def _read_checkpoint(self, original: Callable[..., None], path: Any = None, **options: Any) -> None:
-        """Have Lightning read our checkpoint if the run has one, in place of the `path` that it has chosen."""
+        """Have Lightning read our checkpoint if the run has one, in place of its own choice, `path`."""
         self._read_patch.close()  # The learning-rate finder reads files of its own later.
         if self._restored_folder is None or self._is_newer_hpc_file(path):
             self.checkpoint_files.ignore_saved()

@@ -74,7 +74,7 @@ def _fit_in_spawned_rank(
 
 
 def _fit_in_guard(trainer: Any, call: RankCall, callback: GuardedCallback, config: Config) -> Any:
-    """Do one rank's `fit`. The guard is outside Lightning's exception hooks, and the adapter is inside them."""
+    """Do one rank's `fit`. Lightning's exception hooks run inside the guard, but outside the adapter."""
 
     def fit_with_adapter(*args: Any, **kwargs: Any) -> Any:
         try:

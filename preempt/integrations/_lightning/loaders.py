@@ -165,7 +165,7 @@ class FitLoaders(contextlib.ExitStack):
         self._epoch_had_batch = False
         """Lightning opens the first epoch's loaders before that epoch begins. That pass must not be ended."""
         self._own_positions = False
-        """Whether Lightning has loaded the loaders' states from `ckpt_path`. A `Cursor` would override them."""
+        """Whether Lightning has loaded the loaders' states from `ckpt_path`. We must not override them."""
         self._train_origin: dict[str, Any] = {}
         self._next_train_origin: dict[str, Any] = {}
         """This becomes `_train_origin` if Lightning really builds new loaders in its current call."""
@@ -182,7 +182,7 @@ class FitLoaders(contextlib.ExitStack):
         return self
 
     def unload(self) -> None:
-        """Drop the training loaders, in case a hook has had them opened before the checkpoint was restored."""
+        """Drop the training loaders, in case a hook has opened them before the checkpoint was restored."""
         self._train.close()
         self._train.clear()
         private.put(self._trainer, "loaders", None)
@@ -262,7 +262,7 @@ class FitLoaders(contextlib.ExitStack):
     # The wrappers of Lightning's methods.
 
     def _build_train(self, original: Callable[[], None]) -> None:
-        """Let Lightning build the training loaders if it wants to. In a restore, they get their old origin."""
+        """Let Lightning build the training loaders if it wants. In a restore, use their old origin."""
         trainer = self._trainer
         saved = self._saved
         is_built = bool(self._train)

@@ -45,7 +45,7 @@ _PROGRESS_TYPES = (int, list, set, dict)
 
 
 class Predictions:
-    """One rank's part of one `predict`. From its construction on, it watches the files that the rank opens."""
+    """One rank's part of one `predict`. As soon as it is made, it watches the files that are opened."""
 
     def __init__(self, trainer: Any, folder: Path, start: Start) -> None:
         self._trainer = trainer

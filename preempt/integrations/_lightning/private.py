@@ -417,7 +417,7 @@ def callback_state(callback: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def wrap_checkpoint_files(callback: Any, write: Any, delete: Any) -> Iterator[None]:
-    """Wrap how a `ModelCheckpoint` writes a file and deletes one. Both get `(original, trainer, filepath)`."""
+    """Wrap how a `ModelCheckpoint` writes and deletes a file. Both get `(original, trainer, filepath)`."""
     with wrapped(callback, "_save_checkpoint", write), wrapped(callback, "_remove_checkpoint", delete):
         yield
 

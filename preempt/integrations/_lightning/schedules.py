@@ -98,7 +98,7 @@ class FitSchedules:
         return has_max_epochs and trainer.estimated_stepping_batches != trainer.max_steps
 
     def _is_stepped_per_batch(self, scheduler: Any, count: int) -> bool:
-        """Return whether a scheduler that has stepped `count` times counts optimizer steps, and not epochs."""
+        """Return whether a scheduler that has stepped `count` times counts steps, and not epochs."""
         trainer = self._trainer
         intervals = [each.interval for each in trainer.lr_scheduler_configs if each.scheduler is scheduler]
         if "step" in intervals:

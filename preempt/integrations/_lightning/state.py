@@ -88,7 +88,7 @@ def _own_buffers(trainer: Any) -> dict[str, Any]:
 
 
 def _monitoring_callbacks(trainer: Any) -> dict[str, Any]:
-    """Return the callbacks whose state follows a metric. A metric differs between ranks unless it is synced."""
+    """Return the callbacks whose state follows a metric, which may differ between the ranks."""
     callbacks = (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks)
     return {callback.state_key: callback for callback in callbacks}
 

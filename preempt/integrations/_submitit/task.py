@@ -47,7 +47,7 @@ _STARTED_ENV = "_PREEMPT_SUBMITIT_JOB"
 """A task sets this to its job's id, so that a child with the same command knows that it is a copy."""
 
 ErrorIn = Callable[[Any], BaseException | None]
-"""Finds the error in what a callable has returned. Hydra's launcher returns errors, and does not raise them."""
+"""Finds the error in what a callable has returned. Hydra's launcher returns its errors."""
 
 
 class Task(observers.Observer):
@@ -63,7 +63,7 @@ class Task(observers.Observer):
         self._job = current_job()
         job_id = JobEnvironment().job_id
         self._is_copy = os.environ.get(_STARTED_ENV) == job_id
-        """Lightning's `ddp` starts its other ranks by running the task's command again. They write no result."""
+        """Whether Lightning's `ddp` has started this rank with the task's command. It writes no result."""
         if not self._is_copy:
             os.environ[_STARTED_ENV] = job_id
         self._supervisor = None
@@ -263,7 +263,7 @@ class Task(observers.Observer):
             raise SystemExit(FAILED)
 
     def _hold_back(self, error: BaseException, result: object) -> bool:
-        """Leave a failure to the supervisor if that may requeue the job over it, and return whether we did."""
+        """Leave a failure to the supervisor if that may requeue the job, and return whether we did."""
         if self._supervisor is None or self._job is None:
             return False
         if self._submitit_has_refused(self._job, error):
@@ -292,7 +292,7 @@ class Task(observers.Observer):
         return True
 
     def _was_cut_short(self) -> bool:
-        """Return whether the function may have returned only because the user's handler got Slurm's signal."""
+        """Return whether the function may have returned only because another handler got Slurm's signal."""
         handlers = map(_registry.registry.unclaimed_handler, self._stop_signal_times())
         names = [_registry.describe(handler) for handler in handlers if _registry.is_custom(handler)]
         has_users_handler = any(not name.startswith(("preempt.", "submitit.")) for name in names)

@@ -103,7 +103,7 @@ class TransformersAdapter(TrainerAdapter):
                 torch.save(part.state_dict(), folder / name)
 
     def _can_write_in_background(self) -> bool:
-        """Return False if code of the user's or of a sharding library saves. That might read its files back."""
+        """Return False if the user's code or a sharding library saves, which might read its files back."""
         trainer = self.trainer
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             return False

@@ -324,7 +324,7 @@ class ExactTraining(TransformersAdapter):
         return saved_position.epoch
 
     def _finish_restore(self) -> None:
-        """Set everything to what was saved, and make the report that the stop had put off, if there is one."""
+        """Set everything to what was saved, and make the report that the stop had put off, if any."""
         trainer = self.trainer
         saved = self.rank_state.saved
         saved_position = self._saved_position
@@ -488,7 +488,7 @@ class ExactTraining(TransformersAdapter):
         return original(dataloader, *args, **kwargs)
 
     def _finalize(self, original: Callable[..., Any], trial: Any, samples: Any, _start_time: float) -> Any:
-        """Write the final checkpoint, before the Trainer replaces the last step's weights by the best ones."""
+        """Write the final checkpoint, before the Trainer replaces the last weights by the best ones."""
         if self._is_restoring:  # No epoch was left to train.
             self._finish_restore()
         self._update_position(final=True, epoch_ended=True)

@@ -26,7 +26,7 @@ _SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensor
 
 @contextlib.contextmanager
 def redirected(folder: Path) -> Iterator[None]:
-    """Redirect the writes into `folder`. Its files appear only at the commit, so the block must not read them."""
+    """Redirect the writes into `folder`. The files appear only at the commit, so nothing may read them."""
     original_save: Callable[..., None] = torch.save
     original_save_file: Callable[..., None] = safetensors.torch.save_file
 

@@ -54,7 +54,7 @@ class FineTuned(Model):
 
 @pytest.mark.parametrize("on_public_hooks", [False, True])
 def test_frozen_weights_that_are_split_off_are_written_once(request, monkeypatch, on_public_hooks):
-    monkeypatch.setattr(file, "_FEWEST_SPLIT_BYTES", 1)
+    monkeypatch.setattr(ckpt_file, "_FEWEST_SPLIT_BYTES", 1)
     spec = {**PLAIN, "model": FineTuned}
     fit(**spec, result="calm", options={"dir": "calm"})
     options = {"dir": "run", "save_every_steps": 2}
@@ -76,7 +76,7 @@ def test_frozen_weights_that_are_split_off_are_written_once(request, monkeypatch
     ("options", "fewest_bytes"), [({}, 16 << 20), ({"split_frozen": False}, 1), ({"keep_every_steps": 3}, 1)]
 )
 def test_other_files_with_frozen_weights_load_by_themselves(monkeypatch, options, fewest_bytes):
-    monkeypatch.setattr(file, "_FEWEST_SPLIT_BYTES", fewest_bytes)
+    monkeypatch.setattr(ckpt_file, "_FEWEST_SPLIT_BYTES", fewest_bytes)
     last = stopped(
         send("USR2", 3), **{**PLAIN, "model": FineTuned}, options={"dir": "run", **options}
     ).checkpoint

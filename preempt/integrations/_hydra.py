@@ -58,6 +58,7 @@ class Hooks(Callback):
             Config(_options(config))  # This only checks them.
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Check and prepare a sweep. This runs once, in the process that launches it."""
         with _exiting_on_error():
             job_config(_options(config))  # This only checks them.
             _survey_sweep(config)
@@ -76,6 +77,7 @@ class Hooks(Callback):
         Hooks._undo.close()
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Set the job's environment and apply its mode. This runs in the job, before the task function."""
         Hooks._undo.close()
         with _exiting_on_error():
             if "${preempt:" in OmegaConf.to_yaml(config):
@@ -201,6 +203,7 @@ def _seed_sampler(config: DictConfig) -> None:
 
 
 def _parse_overrides(lines: Sequence[str]) -> list[Override]:
+    """Parse the lines that are in Hydra's own grammar, and skip the others."""
     parser = OverridesParser.create()
     overrides = []
     for line in lines:

@@ -42,6 +42,7 @@ def _launch(
     job_overrides: Sequence[Sequence[str]],
     initial_job_idx: int,
 ) -> Any:
+    """Wraps the launcher's `launch`, which submits the jobs of a sweep as one array and waits for them."""
     if "preempt" not in launcher.config.hydra.callbacks:  # This is another app in the same process.
         return original(launcher, job_overrides, initial_job_idx)
     executor_class = submitit.AutoExecutor

@@ -116,6 +116,7 @@ class LogFiles:
         self._note_path.unlink(missing_ok=True)
 
     def _note_of_earlier_attempt(self, *, has_checkpoint: bool) -> dict[str, Any]:
+        """Return what the earlier attempt noted as it began, as far as that concerns this one."""
         note = read_note(self._note_path)
         if has_checkpoint or self._attempt.run.requeues:
             return note

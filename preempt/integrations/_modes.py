@@ -195,6 +195,7 @@ def _register_handlers(register: Callable[[Any], None], connector: Any) -> None:
 
 
 def _give_warning_to_lightning(connector: Any, register: Callable[[Any], None]) -> None:
+    """Let Lightning set its handlers, and see to it that it takes the warning if the mode says so."""
     from preempt.integrations._lightning import private
 
     environment = private.cluster_environment(connector)

@@ -132,6 +132,7 @@ class OutputNotes(contextlib.ExitStack):
     def _open(
         self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **options: Any
     ) -> Any:
+        """Wraps `open`, to note a file before it is opened for writing, and to watch it afterwards."""
         is_path = isinstance(file, str | os.PathLike)
         if not is_path or self._watched_thread != (os.getpid(), threading.get_ident()):
             return original(file, mode, *args, **options)
@@ -165,6 +166,7 @@ class OutputNotes(contextlib.ExitStack):
     # Writing the notes.
 
     def _note_size(self, path: str) -> None:
+        """Note how long a file is, the first time that we see it."""
         if path not in self._known_paths:
             self._known_paths.add(path)
             self._add_note(path=path, **_size_and_checksum(path))
@@ -179,6 +181,7 @@ class OutputNotes(contextlib.ExitStack):
             self._add_note(path=os.path.realpath(path), size=_MISSING, end=0, new=True)
 
     def _add_note(self, **entry: Any) -> None:
+        """Append one line to this rank's notes. Before `begin`, this does nothing."""
         if self._call is None:
             return
         path, call = self._call
@@ -230,6 +233,7 @@ class _EarlierCall:
     completed: bool = False
 
     def add(self, entry: dict[str, Any]) -> None:
+        """Take in one line of some rank's notes."""
         path = entry.get("path", "")
         # The rank that came first has seen the smallest size, and that is the size before the call.
         if "size" in entry and entry["size"] < self.sizes.get(path, math.inf):
@@ -328,6 +332,7 @@ def _read_calls(folder: Path) -> list[_EarlierCall]:
 
 
 def _read_entries(path: Path) -> list[Any]:
+    """Return the whole lines of one file of notes, parsed."""
     try:
         lines = path.read_bytes().splitlines()
     except FileNotFoundError:  # Another task of the job has just used and deleted it.

@@ -40,6 +40,8 @@ def describe(trainer: Any) -> TrainerSetup:
 
 
 def _describe_lightning(trainer: Any) -> TrainerSetup:
+    """Lightning has no optimizers and no data yet, so only the hyperparameters are known now."""
+
     def data_behind(loader: Any) -> Any:
         # A loader that is rebuilt every few epochs may have other data each time.
         if trainer.reload_dataloaders_every_n_epochs:

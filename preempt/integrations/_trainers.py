@@ -294,6 +294,7 @@ class TrainerAdapter(contextlib.ExitStack):
         return model
 
     def _save(self, folder: Path) -> None:
+        """Write the framework's part of a checkpoint. The guard stores our two states right after this."""
         # The user's save hooks may draw random numbers, which a run without this save would not draw.
         with _preserving_rng():
             self.write(folder)

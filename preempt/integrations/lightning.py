@@ -80,6 +80,7 @@ class PreemptCallback(GuardedCallback, _Callback):
     # Lightning's hooks.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Begin to watch a `predict`, and refuse a `fit` that has no guard around it."""
         if stage == "predict":
             self._predictions = Predictions.of(trainer)
         elif stage == "fit" and not self._is_guarding:

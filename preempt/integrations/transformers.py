@@ -57,6 +57,7 @@ class PreemptCallback(GuardedCallback, TrainerCallback):
         self._configure(config, options)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Refuse a training that has no guard around it."""
         if self._is_guarding:
             return
         needs_no_guard = self._is_automatic or state.is_hyper_param_search
@@ -108,6 +109,7 @@ def _train(
 
 
 def _refuse_what_cannot_work(trainer: Any, config: Config) -> None:
+    """Raise an error before training, for the settings with which a stop would go wrong."""
     if config.mode == "managed" and getattr(trainer.args, "enable_jit_checkpoint", False):
         raise ConfigError(
             "enable_jit_checkpoint=True would take SIGTERM from the PreemptCallback, which saves on it too. "

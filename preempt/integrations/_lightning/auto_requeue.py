@@ -156,6 +156,7 @@ class AutoRequeue(contextlib.ExitStack):
     # The ranks compare their flags only at the places that Lightning can resume from.
 
     def _run_stage(self, original: Callable[[], Any]) -> Any:
+        """Run the loops with our hooks among the callbacks, and look for a signal once more at the end."""
         trainer = self._trainer
         hooks = self._make_hooks()
         self._step = trainer.global_step
@@ -194,6 +195,7 @@ class AutoRequeue(contextlib.ExitStack):
             self._stop_if_signalled()
 
     def _on_evaluation_start(self, trainer: Any, _module: Any) -> None:
+        """Collective: find out whether the ranks can meet after each batch of this evaluation."""
         batches = _evaluation_batches(trainer)
         is_uneven = trainer.strategy.broadcast(batches) != batches or math.isinf(batches)
         (is_uneven_anywhere,) = self._on_any_rank(is_uneven)

@@ -263,11 +263,13 @@ class CheckpointFiles(contextlib.ExitStack):
         self._update_note()
 
     def _update_note(self) -> None:
+        """Tell the next attempt which files are stale if this one is killed now."""
         if self._trainer.is_global_zero:
             steps = {str(path): step for path, step in (self._stale | self._claimed).items()}
             write_note(self._attempt.dir / NOTE, steps=steps)
 
     def _end(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Clean up as the fit ends. After a failure the note stays, since the last steps are lost."""
         if self._trainer.is_global_zero:
             self._backups.prune()
         every_step_is_saved = error is None or isinstance(error, Preempted)
@@ -328,6 +330,7 @@ def _versioned_names(path: str) -> Iterator[str]:
 
 
 def _have_same_content(one: Path, other: Path) -> bool:
+    """Return whether `other` equals the file `one`, or has all files of the folder `one`."""
     if one.is_dir():
         return all(_have_same_content(part, other / part.name) for part in one.iterdir())
     return other.is_file() and filecmp.cmp(one, other)

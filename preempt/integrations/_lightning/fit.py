@@ -229,6 +229,7 @@ class ExactFit(LightningAdapter):
     # The loops.
 
     def _run_epochs(self, original: Callable[[], None]) -> None:
+        """Run all epochs, unless this job has finished them before. Then write the final checkpoint."""
         if not self.attempt.finished:
             original()
         if self._pending_checkpoint is not None:  # Nothing was left to train.
@@ -237,6 +238,7 @@ class ExactFit(LightningAdapter):
         self._call_at(Before.END, self.finish)
 
     def _begin_epoch(self, original: Callable[[], None]) -> None:
+        """Take the safe point between two epochs, or finish a restore from there. Then begin the epoch."""
         if self._pending_checkpoint is None:
             self._loaders.end_epoch()
             self._safe_point_if_due(Before.EPOCH)
@@ -245,6 +247,7 @@ class ExactFit(LightningAdapter):
         original()
 
     def _run_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        """Take the safe point before a batch, or finish a restore from mid-epoch. Then train on the batch."""
         if self._pending_checkpoint is None:
             self._safe_point_if_due(Before.BATCH)
         else:
@@ -269,6 +272,7 @@ class ExactFit(LightningAdapter):
             self.note_step()
 
     def _validation_is_due(self, original: Callable[..., bool], *args: Any) -> bool:
+        """Return whether Lightning is to validate now. If it is, first take the safe point before that."""
         if self._resumes_with_validation:
             self._resumes_with_validation = False
         elif not original(*args):
@@ -280,6 +284,7 @@ class ExactFit(LightningAdapter):
         return True
 
     def _validate(self, original: Callable[[], Any]) -> Any:
+        """Run a validation, and time it unless it is the short sanity check."""
         result = original() if self.trainer.sanity_checking else self.time_validation(original)
         self._loaders.end_validation()
         return result
@@ -306,6 +311,7 @@ class ExactFit(LightningAdapter):
     # Saving.
 
     def write(self, folder: Path) -> None:
+        """Collective: flush the loggers, and write Lightning's file. This works only at our safe points."""
         if self._before is None:
             raise PreemptError(
                 "under Lightning the callback picks the safe points, because a run could not be resumed from "
@@ -318,6 +324,7 @@ class ExactFit(LightningAdapter):
         ckpt_file.write(self.trainer, folder, split_frozen=split_frozen)
 
     def capture(self) -> None:
+        """Provide all that Lightning's file leaves out. `_finish_restore` reads it. The keys are stored."""
         assert self._before is not None
         trainer = self.trainer
         mid_epoch = self._before in _MID_EPOCH

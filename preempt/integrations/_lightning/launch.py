@@ -65,6 +65,7 @@ def fit(trainer: Any, call: RankCall, callback: GuardedCallback, config: Config)
 def _fit_in_spawned_rank(
     trainer: Any, callback: GuardedCallback, config: Config, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """The same in a new process of `ddp_spawn` or `ddp_fork`, which first has to be set up."""
     _modes.apply_for_callback(config)
     state.unshare_metrics(trainer)
     # Lightning handles exceptions in the parent alone, so the ranks' loggers would never be finalized. So the
@@ -201,6 +202,7 @@ class ChildRanks(Observer):
             signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
     def _wait_or_kill(self, timeout_s: float) -> None:
+        """Wait for the child ranks to exit, and kill those that have not when the time is up."""
         deadline = time.monotonic() + timeout_s
         for process in private.launched_scripts(self._trainer):
             try:

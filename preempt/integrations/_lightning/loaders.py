@@ -121,6 +121,7 @@ class _LoaderProxies(dict[int, _LoaderProxy]):
             proxy.cursor.end()
 
     def close(self) -> None:
+        """Close the cursors, and give the `CombinedLoader` its own loaders back."""
         with self._patch:  # The stack closes every cursor, even if one of them raises.
             for proxy in self.values():
                 self._patch.callback(proxy.cursor.close)
@@ -191,6 +192,7 @@ class FitLoaders(contextlib.ExitStack):
         self._epoch_had_batch = True
 
     def end_epoch(self) -> None:
+        """Give up the rest of the epoch's pass, which Lightning may have ended before the last batch."""
         if self._epoch_had_batch:
             self._epoch_had_batch = False
             self._train.end_pass()
@@ -290,6 +292,7 @@ class FitLoaders(contextlib.ExitStack):
         self._train.bind(combined, prefetched=math.inf in combined.limits, own_positions=self._own_positions)
 
     def _build_validation(self, original: Callable[[], None]) -> None:
+        """Let Lightning build the validation loaders if it wants, and note the origin of new ones."""
         previous = private.get(self._trainer, "validation loaders")
         origin = self._current_origin()
         original()
@@ -308,6 +311,7 @@ class FitLoaders(contextlib.ExitStack):
         return private.replace(self._trainer, "current epoch", origin["epoch"])
 
     def _epoch(self) -> int | None:
+        """Return the epoch for a new pass, or None during a restore, when no pass may begin."""
         if self._saved is not None:
             return None
         return int(private.get(self._trainer, "epoch"))

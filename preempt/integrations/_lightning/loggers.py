@@ -83,6 +83,7 @@ class FitLogs(contextlib.ExitStack):
             self._files.finish()
 
     def _loggers_of_class(self, name: str) -> dict[str, Any]:
+        """Return the loggers of the Lightning class with this name, by their stored keys."""
         logger_class = getattr(private.package(self._trainer).loggers, name)
         loggers = _versioned_loggers(self._trainer)
         return {key: logger for key, logger in loggers.items() if isinstance(logger, logger_class)}

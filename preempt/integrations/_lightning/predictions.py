@@ -113,6 +113,7 @@ class Predictions:
                     self._notes.watch_file(candidate)
 
     def _outline(self) -> int:
+        """Return a hash of what must be equal for this call to repeat an earlier one."""
         trainer = self._trainer
         lengths = []
         apply_to_collection(
@@ -125,6 +126,7 @@ class Predictions:
         return stable_digest([run_dir.script(), task, lengths, progress])
 
     def _digest(self, batch: Any) -> int:
+        """Return a hash of what tells this call from others with the same outline."""
         weights = list(self._trainer.lightning_module.parameters())
         samples = []
         for weight in (*weights[:_SAMPLE_SIZE], *weights[-_SAMPLE_SIZE:]):

@@ -66,6 +66,7 @@ def _fit_in_rank(
     children: launch.ChildRanks | None,
     model: Any,
 ) -> None:
+    """Do one rank's `fit` inside a guard. `children` is None in a rank that was spawned."""
     _modes.apply_for_callback(config)
     original_fit = original_of(private.package(trainer).Trainer.fit)
     with callback._guarding(config) as guard, PublicFit(trainer, guard) as adapter:
@@ -113,6 +114,7 @@ class PublicFit(LightningAdapter):
         ckpt_file.write_through_trainer(self.trainer, folder)
 
     def _add_hooks(self) -> None:
+        """Add a callback that calls the three methods below, for the length of this fit."""
         trainer = self.trainer
         # The hooks get a class of their own, since a model's callback would replace one of the same class.
         hooks_class = type("PreemptHooks", (private.package(trainer).callbacks.LambdaCallback,), {})

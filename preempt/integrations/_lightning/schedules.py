@@ -69,6 +69,7 @@ class FitSchedules:
     def _saved_place(
         self, saved: dict[str, Any], new: EpochPlace | None, *, resized: bool
     ) -> EpochPlace | None:
+        """Return where the fit stood at the save, in steps of its size then, or None if that is unknown."""
         if saved.get("place"):
             return EpochPlace(*saved["place"])
         if saved or not resized:

@@ -123,6 +123,7 @@ def load(trainer: Any, saved: dict[str, Any], saved_gradients: dict[int, torch.T
 
 
 def _load_callbacks_and_clocks(trainer: Any, saved: dict[str, Any]) -> None:
+    """Restore this rank's own best scores, and the time since each timed validation or save."""
     for key, (owner, name) in private.clocks(trainer).items():
         elapsed_s = saved.get("clocks", {}).get(key, 0)
         setattr(owner, name, time.monotonic() - elapsed_s)

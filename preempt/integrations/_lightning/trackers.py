@@ -63,6 +63,7 @@ def _follow_wandb(logger: Any, guard: Guard) -> None:
 
 
 def _follow_mlflow(logger: Any, guard: Guard) -> None:
+    """Start or resume the logger's run. Training goes on even if the server cannot be reached."""
     ours = importlib.import_module("preempt.integrations.mlflow")
     client = private.mlflow_client(logger)
     if client is None:

@@ -10,6 +10,7 @@ import sys
 
 
 def main() -> None:
+    """Record the signals from now on, and become the supervisor or the task."""
     spec_fields = json.loads(sys.argv[1])
     warning = spec_fields["options"]["signal"]
     early_signals: list[int] = []

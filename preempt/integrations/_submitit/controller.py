@@ -80,6 +80,7 @@ class Controller(local.Controller):
             time.sleep(_POLL_S)
 
     def _asks_for_restart(self, task: int) -> bool:
+        """Return whether a task has exited with our code for a requeue, or with submitit's."""
         code = self.tasks[task].poll()
         if code == AGAIN and self._config.requeue:  # A guard with `requeue` off has left a result.
             return not JobPaths(self.folder, self.pid, task).result_pickle.exists()
@@ -100,6 +101,7 @@ class Controller(local.Controller):
         return history.stalls_before(start) + 1 < MAX_STALLS
 
     def _on_signal(self, signum: int, _frame: FrameType | None) -> None:
+        """Pass a signal on to the tasks. SIGINT and SIGTERM also cancel the job."""
         if signum in (signal.SIGINT, signal.SIGTERM) and signum != self._warning:
             self._is_cancelled = True
             self._kill_soon()

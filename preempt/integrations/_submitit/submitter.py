@@ -72,6 +72,7 @@ class Submitter:
             private.copy_throttle(executor, self._executor)
 
     def _make_spec(self, submissions: Sequence[DelayedSubmission]) -> JobSpec:
+        """Return what the jobs of one submission are told. They are named after their function."""
         options = dict(self._options)
         names = {_name_of(submission.function) for submission in submissions}
         label = names.pop() if len(names) == 1 else "job"
@@ -99,6 +100,7 @@ class Submitter:
 def _submit_to_slurm(
     executor: submitit.SlurmExecutor, spec: JobSpec, submissions: list[DelayedSubmission]
 ) -> list[submitit.Job[Any]]:
+    """Submit all jobs at once, with our `#SBATCH` lines and command. They get our watcher."""
     executor.parameters, options = sbatch.reconcile(executor.parameters, spec.options)
     executor.python = _task_command(executor.python, dataclasses.replace(spec, options=options))
     jobs = private.submit(executor, submissions)
@@ -108,6 +110,7 @@ def _submit_to_slurm(
 
 
 def _submit_locally(shared_executor: Any, spec: JobSpec, submission: DelayedSubmission) -> submitit.Job[Any]:
+    """Start one job on this machine, below our controller."""
     executor = copy.copy(shared_executor)
     parameters = shared_executor.parameters
     options = sbatch.with_delay(spec.options, parameters.get("signal_delay_s"))
@@ -127,6 +130,7 @@ def _submit_locally(shared_executor: Any, spec: JobSpec, submission: DelayedSubm
 
 
 def _submit_to_debugger(executor: Any, spec: JobSpec, submission: DelayedSubmission) -> submitit.Job[Any]:
+    """Make one job of the debug executor. It runs in this process, so it only gets the options."""
     with environment(as_attached(spec.options)):  # A debug job keeps the environment that it was made in.
         job: submitit.Job[Any] = private.submit(executor, [submission])[0]
     return job

@@ -141,6 +141,7 @@ class Task(observers.Observer):
                 self._requeue_before_start(signum)
 
     def _requeue_before_start(self, signum: int) -> NoReturn:
+        """Requeue the job and exit, over a signal that came before the user's code began."""
         _stops.absorb_sigterm()
         notice = _stops.notice_for(signum, _stops.meanings(self._config.signal)[signum])
         context = context_outside_guard(self._job, self._config, notice, None, stalled=True)
@@ -176,6 +177,7 @@ class Task(observers.Observer):
         self._has_had_a_guard = True
 
     def on_stop(self) -> bool:
+        """Call the job's `checkpoint()`, now that the guard has saved. Returns whether to requeue."""
         if os.getpid() != self._pid:
             return True
         return self._call_checkpoint()

@@ -39,6 +39,7 @@ class Watcher(slurm.SlurmInfoWatcher):
         return state in _FINAL_STATES
 
     def update(self) -> None:
+        """Refresh the states of the unfinished jobs. A job keeps its old state if Slurm does not answer."""
         job_ids, sacct_command = private.watched_jobs(self)
         if sacct_command is None:
             return

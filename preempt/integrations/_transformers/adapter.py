@@ -36,6 +36,7 @@ class TransformersAdapter(TrainerAdapter):
         return [each for each in self.trainer.callback_handler.callbacks if isinstance(each, callback_class)]
 
     def resume(self) -> Restored | None:
+        """Collective: return the newest checkpoint, and prepare the trackers and a PEFT model for it."""
         trainer = self.trainer
         self.rank_state.loads_pickles = trainer.is_deepspeed_enabled or shards_are_pickled(
             trainer.accelerator
@@ -71,6 +72,7 @@ class TransformersAdapter(TrainerAdapter):
         return {name: getattr(self.trainer, name).state_dict() for name in names}
 
     def write(self, folder: Path) -> None:
+        """Collective: write the model, optimizer, scheduler, scaler, random state and `TrainerState`."""
         # We call the parts of the Trainer's save one by one. Its whole save would also push to the Hub, take
         # our staging folder for the best model's, and leave out the optimizer under `save_only_model`.
         trainer = self.trainer

@@ -69,6 +69,7 @@ class _FilteringHfApi:
 def _upload(
     original: Callable[..., Any], *, folder_path: Any, ignore_patterns: Any = None, **kwargs: Any
 ) -> Any:
+    """Wraps `upload_folder`, and adds our patterns to those that it is to ignore."""
     if isinstance(ignore_patterns, str):
         ignore_patterns = [ignore_patterns]
     patterns = [*(ignore_patterns or []), *_our_patterns(Path(folder_path))]

@@ -64,6 +64,7 @@ class TrainerOutputs(contextlib.ExitStack):
         self._backups.identify(best, best_id)
 
     def _on_train_begin(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the callbacks' `on_train_begin`. By now the Trainer has loaded its state."""
         state = self._trainer.state
         best = self._saved.get("best")
         # The Trainer forgets a relative path if the working folder has changed, as under `hydra.job.chdir`.
@@ -74,6 +75,7 @@ class TrainerOutputs(contextlib.ExitStack):
         return control
 
     def _begin_logs(self, step: int) -> None:
+        """Drop what TensorBoard has logged beyond the place from which training goes on."""
         writers = self._tensorboard_writers()
         if not writers:
             return
@@ -92,6 +94,7 @@ class TrainerOutputs(contextlib.ExitStack):
             self._logs.finish()
 
     def _tensorboard_writers(self) -> list[Any]:
+        """Return the `SummaryWriter`s of the Trainer's callbacks. Only rank 0 has any."""
         if not self._trainer.is_world_process_zero():
             return []
         callbacks = self._trainer.callback_handler.callbacks

@@ -42,6 +42,7 @@ def save(trainer: Any, folder: Path) -> None:
 
 
 def _ids_of_changing_tensors(trainer: Any) -> set[int]:
+    """Return the `id` of each weight and buffer that training may have changed."""
     model = trainer.model
     ids = {id(weight) for weight in model.parameters() if weight.requires_grad}
     if trainer.optimizer:

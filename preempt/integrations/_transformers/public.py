@@ -64,6 +64,7 @@ class PublicTraining(TransformersAdapter, TrainerCallback):
             return TrainOutput(trainer.state.global_step, metrics.get("train_loss", math.nan), metrics)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Restore the user's variables, now that the Trainer has loaded its files."""
         self.attempt.advance_to(state.global_step)
         self.watch_variables()
         self.attempt.script.arrive()

@@ -35,6 +35,7 @@ def _follow_wandb(guard: Guard, patches: contextlib.ExitStack) -> None:
 
 
 def _follow_mlflow(guard: Guard, patches: contextlib.ExitStack) -> None:
+    """Have the callback start or resume our run. Training goes on even if the server cannot be reached."""
     mlflow = importlib.import_module("mlflow")
     ours = importlib.import_module("preempt.integrations.mlflow")
     active_run = mlflow.active_run()

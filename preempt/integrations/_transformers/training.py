@@ -148,6 +148,7 @@ class ExactTraining(TransformersAdapter):
         return train_from(str(restored.path))
 
     def _patch_loop(self) -> None:
+        """Put our wrappers around the Trainer's methods, until the training ends."""
         trainer = self.trainer
         wrappers: dict[str, Callable[..., Any]] = {
             "measure": self._measure,
@@ -364,6 +365,7 @@ class ExactTraining(TransformersAdapter):
                 _load_callback(callback, states.pop(0))
 
     def _load_buffers(self) -> None:
+        """Give this rank its own buffers back. The Trainer has loaded those of rank 0."""
         for name, buffer in self.trainer.model.named_buffers():
             saved_buffer = self.shared_state.saved.get(name)
             if saved_buffer is not None and saved_buffer.shape == buffer.shape:
@@ -448,6 +450,7 @@ class ExactTraining(TransformersAdapter):
         self._report(start_time)
 
     def _end_epoch(self) -> None:
+        """Note that `on_epoch_end` has run, and end the loader's pass."""
         cursor = self._cursors["train"]
         if cursor.position >= self._batches_in_epoch:
             cursor.draw()  # If no batch was left, only this starts persistent workers under Accelerate.
@@ -517,6 +520,7 @@ class ExactTraining(TransformersAdapter):
     # Saving. The keys of these dicts are stored.
 
     def capture(self) -> None:
+        """Provide all that the Trainer's files leave out."""
         trainer = self.trainer
         rng_state = rng.capture()
         loader_states = self._loader_states()
@@ -549,6 +553,7 @@ class ExactTraining(TransformersAdapter):
         return stored
 
     def _loader_states(self) -> dict[str, Any]:
+        """Return each loader's position. One that this attempt has not used keeps its saved state."""
         has_batches_left = self._position.cut_short or not self._position.epoch_ended
         states = dict(self._saved_loaders)
         for name, cursor in self._cursors.items():
@@ -559,6 +564,7 @@ class ExactTraining(TransformersAdapter):
         return states
 
     def _large_tensors(self) -> dict[str, Any]:
+        """Return the tensors for the shared state, which are often equal on all ranks."""
         trainer = self.trainer
         tensors: dict[str, Any] = {}
         if any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):

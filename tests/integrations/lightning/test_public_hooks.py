@@ -111,7 +111,7 @@ def test_another_mode_goes_on_without_its_patch(job, newer):
 @pytest.fixture
 def one_name_is_gone(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(private, "_ALSO", ("_no_such_name",))
+    monkeypatch.setattr(private, "_OTHER_PATHS", ("_no_such_name",))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -21,8 +21,7 @@ from tests.support.events import at
 from tests.support.jobs import recorded, results, send
 
 OF_OTHER_PACKAGES = {
-    "_patches",
-    "_probe",
+    "_base",
     "_defaults",
     "_update_count",
     "_computed",

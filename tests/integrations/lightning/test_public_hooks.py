@@ -21,8 +21,7 @@ from tests.support.events import at
 from tests.support.jobs import recorded, results, send
 
 OF_OTHER_PACKAGES = {
-    "_patches",
-    "_probe",
+    "_base",
     "_defaults",
     "_update_count",
     "_computed",
@@ -111,7 +110,7 @@ def test_another_mode_goes_on_without_its_patch(job, newer):
 @pytest.fixture
 def one_name_is_gone(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(private, "_ALSO", ("_no_such_name",))
+    monkeypatch.setattr(private, "_OTHER_PATHS", ("_no_such_name",))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -145,7 +144,7 @@ def test_ranks_that_lightning_starts_are_not_killed_at_a_stop(job):
         atexit.register(time.sleep, 6)  # Lightning looks at its children's exit codes every 5 s.
 
     def loses_a_name(_me):
-        private._ALSO = ("_no_such_name",)
+        private._OTHER_PATHS = ("_no_such_name",)
 
     events = at(2, outlasts_the_watch, rank=0), send("USR2", 3)
     process = job.launch(*events, strategy="ddp", before=loses_a_name)

@@ -19,7 +19,9 @@ def lightning_callbacks() -> list[Any]:
         return []
     from preempt._base import job_variables
 
-    if job_variables.are_another_jobs():  # We have inherited the flag from the job that submitted this one.
+    if (
+        job_variables.belong_to_another_job()
+    ):  # We have inherited the flag from the job that submitted this one.
         return []
     from preempt.integrations.lightning import PreemptCallback
 

@@ -32,10 +32,10 @@ import torch.distributed as dist
 from benchmarks._report import Report, parser
 from benchmarks._sizes import TINY_SIZE, WIDTH, add_options, layers_for
 from preempt._base.log import size_text
-from preempt._checkpoint import tree
-from preempt._checkpoint.files import write_file
+from preempt._checkpoint.disk.files import write_file
+from preempt._checkpoint.encoding import tree
 from preempt._checkpoint.manager import CheckpointManager
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._ranks import store
 from preempt._ranks.event_log import EventLog
 from preempt._ranks.peers import Alone, StorePeers

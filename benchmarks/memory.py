@@ -30,7 +30,7 @@ import preempt
 from benchmarks._report import Report, parser
 from benchmarks._sizes import TINY_SIZE, WIDTH, add_options, layers_for
 from preempt._base.log import log, size_text
-from preempt._checkpoint import tree
+from preempt._checkpoint.encoding import tree
 
 
 class Measured:
@@ -197,7 +197,7 @@ def main():
         args.size, args.rounds, args.ranks = TINY_SIZE, 1, [min(most, 2)]
     torch.set_num_threads(1)
     torch.optim.Adam([torch.ones(1)]).step()  # So that no probe pays for its imports, or the guard's.
-    __import__("preempt._checkpoint.sharded"), __import__("preempt._training.attempt")
+    __import__("preempt._checkpoint.formats.sharded"), __import__("preempt._training.attempt")
     report = Report(args.tiny)
     with tempfile.TemporaryDirectory(prefix="preempt-benchmark-", dir=args.dir) as root:
         os.environ.update(XDG_STATE_HOME=root, GLOO_SOCKET_IFNAME="lo")

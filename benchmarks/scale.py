@@ -61,13 +61,13 @@ class Rank:
         from preempt._ranks.agreement import Inbox, Notify
         from preempt._ranks.event_log import EventLog
         from preempt._ranks.gate import Gate
-        from preempt._ranks.heartbeat import Liveness
+        from preempt._ranks.heartbeat import HeartbeatWatch
         from preempt._ranks.peers import StorePeers
 
         self.stores = Counted(store.clone()), Counted(store.clone())
         self.gate, self.event_log = Gate(), EventLog(*self.stores, number, size, lambda _: None)
         self.inbox, self.peers = Inbox(self.gate), StorePeers(self.event_log, "main")
-        self.liveness = Liveness(self.event_log, self.peers, self.gate, 60, time.monotonic)
+        self.liveness = HeartbeatWatch(self.event_log, self.peers, self.gate, 60, time.monotonic)
         self.agreement = Notify(
             self.gate, self.inbox, self.event_log, self.peers, lambda _: None, lambda: 60.0
         )

@@ -19,8 +19,8 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from preempt import integrations, signals
-    from preempt._checkpoint.marks import ignore, per_rank, pickled
-    from preempt._checkpoint.reading import load
+    from preempt._checkpoint.load.reading import load
+    from preempt._checkpoint.markers import ignore, per_rank, pickled
     from preempt._job.ending.requeue import requeue
     from preempt._training.spawn import spawn
     from preempt.config import Config
@@ -49,10 +49,10 @@ _MODULE_OF_NAME = {
     "Guard": "guard",
     "PreemptError": "errors",
     "Preempted": "errors",
-    "ignore": "_checkpoint.marks",
-    "load": "_checkpoint.reading",
-    "per_rank": "_checkpoint.marks",
-    "pickled": "_checkpoint.marks",
+    "ignore": "_checkpoint.markers",
+    "load": "_checkpoint.load.reading",
+    "per_rank": "_checkpoint.markers",
+    "pickled": "_checkpoint.markers",
     "requeue": "_job.ending.requeue",
     "shield_worker": "signals._workers",
     "spawn": "_training.spawn",

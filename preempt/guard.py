@@ -28,7 +28,7 @@ from preempt.errors import Aborted, ConfigError, PreemptError
 from preempt.signals._workers import shield_new_workers
 
 if TYPE_CHECKING:
-    from preempt._data.batches import Batches
+    from preempt._data.loops.batches import Batches
 
 _Hook = TypeVar("_Hook", bound=Callable[[Path], Any])
 

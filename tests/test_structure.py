@@ -83,7 +83,6 @@ def test_imports_point_down():
         ("_tools.demo", "__init__"),  # The scripts of these two tools are like a user's.
         ("_tools.selftest", "__init__"),
         ("_base", "errors"),  # A failing file system raises a public error.
-        ("_job.state", "_run"),
     }
 
 
@@ -176,7 +175,7 @@ def test_the_core_writes_no_attribute_from_outside_its_class():
         "preempt.guard",
         "preempt._ranks",
         "preempt._run.folder",
-        "preempt._data.progress",
+        "preempt._data.loops.progress",
     )
     writes = {
         ast.unparse(node)

@@ -28,7 +28,7 @@ class Fault(str, enum.Enum):
     """This is the file system's fault if a file was being used, but a socket or a pipe can say the same."""
 
     @property
-    def is_the_clusters(self) -> bool:
+    def blames_the_cluster(self) -> bool:
         """Whether the cluster is to blame, so that another start of the job may well succeed."""
         return self in (Fault.NODE, Fault.FILE_SYSTEM)
 

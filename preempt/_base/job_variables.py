@@ -14,7 +14,7 @@ OWNER_ENV = "_PREEMPT_JOB"
 """Holds the id of the job in which our variables were set. It is empty if they were set outside a job."""
 
 
-def are_another_jobs() -> bool:
+def belong_to_another_job() -> bool:
     """Whether our variables were set for another job, so that this one has only inherited them."""
     owner = os.environ.get(OWNER_ENV)
     this_job = os.environ.get("SLURM_JOB_ID")

@@ -19,7 +19,7 @@ def read_json(path: Path, *, strict: bool = False) -> dict[str, Any] | None:
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        if strict and storage_errors.may_pass(error):
+        if strict and storage_errors.is_temporary_fault(error):
             raise
         return None
     return data if isinstance(data, dict) else None

@@ -97,7 +97,7 @@ class RunContext:
         if ENV not in os.environ:
             return cls()
         context = cls(**json.loads(os.environ[ENV]))
-        if job_variables.are_another_jobs() and not context.dry_run:
+        if job_variables.belong_to_another_job() and not context.dry_run:
             _drop_inherited_variables(context.exported)
             return cls()
         return context

@@ -3,8 +3,8 @@
 First, a call can fail while a server restarts or is overloaded. `retry` makes the call again.
 
 Second, a file that one node has made can stay invisible on another. An NFS client remembers for up to a
-minute that a name was missing, and does not ask the server again. `wait_for_name` and `exists` get around
-that.
+minute that a name was missing, and does not ask the server again. `wait_until_visible` and `exists` get
+around that.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class StorageError(CheckpointError):
     """A temporary fault of the file system. Another try may succeed."""
 
 
-def may_pass(error: BaseException | None) -> bool:
+def is_temporary_fault(error: BaseException | None) -> bool:
     """Whether a temporary fault of the file system may have caused `error`. A full disk is not temporary."""
     return faults.of_error(error) in (Fault.FILE_SYSTEM, Fault.UNCLEAR_IO)
 
@@ -45,7 +45,7 @@ def retry(work: Callable[[], _T]) -> _T:
         try:
             return work()
         except Exception as error:
-            if not may_pass(error):
+            if not is_temporary_fault(error):
                 raise
             if number == 0:
                 log.warning("trying again after a fault of the file system: %s", error)
@@ -62,7 +62,7 @@ def is_visible(path: Path) -> bool:
     return True
 
 
-def wait_for_name(path: Path) -> bool:
+def wait_until_visible(path: Path) -> bool:
     """Wait for a path that is known to exist, and return whether this node has come to see it."""
     deadline = time.monotonic() + waits.shared_folder_s
     while not is_visible(path):
@@ -81,9 +81,9 @@ def _list_nearest_parent(path: Path) -> None:
             return
 
 
-def require_name(path: Path) -> Path:
-    """Like `wait_for_name`, but return `path`, and raise `CheckpointError` if it does not appear."""
-    if not wait_for_name(path):
+def require_visible(path: Path) -> Path:
+    """Like `wait_until_visible`, but return `path`, and raise `CheckpointError` if it does not appear."""
+    if not wait_until_visible(path):
         raise CheckpointError(f"{path} exists, but has not shown on this node in {waits.shared_folder_s:g} s")
     return path
 
@@ -99,5 +99,5 @@ def exists(path: Path) -> bool:
         return False
     if path.name not in os.listdir(path.parent):
         return False
-    require_name(path)
+    require_visible(path)
     return True

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from preempt._base.peers import Peers
-from preempt._base.storage_errors import StorageError, may_pass
+from preempt._base.storage_errors import StorageError, is_temporary_fault
 from preempt.errors import CheckpointError
 
 _Message = dict[str, Any]
-"""What the ranks exchange as JSON: either `value`, or `error` and `may_pass`."""
+"""What the ranks exchange as JSON: either `value`, or `error` and `is_temporary_fault`."""
 
 
 def describe(error: BaseException) -> str:
@@ -72,13 +72,13 @@ def run_together(
 
     outcome = peers.gather_and_broadcast(f"checkpoint/{topic}", report, combine)
     if "error" in outcome:
-        error_class = StorageError if outcome["may_pass"] else CheckpointError
+        error_class = StorageError if outcome["is_temporary_fault"] else CheckpointError
         raise error_class(f"{context}: {outcome['error']}") from own_error
     return outcome["value"]
 
 
 def _error_message(error: Exception) -> _Message:
-    return {"error": describe(error), "may_pass": may_pass(error)}
+    return {"error": describe(error), "is_temporary_fault": is_temporary_fault(error)}
 
 
 def _combine_errors(reports: list[_Message]) -> _Message:
@@ -90,4 +90,7 @@ def _combine_errors(reports: list[_Message]) -> _Message:
     if not all_failed_alike:
         others = f" (and {len(failed_ranks) - 1} more)" if len(failed_ranks) > 1 else ""
         problem = f"on rank {first_rank}{others}, {problem}"
-    return {"error": problem, "may_pass": all(reports[rank]["may_pass"] for rank in failed_ranks)}
+    return {
+        "error": problem,
+        "is_temporary_fault": all(reports[rank]["is_temporary_fault"] for rank in failed_ranks),
+    }

@@ -23,18 +23,20 @@ from typing import Any, NamedTuple
 from preempt._base import storage_errors
 from preempt._base.log import log
 from preempt._base.peers import Peers
-from preempt._checkpoint import folders, memory, preflight, room, trust
-from preempt._checkpoint.arena import Arena
+from preempt._checkpoint import preflight
 from preempt._checkpoint.collective import run_together
-from preempt._checkpoint.files import failing_verification
-from preempt._checkpoint.kinds import listed
-from preempt._checkpoint.loading import Load, check_names
-from preempt._checkpoint.manifest import MANIFEST, NON_FINITE, Damaged, Manifest
-from preempt._checkpoint.mending import mend
-from preempt._checkpoint.pickles import gc_paused
-from preempt._checkpoint.saving import Hook, Save
-from preempt._checkpoint.sharing import EarlierCheckpoint
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.disk import folders, trust
+from preempt._checkpoint.disk.copy_buffer import CopyBuffer
+from preempt._checkpoint.disk.files import failing_verification
+from preempt._checkpoint.disk.hard_links import EarlierCheckpoint
+from preempt._checkpoint.disk.manifest import MANIFEST, NON_FINITE, Damaged, Manifest
+from preempt._checkpoint.encoding.safe_pickle import gc_paused
+from preempt._checkpoint.load.loading import Load, check_names
+from preempt._checkpoint.load.repair import repair
+from preempt._checkpoint.save import disk_space, memory
+from preempt._checkpoint.save.saving import Hook, Save
+from preempt._checkpoint.tracking.handlers import listed
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt.errors import CheckpointError
 
 # A save that meets a passing fault of the file system is tried this often, even if time is short.
@@ -98,7 +100,7 @@ class CheckpointManager:
         self._keep = keep
         self._check_owner = check_owner
         self._in_use = in_use
-        self._arena = Arena()
+        self._copy_buffer = CopyBuffer()
         self._earlier = EarlierCheckpoint()
         self._newest: tuple[Path, int] | None = None  # The path and the step of our last commit.
         self._non_finite: _NonFiniteWeight | None = None  # Set if the newest checkpoint has such a weight.
@@ -125,7 +127,7 @@ class CheckpointManager:
         damaged: dict[Path, str] = {}
         for path in paths:
             damage = self._verify(path)
-            if damage is not None and self._mend(path, tracked):
+            if damage is not None and self._repair(path, tracked):
                 damage = self._verify(path)
             if damage is None:
                 with gc_paused():
@@ -176,7 +178,7 @@ class CheckpointManager:
             Manifest.read(path).check_names(path)
 
         def check_my_files() -> None:
-            storage_errors.require_name(path / MANIFEST)
+            storage_errors.require_visible(path / MANIFEST)
             manifest = Manifest.read(path)
             names = manifest.share(peers.rank, peers.size)
             failed = failing_verification({path / name: manifest.files[name] for name in names})
@@ -194,15 +196,15 @@ class CheckpointManager:
             )
         return damage
 
-    def _mend(self, path: Path, tracked: Tracked) -> bool:
+    def _repair(self, path: Path, tracked: Tracked) -> bool:
         """Try to write damaged files of frozen weights again. Return whether any rank could do so."""
 
         def work() -> bool:
             self._check_owner()
-            return mend(path, tracked, self._peers.rank)
+            return repair(path, tracked, self._peers.rank)
 
-        is_mended: bool = run_together(self._peers, "mend", f"could not mend {path}", work, any)
-        return is_mended
+        is_repaired: bool = run_together(self._peers, "repair", f"could not repair {path}", work, any)
+        return is_repaired
 
     def _load(self, path: Path, tracked: Tracked, unrestricted: str) -> Restored:
         """Load a verified checkpoint. `unrestricted` names what will be unpickled without restrictions."""
@@ -305,8 +307,8 @@ class CheckpointManager:
         """
         future: Future[Saved] = Future()
         future.set_running_or_notify_cancel()
-        arena = self._arena if self._peers.any_thread else None
-        save = Save(self._folder, self._peers, step, arena, self._check_owner, self._earlier)
+        copy_buffer = self._copy_buffer if self._peers.any_thread else None
+        save = Save(self._folder, self._peers, step, copy_buffer, self._check_owner, self._earlier)
         info = json.loads(json.dumps(info))  # A copy, since the caller may change its dict meanwhile.
 
         def commit() -> None:
@@ -322,8 +324,8 @@ class CheckpointManager:
             if save.in_background:
                 threading.Thread(target=commit, name="preempt-save", daemon=True).start()
                 return future
-            self._arena.free()
-            if arena is not None:
+            self._copy_buffer.free()
+            if copy_buffer is not None:
                 self._log_no_room_once()
             future.set_result(self._commit(save, step, info))
         except BaseException as error:
@@ -385,10 +387,10 @@ class CheckpointManager:
 
         Call this after the first step, when the optimizers have made their state.
         """
-        sizes = room.sizes(tracked)
+        sizes = disk_space.sizes(tracked)
         if self._peers.rank == 0:
             present = len(storage_errors.retry(lambda: folders.entries(self._folder)))
-            room.check(self._folder, sizes, present=present, keep=self._keep)
+            disk_space.check(self._folder, sizes, present=present, keep=self._keep)
 
     def _prune_up_to(self, path: Path, step: int) -> None:
         self._newest = path, step
@@ -415,7 +417,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Free the memory that background saves copy into."""
-        self._arena.free()
+        self._copy_buffer.free()
 
 
 def _damage_found_by(check: Callable[[], None]) -> str | None:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from preempt._base import storage_errors
 from preempt._base.peers import Peers
-from preempt._checkpoint import folders, trust
-from preempt._checkpoint.capture import Capture
 from preempt._checkpoint.collective import run_together
-from preempt._checkpoint.files import naming
-from preempt._checkpoint.pickles import gc_paused
-from preempt._checkpoint.saving import TrackedNames, check_same_objects
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.disk import folders, trust
+from preempt._checkpoint.disk.files import naming
+from preempt._checkpoint.encoding.safe_pickle import gc_paused
+from preempt._checkpoint.save.capture import Capture
+from preempt._checkpoint.save.saving import TrackedNames, check_same_objects
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt.errors import CheckpointError
 
 _FILE_OF_RANK_0 = "first"
@@ -55,7 +55,7 @@ def check_folder(folder: Path, peers: Peers, pickled: str) -> None:
     probe = folder / probe_name
 
     def read_and_write() -> None:
-        is_visible = storage_errors.retry(lambda: storage_errors.wait_for_name(probe / _FILE_OF_RANK_0))
+        is_visible = storage_errors.retry(lambda: storage_errors.wait_until_visible(probe / _FILE_OF_RANK_0))
         if not is_visible:
             raise CheckpointError(
                 f"{socket.gethostname()} does not see what rank 0 wrote there on {host_of_rank_0}. "

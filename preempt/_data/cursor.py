@@ -17,18 +17,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from preempt._base.this_rank import rank_and_size
-from preempt._checkpoint.digests import stable_digest
-from preempt._data import parts, stored
-from preempt._data.base_pass import Pass, PassContext, PassStart
-from preempt._data.counted_pass import CountedPass
-from preempt._data.loader_adapter import LoaderAdapter
-from preempt._data.loader_checks import LoaderLog, check_loader, check_order
-from preempt._data.lookahead_pass import LookaheadPass
-from preempt._data.map_pass import MapPass, UnpatchedMapPass
+from preempt._checkpoint.encoding.digests import stable_digest
+from preempt._data import stored
+from preempt._data.loaders import parts
+from preempt._data.loaders.loader_adapter import LoaderAdapter
+from preempt._data.loaders.loader_checks import LoaderLog, check_loader, check_order
+from preempt._data.passes.base_pass import Pass, PassContext, PassStart
+from preempt._data.passes.counted_pass import CountedPass
+from preempt._data.passes.lookahead_pass import LookaheadPass
+from preempt._data.passes.map_pass import MapPass, UnpatchedMapPass
+from preempt._data.passes.source import END
+from preempt._data.passes.stream_pass import StreamPass, find_state_holder
+from preempt._data.passes.wrapped_pass import WrappedPass
 from preempt._data.rng import State
-from preempt._data.source import END
-from preempt._data.stream_pass import StreamPass, find_state_holder
-from preempt._data.wrapped_pass import WrappedPass
 from preempt.errors import PreemptError
 
 LastingObjects = Callable[[], Iterable[object]]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from preempt._base.log import log
-from preempt._script.data import instances_of
+from preempt._script.introspection.data import instances_of
 from preempt._torch import private_api as private
 from preempt.errors import PreemptError
 

@@ -10,8 +10,9 @@ import contextlib
 from collections.abc import Collection
 from typing import Any
 
-from preempt._data import set_epoch, stored
+from preempt._data import stored
 from preempt._data.cursor import Cursor, LastingObjects
+from preempt._data.loaders import set_epoch
 from preempt._data.rng import State
 
 

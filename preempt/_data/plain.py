@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from preempt._checkpoint.digests import ATOMS
+from preempt._checkpoint.encoding.digests import ATOMS
 
 _TAG = "preempt.type"
 _PLAIN_DTYPE_KINDS = "biufcUS"  # NumPy's letters for booleans, numbers and strings.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from preempt._checkpoint.digests import stable_digest
+from preempt._checkpoint.encoding.digests import stable_digest
 from preempt._data import plain, python_generator
 from preempt._torch import rank_device, versions
 

@@ -140,7 +140,7 @@ class EventLog:
         return f"rank {rank} ({self.host(rank)})"
 
     def host(self, rank: int) -> str:
-        """Return the name of a rank's host, which `Liveness.introduce` has put into the store."""
+        """Return the name of a rank's host, which `HeartbeatWatch.introduce` has put into the store."""
         identity = json.loads(self.store.get(f"who/{rank}"))
         return str(identity["host"])
 

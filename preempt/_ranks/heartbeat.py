@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Standing:
+class RankWait:
     """Who waits for whom, when this rank and the next one have both stood still for a while.
 
     The defaults mean that neither is known to wait for the other.
@@ -53,7 +53,7 @@ class Standing:
     """The timeout of the process group that applies to the wait."""
 
 
-class Liveness:
+class HeartbeatWatch:
     """Sends this rank's heartbeats, and watches those of the next rank.
 
     Call `introduce` on all ranks, let them meet, call `start`, and then call `check` several times a second.
@@ -153,7 +153,7 @@ class Liveness:
             failure = self._silent(0, self._event_log.store_host)
         self._event_log.report(failure, 0.5)
 
-    def standing(self) -> Standing:
+    def standing(self) -> RankWait:
         """Return who waits for whom, as of the latest heartbeats. This never blocks."""
         own_counts = self._issued
         next_counts = self._next_beat.get("issued", {})
@@ -162,21 +162,21 @@ class Liveness:
         next_waited_s = self._clock() - self._next_moved_at
         has_either_moved = min(waited_s, next_waited_s) < 2 * self._interval_s
         if has_either_moved or not self._next_beat:
-            return Standing()
+            return RankWait()
 
         next_name = self._neighbour_name(self._next_rank)
         groups = stuck.groups_ahead(own_counts, next_counts)
         if groups:
             if not stuck.waits_beyond(next_counts):
-                return Standing()
-            return Standing(waits_for=next_name, waited_s=waited_s, timeout_s=stuck.timeout_s(groups))
+                return RankWait()
+            return RankWait(waits_for=next_name, waited_s=waited_s, timeout_s=stuck.timeout_s(groups))
         if self._at_a_safe_point() and self._meetings.meetings > next_meetings:
-            return Standing(
+            return RankWait(
                 waits_for=next_name, at_a_safe_point=True, waited_s=waited_s, timeout_s=stuck.timeout_s()
             )
         is_behind_in_meetings = next_meetings > self._meetings.meetings
         is_behind_in_collectives = bool(stuck.groups_ahead(next_counts, own_counts))
-        return Standing(is_behind=is_behind_in_meetings or is_behind_in_collectives)
+        return RankWait(is_behind=is_behind_in_meetings or is_behind_in_collectives)
 
     # The heartbeat, on the `send` thread.
 

@@ -5,7 +5,7 @@ This package has three parts. `docs/runs.md` has the same rules from the user's 
 
 An attempt takes the folder, and holds it:
 
-1. `folder.py` is what the guard talks to. It has one object on each rank.
+1. `folder.py` is what the guard talks to. It has one object on each rank. `run_dir.py` says where it is.
 2. `run.py` is rank 0's hold on the folder. `lock.py` keeps other jobs out, `record.py` notes what happens,
    and `finished_marker.py` says that the training is over.
 3. `containers.py` refuses a folder that would be gone after a requeue.

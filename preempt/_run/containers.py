@@ -15,8 +15,8 @@ from preempt._base import process_info
 from preempt._base.launch_context import RunContext
 from preempt._base.scheduler import Job
 from preempt._base.threads import Timebox
-from preempt._job.state import channel, run_dir
-from preempt._job.state.run_dir import RunDir
+from preempt._job.state import channel, identity
+from preempt._run.run_dir import RunDir
 from preempt.errors import PreemptError
 
 
@@ -36,7 +36,7 @@ def _container_hides_submit_folder(job: Job) -> bool:
     if not is_in_a_container:
         return False
     supervisors_folder = Path(channel.folder_of_supervisor() or "")
-    if supervisors_folder.parent != run_dir.slurm_folder(job):
+    if supervisors_folder.parent != identity.slurm_folder(job):
         return False  # The supervisor's folder is elsewhere, so it says nothing about the submit folder.
     # The result is None if the file system is stalled, and that proves nothing either.
     return Timebox().run(supervisors_folder.exists) is False

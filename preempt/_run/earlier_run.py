@@ -6,10 +6,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from preempt._job.state.run_dir import IDENTITY
 from preempt._job.state.start import Start
 from preempt._run import finished_marker, record
 from preempt._run.fingerprint import Fingerprint
+from preempt._run.run_dir import IDENTITY
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

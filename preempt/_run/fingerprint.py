@@ -21,8 +21,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from preempt._job.state.run_dir import IDENTITY
 from preempt._run import texts
+from preempt._run.run_dir import IDENTITY
 
 # Names in a fingerprint, or their beginnings. They are stored, so they must not change.
 SEED = "the seed"
@@ -47,7 +47,7 @@ class Fingerprint:
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The models' sizes, the optimizers' settings, the seed if one was set, and a sweeper's parameters."""
     data: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
-    """The rest of the identity: summaries of the data, from `_script/data_summary.py`."""
+    """The rest of the identity: summaries of the data, from `_script/identity/data_summary.py`."""
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The part of the context that a person has chosen."""
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)

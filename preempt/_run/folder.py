@@ -25,9 +25,8 @@ from preempt._base.launch_context import RunContext
 from preempt._base.log import log
 from preempt._base.notice import Notice
 from preempt._base.scheduler import Job
-from preempt._job.state import run_dir
 from preempt._ranks import store
-from preempt._run import containers, record, series
+from preempt._run import containers, record, run_dir, series
 from preempt._run.fingerprint import Fingerprint
 from preempt._run.run import Run, RunInfo
 from preempt.config import VARIABLE, Config
@@ -199,15 +198,15 @@ class RunFolder:
 
     # The job's other runs, on rank 0 and after `open`.
 
-    def job_waits(self) -> bool:
+    def job_has_interrupted_run(self) -> bool:
         """Whether an earlier start of the job has left a run unfinished."""
         assert self._series is not None
         return self._series.job_has_interrupted_run()
 
-    def twin_of(self, training: Fingerprint) -> Path | None:
+    def indistinguishable_run(self, training: Fingerprint) -> Path | None:
         """Return a finished run of this start that a later start could not tell from `training`, if any."""
         assert self._series is not None
-        return self._series.twin_of(training)
+        return self._series.indistinguishable_run(training)
 
     @property
     def is_numbered(self) -> bool:

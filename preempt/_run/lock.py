@@ -207,7 +207,7 @@ class Lock:
         try:
             self._switch_to(self._new_file(file))
         except FileExistsError:
-            storage_errors.require_name(file)  # Otherwise NFS could go on hiding the other job's file.
+            storage_errors.require_visible(file)  # Otherwise NFS could go on hiding the other job's file.
             return False
         return True
 
@@ -216,7 +216,7 @@ class Lock:
         try:
             fd = self._new_file(file.with_name(f"{_FALLBACK_FILE}-{self._token}"), rename_to=file)
         except OSError as error:
-            if storage_errors.may_pass(error):
+            if storage_errors.is_temporary_fault(error):
                 raise
             # The disk is probably full, so we reuse the old file. We do not give up, because this attempt may
             # yet make room by removing what a killed save has left.

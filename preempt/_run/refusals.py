@@ -14,16 +14,18 @@ from pathlib import Path
 from preempt._base.launch_context import RunContext
 from preempt._base.log import log
 from preempt._base.scheduler import Job
-from preempt._job.state import run_dir
 from preempt._job.state.job_history import JobHistory
-from preempt._job.state.run_dir import RunDir
 from preempt._job.state.start import Start
+from preempt._run import run_dir
 from preempt._run.earlier_run import EarlierRun
 from preempt._run.fingerprint import SEED, Fingerprint
+from preempt._run.run_dir import RunDir
 from preempt.config import Config
 from preempt.errors import PreemptError
 
-WAYS_OUT = "Give this training another dir or name. To go on from that run anyway, set on_change='continue'."
+HOW_TO_PROCEED = (
+    "Give this training another dir or name. To go on from that run anyway, set on_change='continue'."
+)
 _MAY_BE_A_TIME = re.compile(r"\d\d[-:_]\d\d[-:_]\d\d|\d{8}")
 _MOST_SHOWN = 3
 
@@ -47,7 +49,7 @@ def another_training(
     """
     finding = f"{changes(then, now)}.{_hint_about_seed(then, now)}"
     if not is_interrupted:
-        return PreemptError(f"{folder} holds the run of another training: {finding} {WAYS_OUT}")
+        return PreemptError(f"{folder} holds the run of another training: {finding} {HOW_TO_PROCEED}")
     return PreemptError(
         f"this job has left a run unfinished in {folder}, but has come back with another training: "
         f"{finding} To go on from that run anyway, set on_change='continue'. If the job is meant to begin "

@@ -22,14 +22,14 @@ from preempt._base.launch_context import RunContext
 from preempt._base.outcome import AGAIN
 from preempt._base.scheduler import Job
 from preempt._base.waits import waits
-from preempt._job.state import chain, run_dir
+from preempt._job.state import chain, identity
 from preempt._job.state.job_history import fold
 from preempt._job.state.journal import Journal
-from preempt._job.state.run_dir import IDENTITY, RunDir
-from preempt._run import finished_marker, record
+from preempt._run import finished_marker, record, run_dir
 from preempt._run.earlier_run import has_checkpoints
 from preempt._run.lock import Lock
 from preempt._run.requests import Mailbox
+from preempt._run.run_dir import IDENTITY, RunDir
 from preempt.config import Config
 from preempt.errors import PreemptError
 
@@ -83,7 +83,7 @@ class RunInfo:
     @classmethod
     def read(cls, where: RunDir, job: Job | None, events: _Events, run_id: str | None) -> RunInfo:
         """Sum up a folder and the `events` of its record. `run_id` is used if the folder has no id yet."""
-        job_key = run_dir.job_key(job)
+        job_key = identity.job_key(job)
         starts = _of_kind(events, "start")
         own_attempts = {start["attempt"] for start in starts if start.get("key") == job_key}
         ends = {end["attempt"]: end for end in _of_kind(events, "end")}
@@ -100,7 +100,7 @@ class RunInfo:
             run_id=_stored_id(where.dir) or _reserved_id(where.dir) or run_id or _random_id(),
             attempt=max((event["attempt"] + 1 for event in events), default=0),
             finished_at=_step_at_which_job_finished(where.dir, job),
-            requeues=max(run_dir.restart_number(job), len(own_stops)),
+            requeues=max(identity.restart_number(job), len(own_stops)),
             stalls=_count_stalls(sorted(own_attempts), ends, _attempts_that_saved(saves, resumes)),
             self_saved_step=_self_saved_step(events, ends),
             save_s=max((save["seconds"] for save in saves[-3:]), default=0.0),
@@ -125,7 +125,7 @@ class Run:
         """
         self.dir = where.dir
         self._job = job
-        self._start = run_dir.this_start(job)
+        self._start = identity.this_start(job)
         try:
             self.dir.mkdir(parents=True, exist_ok=True)
             self._lock = self._take_lock()
@@ -154,7 +154,7 @@ class Run:
 
     def mark_finished(self, step: int) -> None:
         """Note that the training is over, so that a later start of this job does not train again."""
-        finished_marker.write(self.dir, run_dir.this_start(self._job), step)
+        finished_marker.write(self.dir, identity.this_start(self._job), step)
         self._is_finished = True
         journal = self._journal()
         if journal is None:
@@ -188,7 +188,7 @@ class Run:
 
     def _journal(self) -> Journal | None:
         """Return the job's journal, or None if nothing will start the job again."""
-        return Journal(self._job) if run_dir.job_folder(self._job) else None
+        return Journal(self._job) if identity.job_folder(self._job) else None
 
     def _record_death_of_predecessor(self, events: _Events) -> None:
         """If the attempt before was killed, record how far it got. Only its last heartbeat tells that."""
@@ -209,7 +209,7 @@ class Run:
             "start",
             job=job_id,
             key=self._start.key,
-            restart=run_dir.restart_number(self._job),
+            restart=identity.restart_number(self._job),
             start=self._start.number,
             nodes=nodes,
             host=host,
@@ -253,8 +253,8 @@ def reserve_id(folder: Path) -> str:
 
 
 def _stored_id(folder: Path) -> str | None:
-    identity = IDENTITY.read(folder) or {}
-    return identity.get("run_id")
+    stored = IDENTITY.read(folder) or {}
+    return stored.get("run_id")
 
 
 def _reserved_id(folder: Path) -> str | None:
@@ -275,7 +275,7 @@ def _step_at_which_job_finished(folder: Path, job: Job | None) -> int | None:
     if marker is None:
         return None
     finishing_start, step = marker
-    return step if run_dir.this_start(job).follows(finishing_start) else None
+    return step if identity.this_start(job).follows(finishing_start) else None
 
 
 def _latest_with_pace(events: _Events) -> dict[str, Any]:

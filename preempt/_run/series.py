@@ -31,14 +31,14 @@ from pathlib import Path
 
 from preempt._base.launch_context import RunContext
 from preempt._base.scheduler import Job
-from preempt._job.state import run_dir
+from preempt._job.state import identity
 from preempt._job.state.job_history import JobHistory, fold
 from preempt._job.state.journal import Journal
-from preempt._job.state.run_dir import RunDir
 from preempt._job.state.start import Start
-from preempt._run import refusals, steady, texts
+from preempt._run import refusals, run_dir, steady, texts
 from preempt._run.earlier_run import EarlierRun
 from preempt._run.fingerprint import SEED, SIZE, Fingerprint
+from preempt._run.run_dir import RunDir
 from preempt.config import Config
 from preempt.errors import PreemptError
 
@@ -48,10 +48,10 @@ _finished_runs: dict[tuple[Start, str], EarlierRun] = {}
 
 def forget(folder: Path, job: Job | None) -> None:
     """Drop a run from the cache, because it is about to change."""
-    _finished_runs.pop((run_dir.this_start(job), os.path.abspath(folder)), None)
+    _finished_runs.pop((identity.this_start(job), os.path.abspath(folder)), None)
 
 
-def foresee(config: Config, job: Job | None) -> Path | None:
+def predict_folder(config: Config, job: Job | None) -> Path | None:
     """Return the likely folder of a program's first training, when only its command line is known yet.
 
     The result is None if the folder will get a random name.
@@ -73,7 +73,7 @@ class Series:
         self._suggested = suggested
         self._config = config
         self._job = job
-        self._start = run_dir.this_start(job)
+        self._start = identity.this_start(job)
         self._is_one_fixed_folder = suggested.stem is None
         """Whether the user has named one run, so that no other folder can take its place."""
         self._all = self._read_runs()
@@ -118,7 +118,7 @@ class Series:
     def refuse_to_start_over(self, where: RunDir) -> None:
         """Raise `PreemptError` if a requeued job has lost its run, and would begin a new one in `where`."""
         known_folders = {run.dir for run in self._all}
-        is_requeued = run_dir.restart_number(self._job) > 0
+        is_requeued = identity.restart_number(self._job) > 0
         if is_requeued and where.dir not in known_folders:
             refusals.refuse_to_lose_a_run(where, known_folders, self._history(), self._start, self._config)
 
@@ -134,7 +134,7 @@ class Series:
                 return True
         return False
 
-    def twin_of(self, training: Fingerprint) -> Path | None:
+    def indistinguishable_run(self, training: Fingerprint) -> Path | None:
         """Return a finished run of this start that a later start could not tell from `training`, if any."""
         for run in self._all:
             is_of_an_earlier_training = self._start.includes(run.start) and run not in self._candidates

@@ -22,15 +22,16 @@ from typing import Any
 
 import torch
 
-from preempt._checkpoint.state import Tracked
-from preempt._checkpoint.tree import Keys
-from preempt._script import fingerprints, objects, scopes, source
-from preempt._script.baseline import SHORT_CONTAINER, ObjectNode, spell, variable_of
-from preempt._script.objects import CONTAINERS, Category, is_a
-from preempt._script.rules import Choice, Rules
-from preempt._script.scopes import GIVEN, Scope
+from preempt._checkpoint.encoding.tree import Keys
+from preempt._checkpoint.tracking.tracked import Tracked
+from preempt._script.introspection import objects, scopes, source
+from preempt._script.introspection.objects import CONTAINERS, Category, is_a
+from preempt._script.introspection.scopes import GIVEN, Scope
 from preempt._script.script import Script
-from preempt._script.variables import Variables
+from preempt._script.state import checksums
+from preempt._script.state.baseline import SHORT_CONTAINER, ObjectNode, spell, variable_of
+from preempt._script.state.rules import Choice, Rules
+from preempt._script.state.variables import Variables
 
 _MOST_FINDINGS = 2000
 _SAMPLES = 16
@@ -107,7 +108,7 @@ class Inspection:
         tracked = [weight for item in self._rules.tracked for _, weight in item.weights()]
         found = [obj for obj in self._baseline.objects.values() if is_a(obj, torch.nn.Parameter)]
         by_id = {id(weight): weight for weight in (*tracked, *found, *self._optimized.values())}
-        return [weight for weight in by_id.values() if fingerprints.size_of(weight) > 0]
+        return [weight for weight in by_id.values() if checksums.size_of(weight) > 0]
 
     def _weights_of_optimizers(self) -> dict[int, torch.Tensor]:
         """The tensors that any of the script's optimizers trains, by id."""
@@ -274,7 +275,7 @@ def _is_compared_whole(node: ObjectNode, container: Any) -> bool:
 def _sample(obj: Any, depth: int = _SAMPLE_DEPTH) -> Any:
     """A small value that stands for `obj`, which may be the whole dataset. None if we cannot read it."""
     category = objects.category_of(obj)
-    if is_a(obj, (str, bytes, bytearray)) and len(obj) > fingerprints.SMALL_BYTES:
+    if is_a(obj, (str, bytes, bytearray)) and len(obj) > checksums.SMALL_BYTES:
         return deque([len(obj), repr(obj[:: len(obj) // _SAMPLES])])
     if category is Category.ARRAY:
         return _sample_of_array(obj)
@@ -301,9 +302,9 @@ def _sample_of_container(container: Any, depth: int) -> deque[Any]:
 
 
 def _sample_of_array(array: Any) -> Any:
-    if fingerprints.size_of(array) <= fingerprints.SMALL_BYTES:
+    if checksums.size_of(array) <= checksums.SMALL_BYTES:
         return array
-    checksum = fingerprints.of_array(array, whole=False)
+    checksum = checksums.of_array(array, whole=False)
     if not isinstance(checksum, tuple):
         return None
     # We keep the shape and the digest. A tensor's count of writes would differ in a resumed script.

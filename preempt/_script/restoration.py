@@ -15,16 +15,17 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
-from preempt._script import frames, variables
-from preempt._script.earlier_files import EarlierFiles
-from preempt._script.given import Given
-from preempt._script.loaded import LoadedObjects, Settings
-from preempt._script.notes import Notes, Place
-from preempt._script.position import Position
-from preempt._script.route import Round, Route
-from preempt._script.search import Search
-from preempt._script.snapshot import Snapshot
-from preempt._script.way_back import WayBack
+from preempt._script.introspection import frames
+from preempt._script.loops.earlier_files import EarlierFiles
+from preempt._script.loops.notes import Notes, Place
+from preempt._script.loops.position import Position
+from preempt._script.loops.route import Round, Route
+from preempt._script.loops.way_back import WayBack
+from preempt._script.state import variables
+from preempt._script.state.given import Given
+from preempt._script.state.loaded import LoadedObjects, Settings
+from preempt._script.state.search import Search
+from preempt._script.state.snapshot import Snapshot
 from preempt.errors import PreemptError
 
 

@@ -24,21 +24,23 @@ from typing import Any
 
 import torch
 
-from preempt._checkpoint.state import Tracked
-from preempt._checkpoint.tree import Keys
-from preempt._script import given, loaded, objects, places, refusals, renames, variables
-from preempt._script.given import ExtraState, Given
-from preempt._script.loaded import LoadedObjects
-from preempt._script.notes import EPOCH_TOP, LOOPS_END, Notes, Place
-from preempt._script.objects import Category
-from preempt._script.places import GuardsLoops
-from preempt._script.position import Position
+from preempt._checkpoint.encoding.tree import Keys
+from preempt._checkpoint.tracking.tracked import Tracked
+from preempt._script.introspection import objects
+from preempt._script.introspection.objects import Category
+from preempt._script.loops import places, refusals
+from preempt._script.loops.notes import EPOCH_TOP, LOOPS_END, Notes, Place
+from preempt._script.loops.places import GuardsLoops
+from preempt._script.loops.position import Position
+from preempt._script.loops.route import Role, Round, Route
+from preempt._script.loops.tracing import Tracer, at_first_own_loop, at_next_head
 from preempt._script.restoration import Restoration
-from preempt._script.route import Role, Round, Route
-from preempt._script.search import Search
-from preempt._script.snapshot import Snapshot, from_state, to_state
-from preempt._script.structure import Structure
-from preempt._script.tracing import Tracer, at_first_own_loop, at_next_head
+from preempt._script.state import given, loaded, renames, variables
+from preempt._script.state.given import ExtraState, Given
+from preempt._script.state.loaded import LoadedObjects
+from preempt._script.state.search import Search
+from preempt._script.state.snapshot import Snapshot, from_state, to_state
+from preempt._script.state.structure import Structure
 from preempt.errors import PreemptError
 
 

@@ -23,9 +23,9 @@ from preempt._base import this_rank
 from preempt._base.notice import Notice
 from preempt._base.outcome import AGAIN
 from preempt._checkpoint.manager import Restored
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._data.cursor import Cursor
-from preempt._data.progress import Progress
+from preempt._data.loops.progress import Progress
 from preempt._job.ending import listener
 from preempt._ranks.gate import Gate
 from preempt._run.folder import RunFolder

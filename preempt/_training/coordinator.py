@@ -25,7 +25,7 @@ from preempt._ranks import group, store
 from preempt._ranks.agreement import Broadcast, Notify, share
 from preempt._ranks.event_log import EventLog
 from preempt._ranks.first_meeting import FirstMeeting
-from preempt._ranks.heartbeat import Liveness, Standing
+from preempt._ranks.heartbeat import HeartbeatWatch, RankWait
 from preempt._ranks.independent import Independent
 from preempt._ranks.peers import Alone, Combine, GroupPeers, StorePeers
 from preempt._run.folder import RunFolder
@@ -66,7 +66,7 @@ class RankCoordinator:
         """Whether the training thread is at a safe point, in `agree_on_notice`."""
         self._store: store.Store | None = None
         self._event_log: EventLog | None = None
-        self._liveness: Liveness | None = None
+        self._liveness: HeartbeatWatch | None = None
         """The heartbeats. Like the event log, they exist only for several ranks that have a store."""
 
     # The first meeting.
@@ -136,7 +136,7 @@ class RankCoordinator:
         reader = store.connect(group_store, prefix)
         event_log = EventLog(sender, reader, self.peers.rank, self.peers.size, state.post, store_host)
         peers = StorePeers(event_log, "main")
-        liveness = Liveness(
+        liveness = HeartbeatWatch(
             event_log,
             peers,
             state.gate,
@@ -303,10 +303,10 @@ class RankCoordinator:
             # simply left, after the final barrier.
             self._event_log.report(dataclasses.replace(failure, notice=self._state.strongest_stop))
 
-    def compare_with_neighbour(self) -> Standing:
+    def compare_with_neighbour(self) -> RankWait:
         """In a job that stands still: return whether this rank waits for the next one, or the reverse."""
         if self._liveness is None:
-            return Standing()
+            return RankWait()
         return self._liveness.standing()
 
     def describe_own_error(self) -> str | None:

@@ -37,7 +37,7 @@ from preempt._base.notice import Cause, Failure, FailureKind, Notice, Origin, me
 from preempt._base.outcome import AGAIN, FAILED, INTERRUPTED, Outcome
 from preempt._base.waits import waits
 from preempt._job.ending.forced_exit import force_exit
-from preempt._job.state import run_dir
+from preempt._job.state import identity
 from preempt._ranks import group
 from preempt._ranks.event_log import WaitAborted
 from preempt._ranks.peers import OutOfStep
@@ -158,7 +158,7 @@ class FailureHandler:
         if isinstance(error, SystemExit) and error.code == AGAIN:
             state.remember(Notice(Cause.REQUESTED, "exit code 75", time.time()))
             text = f"{state.rank_name} exited with 75, which saves nothing. To save first, use request_stop()"
-        elif fault.is_the_clusters and run_dir.job_folder(state.job) is not None:
+        elif fault.blames_the_cluster and identity.job_folder(state.job) is not None:
             # The job gets another try. Without a job's folder, nothing would start it again.
             kind = FailureKind.LOST
             text = fault.explain(text)

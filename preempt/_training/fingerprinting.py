@@ -20,12 +20,12 @@ from typing import Any
 
 import torch
 
-from preempt._checkpoint.codec import local_part
-from preempt._checkpoint.digests import stable_digest
-from preempt._data.scheduler import innermost
+from preempt._checkpoint.encoding.codec import local_part
+from preempt._checkpoint.encoding.digests import stable_digest
+from preempt._data.learning_rate.scheduler import innermost
 from preempt._run import fingerprint, texts
 from preempt._run.fingerprint import CALLS, OPTIMIZER, SEED, SIZE, Fingerprint, as_stored
-from preempt._script import settings, trials
+from preempt._script.identity import settings, trials
 from preempt.config import Config
 
 _LARGEST_CHOSEN_SEED = 10**9

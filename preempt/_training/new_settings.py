@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from preempt._base.log import log
-from preempt._checkpoint.kinds import listed
+from preempt._checkpoint.tracking.handlers import listed
 from preempt._run import texts
 from preempt._run.fingerprint import as_stored
-from preempt._script import settings
+from preempt._script.identity import settings
 
 _PLAIN_TYPES = (bool, int, float, str, type(None))
 

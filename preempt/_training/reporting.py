@@ -16,8 +16,8 @@ from preempt._base import process_info
 from preempt._base.notice import Cause, Failure, FailureKind, Notice
 from preempt._base.outcome import AGAIN, AttemptProgress, ExitContext, Outcome
 from preempt._checkpoint.manager import Restored, Saved
-from preempt._checkpoint.state import Tracked
-from preempt._job.state import run_dir
+from preempt._checkpoint.tracking.tracked import Tracked
+from preempt._job.state import identity
 from preempt._job.state.journal import Journal
 from preempt._run.folder import RunFolder
 from preempt._run.lock import Lock
@@ -173,7 +173,7 @@ class OutcomeReporter:
             failure_kind,
             may_requeue=self._may_requeue(stop),
             max_requeues=state.config.max_requeues,
-            requeues=run.requeues if run else run_dir.restart_number(state.job),
+            requeues=run.requeues if run else identity.restart_number(state.job),
             stalls=self._stalls(stop, failure_kind),
         )
 

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from preempt._base.log import log
-from preempt._checkpoint.kinds import listed
+from preempt._checkpoint.disk.manifest import FINAL
 from preempt._checkpoint.manager import Restored
-from preempt._checkpoint.manifest import FINAL
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tracking.handlers import listed
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._data.ddp import fix_buckets
-from preempt._data.progress import Progress
-from preempt._job.state import run_dir
+from preempt._data.loops.progress import Progress
+from preempt._job.state import identity
 from preempt._job.state.start import Start
 from preempt._run import finished_marker, record
 from preempt._run.folder import RunFolder
@@ -96,7 +96,7 @@ class Resumer:
     def _announce_run(self) -> None:
         """Tell the supervisor, and the job's other trainings, which run this attempt is working on."""
         self._reporter.tell_supervisor()
-        can_be_started_again = run_dir.job_folder(self._state.job) is not None
+        can_be_started_again = identity.job_folder(self._state.job) is not None
         holds_the_folder = self._folder.held is not None
         if holds_the_folder and self._state.is_managed and can_be_started_again:
             self._cleanup.enter_context(self._reporter.listed_in_journal())

@@ -18,18 +18,18 @@ from typing import Any
 
 from preempt._base.launch_context import SEEDS_ENV
 from preempt._base.log import log
-from preempt._checkpoint.kinds import listed
+from preempt._checkpoint.disk.manifest import FINAL
 from preempt._checkpoint.manager import Restored
-from preempt._checkpoint.manifest import FINAL
-from preempt._job.state import chain, run_dir
-from preempt._job.state.run_dir import IDENTITY
+from preempt._checkpoint.tracking.handlers import listed
+from preempt._job.state import chain, identity
 from preempt._job.state.start import Start
 from preempt._run import finished_marker, refusals
 from preempt._run.fingerprint import Fingerprint, as_stored
 from preempt._run.folder import RunFolder
 from preempt._run.run import RunInfo
-from preempt._script import settings
-from preempt._script.data_summary import TrainingData
+from preempt._run.run_dir import IDENTITY
+from preempt._script.identity import settings
+from preempt._script.identity.data_summary import TrainingData
 from preempt._script.script import Script
 from preempt._training import fingerprinting
 from preempt._training.coordinator import RankCoordinator
@@ -51,7 +51,7 @@ class RunClaim:
     ) -> None:
         self._config = state.config
         self._job = state.job
-        self._job_start = run_dir.this_start(state.job)
+        self._job_start = identity.this_start(state.job)
         self._folder = folder
         self._coordinator = coordinator
         self._allows_changes = state.config.on_change == "continue"
@@ -162,13 +162,13 @@ class RunClaim:
         self._earlier = Fingerprint.read(stored)
         self._earlier_start = Start(*stored.get("trained_in", (None, "0")))
 
-        has_nothing_to_do = run.finished_at is not None and not self._folder.job_waits()
+        has_nothing_to_do = run.finished_at is not None and not self._folder.job_has_interrupted_run()
         if self._job is None or not has_nothing_to_do:
             return
         if chain.is_link(self._job):
             # A link that was waiting may end quietly. A job that was submitted after the finish is a mistake.
             finished_at = finished_marker.finished_at(self._folder.path())
-            chain.refuse_if_fresh(self._job, finished_at or 0)
+            chain.refuse_new_submission(self._job, finished_at or 0)
 
     def on_restore(self, restored: Restored | None) -> None:
         """The checkpoint `restored` has been loaded, or there was none."""
@@ -283,7 +283,7 @@ class RunClaim:
         self._current = self._current.extended(arguments=self._length)
         if not self._has_another_length or not self._job_has_finished_the_run:
             return
-        if self._folder.job_waits():
+        if self._folder.job_has_interrupted_run():
             return
         ((name, length),) = self._length.items()
         raise PreemptError(
@@ -306,7 +306,7 @@ class RunClaim:
             changes = refusals.changes(self._earlier, self._current)
             raise PreemptError(
                 f"this job has trained no step, and would report the weights that another has left in "
-                f"{self._folder.path()}: {changes}. {refusals.WAYS_OUT}"
+                f"{self._folder.path()}: {changes}. {refusals.HOW_TO_PROCEED}"
             )
 
     def _refuse_to_evaluate_nothing(self) -> None:
@@ -361,10 +361,10 @@ class RunClaim:
         """
         if self._has_loaded or self._current.trial:
             return
-        can_be_started_again = run_dir.job_folder(self._job) is not None
+        can_be_started_again = identity.job_folder(self._job) is not None
         if not can_be_started_again:
             return
-        twin = self._folder.twin_of(self._current)
+        twin = self._folder.indistinguishable_run(self._current)
         if twin is not None:
             raise PreemptError(
                 f"nothing that we can see tells this training from the one in {twin}, so after a requeue one "

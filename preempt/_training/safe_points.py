@@ -17,7 +17,7 @@ from preempt._base.log import log
 from preempt._base.notice import Notice, merge
 from preempt._base.waits import waits
 from preempt._data.ddp import check_even_inputs, is_in_a_join
-from preempt._data.progress import Progress
+from preempt._data.loops.progress import Progress
 from preempt._run.folder import RunFolder
 from preempt._script.script import Script
 from preempt._torch import rank_device

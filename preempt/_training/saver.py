@@ -25,12 +25,12 @@ from typing import Any, NamedTuple
 
 from preempt._base.log import log, size_text
 from preempt._base.notice import Notice
-from preempt._checkpoint.deepspeed_writer import waiting_for_deepspeed
-from preempt._checkpoint.kinds import listed
+from preempt._checkpoint.disk.manifest import FINAL, MILESTONE
 from preempt._checkpoint.manager import CheckpointManager, Restored, Saved
-from preempt._checkpoint.manifest import FINAL, MILESTONE
-from preempt._checkpoint.state import Tracked
-from preempt._job.state import run_dir
+from preempt._checkpoint.tracking.deepspeed_engine import waiting_for_deepspeed
+from preempt._checkpoint.tracking.handlers import listed
+from preempt._checkpoint.tracking.tracked import Tracked
+from preempt._job.state import identity
 from preempt._ranks.gate import NEVER
 from preempt._run import lock
 from preempt._run.folder import RunFolder
@@ -85,7 +85,7 @@ class Saver:
         self._coordinator = coordinator
         self._reporter = reporter
         self.saved_work = saved_work
-        self.job_start = run_dir.this_start(state.job)
+        self.job_start = identity.this_start(state.job)
         """Which start of which job this is. A final checkpoint notes that."""
         self.is_busy = False
         """Whether the training thread is loading or saving, or is waiting for a background save."""

@@ -27,11 +27,12 @@ from preempt._base.notice import Cause
 from preempt._base.outcome import Outcome
 from preempt._base.scheduler import Job, JobState
 from preempt._job.ending import listener
-from preempt._job.state import channel, run_dir
+from preempt._job.state import channel
 from preempt._job.state.job import current_job
 from preempt._job.supervisor import process_tree
 from preempt._job.supervisor.forwarder import SignalForwarder
-from preempt._job.supervisor.server import Hub
+from preempt._job.supervisor.server import ChannelServer
+from preempt._run import run_dir
 from preempt._training.spawn_child import ChildError, run_child
 from preempt._training.timing import Throttle
 from preempt._training.watched_processes import describe_exit
@@ -93,7 +94,7 @@ def run_ranks(
     config = Config(config)
     ranks = _RankProcesses()
     listener.start(config)
-    forwarder = SignalForwarder(config, Hub(), ranks.processes_below, is_command=False)
+    forwarder = SignalForwarder(config, ChannelServer(), ranks.processes_below, is_command=False)
     arrived_signals: collections.deque[int] = collections.deque()
     job = current_job()
     environment = _childrens_environment(forwarder, job)
@@ -124,7 +125,7 @@ def _childrens_environment(forwarder: SignalForwarder, job: Job | None) -> dict[
     """Return the variables that tell the children's guards where we are, and which training is theirs."""
     scope = f"{run_dir.next_ordinal()}."
     context = RunContext.current().to_env(scope=scope, step=job.step if job else "")
-    return {channel.ENV: str(forwarder.hub.folder), **context}
+    return {channel.ENV: str(forwarder.server.folder), **context}
 
 
 @contextlib.contextmanager
@@ -278,7 +279,7 @@ def _patience_s(forwarder: SignalForwarder) -> float:
         is_an_agreed_stop = outcome.is_a_stop and outcome.context.failure is None
         # After an agreed stop, each child ends in its own time. After a failure, its guard ends it soon.
         return math.inf if is_an_agreed_stop else 5.0
-    if forwarder.hub.has_listener():
+    if forwarder.server.has_signal_reader():
         return 60.0  # A guard is open. It ends its rank by itself, but may have to ask Slurm first.
     return 1.0
 

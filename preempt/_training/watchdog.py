@@ -18,9 +18,9 @@ from preempt._base.log import log
 from preempt._base.notice import Failure, FailureKind
 from preempt._base.threads import Ticker
 from preempt._base.waits import waits
-from preempt._data import source
+from preempt._data.passes import source
 from preempt._ranks import stuck
-from preempt._ranks.heartbeat import Standing
+from preempt._ranks.heartbeat import RankWait
 from preempt._training.coordinator import RankCoordinator
 from preempt._training.phases import Phase
 from preempt._training.reporting import OutcomeReporter
@@ -141,7 +141,7 @@ class Watchdog:
             least_s *= _UNUSUAL_FACTOR
         return max(_UNUSUAL_FACTOR * self._state.pace.longest_s, least_s)
 
-    def _log_stacks_once(self, finding: str, standing: Standing) -> None:
+    def _log_stacks_once(self, finding: str, standing: RankWait) -> None:
         """Log this rank's stacks once in a stretch, if it is rank 0 or the one for which the others wait."""
         state = self._state
         is_of_interest = standing.is_behind or state.rank == 0
@@ -188,7 +188,7 @@ class Watchdog:
         return None
 
 
-def _is_about_to_time_out(standing: Standing) -> bool:
+def _is_about_to_time_out(standing: RankWait) -> bool:
     """Whether this rank has waited for another for almost the whole timeout of its process group."""
     margin_s = min(_AHEAD_OF_TIMEOUT_S, standing.timeout_s / 10)
     return standing.waited_s >= standing.timeout_s - margin_s

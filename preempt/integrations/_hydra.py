@@ -31,9 +31,9 @@ from omegaconf.errors import InterpolationResolutionError
 from preempt._base.launch_context import RunContext, environment
 from preempt._base.this_rank import likely_rank
 from preempt._hydra_schema import ONE_SIGNAL, Options
-from preempt._job.state import run_dir
+from preempt._job.state import file_names, identity
 from preempt._job.state.job import current_job
-from preempt._run import series
+from preempt._run import run_dir, series
 from preempt._run.run import reserve_id
 from preempt.config import ATTACHED_ENV, Config, given, suggest
 from preempt.errors import ConfigError
@@ -196,10 +196,10 @@ def _seed_sampler(config: DictConfig) -> None:
     job = current_job()
     sampler = sweeper.get("sampler")
     is_unseeded = isinstance(sampler, DictConfig) and "seed" in sampler and sampler.seed is None
-    can_be_started_again = run_dir.job_folder(job) is not None
+    can_be_started_again = identity.job_folder(job) is not None
     if is_unseeded and sweeper.get("storage") is None and can_be_started_again:
         with read_write(sampler):
-            sampler.seed = int(run_dir.tag(str(run_dir.job_key(job))), 16)
+            sampler.seed = int(file_names.tag(str(identity.job_key(job))), 16)
 
 
 def _parse_overrides(lines: Sequence[str]) -> list[Override]:
@@ -258,7 +258,7 @@ def _subfolder(config: DictConfig, number: int) -> str:
     if cache.get("may_repeat"):
         words.insert(0, str(number))
     text = "-".join(words)
-    name = run_dir.tidy(text)
+    name = file_names.tidy(text)
     if name == text:
         return name
     return f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"  # Two texts may be tidied to one name.
@@ -299,9 +299,9 @@ def _sweep_dir(config: DictConfig) -> str:
     """Return a folder for the whole sweep, which has no run of its own."""
     cache = _cache(config)
     if "sweep_dir" not in cache:
-        folder = Config(_options(config)).dir or run_dir.job_folder(current_job())
+        folder = Config(_options(config)).dir or identity.job_folder(current_job())
         if folder is None:
-            folder = run_dir.new_folder(config.hydra.job.name)
+            folder = identity.new_folder(config.hydra.job.name)
         cache["sweep_dir"] = str(folder.absolute())
     return str(cache["sweep_dir"])
 
@@ -317,11 +317,11 @@ def _run_dir(config: DictConfig) -> str:
     with environment(_job_environment(config) if "hydra" in config else {}):
         options = Config(_options(config))
         job = current_job()
-        folder = series.foresee(options, job)
+        folder = series.predict_folder(options, job)
         if folder is None:  # The guard would make a new folder. We choose it now, and tell the guard.
-            root = str(run_dir.new_folder(run_dir.script()))
+            root = str(identity.new_folder(run_dir.script()))
             cache[f"root {number}"] = root
             with environment(RunContext.current().to_env(root=root)):
-                folder = series.foresee(options, job)
+                folder = series.predict_folder(options, job)
     cache[key] = str(folder)
     return str(folder)

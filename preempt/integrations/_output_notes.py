@@ -37,7 +37,7 @@ import torch
 
 from preempt._base.log import log
 from preempt._base.patches import replaced, wrapped
-from preempt._checkpoint.kinds import listed
+from preempt._checkpoint.tracking.handlers import listed
 from preempt._job.state.start import Start
 
 _CHECKED_BYTES = 256

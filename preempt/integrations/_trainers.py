@@ -28,9 +28,10 @@ from typing import Any, ClassVar, TypeVar
 from preempt._base.launch_context import RunContext, environment
 from preempt._base.patches import SharedPatches
 from preempt._checkpoint.manager import Restored
-from preempt._checkpoint.marks import Deferred, per_rank
+from preempt._checkpoint.markers import Deferred, per_rank
 from preempt._data import rng
-from preempt._job.state import chain, run_dir
+from preempt._job.state import chain
+from preempt._run import run_dir
 from preempt.config import Config, signal_number
 from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard, attempt_of

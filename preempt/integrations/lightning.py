@@ -13,9 +13,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from preempt._base.patches import SharedPatches, wrapped
-from preempt._job.state import run_dir
 from preempt._job.state.job import current_job
-from preempt._run import series
+from preempt._run import run_dir, series
 from preempt.config import Config
 from preempt.errors import ConfigError
 from preempt.guard import attempt_of
@@ -130,7 +129,7 @@ def _init(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     ours = [callback for callback in trainer.callbacks if isinstance(callback, PreemptCallback)]
     if not ours or run_dir.has_had_a_guard():
         return
-    folder = series.foresee(Config(ours[0]._config), current_job())
+    folder = series.predict_folder(Config(ours[0]._config), current_job())
     if folder is not None:
         trackers.suggest_run_ids(trainer, folder)
 

@@ -5,7 +5,7 @@ import pytest
 
 from preempt._base import faults
 from preempt._base.faults import Fault
-from preempt._base.storage_errors import may_pass
+from preempt._base.storage_errors import is_temporary_fault
 from tests.support.events import raises
 from tests.support.jobs import at
 
@@ -75,7 +75,7 @@ def test_whose_fault_a_whole_message_is(text, whose):
     ],
 )
 def test_saves_and_failures_judge_an_error_and_its_causes_alike(error, whose, is_tried_again):
-    assert (faults.of_error(error), may_pass(error)) == (whose, is_tried_again)
+    assert (faults.of_error(error), is_temporary_fault(error)) == (whose, is_tried_again)
 
 
 def test_where_nothing_would_start_the_job_again_it_is_an_error_like_any_other(job):

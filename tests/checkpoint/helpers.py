@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from preempt._checkpoint import tree
-from preempt._checkpoint.codec import is_dtensor
+from preempt._checkpoint.encoding import tree
+from preempt._checkpoint.encoding.codec import is_dtensor
 from preempt._checkpoint.manager import CheckpointManager
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._ranks.peers import Alone
 
 JOBS = Path(__file__).with_name("jobs")

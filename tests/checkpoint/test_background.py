@@ -3,8 +3,10 @@ import threading
 import pytest
 import torch
 
-from preempt._checkpoint import arena, files, memory, saving
-from preempt._checkpoint.files import write_file
+from preempt._checkpoint import copy_buffer
+from preempt._checkpoint.disk import files
+from preempt._checkpoint.disk.files import write_file
+from preempt._checkpoint.save import memory, saving
 from preempt._ranks.peers import Alone
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import Run
@@ -26,7 +28,7 @@ def disk(monkeypatch):
 
 
 def test_training_may_change_everything_once_the_call_returns(run, disk, monkeypatch):
-    monkeypatch.setattr(arena, "_BLOCK", 3 << 20)
+    monkeypatch.setattr(copy_buffer, "_BLOCK", 3 << 20)
     for step in (1, 2):
         disk.clear()
         weights, history, threads = torch.arange(1e6) * step, [step], []
@@ -51,8 +53,10 @@ def test_training_may_change_everything_once_the_call_returns(run, disk, monkeyp
 @pytest.mark.parametrize("through_hook", [False, True])
 def test_without_room_for_a_copy_the_state_goes_straight_to_disk(run, monkeypatch, caplog, through_hook):
     monkeypatch.setattr(memory, "spare_memory", lambda: 1 << 20)
-    copied, copy = [], arena.Arena.copy
-    monkeypatch.setattr(arena.Arena, "copy", lambda self, data: copied.append(len(data)) or copy(self, data))
+    copied, copy = [], copy_buffer.CopyBuffer.copy
+    monkeypatch.setattr(
+        copy_buffer.CopyBuffer, "copy", lambda self, data: copied.append(len(data)) or copy(self, data)
+    )
     state = {"value": [torch.full((100_000,), float(n)) for n in range(9)]}
     for step in (1, 2):
         copied.clear()

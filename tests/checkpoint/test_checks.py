@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from preempt._checkpoint import digests, tree
-from preempt._checkpoint.dicts import Dict
-from preempt._checkpoint.differences import Digests
-from preempt._checkpoint.digests import digest, digest_of_beginning
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.encoding import digests, tree
+from preempt._checkpoint.encoding.digests import digest, digest_of_beginning
+from preempt._checkpoint.save.differences import Digests
+from preempt._checkpoint.tracking.dicts import Dict
+from preempt._checkpoint.tracking.tracked import Tracked
 from tests.checkpoint.helpers import Run, network, train
 
 TENSORS = {
@@ -52,7 +52,7 @@ def test_the_differences_turn_rank_0s_state_into_this_ranks(most, monkeypatch):
         tensors = [torch.tensor(rank if n == 17 else -1) for n in range(30)]
         return {"same": torch.ones(9), "log": [{"loss": 0.5}] * 1000, "list": tensors, "rank": {"n": rank}}
 
-    monkeypatch.setattr("preempt._checkpoint.differences._MOST_DIGESTS", most)
+    monkeypatch.setattr("preempt._checkpoint.save.differences._MOST_DIGESTS", most)
     first = Digests(state(0))
     assert Digests(state(0)).differences(first.text) == {}
     differences = Digests(state(1)).differences(first.text)

@@ -15,8 +15,8 @@ import torch
 from omegaconf import OmegaConf
 
 import preempt
-from preempt._checkpoint import packing
-from preempt._checkpoint.codec import decode
+from preempt._checkpoint.encoding import packing
+from preempt._checkpoint.encoding.codec import decode
 from preempt.errors import CheckpointError
 
 Point = namedtuple("Point", "x y")

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from preempt._checkpoint import saving
-from preempt._checkpoint.files import write_file
+from preempt._checkpoint.disk.files import write_file
+from preempt._checkpoint.save import saving
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import flip_bit
 

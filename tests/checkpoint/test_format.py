@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 import preempt
 from preempt import per_rank
-from preempt._checkpoint import format1
-from preempt._checkpoint.manifest import FORMAT
-from preempt._checkpoint.stored import Reader
+from preempt._checkpoint.disk.manifest import FORMAT
+from preempt._checkpoint.formats import format1
+from preempt._checkpoint.formats.stored import Reader
 from preempt._tools.cli import main
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import JOBS, Run, frozen

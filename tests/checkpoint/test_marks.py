@@ -1,4 +1,4 @@
-from preempt._checkpoint.marks import Deferred
+from preempt._checkpoint.markers import Deferred
 
 
 def test_a_deferred_state_is_saved_once_and_kept_until_it_is_cleared():

@@ -11,8 +11,10 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import preempt
-from preempt._checkpoint import arena, format1, memory
-from preempt._checkpoint.stored import Reader, is_stored, read_all
+from preempt._checkpoint import copy_buffer
+from preempt._checkpoint.formats import format1
+from preempt._checkpoint.formats.stored import Reader, is_stored, read_all
+from preempt._checkpoint.save import memory
 from tests.checkpoint.helpers import JOBS, frozen
 
 MIB = 1 << 20
@@ -88,7 +90,7 @@ def test_a_limit_that_shows_only_as_the_copy_is_made_sends_the_state_to_disk(run
     def refuse(*_, **__):
         raise OSError(12, "Cannot allocate memory")
 
-    monkeypatch.setattr(arena.mmap, "mmap", refuse)
+    monkeypatch.setattr(copy_buffer.mmap, "mmap", refuse)
     future = run.start(1, state={"value": (value := torch.arange(1e6))})
     value.zero_()
     future.result(30)

@@ -10,7 +10,7 @@ import pytest
 from preempt import Guard, PreemptError
 from preempt._base.threads import Ticker
 from preempt._base.waits import waits
-from preempt._checkpoint import folders
+from preempt._checkpoint.disk import folders
 from preempt._checkpoint.manager import CheckpointManager
 from preempt._ranks.peers import Alone
 from preempt._run import lock

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import preempt
-from preempt._checkpoint import packing
-from preempt._checkpoint.codec import Encoder
-from preempt._checkpoint.digests import digest
-from preempt._checkpoint.pickles import Maker, SafePickler, SafeUnpickler
+from preempt._checkpoint.encoding import packing
+from preempt._checkpoint.encoding.codec import Encoder
+from preempt._checkpoint.encoding.digests import digest
+from preempt._checkpoint.encoding.safe_pickle import Maker, SafePickler, SafeUnpickler
 from preempt.errors import CheckpointError
 
 LONG = 300

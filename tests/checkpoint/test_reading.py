@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import preempt
-from preempt._checkpoint.codec import decode
+from preempt._checkpoint.encoding.codec import decode
 from preempt._tools.cli import main
 from tests.checkpoint.helpers import flip_bit, frozen, network
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 import preempt
-from preempt._checkpoint.marks import per_rank
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.markers import per_rank
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import batch, frozen, network, train
 

@@ -6,7 +6,7 @@ import torch
 from preempt import Guard
 from preempt._base import storage_errors
 from preempt._base.launch_context import RunContext
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import Run
 from tests.support.faulty_disk import FaultyDisk

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import Dataset
 
 from preempt import ignore
-from preempt._checkpoint.digests import stable_digest
-from preempt._data.progress import Progress
+from preempt._checkpoint.encoding.digests import stable_digest
+from preempt._data.loops.progress import Progress
 from preempt._script.script import Script
 
 JOBS = Path(__file__).with_name("jobs")

@@ -11,9 +11,10 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 
-from preempt._checkpoint.digests import stable_digest
-from preempt._data import rng, source
+from preempt._checkpoint.encoding.digests import stable_digest
+from preempt._data import rng
 from preempt._data.cursor import Cursor
+from preempt._data.passes import source
 from tests.data.harness import Attempt, Noisy, assert_exact, noise, seed, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")

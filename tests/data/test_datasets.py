@@ -13,8 +13,8 @@ import torch
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
-from preempt._data import datasets_streams
 from preempt._data.cursor import Cursor
+from preempt._data.loaders import datasets_streams
 from tests.data.harness import Attempt, assert_exact
 from tests.data.test_cursor import epochs_of, on_fabric, resumed, stateful_loader, warnings_in
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from preempt._checkpoint.digests import stable_digest
+from preempt._checkpoint.encoding.digests import stable_digest
 from preempt._data import gradients, python_generator
 from preempt._data.cursor import Cursor
 from tests.data.harness import Attempt, Noisy, assert_exact, seed

@@ -8,7 +8,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from preempt._data import progress
+from preempt._data.loops import progress
 from tests.data.harness import Attempt, Noisy
 from tests.data.renaming import renamed
 from tests.data.test_cursor import IN_PROCESS, Resumable, Stream, accelerated, generator, sampled, warnings_in

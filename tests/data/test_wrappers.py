@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from preempt._checkpoint.digests import stable_digest
+from preempt._checkpoint.encoding.digests import stable_digest
 from preempt._data import rng
 from preempt._data.cursor import Cursor
 from tests.data.harness import Attempt, Noisy, assert_exact, noise, seed, through_a_file
@@ -303,7 +303,7 @@ def test_a_loader_that_is_read_in_a_thread_is_replayed(caplog):
 def test_a_run_that_an_earlier_release_began_keeps_its_seeds(monkeypatch):
     script = epochs_of(lambda: Prefetcher(shuffled(6)))
     with monkeypatch.context() as patch:
-        patch.setattr("preempt._data.wrappers.find_loader", lambda wrapper: None)
+        patch.setattr("preempt._data.loaders.wrappers.find_loader", lambda wrapper: None)
         earlier = Attempt(stop_at="all").run(script)
     assert Attempt().run(script).trace != earlier.trace
     for saved in earlier.checkpoints[3:5]:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from preempt._checkpoint.codec import decode
-from preempt._checkpoint.contents import Contents
-from preempt._checkpoint.manifest import Manifest
+from preempt._checkpoint.disk.manifest import Manifest
+from preempt._checkpoint.encoding.codec import decode
+from preempt._checkpoint.formats.contents import Contents
 from tests.released import trainings
 from tests.support.processes import HUGGING_FACE, ROOT
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 
 from preempt import Guard, Preempted
-from preempt._job.state import run_dir
-from preempt._run import series
+from preempt._run import run_dir, series
 from tests.support import internals
 
 

@@ -12,7 +12,7 @@ import torch
 from omegaconf import OmegaConf
 
 from preempt import Guard, Preempted, PreemptError
-from preempt._script import settings
+from preempt._script.identity import settings
 from tests.run.starts import train
 
 CHANGES = {

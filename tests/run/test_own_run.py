@@ -18,7 +18,7 @@ import torch.distributed as dist
 from preempt import Config, Guard, PreemptError
 from preempt._run.earlier_run import EarlierRun
 from preempt._run.fingerprint import Fingerprint
-from preempt._script import settings
+from preempt._script.identity import settings
 from preempt._training import fingerprinting
 from tests.run.starts import forget_fingerprints, stop_once, train
 from tests.support import internals

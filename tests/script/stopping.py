@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from preempt import Preempted
-from preempt._script import frames
+from preempt._script.introspection import frames
 from tests.support import internals
 
 HEAD = """\

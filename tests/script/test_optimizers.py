@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from preempt import Guard, Preempted
-from preempt._data.progress import Progress
+from preempt._data.loops.progress import Progress
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import batch, network, train
 

@@ -13,7 +13,7 @@ import torch
 
 import preempt
 from preempt._run import history
-from preempt._script import snapshot
+from preempt._script.state import snapshot
 from preempt.errors import CheckpointError, ConfigError, PreemptError
 from tests.script.stopping import Job, assert_exact, guarded
 

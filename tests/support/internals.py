@@ -10,7 +10,7 @@ import time
 from preempt._base import waits
 from preempt._base.launch_context import RunContext
 from preempt._base.notice import Failure
-from preempt._job.state import run_dir
+from preempt._run import run_dir
 
 # The environment.
 
@@ -184,8 +184,8 @@ def pretend_restart(monkeypatch, root, restarts=0):
 
 
 def pretend_each_guard_has_a_new_process(monkeypatch):
-    monkeypatch.setattr("preempt._job.state.run_dir.next_ordinal", lambda: "0")
-    monkeypatch.setattr("preempt._job.state.run_dir.first_guard_at", time.time)
+    monkeypatch.setattr("preempt._run.run_dir.next_ordinal", lambda: "0")
+    monkeypatch.setattr("preempt._run.run_dir.first_guard_at", time.time)
 
 
 def spy_on_the_timer(monkeypatch):

@@ -35,7 +35,7 @@ USUAL = (
     "torch._dynamo",
     "torch.distributed.checkpoint",
 )
-OURS = ("preempt.guard", "preempt._checkpoint.sharded", "tests.support.events")
+OURS = ("preempt.guard", "preempt._checkpoint.formats.sharded", "tests.support.events")
 WITHOUT_PREEMPT = "-preempt"
 
 

@@ -15,5 +15,4 @@ The files, in reading order:
 - `turns.py` uses the journal so that only one of the job's tasks calls Slurm.
 - `channel.py` is the guard's side of the channel.
 - `chain.py` treats several jobs of one name as the starts of one job.
-- `run_dir.py` says where in the job's folder, or elsewhere, a run's folder is.
 """

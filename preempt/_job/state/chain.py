@@ -173,7 +173,7 @@ def has_finished(job: Job, command_digest: str) -> bool:
     return bool(answer["finished"])
 
 
-def refuse_if_fresh(job: Job, finished_at: float) -> None:
+def refuse_new_submission(job: Job, finished_at: float) -> None:
     """Raise `PreemptError` if a person has submitted this job after its run had finished.
 
     Rank 0 of a guard calls this when it finds a finished run. Without the error, a new experiment under an

@@ -55,7 +55,7 @@ class SignalForwarder:
         """Start `server`. `below` finds the supervised processes. `is_command` is true for `preempt run`."""
         self._config = config
         self.server = server
-        self.hub = server  # The name under which `_training/spawn.py` uses it.
+
         self._find_below = below
         self._meanings = meanings(config.signal)
         self._job = current_job()
@@ -131,7 +131,7 @@ class SignalForwarder:
             self._watch_the_deadline()
 
         self.server.send(signum, notice.at)
-        if self.server.has_listener():
+        if self.server.has_signal_reader():
             return
 
         # No guard is open.
@@ -185,7 +185,7 @@ class SignalForwarder:
         """Take signals from the supervisor above, and send the signals whose time has come."""
         if self._above is not None and self._may_ask(self._above):
             self._read_from(self._above)
-        if self._undelivered and self.server.has_listener():
+        if self._undelivered and self.server.has_signal_reader():
             # A guard has opened, and has read the signals from the channel.
             self._undelivered = {}
             self._unread_stops = set()

@@ -285,7 +285,7 @@ class JobEnd:
             if fault is Fault.NODE:
                 self._is_a_nodes_fault = True
                 Journal(self._job).add("faulty node", node=process_info.host())
-            if fault.is_the_clusters:
+            if fault.blames_the_cluster:
                 return fault.explain(text.splitlines()[0][:300])
 
         if not seen.has_crashed:

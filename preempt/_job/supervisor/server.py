@@ -80,7 +80,7 @@ class ChannelServer:
 
     def start(self) -> None:
         """Start the thread that answers. The constructor does not, so that the supervisor can fork first."""
-        self._thread = threads.start("hub", self._run)
+        self._thread = threads.start("channel", self._run)
 
     def close(self) -> None:
         """End the thread, close all connections, and remove the folder."""
@@ -167,7 +167,7 @@ class ChannelServer:
             self._remote_entries = entries
         self._folder_read_at = time.monotonic()
 
-    def has_listener(self, *, trust_remote: bool = True) -> bool:
+    def has_signal_reader(self, *, trust_remote: bool = True) -> bool:
         """Whether a guard, or a nested supervisor, is reading the signals.
 
         A guard that uses the folder leaves its entry behind if it is killed. On this node we can check that
@@ -261,9 +261,6 @@ class ChannelServer:
         seed = Seeds(current_job()).for_process(process)
         with contextlib.suppress(OSError):
             peer.send(json.dumps({"seed": seed}).encode(), socket.MSG_NOSIGNAL)
-
-
-Hub = ChannelServer  # The name under which `_training/spawn.py` imports it.
 
 
 def _make_folder() -> Path:

@@ -166,7 +166,7 @@ class CommandWatch:
         # We cannot see whether a process on another node is alive, or whether a Python will ever open a
         # guard. So we wait for those only for `lead_s`.
         has_just_ended = now - self._command_alive_at < self._config.lead_s
-        may_still_save = self._server.has_listener(trust_remote=has_just_ended)
+        may_still_save = self._server.has_signal_reader(trust_remote=has_just_ended)
         if not may_still_save and has_just_ended:
             may_still_save = self._ranks_may_yet_save(code)
         if may_still_save:

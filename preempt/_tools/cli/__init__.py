@@ -8,7 +8,7 @@ start.
 The subcommands share these modules:
 
 - `_arguments` parses numbers and the command after `--`.
-- `_output` prints text, progress bars and JSON, and `_figures` formats tables and durations.
+- `_output` prints text, progress bars and JSON, and `_formatting` formats tables and durations.
 - `_signals` lets a command clean up when it is terminated.
 - `_requests` has the common part of `preempt save` and `preempt stop`.
 """

@@ -15,7 +15,7 @@ import time
 
 from rich.console import Console
 
-from preempt._tools.cli._figures import duration, glyphs
+from preempt._tools.cli._formatting import duration, glyphs
 from preempt._tools.cli._output import add_json_option, console, print_json, progress, text
 from preempt._tools.cli._signals import exiting_on_signals
 from preempt._tools.cli.drill import show_verdict

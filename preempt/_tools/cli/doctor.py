@@ -17,7 +17,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from preempt._tools.cli._figures import counted
+from preempt._tools.cli._formatting import counted
 from preempt._tools.cli._output import add_json_option, console, print_json, text
 from preempt._tools.doctor.examine import examine
 from preempt._tools.doctor.report import EVENT_LABELS, DoctorReport, Finding

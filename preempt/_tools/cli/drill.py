@@ -27,7 +27,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 
 from preempt._tools.cli._arguments import int_at_least, positive_seconds, without_leading_dashes
-from preempt._tools.cli._figures import counted, duration, show_table, table
+from preempt._tools.cli._formatting import counted, duration, show_table, table
 from preempt._tools.cli._output import add_json_option, console, print_indented, print_json, progress, text
 from preempt._tools.cli._signals import exiting_on_signals
 from preempt._tools.drill.drill import MIN_STEPS, DrillOptions, drill

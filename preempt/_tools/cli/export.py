@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
             "with that ending."
         )
     # This import loads torch, which takes seconds. At the top of the file it would slow `--help` down.
-    from preempt._checkpoint.export import export
+    from preempt._checkpoint.load.export import export
 
     try:
         count = export(args.checkpoint, args.out, args.name, args.rank)

@@ -29,7 +29,7 @@ from rich.progress import Progress, TaskID
 from preempt._base.log import size_text
 from preempt._job.slurm.client import run_command
 from preempt._tools.cli._arguments import int_at_least, positive_seconds
-from preempt._tools.cli._figures import duration, show_table, table
+from preempt._tools.cli._formatting import duration, show_table, table
 from preempt._tools.cli._output import add_json_option, console, print_indented, print_json, progress, text
 from preempt._tools.cli._signals import exiting_on_signals
 from preempt._tools.drill.runner import scratch_folder

@@ -19,11 +19,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from preempt._job.state import run_dir
+from preempt._job.state import identity
 from preempt._run import history
 from preempt._run.attempts import AttemptSummary
 from preempt._run.history import History
-from preempt._tools.cli._figures import duration, glyphs, show_table, table
+from preempt._tools.cli._formatting import duration, glyphs, show_table, table
 from preempt._tools.cli._output import add_json_option, console, print_json, progress, text
 
 # The colour of each state that is no failure. All other states are red.
@@ -37,9 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "folders",
         nargs="*",
         type=Path,
-        default=[Path(run_dir.RUNS)],
+        default=[Path(identity.RUNS)],
         metavar="RUN_DIR",
-        help=f"the folder of a run, a job or a sweep (default: {run_dir.RUNS})",
+        help=f"the folder of a run, a job or a sweep (default: {identity.RUNS})",
     )
     parser.add_argument("--check", action="store_true", help="exit 1 if a run failed or was killed")
     add_json_option(parser)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from preempt._job.state.run_dir import RUNS
+from preempt._job.state.identity import RUNS
 from preempt._tools.doctor.launch import ShellCommand
 from preempt._tools.doctor.plan import JobPlan
 from preempt._tools.doctor.report import Finding, Severity

@@ -8,7 +8,7 @@ import math
 import re
 from pathlib import Path
 
-from preempt._job.state import run_dir
+from preempt._job.state import identity
 from preempt._run import record
 from preempt.errors import PreemptError
 
@@ -72,9 +72,9 @@ def _runs_that_match(folder: str, work_dir: Path) -> list[Path]:
 
 def _jobs_in_default_folder(job_name: str) -> list[list[Path]]:
     """Return the runs of each earlier job of this name."""
-    name_and_id = re.escape(run_dir.folder_prefix(job_name)) + r"[\d_]+"
+    name_and_id = re.escape(identity.folder_prefix(job_name)) + r"[\d_]+"
     jobs = []
-    for job in Path(run_dir.RUNS).glob("*"):
+    for job in Path(identity.RUNS).glob("*"):
         if re.fullmatch(name_and_id, job.name):
             runs = [path.parent for path in job.glob(f"*/{record.FILE}")]
             if runs:

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from preempt._checkpoint import tree
-from preempt._checkpoint.digests import ATOMS, digest
+from preempt._checkpoint.encoding import tree
+from preempt._checkpoint.encoding.digests import ATOMS, digest
 
 _MAX_DEPTH = 12
 """We look no deeper than this. The limit also ends the walk through a structure that contains itself."""

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from preempt._base.launch_context import RunContext
 from preempt._base.notice import Cause, Notice
 from preempt._base.outcome import Outcome
-from preempt._checkpoint.state import Tracked
+from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._data import rng
 from preempt._job.supervisor import process_tree
 from preempt._script.inspection import FoundState, Inspection

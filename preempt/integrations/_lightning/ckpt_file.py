@@ -19,8 +19,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from preempt._base.log import log
 from preempt._base.patches import wrapped
-from preempt._checkpoint import lightning_file, trust
-from preempt._script.fingerprints import size_of
+from preempt._checkpoint.disk import trust
+from preempt._checkpoint.formats import lightning_file
+from preempt._script.state.checksums import size_of
 from preempt.errors import CheckpointError
 from preempt.integrations._lightning import private
 

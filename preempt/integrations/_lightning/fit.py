@@ -26,7 +26,7 @@ from typing import Any
 
 from preempt._base.patches import nothing
 from preempt._data import rng
-from preempt._data.early_end import Patience, stays_ended_early
+from preempt._data.loops.early_end import Patience, stays_ended_early
 from preempt.errors import PreemptError
 from preempt.guard import Guard
 from preempt.integrations._lightning import ckpt_file, loggers, private, pruning, state, trackers

@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from preempt._base.json_files import read_json, write_json
-from preempt._job.state import run_dir
-from preempt._run import steady
+from preempt._run import run_dir, steady
 from preempt.integrations._lightning import ckpt_file, private
 
 _NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")

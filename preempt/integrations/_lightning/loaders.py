@@ -17,8 +17,8 @@ from typing import Any
 
 from preempt._data import rng
 from preempt._data.cursor import Cursor
-from preempt._data.loader_adapter import is_stateful
-from preempt._data.source import END
+from preempt._data.loaders.loader_adapter import is_stateful
+from preempt._data.passes.source import END
 from preempt.integrations._lightning import private
 
 

@@ -27,12 +27,14 @@ from torch.utils.data import DataLoader
 
 from preempt._base.launch_context import RunContext
 from preempt._base.patches import wrapped
-from preempt._checkpoint.codec import local_part
-from preempt._checkpoint.digests import stable_digest
-from preempt._job.state import run_dir
+from preempt._checkpoint.encoding.codec import local_part
+from preempt._checkpoint.encoding.digests import stable_digest
+from preempt._job.state import identity
 from preempt._job.state.job import current_job
 from preempt._job.state.start import Start
-from preempt._script import fingerprints, settings
+from preempt._run import run_dir
+from preempt._script.identity import settings
+from preempt._script.state import checksums
 from preempt.integrations._lightning import private
 from preempt.integrations._output_notes import NotedCall, OutputNotes, undo_earlier_call
 
@@ -67,10 +69,10 @@ class Predictions:
         job = current_job()
         if RunContext.current().dry_run:
             return None
-        job_folder = run_dir.job_folder(job)
+        job_folder = identity.job_folder(job)
         if job_folder is None:
             return None
-        return cls(trainer, job_folder / FOLDER, run_dir.this_start(job))
+        return cls(trainer, job_folder / FOLDER, identity.this_start(job))
 
     def begin(self, batch: Any) -> None:
         """Undo the call that this one repeats, if any. Call this before each batch.
@@ -130,7 +132,7 @@ class Predictions:
         weights = list(self._trainer.lightning_module.parameters())
         samples = []
         for weight in (*weights[:_SAMPLE_SIZE], *weights[-_SAMPLE_SIZE:]):
-            if fingerprints.has_data(weight):
+            if checksums.has_data(weight):
                 samples.append(local_part(weight.detach()).flatten()[:_SAMPLE_SIZE])
         paths = []
         for writer in self._writers:

@@ -20,7 +20,7 @@ from typing import Any
 
 from preempt._base import private_names
 from preempt._base.patches import original_of, subclassed, wrapped
-from preempt._checkpoint import lightning_file
+from preempt._checkpoint.formats import lightning_file
 from preempt.config import Config
 from preempt.integrations import _modes
 from preempt.integrations._lightning import ckpt_file, launch, private, trackers

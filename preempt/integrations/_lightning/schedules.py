@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from preempt._data.schedules import EpochPlace, Schedules
+from preempt._data.learning_rate.schedules import EpochPlace, Schedules
 from preempt.integrations._lightning import private
 
 

@@ -21,7 +21,7 @@ from submitit.local import local
 from preempt._base.launch_context import RunContext
 from preempt._base.outcome import AGAIN
 from preempt._job.ending.decision import MAX_STALLS
-from preempt._job.state import run_dir
+from preempt._job.state import identity
 from preempt._job.state.job_history import fold
 from preempt._job.state.journal import Journal
 from preempt.config import signal_number
@@ -43,7 +43,7 @@ class Controller(local.Controller):
         self._is_cancelled = False
         self._kill_at = math.inf
         context = RunContext.current()
-        root = str(run_dir.new_folder(spec.label))
+        root = str(identity.new_folder(spec.label))
         # Inside an allocation, a guard would requeue the job that submitted us, and all its other work.
         for name in ("SLURM_JOB_ID", "SLURM_JOBID"):
             os.environ.pop(name, None)
@@ -92,7 +92,7 @@ class Controller(local.Controller):
         Like a supervisor on Slurm, we restart it unless its latest starts have gained nothing.
         """
         journal = Journal(None)
-        start = run_dir.this_start(None)
+        start = identity.this_start(None)
         history = fold(journal.read())
         has_timed_out = self.tasks[0].poll() is None
         if not (has_timed_out and self._config.requeue and history.has_had_a_guard):

@@ -30,7 +30,7 @@ from preempt._base.scheduler import BEING_ENDED, Job, JobState
 from preempt._job.ending import listener
 from preempt._job.ending.finalize import context_outside_guard, describe
 from preempt._job.ending.requeue import end_from_inside
-from preempt._job.state import run_dir
+from preempt._job.state import identity
 from preempt._job.state.channel import Channel
 from preempt._job.state.job import current_job, shared_query
 from preempt._job.state.job_history import fold
@@ -124,7 +124,7 @@ class Task(observers.Observer):
             if signal.getsignal(signum) is self._early_handler:
                 signal.signal(signum, signal.SIG_DFL)
         if config.mode == "managed":
-            is_a_restart = run_dir.restart_number(self._job) > 0
+            is_a_restart = identity.restart_number(self._job) > 0
             self._has_had_a_guard = is_a_restart and fold(Journal(self._job).read()).has_had_a_guard
             self._submitit_handlers: dict[int, Any] = {}
             for signum in {warning, signal.SIGTERM}:
@@ -271,7 +271,7 @@ class Task(observers.Observer):
         if self._submitit_has_refused(self._job, error):
             self._supervisor.tell_options(Config(self._config, requeue=False))
             return False
-        may_be_requeued = self._stop_signal_times() or faults.of_error(error).is_the_clusters
+        may_be_requeued = self._stop_signal_times() or faults.of_error(error).blames_the_cluster
         if not may_be_requeued:
             return False
         _dump(result, supervision.held_back(self._paths.result_pickle))

@@ -17,8 +17,8 @@ from transformers import PreTrainedModel, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from preempt._base.patches import nothing, replaced
-from preempt._checkpoint.accelerator import shards_are_pickled
 from preempt._checkpoint.manager import Restored
+from preempt._checkpoint.tracking.accelerator import shards_are_pickled
 from preempt.integrations._trainers import TrainerAdapter, by_class
 from preempt.integrations._transformers import peft_weights, private, trackers, writers
 

@@ -19,8 +19,8 @@ from transformers import Trainer
 
 from preempt._base.own_files import PREFIX
 from preempt._base.patches import wrapped
-from preempt._checkpoint.manifest import MANIFEST
-from preempt._job.state.run_dir import RUNS
+from preempt._checkpoint.disk.manifest import MANIFEST
+from preempt._job.state.identity import RUNS
 from preempt._run import record
 from preempt.integrations._transformers import private
 

@@ -18,8 +18,8 @@ from preempt._base import private_names
 from preempt._base.launch_context import RunContext
 from preempt._base.patches import replaced
 from preempt._checkpoint.manager import Restored
-from preempt._data.early_end import stays_ended_early
-from preempt._data.schedules import refusal
+from preempt._data.learning_rate.schedules import refusal
+from preempt._data.loops.early_end import stays_ended_early
 from preempt.errors import PreemptError
 from preempt.integrations._transformers import private
 from preempt.integrations._transformers.adapter import TransformersAdapter, has_ended_early, saved_max_steps

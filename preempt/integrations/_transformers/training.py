@@ -36,8 +36,8 @@ from preempt._base.patches import nothing, replaced, wrapped
 from preempt._checkpoint.manager import Restored
 from preempt._data import gradients, rng
 from preempt._data.cursor import Cursor, SavedPass
-from preempt._data.early_end import Patience, stays_ended_early
-from preempt._data.schedules import EpochPlace, Schedules
+from preempt._data.learning_rate.schedules import EpochPlace, Schedules
+from preempt._data.loops.early_end import Patience, stays_ended_early
 from preempt.guard import Guard
 from preempt.integrations._transformers import private, trl
 from preempt.integrations._transformers.adapter import TransformersAdapter, has_ended_early

@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 
 from preempt._base.patches import replaced
-from preempt._checkpoint import safetensors_files
-from preempt._checkpoint.files import write_file, write_parts
+from preempt._checkpoint.disk.files import write_file, write_parts
+from preempt._checkpoint.formats import safetensors_files
 
 _SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensors.torch")
 """These hold `save_file` under names of their own, so it has to be replaced in each."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import preempt
-from preempt._checkpoint import transfer
+from preempt._checkpoint.disk import transfer
 from preempt._torch import rank_device
 from tests.checkpoint.helpers import Run
 from tests.support import acted_device

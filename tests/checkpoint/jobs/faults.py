@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from preempt._base.waits import waits
-from preempt._checkpoint import memory
-from preempt._checkpoint.files import write_file
-from preempt._checkpoint.marks import per_rank
+from preempt._checkpoint.disk.files import write_file
+from preempt._checkpoint.markers import per_rank
+from preempt._checkpoint.save import memory
 from preempt.errors import CheckpointError
 from tests.checkpoint.helpers import flip_bit
 from tests.checkpoint.jobs.common import RANK, all_fail, main, run_in

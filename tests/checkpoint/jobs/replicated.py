@@ -5,7 +5,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.two_tensor import TwoTensor
 
-from preempt._checkpoint.marks import per_rank
+from preempt._checkpoint.markers import per_rank
 from tests.checkpoint.helpers import frozen, network, train
 from tests.checkpoint.jobs.common import RANK, SIZE, everyones, main, run_in
 

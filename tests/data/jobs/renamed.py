@@ -128,7 +128,7 @@ if __name__ == "__main__":
     else:
         for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             del os.environ[variable]
-    multiprocessing.set_forkserver_preload(["torch", "preempt._data.seeds"])
+    multiprocessing.set_forkserver_preload(["torch", "preempt._data.loaders.seeds"])
     logging.getLogger("preempt").addHandler(Warnings(logging.WARNING))
     warned = []
     results = {"whole": train("whole") | {"warned": warned}}

@@ -36,10 +36,10 @@ def test_the_entries_of_a_process_outlast_it_but_its_presence_does_not(server):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
         peer.connect(channel.address(server.folder))
         peer.send(json.dumps([f"{channel.UP}a", {}]).encode())
-        assert server.has_listener()
+        assert server.has_signal_reader()
         server.send(signal.SIGTERM, 5.0)  # Left unread, which makes the close a reset.
         peer.send(json.dumps([channel.OUTCOME, {"code": 75}]).encode())
-    assert (server.has_listener(), server.entry(channel.OUTCOME)) == (False, {"code": 75})
+    assert (server.has_signal_reader(), server.entry(channel.OUTCOME)) == (False, {"code": 75})
 
 
 def test_it_works_with_no_writable_folder(sandbox):

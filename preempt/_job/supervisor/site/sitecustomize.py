@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def _prepare():
     # type: () -> None
     can_load = sys.version_info >= (3, 8)  # An older Python cannot read the files that `_load` loads.
-    if can_load and _load("../../../_base/job_variables").are_another_jobs():
+    if can_load and _load("../../../_base/job_variables").belong_to_another_job():
         return  # A supervised job has submitted this one, which has only inherited its variables.
     channel = os.environ.get("_PREEMPT_CHANNEL")
     if channel:

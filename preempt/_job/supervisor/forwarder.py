@@ -55,7 +55,6 @@ class SignalForwarder:
         """Start `server`. `below` finds the supervised processes. `is_command` is true for `preempt run`."""
         self._config = config
         self.server = server
-
         self._find_below = below
         self._meanings = meanings(config.signal)
         self._job = current_job()

@@ -417,7 +417,7 @@ def test_slurm_preempts_the_job_and_it_ends_with_the_same_bits(slurm, jobs):
 def test_a_job_survives_a_transformers_with_other_private_names(jobs):
     from preempt.integrations._transformers import private
 
-    names = {each.split()[0] for each in private._METHODS.values()} | set(private._SUMS.values())
+    names = {each.partition("(")[0] for each in private._METHODS.values()} | set(private._SUMS.values())
     renamed.install("transformers", names | {"_internal_call"}, jobs.folder, only="trainer*.py")
     newer = shutil.copy(JOB, jobs.folder)
     jobs.run({"name": "calm"}, {"name": "run", "events": [send("USR2", ("step", 1))]}, codes=[75])

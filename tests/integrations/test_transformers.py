@@ -434,6 +434,6 @@ def test_a_job_survives_a_transformers_with_other_private_names(jobs):
 
     # The Trainer's own rules find the place in the data, and the optimizer's files are ours.
     assert batches("restless") == batches("calm")
-    assert batches("run") == batches("calm")[7:]
+    assert batches("run") == batches("calm")
     optimizers = [jobs.folder / name / "run/step-6/optimizer.pt" for name in ("restless", "run")]
     assert [torch.load(path)["state"][0]["step"] for path in optimizers] == [6, 6]

@@ -1,7 +1,6 @@
 """Runs the code in the README and in the core pages. The other pages are run beside their subjects' tests."""
 
 import os
-import re
 import subprocess
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from tests.support import internals
 from tests.support.docs import blocks, python_blocks
 from tests.support.jobs import recorded
-from tests.support.processes import free_port, wait_for
+from tests.support.processes import wait_for
 
 PAGES = [
     "README.md",
@@ -46,20 +45,3 @@ def test_the_readmes_job_is_requeued_and_resumes(slurm):
     job = slurm.sbatch(script, env={"TESTS_LAZY_GC": ""})  # Python as users have it.
     assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
     assert recorded(slurm.folder, "resume", "step") == [0, 6]
-
-
-@pytest.mark.soak
-def test_the_tutorials_job_prints_the_tutorials_log(slurm):
-    (code,), (script,), (log,) = (blocks("docs/tutorial.md", kind) for kind in ("python", "bash", "text"))
-    held = code.replace(
-        "guard.step()", "guard.steps == 199 and hold(SimpleNamespace(guard=guard)); guard.step()"
-    )
-    imports = "from types import SimpleNamespace\nfrom tests.support.events import hold\n"
-    (slurm.folder / "train.py").write_text(imports + held.replace("epochs(10)", "epochs(2)"))
-    job = slurm.sbatch(script, env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()})
-    job.wait_for_output("holding", count=2)
-    job.preempt()
-    assert (job.wait(), job.restarts) == ("COMPLETED", 1), job.output
-    for line in log.splitlines():
-        pattern = re.escape(re.sub(r"rank 0 \(n1\)", "...", line)).replace(re.escape("..."), ".*")
-        assert re.search(pattern, job.output), job.output

@@ -133,7 +133,7 @@ def test_a_fault_is_found_and_the_lines_given_mend_it(doctor, text, expected):
 def test_our_examples_raise_no_alarm(doctor, tmp_path):
     (tmp_path / "slurm_examples").symlink_to(ROOT / "slurm_examples")
     examples = [path.read_text() for path in sorted((ROOT / "slurm_examples").glob("*.sbatch"))]
-    for page in ("README.md", "docs/tutorial.md"):
+    for page in ("README.md", "docs/tutorial.md", "docs/recipes.md"):
         examples += [block for block in blocks(page, "bash") if "#SBATCH" in block]
     assert len(examples) >= 8
     assert {text: doctor(text).findings for text in examples} == {text: [] for text in examples}

@@ -95,8 +95,8 @@ def test_the_users_own_files_come_back(as_new_jobs):
 def test_state_that_was_never_restored_is_never_saved(as_new_jobs):
     count_to(3)
     before = sorted(Path("run").glob("step-*/*"))
-    with pytest.raises(PreemptError, match="state"), Guard(dir="run"):
-        pass
+    with pytest.raises(PreemptError, match="state"), Guard(dir="run") as guard:
+        guard.finish()
     assert sorted(Path("run").glob("step-*/*")) == before
 
 
@@ -305,3 +305,17 @@ def test_an_open_guard_pickles_as_a_new_one_with_its_options(as_new_jobs):
         copy = pickle.loads(pickle.dumps(guard))
     with copy:
         assert copy.resume() == Path("run/step-1").absolute()
+
+
+@pytest.mark.parametrize("leave", [lambda: None, sys.exit], ids=["return", "exit"])
+def test_a_script_that_leaves_before_it_trains_does_not_finish_the_run(as_new_jobs, leave):
+    def print_help():
+        with contextlib.suppress(SystemExit), Guard(dir="run"):
+            leave()
+
+    print_help()
+    assert list(Path().glob("run/step-*")) == []
+    with pytest.raises(Preempted):
+        count_to(5, stop_at=2)
+    print_help()
+    assert count_to(5)[1] == 10

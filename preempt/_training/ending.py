@@ -80,7 +80,7 @@ class AttemptEnding:
         `error` is the exception that is leaving the block, if there is one.
         """
         try:
-            if self._is_orderly(error):
+            if self._is_orderly(error) and not self._has_done_nothing():
                 return self._leave_in_order(error)
         except WaitAborted:  # The job has failed meanwhile. That failure now says what to raise.
             error = None
@@ -89,6 +89,14 @@ class AttemptEnding:
         if self._state.phase is Phase.ENTERED and not self._state.stops:
             return error  # The ranks have not met, so no attempt is on record and nobody waits for one.
         return self._failures.leave_block(error)
+
+    def _has_done_nothing(self) -> bool:
+        """Whether the script leaves before it has begun to train, as it does after `--help`.
+
+        That must not count as a finished training. Its empty checkpoint would keep the real one out.
+        """
+        state = self._state
+        return state.phase is Phase.ENTERED and not state.stops and not self._saver.has_checkpoint_hooks
 
     def _is_orderly(self, error: BaseException | None) -> bool:
         """Whether the block is left because training has stopped or ended, and not because it has failed."""

@@ -641,6 +641,7 @@ REFUSED = {
     "if True:\n  for x in X.split(4):": "for x in guard.batches(X.split(4)):",
     "if True:\n  for x, y in zip(guard.batches(loader), loader):": "name='loader'",
     "if True:\n  for x in itertools.cycle(guard.batches(loader)):": "until_step=n",
+    "if True:\n  for x in itertools.cycle(loader):": "until_step=n",
     "if True:\n  for x in itertools.islice(guard.batches(loader, until_step=99), 5):": "until_step=n",
     "it = iter(loader)\nfor t in range(3):\n  if next(it) is not None:": "it = iter(guard.batches(",
     "for _ in range(3):\n  for _ in [0]:": "a variable of its own",

@@ -156,6 +156,10 @@ def of_cycle(location: str, call: ast.expr) -> str:
 
 def _of_bare_loader(loop: Loop, loader: ast.expr, more_arguments: str = "") -> str:
     """The error for a loop over a loader that is not wrapped in `guard.batches`."""
+    for node, _ in loop.parts:
+        is_a_cycle = isinstance(node, ast.Call) and source.last_name(node) == "cycle"
+        if is_a_cycle and loader in ast.walk(node):
+            return of_cycle(loop.location, node)  # `guard.batches` inside the cycle would be refused too.
     text = ast.unparse(loader)
     fix = f"guard.batches({text}{more_arguments})"
     before, found, after = loop.text.rpartition(text)

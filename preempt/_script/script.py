@@ -193,7 +193,8 @@ class Script:
     def watch(self, roots: Mapping[str, Any], opened: Collection[Any] = ()) -> None:
         """Take the baseline of a framework's objects. An adapter calls this when its loops start.
 
-        `Search.start_from` describes the arguments.
+        `roots` maps names to the objects whose changes are to be saved. `Search.start_from` in
+        `state/search.py` describes `opened`.
         """
         if self.search is not None:
             self.search.start_from(roots, opened)

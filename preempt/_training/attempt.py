@@ -258,7 +258,10 @@ class Attempt:
         self._children.add(processes)
 
     def cursor(self, loader: Any, name: str, *, prefetched: bool = False) -> Cursor:
-        """Return the object that saves and restores the position in a loader that a framework iterates."""
+        """Return the object that saves and restores the position in a loader that a framework iterates.
+
+        The adapter must save and load the cursor's state, and close the cursor. `Cursor` explains how.
+        """
         self.claim.on_trainers_loader(loader, name)
         return Cursor(loader, name=name, prefetched=prefetched, exact=self.config.exact)
 

@@ -9,6 +9,7 @@ that for the user:
   and has the framework write its own files into our checkpoint folder and load them from there.
 
 To support another framework, derive one class from each. Their docstrings say what to override and to call.
+Also add a branch to `_trainer_setup.describe`. "Adding a framework" in `docs/internals.md` has all the steps.
 
 Each framework has two adapters. The exact one resumes to the same bits, but needs names that the framework
 does not document. The other uses public hooks only, and takes over if a version lacks any of those names.
@@ -48,7 +49,13 @@ class GuardedCallback:
     also derives from the framework's own callback class, and does three things:
 
     1. It calls `_configure` in its constructor.
-    2. It sets `_METHOD` and `_TRAINER_PATCHES`. The patches wrap the method that runs a training.
+    2. It sets `_METHOD` and `_TRAINER_PATCHES`. The patches wrap the method that runs a training. With the
+       helpers of `_base/patches.py`, this sends each call of `fit` to `guarded_fit(original, trainer)`::
+
+           _TRAINER_PATCHES = SharedPatches(
+               lambda stack: stack.enter_context(wrapped(Trainer, "fit", guarded_fit))
+           )
+
     3. In that wrapper, it finds the trainer's callback with `_find_in`. If there is none, the wrapper only
        calls the original method. Otherwise it trains like this::
 
@@ -166,7 +173,10 @@ class TrainerAdapter(contextlib.ExitStack):
     Every rank makes one inside `GuardedCallback._guarding`, and trains inside its `with` block. An adapter
     is an `ExitStack`: give each patch to `enter_context`, and it is undone when the training ends.
 
-    A subclass overrides these methods:
+    The framework does not know of the adapter, so the adapter must add itself to the trainer's callbacks, or
+    patch the trainer. `_saved_model` expects the model in `trainer.model`. Override it if that is not so.
+
+    A subclass sets `SHARED_KEY`, and overrides these methods:
 
     - `write` has the framework save its own files. The guard calls it on every rank, for each checkpoint.
     - `capture` supplies what those files leave out. Only an exact adapter needs it.
@@ -175,17 +185,19 @@ class TrainerAdapter(contextlib.ExitStack):
     A subclass makes these calls from the framework's hooks, on every rank, in this order:
 
     1. `resume()`, once the process group is up. If that returns a checkpoint, have the framework load its
-       files from that folder.
+       files from that checkpoint's `path`.
     2. `watch_variables()`, once the model and the optimizers are built.
     3. `attempt.advance_to(step)`, if the framework's step count may be ahead of ours, as it is after the
        framework has loaded a checkpoint of the user's.
     4. `attempt.script.arrive()`, once the framework is back where it had stopped, or at once in a new run.
-       That restores the user's variables.
+       That restores the user's variables. If `attempt.finished` is true, Slurm has started a finished job
+       again, and the framework must take no more steps.
     5. `note_step()` after each optimizer step, and `safe_point()` wherever a resumed run could go on.
     6. `finish()`, after the last step.
 
     An exact adapter also takes each loader through `attempt.cursor`, calls `attempt.fix_buckets` before the
-    first backward pass, and calls `attempt.save_before` ahead of a validation.
+    first backward pass, and calls `attempt.save_before` ahead of a validation. It saves the random
+    generators and the position in the data by itself, as `capture` shows.
     """
 
     SHARED_KEY: ClassVar[str]
@@ -212,10 +224,26 @@ class TrainerAdapter(contextlib.ExitStack):
         raise NotImplementedError
 
     def capture(self) -> None:
-        """Call `provide` on `rank_state` and `shared_state`. This runs on every rank, right after `write`."""
+        """Call `provide` on `rank_state` and `shared_state`. This runs on every rank, right after `write`.
+
+        The guard does not save the cursors or the global random generators for an adapter. So provide them::
+
+            self.rank_state.provide({"cursor": self.cursor.state_dict(), "rng": rng.capture()})
+
+        After a resume, put them back just before the first batch. Whatever the framework draws from the
+        generators after that must be what it would have drawn without a stop::
+
+            saved = self.rank_state.saved  # This is empty in a new run.
+            if saved:
+                self.cursor.load_state_dict(saved["cursor"])
+                rng.restore(saved["rng"])
+        """
 
     def watch_variables(self) -> None:
-        """Give the user's model and callbacks to `attempt.script.watch`, so that their changes are saved."""
+        """Give the user's model and callbacks to `attempt.script.watch`, so that their changes are saved.
+
+        It takes a dict from names to objects, such as `{"model": model, **by_class(callbacks)}`.
+        """
         raise NotImplementedError
 
     def _saved_parts(self) -> list[Any]:

@@ -9,7 +9,6 @@ Lightning and the Hugging Face `Trainer` run the training loop themselves. Read 
 - `_trainers` has the two base classes, and explains how to support another framework.
 - `lightning` and `transformers` have the callbacks. The packages `_lightning` and `_transformers` have the
   adapters behind them.
-- `_trainer_setup` describes a training for the run's fingerprint.
 - `_backups`, `_log_files` and `_output_notes` look after the files that a trainer writes outside our
   checkpoints: its best model, its logs and its predictions. `_notes` stores what the first two must remember.
 

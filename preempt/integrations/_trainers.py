@@ -9,7 +9,7 @@ that for the user:
   and has the framework write its own files into our checkpoint folder and load them from there.
 
 To support another framework, derive one class from each. Their docstrings say what to override and to call.
-Also add a branch to `_trainer_setup.describe`. "Adding a framework" in `docs/internals.md` has all the steps.
+"Adding a framework" in `docs/internals.md` has all the steps.
 
 Each framework has two adapters. The exact one resumes to the same bits, but needs names that the framework
 does not document. The other uses public hooks only, and takes over if a version lacks any of those names.
@@ -33,10 +33,11 @@ from preempt._checkpoint.markers import Deferred, per_rank
 from preempt._data import rng
 from preempt._job.state import chain
 from preempt._run import run_dir
+from preempt._training.attempt import TrainerSetup
 from preempt.config import Config, signal_number
 from preempt.errors import ConfigError, PreemptError
 from preempt.guard import Guard, attempt_of
-from preempt.integrations import _modes, _trainer_setup
+from preempt.integrations import _modes
 from preempt.signals._workers import shield_new_workers
 
 _C = TypeVar("_C", bound="GuardedCallback")
@@ -180,6 +181,7 @@ class TrainerAdapter(contextlib.ExitStack):
 
     - `write` has the framework save its own files. The guard calls it on every rank, for each checkpoint.
     - `capture` supplies what those files leave out. Only an exact adapter needs it.
+    - `describe_training` gives the settings that tell this training from others.
     - `watch_variables`, `_saved_parts` and `learned_state` name the trainer's objects.
 
     A subclass makes these calls from the framework's hooks, on every rank, in this order:
@@ -239,6 +241,10 @@ class TrainerAdapter(contextlib.ExitStack):
                 rng.restore(saved["rng"])
         """
 
+    def describe_training(self) -> TrainerSetup:
+        """Describe the coming training for the run's fingerprint, so that it finds its own checkpoints."""
+        raise NotImplementedError
+
     def watch_variables(self) -> None:
         """Give the user's model and callbacks to `attempt.script.watch`, so that their changes are saved.
 
@@ -265,7 +271,7 @@ class TrainerAdapter(contextlib.ExitStack):
         # The script may yet split its data at random, and must get the same numbers as in the first attempt.
         with _preserving_rng():
             objects = {"trainer": per_rank(self.rank_state), self.SHARED_KEY: self.shared_state}
-            return self.attempt.resume(objects, self.learned_state, _trainer_setup.describe(self.trainer))
+            return self.attempt.resume(objects, self.learned_state, self.describe_training())
 
     def note_step(self) -> None:
         """Note that the optimizer has stepped. The next `safe_point` or `finish` counts the step.

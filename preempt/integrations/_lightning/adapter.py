@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from preempt._checkpoint.manager import Restored
+from preempt._training.attempt import TrainerSetup
 from preempt.integrations._lightning import loggers
 from preempt.integrations._lightning.checkpoint_files import CheckpointFiles
 from preempt.integrations._trainers import TrainerAdapter, by_class
@@ -25,6 +26,27 @@ class LightningAdapter(TrainerAdapter):
         if restored is not None:
             self.checkpoint_files.follow_dirpaths()
         return restored
+
+    def describe_training(self) -> TrainerSetup:
+        """Lightning has no optimizers and no data yet, so only the hyperparameters are known now."""
+        trainer = self.trainer
+
+        def data_behind(loader: Any) -> Any:
+            # A loader that is rebuilt every few epochs may have other data each time.
+            if trainer.reload_dataloaders_every_n_epochs:
+                return trainer.datamodule
+            return loader
+
+        module = trainer.lightning_module
+        length = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
+        return TrainerSetup(
+            model=module,
+            identity={},
+            arguments={**getattr(trainer.datamodule, "hparams", {}), **module.hparams, **length},
+            data=None,
+            data_behind=data_behind,
+            optimizers=lambda: trainer.optimizers,
+        )
 
     def watch_variables(self) -> None:
         trainer = self.trainer

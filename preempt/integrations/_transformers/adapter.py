@@ -19,12 +19,34 @@ from transformers.trainer_callback import ExportableState
 from preempt._base.patches import nothing, replaced
 from preempt._checkpoint.manager import Restored
 from preempt._checkpoint.tracking.accelerator import shards_are_pickled
+from preempt._training.attempt import TrainerSetup
 from preempt.integrations._trainers import TrainerAdapter, by_class
 from preempt.integrations._transformers import peft_weights, private, trackers, writers
 
 _STATE_FILE = "trainer_state.json"
 _KNOWN_PACKAGES = ("transformers.", "peft.", "trl.")
 """The saving code of these does not read a file that it has just written."""
+
+# These are fields of transformers' `TrainingArguments`.
+_IDENTITY_FIELDS = (
+    "learning_rate",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "lr_scheduler_type",
+    "seed",
+    "data_seed",
+)
+_CONTEXT_FIELDS = (
+    "num_train_epochs",
+    "max_steps",
+    "warmup_steps",
+    "max_grad_norm",
+    "label_smoothing_factor",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+)
 
 
 class TransformersAdapter(TrainerAdapter):
@@ -49,6 +71,18 @@ class TransformersAdapter(TrainerAdapter):
             # The Trainer would warn that the file lacks the frozen weights.
             self.enter_context(private.replace(trainer, "report keys", nothing))
         return restored
+
+    def describe_training(self) -> TrainerSetup:
+        trainer = self.trainer
+        args = trainer.args
+        return TrainerSetup(
+            model=trainer.model,
+            identity={name: getattr(args, name, None) for name in _IDENTITY_FIELDS},
+            arguments={name: getattr(args, name, None) for name in _CONTEXT_FIELDS},
+            data=trainer.train_dataset,
+            data_behind=lambda _loader: None,
+            optimizers=lambda: [trainer.optimizer],
+        )
 
     def watch_variables(self) -> None:
         trainer = self.trainer

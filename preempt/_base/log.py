@@ -1,9 +1,13 @@
-"""The `preempt` logger. Its lines are visible whether or not the program has set up `logging`."""
+"""The `preempt` logger, and two functions that format values for messages.
+
+The logger's lines are visible whether or not the program has set up `logging`.
+"""
 
 from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Collection
 
 
 class _StderrFallback(logging.Handler):
@@ -37,6 +41,14 @@ log.addHandler(_StderrFallback())
 log.addFilter(_add_prefix)
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+def listed(items: Collection[object], most: int = 5) -> str:
+    """Join the first `most` items for a message, as in "a, b and 3 more"."""
+    shown = ", ".join(map(str, list(items)[:most]))
+    if len(items) > most:
+        return f"{shown} and {len(items) - most} more"
+    return shown
 
 
 def size_text(size: float) -> str:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from preempt._base import storage_errors
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._base.peers import Peers
 from preempt._checkpoint import preflight
 from preempt._checkpoint.collective import run_together
@@ -35,7 +35,6 @@ from preempt._checkpoint.load.loading import Load, check_names
 from preempt._checkpoint.load.repair import repair
 from preempt._checkpoint.save import disk_space, memory
 from preempt._checkpoint.save.saving import Hook, Save
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._checkpoint.tracking.tracked import Tracked
 from preempt.errors import CheckpointError
 

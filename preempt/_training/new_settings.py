@@ -12,8 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from preempt._base.log import log
-from preempt._checkpoint.tracking.handlers import listed
+from preempt._base.log import listed, log
 from preempt._run import texts
 from preempt._run.fingerprint import as_stored
 from preempt._script.identity import settings

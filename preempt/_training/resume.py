@@ -17,10 +17,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._checkpoint.disk.manifest import FINAL
 from preempt._checkpoint.manager import Restored
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._data.ddp import fix_buckets
 from preempt._data.loops.progress import Progress

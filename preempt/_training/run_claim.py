@@ -17,10 +17,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from preempt._base.launch_context import SEEDS_ENV
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._checkpoint.disk.manifest import FINAL
 from preempt._checkpoint.manager import Restored
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._job.state import chain, identity
 from preempt._job.state.start import Start
 from preempt._run import finished_marker, refusals

@@ -23,12 +23,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from preempt._base.log import log, size_text
+from preempt._base.log import listed, log, size_text
 from preempt._base.notice import Notice
 from preempt._checkpoint.disk.manifest import FINAL, MILESTONE
 from preempt._checkpoint.manager import CheckpointManager, Restored, Saved
 from preempt._checkpoint.tracking.deepspeed_engine import waiting_for_deepspeed
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._job.state import identity
 from preempt._ranks.gate import NEVER

@@ -35,9 +35,8 @@ from typing import Any
 
 import torch
 
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._base.patches import replaced, wrapped
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._job.state.start import Start
 
 _CHECKED_BYTES = 256

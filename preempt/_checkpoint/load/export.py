@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._checkpoint.disk.files import write_parts
 from preempt._checkpoint.encoding import tree
 from preempt._checkpoint.encoding.codec import TAG, decode, is_any_tensor
@@ -19,7 +19,6 @@ from preempt._checkpoint.encoding.packing import Packed
 from preempt._checkpoint.formats import safetensors_files
 from preempt._checkpoint.formats.sharded import TensorInPieces
 from preempt._checkpoint.load import reading
-from preempt._checkpoint.tracking.handlers import listed
 from preempt.errors import CheckpointError
 
 

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from preempt._base.log import listed
 from preempt._checkpoint.collective import describe
 from preempt._checkpoint.disk.manifest import Manifest
 from preempt._checkpoint.encoding import tree
@@ -34,7 +35,7 @@ from preempt._checkpoint.formats.contents import Contents
 from preempt._checkpoint.formats.stored import CPU, is_stored
 from preempt._checkpoint.load.comparison import mismatches, summarize
 from preempt._checkpoint.tracking.aliasing import UseCounts, can_overwrite, data_address
-from preempt._checkpoint.tracking.handlers import Stateful, Tensors, listed
+from preempt._checkpoint.tracking.handlers import Stateful, Tensors
 from preempt._checkpoint.tracking.optimizers import optimizers_inside
 from preempt._checkpoint.tracking.tracked import Tracked
 from preempt._torch import rank_device

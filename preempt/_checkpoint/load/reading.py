@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from preempt._base import storage_errors
+from preempt._base.log import listed
 from preempt._checkpoint.disk import folders
 from preempt._checkpoint.disk.manifest import MANIFEST, Manifest
 from preempt._checkpoint.encoding import tree
@@ -23,7 +24,6 @@ from preempt._checkpoint.formats import framework_weights, sharded, stored
 from preempt._checkpoint.formats.archive import NotAllowed
 from preempt._checkpoint.formats.contents import Contents
 from preempt._checkpoint.formats.sharded import Piece, TensorInPieces
-from preempt._checkpoint.tracking.handlers import listed
 from preempt.errors import CheckpointError
 
 MODEL = "model"

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from preempt._base.log import listed
 from preempt._checkpoint.encoding import tree
 from preempt._checkpoint.encoding.codec import is_any_tensor
 from preempt._checkpoint.encoding.digests import is_dense, memory_layout
@@ -28,14 +29,6 @@ from preempt.errors import CheckpointError
 
 Tensors = dict[tree.Keys, Any]
 """The tensors of one object's state, by their keys."""
-
-
-def listed(items: Collection[Any], most: int = 5) -> str:
-    """Join the first `most` items for a message, as in "a, b and 3 more"."""
-    shown = ", ".join(map(str, list(items)[:most]))
-    if len(items) > most:
-        return f"{shown} and {len(items) - most} more"
-    return shown
 
 
 class Stateful:

@@ -36,9 +36,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._base.patches import wrapped
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._script.introspection import frames
 from preempt.errors import PreemptError
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from preempt._checkpoint.tracking.handlers import listed
+from preempt._base.log import listed
 from preempt._script.introspection import objects
 from preempt._script.introspection.objects import Category
 from preempt._script.state.baseline import Baseline, ObjectNode

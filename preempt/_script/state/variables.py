@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._checkpoint.encoding.packing import Unpackable
 from preempt._checkpoint.encoding.safe_pickle import gc_paused
-from preempt._checkpoint.tracking.handlers import listed
 from preempt._script.introspection import objects
 from preempt._script.introspection.objects import Category
 from preempt._script.introspection.scopes import Scope

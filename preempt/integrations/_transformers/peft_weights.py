@@ -15,9 +15,8 @@ from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from preempt._base.log import log
+from preempt._base.log import listed, log
 from preempt._checkpoint.disk.files import is_being_written, write_file
-from preempt._checkpoint.tracking.handlers import listed
 from preempt.errors import CheckpointError
 
 _WHOLE_MODEL_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)

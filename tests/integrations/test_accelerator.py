@@ -156,3 +156,30 @@ def test_an_accelerator_that_has_prepared_too_little_is_refused(sandbox):
     assert sandbox.call(resume, 2, preload=HUGGING_FACE).wait() == 0
     fewer = sandbox.call(resume, 1, preload=HUGGING_FACE)
     assert fewer.wait() == 1 and "has 1 optimizers in the checkpoint and 0 now" in fewer.output
+
+
+def test_a_periodic_save_is_written_in_the_background_and_the_users_hook_sees_its_own_file(sandbox):
+    def train():
+        accelerator = accelerate.Accelerator(cpu=True)
+        model, optimizer, _, _ = accelerator.prepare(*make_parts())
+        on_disk, weights = [], {}
+
+        def write_and_read(models, states, folder):
+            torch.save(7, Path(folder, "mine.pt"))
+            assert torch.load(Path(folder, "mine.pt")) == 7
+
+        accelerator.register_save_state_pre_hook(write_and_read)
+        with preempt.Guard(dir="run", save_every_steps=2, track="named") as guard:
+            guard.resume(accelerator=accelerator)
+            guard.on_checkpoint(lambda folder: on_disk.append(sorted(os.listdir(folder / "accelerator"))))
+            for step in (1, 2, 3):
+                model(torch.randn(4, 4)).sum().backward()
+                optimizer.step()
+                weights[step] = model[0].weight.detach().clone()
+                guard.step()
+        assert on_disk[0] == ["mine.pt"] and "model.safetensors" in on_disk[-1]
+        for step in (2, 3):
+            assert torch.equal(preempt.load(f"run/step-{step}", "model")["0.weight"], weights[step])
+
+    process = sandbox.call(train, preload=HUGGING_FACE)
+    assert process.wait() == 0, process.output

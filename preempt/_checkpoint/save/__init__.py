@@ -10,6 +10,7 @@ Read in this order:
 - `capture.py` takes one rank's state, and divides it among the files.
 - `differences.py` finds where a rank's state differs from rank 0's.
 - `non_finite.py` looks for NaN and infinity in the weights.
+- `redirect.py` sends the files of the `Trainer` and of Accelerate through our writer.
 - `memory.py` tells whether a copy of the state fits in memory. A resume uses it too.
 - `disk_space.py` tells whether a checkpoint fits on the disk.
 """

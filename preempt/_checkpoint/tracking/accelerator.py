@@ -20,8 +20,10 @@ import torch
 
 from preempt._base import storage_errors
 from preempt._base.log import log
+from preempt._base.patches import replaced
 from preempt._checkpoint.encoding import tree
 from preempt._checkpoint.encoding.digests import digest
+from preempt._checkpoint.save.redirect import redirected
 from preempt._checkpoint.tracking.handlers import Stateful
 from preempt._torch import private_api as private
 from preempt.errors import CheckpointError, ConfigError
@@ -146,11 +148,25 @@ class AcceleratorHandler(Stateful):
 
     def write_files(self, folder: Path) -> None:
         try:
-            with self._without_numbering_and_loaders():
+            with self._without_numbering_and_loaders(), self._through_our_writer(folder):
                 self.obj.save_state(str(folder / self.name))
         finally:
             # This must run even if this rank has met a full disk, since the others wait in its broadcast.
             self._write_registered_objects(folder)
+
+    @contextlib.contextmanager
+    def _through_our_writer(self, folder: Path) -> Iterator[None]:
+        """Redirect the files that `save_state` writes itself, so that they can be written in the background.
+
+        The user's hooks and a sharding backend write first, and may read their files back. So the redirection
+        begins only after them, in a hook of our own.
+        """
+        with contextlib.ExitStack() as patches:
+            # All nodes share our folder, so one copy of each file is enough.
+            patches.enter_context(replaced(self.obj.project_configuration, "save_on_each_node", False))
+            hook = self.obj.register_save_state_pre_hook(lambda *_: patches.enter_context(redirected(folder)))
+            patches.callback(hook.remove)
+            yield
 
     def _write_registered_objects(self, folder: Path) -> None:
         """Write this rank's registered objects, if they differ from rank 0's. This is a collective."""

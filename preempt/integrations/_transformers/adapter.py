@@ -18,10 +18,11 @@ from transformers.trainer_callback import ExportableState
 
 from preempt._base.patches import nothing, replaced
 from preempt._checkpoint.manager import Restored
+from preempt._checkpoint.save.redirect import redirected
 from preempt._checkpoint.tracking.accelerator import shards_are_pickled
 from preempt._training.attempt import TrainerSetup
 from preempt.integrations._trainers import TrainerAdapter, by_class
-from preempt.integrations._transformers import peft_weights, private, trackers, writers
+from preempt.integrations._transformers import peft_weights, private, trackers
 
 _STATE_FILE = "trainer_state.json"
 _KNOWN_PACKAGES = ("transformers.", "peft.", "trl.")
@@ -112,7 +113,7 @@ class TransformersAdapter(TrainerAdapter):
         trainer = self.trainer
         with replaced(trainer.args, "save_on_each_node", False), contextlib.ExitStack() as patches:
             if self._can_write_in_background():
-                patches.enter_context(writers.redirected(folder))
+                patches.enter_context(redirected(folder))
             model = trainer.model
             if isinstance(model, PreTrainedModel):
                 # Some models are saved under older names, which the Trainer then skips as it resumes.

@@ -1,7 +1,8 @@
-"""Sends the Trainer's large files through our own writer, so that a periodic save can run in the background.
+"""Sends the files of the Hugging Face `Trainer` and of Accelerate through our own writer.
 
-The Trainer writes with `torch.save` and safetensors' `save_file`. We replace both while it saves. In a
-periodic save, our writer only copies the tensors, and writes them later on another thread.
+They write with `torch.save` and safetensors' `save_file`. We replace both while they save. Our writer hashes
+the bytes on their way to the disk, so no file has to be read again. In a periodic save it only copies the
+tensors, and writes them later on another thread.
 """
 
 from __future__ import annotations
@@ -20,7 +21,12 @@ from preempt._base.patches import replaced
 from preempt._checkpoint.disk.files import write_file, write_parts
 from preempt._checkpoint.formats import safetensors_files
 
-_SAVING_MODULES = ("transformers.modeling_utils", "peft.peft_model", "safetensors.torch")
+_SAVING_MODULES = (
+    "transformers.modeling_utils",
+    "peft.peft_model",
+    "accelerate.utils.other",
+    "safetensors.torch",
+)
 """These hold `save_file` under names of their own, so it has to be replaced in each."""
 
 

@@ -18,6 +18,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 from types import FrameType
 from typing import Any
@@ -36,6 +37,7 @@ GUARD_IS_OPEN = _LAST_SIGNAL - 5
 OWNER_SENDS_TERMINATE = "preempt_owner_sends_terminate"
 """An attribute that our patch sets on a `Process` object. The child sees it on its copy of that object."""
 _POLL_S = 0.5
+_MOST_START_S = 10.0  # The owner's `FORCE` comes long before this.
 
 _shields: dict[int, _Shield] = {}
 """This process's shield, under its pid. A forked child inherits the dict, but has no shield of its own."""
@@ -78,6 +80,7 @@ class _Shield:
         self._is_always_up = False
         self._terminated = False
         """Whether the owner has asked this process to end."""
+        self._has_handlers = threading.Event()
         _shields[os.getpid()] = self
         signal.signal(FORCE, signal.SIG_DFL)
         registry.subscribe(TERMINATE, lambda _: self._terminate(), urgent=True)
@@ -102,6 +105,7 @@ class _Shield:
             if not callable(inherited):
                 signal.siginterrupt(signum, False)  # Native code may not expect EINTR.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signums)
+        self._has_handlers.set()
 
     def handle_signals_after_torch(self) -> None:
         """Call `handle_signals` as soon as torch has set up this DataLoader worker.
@@ -156,6 +160,8 @@ class _Shield:
         if self._is_loader_worker:
             os._exit(0)  # torch's own handler does the same. Any other status makes the parent raise.
         self._terminated = True
+        # A worker that is still starting would set its handler after our SIGTERM, and so survive it.
+        self._has_handlers.wait(_MOST_START_S)
         if not registry.holds(signal.SIGTERM, self._survive):
             # The worker's task has its own handler, which may take long. `FORCE` must not interrupt it.
             _native.set_handler(FORCE, signal.SIG_IGN)

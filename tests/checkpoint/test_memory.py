@@ -11,7 +11,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import preempt
-from preempt._checkpoint import copy_buffer
+from preempt._checkpoint.disk import copy_buffer
 from preempt._checkpoint.formats import format1
 from preempt._checkpoint.formats.stored import Reader, is_stored, read_all
 from preempt._checkpoint.save import memory

@@ -77,7 +77,7 @@ class Rank:
         for work in (self.listen, self.send):
             self.scheduler.add(f"{work.__name__} {number}", work, unless=lambda: self.holds_gil)
 
-    def _open(self, _what):
+    def _open_attempt(self, _what):
         return self
 
     def give(self, source):

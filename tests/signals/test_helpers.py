@@ -142,6 +142,24 @@ while worker in mp.active_children():
     assert job.wait() == 0 and "KeyboardInterrupt" in job.output, job.output
 
 
+def test_a_worker_that_is_terminated_while_it_puts_up_its_shield_ends(sandbox):
+    body = """
+from preempt.signals._shield import _Shield
+def handle_signals_late(shield, handle_signals=_Shield.handle_signals):
+    while not shield._terminated:
+        time.sleep(0.01)
+    time.sleep(0.2)  # The thread that acts on the request gets the time to be first.
+    handle_signals(shield)
+_Shield.handle_signals = handle_signals_late
+pool = mp.Pool(1)
+(worker,) = mp.active_children()
+pool.terminate()
+assert worker.exitcode == -signal.SIGTERM
+"""
+    job = with_no_guard(sandbox, body)
+    assert job.wait(20) == 0, job.output
+
+
 def test_terminated_workers_leave_no_descriptor_to_the_garbage_collector(sandbox):
     body = """
 import gc

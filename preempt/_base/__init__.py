@@ -9,6 +9,7 @@ The values that pass between ranks and processes:
 - `notice.py`: a request to save or to stop, and a failure.
 - `outcome.py`: how an attempt has ended.
 - `scheduler.py` and `peers.py`: the interfaces to Slurm, and to the other ranks.
+- `data_match.py`: whether two summaries are of the same data.
 - `launch_context.py`: what a launcher tells the guards below it. `job_variables.py` checks that it is meant
   for this job, and `supervisor_search.py` recovers it if the environment was cleared.
 

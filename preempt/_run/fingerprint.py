@@ -21,6 +21,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from preempt._base.data_match import is_same_data
 from preempt._run import texts
 from preempt._run.run_dir import IDENTITY
 
@@ -33,8 +34,6 @@ TRIAL = "the trial's "
 
 _UNKNOWN = "*"
 """Stands for a value that tells nothing. It is missing, or has differed between two starts of a training."""
-_TOLERANCE = 0.02
-"""How far the sums of the data may differ. Data that a GPU has computed varies in its last bits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Fingerprint:
                 # Some scripts cut the data into one part for each rank, so its length follows the world size.
                 if self.ranks == now.ranks:
                     yield f"the data in {name} had length {old_length} and has length {new_length} now"
-            elif not _is_same_data(old_summary, new_summary):
+            elif not is_same_data(old_summary, new_summary):
                 yield f"the data in {name} is different"
 
     def has_loaded_weights(self, now: Fingerprint) -> bool:
@@ -253,20 +252,6 @@ def _describe_change(name: str, old: Any, new: Any) -> str:
     if isinstance(old, str) or isinstance(new, str):
         return f"{name} is different"  # A digest would tell the user nothing.
     return f"{name} was {old} and is {new} now"
-
-
-def _is_same_data(old: list[Any], new: list[Any]) -> bool:
-    """Compare two summaries of data.
-
-    A summary begins with the length and a digest of the exact parts. If the data has floats, their scale and
-    some sums of them follow.
-    """
-    if old[:2] != new[:2] or len(old) != len(new):
-        return False
-    if len(old) <= 2:
-        return True
-    tolerance = _TOLERANCE * old[2]
-    return all(abs(one - other) <= tolerance for one, other in zip(old[2:], new[2:], strict=True))
 
 
 def _of_release_0_2(seen: Mapping[str, Mapping[str, list[Any]]]) -> Fingerprint:

@@ -35,7 +35,8 @@ from preempt._script.loops.position import Position
 from preempt._script.loops.route import Role, Round, Route
 from preempt._script.loops.tracing import Tracer, at_first_own_loop, at_next_head
 from preempt._script.restoration import Restoration
-from preempt._script.state import given, loaded, renames, variables
+from preempt._script.state import given, loaded, made_data, renames, variables
+from preempt._script.state.changes import Changes
 from preempt._script.state.given import ExtraState, Given
 from preempt._script.state.loaded import LoadedObjects
 from preempt._script.state.search import Search
@@ -87,6 +88,8 @@ class Script:
         self._state_to_save: Any = {}
         self._notes = Notes()
         """The notes for the next save."""
+        self._running_loaders: Mapping[str, Any] = {}
+        """Kept from `locate` until the save."""
 
         # For resuming.
         self._loaded: tuple[Snapshot, Notes] | None = None
@@ -94,6 +97,8 @@ class Script:
         self._restoration: Restoration | None = None
         self._replaced_data: list[Keys] = []
         """The paths at which the loops had put another loader or dataset before the checkpoint."""
+        self._made_data: dict[Keys, made_data.Record] = {}
+        """The data that the loops had made for their loaders. It is kept until the first step."""
 
         self._tracer: Tracer | None = None
         """Set while we wait for the script to reach the head of a loop."""
@@ -114,6 +119,7 @@ class Script:
         self.given = Given()
         self._structure = Structure(self._tracked)
         self._replaced_data = []
+        self._made_data = {}
 
     @property
     def _follows_loops(self) -> bool:
@@ -143,6 +149,7 @@ class Script:
         if state and self.is_enabled:
             snapshot, notes = from_state(state)
             self._loaded = snapshot, Notes(**notes)
+            self._made_data = made_data.records_in(state.get("made_data"))
 
     def begin(self, reload: Callable[[Collection[str]], None], *, finished: bool) -> None:
         """Begin to follow the script. Call this once the tracked objects are loaded.
@@ -315,6 +322,7 @@ class Script:
             self._restoration.refuse_if_not_back(has_ended=False)
             self.arrive()
             self._end_restoration()
+        self._made_data = {}
         if self.search is None:
             return
 
@@ -462,9 +470,26 @@ class Script:
             if refusal:
                 raise PreemptError(refusal)
         self._restoration.arrive(mark)
+        if self._made_data:
+            changes = self.search.variables.compare(self.search.scopes())
+            for path, loader in made_data.in_variables(changes):
+                if path in self._made_data:
+                    self._restore_data(changes, path, loader)
         # If a `guard.save()` has written the checkpoint, `asked_to_save` restores once more at that call.
         if self._restoration.notes.saving_line is None:
             self._end_restoration()
+
+    def with_saved_data(self, name: str, loader: Any) -> Any:
+        """Return this loader of an interrupted pass, with the data that it had before the stop."""
+        path = made_data.RUNNING, name
+        if self.search is None or path not in self._made_data:
+            return loader
+        changes = self.search.variables.compare(self.search.scopes())
+        return self._restore_data(changes, path, loader)
+
+    def _restore_data(self, changes: Changes, path: Keys, loader: Any) -> Any:
+        record = self._made_data[path]
+        return made_data.MadeData(changes).restore(path, loader, record, may_refuse=not self._accepts_changes)
 
     def _end_restoration(self) -> None:
         restoration = self._restoration
@@ -511,6 +536,7 @@ class Script:
         """
         if not self._follows_loops:
             return None
+        self._running_loaders = loops.running
         notes = self._notes
         role = places.describe(self.position, loops, notes, is_asked=self._is_in_guard_save)
         notes.saving_line = self.position.saving_line() if self._is_in_guard_save else None
@@ -552,6 +578,7 @@ class Script:
         finally:
             # The snapshot shares memory with the script's tensors, and must not keep them alive.
             self._state_to_save = {}
+            self._running_loaders = {}
             self._extra.trained = {}
 
     def _capture(self, search: Search, *, final: bool, must_save: bool) -> None:
@@ -571,6 +598,8 @@ class Script:
             raise PreemptError(refusal)
 
         self._state_to_save = to_state(encoding.snapshot, vars(notes))
+        if self.has_frames and not final:
+            self._state_to_save["made_data"] = made_data.records_of(encoding.changes, self._running_loaders)
         self._extra.trained = encoding.weights
         self.found |= encoding.names
 

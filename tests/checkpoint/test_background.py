@@ -3,8 +3,7 @@ import threading
 import pytest
 import torch
 
-from preempt._checkpoint.disk import copy_buffer
-from preempt._checkpoint.disk import files
+from preempt._checkpoint.disk import copy_buffer, files
 from preempt._checkpoint.disk.files import write_file
 from preempt._checkpoint.save import memory, saving
 from preempt._ranks.peers import Alone

@@ -143,6 +143,7 @@ class ProgressState:
         rng_now = rng.capture()
         loaders = self._cursors.state_dict(self._loaders_between_passes())
         loops = self._describe_loops(final=final)
+        loops.running.update({name: self._cursors[name].loader for name in self._running})
         place = self._find_place(self._script.locate(loops), rng_now, final=final)
 
         position = place.position

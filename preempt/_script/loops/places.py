@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+from typing import Any
 
 from preempt._script.loops import route
 from preempt._script.loops.notes import Notes, Place
@@ -27,6 +28,8 @@ class GuardsLoops:
     """Whether the script has left that loop with `break`."""
     batches_done: int | None = None
     """The number of finished batches in the running pass. None if the loop goes on over several passes."""
+    running: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The loaders whose loops are running, by name."""
 
 
 def describe(position: Position, guards: GuardsLoops, notes: Notes, *, is_asked: bool) -> Role | None:

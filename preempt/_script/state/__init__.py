@@ -19,6 +19,8 @@ Three modules use a `Variables`, each for other objects:
 - `given` is for the arguments of `resume()` that have no `state_dict`.
 - `loaded` undoes what a resumed script does to its tracked objects before it is back.
 
+`made_data` saves the data inside the loaders that the loops have made, which a snapshot leaves out.
+
 `renames` and `structure` refuse the changes to a script that a checkpoint could not follow.
 """
 

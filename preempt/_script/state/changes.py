@@ -33,6 +33,7 @@ from preempt._script.state.baseline import (
     matches,
     scope_node,
 )
+from preempt._script.state.rules import Rules
 
 _MISSING = object()
 _MOST_QUICK_ITEMS = 1024
@@ -254,7 +255,7 @@ class Changes:
             left_out = self._passed_again(holder, values)
         else:
             values = objects.entries(holder)
-            left_out = self._left_to_the_loader(holder)
+            left_out = left_to_the_loader(holder, self.baseline.rules)
         if "__class__" in node.entries:
             self._visit(node.entries["__class__"], type(holder))
 
@@ -318,19 +319,20 @@ class Changes:
             return type(old) is ObjectNode and old.is_tracked
         return holder.category is Category.OBJECT and self.baseline.rules.is_tracked(value)
 
-    def _left_to_the_loader(self, holder: Any) -> set[str]:
-        """The attributes that a dataset, a sampler or a loader changes as it gives samples.
 
-        Those are a cache, or part of the loader's position, which `guard.batches` saves.
-        """
-        if not is_a(holder, objects.DATA) and not self.baseline.rules.is_loader(holder):
-            return set()
-        names = set()
-        if is_a(holder, torch.utils.data.Sampler):
-            names.add("epoch")  # `set_epoch` sets it.
-        for file in objects.source_files(holder):
-            names |= source.read(file).written_by_loading
-        return names
+def left_to_the_loader(holder: Any, rules: Rules) -> set[str]:
+    """The attributes that a dataset, a sampler or a loader changes as it gives samples.
+
+    Those are a cache, or part of the loader's position, which `guard.batches` saves.
+    """
+    if not is_a(holder, objects.DATA) and not rules.is_loader(holder):
+        return set()
+    names = set()
+    if is_a(holder, torch.utils.data.Sampler):
+        names.add("epoch")  # `set_epoch` sets it.
+    for file in objects.source_files(holder):
+        names |= source.read(file).written_by_loading
+    return names
 
 
 def _has_no_state(entry: Any) -> bool:

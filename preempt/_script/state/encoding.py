@@ -73,8 +73,8 @@ class Encoding:
         """For each variable or attribute that has changed and cannot be stored: the reason and the fix."""
         self.weights: dict[str, torch.Tensor] = {}
         """The trainable tensors that the snapshot holds, by name."""
+        self.changes = changes
 
-        self._changes = changes
         self._baseline = changes.baseline
         self._quick = changes.quick
         self._may_pack = may_pack
@@ -108,7 +108,7 @@ class Encoding:
         while True:
             left = [
                 (node, change)
-                for node, change in self._changes.changed.items()
+                for node, change in self.changes.changed.items()
                 if node not in records or records[node][0] is not change
             ]
             if not left:
@@ -277,15 +277,15 @@ class Encoding:
             return self._immutable(obj)
 
         # A resumed script has these objects already, so we only say where to find them.
-        if id(obj) in self._changes.inside_tracked:
-            holder, place = self._changes.inside_tracked[id(obj)]
+        if id(obj) in self.changes.inside_tracked:
+            holder, place = self.changes.inside_tracked[id(obj)]
             return Tag.INSIDE, holder.path, place
         if may_be_named(obj):
             name = _name_of_code(obj)
             # A wrapper may have the name of the function inside it, so we check what the name leads to.
             if is_a(obj, type) or objects.by_name(name) is obj:
                 return Tag.CODE, *name
-        node = self._changes.node_of(obj)
+        node = self.changes.node_of(obj)
         if node is not None:
             return Tag.OLD, node.path
 
@@ -411,7 +411,7 @@ class Encoding:
         # The base may have got another dtype, or other memory, since the baseline.
         if base.dtype != array.dtype or checksums.storage_of(base) != storage:
             return None
-        known = self._changes.node_of(base)
+        known = self.changes.node_of(base)
         if known is None:
             return None
         return Tag.VIEW, known.path, tuple(array.shape), tuple(array.stride()), int(array.storage_offset())
@@ -536,9 +536,9 @@ class Encoding:
             # The pickle only refers to tensors and classes, and does not copy them.
             return [obj for _, obj in in_order if not is_a(obj, (torch.Tensor, type))]
 
-        if pickled_among(self._changes.inside_tracked):
+        if pickled_among(self.changes.inside_tracked):
             raise Unpackable
-        if any(map(self._changes.node_of, pickled_among(self._baseline.by_address))):
+        if any(map(self.changes.node_of, pickled_among(self._baseline.by_address))):
             raise Unpackable
         return pickled_among(self._row_numbers)
 

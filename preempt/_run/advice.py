@@ -74,7 +74,7 @@ def _advice_on_retries(attempts: Sequence[AttemptSummary]) -> Advice:
 def _advice_on_the_time_limit(attempts: Sequence[AttemptSummary]) -> Advice:
     waiting_s = 0.0
     for attempt, following in itertools.pairwise(attempts):
-        if attempt.cause in ("warning", "deadline"):
+        if attempt.job and attempt.cause in ("warning", "deadline"):  # Without Slurm there is no time limit.
             waiting_s += following.queue_s or 0
             waiting_s += following.startup_s or 0
     return Advice("a longer --time", waiting_s, "the queue and start-up after time limits")

@@ -218,7 +218,6 @@ def _run_id_in(events: list[dict[str, Any]]) -> str | None:
 
 
 def _found_names_in(events: list[dict[str, Any]]) -> list[str]:
-    for event in reversed(events):
-        if event.get("event") == "found":
-            return list(event.get("names", []))
-    return []
+    """Return the variables that any attempt has saved. A final save lacks those of an ended function."""
+    names = [name for event in events if event.get("event") == "found" for name in event.get("names", [])]
+    return list(dict.fromkeys(map(str, names)))

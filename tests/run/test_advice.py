@@ -11,11 +11,13 @@ DEFAULTS = {"hang_timeout_s": None, "save_every_steps": None, "retries_left": 0}
 HUNG = {"saved": 990, "outcome": "hung", "hang_s": 600}
 
 
-def attempt(began, first, last, *, saved, outcome, cause=None, cost_s=0, hang_s=0, settings=DEFAULTS):
+def attempt(
+    began, first, last, *, saved, outcome, cause=None, cost_s=0, hang_s=0, settings=DEFAULTS, job="7"
+):
     """It starts up for ten seconds, and then takes one step a second."""
     ended = began + 10 + last - first + hang_s
     events = [
-        {"event": "start", "at": began, "settings": settings},
+        {"event": "start", "at": began, "settings": settings, "job": job},
         {"event": "resume", "at": began + 10, "step": first},
         {
             "event": "save",
@@ -38,6 +40,7 @@ def attempt(began, first, last, *, saved, outcome, cause=None, cost_s=0, hang_s=
         ({"saved": 990, "outcome": "hung", "hang_s": 600}, 100, "hang_timeout_s", 600),
         ({"saved": 990, "outcome": "lost"}, 700, "preempt run --retry 3", 700),
         ({"saved": 1000, "outcome": "stopped", "cause": "warning"}, 700, "a longer --time", 710),
+        ({"saved": 1000, "outcome": "stopped", "cause": "warning", "job": None}, 700, None, None),
         ({"saved": 1000, "outcome": "stopped", "cost_s": 320}, 0, "a higher save_every_s", 299.8),
         ({"saved": 1000, "outcome": "stopped", "cause": "terminated"}, 700, None, None),  # A preemption.
         ({**HUNG, "settings": DEFAULTS | {"hang_timeout_s": 600}}, 100, "a lower hang_timeout_s", 600),

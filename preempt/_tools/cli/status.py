@@ -85,7 +85,7 @@ def _show_run(out: Console, run: History) -> None:
         _show_kept_share(out, run)
     if run.advice is not None:
         gain = f"up to {duration(run.advice.saves_s)}, in {run.advice.why}"
-        out.print(text(f"The setting that would have saved the most is {run.advice.setting}: {gain}."))
+        out.print(text(f"To lose less time, try {run.advice.setting}. The gain would have been {gain}."))
 
 
 def _attempts_table(attempts: Sequence[AttemptSummary]) -> Table:

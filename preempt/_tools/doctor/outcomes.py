@@ -97,7 +97,7 @@ def _on_preemption(plan: JobPlan) -> Prediction:
         comes_back = _has_a_next_job(plan)
 
     if cluster.grace_s is None:
-        text += " The grace time is unknown, and counted as none."
+        text += " We assume that the cluster gives no grace time before SIGTERM."
     elif cluster.grace_s and not plan.grace_s:
         text += (
             f" The {cluster.grace_s} s of grace time pass unnoticed, as Slurm tells only what srun starts."
@@ -159,7 +159,7 @@ def _prediction(plan: JobPlan, result: _SignalResult, seconds: float, comes_back
         return Prediction(f"{text} {ending}", None, None, comes_back)
     if not saves:
         return Prediction(f"{text} {ending}", 0, False, comes_back)
-    text += f" It has {seconds:.0f} s to finish the step and save."
+    text += f" The job has {seconds:.0f} s to finish the step and save."
     if plan.save_s > seconds:
         text += f" That is too little, as saving takes {plan.save_s:.0f} s."
         saves = False

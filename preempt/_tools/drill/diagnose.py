@@ -82,7 +82,8 @@ def why_resume_differs(reference: ReferenceRun, mismatch: Mismatch) -> Diagnosis
             "sample-order",
             "The batches differ: the data set or sampler keeps state that is not restored, or the loop "
             "around the batches starts over.",
-            "Loop over guard.epochs(n), and give the data set state_dict() and load_state_dict().",
+            "If you do not yet loop over guard.epochs(n), do so. Give a data set or sampler that keeps "
+            "state the methods state_dict() and load_state_dict().",
         )
     if "rng" in kinds:
         return Diagnosis(

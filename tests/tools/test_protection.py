@@ -111,6 +111,16 @@ def test_the_view_holds_mounts_below_the_working_folder(sandbox):
     assert (sandbox.folder / "model.pt").read_text() == OLD and not (sandbox.folder / "new.pt").exists()
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="in a chroot, only root can make a view")
+def test_the_view_holds_inside_a_chroot(sandbox, tmp_path_factory):
+    (sandbox.folder / "model.pt").write_text(OLD)
+    script = 'mount --rbind / "$0" && exec chroot "$0" env --chdir "$PWD" "$@"'
+    launcher = [*on("as-it-is"), "unshare", "-m", "sh", "-c", script, tmp_path_factory.mktemp("root")]
+    report = drill(sandbox, launcher, "--", "sh", "-ec", "echo new >model.pt; cat model.pt", code=4)
+    assert report["output"].split() == ["new"]
+    assert (sandbox.folder / "model.pt").read_text() == OLD
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder to another group")
 def test_the_view_takes_writes_below_another_groups_folder(sandbox, tmp_path_factory):
     path = tmp_path_factory.mktemp("project")

@@ -335,9 +335,10 @@ class Progress(ProgressState):
     def _begin_batch_loop(self, batches: Batches) -> BatchLoop:
         """Open the loader's pass, and record the loop as running."""
         name = batches.name
+        loader = batches.loader
         if self._cursors.saved_mid_pass(name):
-            batches.loader = self._script.with_saved_data(name, batches.loader)
-        cursor = self._cursors.restore(name, batches.loader, in_place=False)
+            loader = self._script.with_saved_data(name, loader)
+        cursor = self._cursors.restore(name, loader, in_place=False)
         is_pass_of_an_epoch = self._current_epoch is not None and batches.until_step is None
         if not cursor.is_open:
             cursor.begin(self._epochs.epoch if is_pass_of_an_epoch else None)

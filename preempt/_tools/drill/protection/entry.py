@@ -94,12 +94,18 @@ def _join_view(holder: int) -> None:
     It has a user namespace only if it is not root.
     """
     working_folder = os.getcwd()
+    view = os.open(f"/proc/{holder}/cwd", os.O_PATH)
     for kind in ("user", "mnt"):
         theirs = f"/proc/{holder}/ns/{kind}"
         if os.readlink(theirs) != os.readlink(f"/proc/self/ns/{kind}"):
             with open(theirs, "rb") as namespace:
                 kernel.call("setns", namespace.fileno(), 0)
-    os.chdir(working_folder)  # Entering a mount namespace has moved this process to the root folder.
+    # Entering has moved this process to the namespace's root folder. If the drill runs inside a `chroot`,
+    # that is the machine's real root folder, and not the view.
+    os.fchdir(view)
+    os.close(view)
+    os.chroot(".")
+    os.chdir(working_folder)
 
 
 def exec_command(command: list[str]) -> None:

@@ -267,7 +267,7 @@ def main(run_folder: str, store: str, *command: str) -> None:
         view = _CopyOnWriteView(Path(store), likely, is_privileged=is_privileged)
         view.build(Path(run_folder))
         path_below(view.root, working_folder).stat()  # This raises if the view lacks the working folder.
-        os.chdir(view.root)
+        os.chdir(view.root)  # `entry` finds the view as this process's working folder.
         # A process that joins the namespace gets the topmost mount on / as its root.
         _mount(".", "/", _MS_MOVE)
     except OSError as error:

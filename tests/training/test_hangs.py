@@ -35,9 +35,10 @@ def test_a_long_stall_is_shown_and_named_and_ends_nothing(job):
     env = internals.waits_env(stall_s=0.5)
     ranks = job.start(at(6, awaits_file("go"), rank=1), env=env, options={"peer_timeout_s": 5})
     ranks[1].wait_for_output("The others wait for rank 1")
+    ranks[0].wait_for_output("no safe point has come for")  # Each rank has a timer of its own.
     (job.sandbox.folder / "go").touch()
     assert ranks.wait() == [0, 0], ranks.output
-    assert "in wait_for" in ranks[1].output and "no safe point has come for" in ranks[0].output
+    assert "in wait_for" in ranks[1].output
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,13 @@ from preempt._script.state.changes import Changes, left_to_the_loader
 from preempt.errors import PreemptError
 
 Record = list[Any]
+_Recorder = Callable[[Any, int], Record | None]
 VALUE = "value"
 PARTS = "parts"
 RUNNING = "the running loaders"
 """The path of a running loader is this and its name, since the script may not hold it in a variable."""
 
-# These limits apply to each attribute of a dataset. They keep a copy of a large dataset out of each save.
+# These limits apply to each loader. They keep a copy of a large dataset out of each save.
 _MOST_BYTES = 64 << 20
 _MOST_OBJECTS = 20_000
 _MOST_DEPTH = 12
@@ -54,7 +55,7 @@ _SIZE_SETTINGS = ("batch_size", "num_replicas")
 
 
 class _TooLarge(Exception):
-    """An attribute is over one of the limits."""
+    """An attribute would take its loader over one of the limits."""
 
 
 def records_of(changes: Changes, running: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,7 +92,7 @@ def in_variables(changes: Changes) -> Iterator[tuple[Keys, Any]]:
 
 
 class MadeData:
-    """Makes records of loaders, and applies them. `changes` tells which objects are older than the loops."""
+    """Makes the record of one loader, or applies it. `changes` tells what is older than the loops."""
 
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
@@ -122,15 +123,15 @@ class MadeData:
 
     def record(self, obj: Any, depth: int = 0) -> Record | None:
         """The record of a loader or of one of its attributes. None if there is nothing to save."""
-        counts_of_outer_attribute = self._bytes, self._objects
-        self._bytes = 0
-        self._objects = 0
+        counts_before = self._bytes, self._objects
         try:
+            if type(obj) in _CONTAINERS and len(obj) <= summaries.SHORT and not self._is_old(obj):
+                # It may be `(inputs, labels)`. We save the labels even if the inputs are too large.
+                return self._record_of_container(obj, depth, self.record)
             return self._record(obj, depth)
         except _TooLarge:
+            self._bytes, self._objects = counts_before
             return [PARTS, {}, _summary(obj)]
-        finally:
-            self._bytes, self._objects = counts_of_outer_attribute
 
     def _record(self, obj: Any, depth: int) -> Record | None:
         if type(obj) in _NUMBERS:
@@ -143,7 +144,7 @@ class MadeData:
         if self._is_holder(obj):
             return self._record_of_holder(obj, depth)
         if type(obj) in _CONTAINERS:
-            return self._record_of_container(obj, depth)
+            return self._record_of_container(obj, depth, self._record)
         if _is_plain_array(obj):
             self._count(checksums.size_of(obj))
             return [VALUE, _without_spare_memory(obj)]
@@ -161,17 +162,14 @@ class MadeData:
                 records[name] = self.record(value, depth + 1)
         return [PARTS, {name: each for name, each in records.items() if each is not None}, None]
 
-    def _record_of_container(self, container: Any, depth: int) -> Record | None:
-        if type(container) is dict and not objects.all_atoms(list(container)):
+    def _record_of_container(self, container: Any, depth: int, record_of: _Recorder) -> Record | None:
+        has_plain_keys = type(container) is not dict or objects.all_atoms(list(container))
+        if depth > _MOST_DEPTH or not has_plain_keys:
             return None
         if _is_list_of_numbers(container):
             self._count(8 * len(container))
             return [VALUE, container]
         self._count(0, len(container))
-        # A short one may be `(inputs, labels)`. We save the labels even if the inputs are too large.
-        is_outermost = self._objects == len(container)
-        is_short = len(container) <= summaries.SHORT
-        record_of = self.record if is_outermost and is_short else self._record
         records = {key: record_of(item, depth + 1) for key, item in _items(container).items()}
         if all(each is not None and each[0] == VALUE for each in records.values()):
             values = {key: each[1] for key, each in records.items() if each is not None}

@@ -324,7 +324,7 @@ def map_a_dataset():
     import datasets
 
     def signal_the_job(row):
-        subprocess.run(["sh", "-c", "trap '' TERM; kill 0"], check=True)
+        os.killpg(0, signal.SIGTERM)
         return {"worker": os.getpid()}
 
     with preempt.Guard(dir="run") as guard:

@@ -11,6 +11,7 @@ import contextlib
 import errno
 import io
 import os
+import resource
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -104,13 +105,21 @@ def failing_verification(expected: dict[Path, Checksum]) -> list[Path]:
                     intact.add(path)
 
     helpers = []
-    with contextlib.suppress(RuntimeError):  # A limit on memory may leave no room for another thread.
-        for _ in range(min(_READERS, len(expected)) - 1):
+    with contextlib.suppress(RuntimeError):  # A limit on processes may allow no further thread.
+        for _ in range(min(_most_readers(), len(expected)) - 1):
             helpers.append(threads.start("verify", verify_waiting_files))
     verify_waiting_files()
     for helper in helpers:
         helper.join()
     return [path for path in expected if path not in intact]
+
+
+def _most_readers() -> int:
+    """A thread's stack counts against `ulimit -v` and `-d`, so under those we start none."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    if any(limit != resource.RLIM_INFINITY for limit in limits):
+        return 1
+    return _READERS
 
 
 class Sink(io.RawIOBase):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from preempt._script.script import Script
 from preempt.errors import PreemptError
 from tests.script.stopping import Job, assert_exact, guarded
 
@@ -709,3 +710,13 @@ def test_a_few_steps_over_constants_are_refused_only_where_work_is_at_stake(tmp_
         stopped.run()
     with pytest.raises(PreemptError, match="would begin again"):
         Job(tmp_path, guarded(f"{few}\nfor x in guard.batches(loader):\n  guard.step()")).run()
+
+
+def test_the_end_of_a_loop_that_is_left_is_noted_where_no_failure_interrupts(tmp_path, monkeypatch):
+    """An error that is raised into a closing generator is only printed, so the guard raises none there."""
+    handled = {}
+    monkeypatch.setattr(Script, "mark", lambda _, name, *more: handled.update({name: sys.exc_info()[0]}))
+    Job(
+        tmp_path, guarded("for epoch in guard.epochs(2):\n    learn(X, guard)\n    guard.step()\n    break")
+    ).run()
+    assert handled["the end of epochs loop 0"] is GeneratorExit

@@ -167,9 +167,17 @@ class Progress(ProgressState):
         else:
             self._resume_if_between_epochs()
 
-        # If the script leaves the loop with `break`, the loop has an end to note too.
-        with contextlib.suppress(GeneratorExit):
+        try:
             yield from self._count_epochs(ordinal, n)
+        except GeneratorExit:
+            # The script has left the loop with `break` or an error. We note the end inside this handler,
+            # because another rank's failure does not interrupt us here. Python would only print that error.
+            self._note_end_of_epochs(end)
+            raise
+        self._note_end_of_epochs(end)
+
+    def _note_end_of_epochs(self, end: str) -> None:
+        """Keep what the lines below the loop see, since a resumed script runs them again."""
         if self._phase is not LoopPhase.FROZEN:
             self._script.mark(end, LOOPS_END)
             self._rng_after[end] = rng.capture()

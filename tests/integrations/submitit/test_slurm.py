@@ -235,7 +235,8 @@ def test_a_preemption_ahead_of_the_guard_is_kept_for_it(cluster):
     holding(cluster, job).preempt()
     assert ended(cluster, job) == [("COMPLETED", 1)]
     assert job.result()["seen"] == [0, 1, 1, 1, 1, 1]
-    assert recorded(cluster.folder, "end", "preempted", "comes_back") == [(True, True), (False, False)]
+    finishes = [(False, False)] * (1 + len(cluster.extra_starts()))
+    assert recorded(cluster.folder, "end", "preempted", "comes_back") == [(True, True), *finishes]
 
 
 @pytest.mark.usefixtures("warm")

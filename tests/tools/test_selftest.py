@@ -5,13 +5,15 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sys
+from pathlib import Path
 
 import pytest
 
 from preempt._job.slurm.client import Reply
 from preempt._tools.doctor import cluster
-from preempt._tools.selftest import checks, jobs, sbatch_options
+from preempt._tools.selftest import checks, free_port, jobs, sbatch_options
 from preempt._tools.selftest.checks import SelftestRun
 from tests.support.processes import calling, wait_for
 
@@ -182,3 +184,13 @@ def test_with_no_slurm_it_runs_here_and_its_checks_can_fail(cli, sandbox):
     assert checks.cancel(saved, "CANCELLED", was_sent=True).result == "failed"
     assert checks.gpus([saved], wanted=True).result == "failed"
     shutil.rmtree(scratch)
+
+
+def test_the_ranks_meet_at_a_free_port_that_the_kernel_gives_to_nobody_else(monkeypatch):
+    first_of_the_kernel = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    with socket.socket() as taken:
+        taken.bind(("", port := free_port.find()))
+        assert port < first_of_the_kernel
+        monkeypatch.setattr(free_port, "_PORTS", range(port, port + 1))
+        with pytest.raises(OSError, match="no port"):
+            free_port.find()

@@ -7,7 +7,7 @@ step, so the selftest can compare a stopped run with an undisturbed one, as the 
 2. `plan` says which three jobs there are, and writes their batch scripts.
 3. `sbatch_options` chooses the nodes, GPUs and memory that the jobs ask for.
 4. `jobs` submits the jobs, follows their states, and cancels them at the end.
-5. `script` is the program that the jobs run.
+5. `script` is the program that the jobs run, and `free_port` chooses where its ranks meet.
 6. `checks` judges the files that the jobs have left in the scratch folder.
 7. `report` holds the results.
 8. `selftest` does all of this in order. With no Slurm, it starts the script with the drill's runner.

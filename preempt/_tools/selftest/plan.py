@@ -23,14 +23,14 @@ COMMAND = (sys.executable, "-m", "preempt._tools.selftest.script")
 _WAIT_FOR_CANCEL_S = 300
 """After this time the third job ends by itself, in case the selftest has died and cannot cancel it."""
 
-# `launch NAME [OPTION ...]` runs the script in the folder NAME. It first asks the kernel for a free port, at
+# `launch NAME [OPTION ...]` runs the script in the folder NAME. It first looks for a free port, at
 # which the ranks meet. XDG_STATE_HOME keeps the copies of the journal out of the user's home folder.
 _SCRIPT_HEADER = """\
 #!/bin/bash
 cd {scratch} || exit
 export SLURM_SUBMIT_DIR=$PWD XDG_STATE_HOME=$PWD/state PREEMPT_MAX_REQUEUES=4
 launch() {{
-  port=$({python} -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')
+  port=$({python} -m preempt._tools.selftest.free_port) || exit
   PREEMPT_DIR=$PWD/$1/{job} srun --export=ALL {python} -m preempt run -- \\
     {command} "$PWD/$1" --init-method "tcp://$(hostname):$port" "${{@:2}}"
 }}

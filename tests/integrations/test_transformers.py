@@ -253,13 +253,10 @@ def test_a_stop_in_the_second_training_and_a_finished_job_started_again(jobs):
     ]
     attempt(0, {"name": "calm", **how}, {"name": "run", "events": stop, **how}, code=75)
     assert jobs.saves("run")[-1] == ("final", 2) and (jobs.folder / "run/run/train-2/step-1").is_dir()
-    before = jobs.result("run")["notes"]
     assert attempt(1, {"name": "run", **how}).count("nothing is left to do") == 1
-    assert before + jobs.result("run")["notes"] == jobs.result("calm")["notes"]
-    jobs.assert_same("run", "calm", but=["notes"])
+    jobs.assert_same("run", "calm")  # A callback holds the notes, so they come back too.
     assert attempt(2, {"name": "run", **how}).count("nothing is left to do") == 2
-    assert jobs.result("run")["notes"] == []
-    jobs.assert_same("run", "calm", but=["notes"])
+    jobs.assert_same("run", "calm")
 
 
 def test_a_new_job_with_more_steps_goes_on_in_the_middle_of_the_epoch(jobs):
